@@ -1,0 +1,81 @@
+"""Checks of the settings and inputs that several layers share."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def check_name(name: Any) -> None:
+    if not isinstance(name, str) or not name or "/" in name:
+        raise ValueError(f"a name must be a non-empty string without '/', got {name!r}")
+
+
+def check_count(what: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{what} must be a whole number, got {value!r}")
+    if int(value) < 1:
+        raise ValueError(f"{what} must be at least 1, got {value}")
+
+
+def check_share(what: str, value: Any) -> None:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{what} must be a number in [0, 1], got {value!r}")
+    if not 0 <= float(value) <= 1:
+        raise ValueError(f"{what} must be in [0, 1], got {value}")
+
+
+def check_window(what: str, window: Any) -> None:
+    if not isinstance(window, tuple) or not window:
+        size = window if isinstance(window, int) else 3
+        raise TypeError(
+            f"{what} must be a tuple with a size for each spatial axis, got {window!r}; "
+            f"write ({size}, {size}) for images or ({size},) for sequences"
+        )
+    for size in window:
+        check_count(f"each size in {what}", size)
+
+
+def array_input(x: Any) -> jax.Array:
+    if isinstance(x, tuple | list | dict):
+        raise TypeError(
+            f"expected one array, got a {type(x).__name__} of {len(x)}; "
+            "merge the inputs with Combine, or give each its own layer with Parallel"
+        )
+    if not isinstance(x, jax.Array | np.ndarray | np.generic | float | int):
+        raise TypeError(f"expected an array, got {type(x).__name__}; convert it with jnp.asarray")
+    return jnp.asarray(x)
+
+
+def float_input(x: Any) -> jax.Array:
+    array = array_input(x)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(
+            f"expected floating-point input, got {array.dtype}; "
+            "convert it with x.astype('float32'), and divide 8-bit pixels by 255"
+        )
+    return array
+
+
+def spatial_input(x: Any, window: tuple[int, ...]) -> jax.Array:
+    """x: (batch, one axis for each size in the window, channels)."""
+    array = float_input(x)
+    if array.ndim != len(window) + 2:
+        axes = {1: "length", 2: "height, width"}.get(len(window), f"{len(window)} spatial axes")
+        fix = (
+            "add the missing axis: x[..., None] for one channel, x[None] for one example"
+            if array.ndim < len(window) + 2
+            else "give the window a size for each spatial axis"
+        )
+        raise ValueError(
+            f"a window of {window} expects input of shape (batch, {axes}, channels), "
+            f"got {array.shape}; {fix}"
+        )
+    return array
+
+
+def wide_type(x: jax.Array) -> jnp.dtype:
+    """The type for sums and statistics of x: float32 or wider."""
+    return jnp.dtype(jnp.float64 if x.dtype == jnp.float64 else jnp.float32)

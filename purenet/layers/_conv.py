@@ -1,0 +1,72 @@
+"""Convolution."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from purenet import kernels
+from purenet.layers._checks import check_count, check_window, spatial_input, wide_type
+from purenet.layers._initializers import Initializer, lecun_normal
+from purenet.layers._layer import Layer
+from purenet.layers._scope import Scope
+
+
+class Conv(Layer):
+    """Channels-last convolution. `kernel_size` is a tuple, and its length gives the rank.
+
+    x: (batch, *spatial, channels) -> (batch, *spatial, features).
+    kernel: (*kernel_size, channels // groups, features). bias: (features,).
+    `padding` is "SAME", "VALID", an int, or a (low, high) pair for each spatial axis.
+
+        pn.Conv(32, (3, 3), strides=2)
+    """
+
+    features: int
+    kernel_size: tuple[int, ...]
+    _: dataclasses.KW_ONLY
+    strides: int | Sequence[int] = 1
+    padding: str | int | Sequence[tuple[int, int]] = "SAME"
+    dilation: int | Sequence[int] = 1
+    groups: int = 1
+    use_bias: bool = True
+    kernel_init: Initializer = dataclasses.field(default=lecun_normal, repr=False)
+    bias_init: Initializer = dataclasses.field(default=jax.nn.initializers.zeros, repr=False)
+
+    def __post_init__(self) -> None:
+        check_count("Conv's features", self.features)
+        check_window("Conv's kernel_size", self.kernel_size)
+        check_count("Conv's groups", self.groups)
+        if self.features % self.groups:
+            raise ValueError(
+                f"Conv's features ({self.features}) must be a multiple of groups ({self.groups})"
+            )
+
+    def forward(self, scope: Scope, x: Any) -> jax.Array:
+        x, kernel, bias = self._operands(scope, x)
+        y = kernels.conv(x, kernel, **self._geometry)
+        if bias is None:
+            return y
+        # Added in the wide type, so that the bias's gradient is summed in it.
+        wide = wide_type(y)
+        return (y.astype(wide) + jnp.broadcast_to(bias.astype(wide), y.shape)).astype(y.dtype)
+
+    @property
+    def _geometry(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("strides", "padding", "dilation", "groups")}
+
+    def _operands(self, scope: Scope, x: Any) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+        """The checked input, the kernel and the bias."""
+        x = spatial_input(x, self.kernel_size)
+        channels = x.shape[-1]
+        if channels % self.groups:
+            raise ValueError(
+                f"expected a multiple of groups ({self.groups}) as channels, got {channels} "
+                f"in shape {x.shape}; channels come last"
+            )
+        shape = (*self.kernel_size, channels // self.groups, self.features)
+        kernel = scope.param("kernel", shape, self.kernel_init)
+        bias = scope.param("bias", (self.features,), self.bias_init) if self.use_bias else None
+        return x, kernel, bias

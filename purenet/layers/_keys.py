@@ -1,0 +1,51 @@
+"""Random keys from seeds and names. What these functions return is API: golden files pin it.
+
+Every key is Threefry and is made by `fold_in` alone, which none of JAX's global flags changes.
+"""
+
+import hashlib
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+_THREEFRY = "threefry2x32"
+
+
+def check_seed(seed: int) -> int:
+    """Refuses the seeds that JAX would silently fold onto other seeds."""
+    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
+        raise TypeError(f"seed must be a whole number in [0, 2**32), got {seed!r}")
+    if not 0 <= int(seed) < 2**32:
+        raise ValueError(f"seed must be in [0, 2**32), got {seed}")
+    return int(seed)
+
+
+def key_from_seed(seed: int) -> jax.Array:
+    """What `jax.random.key(seed)` gives under JAX's default flags."""
+    return jax.random.wrap_key_data(jnp.array([0, check_seed(seed)], jnp.uint32), impl=_THREEFRY)
+
+
+def as_threefry(key: Any) -> jax.Array:
+    """A typed Threefry key from any single JAX key, typed or raw."""
+    dtype = getattr(key, "dtype", None)
+    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        if key.shape != ():
+            raise ValueError(f"key must be one key, got {key.shape} of them; use jax.vmap for many")
+    elif dtype == jnp.uint32 and key.ndim == 1:
+        key = jax.random.wrap_key_data(key, impl=_THREEFRY if key.shape == (2,) else None)
+    else:
+        got = repr(key) if dtype is None else f"an array of {dtype} with shape {key.shape}"
+        raise TypeError(f"key must be a JAX key, such as jax.random.key(0), got {got}")
+    if jax.random.key_impl(key) == _THREEFRY:
+        return key
+    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl=_THREEFRY)
+
+
+def fold_names(key: jax.Array, *names: str) -> jax.Array:
+    """The key of a path. It depends on no other path, and on no order of calls."""
+    for name in names:
+        word = int.from_bytes(hashlib.sha256(name.encode()).digest()[:4], "big")
+        key = jax.random.fold_in(key, jnp.uint32(word))
+    return key

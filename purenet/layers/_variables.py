@@ -1,0 +1,38 @@
+"""Nested dicts of arrays, read and written by path."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+Variables = dict[str, Any]
+Path = tuple[str, ...]
+
+
+def read(tree: Any, path: Path) -> Any:
+    """The leaf or branch at `path`, or None."""
+    for name in path:
+        tree = tree.get(name) if isinstance(tree, Mapping) else None
+    return tree
+
+
+def written(tree: Mapping[str, Any], path: Path, value: Any) -> Variables:
+    """A copy of `tree` with `value` at `path`: the caller's dicts are never changed."""
+    name, rest = path[0], path[1:]
+    return {**tree, name: written(tree.get(name, {}), rest, value) if rest else value}
+
+
+def leaves_by_path(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`{"block/conv_0/kernel": array, ...}`."""
+    leaves = {}
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            leaves.update(leaves_by_path(value, f"{prefix}{name}/"))
+        else:
+            leaves[f"{prefix}{name}"] = value
+    return leaves
+
+
+def near_paths(path: str, known: Iterable[str]) -> str:
+    """A clause that lists the known paths which resemble `path`, or nothing."""
+    near = difflib.get_close_matches(path, list(known), n=3, cutoff=0.4)
+    return f" (nearest: {', '.join(near)})" if near else ""

@@ -1,0 +1,50 @@
+"""Many training steps in one dispatch.
+
+The loop's bounds are arguments and not constants. So one program serves dispatches of any
+length, and how an epoch is cut into them cannot change a bit of the result.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from purenet.layers import Layer
+from purenet.train._examples import take
+from purenet.train._measures import Measures
+from purenet.train._step import TrainState, train_step
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """What is fixed at compile time. Equal tasks share their programs."""
+
+    model: Layer
+    optimizer: optax.GradientTransformation
+    measures: Measures
+    """The loss, then the metrics."""
+
+
+def run_steps(
+    task: Task, train_state: TrainState, data: Any, rows: jax.Array, start: Any, stop: Any
+) -> tuple[TrainState, jax.Array]:
+    """Trains on the batches `rows[start:stop]` of `data`.
+
+    rows: (steps, batch). Returns the state and values: (steps, measures), of which the lines
+    from start to stop hold each batch's means.
+    """
+    (_, loss), *metrics = task.measures
+
+    def step(index: jax.Array, carry: tuple[TrainState, jax.Array]) -> tuple[TrainState, jax.Array]:
+        train_state, values = carry
+        batch = take(data, rows[index])
+        train_state, means = train_step(
+            task.model, loss, task.optimizer, train_state, batch, metrics=dict(metrics)
+        )
+        line = jnp.stack([means[name].astype(values.dtype) for name, _ in task.measures])
+        return train_state, jax.lax.dynamic_update_index_in_dim(values, line, index, 0)
+
+    values = jnp.zeros((len(rows), len(task.measures)), float)  # The widest float enabled.
+    return jax.lax.fori_loop(start, stop, step, (train_state, values))

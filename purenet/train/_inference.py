@@ -1,0 +1,101 @@
+"""`evaluate` and `predict`. Both send one batch at a time to the device, so memory stays flat."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from purenet.layers import Layer
+from purenet.layers._checks import check_count
+from purenet.layers._layer import as_layer
+from purenet.layers._variables import Variables
+from purenet.train._compile import jitted
+from purenet.train._examples import count_examples, count_pairs, slices, take
+from purenet.train._measures import Measure, Measures, check_targets, named_measures, per_example
+
+_BATCH_SIZE = 256
+
+
+def evaluate(
+    model: Layer,
+    params: Variables,
+    data: tuple[Any, Any],
+    *,
+    metrics: Mapping[str, Measure],
+    state: Variables | None = None,
+    batch_size: int = _BATCH_SIZE,
+    deterministic: bool = True,
+) -> dict[str, float]:
+    """The mean of each metric over `data = (inputs, targets)`, at inference. A loss is a metric.
+
+    pn.evaluate(model, params, data.test, metrics={"accuracy": pn.losses.accuracy})
+    """
+    model, measures = as_layer(model), named_measures(metrics)
+    if not measures:
+        raise ValueError("metrics is empty; pass one such as {'accuracy': pn.losses.accuracy}")
+    check_count("batch_size", batch_size)
+    count_pairs("data", data)
+    check_targets("data", model, params, state, data, measures, batch_size)
+    return mean_measures(model, params, state, data, measures, batch_size, deterministic)
+
+
+def predict(
+    model: Layer,
+    params: Variables,
+    inputs: Any,
+    *,
+    state: Variables | None = None,
+    batch_size: int = _BATCH_SIZE,
+    deterministic: bool = True,
+) -> Any:
+    """The model's outputs at inference, as NumPy arrays: logits stay logits."""
+    check_count("batch_size", batch_size)
+    model, count = as_layer(model), count_examples("inputs", inputs)
+    params, state = jax.device_put((params, state))
+    forward, outputs = jitted(_outputs, deterministic=deterministic), None
+    for rows in slices(count, batch_size):
+        batch = forward(model, params, state, take(inputs, rows))
+        if outputs is None:
+            outputs = jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), batch)
+        for whole, part in zip(jax.tree.leaves(outputs), jax.tree.leaves(batch), strict=True):
+            whole[rows] = part
+    return outputs
+
+
+def mean_measures(
+    model: Layer,
+    params: Variables,
+    state: Variables | None,
+    data: Any,
+    measures: Measures,
+    batch_size: int,
+    deterministic: bool,
+) -> dict[str, float]:
+    """`evaluate`, for arguments that have been checked."""
+    count = count_examples("data", data)
+    params, state = jax.device_put((params, state))
+    measure, totals = jitted(_measured, deterministic=deterministic), np.zeros(len(measures))
+    for rows in slices(count, batch_size):
+        values = measure((model, measures), params, state, take(data, rows))
+        totals += [np.asarray(value).sum(dtype=np.float64) for value in values]
+    return {name: float(total / count) for (name, _), total in zip(measures, totals, strict=True)}
+
+
+def _outputs(model: Layer, params: Variables, state: Variables | None, inputs: Any) -> Any:
+    outputs, count = model(params, inputs, state=state), count_examples("inputs", inputs)
+    for leaf in jax.tree.leaves(outputs):
+        if np.shape(leaf)[:1] != (count,):
+            raise ValueError(
+                f"predict needs outputs with the batch ({count}) first, got shape "
+                f"{np.shape(leaf)}; call the model itself for other outputs"
+            )
+    return outputs
+
+
+def _measured(
+    static: tuple[Layer, Measures], params: Variables, state: Variables | None, batch: Any
+) -> list[jax.Array]:
+    (model, measures), (inputs, targets) = static, batch
+    outputs, count = model(params, inputs, state=state), count_examples("data", batch)
+    return [per_example(name, measure, outputs, targets, count) for name, measure in measures]

@@ -1,0 +1,81 @@
+"""The contract of losses and metrics: one value for each example, and an optional `check`."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from purenet import kernels
+from purenet.layers import Layer
+from purenet.layers._checks import wide_type
+from purenet.train._examples import count_examples, shapes_at
+
+Measure = Callable[[Any, Any], Any]
+"""A loss or a metric: `f(outputs, targets)`, an array with the batch first."""
+
+Measures = tuple[tuple[str, Measure], ...]
+"""Named measures in a form that `jit` takes as a static argument."""
+
+
+def named_measures(metrics: Mapping[str, Measure] | None) -> Measures:
+    if metrics is None:
+        return ()
+    if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
+        raise TypeError(
+            f"metrics must be a dict such as {{'accuracy': pn.losses.accuracy}}, got {metrics!r}"
+        )
+    return tuple((name, _hashable(name, measure)) for name, measure in metrics.items())
+
+
+def per_example(name: str, measure: Measure, outputs: Any, targets: Any, count: int) -> jax.Array:
+    """The measure as shape (count,) in float32 or wider, with further axes averaged."""
+    values = measure(outputs, targets)
+    shape = getattr(values, "shape", None)
+    if shape is None or shape[:1] != (count,):
+        got = type(values).__name__ if shape is None else f"shape {shape}" if shape else "a scalar"
+        raise ValueError(
+            f"{name} must return a value for each example, of shape ({count}, ...), got {got}; "
+            "leave the mean over the batch out"
+        )
+    values = jnp.asarray(values)
+    return values.astype(wide_type(values)).mean(tuple(range(1, values.ndim)))
+
+
+def check_targets(
+    what: str, model: Layer, params: Any, state: Any, data: Any, measures: Measures, batch_size: int
+) -> None:
+    """Calls each measure's `check` with the shapes of the outputs for all of `data`."""
+    inputs, targets = data
+    count = count_examples(what, inputs)
+    batch_size = min(batch_size, count)
+    with kernels.implementation("xla"):  # Shapes are the same for all kernels.
+        outputs = jax.eval_shape(
+            lambda params, state, x: model(params, x, state=state),
+            params,
+            state,
+            shapes_at(inputs, batch_size),
+        )
+    shapes = jax.tree.map(
+        lambda leaf: shapes_at(leaf, count) if leaf.shape[:1] == (batch_size,) else leaf, outputs
+    )
+    for name, measure in measures:
+        if (check := getattr(measure, "check", None)) is not None:
+            try:
+                check(shapes, targets)
+            except ValueError as error:
+                error.args = (f"{what} does not suit {name}: {error}",)
+                raise
+
+
+def _hashable(name: str, measure: Measure) -> Measure:
+    if not callable(measure):
+        raise TypeError(f"{name} must be a function f(outputs, targets), got {measure!r}")
+    try:
+        hash(measure)
+    except TypeError:
+        wrapper: Any = functools.partial(measure)  # Hashed by identity.
+        wrapper.check = getattr(measure, "check", None)
+        return wrapper
+    return measure

@@ -1,0 +1,130 @@
+"""One step of training, as a pure function."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from purenet.layers import Layer
+from purenet.layers._keys import fold_names, key_from_seed
+from purenet.layers._layer import as_layer
+from purenet.layers._variables import Variables, leaves_by_path, near_paths
+from purenet.train._examples import count_pairs
+from purenet.train._measures import Measure, named_measures, per_example
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainState:
+    """All that one step hands to the next. It is a pytree; change it with `dataclasses.replace`."""
+
+    params: Variables
+    state: Variables
+    opt_state: Any
+    step: jax.Array
+    """How many steps have been taken."""
+    key: jax.Array
+    """The seed's key. It never changes: each step folds its number into it."""
+
+
+def init_train_state(
+    model: Layer,
+    optimizer: optax.GradientTransformation,
+    x: Any,
+    *,
+    seed: int,
+    params: Variables | None = None,
+    state: Variables | None = None,
+) -> TrainState:
+    """The state before the first step, for inputs shaped like x.
+
+    The weights are those of `model.init(jax.random.key(seed), x)`, unless `params` or `state`
+    gives others.
+    """
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            f"optimizer must be one optax optimizer, such as optax.adam(1e-3), got {optimizer!r}"
+        )
+    key = key_from_seed(seed)
+    new_params, new_state = as_layer(model).init(key, x)
+    params = new_params if params is None else _like("params", params, new_params)
+    return TrainState(
+        params=params,
+        state=new_state if state is None else _like("state", state, new_state),
+        opt_state=optimizer.init(params),
+        step=jnp.zeros((), jnp.int32),
+        key=key,
+    )
+
+
+def train_step(
+    model: Layer,
+    loss: Measure,
+    optimizer: optax.GradientTransformation,
+    train_state: TrainState,
+    batch: tuple[Any, Any],
+    *,
+    metrics: Mapping[str, Measure] | None = None,
+) -> tuple[TrainState, dict[str, jax.Array]]:
+    """One update on `batch = (inputs, targets)`. It is not compiled: wrap it in `jax.jit`.
+
+    Returns the next state, and the batch's mean "loss" and metrics before the update.
+
+        step = jax.jit(functools.partial(pn.train_step, model, loss, optimizer))
+        train_state, values = step(train_state, (images, labels))
+    """
+    count = count_pairs("batch", batch)
+    inputs, targets = batch
+    measures = named_measures(metrics)
+    if "loss" in dict(measures):
+        raise ValueError("a metric cannot be named 'loss', which the loss has; rename it")
+    # No layer's name holds a slash, so no step shares a key with a weight.
+    key = jax.random.fold_in(fold_names(train_state.key, "/step"), train_state.step)
+
+    def objective(params: Variables) -> tuple[jax.Array, tuple[Any, Variables]]:
+        outputs, state = as_layer(model).apply(
+            params, train_state.state, inputs, train=True, key=key
+        )
+        return per_example("loss", loss, outputs, targets, count).mean(), (outputs, state)
+
+    (value, (outputs, state)), gradients = jax.value_and_grad(objective, has_aux=True)(
+        train_state.params
+    )
+    # Line searches and plateau schedules ask for these; other optimizers ignore them.
+    updates, opt_state = optax.with_extra_args_support(optimizer).update(
+        gradients,
+        train_state.opt_state,
+        train_state.params,
+        value=value,
+        grad=gradients,
+        value_fn=lambda params: objective(params)[0],
+    )
+    values = {name: per_example(name, f, outputs, targets, count).mean() for name, f in measures}
+    return dataclasses.replace(
+        train_state,
+        params=optax.apply_updates(train_state.params, updates),
+        state=state,
+        opt_state=opt_state,
+        step=train_state.step + 1,
+    ), {"loss": value, **values}
+
+
+def _like(what: str, given: Variables, expected: Variables) -> Variables:
+    """`given` as JAX arrays, if it has just the leaves and shapes that the model makes."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{what} must be a dict as init returns it, got {type(given).__name__}")
+    have, need = leaves_by_path(given), leaves_by_path(expected)
+    for path, leaf in need.items():
+        if path not in have:
+            raise ValueError(f"{what} has no {path!r}{near_paths(path, have)}")
+        if jnp.shape(have[path]) != leaf.shape:
+            raise ValueError(
+                f"{what} has {path!r} of shape {jnp.shape(have[path])}, "
+                f"but the model needs {leaf.shape} for this input"
+            )
+    if unused := sorted(have.keys() - need.keys()):
+        raise ValueError(f"{what} has leaves that the model does not: {', '.join(unused)}")
+    return jax.tree.map(jnp.asarray, given)
