@@ -1,0 +1,67 @@
+"""The cache of arrays, which spares every later load the download and tfds's slow reading."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+from purenet.data._array_file import FORMAT_VERSION, read_arrays
+from purenet.data._dataset import Splits
+from purenet.data._errors import DataError
+
+# Writes a file of arrays into the empty folder that it is given, and returns that file.
+Maker = Callable[[Path], Path]
+
+
+def cache_path(name: str) -> Path:
+    import platformdirs
+
+    folder = os.environ.get("PURENET_CACHE") or platformdirs.user_cache_dir("purenet")
+    # With the format in the name, two versions of purenet never replace each other's files.
+    return Path(folder).expanduser() / "data" / f"{name}-v{FORMAT_VERSION}.npz"
+
+
+def read_cache(path: Path) -> Splits | None:
+    """Returns None where there is no usable file. Needs no lock, since writes are atomic."""
+    if not os.path.exists(path):
+        return None
+    try:
+        return read_arrays(path)
+    except DataError as error:
+        warnings.warn(f"Ignoring a damaged cache. {error}", stacklevel=3)
+        return None
+
+
+def fill_cache(path: Path, make: Maker) -> Splits:
+    """Puts what `make` writes at `path`, unless another process gets there first."""
+    import filelock
+
+    with contextlib.ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(path.with_suffix(".lock")))
+            with contextlib.suppress(DataError):
+                return read_arrays(path)
+            workspace = stack.enter_context(_fresh_workspace(path))
+        except OSError as error:
+            warnings.warn(
+                f"Cannot write the cache ({error}), so the next load will download again. "
+                "Set PURENET_CACHE to a folder that can be written.",
+                stacklevel=3,
+            )
+            return read_arrays(make(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
+        made = make(Path(workspace))
+        splits = read_arrays(made)
+        made.replace(path)
+        return splits
+
+
+def _fresh_workspace(path: Path) -> tempfile.TemporaryDirectory[str]:
+    """A folder beside `path`, so that moving a file out of it is atomic. Hold the lock."""
+    prefix = f"{path.stem}.partial-"
+    for left_by_killed_run in path.parent.glob(f"{prefix}*"):
+        shutil.rmtree(left_by_killed_run, ignore_errors=True)
+    return tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent, ignore_cleanup_errors=True)

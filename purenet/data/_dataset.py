@@ -1,0 +1,52 @@
+"""The one form in which every source hands over its data."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Examples = tuple[NDArray[np.float32], NDArray[np.int32]]
+
+
+class StoredSplit(NamedTuple):
+    """A split as files hold it, a quarter of the size of its float32 form."""
+
+    images: NDArray[np.uint8]  # (count, height, width, channels)
+    labels: NDArray[np.uint8]  # (count,)
+
+
+Splits = dict[str, StoredSplit]
+SPLIT_NAMES = ("train", "test")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Dataset:
+    """Pictures and their labels, ready for `fit` and `evaluate`.
+
+    Attributes:
+        train: `(images, labels)`. images: (count, height, width, channels), float32 in [0, 1];
+            labels: (count,), int32.
+        test: The same, for the test split.
+        classes: The name of each class; a label is an index into it.
+        source: A short description of where the data came from.
+    """
+
+    train: Examples = dataclasses.field(repr=False)
+    test: Examples = dataclasses.field(repr=False)
+    classes: tuple[str, ...]
+    source: str
+
+
+def to_dataset(splits: Splits, *, classes: tuple[str, ...], source: str) -> Dataset:
+    return Dataset(
+        train=_to_examples(splits["train"]),
+        test=_to_examples(splits["test"]),
+        classes=classes,
+        source=source,
+    )
+
+
+def _to_examples(split: StoredSplit) -> Examples:
+    # One pass: `astype` followed by a division would hold two float copies at once.
+    return np.divide(split.images, 255, dtype=np.float32), split.labels.astype(np.int32)

@@ -1,0 +1,108 @@
+"""MNIST, by Yann LeCun, Corinna Cortes and Christopher Burges, from NIST's data (CC BY-SA 3.0)."""
+
+import functools
+import os
+import zlib
+from pathlib import Path
+
+from purenet.data._array_file import read_arrays
+from purenet.data._cache import cache_path, fill_cache, read_cache
+from purenet.data._dataset import SPLIT_NAMES, Dataset, Splits, to_dataset
+from purenet.data._download import Remote, check_reachable, download
+from purenet.data._errors import DataUnavailableError
+from purenet.data._idx_folder import read_idx_folder
+
+DIGITS = tuple("0123456789")
+SAMPLE_PATH = Path(__file__).parent / "sample" / "mnist.npz"
+REMOTE = Remote(
+    url="https://storage.googleapis.com/cvdf-datasets/mnist/",
+    files={
+        "train-images-idx3-ubyte.gz": (
+            9912422,
+            "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+        ),
+        "train-labels-idx1-ubyte.gz": (
+            28881,
+            "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+        ),
+        "t10k-images-idx3-ubyte.gz": (
+            1648877,
+            "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+        ),
+        "t10k-labels-idx1-ubyte.gz": (
+            4542,
+            "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+        ),
+    },
+    class_count=len(DIGITS),
+)
+_PUBLISHED_CRC32 = 0x1939F699  # Of the four arrays' values, so packing does not matter.
+
+
+def mnist(path: str | os.PathLike[str] | None = None) -> Dataset:
+    """Loads MNIST: 60,000 training and 10,000 test digits, in their published order.
+
+    It never falls back to other data. It takes the first of: the IDX files in the folder `path`
+    or `$PURENET_DATA/mnist`; the cache of an earlier download; a download through tfds, which
+    `PURENET_OFFLINE=1` forbids.
+
+        images, labels = pn.data.mnist().train  # (60000, 28, 28, 1) float32, (60000,) int32
+
+    Raises:
+        DataError: A file is missing, damaged or of the wrong kind.
+        DataUnavailableError: MNIST is not on this machine and cannot be downloaded.
+    """
+    folder = _configured_folder() if path is None else Path(path).expanduser()
+    if folder is not None and (path is not None or os.path.lexists(folder)):
+        splits = read_idx_folder(folder, class_count=len(DIGITS))
+        # Fashion-MNIST and others use the same file names, and a report must not call them MNIST.
+        source = (
+            f"MNIST, from IDX files in {folder}"
+            if is_published_mnist(splits)
+            else f"IDX files in {folder} (not the published MNIST)"
+        )
+        return to_dataset(splits, classes=DIGITS, source=source)
+
+    cache = cache_path("mnist")
+    try:
+        if (cached := read_cache(cache)) is None:
+            check_reachable(REMOTE)
+            cached = fill_cache(cache, functools.partial(download, REMOTE))
+    except DataUnavailableError as error:
+        raise DataUnavailableError(_how_to_supply(str(error), folder)) from None
+    return to_dataset(cached, classes=DIGITS, source="MNIST, through tfds")
+
+
+def mnist_sample() -> Dataset:
+    """Loads the bundled sample of MNIST: 800 training and 200 test pictures of each digit.
+
+    Its accuracies are not comparable with those on the full set. It needs no network.
+    """
+    source = "the bundled sample of MNIST (8,000 training and 2,000 test digits)"
+    return to_dataset(read_arrays(SAMPLE_PATH), classes=DIGITS, source=source)
+
+
+def is_published_mnist(splits: Splits) -> bool:
+    checksum = 0
+    for name in SPLIT_NAMES:
+        for array in splits[name]:
+            checksum = zlib.crc32(array.data, checksum)
+    return checksum == _PUBLISHED_CRC32
+
+
+def _configured_folder() -> Path | None:
+    root = os.environ.get("PURENET_DATA")
+    return Path(root).expanduser() / "mnist" if root else None
+
+
+def _how_to_supply(reason: str, absent_folder: Path | None) -> str:
+    looked = f" (PURENET_DATA is set, but {absent_folder} does not exist)" if absent_folder else ""
+    return "\n".join(
+        [
+            f"MNIST is not on this machine{looked}, and {reason}.",
+            "To supply it, put these files in a folder DIR/mnist, then set PURENET_DATA=DIR "
+            'or call pn.data.mnist("DIR/mnist"):',
+            *(f"  {REMOTE.url}{name}" for name in REMOTE.files),
+            "pn.data.mnist_sample() is a smaller set of real digits that needs no download.",
+        ]
+    )

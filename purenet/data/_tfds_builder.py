@@ -1,0 +1,98 @@
+"""All our use of tfds: a builder for IDX files, because its own for MNIST needs TensorFlow.
+
+Only `_tfds_job` imports this. The workspace is new for each attempt, because tfds trusts whatever
+it finds: an empty version folder passes as prepared, and a damaged download is never replaced.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import requests
+from tensorflow_datasets import public_api as tfds  # The top level swallows an ImportError.
+from tensorflow_datasets.core.download import checksums, download_manager
+from tensorflow_datasets.core.utils import gcs_utils
+
+from purenet.data._dataset import SPLIT_NAMES, Splits, StoredSplit
+from purenet.data._download import Remote
+from purenet.data._errors import DataError, DataUnavailableError
+from purenet.data._idx_folder import FILE_NAMES, read_idx_split
+
+_PICTURE_SHAPE = (28, 28, 1)
+_ROWS_A_READ = 2048
+
+
+def load_with_tfds(
+    remote: Remote, workspace: Path, while_downloading: AbstractContextManager[None]
+) -> Splits:
+    # Otherwise making a builder may ask Google Cloud for metadata, whatever `try_download_gcs` is.
+    gcs_utils._is_gcs_disabled = True
+    tfds.disable_progress_bar()
+    builder = _IdxBuilder(remote, workspace, while_downloading)
+    builder.download_and_prepare(
+        download_config=tfds.download.DownloadConfig(
+            try_download_gcs=False, force_checksums_validation=True
+        )
+    )
+    return {name: _read_split(builder.as_data_source(split=name)) for name in SPLIT_NAMES}
+
+
+class _IdxBuilder(tfds.core.GeneratorBasedBuilder):
+    name = "purenet_idx"
+    VERSION = tfds.core.Version("1.0.0")
+
+    def __init__(
+        self, remote: Remote, workspace: Path, while_downloading: AbstractContextManager[None]
+    ) -> None:
+        self._remote = remote
+        self._while_downloading = while_downloading
+        # tfds's Parquet writer reports success after writing only some of the rows.
+        super().__init__(data_dir=workspace, file_format="array_record")
+
+    @property
+    def url_infos(self) -> dict[str, Any]:
+        return {
+            self._remote.url + name: checksums.UrlInfo(tfds.core.utils.Size(size), sha256, name)
+            for name, (size, sha256) in self._remote.files.items()
+        }
+
+    def _info(self) -> Any:
+        # An `Image` feature would need TensorFlow to encode its PNGs.
+        image = tfds.features.Tensor(shape=_PICTURE_SHAPE, dtype=np.uint8, encoding="bytes")
+        label = tfds.features.ClassLabel(num_classes=self._remote.class_count)
+        return tfds.core.DatasetInfo(
+            builder=self,
+            features=tfds.features.FeaturesDict({"image": image, "label": label}),
+            disable_shuffling=True,  # A seed must give the same run as from the IDX files.
+        )
+
+    def _split_generators(self, manager: Any) -> dict[str, Any]:
+        url = self._remote.url
+        urls = {split: [url + name for name in names] for split, names in FILE_NAMES.items()}
+        try:
+            with self._while_downloading:
+                paths = manager.download(urls)  # Its extraction, too, would need TensorFlow.
+        except download_manager.NonMatchingChecksumError as error:
+            raise DataError(
+                f"A file from {url} is not the published one; a proxy may have changed it. {error}"
+            ) from error
+        except (requests.RequestException, tfds.download.DownloadError) as error:
+            raise DataUnavailableError(f"the download from {url} failed ({error})") from error
+        return {split: self._generate_examples(*map(Path, pair)) for split, pair in paths.items()}
+
+    def _generate_examples(self, images: Path, labels: Path) -> Iterator[tuple[int, Any]]:
+        split = read_idx_split(images, labels, class_count=self._remote.class_count)
+        for index, (image, label) in enumerate(zip(*split, strict=True)):
+            yield index, {"image": image, "label": int(label)}
+
+
+def _read_split(source: Any) -> StoredSplit:
+    count = len(source)
+    split = StoredSplit(np.empty((count, *_PICTURE_SHAPE), np.uint8), np.empty(count, np.uint8))
+    for start in range(0, count, _ROWS_A_READ):
+        indices = list(range(start, min(start + _ROWS_A_READ, count)))
+        for index, row in zip(indices, source.__getitems__(indices), strict=True):
+            split.images[index], split.labels[index] = row["image"], row["label"]
+    return split

@@ -1,0 +1,77 @@
+"""The process that `_download` starts: a `Remote` on stdin, a file of arrays in the workspace.
+
+On a failure that it understands, it prints one sentence for the user to stdout.
+"""
+
+import contextlib
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NoReturn
+
+from purenet.data._array_file import write_arrays
+from purenet.data._download import ARRAYS_FILE, UNAVAILABLE_STATUS, Remote
+from purenet.data._errors import DataError, DataUnavailableError
+
+_POLL_SECONDS = 0.1
+
+
+def main(remote: Remote, workspace: Path) -> None:
+    try:
+        from purenet.data._tfds_builder import load_with_tfds
+
+        splits = load_with_tfds(remote, workspace, _ending_on_silence(remote, workspace))
+    except ImportError as error:
+        _fail(f"tfds cannot run here ({error})", UNAVAILABLE_STATUS)
+    except DataUnavailableError as error:
+        _fail(str(error), UNAVAILABLE_STATUS)
+    except DataError as error:
+        _fail(str(error), 1)
+    with (workspace / ARRAYS_FILE).open("wb") as file:
+        write_arrays(file, splits)
+
+
+@contextlib.contextmanager
+def _ending_on_silence(remote: Remote, workspace: Path) -> Iterator[None]:
+    """Ends the process once the workspace stops growing, so a slow download may take its time."""
+    finished = threading.Event()
+
+    def watch() -> None:
+        size, changed_at = 0, time.monotonic()
+        while not finished.wait(_POLL_SECONDS):
+            if (new_size := _bytes_under(workspace)) != size:
+                size, changed_at = new_size, time.monotonic()
+            elif time.monotonic() - changed_at > remote.patience_seconds:
+                silence = f"no data for {remote.patience_seconds:g} s"
+                _fail(f"the download from {remote.url} stalled ({silence})", UNAVAILABLE_STATUS)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()
+
+
+def _bytes_under(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):  # tfds moves each finished file.
+                total += Path(parent, name).stat().st_size
+    return total
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    try:
+        print(message, file=sys.__stdout__, flush=True)
+    finally:
+        os._exit(status)  # An ordinary exit would wait for tfds's hung threads.
+
+
+if __name__ == "__main__":
+    sys.stdout = sys.stderr  # tfds's own chatter must not pass for our sentence.
+    main(Remote(**json.load(sys.stdin)), Path(sys.argv[1]))
