@@ -1,0 +1,69 @@
+"""Which path each op takes, as values that can be printed, stored and pinned."""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+
+from purenet.kernels import _files
+
+PATHS = ("pallas", "xla", "cpu")
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """How one op is computed.
+
+    Attributes:
+        op: the op with its geometry and its operands' types.
+        target: "cpu", an architecture such as "sm_90", or the kind of another device.
+        path: "pallas" (our kernel), "cpu" (the tuned CPU form) or "xla" (the plain reference).
+        reason: why, in words.
+        tile: the kernel's tile size, on the "pallas" path.
+    """
+
+    op: str
+    target: str
+    path: str
+    reason: str
+    tile: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Choices:
+    """A sequence of `Choice`. Print it, `save` it, or hand it to `pin`."""
+
+    entries: tuple[Choice, ...] = ()
+
+    def __iter__(self) -> Iterator[Choice]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __getitem__(self, index: int) -> Choice:
+        return self.entries[index]
+
+    def __repr__(self) -> str:
+        lines = [f"{c.path:6}  {c.op}\n        on {c.target}: {c.reason}" for c in self]
+        return "\n".join(lines) or "no ops of purenet.kernels"
+
+    def find(self, op: str, target: str) -> Choice | None:
+        return next((c for c in self if (c.op, c.target) == (op, target)), None)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the choices as JSON, all or nothing."""
+        _files.write(path, "choices", {"choices": [dataclasses.asdict(c) for c in self]})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Choices":
+        """Reads what `save` or `python -m purenet.kernels tune` wrote."""
+        content = _files.read(path, "choices")
+        try:
+            entries = tuple(Choice(**entry) for entry in content["choices"])
+            hash(entries)
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"{path} is damaged ({error}); save the choices again") from None
+        for choice in entries:
+            if choice.path not in PATHS:
+                raise ValueError(f"{path}: {choice.path!r} is no path; use one of {PATHS}")
+        return cls(entries)

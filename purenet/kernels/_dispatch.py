@@ -1,0 +1,156 @@
+"""The one place that decides which path computes an op. No clock has a say in it."""
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from purenet.kernels import _files, _verdicts
+from purenet.kernels._cards import HOPPER, Card, card_of, default_device
+from purenet.kernels._choices import Choice, Choices
+from purenet.kernels._op import Arrays, Op, Shaped
+from purenet.kernels._settings import Settings
+
+OLDEST_JAX = (0, 11, 2)
+HAS_KERNELS = jax.__version_info__ >= OLDEST_JAX
+MOST_ELEMENTS = 2**31  # The kernels index with 32-bit integers.
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Where an op will run.
+
+    Attributes:
+        name: the card's architecture, or else the platform.
+        card: the card whose kernels apply, if any.
+        device: the device that runs or interprets them; None if that is not at hand.
+    """
+
+    name: str
+    card: Card | None = None
+    device: Any = None
+
+    @classmethod
+    def of(cls, platform: str, settings: Settings) -> "Target":
+        forced = HOPPER if settings.implementation == "pallas" else None
+        device = default_device()
+        if platform == "cpu":
+            card = settings.emulated or forced
+            return cls(card.architecture, card, jax.devices("cpu")[0]) if card else cls("cpu")
+        if platform not in ("cuda", "gpu"):
+            return cls(platform)
+        if device.platform == "cpu":  # The program is being exported for some other machine.
+            return cls("cuda", forced)
+        card = card_of(device)
+        runs = "compile_only" not in device.client.runtime_type
+        return cls(
+            card.architecture if card else device.device_kind, card, device if runs else None
+        )
+
+    def kernel(self, op: Op, tile: int) -> Callable[..., Arrays]:
+        """The op's kernel for this card; on a CPU, the interpreter running it."""
+        assert self.card is not None
+        kernel = functools.partial(op.gpu, self.card, tile)
+        if self.device is None or self.device.platform != "cpu":
+            return kernel
+        from purenet.kernels.mosaic.interpreter import interpreted
+
+        return functools.partial(interpreted, op, self.card, tile)
+
+    @property
+    def table(self) -> Path:
+        """Where `tune` keeps its table for this kind of device."""
+        kind = re.sub(r"\W+", "-", f"{self.device.device_kind} {self.name}")
+        return _files.folder() / f"table-{kind}.json"
+
+
+def describe(op: Op, arrays: Sequence[Shaped]) -> str:
+    types = (f"{jnp.dtype(a.dtype).name}[{','.join(map(str, a.shape))}]" for a in arrays)
+    return f"{op} of {' '.join(types)}"
+
+
+def refusal(op: Op, arrays: Sequence[Shaped], target: Target) -> str | None:
+    """Why no kernel can compute the op on the target, if none can."""
+    if not HAS_KERNELS:
+        return f"the kernels need jax 0.11.2 or newer (Python 3.12), not jax {jax.__version__}"
+    if target.card is None:
+        return "the kernels need an NVIDIA card from sm_80 to sm_120"
+    sizes = [math.prod(a.shape) for a in (*arrays, *jax.eval_shape(op.reference, *arrays))]
+    if not all(isinstance(size, int) and 0 < size < MOST_ELEMENTS for size in sizes):
+        return "the kernels take arrays of a known size, from 1 to 2**31 elements"
+    return op.refusal(target.card, *arrays)
+
+
+def choose(
+    op: Op, arrays: Sequence[Shaped], target: Target, settings: Settings, *, partitioned: bool
+) -> Choice:
+    """Decides the path. `partitioned` says that XLA is to split the op between devices."""
+    choice = functools.partial(Choice, describe(op, arrays), target.name)
+    if settings.implementation == "xla":
+        return choice("xla", 'the implementation is "xla"')
+    if partitioned:
+        return choice("xla", "XLA splits it between devices, which it cannot do with a kernel")
+    if target.name == "cpu":
+        pinned = settings.pinned and settings.pinned.find(describe(op, arrays), "cpu")
+        if pinned and pinned.path == "xla":
+            return choice("xla", "pinned")
+        return choice("cpu", "the tuned path for a CPU")
+
+    refused = refusal(op, arrays, target)
+    if settings.implementation == "pallas":
+        if refused:
+            raise ValueError(
+                f"No Pallas kernel fits {describe(op, arrays)} on {target.name}: {refused}. "
+                'The implementation "auto" leaves such ops to XLA.'
+            )
+        return choice("pallas", 'the implementation is "pallas"', op.tiles(*arrays)[0])
+    if refused:
+        return choice("xla", refused)
+
+    wanted = _listed(op, arrays, target, settings) or _by_rule(op, arrays, target)
+    if wanted.tile is not None and target.device is not None:
+        kernel = target.kernel(op, wanted.tile)
+        if failure := _verdicts.failure(wanted, op, arrays, kernel, target.device):
+            return choice("xla", f"the kernel failed its check: {failure}")
+    return wanted
+
+
+def function(op: Op, choice: Choice, target: Target) -> Callable[..., Arrays]:
+    if choice.tile is not None:
+        return target.kernel(op, choice.tile)
+    return op.cpu if choice.path == "cpu" else op.reference
+
+
+def _by_rule(op: Op, arrays: Sequence[Shaped], target: Target) -> Choice:
+    assert target.card is not None
+    choice = functools.partial(Choice, describe(op, arrays), target.name)
+    if objection := op.objection(target.card, *arrays):
+        return choice("xla", objection)
+    return choice("pallas", "launches and memory decide its speed", op.tiles(*arrays)[0])
+
+
+def _listed(op: Op, arrays: Sequence[Shaped], target: Target, settings: Settings) -> Choice | None:
+    """The choice that is pinned, or that `tune` measured."""
+    if settings.pinned is not None:
+        choices, source = settings.pinned, "pinned"
+    elif target.device is not None and target.table.exists():
+        choices, source = Choices.load(target.table), f"listed in {target.table.name}"
+    else:
+        return None
+    choice = choices.find(describe(op, arrays), target.name)
+    if choice is None:
+        return None
+    if choice.path != "pallas":
+        return Choice(choice.op, choice.target, "xla", source)
+    if choice.tile not in op.tiles(*arrays):
+        raise ValueError(
+            f"Tile {choice.tile!r} is {source} for {choice.op}, but its kernel takes "
+            f"{op.tiles(*arrays)}; correct the entry, or remove it"
+        )
+    return dataclasses.replace(choice, reason=source)

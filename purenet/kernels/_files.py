@@ -1,0 +1,44 @@
+"""The small versioned JSON files that the kernels keep, and the folder that holds them."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+VERSION = 1
+
+
+def folder() -> Path:
+    import platformdirs  # Late: importing purenet loads only jax, numpy and optax.
+
+    return Path(
+        os.environ.get("PURENET_CACHE") or platformdirs.user_cache_dir("purenet"), "kernels"
+    )
+
+
+def write(path: str | os.PathLike[str], kind: str, content: dict[str, Any]) -> None:
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    text = json.dumps({"format": f"purenet kernel {kind}", "version": VERSION, **content}, indent=1)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        partial.write_text(text + "\n", encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str], kind: str) -> dict[str, Any]:
+    try:
+        content = json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON ({error}); write it again") from None
+    if not isinstance(content, dict) or content.get("format") != f"purenet kernel {kind}":
+        raise ValueError(f"{path} does not hold purenet's kernel {kind}; check the path")
+    if content.get("version") != VERSION:
+        raise ValueError(
+            f"{path} has format version {content.get('version')!r}, and this purenet reads "
+            f"version {VERSION}; upgrade purenet"
+        )
+    return content

@@ -1,0 +1,89 @@
+"""What an op tells the primitive: how to compute it on each path, and how to differentiate it."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from purenet.kernels._cards import Card
+
+Arrays = tuple[jax.Array, ...]
+Tangents = Sequence[jax.Array | None]  # None stands for zeros, or for an integer's tangent.
+Shaped = Any  # Anything with a shape and a dtype.
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    """A hashable description of a function from arrays to a tuple of arrays.
+
+    Only `reference` is required. The derivative rules call `run` on other ops, so derivatives of
+    any order stay on the path that was chosen.
+    """
+
+    elementwise: ClassVar[bool] = False  # The operands have one rank, and they broadcast.
+    sums_batch: ClassVar[bool] = False  # Else each result has the batch as its first axis.
+
+    def reference(self, *arrays: jax.Array) -> Arrays:
+        """The plain XLA form, which defines the result."""
+        raise NotImplementedError
+
+    def cpu(self, *arrays: jax.Array) -> Arrays:
+        """The form that XLA runs fastest on a CPU."""
+        return self.reference(*arrays)
+
+    def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
+        """The Pallas kernel, with one of `tiles`. Only called where there is no `refusal`."""
+        raise NotImplementedError
+
+    def refusal(self, card: Card, *arrays: Shaped) -> str | None:
+        """Why no kernel can compute this, if none can."""
+        return "it has no kernel"
+
+    def objection(self, card: Card, *arrays: Shaped) -> str | None:
+        """Why "auto" should leave this to XLA although a kernel fits, if it should."""
+        return None
+
+    def tiles(self, *arrays: Shaped) -> tuple[int, ...]:
+        """The tile sizes that the kernel accepts, with the default first."""
+        raise NotImplementedError
+
+    def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
+        """Which operands have the batch as their first axis."""
+        return (True,) * len(arrays)
+
+    def examples(self, key: jax.Array, *arrays: Shaped) -> Arrays:
+        """Operands for checking the kernel: small integers, whose products no card rounds."""
+        keys = jax.random.split(key, len(arrays))
+        return tuple(
+            jax.random.randint(k, a.shape, -1, 3).astype(a.dtype)
+            for k, a in zip(keys, arrays, strict=True)
+        )
+
+    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+        """The results and their tangents."""
+        raise NotImplementedError
+
+    def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
+        """The cotangents of the operands that are None, in which the op is linear."""
+        raise NotImplementedError(f"{self} is not linear, so it has no transpose")
+
+
+def total(terms: Iterable[jax.Array | None]) -> jax.Array | None:
+    """The sum of tangents."""
+    present = [term for term in terms if term is not None]
+    return functools.reduce(operator.add, present) if present else None
+
+
+def wide(dtype: Any) -> Any:
+    """The type in which values of `dtype` are summed."""
+    return jnp.promote_types(dtype, jnp.float32)
+
+
+def dtype_refusal(dtype: Any) -> str | None:
+    if dtype in (jnp.float32, jnp.bfloat16):
+        return None
+    return f"the kernels take float32 and bfloat16, not {jnp.dtype(dtype).name}"

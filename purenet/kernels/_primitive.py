@@ -1,0 +1,99 @@
+"""The one JAX primitive behind every op.
+
+A primitive, unlike `custom_vjp`, serves both modes of differentiation to any order. Its rules hand
+the work to the `Op` in its parameters, and its lowering asks the dispatch for a path.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from purenet.kernels import _dispatch, _settings, _sharding
+from purenet.kernels._cards import default_device
+from purenet.kernels._mapped import Mapped
+from purenet.kernels._op import Arrays, Op
+from purenet.kernels._settings import Settings
+
+primitive = Primitive("purenet")
+primitive.multiple_results = True
+
+
+def run(op: Op, *arrays: jax.Array) -> Arrays:
+    """Computes `op`, on the path that the current settings choose."""
+    settings = _settings.current()
+
+    def bind(*local: jax.Array) -> Arrays:
+        if settings.implementation == "pallas":  # Refuse now, while the caller is on the stack.
+            target = _dispatch.Target.of(default_device().platform, settings)
+            _dispatch.choose(op, plain(local), target, settings, partitioned=False)
+        return tuple(primitive.bind(*_sharding.vary_alike(local), op=op, settings=settings))
+
+    return _sharding.on_each_device(op, bind, arrays)
+
+
+def plain(arrays: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
+    return tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
+
+
+@primitive.def_abstract_eval
+def _result_types(*operands: Any, op: Op, settings: Settings) -> list[Any]:
+    results = jax.eval_shape(op.reference, *plain(operands))
+    return [_sharding.placed_like(operands[0], result) for result in results]
+
+
+def _jvp(primals: Arrays, tangents: Sequence[Any], *, op: Op, settings: Settings) -> Any:
+    live = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
+    with _settings.context(settings):  # The user's block may have ended by now.
+        results, derivatives = op.jvp(tuple(primals), live)
+    return list(results), [
+        ad.Zero(jax.typeof(result).to_tangent_aval()) if derivative is None else derivative
+        for result, derivative in zip(results, derivatives, strict=True)
+    ]
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, op: Op, settings: Settings) -> Any:
+    known = [None if ad.is_undefined_primal(operand) else operand for operand in operands]
+    with _settings.context(settings):
+        return list(op.transpose(tuple(map(ad.instantiate_zeros, cotangents)), known))
+
+
+def _batch(operands: Arrays, axes: Sequence[int | None], *, op: Op, settings: Settings) -> Any:
+    mapped = tuple(axis is not None for axis in axes)
+    moved = [
+        operand if axis is None else jnp.moveaxis(operand, axis, 0)
+        for operand, axis in zip(operands, axes, strict=True)
+    ]
+    with _settings.context(settings):
+        if op.elementwise:
+            results = run(op, *(a if m else a[None] for a, m in zip(moved, mapped, strict=True)))
+        else:
+            results = run(Mapped(op, mapped), *moved)
+    return results, [0] * len(results)
+
+
+def _lower(platform: str, context: Any, *operands: Any, op: Op, settings: Settings) -> Any:
+    target = _dispatch.Target.of(platform, settings)
+    partitioned = _sharding.is_partitioned(context.module_context.axis_context)
+    choice = _dispatch.choose(
+        op, plain(context.avals_in), target, settings, partitioned=partitioned
+    )
+    function = _dispatch.function(op, choice, target)
+    # A path sees one device's arrays, and knows nothing of the axes that they vary over.
+    local = context.replace(avals_in=[_sharding.unvarying(aval) for aval in context.avals_in])
+    # The kernels' index arithmetic is 32-bit, whatever the program around them uses.
+    with jax.enable_x64(jax.config.jax_enable_x64 and choice.path != "pallas"):
+        return mlir.lower_fun(function, multiple_results=True)(local, *operands)
+
+
+primitive.def_impl(jax.jit(primitive.bind, static_argnames=("op", "settings")))
+ad.primitive_jvps[primitive] = _jvp
+ad.primitive_transposes[primitive] = _transpose
+batching.primitive_batchers[primitive] = _batch
+mlir.register_lowering(primitive, functools.partial(_lower, "another platform"))
+for _platform in ("cpu", "cuda"):
+    mlir.register_lowering(primitive, functools.partial(_lower, _platform), platform=_platform)

@@ -1,0 +1,76 @@
+"""What the user has asked of the kernels. It is part of the key of every JAX cache."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from purenet.kernels._cards import Card, card_named
+from purenet.kernels._choices import Choices
+
+IMPLEMENTATIONS = ("auto", "pallas", "xla")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    implementation: str
+    emulated: Card | None = None
+    pinned: Choices | None = None
+
+
+# A mistyped variable is reported at the first op, where it cannot break an unrelated import.
+context: Any = jax.make_user_context(Settings(os.environ.get("PURENET_KERNELS") or "auto"))
+
+
+def current() -> Settings:
+    _check(context.value.implementation, "PURENET_KERNELS")
+    return context.value
+
+
+def current_implementation() -> str:
+    """The name that `implementation` or else `PURENET_KERNELS` has set; "auto" by default."""
+    return current().implementation
+
+
+def implementation(name: str) -> contextlib.AbstractContextManager[None]:
+    """Chooses how the ops that are traced inside the block are computed.
+
+    The paths agree within rounding, but not bit for bit.
+
+        with pn.kernels.implementation("xla"):
+            y = pn.kernels.conv(x, kernel)
+
+    Args:
+        name: "auto" is the tuned path on a CPU, and follows a fixed rule on a GPU. "xla" is the
+            plain reference. "pallas" is the GPU kernels, which a CPU interprets very slowly; it
+            raises for an op that no kernel fits.
+    """
+    _check(name, "The implementation")
+    return _changed(implementation=name)
+
+
+def emulate(card: str) -> contextlib.AbstractContextManager[None]:
+    """Makes a CPU choose as the card (such as "sm_90") would, and interpret that card's kernels."""
+    return _changed(emulated=card_named(card))
+
+
+def pin(choices: Choices | str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
+    """Makes "auto" repeat `choices`, as `explain` returned them or as a file that holds them.
+
+    Ops that are not listed follow the rule; the table that `tune` wrote is not consulted.
+    """
+    return _changed(pinned=choices if isinstance(choices, Choices) else Choices.load(choices))
+
+
+@contextlib.contextmanager
+def _changed(**changes: Any) -> Iterator[None]:
+    with context(dataclasses.replace(context.value, **changes)):
+        yield
+
+
+def _check(name: str, source: str) -> None:
+    if name not in IMPLEMENTATIONS:
+        raise ValueError(f'{source} must be "auto", "pallas" or "xla", but it is {name!r}')

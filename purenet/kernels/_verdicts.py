@@ -1,0 +1,90 @@
+"""Checks a kernel against the reference before its first use on a card, and keeps the verdict."""
+
+import concurrent.futures
+import contextlib
+import functools
+import hashlib
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from purenet.kernels import _files
+from purenet.kernels._choices import Choice
+from purenet.kernels._op import Arrays, Op, Shaped
+
+# The examples are exact in tf32, so float32 needs no allowance for it.
+TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2}
+
+_known: dict[Path, str | None] = {}
+
+
+def failure(
+    choice: Choice, op: Op, arrays: Sequence[Shaped], kernel: Callable[..., Arrays], device: Any
+) -> str | None:
+    """How the chosen kernel fails on this kind of device, if it does. Warns once a process."""
+    subject = (choice.op, choice.target, choice.tile, device.device_kind)
+    software = (jax.__version__, device.client.platform_version, _source_digest())
+    name = hashlib.sha256(repr((subject, software)).encode()).hexdigest()[:32]
+    path = _files.folder() / "verdicts" / f"{name}.json"
+    if path not in _known:
+        try:
+            _known[path] = _files.read(path, "verdict")["failure"]
+        except (OSError, ValueError, KeyError):
+            # We are in the middle of a trace. A new thread is outside it and all its settings.
+            with concurrent.futures.ThreadPoolExecutor(1) as thread:
+                found = _known[path] = thread.submit(check, op, arrays, kernel, device).result()
+            if "RESOURCE_EXHAUSTED" not in (found or ""):  # A full card is not the kernel's fault.
+                with contextlib.suppress(OSError):  # A read-only cache only costs the check again.
+                    _files.write(path, "verdict", {"op": choice.op, "failure": found})
+        if _known[path]:
+            warnings.warn(
+                f"purenet's kernel for {choice.op} failed its check on {device.device_kind} "
+                f"({_known[path]}), so XLA computes it. Delete {path} to check it again.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+    return _known[path]
+
+
+def check(
+    op: Op, arrays: Sequence[Shaped], kernel: Callable[..., Arrays], device: Any
+) -> str | None:
+    """Compiles and runs the kernel at the operands' real shapes, and says what is wrong, if any."""
+    host = device
+    with contextlib.suppress(RuntimeError):  # cuDNN's transforms would break the examples' ties.
+        host = jax.local_devices(backend="cpu")[0]
+    with jax.default_device(host):
+        examples = op.examples(jax.random.key(0), *arrays)
+        widened = [a.astype(jnp.float32) if a.dtype == jnp.bfloat16 else a for a in examples]
+        expected = jax.device_get(jax.jit(op.reference)(*widened))
+    operands = jax.block_until_ready(jax.device_put(examples, device))
+    try:
+        with jax.default_device(device):
+            results = jax.device_get(jax.jit(kernel)(*operands))
+    except Exception as error:  # Whatever stops a kernel, XLA can still compute the op.
+        return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    for result, wanted in zip(results, expected, strict=True):
+        if not (distance := _distance(result, wanted)) <= TOLERANCES.get(result.dtype.name, 0):
+            return f"its relative error is {distance:.1e}"
+    return None
+
+
+def _distance(result: np.ndarray, wanted: np.ndarray) -> float:
+    result, wanted = result.astype(np.float64), wanted.astype(np.float64)
+    finite = np.isfinite(wanted)
+    if not np.array_equal(result[~finite], wanted[~finite], equal_nan=True):
+        return np.inf
+    norm = np.linalg.norm(wanted[finite])
+    return float(np.linalg.norm(result[finite] - wanted[finite]) / (norm or 1))
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Changes with any kernel, so that no verdict outlives the code that earned it."""
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -1,0 +1,187 @@
+"""The convolution ops.
+
+The number <conv(x, kernel), y> is linear in each of its three arrays. `Conv`, `InputGradient` and
+`KernelGradient` each take two of them and return the third, so each is a transpose of the others.
+That stays true with a pool's winners as a last, constant operand, which gives the fused op
+gradients that start from the pooled one.
+"""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from purenet.kernels._cards import Card
+from purenet.kernels._op import Arrays, Op, Shaped, Tangents, total
+from purenet.kernels._primitive import run
+from purenet.kernels.convolution import cpu, plan, reference
+from purenet.kernels.convolution.geometry import Geometry
+from purenet.kernels.pooling import ops as pooling
+from purenet.kernels.pooling.reference import winner_dtype
+
+X, KERNEL, Y = range(3)
+
+
+def _gpu() -> Any:
+    from purenet.kernels.convolution import gpu
+
+    return gpu
+
+
+@dataclasses.dataclass(frozen=True)
+class Convolution(Op):
+    """What the ops share. `given` says which of x, kernel and y the first two operands are."""
+
+    geometry: Geometry
+    given: ClassVar[tuple[int, int]] = (X, KERNEL)
+
+    def refusal(self, card: Card, *arrays: Shaped) -> str | None:
+        return plan.refusal(card, self._problem(arrays))
+
+    def objection(self, card: Card, *arrays: Shaped) -> str | None:
+        return plan.objection(card, self._problem(arrays))
+
+    def tiles(self, *arrays: Shaped) -> tuple[int, ...]:
+        return plan.tiles(self._problem(arrays))
+
+    def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
+        return *(role != KERNEL for role in self.given), *[True] * len(arrays[2:])
+
+    def _problem(self, arrays: tuple[Shaped, ...]) -> plan.Problem:
+        shapes = {role: array.shape for role, array in zip(self.given, arrays, strict=False)}
+        return plan.Problem(
+            self.geometry,
+            arrays[0].dtype,
+            batch=shapes[X if X in shapes else Y][0],
+            ins=shapes[X][-1] if X in shapes else shapes[KERNEL][-2],
+            outs=shapes[Y if Y in shapes else KERNEL][-1],
+            reads_x=X in shapes,
+        )
+
+
+class Bilinear(Convolution):
+    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+        return run(self, *primals), [self.tangent(primals, tangents)]
+
+    def tangent(self, primals: Arrays, tangents: Tangents) -> jax.Array | None:
+        first, second, *winners = primals
+        return total([
+            None if tangents[0] is None else run(self, tangents[0], second, *winners)[0],
+            None if tangents[1] is None else run(self, first, tangents[1], *winners)[0],
+        ])  # fmt: skip
+
+    def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
+        linear = 0 if operands[0] is None else 1
+        [result_role] = {X, KERNEL, Y} - set(self.given)
+        known: Any = {self.given[1 - linear]: operands[1 - linear], result_role: cotangents[0]}
+        winners: Any = operands[2:]
+        other = (InputGradient, KernelGradient, Conv)[self.given[linear]](self.geometry)
+        [cotangent] = run(other, *(known[role] for role in other.given), *winners)
+        return [cotangent if n == linear else None for n in range(len(operands))]
+
+    def _unpooled(self, gradient: jax.Array, *winners: jax.Array) -> jax.Array:
+        pool = self.geometry.pool
+        return pooling.Scatter(pool).reference(gradient, *winners)[0] if pool else gradient
+
+
+class Conv(Bilinear):
+    """x, kernel -> y; with winners, only the cells of y that they name."""
+
+    def __str__(self) -> str:
+        return f"{'conv_relu_pool tangent' if self.geometry.pool else 'conv'} ({self.geometry})"
+
+    def reference(self, *arrays: jax.Array) -> Arrays:
+        y, pool = reference.forward(self.geometry, *arrays[:2]), self.geometry.pool
+        return pooling.Select(pool).reference(y, arrays[2]) if pool else (y,)
+
+    def cpu(self, *arrays: jax.Array) -> Arrays:
+        y, pool = cpu.forward(self.geometry, *arrays[:2]), self.geometry.pool
+        return pooling.Select(pool).cpu(y, arrays[2]) if pool else (y,)
+
+    def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
+        problem, pool = self._problem(arrays), self.geometry.pool
+        [y] = _gpu().forward(card, tile, problem, None, arrays[:2], [arrays[0].dtype])
+        if not pool:
+            return (y,)
+        select = pooling.Select(pool)
+        return select.gpu(card, select.tiles(y)[0], y, arrays[2])
+
+
+class InputGradient(Bilinear):
+    """kernel, y's gradient[, winners] -> x's gradient. It is also the transposed convolution."""
+
+    given = (KERNEL, Y)
+
+    def __str__(self) -> str:
+        fused = "_relu_pool" if self.geometry.pool else ""
+        sizes = "x".join(map(str, self.geometry.window.input))
+        return f"conv{fused} input gradient ({self.geometry}; to {sizes})"
+
+    def reference(self, *arrays: jax.Array) -> Arrays:
+        return (reference.input_gradient(self.geometry, arrays[0], self._unpooled(*arrays[1:])),)
+
+    def cpu(self, *arrays: jax.Array) -> Arrays:
+        return (cpu.input_gradient(self.geometry, arrays[0], self._unpooled(*arrays[1:])),)
+
+    def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
+        return _gpu().input_gradient(card, tile, self._problem(arrays), arrays)
+
+
+class KernelGradient(Bilinear):
+    """x, y's gradient[, winners] -> the kernel's gradient."""
+
+    given = (X, Y)
+    sums_batch = True
+
+    def __str__(self) -> str:
+        return f"conv{'_relu_pool' if self.geometry.pool else ''} kernel gradient ({self.geometry})"
+
+    def reference(self, *arrays: jax.Array) -> Arrays:
+        return (reference.kernel_gradient(self.geometry, arrays[0], self._unpooled(*arrays[1:])),)
+
+    def cpu(self, *arrays: jax.Array) -> Arrays:
+        return (cpu.kernel_gradient(self.geometry, arrays[0], self._unpooled(*arrays[1:])),)
+
+    def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
+        return _gpu().kernel_gradient(card, tile, self._problem(arrays), arrays)
+
+
+@dataclasses.dataclass(frozen=True)
+class ConvReluPool(Convolution):
+    """x, kernel, bias -> y, and if `with_winners` (which only derivatives need) the winners."""
+
+    with_winners: bool = False
+
+    def __str__(self) -> str:
+        return f"conv_relu_pool{' with winners' * self.with_winners} ({self.geometry})"
+
+    def reference(self, *arrays: jax.Array) -> Arrays:
+        y = reference.forward(self.geometry, *arrays[:2])
+        return reference.rectify(arrays[2], *self._max_pool.reference(y))
+
+    def cpu(self, *arrays: jax.Array) -> Arrays:
+        y = cpu.forward(self.geometry, *arrays[:2])
+        return reference.rectify(arrays[2], *self._max_pool.cpu(y))
+
+    def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
+        pool = self._max_pool.pool
+        dtypes = [arrays[0].dtype, winner_dtype(pool)][: 1 + self.with_winners]
+        return _gpu().forward(card, tile, self._problem(arrays), pool, arrays, dtypes)
+
+    def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
+        return True, False, False
+
+    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+        y, winners = run(ConvReluPool(self.geometry, with_winners=True), *primals)
+        by_product = Conv(self.geometry).tangent((*primals[:2], winners), tangents)
+        by_bias = tangents[2]
+        if by_bias is not None:  # Cast last, so that the transpose sums in the bias's wider type.
+            by_bias = jnp.where(winners >= 0, by_bias, 0).astype(y.dtype)
+        tangent = total([by_product, by_bias])
+        return ((y, winners), (tangent, None)) if self.with_winners else ((y,), (tangent,))
+
+    @property
+    def _max_pool(self) -> pooling.MaxPool:
+        assert self.geometry.pool is not None
+        return pooling.MaxPool(self.geometry.pool, self.with_winners)

@@ -1,0 +1,1 @@
+"""The elementwise left fold, `combine`."""

@@ -1,0 +1,76 @@
+"""`combine`."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from purenet.kernels import _settings
+from purenet.kernels._op import wide
+from purenet.kernels._primitive import run
+from purenet.kernels.fold import ops, steps
+
+PIECE = 16  # The most inputs of one op: a kernel holds them all in registers.
+
+
+def combine(op: str | steps.Binary, *xs: ArrayLike) -> jax.Array:
+    """Folds `op` over the arrays from the left, so "sub" gives `a - b - c`.
+
+    Shapes broadcast and types promote as in `jax.numpy`. "max" and "min" pass NaN on, and give the
+    whole gradient to the first of tied inputs. The gradient of a product is right at zeros.
+
+        y = pn.kernels.combine("mul", x, gate, x.sum(-1, keepdims=True))
+
+    Args:
+        op: "add", "sub", "mul", "div", "max", "min", or a binary JAX function. A function that is
+            not elementwise, or that closes over arrays, is simply applied in turn.
+        xs: one or more arrays or numbers.
+    """
+    if not callable(op) and op not in tuple(steps.NAMED):
+        names = ", ".join(map(repr, steps.NAMED))
+        raise ValueError(f"combine: op must be one of {names} or a binary function, but got {op!r}")
+    arrays = _checked(xs)
+    shape, dtype = jnp.broadcast_shapes(*(x.shape for x in arrays)), jnp.result_type(*arrays)
+    if len(arrays) == 1:
+        return arrays[0]
+
+    step = None
+    if jnp.issubdtype(dtype, jnp.floating):
+        step = steps.from_function(op, wide(dtype), shape) if callable(op) else steps.NAMED[op]
+    if step is None:
+        if _settings.current_implementation() == "pallas":
+            raise ValueError(
+                "No Pallas kernel fits this combine: the kernels take floats, and a function that "
+                'is elementwise and closes over no array. The implementation "auto" takes any.'
+            )
+        return functools.reduce(op if callable(op) else steps.NAMED[op].function, arrays)
+
+    result, *rest = (x.astype(dtype)[(None,) * (len(shape) - x.ndim)] for x in arrays)
+    for start in range(0, len(rest), PIECE - 1):
+        [result] = run(ops.Fold(step), result, *rest[start : start + PIECE - 1])
+    return result
+
+
+def _checked(xs: tuple[Any, ...]) -> list[jax.Array]:
+    if not xs:
+        raise ValueError("combine: it needs at least one array, as in combine('add', a, b)")
+    if any(isinstance(x, list | tuple | dict) for x in xs):
+        raise TypeError("combine: pass each array as its own argument, as in combine(op, *arrays)")
+    arrays = [jnp.asarray(x) for x in xs]
+    shapes = [x.shape for x in arrays]
+    try:
+        jnp.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ValueError(
+            f"combine: the shapes {', '.join(map(str, shapes))} do not broadcast; counted from "
+            "the last axis, sizes must be equal or 1"
+        ) from None
+    dtype = jnp.result_type(*arrays)
+    if not jnp.issubdtype(dtype, jnp.inexact) and (dtype.kind != "i" or dtype.itemsize < 4):
+        raise TypeError(
+            f"combine: {dtype} values could wrap around; convert them first, "
+            "as in x.astype('float32')"
+        )
+    return arrays

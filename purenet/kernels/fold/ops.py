@@ -1,0 +1,155 @@
+"""The fold and its derivatives. Each is one elementwise function, on every path.
+
+The gradient of all inputs takes one pass forward for the prefixes and one back, with no division.
+Operands have one rank and broadcast; every result has the full shape.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from purenet.kernels._cards import Card
+from purenet.kernels._op import Arrays, Op, Shaped, Tangents, dtype_refusal, wide
+from purenet.kernels._primitive import run
+from purenet.kernels.fold.matrix_view import matrix_view
+from purenet.kernels.fold.steps import Step
+
+LEAST_INPUTS = 3  # XLA fuses a shorter fold into its neighbours, which a kernel would prevent.
+LEAST_ELEMENTS = 2**16
+
+
+@dataclasses.dataclass(frozen=True)
+class Elementwise(Op):
+    step: Step
+    elementwise = True
+
+    def compute(self, *values: jax.Array) -> Sequence[jax.Array]:
+        """The results, from values of one shape and a wide type."""
+        raise NotImplementedError
+
+    def reference(self, *arrays: jax.Array) -> Arrays:
+        dtype = arrays[0].dtype
+        values = jnp.broadcast_arrays(*(array.astype(wide(dtype)) for array in arrays))
+        return tuple(result.astype(dtype) for result in self.compute(*values))
+
+    def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
+        from purenet.kernels.fold import gpu
+
+        results = jax.eval_shape(self.reference, *arrays)
+        return gpu.elementwise(type(self).__name__.lower(), tile, self.compute, arrays, results)
+
+    def refusal(self, card: Card, *arrays: Shaped) -> str | None:
+        if matrix_view([array.shape for array in arrays]) is None:
+            return "the kernels broadcast only a scalar, a row or a column"
+        return self.step.refusal or dtype_refusal(arrays[0].dtype)
+
+    def objection(self, card: Card, *arrays: Shaped) -> str | None:
+        view = matrix_view([array.shape for array in arrays])
+        assert view is not None
+        if len(self._inputs(arrays)) < LEAST_INPUTS or view.rows * view.columns < LEAST_ELEMENTS:
+            return "XLA fuses so small a fold into the ops around it"
+        if view.rows > 1 and view.columns % 8:
+            return "rows of this length would be read in pieces"
+        return None
+
+    def tiles(self, *arrays: Shaped) -> tuple[int, ...]:
+        return (
+            (1024, 512, 2048) if len(arrays) <= 6 else (512, 256) if len(arrays) <= 17 else (256,)
+        )
+
+    def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
+        return tuple(array.shape[:1] not in ((), (1,)) for array in arrays)
+
+    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+        """Second and higher derivatives are JAX's own, of the reference."""
+        live = [n for n, tangent in enumerate(tangents) if tangent is not None]
+
+        def of_live(*values: jax.Array) -> Arrays:
+            return self.reference(*_replaced(primals, live, values))
+
+        return jax.jvp(of_live, [primals[n] for n in live], [tangents[n] for n in live])
+
+    def _inputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        return arrays
+
+    def _fold(self, values: Sequence[jax.Array]) -> jax.Array:
+        return functools.reduce(self.step.function, values)
+
+
+class Fold(Elementwise):
+    def __str__(self) -> str:
+        return f"combine ({self.step.name})"
+
+    def compute(self, *values: jax.Array) -> Sequence[jax.Array]:
+        return [self._fold(values)]
+
+    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+        live = tuple(n for n, tangent in enumerate(tangents) if tangent is not None)
+        moving = [tangent for tangent in tangents if tangent is not None]
+        return run(self, *primals), run(Tangent(self.step, live), *primals, *moving)
+
+
+@dataclasses.dataclass(frozen=True)
+class Derivative(Elementwise):
+    """A derivative by the inputs whose numbers are `live`."""
+
+    live: tuple[int, ...]
+
+    def _by_live(self, inputs: Sequence[jax.Array]) -> tuple[Any, list[jax.Array]]:
+        def fold(*values: jax.Array) -> jax.Array:
+            return self._fold(_replaced(inputs, self.live, values))
+
+        return fold, [inputs[n] for n in self.live]
+
+
+class Tangent(Derivative):
+    """The inputs, the live ones' tangents -> the result's tangent."""
+
+    def __str__(self) -> str:
+        return f"combine tangent ({self.step.name}; by inputs {','.join(map(str, self.live))})"
+
+    def compute(self, *values: jax.Array) -> Sequence[jax.Array]:
+        inputs = self._inputs(values)
+        return [jax.jvp(*self._by_live(inputs), list(values[len(inputs) :]))[1]]
+
+    def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
+        inputs = self._inputs(operands)
+        full = run(Gradient(self.step, self.live), *inputs, *cotangents)
+        gradients = [_sum_to(inputs[n].shape, g) for n, g in zip(self.live, full, strict=True)]
+        wanted = zip(operands[len(inputs) :], gradients, strict=True)
+        return [*[None] * len(inputs), *(g if known is None else None for known, g in wanted)]
+
+    def _inputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        return arrays[: -len(self.live)]
+
+
+class Gradient(Derivative):
+    """The inputs, the result's gradient -> the live inputs' gradients."""
+
+    def __str__(self) -> str:
+        return f"combine gradient ({self.step.name}; by inputs {','.join(map(str, self.live))})"
+
+    def compute(self, *values: jax.Array) -> Sequence[jax.Array]:
+        fold, live = self._by_live(values[:-1])
+        return jax.vjp(fold, *live)[1](values[-1])
+
+    def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
+        inputs = self._inputs(operands)
+        return [*[None] * len(inputs), *run(Tangent(self.step, self.live), *inputs, *cotangents)]
+
+    def _inputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        return arrays[:-1]
+
+
+def _replaced(values: Sequence[Any], numbers: Sequence[int], new: Sequence[Any]) -> list[Any]:
+    replacements = dict(zip(numbers, new, strict=True))
+    return [replacements.get(n, value) for n, value in enumerate(values)]
+
+
+def _sum_to(shape: tuple[int, ...], gradient: jax.Array) -> jax.Array:
+    axes = [axis for axis, size in enumerate(shape) if size != gradient.shape[axis]]
+    return gradient.sum(axes, keepdims=True) if axes else gradient

@@ -1,0 +1,89 @@
+"""A sum of matrix products on the tensor cores: `wgmma` on Hopper, `mma` on the other cards.
+
+Both operands are staged in shared memory with the contracted axis innermost, the only form that
+tf32 accepts. They get there through registers, which lets a kernel mask, route and transpose them
+on the way and works on every card. On Hopper one step's loads overlap the previous step's product.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from purenet.kernels._cards import Card
+from purenet.kernels.mosaic.blocks import Index, Ref
+from purenet.kernels.mosaic.registers import store
+
+ROWS = 64  # A product's rows come in multiples of this.
+SWIZZLE_ROWS = 8
+
+Fetch = Callable[[Index], Sequence[tuple[Ref, jax.Array]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """`left @ right.T`, with left: (rows, depth), right: (columns, depth); a depth of 32 to 128 B."""
+
+    card: Card
+    dtype: Any
+    rows: int
+    columns: int
+    depth: int
+
+    @property
+    def scratch(self) -> tuple[Any, ...]:
+        """Shared memory for left, right and the float32 result."""
+        transforms = (
+            plgpu.TilingTransform((SWIZZLE_ROWS, self.depth)),
+            plgpu.SwizzleTransform(self.depth * jnp.dtype(self.dtype).itemsize),
+        )
+        return (
+            plgpu.SMEM((self.rows, self.depth), self.dtype, transforms=transforms),
+            plgpu.SMEM((self.columns, self.depth), self.dtype, transforms=transforms),
+            plgpu.SMEM((self.rows, self.columns), jnp.float32),
+        )
+
+    def sum(self, steps: int, fetch: Fetch, left: Ref, right: Ref, result: Ref) -> None:
+        """Writes the sum of `steps` products to `result`, in the order of the steps.
+
+        `fetch(step)` gives pairs of a part of `left` or `right` and the value for it. A row of
+        `left` that it never fills spoils only that row of the result.
+        """
+        add_up = self._with_wgmma if self.card.has_wgmma else self._with_mma
+        store(result, add_up(steps, fetch, left, right))
+
+    def _with_wgmma(self, steps: int, fetch: Fetch, left: Ref, right: Ref) -> jax.Array:
+        def accumulate(accumulator: Ref) -> jax.Array:
+            @pl.loop(0, steps)
+            def _(step: Index) -> None:
+                parts = fetch(step)
+                plgpu.wgmma_wait(0)  # The previous product still reads both operands.
+                for part, value in parts:
+                    part[...] = value.astype(self.dtype)
+                plgpu.commit_smem()
+                plgpu.wgmma(accumulator, left, right.transpose((1, 0)))
+
+            return accumulator[...]
+
+        return pl.run_scoped(accumulate, plgpu.ACC((self.rows, self.columns), jnp.float32))
+
+    def _with_mma(self, steps: int, fetch: Fetch, left: Ref, right: Ref) -> jax.Array:
+        layouts = plgpu.Layout
+
+        def accumulate(step: Index, total: jax.Array) -> jax.Array:
+            for part, value in fetch(step):
+                part[...] = value.astype(self.dtype)
+            a = plgpu.load(left, layout=layouts.MMA_LHS(self.dtype), optimized=False)
+            b = plgpu.load(
+                right.transpose((1, 0)), layout=layouts.MMA_RHS(self.dtype), optimized=False
+            )
+            return plgpu.mma(total, a, b)
+
+        zeros = jnp.zeros((self.rows, self.columns), jnp.float32)
+        zeros = plgpu.layout_cast(zeros, layouts.MMA_ACC(self.dtype))
+        return lax.fori_loop(0, steps, accumulate, zeros)

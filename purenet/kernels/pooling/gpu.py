@@ -1,0 +1,119 @@
+"""Pooling and its gradients on plain loads.
+
+A block computes one position of the result for a tile of (images, channels), so strides, overlap and
+padding are scalar arithmetic. A gradient gathers from the windows over its position, and needs no
+atomics. Everything stays in registers, and nothing is padded. The window is unrolled, so it must be small.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from purenet.kernels._op import Arrays
+from purenet.kernels._window import Window
+from purenet.kernels.mosaic.blocks import Index, Ref, Runs, clamp, launch, span
+from purenet.kernels.mosaic.registers import Tile, rows_for, store, width_for
+from purenet.kernels.mosaic.windows import (
+    NO_CELL,
+    Position,
+    cell_of,
+    first_maximum,
+    routed,
+    windows_over,
+)
+
+At = tuple[Index, Position, Index]  # images, position, channels
+Compute = Callable[[Tile, Sequence[Ref], At], Sequence[jax.Array]]
+
+
+def maximum(elements: int, pool: Window, x: jax.Array, dtypes: Sequence[Any]) -> Arrays:
+    """The maximum, and the winners if `dtypes` has a second entry."""
+
+    def compute(tile: Tile, refs: Sequence[Ref], at: At) -> Sequence[jax.Array]:
+        return first_maximum(tile, _cells(pool, tile, refs[0], at))
+
+    return _by_position("max_pool", elements, compute, [x], pool.output, dtypes)
+
+
+def select(elements: int, pool: Window, x: jax.Array, winners: jax.Array) -> Arrays:
+    def compute(tile: Tile, refs: Sequence[Ref], at: At) -> Sequence[jax.Array]:
+        winner = tile.load(refs[1].at[(at[0], *at[1], at[2])]).astype(jnp.int32)
+        chosen = tile.full(0)
+        for cell, (value, inside) in enumerate(_cells(pool, tile, refs[0], at)):
+            chosen = jnp.where(winner == cell, tile.keep(inside, value), chosen)
+        return [chosen]
+
+    return _by_position("pool_select", elements, compute, [x, winners], pool.output, [x.dtype])
+
+
+def scatter(elements: int, pool: Window, values: jax.Array, winners: jax.Array) -> Arrays:
+    def compute(tile: Tile, refs: Sequence[Ref], at: At) -> Sequence[jax.Array]:
+        return [routed(pool, tile, refs[0], refs[1], at)]
+
+    name, operands = "max_pool_gradient", [values, winners]
+    return _by_position(name, elements, compute, operands, pool.input, [values.dtype])
+
+
+def average(elements: int, pool: Window, x: jax.Array) -> Arrays:
+    def compute(tile: Tile, refs: Sequence[Ref], at: At) -> Sequence[jax.Array]:
+        total = tile.full(0)
+        for value, inside in _cells(pool, tile, refs[0], at):
+            total += tile.keep(inside, value)
+        return [total * tile.full(_share(pool, at[1]))]
+
+    return _by_position("avg_pool", elements, compute, [x], pool.output, [x.dtype])
+
+
+def average_gradient(elements: int, pool: Window, gradient: jax.Array) -> Arrays:
+    def compute(tile: Tile, refs: Sequence[Ref], at: At) -> Sequence[jax.Array]:
+        total = tile.full(0)
+        for output, cell in windows_over(pool, at[1]):
+            value = tile.load(refs[0].at[(at[0], *output, at[2])]).astype(jnp.float32)
+            total += tile.keep(cell != NO_CELL, value * tile.full(_share(pool, output)))
+        return [total]
+
+    name = "avg_pool_gradient"
+    return _by_position(name, elements, compute, [gradient], pool.input, [gradient.dtype])
+
+
+def _by_position(
+    name: str,
+    elements: int,
+    compute: Compute,
+    operands: Sequence[jax.Array],
+    positions: tuple[int, ...],
+    dtypes: Sequence[Any],
+) -> Arrays:
+    """Stores `compute(tile, operands, at)` all over the result, in tiles of about `elements`."""
+    batch, channels = operands[0].shape[0], operands[0].shape[-1]
+    width = width_for(channels)
+    runs = Runs(batch, rows_for(width, elements))
+
+    def body(block: Any, inputs: Sequence[Ref], outputs: Sequence[Ref], _: Any) -> None:
+        def visit(images: Index, count: int) -> None:
+            at = images, block[1:-1], span(block[-1], width)
+            values = compute(Tile(count, width), inputs, at)
+            for output, value in zip(outputs, values, strict=False):
+                store(output.at[(at[0], *at[1], at[2])], value)
+
+        runs.visit(block[0], visit)
+
+    outputs = [jax.ShapeDtypeStruct((batch, *positions, channels), dtype) for dtype in dtypes]
+    return launch(name, body, (runs.count, *positions, channels // width), operands, outputs)
+
+
+def _cells(pool: Window, tile: Tile, x: Ref, at: At) -> Iterator[tuple[jax.Array, Index]]:
+    """The cells of a window, each with whether it is inside the picture."""
+    for cell in range(pool.cells):
+        nearest, inside = clamp(cell_of(pool, at[1], cell), pool.input)
+        yield tile.load(x.at[(at[0], *nearest, at[2])]).astype(jnp.float32), inside
+
+
+def _share(pool: Window, output: Position) -> jax.Array:
+    """One over the number of the window's cells that are not padding."""
+    count: Index = 1
+    for start, size, length in zip(cell_of(pool, output, 0), pool.size, pool.input, strict=True):
+        count *= jnp.minimum(start + size, length) - jnp.maximum(start, 0)
+    return 1 / count.astype(jnp.float32)
