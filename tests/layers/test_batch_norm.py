@@ -1,0 +1,55 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import purenet as pn
+
+KEY = jax.random.key(0)
+
+
+def train(layer, x):
+    return jax.jit(lambda x: layer.apply(*layer.init(KEY, x), x, train=True))(x)
+
+
+def test_values_far_from_zero_keep_their_precision():
+    y, _ = train(pn.BatchNorm(), np.float32([[10000], [10001], [10002]]))
+    np.testing.assert_allclose(y.ravel(), [-1.2247357, 0, 1.2247357], atol=1e-6)
+
+
+def test_a_mean_that_float32_cannot_hold_is_still_removed():
+    x = np.float32([[1e7], [1e7], [1e7 + 1]])
+    exact = x.astype(np.float64)
+    expected = (exact - exact.mean()) / np.sqrt(exact.var() + 1e-5)
+    np.testing.assert_allclose(train(pn.BatchNorm(), x)[0], expected, rtol=1e-5)
+
+
+def test_momentum_weighs_the_old_value_and_the_variance_is_biased():
+    _, state = train(pn.BatchNorm(momentum=0.75), np.float32([[2], [6]]))
+    assert (state["mean"], state["var"]) == (0.25 * 4, 0.75 + 0.25 * 4)
+
+
+def test_inference_uses_the_running_statistics_and_leaves_them():
+    params = {"scale": np.float32([2]), "bias": np.float32([1])}
+    state = {"mean": np.float32([3]), "var": np.float32([12])}
+    y, after = pn.BatchNorm(epsilon=4).apply(params, state, np.float32([[7], [11]]), train=False)
+    np.testing.assert_allclose(y, [[3], [5]], rtol=1e-6)
+    assert after == state
+
+
+def test_a_single_value_a_channel_updates_nothing():
+    y, state = train(pn.Sequential([pn.Dense(1), pn.BatchNorm()]), np.ones((1, 3), np.float32))
+    assert y == 0
+    assert state == {"batch_norm_0": {"mean": 0, "var": 1}}
+
+
+def test_a_single_image_does_update():
+    _, state = train(pn.BatchNorm(momentum=0), np.float32([[[2], [6]]]))
+    assert state == {"mean": 4, "var": 4}
+
+
+def test_statistics_of_bfloat16_are_kept_in_float32():
+    x = np.tile([[256], [258]], (500, 1)).astype(jnp.bfloat16)
+    _, state = train(pn.BatchNorm(momentum=0), x)
+    assert state["mean"][0] == pytest.approx(257, abs=1e-4)
+    assert state["var"][0] == pytest.approx(1, abs=1e-4)

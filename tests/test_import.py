@@ -1,0 +1,51 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import purenet as pn
+
+PROGRAM = """
+import json, os, sys
+import jax, optax
+
+options, environment, modules = dict(jax.config.values), dict(os.environ), set(sys.modules)
+import purenet
+
+report = {
+    "options": [name for name, value in options.items() if jax.config.values[name] != value],
+    "environment": dict(os.environ) != environment,
+    "packages": sorted({name.split(".")[0] for name in set(sys.modules) - modules}),
+}
+jax.config.update("jax_num_cpu_devices", 3)  # Refused once a device has started.
+report["devices"] = len(jax.devices("cpu"))
+print(json.dumps(report))
+"""
+
+
+@pytest.fixture(scope="module")
+def report():
+    command = [sys.executable, "-c", PROGRAM]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_import_loads_no_package_but_jax_numpy_and_optax(report):
+    others = set(report["packages"]) - sys.stdlib_module_names - {"jax", "jaxlib", "numpy", "optax"}
+    assert others == {"purenet"}
+
+
+def test_import_sets_no_option(report):
+    assert report["options"] == []
+    assert not report["environment"]
+
+
+def test_import_starts_no_device(report):
+    assert report["devices"] == 3
+
+
+def test_every_layer_and_training_name_is_exported_at_the_top():
+    assert {*pn.layers.__all__, *pn.train.__all__} <= set(pn.__all__) <= set(dir(pn))

@@ -1,0 +1,54 @@
+"""Small problems that many tests share, and with them their compiled programs."""
+
+import jax
+import numpy as np
+import optax
+
+import purenet as pn
+
+MODEL = pn.Sequential(
+    [
+        pn.Conv(3, (3, 3)),
+        jax.nn.relu,
+        pn.MaxPool((2, 2)),
+        pn.Dropout(0.25),
+        pn.Flatten(),
+        pn.Dense(8),
+        pn.BatchNorm(),
+        pn.Dense(2),
+    ]
+)
+ADAM, SGD = optax.adam(1e-2), optax.sgd(0.1)
+METRICS = {"accuracy": pn.losses.accuracy}
+IDENTITY = pn.Sequential([])
+
+
+def stripes(count, seed=0):
+    """Noisy pictures whose label says which half is brighter."""
+    random = np.random.default_rng(seed)
+    labels = random.integers(0, 2, count)
+    images = random.normal(size=(count, 4, 4, 1)) / 4
+    images[:, :2] += labels[:, None, None, None]
+    images[:, 2:] += 1 - labels[:, None, None, None]
+    return images.astype(np.float32), labels.astype(np.int32)
+
+
+def fit_stripes(**options):
+    """Seven full batches and a last one of a single row."""
+    options = {"batch_size": 8, "epochs": 3, "metrics": METRICS} | options
+    return pn.fit(MODEL, pn.losses.cross_entropy, ADAM, stripes(57), **options)
+
+
+def output_as_loss(outputs, targets):
+    return outputs
+
+
+def fit_losses(losses, **options):
+    """A run in which each example's loss is given."""
+    data = np.float32(losses), None
+    return pn.fit(IDENTITY, output_as_loss, SGD, data, **{"epochs": 1} | options)
+
+
+def bits(result):
+    weights = jax.tree.leaves((result.params, result.state))
+    return [np.asarray(a).tobytes() for a in [*weights, result.step_losses]], result.history

@@ -1,0 +1,64 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import purenet as pn
+from tests.train.problems import IDENTITY, METRICS, MODEL, output_as_loss, stripes
+
+LOSSES = np.float32([1, 1, 1, 1, 36])
+
+
+@pytest.mark.parametrize("batch_size", [2, 4, 5, 9])
+def test_every_example_counts_once_at_any_batch_size(batch_size):
+    metrics = {"loss": output_as_loss}
+    scores = pn.evaluate(IDENTITY, {}, (LOSSES, None), metrics=metrics, batch_size=batch_size)
+    assert scores == {"loss": 8}
+    assert pn.predict(IDENTITY, {}, LOSSES, batch_size=batch_size).tolist() == LOSSES.tolist()
+
+
+def test_predict_is_the_model_at_inference():
+    images, _ = stripes(6)
+    params, state = MODEL.init(jax.random.key(0), images)
+    got = pn.predict(MODEL, params, images, state=state, batch_size=3)
+    assert isinstance(got, np.ndarray)
+    np.testing.assert_allclose(got, jax.jit(MODEL)(params, images, state=state), 2e-3, 1e-5)
+
+
+def test_predict_keeps_the_structure_and_types_of_outputs():
+    def model(x):
+        return {"narrow": x.astype(jnp.bfloat16), "large": (x > 1,)}
+
+    got = pn.predict(model, {}, LOSSES, batch_size=2)
+    assert got["narrow"].dtype == jnp.bfloat16
+    assert got["large"][0].tolist() == [False] * 4 + [True]
+
+
+def test_the_model_never_sees_more_than_a_batch():
+    sizes, many = set(), np.ones(1000, np.float32)
+
+    def model(x):
+        sizes.add(len(x))
+        return x
+
+    pn.evaluate(model, {}, (many, None), metrics={"loss": output_as_loss})
+    pn.predict(model, {}, many)
+    assert sizes == {256, 232}
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: pn.predict(jnp.sum, {}, LOSSES), r"the batch \(5\) first"),
+        (lambda: pn.predict(IDENTITY, {}, LOSSES[:0]), "inputs has no examples"),
+        (lambda: pn.predict(IDENTITY, {}, LOSSES, batch_size=-1), "at least 1"),
+        (lambda: pn.evaluate(IDENTITY, {}, (LOSSES, None), metrics={}), "metrics is empty"),
+        (
+            lambda: pn.evaluate(IDENTITY, {}, (np.eye(3), np.array([0, 1, 3])), metrics=METRICS),
+            "data does not suit accuracy: .* example 2 has label 3",
+        ),
+    ],
+)
+def test_a_bad_call_is_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
