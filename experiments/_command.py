@@ -1,0 +1,89 @@
+"""The command line: flags, the choice of kernels, and errors without a traceback."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import jax
+import tyro
+
+import purenet as pn
+
+Options = TypeVar("Options")
+
+
+def _optional(metavar: str) -> Any:
+    """A flag whose help text says what its absence means."""
+    return tyro.conf.arg(metavar=metavar, help_behavior_hint="")
+
+
+Number = Annotated[int, tyro.conf.arg(metavar="N")]
+OptionalNumber = Annotated[int | None, _optional("N")]
+Source = Annotated[str | None, _optional("SOURCE")]
+Folder = Annotated[Path | None, _optional("DIR")]
+Kernels = Annotated[Literal["auto", "xla", "pallas"] | None, _optional("{auto,xla,pallas}")]
+
+
+class UsageError(Exception):
+    """Something that the person at the command line can put right. The message says how."""
+
+
+def main(
+    run: Callable[[Options], object], options: type[Options], *, name: str, description: str | None
+) -> None:
+    """Exits with 2 for bad flags or inputs, 1 for a run that failed, and 130 at Ctrl-C."""
+    try:
+        run(
+            tyro.cli(
+                options,
+                prog=f"python -m {name}",
+                description=description,
+                config=(tyro.conf.DisallowNone,),
+            )
+        )
+    except (UsageError, pn.data.DataError) as error:
+        _exit(f"error: {error}", 2)
+    except BrokenPipeError:
+        # The reader has gone, as in `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except (pn.NonFiniteLossError, OSError) as error:
+        _exit(f"error: {error}", 1)
+    except KeyboardInterrupt:
+        _exit("interrupted; nothing was saved", 130)
+
+
+@contextlib.contextmanager
+def kernels(choice: str | None) -> Iterator[str]:
+    """Puts the chosen kernels in force, and yields their name."""
+    with contextlib.ExitStack() as stack:
+        try:
+            name = choice or pn.kernels.current_implementation()
+            stack.enter_context(pn.kernels.implementation(name))
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        if name == "pallas" and jax.default_backend() == "cpu":
+            warn(
+                "there is no GPU, so the Pallas kernels run in an interpreter, at seconds an "
+                "image. To try them, add: --train-examples 4 --test-examples 2 --batch-size 2 "
+                "--epochs 1. To train, use --kernels auto."
+            )
+        try:
+            yield name
+        except ValueError as error:
+            if "No Pallas kernel fits" not in str(error):
+                raise
+            raise UsageError(f"{error} Use --kernels auto.") from None
+
+
+def warn(message: str) -> None:
+    print(f"WARNING: {message}\n", file=sys.stderr, flush=True)
+
+
+def _exit(message: str, status: int) -> None:
+    sys.stdout.flush()
+    print(message, file=sys.stderr)
+    sys.exit(status)

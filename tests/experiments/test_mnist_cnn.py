@@ -1,0 +1,245 @@
+import contextlib
+import io
+import json
+import os
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+import purenet as pn
+from experiments import _command, _digits, _record, mnist_cnn
+
+ROOT = Path(__file__).parents[2]
+SMALL = ["--train-examples", "10", "--test-examples", "5", "--batch-size", "5", "--epochs", "2"]
+
+
+def command(*flags):
+    """Runs the experiment in this process. Returns its exit status, output and error output."""
+    output, errors, status = io.StringIO(), io.StringIO(), 0
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        contextlib.redirect_stdout(output),
+        contextlib.redirect_stderr(errors),
+    ):
+        patch.setattr(sys, "argv", ["mnist_cnn", *map(str, flags)])
+        try:
+            _command.main(mnist_cnn.run, mnist_cnn.Options, name="mnist_cnn", description="")
+        except SystemExit as stop:
+            status = stop.code
+    return status, output.getvalue(), errors.getvalue()
+
+
+def result_in(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
+def raising(error):
+    def function(*args, **kwargs):
+        raise error
+
+    return function
+
+
+def write_idx_folder(folder, side):
+    folder.mkdir()
+    for split in ("train", "t10k"):
+        header = struct.pack(">4i", 0x803, 2, side, side)
+        (folder / f"{split}-images-idx3-ubyte").write_bytes(header + bytes(range(2 * side * side)))
+        (folder / f"{split}-labels-idx1-ubyte").write_bytes(struct.pack(">2i2B", 0x801, 2, 0, 9))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def without_mnist(monkeypatch, tmp_path):
+    """No test here reaches a network, or writes into the checkout."""
+    real, absent = pn.data.mnist, raising(pn.data.DataUnavailableError("no network"))
+    monkeypatch.setattr(pn.data, "mnist", lambda path=None: real(path) if path else absent())
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    """A small run of `pooled`: its folder and its output."""
+    folder = tmp_path_factory.mktemp("first")
+    status, output, errors = command(*SMALL, "--data", "sample", "--out", folder)
+    assert status == 0, errors
+    return folder, output
+
+
+def test_it_prints_summary_epochs_predictions_and_accuracy(first):
+    folder, output = first
+    result, rows = result_in(folder), [line.split() for line in output.splitlines()]
+    assert ["conv_1", "14", "x", "14", "x", "64", "18,496"] in rows
+    assert ["total", "50,186"] in rows
+    assert f"epoch 2/2  {result['epoch_seconds'][1]:.1f} s" in output
+    assert f"test accuracy  {result['test_accuracy']:.2%} on 5 examples\n" in output
+    for index, guess in enumerate(result["predictions"]):
+        row = [str(index), guess["label"], guess["predicted"], f"{guess['confidence']:.2%}"]
+        assert row in [row[:4] for row in rows]
+    assert "\x1b" not in output
+
+
+def test_the_accuracy_is_that_of_the_predictions_on_the_test_digits(first):
+    result = result_in(first[0])
+    guesses = result["predictions"]
+    assert [guess["label"] for guess in guesses] == list("72104")
+    assert result["test_accuracy"] == np.mean([g["label"] == g["predicted"] for g in guesses])
+
+
+def test_confidence_is_the_softmax_of_the_predicted_class():
+    logits = np.float32([[1000, 1000, 0], [0, np.log(3), -np.inf]])
+    assert _record.predictions(logits, np.array([2, 1]), "abc") == [
+        {"label": "c", "predicted": "a", "confidence": 0.5},
+        {"label": "b", "predicted": "b", "confidence": pytest.approx(0.75)},
+    ]
+
+
+def test_result_json_keeps_every_key_and_type_of_its_format_version(first):
+    sample = json.loads(Path(__file__).with_name("result_format_1.json").read_text())
+    result = result_in(first[0])
+    assert result["format_version"] == sample["format_version"]
+    types = {path: type(value) for path, value in jax.tree.leaves_with_path(result)}
+    for path, value in jax.tree.leaves_with_path(sample):
+        assert types[path] is type(value), path
+    assert result["data_fallback"] is None
+
+
+def test_the_picture_shows_both_curves(first):
+    with Image.open(first[0] / "curves.png") as picture:
+        pixels = np.asarray(picture.convert("RGB"))
+    for panel in np.array_split(pixels[: len(pixels) * 8 // 10], 2, axis=1):  # Above the legend.
+        for color in ((0x00, 0x72, 0xB2), (0xD5, 0x5E, 0x00)):
+            assert (panel == color).all(-1).sum() > 100
+
+
+def test_a_new_process_repeats_the_weights(first, tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-m", "experiments.mnist_cnn", *SMALL, "--data", "sample"],
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    again, before = result_in(tmp_path / "runs/mnist_cnn-pooled-seed0-1"), result_in(first[0])
+    assert again["weights_sha256"] == before["weights_sha256"]
+    assert again["history"] == before["history"]
+
+
+def test_without_mnist_it_falls_back_loudly_and_another_seed_gives_other_weights(first, tmp_path):
+    earlier = tmp_path / "runs/mnist_cnn-pooled-seed1-1"
+    earlier.mkdir(parents=True)
+    status, output, errors = command(*SMALL, "--seed", 1)
+    result = result_in(tmp_path / "runs/mnist_cnn-pooled-seed1-2")
+    assert status == 0
+    assert "WARNING: training on the bundled SAMPLE" in errors
+    assert "not of full MNIST" in output
+    assert (result["data_fallback"], "sample" in result["data"]) == ("no network", True)
+    assert result["weights_sha256"] != result_in(first[0])["weights_sha256"]
+    assert list(earlier.iterdir()) == []
+
+
+def test_wide_runs_on_a_folder_of_idx_files_with_the_chosen_kernels(tmp_path):
+    folder = write_idx_folder(tmp_path / "[red] $x$", side=4)
+    status, output, errors = command("--recipe=wide", "--data", folder, "--kernels=xla", "--out=o")
+    assert status == 0, errors
+    result = result_in(tmp_path / "o")
+    assert str(folder) in output
+    assert [result[key] for key in ("kernels", "batch_size", "epochs")] == ["xla", 32, 2]
+    assert len(result["predictions"]) == 2
+
+
+def test_wide_has_its_published_size():
+    image = jax.ShapeDtypeStruct((1, 28, 28, 1), np.float32)
+    params, _ = jax.eval_shape(mnist_cnn.WIDE.init, jax.random.key(0), image)
+    expected = 10 * 32 + (9 * 32 + 1) * 64 + (14 * 14 * 64 + 1) * 128 + 129 * 10
+    assert sum(leaf.size for leaf in jax.tree.leaves(params)) == expected
+
+
+def test_an_earlier_run_is_refused_before_training(first):
+    before = (first[0] / "result.json").read_bytes()
+    status, output, errors = command(*SMALL, "--out", first[0])
+    assert (status, output) == (2, "")
+    assert "never overwritten" in errors
+    assert (first[0] / "result.json").read_bytes() == before
+
+
+def test_the_second_of_two_runs_on_one_folder_moves_aside(tmp_path):
+    folders = [_record.save(tmp_path / "run", {"seed": seed}, b"picture") for seed in (0, 1)]
+    assert [result_in(folder)["seed"] for folder in folders] == [0, 1]
+
+
+def test_the_digest_covers_names_shapes_values_and_state():
+    zeros = np.zeros(4, np.float32)
+    variants = [({"a": zeros}, {}), ({"b": zeros}, {}), ({"a": zeros.reshape(2, 2)}, {})]
+    variants += [({"a": zeros + 1}, {}), ({}, {"a": zeros})]
+    assert len({_record.weights_sha256(*variant) for variant in variants}) == 5
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--seed", "-1"], "--seed must be from 0 to 4294967295"),
+        (["--seed", 2**32], "--seed must be from 0 to 4294967295"),
+        (["--epochs", "0"], "--epochs must be at least 1"),
+        (["--test-examples", "-5"], "--test-examples must be at least 1"),
+        (["--batch-size", "many"], "--batch-size"),
+        (["--recipe", "deep"], "pooled"),
+        (["--data", "mnits"], "--data must be mnist, sample or a folder"),
+        (["--data", "mnist"], "no network"),
+        (["--data", "empty"], "empty"),
+        (["--data", "tiny"], "does not fit pictures of shape (2, 2, 1): max_pool_1"),
+        (["--out", "file"], "it is a file; choose another with --out"),
+        (["--out", "file/below"], "choose another with --out"),
+    ],
+)
+def test_bad_input_gets_a_message_and_leaves_no_run(flags, message, tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "empty").mkdir()
+    write_idx_folder(tmp_path / "tiny", side=2)
+    status, _, errors = command(*flags)
+    assert status == 2
+    assert message in errors
+    assert list(tmp_path.glob("runs/*")) == []
+
+
+def test_damaged_mnist_never_falls_back(monkeypatch):
+    monkeypatch.setattr(pn.data, "mnist", raising(pn.data.DataError("a file is cut short")))
+    with pytest.raises(pn.data.DataError, match="cut short"):
+        _digits.load(None, None, None)
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "message"),
+    [(KeyboardInterrupt(), 130, "interrupted"), (pn.NonFiniteLossError("at step 3"), 1, "step 3")],
+)
+def test_a_run_that_stops_says_why(monkeypatch, error, status, message):
+    monkeypatch.setattr(pn, "fit", raising(error))
+    got, _, errors = command("--data", "sample")
+    assert got == status
+    assert message in errors
+
+
+def test_pallas_on_a_cpu_warns_of_the_interpreter(monkeypatch, capsys):
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    with _command.kernels("pallas"):
+        assert pn.kernels.current_implementation() == "pallas"
+        assert "interpreter" in capsys.readouterr().err
+
+
+def test_an_op_that_no_kernel_fits_is_a_usage_error():
+    x = np.ones(4, np.float16)
+    with pytest.raises(_command.UsageError, match="--kernels auto"), _command.kernels("pallas"):
+        jax.jit(pn.Combine("add"))({}, (x, x))
+
+
+def test_help_lists_every_flag():
+    status, output, _ = command("--help")
+    assert status == 0
+    for name in mnist_cnn.Options.__dataclass_fields__:
+        assert "--" + name.replace("_", "-") in output
