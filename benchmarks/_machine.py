@@ -1,0 +1,55 @@
+"""What the figures were measured on, and how much memory a worker has needed."""
+
+import importlib.metadata
+import os
+import platform
+import re
+import resource
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def describe_host() -> dict[str, str]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return {
+        "processor": _proc_field("cpuinfo", "model name") or platform.machine(),
+        "cores": f"{cores} cores",
+        "system": f"{platform.system()} {platform.machine()}",
+        "python": f"Python {platform.python_version()}",
+    }
+
+
+def cpu_facts() -> dict[str, Any]:
+    # Linux's ru_maxrss starts from the parent's peak, so it is only the fallback.
+    if peak := _proc_field("self/status", "VmHWM"):
+        peak_bytes = int(peak.split()[0]) * 1024
+    else:
+        unit = 1 if sys.platform == "darwin" else 1024
+        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return {"device": "cpu", "peak_bytes": peak_bytes}
+
+
+def jax_facts(*packages: str) -> dict[str, Any]:
+    import jax  # PyTorch's workers use this file too, and must not pay for JAX.
+
+    device = jax.devices()[0]
+    if device.platform == "cpu":
+        facts = cpu_facts()
+    else:
+        peak_bytes = (device.memory_stats() or {}).get("peak_bytes_in_use")
+        facts = {"device": device.device_kind, "peak_bytes": peak_bytes}
+    return facts | {"versions": {name: _version(name) for name in (*packages, "jax", "optax")}}
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "from source"
+
+
+def _proc_field(file: str, name: str) -> str | None:
+    path = Path("/proc", file)
+    found = path.exists() and re.search(rf"(?m)^{name}\s*:\s*(.+)$", path.read_text())
+    return found[1] if found else None

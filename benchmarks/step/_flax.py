@@ -1,0 +1,78 @@
+"""Flax: one jit a step, with donated state, data on the device, and no wait within an epoch.
+
+It uses Linen, whose plain pytrees cost less for each call than NNX's graph.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+
+from benchmarks._machine import jax_facts
+from benchmarks._worker import Turns
+from benchmarks.step._job import Job
+
+
+def build(layers: list[dict[str, Any]]) -> nn.Module:
+    return nn.Sequential([_layer(layer) for layer in layers])
+
+
+def _layer(layer: dict[str, Any]) -> Callable[..., Any]:
+    match layer:
+        case {"kind": "conv", "outputs": outputs, "size": size}:
+            return nn.Conv(outputs, tuple(size))
+        case {"kind": "dense", "outputs": outputs}:
+            return nn.Dense(outputs)
+        case {"kind": "max_pool", "size": size}:
+            return functools.partial(nn.max_pool, window_shape=tuple(size), strides=tuple(size))
+        case {"kind": "dropout", "rate": rate}:
+            return nn.Dropout(rate, deterministic=False)
+        case {"kind": "relu"}:
+            return nn.relu
+        case {"kind": "flatten"}:
+            return lambda x: x.reshape(len(x), -1)
+    raise ValueError(f"unknown layer {layer}")
+
+
+def run(turns: Turns, **settings: Any) -> None:
+    job = Job(**settings)
+    data = jax.block_until_ready(jax.device_put(job.random_data()))
+    model, optimizer = build(job.layers), optax.adam(job.learning_rate)
+
+    @jax.jit
+    def initialize(images: jax.Array) -> Any:
+        params = model.init(jax.random.key(0), images[:1])
+        return params, optimizer.init(params), np.int32(0)
+
+    # The step picks its own batch and key, so the host makes one call for each.
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(state: Any, data: Any, order: jax.Array) -> Any:
+        params, opt_state, count = state
+        images, labels = (array[order[count % job.steps]] for array in data)
+        key = jax.random.fold_in(jax.random.key(1), count)
+
+        def mean_loss(params: Any) -> jax.Array:
+            logits = model.apply(params, images, rngs={"dropout": key})
+            return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+        loss, gradients = jax.value_and_grad(mean_loss)(params)
+        updates, opt_state = optimizer.update(gradients, opt_state, params)
+        return (optax.apply_updates(params, updates), opt_state, count + 1), loss
+
+    random = np.random.default_rng(0)
+    turns.start()
+    state = initialize(data[0])
+    while True:
+        rows = random.permutation(len(data[1])).astype(np.int32)
+        order = jax.device_put(rows.reshape(job.steps, job.batch_size))
+        for _ in range(job.steps):
+            state, loss = step(state, data, order)
+        jax.block_until_ready(state)
+        seconds = turns.stop()
+        count = sum(leaf.size for leaf in jax.tree.leaves(state[0]))
+        job.check(parameter_count=count, loss=float(loss))
+        turns.report(seconds, jax_facts("flax"))
