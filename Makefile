@@ -1,0 +1,55 @@
+# Every target sets up what it needs under .venvs/. docs/install.md has the details.
+
+# Set these on the command line, as in: make run ARGS="--recipe wide" PYTHON=3.12 CUDA=none
+ARGS =
+PYTHON =
+CUDA = auto
+ENVIRONMENT = default
+GATE_JAX_VERSIONS = 0.12.1 0.11.2
+
+# Any Python from 3.11 on can start the set-up, which then looks for the newest.
+LAUNCHER := $(shell for python in python3 python $(addprefix python3.,11 12 13 14 15) \
+	"$${PYENV_ROOT:-$$HOME/.pyenv}"/versions/*/bin/python3; do \
+	"$$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
+	&& echo "$$python" && break; done)
+SET_UP = "$(or $(LAUNCHER),$(PYTHON),$(error purenet needs Python 3.11 or newer; none was found))" \
+	-m scripts.environment --python "$(PYTHON)"
+VENV_PYTHON = .venvs/$(ENVIRONMENT)/bin/python
+
+.PHONY: run test lint benchmark gates constraints environment clean
+.NOTPARALLEL:
+
+run: environment
+	$(VENV_PYTHON) -m experiments.mnist_cnn $(ARGS)
+
+environment:
+	@$(SET_UP) $(ENVIRONMENT) --cuda $(CUDA)
+
+# By default each worker would claim three quarters of a GPU's memory.
+test:
+	@$(SET_UP) $(ENVIRONMENT) --cuda $(CUDA) --extra test
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(VENV_PYTHON) -m pytest --numprocesses 2 $(ARGS)
+
+lint:
+	@$(SET_UP) $(ENVIRONMENT) --cuda $(CUDA) --extra test --extra lint
+	$(VENV_PYTHON) -m ruff check .
+	$(VENV_PYTHON) -m ruff format --check .
+	$(VENV_PYTHON) -m mypy
+
+benchmark:
+	@$(SET_UP) $(ENVIRONMENT) --cuda $(CUDA) --extra benchmark
+	$(VENV_PYTHON) -m benchmarks $(ARGS)
+
+gates: $(addprefix gates-,$(GATE_JAX_VERSIONS))
+
+gates-%:
+	@$(SET_UP) $@ --gates $*
+	JAX_PLATFORMS=cpu PURENET_REQUIRE_GATES=1 .venvs/$@/bin/python -m pytest tests/kernels $(ARGS)
+
+# Needs uv. Keeps the versions that are there, unless ARGS=--upgrade.
+constraints:
+	uv pip compile pyproject.toml --quiet --universal --all-extras --python-version 3.11 \
+		--no-annotate --custom-compile-command "make constraints" -o constraints.txt $(ARGS)
+
+clean:
+	rm -rf .venvs
