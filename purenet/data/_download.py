@@ -27,7 +27,7 @@ class Remote:
     files: dict[str, tuple[int, str]]  # name: (size, SHA-256)
     class_count: int
     # The longest silence to sit through. With tfds's start-up it stays within 15 s.
-    patience_seconds: float = 8.0
+    patience_seconds: float = 7.0
 
 
 def check_reachable(remote: Remote) -> None:
