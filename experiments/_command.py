@@ -67,8 +67,8 @@ def kernels(choice: str | None) -> Iterator[str]:
             raise UsageError(str(error)) from None
         if name == "pallas" and jax.default_backend() == "cpu":
             warn(
-                "there is no GPU, so the Pallas kernels run in an interpreter, at seconds an "
-                "image. To try them, add: --train-examples 4 --test-examples 2 --batch-size 2 "
+                "there is no GPU, so the Pallas kernels run in an interpreter, at tens of "
+                "seconds an image. To try them, add: --train-examples 2 --test-examples 1 "
                 "--epochs 1. To train, use --kernels auto."
             )
         try:
