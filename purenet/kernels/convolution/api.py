@@ -21,7 +21,7 @@ from purenet.kernels._window import (
     sliding,
     times,
 )
-from purenet.kernels.convolution import ops
+from purenet.kernels.convolution import ops, reference
 from purenet.kernels.convolution.geometry import Geometry
 from purenet.kernels.pooling.api import pool_window
 
@@ -86,7 +86,10 @@ def conv_relu_pool(
     name = "conv_relu_pool"
     x, kernel = _operands(name, x, kernel, groups)
     taps = sliding(name, x.shape[1:-1], kernel.shape[:-2], strides, padding, dilation)
-    window = (1,) * taps.rank if window is None else window
+    if window is None:
+        if pool_strides is not None:
+            raise ValueError(f"{name}: pool_strides needs a pool; give a window, such as (2, 2)")
+        window = (1,) * taps.rank
     pool = pool_window(name, taps.output, window, pool_strides, pool_padding)
     bias = jnp.zeros(kernel.shape[-1]) if bias is None else floats(name, "bias", bias)
     if bias.shape != kernel.shape[-1:]:
@@ -119,7 +122,7 @@ def conv_transpose(
     """
     name = "conv_transpose"
     x, kernel = _operands(name, x, kernel, groups)
-    *size, ins, outs = kernel.shape
+    size = kernel.shape[:-2]
     rank = len(size)
     steps, gaps = (
         per_axis(name, "strides", strides, rank),
@@ -138,10 +141,8 @@ def conv_transpose(
             f'{padding!r} leaves no result; use more padding, or "SAME"'
         )
     shrinking = tuple((extent - 1 - low, extent - 1 - high) for _, _, extent, (low, high) in axes)
-    window = Window(result, tuple(size), steps, shrinking, gaps)
-    grouped = jnp.flip(kernel, range(rank)).reshape(*size, ins, groups, outs // groups)
-    turned = jnp.swapaxes(grouped, -1, -3).reshape(*size, outs // groups, groups * ins)
-    return run(ops.InputGradient(_geometry(window, groups)), turned, x)[0]
+    window = Window(result, size, steps, shrinking, gaps)
+    return run(ops.InputGradient(_geometry(window, groups)), reference.turned(kernel, groups), x)[0]
 
 
 def _enlarging(padding: str, extent: int, stride: int) -> tuple[int, int]:

@@ -1,3 +1,123 @@
-"""TO TUNE"""
+"""Convolution and its gradients in the forms that XLA runs fast on a CPU.
 
-from purenet.kernels.convolution.reference import forward, input_gradient, kernel_gradient
+Inside a loop XLA has a fast convolution for one layout only, channels-last with an HWIO kernel, and
+autodiff's gradients have others. So each gradient is rewritten as that convolution or as a matrix
+product. The barriers stop XLA from folding the transposes back in.
+
+All functions take and return float32 or wider, since a CPU has no faster arithmetic.
+"""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.lax import optimization_barrier as barrier
+
+from purenet.kernels._window import Window
+from purenet.kernels.convolution import cpu_winograd, reference
+from purenet.kernels.convolution.geometry import Geometry
+from purenet.kernels.pooling import cpu as pooling
+from purenet.kernels.pooling.reference import join_strides
+
+SMALL_PATCH = 32  # Up to this many values a window, copying out all windows is cheap.
+
+
+def input_gradient(geometry: Geometry, kernel: jax.Array, *gradient: jax.Array) -> jax.Array:
+    """`gradient` is the output's, or behind a pool the pooled one and the winners."""
+    window, groups = geometry.window, geometry.groups
+    full = _unpooled(geometry, *gradient)
+    if groups == 1 and set(window.dilation) == {1} and set(window.strides) != {1}:
+        return _by_phases(window, kernel, full)
+    axes = zip(
+        window.input, window.output, window.reach, window.strides, window.padding, strict=True
+    )
+    padding = [
+        (reach - 1 - low, length + low - 1 - (count - 1) * stride)
+        for length, count, reach, stride, (low, _) in axes
+    ]
+    return lax.conv_general_dilated(
+        full,
+        barrier(reference.turned(kernel, groups)),
+        (1,) * window.rank,
+        padding,
+        window.strides,
+        window.dilation,
+        reference.channels_last(window.rank),
+        groups,
+    )
+
+
+def kernel_gradient(geometry: Geometry, x: jax.Array, *gradient: jax.Array) -> jax.Array:
+    """`gradient` is the output's, or behind a pool the pooled one and the winners."""
+    window, groups = geometry.window, geometry.groups
+    if cpu_winograd.suits(geometry, x.shape, gradient[0].shape[-1]):
+        return cpu_winograd.kernel_gradient(geometry, x, *gradient)
+    full = _unpooled(geometry, *gradient)
+    shape = (*window.size, x.shape[-1] // groups, full.shape[-1])
+    if groups > 1 or window.cells == 1:
+        return _by_taps(window, groups, x, full).reshape(shape)
+    if window.cells * x.shape[-1] <= SMALL_PATCH:
+        return _by_patches(window, x, full).reshape(shape)
+    return _by_convolution(window, x, full)
+
+
+def _unpooled(geometry: Geometry, gradient: jax.Array, *winners: jax.Array) -> jax.Array:
+    return pooling.scatter(geometry.pool, gradient, *winners) if geometry.pool else gradient
+
+
+def _by_phases(window: Window, kernel: jax.Array, gradient: jax.Array) -> jax.Array:
+    """A strided input gradient that multiplies no inserted zeros.
+
+    Positions at the same place within their stride meet the same taps. So one convolution computes
+    all places as channels, and a transpose interleaves them.
+    """
+    rank, (ins, outs) = window.rank, kernel.shape[-2:]
+    axes = list(zip(window.overlap, window.strides, window.size, strict=True))
+    kernel = jnp.pad(
+        kernel, [*((0, n * stride - size) for n, stride, size in axes), (0, 0), (0, 0)]
+    )
+    kernel = kernel.reshape(*np.ravel([window.overlap, window.strides], "F"), ins, outs)
+    kernel = kernel.transpose(*range(0, 2 * rank, 2), *range(1, 2 * rank, 2), -2, -1)
+    kernel = reference.turned(kernel.reshape(*window.overlap, -1, outs), 1)
+    ones, padding = (1,) * rank, tuple((n - 1, n - 1) for n in window.overlap)
+    dense = Geometry(Window(window.output, window.overlap, ones, padding, ones))
+    y = reference.forward(dense, gradient, barrier(kernel))
+    y = y.reshape(*y.shape[:-1], *window.strides, ins)
+    order = np.ravel([range(1, rank + 1), range(rank + 1, 2 * rank + 1)], "F")
+    return join_strides(window, barrier(y.transpose(0, *order, -1)))
+
+
+def _by_taps(window: Window, groups: int, x: jax.Array, gradient: jax.Array) -> jax.Array:
+    """One product for each tap and group."""
+    ins, outs = x.shape[-1] // groups, gradient.shape[-1] // groups
+    rows = math.prod(gradient.shape[:-1])
+    gradient = gradient.reshape(rows, groups, outs)
+
+    def product(tap: jax.Array) -> jax.Array:
+        tap = tap.reshape(rows, groups, ins)
+        if ins == 1:
+            return (tap * gradient).sum(0)[None]
+        return jnp.einsum("ngi,ngo->igo", tap, gradient)
+
+    return jnp.stack([product(tap) for tap in pooling.cells(window, x, 0)])
+
+
+def _by_patches(window: Window, x: jax.Array, gradient: jax.Array) -> jax.Array:
+    """One product an image, which XLA shares among the cores better than one long product."""
+    batch, positions = x.shape[0], math.prod(window.output)
+    taps = [jnp.moveaxis(tap, -1, 1) for tap in pooling.cells(window, x, 0)]
+    patches = jnp.concatenate(taps, 1).reshape(batch, window.cells * x.shape[-1], positions)
+    return (patches @ gradient.reshape(batch, positions, gradient.shape[-1])).sum(0)
+
+
+def _by_convolution(window: Window, x: jax.Array, gradient: jax.Array) -> jax.Array:
+    """Convolves each channel of x with the gradient; the images are that convolution's channels."""
+    swapped = dataclasses.replace(
+        window, size=window.output, strides=window.dilation, dilation=window.strides
+    )
+    x, gradient = barrier((jnp.swapaxes(x, 0, -1), jnp.moveaxis(gradient, 0, -2)))
+    y = barrier(reference.forward(Geometry(swapped), x, gradient))
+    return jnp.moveaxis(y, 0, -2)[tuple(map(slice, window.size))]

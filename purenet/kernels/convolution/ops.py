@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from purenet.kernels._cards import Card
-from purenet.kernels._op import Arrays, Op, Shaped, Tangents, total
+from purenet.kernels._op import Arrays, Op, Shaped, Tangents, total, wide
 from purenet.kernels._primitive import run
 from purenet.kernels.convolution import cpu, plan, reference
 from purenet.kernels.convolution.geometry import Geometry
@@ -27,6 +27,11 @@ def _gpu() -> Any:
     from purenet.kernels.convolution import gpu
 
     return gpu
+
+
+def _widened(arrays: Arrays) -> Arrays:
+    """The operands, with the two that are multiplied in float32 or wider."""
+    return *(array.astype(wide(array.dtype)) for array in arrays[:2]), *arrays[2:]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,8 +101,7 @@ class Conv(Bilinear):
         return pooling.Select(pool).reference(y, arrays[2]) if pool else (y,)
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
-        y, pool = cpu.forward(self.geometry, *arrays[:2]), self.geometry.pool
-        return pooling.Select(pool).cpu(y, arrays[2]) if pool else (y,)
+        return (self.reference(*_widened(arrays))[0].astype(arrays[0].dtype),)
 
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
         problem, pool = self._problem(arrays), self.geometry.pool
@@ -122,7 +126,7 @@ class InputGradient(Bilinear):
         return (reference.input_gradient(self.geometry, arrays[0], self._unpooled(*arrays[1:])),)
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
-        return (cpu.input_gradient(self.geometry, arrays[0], self._unpooled(*arrays[1:])),)
+        return (cpu.input_gradient(self.geometry, *_widened(arrays)).astype(arrays[0].dtype),)
 
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
         return _gpu().input_gradient(card, tile, self._problem(arrays), arrays)
@@ -141,7 +145,7 @@ class KernelGradient(Bilinear):
         return (reference.kernel_gradient(self.geometry, arrays[0], self._unpooled(*arrays[1:])),)
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
-        return (cpu.kernel_gradient(self.geometry, arrays[0], self._unpooled(*arrays[1:])),)
+        return (cpu.kernel_gradient(self.geometry, *_widened(arrays)).astype(arrays[0].dtype),)
 
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
         return _gpu().kernel_gradient(card, tile, self._problem(arrays), arrays)
@@ -157,12 +161,16 @@ class ConvReluPool(Convolution):
         return f"conv_relu_pool{' with winners' * self.with_winners} ({self.geometry})"
 
     def reference(self, *arrays: jax.Array) -> Arrays:
-        y = reference.forward(self.geometry, *arrays[:2])
-        return reference.rectify(arrays[2], *self._max_pool.reference(y))
+        # Rounding before a pool would make ties, and send gradients to the wrong cells.
+        operands = _widened(arrays) if self._max_pool.pool.cells > 1 else arrays
+        y = reference.forward(self.geometry, *operands[:2])
+        return reference.rectify(arrays[0].dtype, arrays[2], *self._max_pool.reference(y))
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
-        y = cpu.forward(self.geometry, *arrays[:2])
-        return reference.rectify(arrays[2], *self._max_pool.cpu(y))
+        y = reference.forward(self.geometry, *_widened(arrays)[:2])
+        results = reference.rectify(arrays[0].dtype, arrays[2], *self._max_pool.cpu(y))
+        # Else XLA pools again, from the full-size y, for each op that reads the results.
+        return jax.lax.optimization_barrier(results)
 
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
         pool = self._max_pool.pool

@@ -1,12 +1,12 @@
 """Convolution in plain XLA; the gradients are JAX's own transposes of it."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from purenet.kernels._window import Window
 from purenet.kernels.convolution.geometry import Geometry
 
 
@@ -16,7 +16,7 @@ def channels_last(rank: int) -> tuple[str, str, str]:
 
 
 def forward(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> jax.Array:
-    window: Window = geometry.window
+    window = geometry.window
     return lax.conv_general_dilated(
         x,
         kernel,
@@ -41,10 +41,19 @@ def kernel_gradient(geometry: Geometry, x: jax.Array, gradient: jax.Array) -> ja
     return jax.linear_transpose(functools.partial(forward, geometry, x), kernel)(gradient)[0]
 
 
-def rectify(bias: jax.Array, best: jax.Array, *winners: jax.Array) -> tuple[jax.Array, ...]:
+def turned(kernel: jax.Array, groups: int) -> jax.Array:
+    """The kernel of the transposed convolution: flipped, with input and output channels swapped."""
+    *size, ins, outs = kernel.shape
+    grouped = jnp.flip(kernel, range(len(size))).reshape(*size, ins, groups, outs // groups)
+    return jnp.swapaxes(grouped, -1, -3).reshape(*size, outs // groups, groups * ins)
+
+
+def rectify(
+    dtype: Any, bias: jax.Array, best: jax.Array, *winners: jax.Array
+) -> tuple[jax.Array, ...]:
     """Bias and ReLU commute with the maximum, so they run after it, on fewer values.
 
     A window that ReLU turns off loses its winner, and so passes no gradient.
     """
     y = best + bias
-    return jnp.maximum(y, 0).astype(best.dtype), *(jnp.where(y > 0, w, -1) for w in winners)
+    return jnp.maximum(y, 0).astype(dtype), *(jnp.where(y > 0, w, -1) for w in winners)

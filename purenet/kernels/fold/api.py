@@ -49,7 +49,9 @@ def combine(op: str | steps.Binary, *xs: ArrayLike) -> jax.Array:
 
     result, *rest = (x.astype(dtype)[(None,) * (len(shape) - x.ndim)] for x in arrays)
     for start in range(0, len(rest), PIECE - 1):
-        [result] = run(ops.Fold(step), result, *rest[start : start + PIECE - 1])
+        end = start + PIECE - 1
+        fold = ops.Fold(step, (wide(dtype) if end < len(rest) else dtype).name)  # Round only once.
+        [result] = run(fold, result, *rest[start:end])
     return result
 
 

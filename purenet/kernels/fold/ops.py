@@ -24,7 +24,10 @@ LEAST_ELEMENTS = 2**16
 
 @dataclasses.dataclass(frozen=True)
 class Elementwise(Op):
+    """`dtype` names the type of the fold's result; the operands may have others."""
+
     step: Step
+    dtype: str
     elementwise = True
 
     def compute(self, *values: jax.Array) -> Sequence[jax.Array]:
@@ -32,9 +35,9 @@ class Elementwise(Op):
         raise NotImplementedError
 
     def reference(self, *arrays: jax.Array) -> Arrays:
-        dtype = arrays[0].dtype
-        values = jnp.broadcast_arrays(*(array.astype(wide(dtype)) for array in arrays))
-        return tuple(result.astype(dtype) for result in self.compute(*values))
+        values = jnp.broadcast_arrays(*(array.astype(wide(self.dtype)) for array in arrays))
+        results = zip(self.compute(*values), self._result_dtypes(arrays), strict=True)
+        return tuple(result.astype(dtype) for result, dtype in results)
 
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
         from purenet.kernels.fold import gpu
@@ -45,7 +48,7 @@ class Elementwise(Op):
     def refusal(self, card: Card, *arrays: Shaped) -> str | None:
         if matrix_view([array.shape for array in arrays]) is None:
             return "the kernels broadcast only a scalar, a row or a column"
-        return self.step.refusal or dtype_refusal(arrays[0].dtype)
+        return self.step.refusal or dtype_refusal(arrays[-1].dtype)
 
     def objection(self, card: Card, *arrays: Shaped) -> str | None:
         view = matrix_view([array.shape for array in arrays])
@@ -76,13 +79,16 @@ class Elementwise(Op):
     def _inputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
         return arrays
 
+    def _result_dtypes(self, arrays: Arrays) -> list[Any]:
+        return [self.dtype]
+
     def _fold(self, values: Sequence[jax.Array]) -> jax.Array:
         return functools.reduce(self.step.function, values)
 
 
 class Fold(Elementwise):
     def __str__(self) -> str:
-        return f"combine ({self.step.name})"
+        return f"combine ({self.step.name}; to {self.dtype})"
 
     def compute(self, *values: jax.Array) -> Sequence[jax.Array]:
         return [self._fold(values)]
@@ -90,7 +96,7 @@ class Fold(Elementwise):
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
         live = tuple(n for n, tangent in enumerate(tangents) if tangent is not None)
         moving = [tangent for tangent in tangents if tangent is not None]
-        return run(self, *primals), run(Tangent(self.step, live), *primals, *moving)
+        return run(self, *primals), run(Tangent(self.step, self.dtype, live), *primals, *moving)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +124,7 @@ class Tangent(Derivative):
 
     def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
         inputs = self._inputs(operands)
-        full = run(Gradient(self.step, self.live), *inputs, *cotangents)
+        full = run(Gradient(self.step, self.dtype, self.live), *inputs, *cotangents)
         gradients = [_sum_to(inputs[n].shape, g) for n, g in zip(self.live, full, strict=True)]
         wanted = zip(operands[len(inputs) :], gradients, strict=True)
         return [*[None] * len(inputs), *(g if known is None else None for known, g in wanted)]
@@ -139,10 +145,16 @@ class Gradient(Derivative):
 
     def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
         inputs = self._inputs(operands)
-        return [*[None] * len(inputs), *run(Tangent(self.step, self.live), *inputs, *cotangents)]
+        return [
+            *[None] * len(inputs),
+            *run(Tangent(self.step, self.dtype, self.live), *inputs, *cotangents),
+        ]
 
     def _inputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
         return arrays[:-1]
+
+    def _result_dtypes(self, arrays: Arrays) -> list[Any]:
+        return [arrays[n].dtype for n in self.live]
 
 
 def _replaced(values: Sequence[Any], numbers: Sequence[int], new: Sequence[Any]) -> list[Any]:

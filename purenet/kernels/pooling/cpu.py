@@ -1,5 +1,9 @@
-"""Pooling as elementwise operations on slices, which XLA vectorises along the channels."""
+"""Pooling as elementwise operations on slices, which XLA vectorises along the channels.
 
+XLA leaves a loop scalar once a pad or a reshape is fused into it, so barriers keep those out.
+"""
+
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -7,7 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.lax import optimization_barrier as barrier
 
+from purenet.kernels._op import wide
 from purenet.kernels._window import Window
 from purenet.kernels.pooling import reference
 
@@ -17,25 +23,45 @@ MOST_CELLS = 27  # Larger windows would unroll into programs that are slow to co
 def maximum_and_winners(pool: Window, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     if pool.cells > MOST_CELLS:
         return reference.maximum_and_winners(pool, x)
-    cells = list(_cells(pool, x, -np.inf))
-    best = cells[0][0]
-    for value, _ in cells[1:]:
-        best = jnp.maximum(best, value)
+    values = list(cells(pool, x, -np.inf))
+    best = functools.reduce(jnp.maximum, values)
+    real = np.pad(np.ones(pool.input, bool), pool.padding)
     winners = jnp.zeros(best.shape, jnp.int32)
-    for number, (value, inside) in reversed(list(enumerate(cells))):
-        holds = (value == best) | (value != value)
-        winners = jnp.where(holds if inside.all() else holds & inside, number, winners)
+    for number, part in reversed(list(enumerate(_slices(pool)))):
+        holds = (values[number] == best) | (values[number] != values[number])
+        if not real[part].all():
+            holds &= real[part][None, ..., None]
+        winners = jnp.where(holds, number, winners)
     return best, winners.astype(reference.winner_dtype(pool))
 
 
-def _cells(pool: Window, x: jax.Array, fill: float) -> Iterator[tuple[jax.Array, np.ndarray]]:
-    """Each cell of all windows in turn, with a mask of where it is not padding."""
-    padded = jnp.pad(x, ((0, 0), *pool.padding, (0, 0)), constant_values=fill)
-    real = np.pad(np.ones(pool.input, bool), pool.padding)
-    for offsets in itertools.product(*map(range, pool.size)):
-        axes = zip(offsets, pool.output, pool.strides, strict=True)
-        ends = [offset + (count - 1) * stride + 1 for offset, count, stride in axes]
-        value = lax.slice(
-            padded, (0, *offsets, 0), (x.shape[0], *ends, x.shape[-1]), (1, *pool.strides, 1)
+def scatter(pool: Window, values: jax.Array, winners: jax.Array) -> jax.Array:
+    """Adds each of `values` to the input cell that won its window."""
+    return reference.scatter(pool, values, winners, barrier)
+
+
+def average_gradient(pool: Window, gradient: jax.Array) -> jax.Array:
+    shares = gradient.astype(wide(gradient.dtype)) / reference.counts(pool).astype(
+        wide(gradient.dtype)
+    )
+    return reference.scatter(pool, shares, None, barrier).astype(gradient.dtype)
+
+
+def cells(window: Window, x: jax.Array, fill: float) -> Iterator[jax.Array]:
+    """Each cell in turn, of all windows at once."""
+    if any(map(any, window.padding)):
+        widths = [(0, 0, 0), *((*pair, 0) for pair in window.padding), (0, 0, 0)]
+        x = barrier(lax.pad(x, np.array(fill, x.dtype), widths))
+    for part in _slices(window):
+        starts, stops = [s.start for s in part], [s.stop for s in part]
+        yield lax.slice(
+            x, (0, *starts, 0), (x.shape[0], *stops, x.shape[-1]), (1, *window.strides, 1)
         )
-        yield value, real[tuple(map(slice, offsets, ends, pool.strides))][None, ..., None]
+
+
+def _slices(window: Window) -> Iterator[tuple[slice, ...]]:
+    for cell in itertools.product(*map(range, window.size)):
+        axes = zip(cell, window.dilation, window.output, window.strides, strict=True)
+        yield tuple(
+            slice(n * gap, n * gap + (count - 1) * step + 1, step) for n, gap, count, step in axes
+        )

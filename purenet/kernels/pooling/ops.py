@@ -103,7 +103,10 @@ class Scatter(Linear):
         return f"max_pool gradient ({self.pool})"
 
     def reference(self, *arrays: jax.Array) -> Arrays:
-        return (reference.scatter(self.pool, *arrays),)
+        return (reference.scatter(self.pool, arrays[0], arrays[1]),)
+
+    def cpu(self, *arrays: jax.Array) -> Arrays:
+        return (cpu.scatter(self.pool, *arrays),)
 
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
         return _gpu().scatter(tile, self.pool, *arrays)
@@ -126,6 +129,9 @@ class AverageGradient(Linear):
 
     def reference(self, *arrays: jax.Array) -> Arrays:
         return (reference.average_gradient(self.pool, *arrays),)
+
+    def cpu(self, *arrays: jax.Array) -> Arrays:
+        return (cpu.average_gradient(self.pool, *arrays),)
 
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
         return _gpu().average_gradient(tile, self.pool, *arrays)

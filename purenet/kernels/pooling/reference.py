@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -45,16 +46,48 @@ def maximum_and_winners(pool: Window, x: jax.Array) -> tuple[jax.Array, jax.Arra
     return y, winners.astype(winner_dtype(pool))
 
 
-def scatter(pool: Window, values: jax.Array, winners: jax.Array) -> jax.Array:
-    """Adds each of `values` to the input cell that won its window."""
-    dtype = values.dtype if set(pool.overlap) == {1} else wide(values.dtype)
-    return _spread(pool, values.astype(dtype), winners).astype(values.dtype)
+def scatter(
+    pool: Window,
+    values: jax.Array,
+    winners: jax.Array | None,
+    settle: Callable[[Any], Any] = lambda arrays: arrays,
+) -> jax.Array:
+    """Adds each of `values` to the cell that won its window; with no winners, to all its cells.
+
+    Each input axis is written as (stride number, place in the stride), which needs no scattered
+    writes. A window reaches into `overlap` strides along an axis, and each of those gives a term.
+    `settle` is applied to the arrays that go into the terms and to their sum.
+    """
+    margins = [(0, 0), *((n - 1, n - 1) for n in pool.overlap), (0, 0)]
+    padded = jnp.pad(values, margins), None if winners is None else jnp.pad(winners, margins)
+    padded = settle(padded) if max(pool.overlap) > 1 else (values, winners)
+    places = range(2, 2 * pool.rank + 1, 2)
+    terms = []
+    for shift in itertools.product(*map(range, pool.overlap)):
+        axes = zip(shift, pool.overlap, pool.output, strict=True)
+        part = (slice(None), *(slice(n - 1 - s, count + 2 * n - 2 - s) for s, n, count in axes))
+        cells = _cell_numbers(pool, shift)
+        wanted = (
+            cells >= 0 if padded[1] is None else jnp.expand_dims(padded[1][part], places) == cells
+        )
+        terms.append(jnp.where(wanted, jnp.expand_dims(padded[0][part], places), 0))
+    total = functools.reduce(operator.add, (term.astype(wide(values.dtype)) for term in terms))
+    return join_strides(pool, settle(total.astype(values.dtype)))
 
 
 def select(pool: Window, x: jax.Array, winners: jax.Array) -> jax.Array:
     """The cell of each window that `winners` names; 0 where it names none."""
     pooled = jax.ShapeDtypeStruct(winners.shape, x.dtype)
-    return jax.linear_transpose(lambda values: _spread(pool, values, winners), pooled)(x)[0]
+    return jax.linear_transpose(lambda values: scatter(pool, values, winners), pooled)(x)[0]
+
+
+def join_strides(window: Window, x: jax.Array) -> jax.Array:
+    """(batch, strides, places, strides, places, ..., channels) -> the input, with no padding."""
+    covered = [count * size for count, size in zip(x.shape[1:-1:2], x.shape[2:-1:2], strict=True)]
+    axes = zip(window.input, covered, window.padding, strict=True)
+    trim = [(-low, length + low - have, 0) for length, have, (low, _) in axes]
+    x = x.reshape(x.shape[0], *covered, x.shape[-1])
+    return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *trim, (0, 0, 0)])
 
 
 def average(pool: Window, x: jax.Array) -> jax.Array:
@@ -63,7 +96,7 @@ def average(pool: Window, x: jax.Array) -> jax.Array:
 
 
 def average_gradient(pool: Window, gradient: jax.Array) -> jax.Array:
-    x = jax.ShapeDtypeStruct((len(gradient), *pool.input, gradient.shape[-1]), gradient.dtype)
+    x = jax.ShapeDtypeStruct((gradient.shape[0], *pool.input, gradient.shape[-1]), gradient.dtype)
     return jax.linear_transpose(functools.partial(average, pool), x)(gradient)[0]
 
 
@@ -81,31 +114,9 @@ def _geometry(pool: Window) -> tuple[Any, ...]:
     return (1, *pool.size, 1), (1, *pool.strides, 1), ((0, 0), *pool.padding, (0, 0))
 
 
-def _spread(pool: Window, values: jax.Array, winners: jax.Array) -> jax.Array:
-    """Writes each input axis as (stride number, place in the stride), so that no scatter is needed.
-
-    A window reaches into `overlap` strides along an axis, and each of those gives one term.
-    """
-    batch, channels = values.shape[0], values.shape[-1]
-    places = tuple(range(2, 2 * pool.rank + 1, 2))
-    terms = []
-    for shift in itertools.product(*map(range, pool.overlap)):
-        offsets = np.indices(pool.strides) + np.reshape(
-            np.multiply(shift, pool.strides), (-1, *[1] * pool.rank)
-        )
-        inside = np.all([o < n for o, n in zip(offsets, pool.size, strict=True)], axis=0)
-        cells = np.where(inside, np.ravel_multi_index(tuple(offsets), pool.size, mode="clip"), -2)
-        cells = np.expand_dims(cells, (0, *(p - 1 for p in places), -1)).astype(winners.dtype)
-        widths = [
-            (0, 0),
-            *((s, n - 1 - s) for s, n in zip(shift, pool.overlap, strict=True)),
-            (0, 0),
-        ]
-        won = jnp.expand_dims(jnp.pad(winners, widths, constant_values=-1), places) == cells
-        terms.append(jnp.where(won, jnp.expand_dims(jnp.pad(values, widths), places), 0))
-    total = functools.reduce(operator.add, terms)
-    covered = [total.shape[p - 1] * total.shape[p] for p in places]
-    axes = zip(pool.input, covered, pool.padding, strict=True)
-    trim = [(-low, length + low - have, 0) for length, have, (low, _) in axes]
-    zero = np.zeros((), total.dtype)
-    return lax.pad(total.reshape(batch, *covered, channels), zero, [(0, 0, 0), *trim, (0, 0, 0)])
+def _cell_numbers(pool: Window, shift: tuple[int, ...]) -> np.ndarray:
+    """The cell at each place of a stride, `shift` strides into a window; -2 past its end."""
+    numbers = np.full(np.multiply(pool.overlap, pool.strides), -2, winner_dtype(pool))
+    numbers[tuple(map(slice, pool.size))] = np.arange(pool.cells).reshape(pool.size)
+    part = numbers[tuple(slice(s * n, s * n + n) for s, n in zip(shift, pool.strides, strict=True))]
+    return np.expand_dims(part, (0, *range(1, 2 * pool.rank, 2), -1))
