@@ -9,50 +9,7 @@ import optax
 
 import purenet as pn
 from experiments import _command, _curves, _digits, _record, _text
-
-POOLED = pn.Sequential(
-    [
-        pn.Conv(32, (3, 3)),
-        jax.nn.relu,
-        pn.MaxPool((2, 2)),
-        pn.Dropout(0.25),
-        pn.Conv(64, (3, 3)),
-        jax.nn.relu,
-        pn.MaxPool((2, 2)),
-        pn.Dropout(0.25),
-        pn.Flatten(),
-        pn.Dense(10),
-    ]
-)
-
-
-WIDE = pn.Sequential(
-    [
-        pn.Conv(32, (3, 3)),
-        jax.nn.relu,
-        pn.Conv(64, (3, 3)),
-        jax.nn.relu,
-        pn.MaxPool((2, 2)),
-        pn.Flatten(),
-        pn.Dense(128),
-        jax.nn.relu,
-        pn.Dense(10),
-    ]
-)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Recipe:
-    model: pn.Sequential
-    batch_size: int
-    epochs: int
-    learning_rate: float = 1e-3
-
-
-RECIPES = {
-    "pooled": Recipe(model=POOLED, batch_size=128, epochs=5),
-    "wide": Recipe(model=WIDE, batch_size=32, epochs=2),
-}
+from experiments.recipes import RECIPES
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

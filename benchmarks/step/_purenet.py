@@ -9,7 +9,7 @@ import purenet as pn
 from benchmarks._machine import jax_facts
 from benchmarks._worker import Turns
 from benchmarks.step._job import Job
-from benchmarks.step._recipes import RECIPES
+from experiments.recipes import RECIPES
 
 _EPOCHS_BEYOND_ANY_CONTEST = 1_000_000
 

@@ -10,7 +10,7 @@ import jax
 import purenet as pn
 from benchmarks._contest import Contender
 from benchmarks.step._job import PICTURE_SHAPE, Job
-from benchmarks.step._recipes import RECIPES
+from experiments.recipes import RECIPES
 
 RECIPE_NAMES = ["pooled", "wide"]
 _ENTRIES: dict[str, tuple[str, dict[str, bool]]] = {  # name: (library, options)

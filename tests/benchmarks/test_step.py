@@ -10,7 +10,7 @@ import pytest
 import purenet as pn
 from benchmarks.step import _flax
 from benchmarks.step.contenders import RECIPE_NAMES, describe, make_job
-from experiments.mnist_cnn import RECIPES
+from experiments.recipes import RECIPES
 
 ROOT = Path(__file__).parents[2]
 

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 import purenet as pn
-from experiments import _command, _digits, _record, mnist_cnn
+from experiments import _command, _digits, _record, mnist_cnn, recipes
 
 ROOT = Path(__file__).parents[2]
 SMALL = ["--train-examples", "10", "--test-examples", "5", "--batch-size", "5", "--epochs", "2"]
@@ -156,7 +156,7 @@ def test_wide_runs_on_a_folder_of_idx_files_with_the_chosen_kernels(tmp_path):
 
 def test_wide_has_its_published_size():
     image = jax.ShapeDtypeStruct((1, 28, 28, 1), np.float32)
-    params, _ = jax.eval_shape(mnist_cnn.WIDE.init, jax.random.key(0), image)
+    params, _ = jax.eval_shape(recipes.WIDE.init, jax.random.key(0), image)
     expected = 10 * 32 + (9 * 32 + 1) * 64 + (14 * 14 * 64 + 1) * 128 + 129 * 10
     assert sum(leaf.size for leaf in jax.tree.leaves(params)) == expected
 
