@@ -7,7 +7,6 @@ product. The barriers stop XLA from folding the transposes back in.
 All functions take and return float32 or wider, since a CPU has no faster arithmetic.
 """
 
-import dataclasses
 import math
 
 import jax
@@ -22,14 +21,16 @@ from purenet.kernels.convolution.geometry import Geometry
 from purenet.kernels.pooling import cpu as pooling
 from purenet.kernels.pooling.reference import join_strides
 
-SMALL_PATCH = 32  # Up to this many values a window, copying out all windows is cheap.
+FEW_CHANNELS = 4  # So few input channels are too narrow a side for a product.
+MOST_PATCH_CELLS = 128  # Copying out larger windows would take too much memory.
 
 
 def input_gradient(geometry: Geometry, kernel: jax.Array, *gradient: jax.Array) -> jax.Array:
     """`gradient` is the output's, or behind a pool the pooled one and the winners."""
     window, groups = geometry.window, geometry.groups
     full = _unpooled(geometry, *gradient)
-    if groups == 1 and set(window.dilation) == {1} and set(window.strides) != {1}:
+    strided = set(window.strides) != {1} and set(window.dilation) == {1}
+    if strided and groups == 1 and kernel.shape[-2] <= FEW_CHANNELS:
         return _by_phases(window, kernel, full)
     axes = zip(
         window.input, window.output, window.reach, window.strides, window.padding, strict=True
@@ -57,11 +58,9 @@ def kernel_gradient(geometry: Geometry, x: jax.Array, *gradient: jax.Array) -> j
         return cpu_winograd.kernel_gradient(geometry, x, *gradient)
     full = _unpooled(geometry, *gradient)
     shape = (*window.size, x.shape[-1] // groups, full.shape[-1])
-    if groups > 1 or window.cells == 1:
-        return _by_taps(window, groups, x, full).reshape(shape)
-    if window.cells * x.shape[-1] <= SMALL_PATCH:
+    if groups == 1 and x.shape[-1] <= FEW_CHANNELS and window.cells <= MOST_PATCH_CELLS:
         return _by_patches(window, x, full).reshape(shape)
-    return _by_convolution(window, x, full)
+    return _by_taps(window, groups, x, full).reshape(shape)
 
 
 def _unpooled(geometry: Geometry, gradient: jax.Array, *winners: jax.Array) -> jax.Array:
@@ -69,7 +68,7 @@ def _unpooled(geometry: Geometry, gradient: jax.Array, *winners: jax.Array) -> j
 
 
 def _by_phases(window: Window, kernel: jax.Array, gradient: jax.Array) -> jax.Array:
-    """A strided input gradient that multiplies no inserted zeros.
+    """A strided input gradient with a wider product than its few channels would give.
 
     Positions at the same place within their stride meet the same taps. So one convolution computes
     all places as channels, and a transpose interleaves them.
@@ -91,18 +90,24 @@ def _by_phases(window: Window, kernel: jax.Array, gradient: jax.Array) -> jax.Ar
 
 
 def _by_taps(window: Window, groups: int, x: jax.Array, gradient: jax.Array) -> jax.Array:
-    """One product for each tap and group."""
+    """One product for each tap and group, in a loop, so that one shifted copy of x exists at a time."""
     ins, outs = x.shape[-1] // groups, gradient.shape[-1] // groups
     rows = math.prod(gradient.shape[:-1])
-    gradient = gradient.reshape(rows, groups, outs)
+    x = pooling.padded(window, x, 0)
+    extent = [size - reach + 1 for size, reach in zip(window.padded, window.reach, strict=True)]
 
-    def product(tap: jax.Array) -> jax.Array:
-        tap = tap.reshape(rows, groups, ins)
-        if ins == 1:
-            return (tap * gradient).sum(0)[None]
-        return jnp.einsum("ngi,ngo->igo", tap, gradient)
+    def product(offsets: jax.Array) -> jax.Array:
+        tap = x
+        for axis, (size, stride) in enumerate(zip(extent, window.strides, strict=True)):
+            tap = lax.dynamic_slice_in_dim(tap, offsets[axis], size, axis + 1)
+            tap = lax.slice_in_dim(tap, 0, size, stride, axis + 1)
+        if ins == outs == 1:
+            return (tap * gradient).sum(range(x.ndim - 1))[None]
+        tap = barrier(tap).reshape(rows, groups, ins)
+        return jnp.einsum("ngi,ngo->igo", tap, gradient.reshape(rows, groups, outs))
 
-    return jnp.stack([product(tap) for tap in pooling.cells(window, x, 0)])
+    offsets = np.indices(window.size, np.int32).reshape(window.rank, -1).T * np.int32(window.dilation)
+    return lax.map(product, offsets)
 
 
 def _by_patches(window: Window, x: jax.Array, gradient: jax.Array) -> jax.Array:
@@ -111,13 +116,3 @@ def _by_patches(window: Window, x: jax.Array, gradient: jax.Array) -> jax.Array:
     taps = [jnp.moveaxis(tap, -1, 1) for tap in pooling.cells(window, x, 0)]
     patches = jnp.concatenate(taps, 1).reshape(batch, window.cells * x.shape[-1], positions)
     return (patches @ gradient.reshape(batch, positions, gradient.shape[-1])).sum(0)
-
-
-def _by_convolution(window: Window, x: jax.Array, gradient: jax.Array) -> jax.Array:
-    """Convolves each channel of x with the gradient; the images are that convolution's channels."""
-    swapped = dataclasses.replace(
-        window, size=window.output, strides=window.dilation, dilation=window.strides
-    )
-    x, gradient = barrier((jnp.swapaxes(x, 0, -1), jnp.moveaxis(gradient, 0, -2)))
-    y = barrier(reference.forward(Geometry(swapped), x, gradient))
-    return jnp.moveaxis(y, 0, -2)[tuple(map(slice, window.size))]

@@ -12,7 +12,6 @@ from purenet.kernels._op import wide
 from purenet.kernels._primitive import run
 from purenet.kernels.fold import ops, steps
 
-PIECE = 16  # The most inputs of one op: a kernel holds them all in registers.
 
 
 def combine(op: str | steps.Binary, *xs: ArrayLike) -> jax.Array:
@@ -48,8 +47,8 @@ def combine(op: str | steps.Binary, *xs: ArrayLike) -> jax.Array:
         return functools.reduce(op if callable(op) else steps.NAMED[op].function, arrays)
 
     result, *rest = (x.astype(dtype)[(None,) * (len(shape) - x.ndim)] for x in arrays)
-    for start in range(0, len(rest), PIECE - 1):
-        end = start + PIECE - 1
+    for start in range(0, len(rest), ops.PIECE - 1):
+        end = start + ops.PIECE - 1
         fold = ops.Fold(step, (wide(dtype) if end < len(rest) else dtype).name)  # Round only once.
         [result] = run(fold, result, *rest[start:end])
     return result

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from purenet.kernels._op import Arrays
+from purenet.kernels.fold import gpu_scalar
 from purenet.kernels.fold.matrix_view import matrix_view
 from purenet.kernels.mosaic.blocks import Index, Ref, Runs, launch
 from purenet.kernels.mosaic.registers import Tile, rows_for, store, width_for
@@ -46,9 +47,9 @@ def elementwise(
                     return tile.load_along(1, ref.at[0, these_columns])
                 return tile.load_along(0, ref.at[these_rows, 0])
 
-            values = compute(*(load(ref).astype(jnp.float32) for ref in inputs))
+            values = gpu_scalar.apply(compute, tile, [load(ref).astype(jnp.float32) for ref in inputs])
             for output, value in zip(outputs, values, strict=True):
-                store(output.at[these_rows, these_columns], tile.cast(value))
+                store(output.at[these_rows, these_columns], value)
 
         rows.visit(block[0], lambda *row: columns.visit(block[1], functools.partial(visit, *row)))
 

@@ -6,11 +6,13 @@ Operands have one rank and broadcast; every result has the full shape.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from purenet.kernels._cards import Card
 from purenet.kernels._op import Arrays, Op, Shaped, Tangents, dtype_refusal, wide
@@ -18,6 +20,8 @@ from purenet.kernels._primitive import run
 from purenet.kernels.fold.matrix_view import matrix_view
 from purenet.kernels.fold.steps import Step
 
+PIECE = 16  # The most inputs of one op: a kernel holds them all in registers.
+RECOMPUTED = 4  # The most steps of a fold that a CPU may compute again for each gradient.
 LEAST_INPUTS = 3  # XLA fuses a shorter fold into its neighbours, which a kernel would prevent.
 LEAST_ELEMENTS = 2**16
 
@@ -93,6 +97,11 @@ class Fold(Elementwise):
     def compute(self, *values: jax.Array) -> Sequence[jax.Array]:
         return [self._fold(values)]
 
+    def cpu(self, *arrays: jax.Array) -> Arrays:
+        results = self.reference(*arrays)
+        # Else XLA computes each later piece's gradient from the very first input again.
+        return lax.optimization_barrier(results) if len(arrays) == PIECE else results
+
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
         live = tuple(n for n, tangent in enumerate(tangents) if tangent is not None)
         moving = [tangent for tangent in tangents if tangent is not None]
@@ -142,6 +151,22 @@ class Gradient(Derivative):
     def compute(self, *values: jax.Array) -> Sequence[jax.Array]:
         fold, live = self._by_live(values[:-1])
         return jax.vjp(fold, *live)[1](values[-1])
+
+    def cpu(self, *arrays: jax.Array) -> Arrays:
+        """XLA gives each gradient a loop of its own, which would compute all the prefixes again.
+
+        Barriers make it store every few of them, and of the products on the way back.
+        """
+        if self.step.name in ("add", "sub"):
+            return self.reference(*arrays)
+        steps = itertools.count(1)
+
+        def stored_now_and_then(a: jax.Array, b: jax.Array) -> jax.Array:
+            stored = next(steps) % RECOMPUTED == 0
+            return self.step.function(lax.optimization_barrier(a) if stored else a, b)
+
+        step = dataclasses.replace(self.step, function=stored_now_and_then)
+        return dataclasses.replace(self, step=step).reference(*arrays)
 
     def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
         inputs = self._inputs(operands)

@@ -9,8 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from purenet.kernels.pooling.reference import beats
-
 Binary = Callable[[jax.Array, jax.Array], jax.Array]
 
 # Elementwise primitives that Mosaic GPU compiles, and whose derivatives it compiles.
@@ -46,6 +44,18 @@ def _divide_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     return quotient, (tangents[0] - quotient * tangents[1]) / primals[1]
 
 
+def _first_winner(extreme: Binary) -> Binary:
+    """`extreme`, with all the gradient for the first of tied inputs; JAX would share it."""
+    step = jax.custom_jvp(lambda a, b: extreme(a, b))
+
+    @step.defjvp
+    def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        result, first = step(*primals), primals[0]
+        return result, jnp.where((result == first) | (first != first), *tangents)
+
+    return step
+
+
 NAMED = {
     step.name: step
     for step in (
@@ -53,9 +63,8 @@ NAMED = {
         Step("sub", jnp.subtract),
         Step("mul", jnp.multiply),
         Step("div", _divide),
-        # `jnp.maximum` would share the gradient between tied inputs.
-        Step("max", lambda a, b: jnp.where(beats(b, a), b, a)),
-        Step("min", lambda a, b: jnp.where(beats(-b, -a), b, a)),
+        Step("max", _first_winner(jnp.maximum)),
+        Step("min", _first_winner(jnp.minimum)),
     )
 }
 

@@ -57,19 +57,24 @@ class Tile:
         )
 
     def load(self, ref: Ref) -> jax.Array:
+        if self.shape == (1, 1):
+            return self.full(ref[0, 0], ref.dtype)
         ref = ref.transpose((1, 0)) if self._transposed else ref
         return plgpu.load(ref, layout=self.layout, optimized=False)
 
     def load_along(self, axis: int, ref: Ref) -> jax.Array:
         """Loads a vector that runs along `axis`, and repeats it along the other."""
+        if self.shape[axis] == 1:
+            return self.full(ref[0], ref.dtype)
         vector = plgpu.load(ref, layout=self.layout.reduce(1 - axis), optimized=False)
-        return self.cast(lax.broadcast_in_dim(vector, self.shape, (axis,)))
+        return self._cast(lax.broadcast_in_dim(vector, self.shape, (axis,)))
 
     def full(self, value: Any, dtype: Any = jnp.float32) -> jax.Array:
-        return self.cast(jnp.full(self.shape, value, dtype))
+        return self._cast(jnp.full(self.shape, value, dtype))
 
-    def cast(self, value: jax.Array) -> jax.Array:
-        return plgpu.layout_cast(value, self.layout)
+    def _cast(self, value: jax.Array) -> jax.Array:
+        # A single element stays a scalar: jax 0.11 can store it in no other layout.
+        return value if self.shape == (1, 1) else plgpu.layout_cast(value, self.layout)
 
     def keep(self, condition: Any, value: jax.Array) -> jax.Array:
         """`value` if the scalar `condition` holds, else zeros."""

@@ -47,11 +47,16 @@ def average_gradient(pool: Window, gradient: jax.Array) -> jax.Array:
     return reference.scatter(pool, shares, None, barrier).astype(gradient.dtype)
 
 
+def padded(window: Window, x: jax.Array, fill: float) -> jax.Array:
+    if not any(map(any, window.padding)):
+        return x
+    widths = [(0, 0, 0), *((*pair, 0) for pair in window.padding), (0, 0, 0)]
+    return barrier(lax.pad(x, np.array(fill, x.dtype), widths))
+
+
 def cells(window: Window, x: jax.Array, fill: float) -> Iterator[jax.Array]:
     """Each cell in turn, of all windows at once."""
-    if any(map(any, window.padding)):
-        widths = [(0, 0, 0), *((*pair, 0) for pair in window.padding), (0, 0, 0)]
-        x = barrier(lax.pad(x, np.array(fill, x.dtype), widths))
+    x = padded(window, x, fill)
     for part in _slices(window):
         starts, stops = [s.start for s in part], [s.stop for s in part]
         yield lax.slice(
