@@ -7,6 +7,7 @@ JAX transform. Nothing here needs the rest of purenet, so Flax and Equinox model
 from purenet.kernels._choices import Choice, Choices
 from purenet.kernels._explain import explain
 from purenet.kernels._settings import current_implementation, emulate, implementation, pin
+from purenet.kernels._tuning import tune
 from purenet.kernels.convolution.api import conv, conv_relu_pool, conv_transpose
 from purenet.kernels.fold.api import combine
 from purenet.kernels.pooling.api import avg_pool, max_pool
@@ -25,4 +26,5 @@ __all__ = [
     "implementation",
     "max_pool",
     "pin",
+    "tune",
 ]

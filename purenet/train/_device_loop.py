@@ -16,6 +16,8 @@ from purenet.train._examples import take
 from purenet.train._measures import Measures
 from purenet.train._step import TrainState, train_step
 
+_GPU_LAP = 32
+
 
 @dataclasses.dataclass(frozen=True)
 class Task:
@@ -25,6 +27,13 @@ class Task:
     optimizer: optax.GradientTransformation
     measures: Measures
     """The loss, then the metrics."""
+    lap: int = 1
+    """Steps in an inner loop of fixed length. A dispatch starts at a multiple of it."""
+
+
+def steps_in_a_lap(platform: str, *, cuda_graph: bool) -> int:
+    """Outside a CUDA graph, a GPU waits for the host at each turn of a loop of unknown length."""
+    return _GPU_LAP if platform == "gpu" and not cuda_graph else 1
 
 
 def run_steps(
@@ -47,4 +56,14 @@ def run_steps(
         return train_state, jax.lax.dynamic_update_index_in_dim(values, line, index, 0)
 
     values = jnp.zeros((len(rows), len(task.measures)), float)  # The widest float enabled.
-    return jax.lax.fori_loop(start, stop, step, (train_state, values))
+    carry = train_state, values
+    if 1 < task.lap <= len(rows):
+
+        def lap(number: jax.Array, carry: Any) -> Any:
+            return jax.lax.fori_loop(
+                0, task.lap, lambda n, c: step(number * task.lap + n, c), carry
+            )
+
+        carry = jax.lax.fori_loop(start // task.lap, stop // task.lap, lap, carry)
+        start = stop // task.lap * task.lap
+    return jax.lax.fori_loop(start, stop, step, carry)

@@ -44,13 +44,16 @@ class EpochRunner:
         blocks: list[np.ndarray],
         *,
         deterministic: bool,
+        cuda_graph: bool,
         steps_per_dispatch: int | None,
     ) -> None:
         self._data = jax.block_until_ready(jax.device_put(data))
         self._paced = steps_per_dispatch is None
-        self._stride = steps_per_dispatch or 1
+        self._lap = task.lap
+        self._stride = self._whole_laps(steps_per_dispatch or 1)
         started = time.perf_counter()
-        loop, zero = jitted(run_steps, deterministic=deterministic), np.int32(0)
+        loop = jitted(run_steps, deterministic=deterministic, cuda_graph=cuda_graph)
+        zero = np.int32(0)
         self._programs = {
             # Under jax.disable_jit, a debugger can follow the steps one op at a time.
             rows.shape: functools.partial(run_steps, task)
@@ -80,7 +83,7 @@ class EpochRunner:
                 # A dispatch cut short by the block's end would understate the pace.
                 if self._paced and stop - start == self._stride:
                     seconds = max(time.perf_counter() - started, 1e-6)
-                    self._stride = max(1, int(self._stride * _DISPATCH_SECONDS / seconds))
+                    self._stride = self._whole_laps(self._stride * _DISPATCH_SECONDS / seconds)
                 piece = np.asarray(values)[start:stop].astype(np.float64)
                 _check_finite(piece[:, 0], steps_before + done, epoch)
                 pieces.append(piece)
@@ -88,6 +91,9 @@ class EpochRunner:
                 loss_sum += piece[:, 0].sum() * block.shape[1]
                 report(done, loss_sum / sizes[:done].sum())
         return train_state, EpochValues(np.concatenate(pieces), sizes)
+
+    def _whole_laps(self, steps: float) -> int:
+        return max(1, int(steps / self._lap)) * self._lap
 
 
 def _check_finite(losses: np.ndarray, steps_before: int, epoch: int) -> None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 import optax
 
@@ -12,7 +13,7 @@ from purenet.layers import Layer
 from purenet.layers._checks import check_count
 from purenet.layers._layer import as_layer
 from purenet.layers._variables import Variables, leaves_by_path
-from purenet.train._device_loop import Task
+from purenet.train._device_loop import Task, steps_in_a_lap
 from purenet.train._epoch import EpochRunner, NonFiniteLossError
 from purenet.train._examples import count_pairs, shapes_at
 from purenet.train._inference import mean_measures
@@ -72,6 +73,7 @@ def fit(
     on_epoch: Callable[[EpochEnd], object] | None = None,
     progress: bool | None = None,
     deterministic: bool = True,
+    cuda_graph: bool = False,
     steps_per_dispatch: int | None = None,
 ) -> Result:
     """Trains `model` on `data = (inputs, targets)`. The caller's arrays are never changed.
@@ -89,6 +91,7 @@ def fit(
         progress: True shows a bar on a terminal and plain lines elsewhere, None only the bar,
             False nothing.
         deterministic: on a GPU, compile with XLA's determinism option.
+        cuda_graph: on a GPU, make each dispatch one CUDA graph. It has been compiled, never run.
         steps_per_dispatch: by default about a second's worth. It never changes the result.
 
     Raises:
@@ -106,15 +109,17 @@ def fit(
             check_targets(what, model, *weights, pair, measures, batch_size)
 
     blocks = in_blocks(np.arange(count), batch_size, drop_remainder=drop_remainder)
+    lap = steps_in_a_lap(jax.default_backend(), cuda_graph=cuda_graph)
     history, step_losses, epoch_seconds = [], [], []
     with Progress(progress, epochs=epochs, blocks=blocks) as display:
         display.compiling()
         runner = EpochRunner(
-            Task(model, optimizer, measures),
+            Task(model, optimizer, measures, lap),
             train_state,
             data,
             blocks,
             deterministic=deterministic,
+            cuda_graph=cuda_graph,
             steps_per_dispatch=steps_per_dispatch,
         )
         for epoch in range(1, epochs + 1):

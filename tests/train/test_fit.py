@@ -56,6 +56,16 @@ def test_the_steps_in_a_dispatch_never_show_in_the_bits(steps_per_dispatch):
     assert bits(fit_stripes(steps_per_dispatch=steps_per_dispatch)) == bits(fit_stripes())
 
 
+@pytest.mark.parametrize("steps_per_dispatch", [None, 1, 7])
+def test_the_laps_that_a_gpu_runs_take_every_step_once(steps_per_dispatch, monkeypatch):
+    monkeypatch.setattr("purenet.train._fit.steps_in_a_lap", lambda *_, **__: 3)
+    result = fit_losses(
+        range(20), batch_size=1, shuffle=False, steps_per_dispatch=steps_per_dispatch
+    )
+    assert result.step_losses.tolist() == [*range(20)]
+    assert result.history[0]["step"] == 20
+
+
 def test_validation_changes_no_weight_and_another_seed_does():
     weights = bits(fit_stripes())[0]
     assert bits(fit_stripes(validation=stripes(16)))[0] == weights

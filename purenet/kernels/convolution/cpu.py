@@ -106,7 +106,9 @@ def _by_taps(window: Window, groups: int, x: jax.Array, gradient: jax.Array) -> 
         tap = barrier(tap).reshape(rows, groups, ins)
         return jnp.einsum("ngi,ngo->igo", tap, gradient.reshape(rows, groups, outs))
 
-    offsets = np.indices(window.size, np.int32).reshape(window.rank, -1).T * np.int32(window.dilation)
+    offsets = np.indices(window.size, np.int32).reshape(window.rank, -1).T * np.int32(
+        window.dilation
+    )
     return lax.map(product, offsets)
 
 

@@ -13,7 +13,6 @@ from purenet.kernels._primitive import run
 from purenet.kernels.fold import ops, steps
 
 
-
 def combine(op: str | steps.Binary, *xs: ArrayLike) -> jax.Array:
     """Folds `op` over the arrays from the left, so "sub" gives `a - b - c`.
 

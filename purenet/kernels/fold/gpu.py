@@ -47,7 +47,9 @@ def elementwise(
                     return tile.load_along(1, ref.at[0, these_columns])
                 return tile.load_along(0, ref.at[these_rows, 0])
 
-            values = gpu_scalar.apply(compute, tile, [load(ref).astype(jnp.float32) for ref in inputs])
+            values = gpu_scalar.apply(
+                compute, tile, [load(ref).astype(jnp.float32) for ref in inputs]
+            )
             for output, value in zip(outputs, values, strict=True):
                 store(output.at[these_rows, these_columns], value)
 
