@@ -1,5 +1,6 @@
 """purenet beside its peers: `python -m benchmarks`.
 
-`_contest` gives worker processes turns, and knows nothing of what they compute. Each table is a
-folder of contenders on top of it; `step` is the training step.
+`_contest` gives worker processes turns, and knows nothing of what they compute. On top of it,
+`step` times the training step and `ops` single ops. A section is a function that yields pages of
+tables; `_command` lists them.
 """

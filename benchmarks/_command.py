@@ -1,69 +1,48 @@
-"""Times a training step of purenet, Flax and PyTorch, interleaved, on whatever device is there."""
+"""Runs the sections in turn, prints their pages, and keeps the results."""
 
-import argparse
 import dataclasses
 import json
-import sys
+import time
 from collections.abc import Sequence
-from pathlib import Path
 
-from benchmarks import _machine, _report
-from benchmarks._contest import Schedule, run_contest
-from benchmarks.step import contenders
+from benchmarks import _budget, _machine, _options
+from benchmarks._contest import Schedule
+from benchmarks._report import Table
+from benchmarks.ops import check, fold, timings
+from benchmarks.step import sections
+
+_SECTIONS = {  # name: (function, its weight in a time limit)
+    "check": (check.pages, 5),
+    "step": (sections.step_pages, 5),
+    "ops": (timings.pages, 4),
+    "fold": (fold.pages, 1),
+    "batches": (sections.batch_pages, 3),
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns 1 if a contender failed. One that is not installed is only reported."""
-    options = _parse(arguments)
-    schedule = Schedule(rounds=options.rounds, timeout_seconds=options.timeout)
+    """Returns 1 if a contender or a check failed. One that is not installed is only reported."""
+    started = time.monotonic()
+    options = _options.parse(arguments, list(_SECTIONS), on_gpu=_machine.has_gpu())
     machine = _machine.describe_host()
     print(", ".join(machine.values()), flush=True)
-    tables: list[_report.Table] = []
-    for recipe in dict.fromkeys(options.recipes):
-        job = contenders.make_job(recipe, steps=options.steps, kernels=options.kernels)
-        title = (
-            f"{recipe}: training step at batch {job.batch_size}, float32, "
-            f"{job.parameter_count:,} parameters; {options.rounds} rounds of {job.steps} steps"
+    weights = {name: _SECTIONS[name][1] for name in options.sections}
+    tables: list[Table] = []
+    for name, deadline in _budget.deadlines(weights, _budget.end_of(options.time_limit, started)):
+        schedule = Schedule(
+            rounds=options.rounds,
+            timeout_seconds=options.timeout,
+            deadline=deadline,
+            compile_together=options.on_gpu and bool(options.time_limit),
+            settle_seconds=0.01 if options.on_gpu else Schedule.settle_seconds,
         )
-        print(f"Running {recipe}...", file=sys.stderr, flush=True)
-        outcomes = run_contest(contenders.select(options.contenders, job), schedule)
-        tables.append(_report.summarize(recipe, title, outcomes, repeats=job.steps))
-        print(f"\n{_report.render(tables[-1])}", flush=True)
-        if options.json:  # After each table, so that an interrupted run keeps what it has.
-            results = {"machine": machine, "tables": list(map(dataclasses.asdict, tables))}
-            options.json.write_text(json.dumps(results, indent=2) + "\n")
-    return int(any(row.status == "failed" for table in tables for row in table.rows))
-
-
-def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks",
-        description=__doc__,
-        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
-    )
-    add = parser.add_argument
-    recipes, names = contenders.RECIPE_NAMES, contenders.NAMES
-    add("--recipes", nargs="+", choices=recipes, default=recipes, help="networks to train")
-    add(
-        "--contenders",
-        nargs="+",
-        choices=[*names, "torch"],
-        default=names,
-        metavar="NAME",
-        help="who takes part; torch stands for its three forms",
-    )
-    add("--rounds", type=_positive, default=7, help="timed turns of each contender")
-    add("--steps", type=_positive, default=100, help="training steps in a turn")
-    add("--kernels", choices=["auto", "pallas", "xla"], default="auto", help="purenet's kernels")
-    add("--timeout", type=_positive, default=900, help="seconds after which a turn has failed")
-    add("--json", type=Path, metavar="FILE", help="also write the results, with every turn's time")
-    options = parser.parse_args(arguments)
-    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
-        parser.error(f"--json: {options.json} is not a file in an existing folder")
-    return options
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, got {text!r}")
-    return int(text)
+        for page in _SECTIONS[name][0](options, schedule):
+            print(f"\n{page.text}", flush=True)
+            tables += page.tables
+            if options.json:  # After each page, so that an interrupted run keeps what it has.
+                results = {"machine": machine, "tables": list(map(dataclasses.asdict, tables))}
+                options.json.write_text(json.dumps(results, indent=2) + "\n")
+    rows = [row for table in tables for row in table.rows]
+    if skipped := sum(row.status == "skipped" for row in rows):
+        print(f"\n{skipped} of {len(rows)} entries were skipped; --time-limit 0 runs them all.")
+    return int(any(row.status == "failed" or row.failed_checks for row in rows))

@@ -1,24 +1,21 @@
 """Gives contenders turns, round by round, so that a drift in the machine's speed hits all alike.
 
-Each lives in a process of its own, so its peak memory is its own. All stay alive, and only the one
-whose turn it is computes. The other side of the conversation is `_worker`.
+Each lives in a process of its own, so its peak memory is its own, and a kernel that crashes or
+hangs costs one row. All stay alive, and only the one whose turn it is computes.
 """
 
-import contextlib
+import concurrent.futures
 import dataclasses
-import json
-import os
-import queue
-import subprocess
+import math
 import sys
-import tempfile
-import threading
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-_ROOT = Path(__file__).resolve().parents[1]
+from benchmarks._processes import Process, Processes
+
+# Compiling ends this long before the deadline, so that one slow compiler leaves the others timed.
+_TIMING_SECONDS = 3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,6 +24,7 @@ class Contender:
     library: str
     module: str  # Has `run(turns, **settings)`.
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    repeats: int = 1  # How many runs of the thing that is timed a turn's seconds stand for.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,108 +33,92 @@ class Schedule:
     timeout_seconds: float
     # Idle thread pools spin for a moment, and would steal a core from the next turn.
     settle_seconds: float = 0.2
+    deadline: float = math.inf  # On `time.monotonic`'s clock.
+    compile_together: bool = False  # Quicker, but compilers and autotuners share the machine.
 
 
 @dataclasses.dataclass(kw_only=True)
 class Outcome:
     name: str
     library: str
-    status: str = "ok"  # Or "missing", or "failed".
+    repeats: int = 1
+    status: str = "ok"  # Or "missing", "unfit", "skipped" or "failed".
     problem: str = ""
     first_turn_seconds: float = 0.0
     turn_seconds: list[float] = dataclasses.field(default_factory=list)
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)  # From its latest turn.
 
 
-def run_contest(contenders: Sequence[Contender], schedule: Schedule) -> list[Outcome]:
+def run_contest(
+    contenders: Sequence[Contender], schedule: Schedule, processes: Processes
+) -> list[Outcome]:
     """A first turn that compiles, one that warms up, then `schedule.rounds` timed ones."""
-    with contextlib.ExitStack() as stack:
-        workers = []
-        for contender in contenders:
-            scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-            worker = _Worker(contender, schedule, Path(scratch))
-            workers.append(stack.enter_context(contextlib.closing(worker)))
-            worker.outcome.first_turn_seconds = worker.take_turn() or 0.0
-        for worker in workers:
-            worker.take_turn()
-        for index in range(schedule.rounds):
-            start = index % len(workers)  # Each has its turn at going first.
-            for worker in workers[start:] + workers[:start]:
-                if (seconds := worker.take_turn()) is not None:
-                    worker.outcome.turn_seconds.append(seconds)
-    return [worker.outcome for worker in workers]
+    entrants = [_Entrant(contender, schedule, processes) for contender in contenders]
+    if schedule.compile_together:
+        with concurrent.futures.ThreadPoolExecutor(len(entrants)) as threads:
+            list(threads.map(_Entrant.begin, entrants))
+    else:
+        for entrant in entrants:
+            entrant.begin()
+    for entrant in entrants:
+        entrant.take_turn(schedule.deadline)
+    for index in range(schedule.rounds):
+        start = index % len(entrants)  # Each has its turn at going first.
+        for entrant in entrants[start:] + entrants[:start]:
+            if (seconds := entrant.take_turn(schedule.deadline)) is not None:
+                entrant.outcome.turn_seconds.append(seconds)
+    return [entrant.outcome for entrant in entrants]
 
 
-class _Worker:
-    def __init__(self, contender: Contender, schedule: Schedule, scratch: Path) -> None:
-        self.outcome = Outcome(name=contender.name, library=contender.library)
-        self._schedule = schedule
-        self._log = scratch / "log"
-        self._replies: queue.SimpleQueue[str] = queue.SimpleQueue()
-        arguments = [contender.module, contender.library, json.dumps(contender.settings)]
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "benchmarks._worker", *arguments],
-                cwd=_ROOT,
-                env=os.environ | _environment(scratch),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                bufsize=0,
-            )
-        threading.Thread(target=self._listen, daemon=True).start()
+class _Entrant:
+    def __init__(self, contender: Contender, schedule: Schedule, processes: Processes) -> None:
+        self.outcome = Outcome(
+            name=contender.name, library=contender.library, repeats=contender.repeats
+        )
+        self._contender, self._schedule, self._processes = contender, schedule, processes
+        self._process: Process | None = None
 
-    def take_turn(self) -> float | None:
+    def begin(self) -> None:
+        seconds = self.take_turn(self._schedule.deadline - _TIMING_SECONDS)
+        self.outcome.first_turn_seconds = seconds or 0.0
+
+    def take_turn(self, deadline: float) -> float | None:
         """Returns the turn's seconds, or None for a contender that is out."""
         if self.outcome.status != "ok":
             return None
-        time.sleep(self._schedule.settle_seconds)
-        reply = self._ask()
+        reply = self._ask(deadline)
         if "problem" in reply:
             self.outcome.status = reply.get("status", "failed")
             self.outcome.problem = reply["problem"]
-            self.close()
-            if self.outcome.status == "failed":
-                log = self._log.read_text(errors="replace")[-3000:]
-                print(f"{self.outcome.name} failed: {reply['problem']}\n{log}", file=sys.stderr)
             return None
         self.outcome.facts = reply["facts"]
         return reply["seconds"]
 
-    def close(self) -> None:
-        assert self._process.stdin
-        self._process.stdin.close()
-        # A waiting worker now leaves by itself, and takes its compiler's processes along.
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(min(10, self._schedule.timeout_seconds))
-        self._process.kill()
-        self._process.wait()
+    def _ask(self, deadline: float) -> dict[str, Any]:
+        out_of_time = {"status": "skipped", "problem": "the time limit was reached"}
+        seconds_left = deadline - time.monotonic() - self._schedule.settle_seconds
+        if seconds_left <= 0:
+            return out_of_time
+        time.sleep(self._schedule.settle_seconds)
+        process, timeout = self._assigned(), self._schedule.timeout_seconds
+        reply = process.take_turn(min(timeout, seconds_left))
+        if reply is None and seconds_left < timeout:
+            process.end()
+            return out_of_time
+        reply = reply or {"problem": f"its turn took over {timeout:g} s"}
+        if "problem" in reply and "status" not in reply:
+            words = process.last_words()
+            print(f"{self.outcome.name} failed: {reply['problem']}\n{words}", file=sys.stderr)
+            process.end()  # After a fault on a GPU, the whole process is unusable.
+        elif "facts" in reply and process.jobs > 1:
+            reply["facts"].pop("peak_bytes", None)  # It may be an earlier job's.
+        return reply
 
-    def _ask(self) -> dict[str, Any]:
-        assert self._process.stdin
-        with contextlib.suppress(BrokenPipeError):  # Its last words may still be waiting.
-            self._process.stdin.write(b"\n")
-        try:
-            line = self._replies.get(timeout=self._schedule.timeout_seconds)
-        except queue.Empty:
-            return {"problem": f"its turn took over {self._schedule.timeout_seconds:g} s"}
-        if not line:
-            return {"problem": f"its process ended with status {self._process.wait()}"}
-        return json.loads(line)
-
-    def _listen(self) -> None:
-        assert self._process.stdout
-        with self._process.stdout as lines:
-            for line in lines:
-                self._replies.put(line.decode())
-        self._replies.put("")
-
-
-def _environment(scratch: Path) -> dict[str, str]:
-    return {
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # All workers share the GPU.
-        # Everyone compiles from cold.
-        "JAX_ENABLE_COMPILATION_CACHE": "false",
-        "TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor"),
-        "TRITON_CACHE_DIR": str(scratch / "triton"),
-    }
+    def _assigned(self) -> Process:
+        if self._process is None:
+            contender = self._contender
+            self._process = self._processes.get(contender.name)
+            self._process.assign(
+                module=contender.module, library=contender.library, settings=contender.settings
+            )
+        return self._process

@@ -10,11 +10,21 @@ from pathlib import Path
 from typing import Any
 
 
+def has_gpu() -> bool:
+    import jax
+
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Here and in the workers, who share it.
+    return jax.default_backend() == "gpu"
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def describe_host() -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return {
         "processor": _proc_field("cpuinfo", "model name") or platform.machine(),
-        "cores": f"{cores} cores",
+        "cores": f"{core_count()} cores",
         "system": f"{platform.system()} {platform.machine()}",
         "python": f"Python {platform.python_version()}",
     }

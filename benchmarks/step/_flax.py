@@ -1,4 +1,4 @@
-"""Flax: one jit a step, with donated state, data on the device, and no wait within an epoch.
+"""Flax: one jit a step or one scan an epoch, with donated state and data on the device.
 
 It uses Linen, whose plain pytrees cost less for each call than NNX's graph.
 """
@@ -38,7 +38,7 @@ def _layer(layer: dict[str, Any]) -> Callable[..., Any]:
     raise ValueError(f"unknown layer {layer}")
 
 
-def run(turns: Turns, **settings: Any) -> None:
+def run(turns: Turns, *, scanned: bool = False, **settings: Any) -> None:
     job = Job(**settings)
     data = jax.block_until_ready(jax.device_put(job.random_data()))
     model, optimizer = build(job.layers), optax.adam(job.learning_rate)
@@ -49,7 +49,6 @@ def run(turns: Turns, **settings: Any) -> None:
         return params, optimizer.init(params), np.int32(0)
 
     # The step picks its own batch and key, so the host makes one call for each.
-    @functools.partial(jax.jit, donate_argnums=0)
     def step(state: Any, data: Any, order: jax.Array) -> Any:
         params, opt_state, count = state
         images, labels = (array[order[count % job.steps]] for array in data)
@@ -63,14 +62,20 @@ def run(turns: Turns, **settings: Any) -> None:
         updates, opt_state = optimizer.update(gradients, opt_state, params)
         return (optax.apply_updates(params, updates), opt_state, count + 1), loss
 
+    def scan(state: Any, data: Any, order: jax.Array) -> Any:
+        state, losses = jax.lax.scan(lambda s, _: step(s, data, order), state, length=job.steps)
+        return state, losses[-1]
+
+    options = {"xla_gpu_deterministic_ops": True} if job.deterministic else None
+    advance = jax.jit(scan if scanned else step, donate_argnums=0, compiler_options=options)
     random = np.random.default_rng(0)
     turns.start()
     state = initialize(data[0])
     while True:
         rows = random.permutation(len(data[1])).astype(np.int32)
         order = jax.device_put(rows.reshape(job.steps, job.batch_size))
-        for _ in range(job.steps):
-            state, loss = step(state, data, order)
+        for _ in range(1 if scanned else job.steps):
+            state, loss = advance(state, data, order)
         jax.block_until_ready(state)
         seconds = turns.stop()
         count = sum(leaf.size for leaf in jax.tree.leaves(state[0]))

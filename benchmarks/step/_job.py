@@ -16,6 +16,8 @@ class Job:
 
     recipe: str
     kernels: str
+    on_gpu: bool
+    deterministic: bool  # Only on a GPU does it change anything.
     batch_size: int
     learning_rate: float
     steps: int

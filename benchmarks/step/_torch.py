@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchmarks._machine import cpu_facts
+from benchmarks import _torch_device
 from benchmarks._worker import Turns
 from benchmarks.step._job import Job
 
@@ -44,13 +44,12 @@ def in_layout(images: torch.Tensor, *, channels_last: bool) -> torch.Tensor:
     return images.permute(0, 3, 1, 2) if channels_last else images.squeeze(3).unsqueeze(1)
 
 
-def run(turns: Turns, *, channels_last: bool, compiled: bool, **settings: Any) -> None:
+def run(turns: Turns, *, channels_last: bool, mode: str | None = None, **settings: Any) -> None:
+    """`mode` is that of `torch.compile`, or None to run eagerly."""
     job = Job(**settings)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cuda":
-        torch.backends.cudnn.benchmark = True
-        # JAX's default. PyTorch's own is tf32 for convolutions only; on a CPU, "high" may be bf16.
-        torch.set_float32_matmul_precision("high")
+    device = _torch_device.prepare(turns, on_gpu=job.on_gpu, deterministic=job.deterministic)
+    if mode:
+        torch.compiler.reset()  # Or an earlier job's programs would count against its limits.
     torch.manual_seed(0)
     images, labels = (torch.from_numpy(array).to(device) for array in job.random_data())
     labels = labels.long()
@@ -63,22 +62,17 @@ def run(turns: Turns, *, channels_last: bool, compiled: bool, **settings: Any) -
         return nn.functional.cross_entropy(logits, labels)
 
     turns.start()
-    mean_loss = torch.compile(batch_loss) if compiled else batch_loss
+    mean_loss = torch.compile(batch_loss, mode=mode, dynamic=False) if mode else batch_loss
     while True:
         for rows in torch.randperm(len(labels), device=device).split(job.batch_size):
+            if mode == "reduce-overhead":
+                torch.compiler.cudagraph_mark_step_begin()
             optimizer.zero_grad()
             loss = mean_loss(images[rows], labels[rows])
             loss.backward()
             optimizer.step()
-        if device == "cuda":
-            torch.cuda.synchronize()
+        _torch_device.wait(device)
         seconds = turns.stop()
         count = sum(parameter.numel() for parameter in model.parameters())
         job.check(parameter_count=count, loss=loss.item())
-        turns.report(seconds, _facts(device) | {"versions": {"torch": torch.__version__}})
-
-
-def _facts(device: str) -> dict[str, Any]:
-    if device == "cpu":
-        return cpu_facts()
-    return {"device": torch.cuda.get_device_name(), "peak_bytes": torch.cuda.max_memory_allocated()}
+        turns.report(seconds, _torch_device.facts(device))

@@ -13,37 +13,55 @@ from benchmarks.step._job import PICTURE_SHAPE, Job
 from experiments.recipes import RECIPES
 
 RECIPE_NAMES = ["pooled", "wide"]
-_ENTRIES: dict[str, tuple[str, dict[str, bool]]] = {  # name: (library, options)
+_ENTRIES: dict[str, tuple[str, dict[str, Any]]] = {  # name: (library, options)
     "purenet": ("purenet", {}),
+    "purenet-cuda-graph": ("purenet", {"cuda_graph": True}),
     "flax": ("flax", {}),
-    "torch-nchw": ("torch", {"channels_last": False, "compiled": False}),
-    "torch-channels-last": ("torch", {"channels_last": True, "compiled": False}),
-    "torch-compile": ("torch", {"channels_last": True, "compiled": True}),
+    "flax-scan": ("flax", {"scanned": True}),
+    "torch-nchw": ("torch", {"channels_last": False}),
+    "torch-channels-last": ("torch", {"channels_last": True}),
+    "torch-compile": ("torch", {"channels_last": True, "mode": "default"}),
+    "torch-cuda-graph": ("torch", {"channels_last": True, "mode": "reduce-overhead"}),
 }
 NAMES = list(_ENTRIES)
+GPU_ONLY = {"purenet-cuda-graph", "torch-cuda-graph"}
+_SCANNED_STEPS_ON_A_CPU = 2  # Each takes over a second, and XLA would unroll a loop of one.
 
 
 def select(wanted: Collection[str], job: Job) -> list[Contender]:
-    """`wanted` holds names of contenders or of libraries."""
-    return [
-        Contender(
-            name=name,
-            library=library,
-            module=f"benchmarks.step._{library}",
-            settings=dataclasses.asdict(job) | options,
+    """`wanted` holds names of contenders, and "torch" for all of its forms."""
+    chosen = []
+    for name, (library, options) in _ENTRIES.items():
+        is_wanted = name in wanted or (library == "torch" and library in wanted)
+        if not is_wanted or (name in GPU_ONLY and not job.on_gpu):
+            continue
+        is_slow = options.get("scanned") and not job.on_gpu
+        steps = _SCANNED_STEPS_ON_A_CPU if is_slow else job.steps
+        settings = dataclasses.asdict(job) | options | {"steps": steps}
+        module = f"benchmarks.step._{library}"
+        chosen.append(
+            Contender(name=name, library=library, module=module, settings=settings, repeats=steps)
         )
-        for name, (library, options) in _ENTRIES.items()
-        if name in wanted or library in wanted
-    ]
+    return chosen
 
 
-def make_job(name: str, *, steps: int, kernels: str) -> Job:
+def make_job(
+    name: str,
+    *,
+    steps: int,
+    kernels: str,
+    on_gpu: bool = False,
+    deterministic: bool = False,
+    batch_size: int | None = None,
+) -> Job:
     recipe = RECIPES[name]
     layers = describe(recipe.model)
     return Job(
         recipe=name,
         kernels=kernels,
-        batch_size=recipe.batch_size,
+        on_gpu=on_gpu,
+        deterministic=deterministic,
+        batch_size=batch_size or recipe.batch_size,
         learning_rate=recipe.learning_rate,
         steps=steps,
         parameter_count=sum(

@@ -1,8 +1,11 @@
+import math
 import os
+import time
 
 import pytest
 
 from benchmarks._contest import Contender, Schedule, run_contest
+from benchmarks._processes import Processes
 
 
 @pytest.fixture
@@ -11,8 +14,14 @@ def diary(tmp_path):
 
 
 @pytest.fixture
-def contest(diary):
-    def run(timeout_seconds=60, **entries):
+def processes():
+    with Processes() as processes:
+        yield processes
+
+
+@pytest.fixture
+def contest(diary, processes):
+    def run(timeout_seconds=60, deadline=math.inf, together=False, **entries):
         contenders = [
             Contender(
                 name=name,
@@ -22,25 +31,33 @@ def contest(diary):
             )
             for name, settings in entries.items()
         ]
-        schedule = Schedule(rounds=3, timeout_seconds=timeout_seconds, settle_seconds=0)
-        return run_contest(contenders, schedule)
+        schedule = Schedule(
+            rounds=3,
+            timeout_seconds=timeout_seconds,
+            settle_seconds=0,
+            deadline=deadline,
+            compile_together=together,
+        )
+        return run_contest(contenders, schedule, processes)
 
     return run
 
 
-def test_contenders_alternate_and_each_keeps_one_process_which_ends(contest, diary):
+def test_contenders_alternate_and_each_keeps_one_process_which_ends(contest, diary, processes):
     contest(a={}, b={}, c={})
-    names, processes = zip(*map(str.split, diary.read_text().splitlines()), strict=True)
+    processes.end()
+    names, ids = zip(*map(str.split, diary.read_text().splitlines()), strict=True)
     assert "".join(names) == "abc" + "abc" + "abc" + "bca" + "cab"
-    assert len(set(processes)) == len(set(zip(names, processes, strict=True))) == 3
-    for process in set(processes):
+    assert len(set(ids)) == len(set(zip(names, ids, strict=True))) == 3
+    for process in set(ids):
         with pytest.raises(ProcessLookupError):
             os.kill(int(process), 0)
 
 
-def test_the_compiling_and_the_warming_turn_are_not_timed(contest):
-    (outcome,) = contest(a={})
-    assert outcome.turn_seconds == [2, 3, 4]
+@pytest.mark.parametrize("together", [False, True])
+def test_the_compiling_and_the_warming_turn_are_not_timed(contest, together):
+    outcomes = contest(together=together, a={}, b={})
+    assert [outcome.turn_seconds for outcome in outcomes] == [[2, 3, 4]] * 2
 
 
 def test_peak_memory_is_each_contenders_own(contest):
@@ -65,3 +82,19 @@ def test_missing_and_failing_contenders_are_reported_and_the_rest_go_on(contest)
 def test_a_contender_that_hangs_has_failed(contest):
     (outcome,) = contest(timeout_seconds=0.3, a={"fault": "hangs"})
     assert (outcome.status, outcome.problem) == ("failed", "its turn took over 0.3 s")
+
+
+def test_a_process_serves_the_next_contest_unless_it_failed(contest, diary):
+    contest(kept={}, broken={"fault": "raises"}, declined={"library": "no_such_library"})
+    outcomes = contest(kept={}, broken={}, declined={})
+    assert [outcome.turn_seconds for outcome in outcomes] == [[2, 3, 4]] * 3
+    names = sorted(line.split()[0] for line in set(diary.read_text().splitlines()))
+    assert names == ["broken", "broken", "declined", "kept"]
+    assert ["peak_bytes" in outcome.facts for outcome in outcomes] == [False, True, False]
+
+
+def test_the_deadline_ends_a_turn_and_skips_those_who_come_later(contest, diary, monkeypatch):
+    monkeypatch.setattr("benchmarks._contest._TIMING_SECONDS", 0)
+    outcomes = contest(deadline=time.monotonic() + 0.3, slow={"fault": "hangs"}, later={})
+    assert [outcome.status for outcome in outcomes] == ["skipped", "skipped"]
+    assert not diary.exists()

@@ -1,11 +1,12 @@
 from benchmarks._contest import Outcome
-from benchmarks._report import render, summarize
+from benchmarks._report import render, side_by_side, summarize
 
 
 def outcome(name, turn_seconds, device="cpu", **fields):
     return Outcome(
         name=name,
         library=name.partition("-")[0],
+        repeats=100,
         turn_seconds=turn_seconds,
         first_turn_seconds=10,
         facts={"device": device, "peak_bytes": 5e8, "versions": {"jax": "1.2"}},
@@ -14,7 +15,7 @@ def outcome(name, turn_seconds, device="cpu", **fields):
 
 
 def report(*outcomes):
-    return " ".join(render(summarize("name", "title", outcomes, repeats=100)).split())
+    return " ".join(render(summarize("name", "title", outcomes)).split())
 
 
 def test_the_table_has_medians_spread_ratios_and_each_librarys_best():
@@ -40,3 +41,14 @@ def test_no_ratio_is_given_across_devices():
     text = report(outcome("purenet", [1], device="H100"), outcome("torch-nchw", [50]))
     assert "50.00x" not in text
     assert "purenet on H100, torch-nchw on cpu" in text
+
+
+def test_contests_side_by_side_keep_each_figure_in_its_column():
+    full = summarize("a", "first", [outcome("purenet", [1, 2, 3]), outcome("lax", [6])])
+    full.rows[0].share = 0.8
+    partial = summarize("b", "second", [outcome("lax", [], status="failed", problem="why")])
+    text = " ".join(side_by_side("title", "case", [full, partial], []).text.split())
+    assert "| case | purenet ms | lax ms | lax / purenet | paths |" in text
+    assert "| first | 20.000 +-50% (80%) | 60.000 +-0% | 3.00x | - |" in text
+    assert "| second | - | failed | - | - |" in text
+    assert "b: lax failed: why" in text

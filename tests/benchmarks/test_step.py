@@ -1,7 +1,6 @@
-import json
-import subprocess
+import dataclasses
 import sys
-from pathlib import Path
+import types
 
 import jax
 import numpy as np
@@ -9,10 +8,9 @@ import pytest
 
 import purenet as pn
 from benchmarks.step import _flax
-from benchmarks.step.contenders import RECIPE_NAMES, describe, make_job
+from benchmarks.step._job import Job
+from benchmarks.step.contenders import RECIPE_NAMES, describe, make_job, select
 from experiments.recipes import RECIPES
-
-ROOT = Path(__file__).parents[2]
 
 
 def job_for(recipe):
@@ -84,14 +82,25 @@ def test_a_contender_with_another_network_or_a_nan_loss_fails():
         job_for("wide").check(parameter_count=1_625_866, loss=float("nan"))
 
 
-def test_the_command_runs_without_tfds_and_tyro(tmp_path, monkeypatch):
-    for package in ("tensorflow_datasets", "tyro"):
-        (tmp_path / f"{package}.py").write_text("raise ImportError")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    options = ["--recipes", "pooled", "--contenders", "purenet", "flax", "--rounds", "2"]
-    options += ["--steps", "1", "--json", tmp_path / "results.json"]
-    output = subprocess.check_output([sys.executable, "-m", "benchmarks", *options], cwd=ROOT)
-    assert b"the speed of flax" in output
-    (table,) = json.loads((tmp_path / "results.json").read_text())["tables"]
-    rounds = {row["name"]: len(row["milliseconds"]) for row in table["rows"]}
-    assert rounds == {"purenet": 2, "flax": 2}
+def test_a_cpu_gets_no_cuda_graphs_and_few_steps_of_flax_in_a_scan():
+    job = make_job("wide", steps=50, kernels="auto")
+    chosen = select(["purenet", "flax-scan", "torch"], job)
+    assert {c.name: (c.repeats, c.settings["steps"]) for c in chosen} == {
+        "purenet": (50, 50),
+        "flax-scan": (2, 2),
+        "torch-nchw": (50, 50),
+        "torch-channels-last": (50, 50),
+        "torch-compile": (50, 50),
+    }
+
+
+def test_flax_in_a_scan_takes_the_same_steps_as_flax_without(monkeypatch):
+    losses = []
+    monkeypatch.setattr(Job, "check", lambda self, *, loss, **_: losses.append(loss))
+    layers = describe(pn.Sequential([pn.Flatten(), pn.Dense(10)]))
+    settings = dataclasses.asdict(job_for("wide")) | {"layers": layers, "steps": 3}
+    turns = types.SimpleNamespace(start=float, stop=float, report=lambda *_: sys.exit())
+    for scanned in (False, True):
+        with pytest.raises(SystemExit):
+            _flax.run(turns, scanned=scanned, **settings)
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)

@@ -1,0 +1,114 @@
+"""Times purenet beside its peers, interleaved, on whatever device is there.
+
+On a CPU the default is the training step. On a GPU it is a check of every kernel and then every
+table, within 8 minutes. The defaults below are those for this machine.
+"""
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from benchmarks.ops import cases
+from benchmarks.step import contenders
+
+
+def parse(
+    arguments: Sequence[str] | None, sections: Sequence[str], *, on_gpu: bool
+) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    parser.set_defaults(on_gpu=on_gpu)
+    _add_general(parser, sections, on_gpu)
+    _add_step(parser.add_argument_group("step and batches").add_argument, on_gpu)
+    _add_ops(parser.add_argument_group("check, ops and fold").add_argument, on_gpu)
+    options = parser.parse_args(arguments)
+    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
+        parser.error(f"--json: {options.json} is not a file in an existing folder")
+    if not on_gpu and (refused := set(options.contenders or ()) & contenders.GPU_ONLY):
+        parser.error(f"--contenders: JAX sees no GPU for {', '.join(sorted(refused))}")
+    if not cases.select(options):
+        parser.error(f"--match: no case of {', '.join(options.ops)} has {options.match!r}")
+    if options.all:  # A CPU would interpret the kernels for hours.
+        options.sections = [name for name in sections if on_gpu or name != "check"]
+    options.sections = [name for name in sections if name in options.sections]
+    return options
+
+
+def _add_general(parser: argparse.ArgumentParser, sections: Sequence[str], on_gpu: bool) -> None:
+    add, either = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    default = sections if on_gpu else ["step"]
+    either("--sections", nargs="+", choices=sections, default=default, help="what to run")
+    either("--all", action="store_true", help="every section; on a CPU, all but the check")
+    add("--rounds", type=_positive, default=5 if on_gpu else 7, help="timed turns of a contender")
+    add("--kernels", choices=["auto", "pallas", "xla"], default="auto", help="purenet's kernels")
+    add("--timeout", type=_positive, default=900, help="seconds after which a turn has failed")
+    add(
+        "--time-limit",
+        type=_whole_number(0),
+        default=480 if on_gpu else 0,
+        metavar="SECONDS",
+        help="for the whole run, 0 for none; what does not fit is listed as skipped",
+    )
+    add("--json", type=Path, metavar="FILE", help="also write the results, with every turn's time")
+
+
+def _add_step(add: Callable[..., object], on_gpu: bool) -> None:
+    recipes = contenders.RECIPE_NAMES
+    add("--recipes", nargs="+", choices=recipes, default=recipes, help="networks to train")
+    add(
+        "--contenders",
+        nargs="+",
+        choices=[*contenders.NAMES, "torch"],
+        metavar="NAME",
+        help=f"who takes part, of {', '.join(contenders.NAMES)}; torch stands for all its forms; "
+        "without it, those that suit the section and the device",
+    )
+    add("--steps", type=_positive, default=200 if on_gpu else 100, help="training steps in a turn")
+    add(
+        "--batch-sizes",
+        nargs="+",
+        type=_positive,
+        # The extremes come first where time may run out.
+        default=[32, 4096, 256, 1024] if on_gpu else [32 << doubling for doubling in range(8)],
+        metavar="N",
+        help="for the section batches",
+    )
+
+
+def _add_ops(add: Callable[..., object], on_gpu: bool) -> None:
+    add("--ops", nargs="+", choices=cases.OPS, default=cases.OPS, help="which ops")
+    add("--match", default="", metavar="TEXT", help="only the cases with this in their name")
+    add(
+        "--modes",
+        nargs="+",
+        choices=cases.MODES,
+        default=["alone"] if on_gpu else ["alone", "scan", "vmap"],
+        help="vmap maps every operand; vmap-shared shares a convolution's weights",
+    )
+    add("--passes", nargs="+", choices=cases.PASSES, default=cases.PASSES, help="what is timed")
+    add("--dtype", choices=cases.DTYPES, default="float32", help="the operands' type")
+    add("--op-batch", type=_positive, metavar="N", help="in place of each case's own batch size")
+    add(
+        "--fold-inputs",
+        nargs="+",
+        type=_whole_number(2),
+        default=[8, 20, 40, 80],
+        metavar="N",
+        help="for the section fold",
+    )
+
+
+def _whole_number(least: int) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            message = f"expected a whole number from {least} up, got {text!r}"
+            raise argparse.ArgumentTypeError(message)
+        return int(text)
+
+    return convert
+
+
+_positive = _whole_number(1)

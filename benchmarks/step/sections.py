@@ -1,0 +1,75 @@
+"""The sections `step`, at each recipe's own batch size, and `batches`."""
+
+import argparse
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from benchmarks import _budget, _report
+from benchmarks._contest import Schedule, run_contest
+from benchmarks._processes import Processes
+from benchmarks.step import contenders
+from benchmarks.step._job import Job
+
+# A large batch gets fewer steps, so that a turn has at most this many examples.
+_CPU_EXAMPLES, _GPU_EXAMPLES = 2**12, 2**17
+
+
+def step_pages(options: argparse.Namespace, schedule: Schedule) -> Iterator[_report.Page]:
+    usual = contenders.NAMES if options.on_gpu else ["purenet", "flax", "torch"]
+    with Processes() as processes:
+        for deterministic in (False, True) if options.on_gpu else (False,):
+            for recipe in dict.fromkeys(options.recipes):
+                job = _job(options, recipe, steps=options.steps, deterministic=deterministic)
+                name = f"{recipe}, deterministic" if deterministic else recipe
+                title = (
+                    f"{recipe}: training step at batch {job.batch_size}, {_arithmetic(job)}, "
+                    f"{job.parameter_count:,} parameters; "
+                    f"{options.rounds} rounds of {job.steps} steps"
+                )
+                _report.announce(name)
+                chosen = contenders.select(options.contenders or usual, job)
+                table = _report.summarize(name, title, run_contest(chosen, schedule, processes))
+                notes = [
+                    f"{contender.name} takes {contender.repeats} steps a round."
+                    for contender in chosen
+                    if contender.repeats != job.steps
+                ]
+                if schedule.compile_together:
+                    notes.append("All compiled at once; with --time-limit 0 they do so in turn.")
+                yield _report.Page("\n".join([_report.render(table), *notes]), [table])
+                if not options.time_limit:  # Only a new process has a peak memory of its own.
+                    processes.end()
+
+
+def batch_pages(options: argparse.Namespace, schedule: Schedule) -> Iterator[_report.Page]:
+    usual = ["purenet", "flax", "torch-channels-last"]
+    if options.on_gpu:
+        usual.append("flax-scan")  # Compiling PyTorch for every size would not fit in the time.
+    examples = _GPU_EXAMPLES if options.on_gpu else _CPU_EXAMPLES
+    with Processes() as processes:
+        for recipe, end in _budget.deadlines(dict.fromkeys(options.recipes, 1), schedule.deadline):
+            tables = {}
+            for size in dict.fromkeys(options.batch_sizes):
+                steps = max(1, min(options.steps, examples // size))
+                job = _job(options, recipe, steps=steps, batch_size=size)
+                name = f"{recipe} at batch {size}"
+                _report.announce(name)
+                chosen = contenders.select(options.contenders or usual, job)
+                outcomes = run_contest(
+                    chosen, dataclasses.replace(schedule, deadline=end), processes
+                )
+                tables[size] = _report.summarize(name, f"{size} ({steps})", outcomes)
+            title = f"{recipe}: training step, {_arithmetic(job)}; {options.rounds} rounds"
+            in_order = [tables[size] for size in sorted(tables)]
+            yield _report.side_by_side(title, "batch (steps a round)", in_order, [])
+
+
+def _job(options: argparse.Namespace, recipe: str, **settings: Any) -> Job:
+    return contenders.make_job(recipe, kernels=options.kernels, on_gpu=options.on_gpu, **settings)
+
+
+def _arithmetic(job: Job) -> str:
+    if not job.on_gpu:
+        return "float32"
+    return f"float32 with tf32 products, determinism {'on' if job.deterministic else 'off'}"
