@@ -44,7 +44,8 @@ gates: $(addprefix gates-,$(GATE_JAX_VERSIONS))
 
 gates-%:
 	@$(SET_UP) $@ --gates $*
-	JAX_PLATFORMS=cpu PURENET_REQUIRE_GATES=1 .venvs/$@/bin/python -m pytest tests/kernels $(ARGS)
+	JAX_PLATFORMS=cpu PURENET_REQUIRE_GATES=1 .venvs/$@/bin/python -m pytest tests/kernels \
+		-m "" --numprocesses 2 --dist loadgroup $(ARGS)
 
 # Needs uv. Keeps the versions that are there, unless ARGS=--upgrade.
 constraints:

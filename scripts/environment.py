@@ -51,9 +51,10 @@ def gates_plan(jax_version: str) -> Plan:
     """Enough to interpret and compile the GPU kernels with no GPU, and no gigabytes of CUDA."""
     pins = (ROOT / "constraints.txt").read_text()
     plugins = [f"jax-cuda13-{part}=={jax_version}" for part in ("plugin", "pjrt")]
+    libraries = ["optax", "filelock", "platformdirs", "pytest", "pytest-xdist", "hypothesis"]
     return Plan(
         installs=[
-            [f"jax=={jax_version}", "optax", "pytest", "hypothesis", "nvidia-cuda-nvcc"],
+            [f"jax=={jax_version}", "nvidia-cuda-nvcc", *libraries],
             ["--no-deps", *plugins],
         ],
         constraints=re.sub(r"(?m)^jax(lib|-cuda[\w-]+)?==.*\n", "", pins),

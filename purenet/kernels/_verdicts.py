@@ -67,7 +67,9 @@ def check(
         with jax.default_device(device):
             results = jax.device_get(jax.jit(kernel)(*operands))
     except Exception as error:  # Whatever stops a kernel, XLA can still compute the op.
-        return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        lines = str(error).strip().splitlines() or [""]
+        cause = lines[-1] if "Traceback" in lines[0] else lines[0]  # A callback quotes its own.
+        return f"{type(error).__name__}: {cause[:200]}"
     for result, wanted in zip(results, expected, strict=True):
         if not (distance := _distance(result, wanted)) <= TOLERANCES.get(result.dtype.name, 0):
             return f"its relative error is {distance:.1e}"

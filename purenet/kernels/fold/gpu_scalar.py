@@ -29,6 +29,8 @@ def _evaluate(jaxpr: Any, tile: Tile, arguments: Sequence[jax.Array]) -> list[ja
         operands, primitive = list(map(read, equation.invars)), equation.primitive
         if called := list(core.jaxprs_in_params(equation.params)):  # `jit` and `custom_jvp`
             results = _evaluate(called[0], tile, operands)
+        elif primitive.name == "add_any":
+            results = [operands[0] + operands[1]]
         elif primitive.name == "integer_pow":
             results = [_power(tile, operands[0], equation.params["y"])]
         else:

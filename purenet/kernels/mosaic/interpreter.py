@@ -54,7 +54,9 @@ def interpret(kernel: Callable[..., Any], *arrays: Any) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _jitted(op: Op, card: Card, tile: int) -> Callable[..., Arrays]:
-    return jax.jit(functools.partial(op.gpu, card, tile))
+    # The time goes to callbacks, so optimising the code between them would only slow compiling.
+    unoptimised = {"xla_backend_optimization_level": 0}
+    return jax.jit(functools.partial(op.gpu, card, tile), compiler_options=unoptimised)
 
 
 def _mma(total: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:

@@ -1,0 +1,27 @@
+import os
+import tempfile
+
+import hypothesis
+import jax
+import pytest
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+jax.config.update("jax_num_cpu_devices", 2)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share a GPU.
+os.environ.pop("PURENET_KERNELS", None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cache_of_our_own():
+    """Keeps the user's tuned tables out of the tests, and the tests' files out of their cache."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PURENET_CACHE", folder)
+        yield

@@ -1,0 +1,87 @@
+"""The classes of shapes that the kernels claim, and the models whose whole step they must serve.
+
+Pictures are tiny, since a block's code does not depend on their size and the interpreter is slow.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from tests.kernels.cases import case
+
+
+def soft_gate(a, b):
+    return jnp.where(a > b, jnp.tanh(a) * b, jnp.exp(-b) + jnp.sqrt(jnp.abs(a)))
+
+
+def every_function(a, b):
+    smooth = jnp.sin(a) * jnp.cos(b) + jnp.log(a) / b + jax.lax.rsqrt(a) + jnp.square(b) + a**3
+    inside = ((a >= 0.5) & ~(b <= 0.5)) | (a < 0)
+    return jax.nn.sigmoid(smooth / 8) + jax.nn.relu(a) * inside + jnp.clip(b, 0.25, 4)
+
+
+def conv(batch, size, ins, taps, outs, **options):
+    return case("conv", (batch, size, size, ins), (taps, taps, ins, outs), **options)
+
+
+def fused(batch, size, ins, taps, outs, window, **options):
+    shapes = (batch, size, size, ins), (taps, taps, ins, outs), (outs,)
+    return case("conv_relu_pool", *shapes, window=window, **options)
+
+
+RECIPE_LAYERS = [
+    fused(32, 4, 1, 3, 32, (2, 2)),
+    fused(32, 3, 1, 3, 32, None),
+    fused(64, 2, 32, 3, 64, (2, 2)),
+    fused(19, 2, 32, 3, 64, (2, 2)),
+    case("max_pool", (100, 4, 4, 32), window=(2, 2)),
+    case("combine", *[(37, 67)] * 4, op="mul"),
+]
+OTHERS = [
+    conv(1, 3, 512, 1, 128),
+    conv(32, 2, 64, 1, 512, strides=2),
+    conv(3, 4, 24, 3, 48, strides=2),
+    conv(32, 2, 48, 5, 24),
+    conv(2, 3, 3, 7, 64, strides=2, padding=3),
+    conv(2, 2, 16, 7, 5),
+    conv(5, 5, 7, 2, 1, dilation=2, padding="VALID"),
+    case("conv_transpose", (2, 2, 2, 24), (4, 4, 24, 3), strides=2),
+    fused(32, 4, 3, 7, 32, (3, 3), strides=2, pool_strides=2, pool_padding=1),
+    fused(32, 3, 24, 1, 48, None),
+    case("max_pool", (9, 5, 5, 64), window=(3, 3), strides=2, padding=1),
+    case("max_pool", (33, 3, 3, 3), window=(2, 2), strides=1),
+    case("max_pool", (2, 2, 4, 2, 512), window=(2, 2, 2)),
+    case("avg_pool", (32, 4, 4, 24), window=(2, 2)),
+    case("avg_pool", (7, 3, 3, 48), window=(3, 3), strides=1, padding="SAME"),
+    case("avg_pool", (2, 7, 7, 512), window=(7, 7)),
+    case("combine", (19, 784), (19, 1), (784,), (), op="div"),
+    case("combine", (3, 5, 10), (5, 10), (3, 1, 1), op="max"),
+    case("combine", *[(1100,)] * 3, op="min"),
+    case("combine", *[(2100,)] * 6, op="sub"),
+    case("combine", *[(600,)] * 3, op=soft_gate),
+    case("combine", *[(520,)] * 33, op="mul"),
+    case("combine", (133,), (133,), op=every_function),
+    case("combine", (9, 7), (9, 1), (7,), op="sub"),
+    case("combine", (9, 11), (9, 1), (11,), op="mul"),
+    case("max_pool", (9, 4, 1), window=(2,)),
+    case("avg_pool", (1, 4, 1), window=(3,), padding="SAME"),
+    case("combine", (520,), (), op="add"),
+]
+# Each kernel once, with the case that takes the most shared memory.
+ONE_OF_EACH = [
+    fused(16, 2, 1, 3, 32, (2, 2)),
+    fused(4, 3, 48, 3, 64, (3, 3), pool_strides=2, pool_padding="SAME"),
+    case("max_pool", (1, 3, 3, 64), window=(2, 2), strides=1),
+    case("avg_pool", (1, 3, 3, 64), window=(2, 2), strides=1),
+    case("combine", (8, 64), (8, 1), (64,), op="div"),
+]
+
+
+def cases_for(architecture):
+    """What a card claims. sm_90 runs every shape on `wgmma` in float32, and sm_80 on `mma`."""
+    float32 = [c for c in ONE_OF_EACH if architecture == "sm_90" or not c.op.startswith("conv")]
+    bfloat16 = ONE_OF_EACH
+    if architecture == "sm_90":
+        float32 += RECIPE_LAYERS + OTHERS
+    if architecture == "sm_80":
+        bfloat16 = bfloat16 + RECIPE_LAYERS + OTHERS
+    return float32 + [c.to("bfloat16") for c in bfloat16]

@@ -1,0 +1,224 @@
+"""Compiles for an NVIDIA card on a machine that has none, and reports what the compiler made.
+
+It needs jax's CUDA plugin and ptxas. Mosaic GPU keeps to the first architecture that it sees, so
+each gets a process:  python -m tests.kernels.gpu.deviceless sm_90 report.json [part of a name]
+"""
+
+import contextlib
+import ctypes
+import functools
+import json
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+import optax
+from jax.experimental import topologies
+from jax.experimental.mosaic.gpu import core as mosaic
+
+import purenet as pn
+from experiments.recipes import RECIPES
+from purenet.kernels import _dispatch, _explain
+from purenet.kernels._cards import CARDS
+from purenet.train._compile import compiler_options
+from purenet.train._device_loop import Task, run_steps, steps_in_a_lap
+from tests.kernels import oracles
+from tests.kernels.gpu.catalogue import cases_for
+
+ADAM = optax.adam(1e-3)
+
+
+def device_for(architecture):
+    major, minor = divmod(int(architecture.removeprefix("sm_")), 10)
+    features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
+    shared = CARDS[architecture].shared_memory
+    # XLA reads the figures for speed and memory only in its cost models.
+    description = f"""
+        platform_name: "CUDA"
+        device_description_str: "{architecture}"
+        runtime_version {{ major: 13 }}
+        dnn_version_info {{ major: 9 minor: 12 }}
+        gpu_device_info {{
+          cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
+          runtime_version: "13.0.0" driver_version: "13.0.0" dnn_version: "9.12.0"
+          shared_memory_per_block: 49152 shared_memory_per_block_optin: {shared}
+          shared_memory_per_core: {shared + 1024}
+          registers_per_block_limit: 65536 registers_per_core_limit: 65536
+          threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+          block_dim_limit_x: {2**31 - 1} block_dim_limit_y: 65535 block_dim_limit_z: 65535
+          core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.7
+          device_memory_size: {80 * 10**9} memory_bandwidth: {3 * 10**12}
+          l2_cache_size: {50 * 10**6}
+        }}"""
+    cards = topologies.get_topology_desc(
+        platform="cuda", target_config=description, topology="1x1x1"
+    )
+    return cards.devices[0]
+
+
+@contextlib.contextmanager
+def c_output():
+    """Yields a list that will hold what C code, such as ptxas, printed."""
+    printed, stdout = [], os.dup(1)
+    with tempfile.TemporaryFile("w+") as file:
+        os.dup2(file.fileno(), 1)
+        try:
+            yield printed
+        finally:
+            ctypes.CDLL(None).fflush(None)
+            os.dup2(stdout, 1)
+            os.close(stdout)
+            file.seek(0)
+            printed.append(file.read())
+
+
+def report(device, function, *args, options=None):
+    """Compiles `function(*args)`, and returns its kernels' resources.
+
+    With `options`, also the kinds of its thunks: the launches, and the graphs and loops around them.
+    """
+    on_card = jax.NamedSharding(jax.sharding.Mesh([device], ("card",)), jax.P())
+    args = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=on_card), args)
+    # Dynamic shared memory shows in no output of the compiler.
+    with (
+        mock.patch.object(mosaic, "_launch", wraps=mosaic._launch) as launch,
+        mock.patch.object(mosaic, "_smem_tree_size", spy(mosaic._smem_tree_size, shared := [])),
+        jax.default_device(device),
+        c_output() as printed,
+        tempfile.TemporaryDirectory() as dumps,
+    ):
+        lowered = jax.jit(lambda *args: function(*args)).lower(*args)
+        if options is None:
+            lowered.compile()
+        else:
+            lowered.compile({**options, "xla_dump_to": dumps})
+        thunks = "".join(path.read_text() for path in Path(dumps).glob("*after_thunk_passes.txt"))
+    return {
+        "kernels": launch.call_count,
+        "shared_memory": max(shared, default=0),
+        "architectures": re.findall(r"Compiling entry function .* for '(\w+)'", printed[0]),
+        "spills": [int(n) for n in re.findall(r"(\d+) bytes spill", printed[0])],
+        "registers": [int(n) for n in re.findall(r"Used (\d+) registers", printed[0])],
+        "warnings": re.findall(r"Potential Performance Loss.*", printed[0]),
+        "thunks": re.findall(r"^ *\d+: (k[A-Z]\w+)", thunks, re.MULTILINE),
+        "outermost_thunks": re.findall(r"^\d+: (k[A-Z]\w+)", thunks, re.MULTILINE),
+    }
+
+
+def spy(function, results):
+    def recording(*args, **kwargs):
+        results.append(function(*args, **kwargs))
+        return results[-1]
+
+    return recording
+
+
+def every_kernel(device, architecture, case):
+    """The kernels of the case's value, gradient and tangent, at every tile size, in one program."""
+    function, card = case.function(), CARDS[architecture]
+    arrays = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
+
+    def uses(*arrays):
+        y, pull_back = jax.vjp(function, *arrays)
+        return y, function(*arrays), pull_back(y), jax.jvp(function, arrays, arrays)
+
+    calls = {_dispatch.describe(c.op, c.arrays): c for c in _explain.calls(uses, *arrays)}.values()
+
+    def launches(operands):
+        return [
+            call.op.gpu(card, tile, *these)
+            for call, these in zip(calls, operands, strict=True)
+            for tile in call.op.tiles(*call.arrays)
+        ]
+
+    return report(device, launches, [call.arrays for call in calls])
+
+
+class LaxConv(pn.Layer):
+    features: int
+
+    def forward(self, scope, x):
+        zeros = jax.nn.initializers.zeros
+        kernel = scope.param("kernel", (3, 3, x.shape[-1], self.features), zeros)
+        return oracles.conv(x, kernel) + scope.param("bias", (self.features,), zeros)
+
+
+def in_plain_lax(layer):
+    if isinstance(layer, pn.MaxPool):
+        window = (1, 2, 2, 1)
+        return lambda x: jax.lax.reduce_window(x, -np.inf, jax.lax.max, window, window, "VALID")
+    return LaxConv(layer.features) if isinstance(layer, pn.Conv) else layer
+
+
+def options_of_fit(**wishes):
+    options = compiler_options("gpu", **wishes)
+    if wishes["deterministic"] and jax.__version_info__ < (0, 12):
+        options["xla_gpu_enable_triton_gemm"] = False  # Else this XLA asks cuBLAS for a device.
+    return options
+
+
+def start(model, batch):
+    x = jax.ShapeDtypeStruct((batch, 28, 28, 1), "float32")
+    state = jax.eval_shape(lambda: pn.init_train_state(model, ADAM, x, seed=0))
+    return state, (x, jax.ShapeDtypeStruct((batch,), "int32"))
+
+
+def whole_step(device, recipe, path, batch=None, deterministic=True):
+    model = recipe.model
+    if path == "lax":
+        model, path = pn.Sequential(list(map(in_plain_lax, model.layers))), "xla"
+    step = functools.partial(pn.train_step, model, pn.losses.cross_entropy, ADAM)
+    with pn.kernels.implementation(path):
+        options = options_of_fit(deterministic=deterministic)
+        return report(device, step, *start(model, batch or recipe.batch_size), options=options)
+
+
+def whole_loop(device, recipe, cuda_graph):
+    lap = steps_in_a_lap("gpu", cuda_graph=cuda_graph)
+    task = Task(recipe.model, ADAM, (("loss", pn.losses.cross_entropy),), lap)
+    rows, bound = np.zeros((100, recipe.batch_size), "int32"), np.int32(0)
+    arguments = *start(recipe.model, rows.size), rows, bound, bound
+    options = options_of_fit(deterministic=True, cuda_graph=cuda_graph)
+    return report(device, functools.partial(run_steps, task), *arguments, options=options)
+
+
+PROGRAMS = {
+    f"{name} {variant}": functools.partial(job, recipe=recipe, **options)
+    for name, recipe in RECIPES.items()
+    for variant, job, options in [
+        ("pallas", whole_step, {"path": "pallas"}),
+        ("pallas at an odd batch", whole_step, {"path": "pallas", "batch": 97}),
+        ("auto", whole_step, {"path": "auto"}),
+        ("lax", whole_step, {"path": "lax"}),
+        ("auto without determinism", whole_step, {"path": "auto", "deterministic": False}),
+        ("lax without determinism", whole_step, {"path": "lax", "deterministic": False}),
+        ("loop", whole_loop, {"cuda_graph": False}),
+        ("loop as a graph", whole_loop, {"cuda_graph": True}),
+    ]
+}
+
+
+def main(architecture, output, wanted=""):
+    os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
+    device = device_for(architecture)
+    jobs = {
+        str(case): functools.partial(every_kernel, architecture=architecture, case=case)
+        for case in cases_for(architecture)
+    }
+    reports = {}
+    for name, job in {**jobs, **(PROGRAMS if architecture == "sm_90" else {})}.items():
+        if wanted in name:
+            try:
+                reports[name] = job(device)
+            except Exception as error:
+                reports[name] = {"error": f"{type(error).__name__}: {error}"}
+    Path(output).write_text(json.dumps(reports))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,104 @@
+"""The second gate: every kernel compiles for each card that it claims, within that card's means."""
+
+import functools
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from experiments.recipes import RECIPES
+from purenet.kernels._cards import CARDS
+from purenet.kernels._dispatch import HAS_KERNELS
+from tests.kernels.gpu.catalogue import cases_for
+
+CAN_COMPILE = HAS_KERNELS and importlib.util.find_spec("jax_cuda13_plugin") is not None
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not CAN_COMPILE and not os.environ.get("PURENET_REQUIRE_GATES"),
+        reason="needs jax's CUDA plugin, which `make gates` installs",
+    ),
+]
+
+
+def on(architecture, *values):
+    """Parameters that keep to one worker, which then compiles for the card just once."""
+    marks = pytest.mark.xdist_group(architecture)
+    return pytest.param(
+        architecture, *values, marks=marks, id="-".join([architecture, *map(str, values)])
+    )
+
+
+@functools.cache
+def reports(architecture):
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "reports.json")
+        finished = subprocess.run(
+            [sys.executable, "-m", "tests.kernels.gpu.deviceless", architecture, output],
+            cwd=Path(__file__).parents[3],
+            env={**os.environ, "JAX_PLATFORMS": "cpu"},
+            capture_output=True,
+            text=True,
+        )
+        return finished.stderr[-3000:] if finished.returncode else json.loads(output.read_text())
+
+
+def report(architecture, name):
+    assert isinstance(reports(architecture), dict), reports(architecture)
+    found = reports(architecture)[name]
+    assert "error" not in found, found["error"]
+    return found
+
+
+def assert_fits(architecture, found):
+    assert {name.removesuffix("a") for name in found["architectures"]} == {architecture}
+    assert set(found["spills"]) == {0}
+    assert found["shared_memory"] <= CARDS[architecture].shared_memory
+    assert found["warnings"] == []
+
+
+def launches(found):
+    return sum(kind not in ("kCommandBuffer", "kWhile") for kind in found["thunks"])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "case"), [on(a, case) for a in CARDS for case in cases_for(a)]
+)
+def test_a_kernel_compiles_with_no_spills_inside_shared_memory(architecture, case):
+    found = report(architecture, str(case))
+    assert_fits(architecture, found)
+    assert (found["shared_memory"] > 0) == case.op.startswith("conv")
+
+
+@pytest.mark.parametrize(("architecture", "recipe"), [on("sm_90", name) for name in RECIPES])
+class TestTheWholeStep:
+    @pytest.mark.parametrize("variant", ["pallas", "pallas at an odd batch"])
+    def test_it_has_no_spills_and_no_xla_convolution(self, architecture, recipe, variant):
+        found = report(architecture, f"{recipe} {variant}")
+        assert_fits(architecture, found)
+        assert set(found["architectures"]) == {"sm_90a"}
+        assert found["thunks"].count("kCustomCall") == 5
+        assert "kConvolution" not in found["thunks"]
+        assert report(architecture, f"{recipe} lax")["thunks"].count("kConvolution") == 5
+
+    def test_auto_takes_the_kernels(self, architecture, recipe):
+        auto, pallas = (report(architecture, f"{recipe} {path}") for path in ("auto", "pallas"))
+        assert auto["thunks"] == pallas["thunks"]
+
+    @pytest.mark.parametrize("variant", ["", " without determinism"])
+    def test_it_has_fewer_launches_than_plain_lax(self, architecture, recipe, variant):
+        ours, plain = (
+            report(architecture, f"{recipe} {path}{variant}") for path in ("auto", "lax")
+        )
+        assert launches(ours) < launches(plain)
+
+    def test_its_loop_is_one_cuda_graph_only_on_request(self, architecture, recipe):
+        graph = report(architecture, f"{recipe} loop as a graph")
+        assert graph["outermost_thunks"] == ["kCommandBuffer"]
+        assert "kWhile" in graph["thunks"]
+        assert "kWhile" in report(architecture, f"{recipe} loop")["outermost_thunks"]

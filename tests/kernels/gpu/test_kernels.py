@@ -1,0 +1,135 @@
+"""The first gate: the kernels give the right values, with no race.
+
+A CPU interprets them, and the interpreter raises at a race. A GPU runs them.
+"""
+
+import contextlib
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import purenet as pn
+from experiments.recipes import RECIPES
+from purenet.kernels import _dispatch, _explain
+from purenet.kernels._cards import HOPPER, card_of
+from tests.kernels.cases import ON_GPU, assert_matches_oracle, error, needs_kernels
+from tests.kernels.gpu.catalogue import RECIPE_LAYERS, cases_for
+
+pytestmark = needs_kernels
+SLOW_ON_A_CPU = [pytest.mark.slow] * (not ON_GPU)
+
+
+@contextlib.contextmanager
+def kernels_for(architecture):
+    if not ON_GPU:
+        with pn.kernels.emulate(architecture):
+            yield
+        return
+    card = card_of(jax.devices()[0])
+    if card is None or card.has_wgmma != (architecture == "sm_90"):
+        pytest.skip("these kernels are for another card")
+    yield
+
+
+# All cards but Hopper run the same code, so sm_80 stands for them.
+@pytest.mark.parametrize(
+    ("architecture", "case"),
+    [
+        pytest.param(a, case, marks=SLOW_ON_A_CPU * (case not in RECIPE_LAYERS), id=f"{a}-{case}")
+        for a in ("sm_90", "sm_80")
+        for case in cases_for(a)
+    ],
+)
+def test_a_kernel_and_its_gradient_match_the_oracle(architecture, case):
+    with kernels_for(architecture):
+        assert_matches_oracle(case, "pallas")
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=SLOW_ON_A_CPU) for c in RECIPE_LAYERS], ids=str
+)
+def test_every_tile_size_gives_the_same_values(case):
+    arrays = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
+    gradient = jax.grad(lambda *a: case.function()(*a).sum(), range(len(arrays)))
+    target = _dispatch.Target("sm_90", HOPPER, jax.devices()[0])
+    with kernels_for("sm_90"):
+        for op, shapes, *_ in _explain.calls(gradient, *arrays):
+            operands = op.examples(jax.random.key(1), *shapes)
+            for tile in op.tiles(*shapes)[1:]:
+                results = jax.jit(target.kernel(op, tile))(*operands)
+                with jax.default_device(cpu := jax.devices("cpu")[0]):
+                    expected = jax.jit(op.reference)(*jax.device_put(operands, cpu))
+                assert max(map(error, results, expected)) <= 1e-5
+
+
+@pytest.mark.parametrize("recipe", [pytest.param(name, marks=SLOW_ON_A_CPU) for name in RECIPES])
+def test_a_training_step_on_real_digits_matches_the_reference(recipe):
+    model = RECIPES[recipe].model
+    batch = tuple(part[:13] for part in pn.data.mnist_sample().train)
+    # Momentum starts as the gradient, free of the weights' rounding.
+    optimizer = optax.sgd(0.1, momentum=0.9)
+    start = pn.init_train_state(model, optimizer, batch[0], seed=0)
+
+    def step():
+        function = functools.partial(pn.train_step, model, pn.losses.cross_entropy, optimizer)
+        after, values = jax.jit(function)(start, batch)
+        leaves = jax.tree.leaves(after.opt_state)
+        return values["loss"], *(
+            leaves if not ON_GPU else [jnp.concatenate(list(map(jnp.ravel, leaves)))]
+        )
+
+    with kernels_for("sm_90"), pn.kernels.implementation("pallas"):
+        results = step()
+    with pn.kernels.implementation("xla"), jax.default_matmul_precision("highest"):
+        expected = step()
+    assert max(map(error, results, expected)) <= (2e-3 if ON_GPU else 1e-5)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_gpu_trains_to_the_same_bits_twice(recipe):
+    def weights():
+        jax.clear_caches()
+        arguments = pn.losses.cross_entropy, optax.adam(1e-3), pn.data.mnist_sample().train
+        result = pn.fit(RECIPES[recipe].model, *arguments, batch_size=96, epochs=1)
+        return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(result.params)]
+
+    assert weights() == weights()
+
+
+def test_the_interpreter_raises_at_a_race_and_works_afterwards():
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from purenet.kernels.mosaic.interpreter import interpret
+
+    def copy(threads):
+        def body(x, y):
+            y[...] = x[...]
+
+        kernel = plgpu.kernel(
+            body,
+            out_type=jax.ShapeDtypeStruct((128,), "float32"),
+            num_threads=threads,
+            thread_name="t",
+        )
+        return interpret(jax.jit(kernel), np.ones(128, "float32"))
+
+    with pytest.raises(Exception, match="RACE DETECTED"):
+        copy(threads=2)
+    assert copy(threads=1).sum() == 128
+
+
+def test_the_fused_gradient_never_makes_an_array_of_the_full_size():
+    x, kernel = (jax.ShapeDtypeStruct(s, "float32") for s in [(32, 6, 6, 8), (3, 3, 8, 24)])
+    gradient = jax.grad(lambda *a: pn.kernels.conv_relu_pool(*a, None, (2, 2)).sum(), (0, 1))
+    calls = list(_explain.calls(gradient, x, kernel))
+    assert len(calls) == 3
+    for op, arrays, *_ in calls:
+        assert "f32[32,6,6,24]" in str(jax.make_jaxpr(op.reference)(*arrays))
+        assert "[32,6,6,24]" not in str(
+            jax.make_jaxpr(functools.partial(op.gpu, HOPPER, 32))(*arrays)
+        )

@@ -1,0 +1,270 @@
+"""How "auto" chooses on a GPU. A CPU plays the card, with the interpreter running the kernels."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import purenet as pn
+from experiments.recipes import RECIPES
+from purenet import kernels
+from purenet.kernels import __main__ as command
+from purenet.kernels import _dispatch, _tuning, _verdicts
+from purenet.kernels.pooling.ops import MaxPool
+from tests.kernels.cases import case, needs_kernels
+
+X = np.arange(16 * 4 * 8, dtype="float32").reshape(16, 2, 2, 8)
+STORED = Path(__file__).with_name("choices-v1.json")
+
+
+def pool(x):
+    return kernels.max_pool(x, (2, 2))
+
+
+def paths(function, *args, **options):
+    return [choice.path for choice in kernels.explain(function, *args, **options)]
+
+
+def as_in_a_new_process():
+    _verdicts._known.clear()
+    jax.clear_caches()
+    if _dispatch.HAS_KERNELS:
+        from purenet.kernels.mosaic import interpreter
+
+        interpreter._jitted.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu_with_an_empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("PURENET_CACHE", str(tmp_path))
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
+def hopper():
+    as_in_a_new_process()
+    with kernels.emulate("sm_90"):
+        yield
+    as_in_a_new_process()
+
+
+def test_a_cpu_takes_the_tuned_path_and_the_choice_reaches_a_jit_that_has_already_run():
+    def gradient(x, kernel):
+        return jax.grad(lambda kernel: kernels.conv(x, kernel).sum())(kernel)
+
+    jitted, arrays = jax.jit(gradient), (jnp.ones((8, 12, 12, 16)), jnp.ones((3, 3, 16, 16)))
+    assert paths(jitted, *arrays) == ["cpu"]
+    assert "stablehlo.convolution" not in jitted.lower(*arrays).as_text()
+    with kernels.implementation("xla"):
+        assert paths(jitted, *arrays) == ["xla"]
+        assert "stablehlo.convolution" in jitted.lower(*arrays).as_text()
+
+
+def test_a_gradient_keeps_the_implementation_of_a_block_that_has_ended():
+    @jax.jit
+    def inside(x):
+        with kernels.implementation("xla"):
+            return pool(x).sum()
+
+    assert paths(jax.grad(inside), X) == ["xla", "xla"]
+
+
+@pytest.mark.parametrize(("value", "output"), [("xla", "xla"), ("cuda", "PURENET_KERNELS must be")])
+def test_the_environment_sets_the_default(value, output):
+    program = "import purenet; print(purenet.kernels.current_implementation())"
+    finished = subprocess.run(
+        [sys.executable, "-c", program],
+        env={**os.environ, "PURENET_KERNELS": value},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert output in (finished.stderr if finished.returncode else finished.stdout)
+
+
+def test_an_old_jax_leaves_everything_to_xla_and_says_why(monkeypatch):
+    monkeypatch.setattr(_dispatch, "HAS_KERNELS", False)
+    assert paths(pool, X, card="sm_90") == ["xla"]
+    with kernels.implementation("pallas"), pytest.raises(ValueError, match=r"need jax 0\.11\.2"):
+        pool(X)
+
+
+@needs_kernels
+@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("batch", [None, 1, 97, 4096])
+def test_hopper_runs_all_of_both_recipes_on_the_kernels(name, batch):
+    model = RECIPES[name].model
+    x = jax.ShapeDtypeStruct((batch or RECIPES[name].batch_size, 28, 28, 1), "float32")
+    params, _ = jax.eval_shape(model.init, jax.random.key(0), x)
+    gradient = jax.grad(lambda params, x: model(params, x).sum())
+    assert paths(gradient, params, x, card="sm_90a") == ["pallas"] * 5
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("card", "call", "path", "reason"),
+    [
+        ("sm_90", case("conv", (32, 14, 14, 256), (3, 3, 256, 256)), "xla", "arithmetic decides"),
+        ("sm_90", case("conv", (32, 32, 32, 3), (3, 3, 3, 64)), "pallas", "launches and memory"),
+        ("sm_90", case("conv", (1, 32, 32, 3), (3, 3, 3, 64)), "xla", "under 8 images"),
+        ("sm_90", case("conv", (32, 9, 8), (3, 8, 8)), "xla", "two spatial axes"),
+        ("sm_80", case("conv", (32, 9, 9, 8), (3, 3, 8, 8)), "xla", "only on Hopper"),
+        ("sm_80", case("conv", (32, 9, 9, 8), (3, 3, 8, 8)).to("bfloat16"), "pallas", "launches"),
+        ("sm_120", case("avg_pool", (32, 8, 8, 64), window=(2, 2)), "pallas", "launches"),
+        ("sm_90", case("max_pool", (32, 8, 8, 8), window=(2, 2)).to("float16"), "xla", "float16"),
+        ("sm_90", case("combine", *[(512, 512)] * 3, op="mul"), "pallas", "launches"),
+        ("sm_90", case("combine", *[(512, 512)] * 2, op="add"), "xla", "fuses"),
+        ("sm_90", case("combine", (4, 4, 4), (4, 1, 4), op="add"), "xla", "a row or a column"),
+        ("sm_90", case("combine", (4,), (4,), op=jnp.arctan2), "xla", "cannot compute atan2"),
+    ],
+    ids=str,
+)
+def test_the_rule_goes_by_card_op_shape_and_type(card, call, path, reason):
+    arrays = [jax.ShapeDtypeStruct(shape, call.dtype) for shape in call.shapes]
+    [choice] = kernels.explain(call.function(), *arrays, card=card)
+    assert (choice.path, choice.target) == (path, card)
+    assert reason in choice.reason
+
+
+@needs_kernels
+def test_the_highest_precision_keeps_float32_off_the_tensor_cores():
+    with jax.default_matmul_precision("highest"):
+        assert paths(kernels.conv, X, jnp.ones((3, 3, 8, 8)), card="sm_90") == ["xla"]
+        assert paths(kernels.conv, X[..., :1], jnp.ones((3, 3, 1, 8)), card="sm_90") == ["pallas"]
+
+
+@needs_kernels
+def test_pallas_raises_where_no_kernel_fits():
+    with kernels.implementation("pallas"):
+        with pytest.raises(ValueError, match=r"No Pallas kernel fits conv .* one group"):
+            kernels.conv(X, jnp.ones((3, 3, 4, 8)), groups=2)
+        with pytest.raises(ValueError, match="No Pallas kernel fits this combine"):
+            kernels.combine(jnp.matmul, jnp.eye(2), jnp.eye(2))
+
+
+@needs_kernels
+def test_a_kernel_is_checked_once_and_then_used(hopper, monkeypatch):
+    assert_array_equal(jax.jit(pool)(X), X[:, 1:, 1:])
+    as_in_a_new_process()
+    monkeypatch.setattr(_verdicts, "check", lambda *_: pytest.fail("checked again"))
+    assert "callback" in jax.jit(pool).lower(X).as_text()
+
+
+@needs_kernels
+def test_a_damaged_verdict_is_reached_again(hopper, tmp_path):
+    assert paths(pool, X) == ["pallas"]
+    [verdict] = tmp_path.glob("kernels/verdicts/*.json")
+    verdict.write_text("{")
+    as_in_a_new_process()
+    assert paths(pool, X) == ["pallas"]
+    assert json.loads(verdict.read_text())["failure"] is None
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("kernel", "cause"),
+    [
+        (lambda self, card, tile, x: (x[:, :1, :1],), "relative error"),
+        (lambda self, card, tile, x: (x[:, :1, :1] * np.nan,), "relative error is nan"),
+        (lambda *_: 1 / 0, "division by zero"),
+    ],
+)
+def test_a_kernel_that_fails_is_passed_over_with_one_warning(hopper, monkeypatch, kernel, cause):
+    monkeypatch.setattr(MaxPool, "gpu", kernel)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_array_equal(pool(X), X[:, 1:, 1:])
+        assert_array_equal(jax.jit(lambda x: -pool(x))(X), -X[:, 1:, 1:])
+        [choice] = kernels.explain(pool, X)
+    assert ["failed its check" in str(warning.message) for warning in caught] == [True]
+    assert choice.path == "xla"
+    assert "failed its check" in choice.reason
+    assert cause in choice.reason
+
+
+@needs_kernels
+def test_choices_can_be_stored_edited_and_pinned(hopper, tmp_path):
+    [choice] = choices = kernels.explain(pool, X)
+    choices.save(tmp_path / "choices.json")
+    assert kernels.Choices.load(tmp_path / "choices.json") == choices
+    with kernels.pin(kernels.Choices((dataclasses.replace(choice, path="xla"),))):
+        assert "callback" not in jax.jit(pool).lower(X).as_text()
+    with (
+        kernels.pin(kernels.Choices((dataclasses.replace(choice, tile=7),))),
+        pytest.raises(ValueError, match="Tile 7 is pinned"),
+    ):
+        pool(X)
+
+
+@needs_kernels
+def test_a_file_of_version_1_still_pins():
+    with kernels.pin(STORED):
+        [choice] = kernels.explain(pool, X, card="sm_90")
+    assert (choice.path, choice.tile, choice.reason) == ("pallas", 512, "pinned")
+
+
+@needs_kernels
+def test_a_verdict_of_version_1_still_counts(hopper, tmp_path):
+    assert paths(pool, X) == ["pallas"]
+    [verdict] = tmp_path.glob("kernels/verdicts/*.json")
+    verdict.write_bytes(STORED.with_name("verdict-v1.json").read_bytes())
+    as_in_a_new_process()
+    with pytest.warns(RuntimeWarning, match="relative error is 1.0e"):
+        assert paths(pool, X) == ["xla"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("}", "", "not valid JSON"),
+        ('"version": 1', '"version": 2', "version 2.*upgrade purenet"),
+        ("purenet kernel choices", "weights", "does not hold purenet's kernel choices"),
+        ('"target"', '"card"', "is damaged"),
+        ('"pallas"', '"cudnn"', "'cudnn' is no path"),
+    ],
+)
+def test_a_damaged_file_of_choices_is_refused(tmp_path, old, new, message):
+    (tmp_path / "choices.json").write_text(STORED.read_text().replace(old, new))
+    with pytest.raises(ValueError, match=f"choices.json.*{message}"):
+        kernels.pin(tmp_path / "choices.json")
+
+
+@needs_kernels
+def test_a_tuned_table_overrides_the_rule_and_a_pin_overrides_the_table(hopper, monkeypatch):
+    by_rule, narrow = kernels.explain(pool, X), X[..., :3]
+    assert [by_rule[0].path, *paths(pool, narrow)] == ["pallas", "xla"]
+    monkeypatch.setattr(_tuning, "_seconds", lambda *_: [1, 2, 3, 4])
+    kernels.tune(pool, X)
+    monkeypatch.setattr(_tuning, "_seconds", lambda *_: [4, 3, 1, 2])
+    kernels.tune(pool, narrow)
+    tuned = [*kernels.explain(pool, X), *kernels.explain(pool, narrow)]
+    assert [(choice.path, choice.tile) for choice in tuned] == [("xla", None), ("pallas", 512)]
+    with kernels.pin(by_rule):
+        assert paths(pool, X) == ["pallas"]
+
+
+@needs_kernels
+def test_the_command_times_every_candidate_and_writes_the_table(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(command, "LAYERS", {"tiny": (pool, (2, 2, 8), [])})
+    command.main(["tune", "--emulate", "sm_90", "--batch-sizes", "16"])
+    [table] = tmp_path.glob("kernels/table-*.json")
+    assert str(table) in capsys.readouterr().out
+    reasons = [choice.reason for choice in pn.kernels.Choices.load(table)]
+    assert len(reasons) == 3
+    assert all("XLA" in reason and reason.count("tile") == 3 for reason in reasons)
+
+
+def test_the_command_says_that_it_needs_a_card(capsys):
+    with pytest.raises(SystemExit, match="1"):
+        command.main(["tune"])
+    assert "NVIDIA card" in capsys.readouterr().err

@@ -1,0 +1,98 @@
+"""Every path against the float64 oracles, over shapes, types and transforms."""
+
+import hypothesis
+import jax.numpy as jnp
+import pytest
+from hypothesis import strategies as st
+
+from tests.kernels.cases import ON_GPU, assert_matches_oracle, case, needs_kernels
+from tests.kernels.transforms import TRANSFORMS
+
+
+def gated(a, b):
+    return jnp.tanh(a) * b + 0.5
+
+
+def _sizes(draw, rank, low, high):
+    return tuple(draw(st.integers(low, high)) for _ in range(rank))
+
+
+def _padding(draw, limits):
+    pairs = st.tuples(*(st.tuples(st.integers(0, n), st.integers(0, n)) for n in limits))
+    return draw(st.sampled_from(["SAME", "VALID"]) | pairs)
+
+
+@st.composite
+def convolutions(draw, op, for_kernels):
+    rank = 2 if for_kernels else draw(st.sampled_from([2, 1, 3]))
+    groups = 1 if for_kernels else draw(st.sampled_from([1, 2, 3]))
+    size, dilation = _sizes(draw, rank, 1, 3), _sizes(draw, rank, 1, 2)
+    options = {"strides": _sizes(draw, rank, 1, 3), "dilation": dilation, "groups": groups}
+    options["padding"] = _padding(draw, [3] * rank)
+    extra = _sizes(draw, rank, 1, 2 if for_kernels else 5)
+    spatial = [(n - 1) * gap + more for n, gap, more in zip(size, dilation, extra, strict=True)]
+    ins, outs = draw(st.sampled_from([8, 1, 3, 5])), draw(st.sampled_from([8, 1, 3]))
+    shapes = [(draw(st.integers(1, 3)), *spatial, ins * groups), (*size, ins, outs * groups)]
+    if op == "conv_relu_pool":
+        shapes.append((outs * groups,))
+        options["window"] = None if draw(st.booleans()) else _sizes(draw, rank, 1, 3)
+    if options.get("window"):
+        options.update(pool_strides=_sizes(draw, rank, 1, 2), pool_padding="SAME")
+    return case(op, *shapes, **options)
+
+
+@st.composite
+def pools(draw, op, for_kernels):
+    rank = draw(st.sampled_from([2, 1, 3]))
+    window = _sizes(draw, rank, 1, 2 if rank == 3 else 4)
+    spatial = [n + draw(st.integers(0, 2 if for_kernels else 5)) for n in window]
+    shape = (draw(st.integers(1, 5)), *spatial, draw(st.sampled_from([8, 1, 3, 24])))
+    strides = _sizes(draw, rank, 1, 3) if draw(st.booleans()) else None
+    padding = _padding(draw, [n - 1 for n in window])
+    return case(op, shape, window=window, strides=strides, padding=padding)
+
+
+@st.composite
+def folds(draw, op, for_kernels):
+    full = _sizes(draw, 2 if for_kernels else draw(st.integers(1, 4)), 1, 9)
+    others = st.tuples(*(st.sampled_from([n, 1]) for n in full)) | st.sampled_from([(), full[1:]])
+    shapes = draw(st.permutations([full, *draw(st.lists(others, min_size=1, max_size=4))]))
+    step = draw(st.sampled_from(["mul", "max", "div", gated, "min", "sub", "add"]))
+    return case(op, *shapes, op=step)
+
+
+STRATEGIES = {
+    "conv": convolutions,
+    "conv_transpose": convolutions,
+    "conv_relu_pool": convolutions,
+    "max_pool": pools,
+    "avg_pool": pools,
+    "combine": folds,
+}
+SMALL = [
+    case("conv", (2, 2, 3, 5), (2, 2, 5, 3), strides=(1, 2)),
+    case("conv_transpose", (2, 1, 2, 3), (2, 2, 3, 2), strides=2),
+    case("conv_relu_pool", (2, 2, 4, 2), (1, 2, 2, 3), (3,), window=(2, 2)),
+    case("max_pool", (2, 2, 3, 3), window=(2, 2), strides=1, padding="SAME"),
+    case("avg_pool", (2, 2, 3, 3), window=(2, 2), strides=1, padding="SAME"),
+    case("combine", (2, 5), (5,), (), op="mul"),
+]
+PALLAS = pytest.param("pallas", marks=[needs_kernels, *[pytest.mark.slow] * (not ON_GPU)])
+
+
+@pytest.mark.parametrize("path", ["xla", "auto", PALLAS])
+@pytest.mark.parametrize("op", STRATEGIES)
+@hypothesis.settings(max_examples=10, phases=[hypothesis.Phase.generate])
+@hypothesis.given(data=st.data())
+def test_a_path_matches_the_oracle_at_any_shape_type_and_transform(op, path, data):
+    drawn = data.draw(STRATEGIES[op](op, path == "pallas"))
+    dtypes = ["float32", "bfloat16"] + ["float64"] * (path != "pallas")
+    drawn = drawn.to(data.draw(st.sampled_from(dtypes)))
+    assert_matches_oracle(drawn, path, data.draw(st.sampled_from(TRANSFORMS)))
+
+
+@pytest.mark.parametrize("path", [pytest.param("xla", marks=pytest.mark.slow), "auto", PALLAS])
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("small", SMALL, ids=lambda small: small.op)
+def test_every_op_works_under_every_transform(small, transform, path):
+    assert_matches_oracle(small, path, transform)
