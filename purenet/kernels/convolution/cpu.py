@@ -90,7 +90,7 @@ def _by_phases(window: Window, kernel: jax.Array, gradient: jax.Array) -> jax.Ar
 
 
 def _by_taps(window: Window, groups: int, x: jax.Array, gradient: jax.Array) -> jax.Array:
-    """One product for each tap and group, in a loop, so that one shifted copy of x exists at a time."""
+    """One product for each tap and group, in a loop that holds one shifted copy of x."""
     ins, outs = x.shape[-1] // groups, gradient.shape[-1] // groups
     rows = math.prod(gradient.shape[:-1])
     x = pooling.padded(window, x, 0)
@@ -106,7 +106,7 @@ def _by_taps(window: Window, groups: int, x: jax.Array, gradient: jax.Array) -> 
         tap = barrier(tap).reshape(rows, groups, ins)
         return jnp.einsum("ngi,ngo->igo", tap, gradient.reshape(rows, groups, outs))
 
-    offsets = np.indices(window.size, np.int32).reshape(window.rank, -1).T * np.int32(
+    offsets = np.indices(window.size, np.int32).reshape(window.rank, -1).T * np.array(
         window.dilation
     )
     return lax.map(product, offsets)

@@ -76,8 +76,8 @@ def kernel_gradient(images: int, window: Window, pool: Window | None, operands: 
     parts, steps = shares(math.prod(terms), math.prod(tiles[1:]))
 
     def body(block: Any, inputs: Sequence[Ref], outputs: Sequence[Ref], _: Any) -> None:
-        part, row, channel, these_outs = *block[:3], span(block[3], outs)
-        tile = Tile(images, outs)
+        part, row, channel = block[:3]
+        tile, these_outs = Tile(images, outs), span(block[3], outs)
 
         def add_position(step: Index, totals: list[jax.Array]) -> list[jax.Array]:
             (image_tile, *at), exists = clamp(unravel(part * steps + step, terms), terms)

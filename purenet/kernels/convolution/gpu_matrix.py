@@ -159,7 +159,8 @@ def kernel_gradient(
     parts, steps = shares(math.prod(terms), math.prod(tiles))
 
     def body(block: Any, inputs: Sequence[Ref], outputs: Sequence[Ref], scratch: Any) -> None:
-        part, row, these_ins, these_outs = *block[:2], span(block[2], ins), span(block[3], outs)
+        part, row = block[:2]
+        these_ins, these_outs = span(block[2], ins), span(block[3], outs)
         left, right, result = scratch
         x_tile = Tile(ins, images, transposed=True)
         gradient_tile = Tile(outs, images, transposed=True)

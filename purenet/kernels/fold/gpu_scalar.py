@@ -21,9 +21,7 @@ def _evaluate(jaxpr: Any, tile: Tile, arguments: Sequence[jax.Array]) -> list[ja
     known = dict(zip(jaxpr.invars, arguments, strict=True))
 
     def read(atom: Any) -> jax.Array:
-        return (
-            tile.full(atom.val, atom.aval.dtype) if isinstance(atom, core.Literal) else known[atom]
-        )
+        return tile.full(atom.val, atom.aval.dtype) if hasattr(atom, "val") else known[atom]
 
     for equation in jaxpr.eqns:
         operands, primitive = list(map(read, equation.invars)), equation.primitive

@@ -12,15 +12,16 @@ from jax.extend import core
 Binary = Callable[[jax.Array, jax.Array], jax.Array]
 
 # Elementwise primitives that Mosaic GPU compiles, and whose derivatives it compiles.
-IN_KERNELS = frozenset(
-    "abs add add_any and broadcast_in_dim convert_element_type cos custom_jvp_call div eq exp ge gt "
-    "integer_pow jit le log logistic lt max min mul ne neg not one_minus_square or rsqrt select_n "
-    "sin sqrt square sub tanh".split()
-)
-ELEMENTWISE = IN_KERNELS | frozenset(
-    "atan2 cbrt ceil clamp erf exp2 expm1 floor is_finite log1p pow rem round sign "
-    "stop_gradient tan xor".split()
-)
+IN_KERNELS = {
+    *("add", "add_any", "sub", "mul", "div", "neg", "abs", "max", "min", "square", "integer_pow"),
+    *("sqrt", "rsqrt", "exp", "log", "sin", "cos", "tanh", "logistic", "one_minus_square"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "select_n"),
+    *("broadcast_in_dim", "convert_element_type", "custom_jvp_call", "jit"),
+}
+ELEMENTWISE = IN_KERNELS | {
+    *("pow", "rem", "cbrt", "exp2", "expm1", "log1p", "tan", "atan2", "erf"),
+    *("floor", "ceil", "round", "sign", "clamp", "is_finite", "xor", "stop_gradient"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +52,7 @@ def _first_winner(extreme: Binary) -> Binary:
     @step.defjvp
     def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
         result, first = step(*primals), primals[0]
-        return result, jnp.where((result == first) | (first != first), *tangents)
+        return result, jnp.where((result == first) | (first != first), tangents[0], tangents[1])
 
     return step
 
@@ -70,7 +71,7 @@ NAMED = {
 
 
 def from_function(function: Binary, dtype: Any, shape: tuple[int, ...]) -> Step | None:
-    """The step that a user's function is now, if it works element by element on its arguments alone.
+    """The step that a user's function is now, if it is elementwise and closes over no array.
 
     The function is traced at once, because what it closes over may change before it is compiled.
     """

@@ -27,7 +27,7 @@ Fetch = Callable[[Index], Sequence[tuple[Ref, jax.Array]]]
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """`left @ right.T`, with left: (rows, depth), right: (columns, depth); a depth of 32 to 128 B."""
+    """`left @ right.T`, for left (rows, depth) and right (columns, depth) of 32 to 128 bytes."""
 
     card: Card
     dtype: Any
@@ -39,8 +39,8 @@ class Product:
     def scratch(self) -> tuple[Any, ...]:
         """Shared memory for left, right and the float32 result."""
         transforms = (
-            plgpu.TilingTransform((SWIZZLE_ROWS, self.depth)),
-            plgpu.SwizzleTransform(self.depth * jnp.dtype(self.dtype).itemsize),
+            plgpu.TilingTransform((SWIZZLE_ROWS, self.depth)),  # type: ignore[abstract]
+            plgpu.SwizzleTransform(self.depth * jnp.dtype(self.dtype).itemsize),  # type: ignore[abstract]
         )
         return (
             plgpu.SMEM((self.rows, self.depth), self.dtype, transforms=transforms),

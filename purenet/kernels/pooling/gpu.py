@@ -1,8 +1,9 @@
 """Pooling and its gradients on plain loads.
 
-A block computes one position of the result for a tile of (images, channels), so strides, overlap and
-padding are scalar arithmetic. A gradient gathers from the windows over its position, and needs no
-atomics. Everything stays in registers, and nothing is padded. The window is unrolled, so it must be small.
+A block computes one position of the result for a tile of (images, channels), so strides, overlap
+and padding are scalar arithmetic. A gradient gathers from the windows over its position, and needs
+no atomics. Everything stays in registers, and nothing is padded. The window is unrolled, so it
+must be small.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""The pooling ops. Given the winners, max pooling is linear: `Select`, with `Scatter` its transpose."""
+"""The pooling ops. Given its winners a max pool is `Select`, whose transpose is `Scatter`."""
 
 import dataclasses
 from typing import Any

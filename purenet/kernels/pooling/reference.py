@@ -1,4 +1,4 @@
-"""Pooling in plain XLA. A winner is the row-major number of a cell in its window, or -1 for none."""
+"""Pooling in plain XLA. A winner is a cell's row-major number in its window, or -1 for none."""
 
 import functools
 import itertools

@@ -80,7 +80,7 @@ def c_output():
 def report(device, function, *args, options=None):
     """Compiles `function(*args)`, and returns its kernels' resources.
 
-    With `options`, also the kinds of its thunks: the launches, and the graphs and loops around them.
+    With `options`, also the kinds of its thunks: launches, and the graphs and loops around them.
     """
     on_card = jax.NamedSharding(jax.sharding.Mesh([device], ("card",)), jax.P())
     args = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=on_card), args)
