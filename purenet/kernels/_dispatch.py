@@ -95,7 +95,11 @@ def choose(
     if settings.implementation == "xla":
         return choice("xla", 'the implementation is "xla"')
     if partitioned:
-        return choice("xla", "XLA splits it between devices, which it cannot do with a kernel")
+        return choice(
+            "xla",
+            "XLA splits it between devices; to keep the path, shard only the batch, on explicit "
+            "mesh axes or with shard_map",
+        )
     if target.name == "cpu":
         pinned = settings.pinned and settings.pinned.find(describe(op, arrays), "cpu")
         if pinned and pinned.path == "xla":

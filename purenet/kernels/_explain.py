@@ -7,11 +7,11 @@ import jax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from purenet.kernels import _dispatch, _settings
+from purenet.kernels import _dispatch, _settings, _sharding
 from purenet.kernels._cards import card_named, default_device
 from purenet.kernels._choices import Choices
 from purenet.kernels._op import Op, Shaped
-from purenet.kernels._primitive import plain, primitive
+from purenet.kernels._primitive import primitive
 
 
 class Call(NamedTuple):
@@ -57,11 +57,10 @@ def _walk(jaxpr: Any, partitioned: bool) -> Iterator[Call]:
         params = equation.params
         if equation.primitive is primitive:
             avals = [variable.aval for variable in equation.invars]
-            meshes = [aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty]
-            left_to_xla = partitioned
-            if meshes:
-                sizes = meshes[0].shape
-                left_to_xla = any(sizes[n] > 1 for n in sizes if n not in meshes[0].manual_axes)
-            yield Call(params["op"], plain(avals), params["settings"], left_to_xla)
+            mesh, left_to_xla = _sharding.mesh_of(avals), partitioned
+            if not mesh.empty:
+                split = any(mesh.shape[n] > 1 for n in mesh.shape if n not in mesh.manual_axes)
+                left_to_xla = split and not _sharding.shares(params["op"], avals)
+            yield Call(params["op"], _sharding.local(avals), params["settings"], left_to_xla)
         for inner in core.jaxprs_in_params(params):
             yield from _walk(inner, partitioned)

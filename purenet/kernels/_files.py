@@ -12,9 +12,8 @@ VERSION = 1
 def folder() -> Path:
     import platformdirs  # Late: importing purenet loads only jax, numpy and optax.
 
-    return Path(
-        os.environ.get("PURENET_CACHE") or platformdirs.user_cache_dir("purenet"), "kernels"
-    )
+    cache = os.environ.get("PURENET_CACHE") or platformdirs.user_cache_dir("purenet")
+    return Path(cache, "kernels").expanduser()
 
 
 def write(path: str | os.PathLike[str], kind: str, content: dict[str, Any]) -> None:

@@ -21,6 +21,14 @@ class Mapped(Op):
     def __str__(self) -> str:
         return f"vmap[{''.join(str(int(flag)) for flag in self.mapped)}] {self.op}"
 
+    @property
+    def channel_source(self) -> tuple[int, int] | None:
+        return self.op.channel_source
+
+    @property
+    def pool_cells(self) -> int:
+        return self.op.pool_cells
+
     def reference(self, *arrays: jax.Array) -> Arrays:
         return jax.vmap(self.op.reference, self._axes)(*arrays)
 
@@ -69,13 +77,14 @@ class Mapped(Op):
     def _length(self, arrays: Sequence[Shaped]) -> int:
         return arrays[self.mapped.index(True)].shape[0]
 
-    def _members(self, arrays: Sequence[Shaped]) -> list[Shaped]:
+    def members(self, arrays: Sequence[Shaped]) -> list[Shaped]:
+        """The operands of one member of the map."""
         return [jax.ShapeDtypeStruct(a.shape[m:], a.dtype) for a, m in self._flagged(arrays)]
 
     def _extends_batch(self, arrays: Sequence[Shaped]) -> bool:
         """Whether the new axis only brings more examples, and no other weights."""
         return (
-            not self.op.sums_batch and self.op.split_operands(*self._members(arrays)) == self.mapped
+            not self.op.sums_batch and self.op.split_operands(*self.members(arrays)) == self.mapped
         )
 
     def _joined(self, *arrays: jax.Array) -> list[jax.Array]:
@@ -85,7 +94,7 @@ class Mapped(Op):
         """The operands as the inner op's kernel gets them."""
         if self._extends_batch(arrays):
             return jax.eval_shape(self._joined, *arrays)
-        return self._members(arrays)
+        return self.members(arrays)
 
     def _as_one_batch(self, function: Callable[..., Arrays], arrays: Arrays) -> Arrays:
         leading = arrays[self.mapped.index(True)].shape[:2]

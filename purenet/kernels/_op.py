@@ -27,6 +27,16 @@ class Op:
     elementwise: ClassVar[bool] = False  # The operands have one rank, and they broadcast.
     sums_batch: ClassVar[bool] = False  # Else each result has the batch as its first axis.
 
+    @property
+    def channel_source(self) -> tuple[int, int] | None:
+        """The weights and their axis (from the end) that give the results their last axis."""
+        return None
+
+    @property
+    def pool_cells(self) -> int:
+        """How many cells an integer operand, which holds winners, can name."""
+        return 1
+
     def reference(self, *arrays: jax.Array) -> Arrays:
         """The plain XLA form, which defines the result."""
         raise NotImplementedError
@@ -58,9 +68,10 @@ class Op:
     def examples(self, key: jax.Array, *arrays: Shaped) -> Arrays:
         """Operands for checking the kernel: small integers, whose products no card rounds."""
         keys = jax.random.split(key, len(arrays))
+        ends = [self.pool_cells if jnp.issubdtype(a.dtype, jnp.integer) else 3 for a in arrays]
         return tuple(
-            jax.random.randint(k, a.shape, -1, 3).astype(a.dtype)
-            for k, a in zip(keys, arrays, strict=True)
+            jax.random.randint(k, a.shape, -1, end).astype(a.dtype)
+            for k, a, end in zip(keys, arrays, ends, strict=True)
         )
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
@@ -70,6 +81,11 @@ class Op:
     def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
         """The cotangents of the operands that are None, in which the op is linear."""
         raise NotImplementedError(f"{self} is not linear, so it has no transpose")
+
+
+def plain(arrays: Sequence[Shaped]) -> tuple[jax.ShapeDtypeStruct, ...]:
+    """Shapes and types alone, with no sharding."""
+    return tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
 
 
 def total(terms: Iterable[jax.Array | None]) -> jax.Array | None:

@@ -4,6 +4,7 @@ A primitive, unlike `custom_vjp`, serves both modes of differentiation to any or
 the work to the `Op` in its parameters, and its lowering asks the dispatch for a path.
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -11,12 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, xla
 
 from purenet.kernels import _dispatch, _settings, _sharding
 from purenet.kernels._cards import default_device
 from purenet.kernels._mapped import Mapped
-from purenet.kernels._op import Arrays, Op
+from purenet.kernels._op import Arrays, Op, plain
 from purenet.kernels._settings import Settings
 
 primitive = Primitive("purenet")
@@ -33,17 +34,13 @@ def run(op: Op, *arrays: jax.Array) -> Arrays:
             _dispatch.choose(op, plain(local), target, settings, partitioned=False)
         return tuple(primitive.bind(*_sharding.vary_alike(local), op=op, settings=settings))
 
-    return _sharding.on_each_device(op, bind, arrays)
-
-
-def plain(arrays: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
-    return tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
+    return _sharding.prepared(op, bind, arrays)
 
 
 @primitive.def_abstract_eval
 def _result_types(*operands: Any, op: Op, settings: Settings) -> list[Any]:
     results = jax.eval_shape(op.reference, *plain(operands))
-    return [_sharding.placed_like(operands[0], result) for result in results]
+    return [_sharding.placed(op, operands, result) for result in results]
 
 
 def _jvp(primals: Arrays, tangents: Sequence[Any], *, op: Op, settings: Settings) -> Any:
@@ -59,7 +56,17 @@ def _jvp(primals: Arrays, tangents: Sequence[Any], *, op: Op, settings: Settings
 def _transpose(cotangents: Sequence[Any], *operands: Any, op: Op, settings: Settings) -> Any:
     known = [None if ad.is_undefined_primal(operand) else operand for operand in operands]
     with _settings.context(settings):
-        return list(op.transpose(tuple(map(ad.instantiate_zeros, cotangents)), known))
+        results = op.transpose(tuple(map(ad.instantiate_zeros, cotangents)), known)
+    return [
+        _summed_to(operand.aval, result) if op.elementwise and result is not None else result
+        for operand, result in zip(operands, results, strict=True)
+    ]
+
+
+def _summed_to(operand: Any, cotangent: jax.Array) -> jax.Array:
+    """Undoes the broadcast of an operand."""
+    axes = [axis for axis, size in enumerate(operand.shape) if size != cotangent.shape[axis]]
+    return (cotangent.sum(axes, keepdims=True) if axes else cotangent).astype(operand.dtype)
 
 
 def _batch(operands: Arrays, axes: Sequence[int | None], *, op: Op, settings: Settings) -> Any:
@@ -78,19 +85,20 @@ def _batch(operands: Arrays, axes: Sequence[int | None], *, op: Op, settings: Se
 
 def _lower(platform: str, context: Any, *operands: Any, op: Op, settings: Settings) -> Any:
     target = _dispatch.Target.of(platform, settings)
-    partitioned = _sharding.is_partitioned(context.module_context.axis_context)
-    choice = _dispatch.choose(
-        op, plain(context.avals_in), target, settings, partitioned=partitioned
-    )
+    types = context.avals_in
+    shares = _sharding.shares(op, types)
+    partitioned = not shares and _sharding.is_partitioned(context.module_context.axis_context)
+    choice = _dispatch.choose(op, _sharding.local(types), target, settings, partitioned=partitioned)
     function = _dispatch.function(op, choice, target)
-    # A path sees one device's arrays, and knows nothing of the axes that they vary over.
-    local = context.replace(avals_in=[_sharding.unvarying(aval) for aval in context.avals_in])
-    # The kernels' index arithmetic is 32-bit, whatever the program around them uses.
-    with jax.enable_x64(jax.config.jax_enable_x64 and choice.path != "pallas"):
-        return mlir.lower_fun(function, multiple_results=True)(local, *operands)
+    if shares:
+        function = _sharding.on_each_device(function, _sharding.mesh_of(types), shares)
+    else:  # A path knows nothing of the axes that its arrays vary over.
+        context = context.replace(avals_in=[_sharding.unvarying(aval) for aval in types])
+    with _settings.for_kernels() if choice.path == "pallas" else contextlib.nullcontext():
+        return mlir.lower_fun(function, multiple_results=True)(context, *operands)
 
 
-primitive.def_impl(jax.jit(primitive.bind, static_argnames=("op", "settings")))
+primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
 ad.primitive_jvps[primitive] = _jvp
 ad.primitive_transposes[primitive] = _transpose
 batching.primitive_batchers[primitive] = _batch

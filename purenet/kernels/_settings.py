@@ -66,6 +66,20 @@ def pin(choices: Choices | str | os.PathLike[str]) -> contextlib.AbstractContext
 
 
 @contextlib.contextmanager
+def for_kernels() -> Iterator[None]:
+    """JAX's defaults, which the kernels are written for, whatever the program around them sets."""
+    with (
+        jax.enable_x64(False),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.disable_jit(False),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def _changed(**changes: Any) -> Iterator[None]:
     with context(dataclasses.replace(context.value, **changes)):
         yield

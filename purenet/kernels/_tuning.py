@@ -55,6 +55,7 @@ def tuning_target() -> _dispatch.Target:
     return target
 
 
+@_settings.for_kernels()
 def _fastest(op: Op, arrays: Sequence[Shaped], target: _dispatch.Target) -> Choice:
     name = _dispatch.describe(op, arrays)
     functions: dict[int | None, Callable[..., Arrays]] = {None: op.reference}

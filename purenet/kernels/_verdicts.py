@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.kernels import _files
+from purenet.kernels import _files, _settings
 from purenet.kernels._choices import Choice
 from purenet.kernels._op import Arrays, Op, Shaped
 
@@ -51,6 +51,7 @@ def failure(
     return _known[path]
 
 
+@_settings.for_kernels()
 def check(
     op: Op, arrays: Sequence[Shaped], kernel: Callable[..., Arrays], device: Any
 ) -> str | None:

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from purenet import kernels
 from purenet.kernels import avg_pool, combine, conv, conv_relu_pool, conv_transpose, max_pool
+from tests.kernels.cases import PATHS
 
 X, KERNEL = np.ones((1, 2, 2, 4), "float32"), np.ones((3, 3, 4, 6), "float32")
 BYTES = np.array([200, 200, 200, 100], "uint8")
@@ -62,6 +63,7 @@ def test_an_empty_batch_gives_an_empty_result_and_zero_gradients():
 def test_combine_promotes_as_jax_numpy_does():
     assert combine("mul", jnp.ones(2, "bfloat16"), 2.0, 3).dtype == "bfloat16"
     assert combine("add", jnp.ones(2, "bfloat16"), jnp.ones(2)).dtype == "float32"
+    assert (combine("add", 1.0, 2.0) * jnp.ones(2, "bfloat16")).dtype == "bfloat16"
     assert combine("sub", 5, 2, 1) == 2
     assert combine("div", 1, 2) == 0.5
 
@@ -73,6 +75,7 @@ def test_a_long_bfloat16_sum_is_added_in_float32():
 def test_a_function_that_is_not_elementwise_is_applied_in_turn():
     a = np.array([[1.0, 2], [3, 4]], "float32")
     assert_array_equal(combine(jnp.matmul, a, a, a), a @ a @ a)
+    assert_array_equal(combine(jnp.matmul, np.ones((3, 2), "float32"), a[0]), [3, 3, 3])
     assert_array_equal(combine(lambda x, y: x + y / x.size, a, a), a + a / 4)
 
 
@@ -88,7 +91,37 @@ def test_a_function_keeps_the_values_that_it_saw_when_it_was_passed():
     def three(x):
         return [combine(lambda a, b: a * scale + b, x, x) for scale in (1, 2, 3)]  # noqa: B023
 
-    assert_allclose(three(1.0), [2, 3, 4])
+    assert_allclose(three(jnp.float32(1)), [2, 3, 4])
+
+
+def test_functions_that_differ_only_in_their_derivatives_are_told_apart():
+    def gradient(slope):
+        rescaled = jax.custom_jvp(lambda a: a)
+        rescaled.defjvp(lambda primals, tangents: (primals[0], slope * tangents[0]))
+        return jax.grad(lambda a: combine(lambda a, b: rescaled(a) * b, a, a * 0 + 1))(jnp.ones(()))
+
+    assert [gradient(1.0), gradient(-5.0)] == [1, -5]
+    assert jax.jit(gradient)(3.0) == 3
+
+
+def test_a_linear_fold_and_a_mapped_tangent_can_be_transposed():
+    a, rows = jnp.arange(4.0), jnp.ones((3, 4))
+    assert_array_equal(jax.linear_transpose(lambda x: combine("sub", x, x, x), a)(a)[0], -a)
+    assert_array_equal(jax.linear_transpose(lambda x: combine("mul", rows, x), a)(rows)[0], [3] * 4)
+    _, linear = jax.linearize(lambda x: combine("mul", x, a, a), a)
+    assert_array_equal(jax.linear_transpose(jax.vmap(linear), rows)(rows)[0], rows * a * a)
+    with pytest.raises(NotImplementedError, match="not linear"):
+        jax.linear_transpose(lambda x: combine("mul", x, x), a)(a)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_the_ops_work_under_jax_s_debugging_switches(path):
+    gradient = jax.grad(lambda bias: conv_relu_pool(X, KERNEL, bias, (2, 2)).sum())
+    with kernels.implementation(path):
+        with jax.disable_jit(), jax.numpy_rank_promotion("raise"):
+            assert_array_equal(gradient(jnp.ones(6)), np.ones(6))
+        with jax.debug_nans(True), pytest.raises(FloatingPointError):
+            combine("div", jnp.zeros(2), jnp.zeros(2))
 
 
 @pytest.mark.parametrize(("precision", "wanted"), [(None, False), ("highest", True)])

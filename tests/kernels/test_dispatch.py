@@ -19,7 +19,8 @@ from experiments.recipes import RECIPES
 from purenet import kernels
 from purenet.kernels import __main__ as command
 from purenet.kernels import _dispatch, _tuning, _verdicts
-from purenet.kernels.pooling.ops import MaxPool
+from purenet.kernels._window import Window
+from purenet.kernels.pooling.ops import MaxPool, Scatter
 from tests.kernels.cases import case, needs_kernels
 
 X = np.arange(16 * 4 * 8, dtype="float32").reshape(16, 2, 2, 8)
@@ -190,6 +191,18 @@ def test_a_kernel_that_fails_is_passed_over_with_one_warning(hopper, monkeypatch
     assert choice.path == "xla"
     assert "failed its check" in choice.reason
     assert cause in choice.reason
+
+
+def test_the_check_reaches_the_last_cell_and_ignores_the_program_s_settings():
+    op = Scatter(Window((3, 3), (3, 3), (3, 3), ((0, 0), (0, 0)), (1, 1)))
+    arrays = [jax.ShapeDtypeStruct((16, 1, 1, 8), dtype) for dtype in ("float32", "int8")]
+
+    def forgetful(gradient, winners):
+        assert not jax.config.jax_enable_x64
+        return op.reference(gradient, jnp.where(winners == 8, -1, winners))
+
+    with jax.enable_x64(True):
+        assert "relative error" in _verdicts.check(op, arrays, forgetful, jax.devices("cpu")[0])
 
 
 @needs_kernels

@@ -1,4 +1,4 @@
-"""Ops on two devices: right, on the path that they should take, and with nothing gathered."""
+"""Ops on several devices: right, on the path that they should take, and with nothing gathered."""
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ from jax.sharding import PartitionSpec as P
 
 from purenet import kernels
 from tests.kernels.cases import PATHS, case, error
+from tests.kernels.transforms import eager_gradient, gradient_of_gradient, tangent_of_gradient
 
 CASES = [
     case("conv", (2, 2, 2, 6), (2, 2, 6, 4)),
@@ -27,7 +28,7 @@ def _on_the_cpu():
 
 
 def mesh_of(kind):
-    return jax.make_mesh((2,), ("devices",), (kind,), devices=jax.devices("cpu"))
+    return jax.make_mesh((2,), ("devices",), (kind,), devices=jax.devices("cpu")[:2])
 
 
 def gradient(function):
@@ -93,3 +94,47 @@ def test_vmap_over_a_sharded_axis_keeps_the_path():
         assert {choice.path for choice in kernels.explain(function, placed)} == {"cpu"}
     for result, wanted in zip(*map(jax.tree.leaves, (results, function((x, kernel)))), strict=True):
         assert error(result, wanted) <= 1e-5
+
+
+X, KERNELS = (2, 4, 3, 3, 2), (2, 2, 2, 2, 4)
+
+
+@pytest.mark.parametrize(
+    ("function", "operands", "path"),
+    [
+        (kernels.conv, {X[1:]: P("data"), KERNELS[1:]: P()}, "cpu"),
+        (jax.vmap(lambda x: kernels.max_pool(x, (2, 2))), {X: P("model", "data")}, "cpu"),
+        (jax.vmap(kernels.conv, (None, 0)), {X[1:]: P("data"), KERNELS: P("model")}, "cpu"),
+        (lambda *a: kernels.combine(lambda a, b: a * b, *a), {(4, 3): P("data"), (3,): P()}, "cpu"),
+        (
+            lambda *a: kernels.combine("mul", *a),
+            {(4, 1): P("data"), (1, 4): P(None, "model")},
+            "xla",
+        ),
+        (kernels.conv, {X[1:]: P("data"), KERNELS[1:]: P(None, None, None, "model")}, "xla"),
+    ],
+)
+def test_a_mesh_of_two_axes_gathers_nothing(function, operands, path):
+    mesh = jax.make_mesh(
+        (2, 2), ("data", "model"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu")
+    )
+    arrays = [jax.random.normal(jax.random.key(0), shape) for shape in operands]
+    expected = jax.jit(gradient(function))(arrays)
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(arrays, list(operands.values()))
+        compiled = jax.jit(gradient(function)).lower(placed).compile()
+        assert {choice.path for choice in kernels.explain(gradient(function), placed)} == {path}
+        results = jax.device_get(compiled(placed))
+    assert "all-gather" not in compiled.as_text()
+    assert max(map(error, jax.tree.leaves(results), jax.tree.leaves(expected))) <= 1e-5
+
+
+@pytest.mark.parametrize("transform", [eager_gradient, tangent_of_gradient, gradient_of_gradient])
+@pytest.mark.parametrize("case", [CASES[2], CASES[5]], ids=lambda case: case.op)
+def test_derivatives_of_any_order_work_on_a_sharded_batch(case, transform):
+    first, *rest = (jnp.asarray(array, "float32") for array in case.arrays())
+    expected = jax.device_get(transform(case.function(), first, *rest))
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        placed = jax.device_put(first, P("devices")), *jax.device_put(rest, P())
+        results = jax.device_get(transform(case.function(), *placed))
+    assert max(map(error, results, expected)) <= 1e-5

@@ -20,7 +20,7 @@ def _gradient(function):
 
 
 def _tangent(function):
-    return lambda *arrays: jax.jvp(function, arrays, tuple(map(weights, arrays)))[1]
+    return lambda *arrays: jax.jvp(function, arrays, tuple(a * 0 + weights(a) for a in arrays))[1]
 
 
 def _twice(array):

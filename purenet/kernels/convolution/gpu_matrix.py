@@ -46,7 +46,7 @@ from purenet.kernels.mosaic.registers import Tile, store
 from purenet.kernels.mosaic.windows import Position, cell_of, window_with
 
 DEPTH = 32  # The most channels that one step contracts.
-COLUMNS = 128  # The most columns in a weight gradient's product.
+COLUMNS = 128  # The most columns in a weight gradient's product; `mma` has registers for half.
 
 Source = Callable[[Tile, Sequence[Ref], tuple[Index, Position, Index], Index], jax.Array]
 
@@ -147,7 +147,7 @@ def kernel_gradient(
     x, *gradient = operands
     shape = (*window.size, x.shape[-1], gradient[0].shape[-1])
     height, width = window.size
-    ins = channel_tile(shape[-2], 8, max(8, COLUMNS // width))
+    ins = channel_tile(shape[-2], 8, max(8, (COLUMNS if card.has_wgmma else COLUMNS // 2) // width))
     outs = channel_tile(shape[-1], 8)
     product = Product(card, x.dtype, ROWS, width * ins, images)
 

@@ -41,6 +41,14 @@ class Convolution(Op):
     geometry: Geometry
     given: ClassVar[tuple[int, int]] = (X, KERNEL)
 
+    @property
+    def channel_source(self) -> tuple[int, int] | None:
+        return {(X, KERNEL): (1, -1), (KERNEL, Y): (0, -2), (X, Y): (1, -1)}[self.given]
+
+    @property
+    def pool_cells(self) -> int:
+        return self.geometry.pool.cells if self.geometry.pool else 1
+
     def refusal(self, card: Card, *arrays: Shaped) -> str | None:
         return plan.refusal(card, self._problem(arrays))
 
@@ -185,7 +193,9 @@ class ConvReluPool(Convolution):
         by_product = Conv(self.geometry).tangent((*primals[:2], winners), tangents)
         by_bias = tangents[2]
         if by_bias is not None:  # Cast last, so that the transpose sums in the bias's wider type.
-            by_bias = jnp.where(winners >= 0, by_bias, 0).astype(y.dtype)
+            by_bias = jnp.where(winners >= 0, jax.lax.broadcast_to_rank(by_bias, y.ndim), 0).astype(
+                y.dtype
+            )
         tangent = total([by_product, by_bias])
         return ((y, winners), (tangent, None)) if self.with_winners else ((y,), (tangent,))
 

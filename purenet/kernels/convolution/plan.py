@@ -13,6 +13,7 @@ DIRECT_CHANNELS = 4  # Up to here, input channels take multiply-adds and not the
 MOST_WIDTH = 11  # A weight gradient holds one row of the kernel.
 MOST_POOL_CELLS = 9  # A block holds the convolution's result for a whole pool window.
 FEW_WEIGHTS = 3 * 3 * 32 * 64  # Up to here, memory and launches decide, and not arithmetic.
+SMALL_PATCH = 5 * 5 * 3  # The same for the values under a window, without tensor cores.
 LEAST_BATCH = 8  # A smaller batch would leave most of a tile's images as padding.
 
 
@@ -52,7 +53,8 @@ def objection(card: Card, problem: Problem) -> str | None:
     window = problem.geometry.window
     if problem.batch < LEAST_BATCH and not problem.geometry.pool:
         return f"with under {LEAST_BATCH} images, most of each tile would be padding"
-    if window.cells * problem.ins * problem.outs > FEW_WEIGHTS:
+    patch = window.cells * problem.ins
+    if patch * problem.outs > FEW_WEIGHTS or (problem.direct and patch > SMALL_PATCH):
         return "arithmetic decides its speed, and no measurement has shown our kernel to be faster"
     if not problem.reads_x and set(window.strides) != {1}:
         return "with strides, most taps of our input gradient would multiply zeros"

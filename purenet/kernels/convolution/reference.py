@@ -55,5 +55,5 @@ def rectify(
 
     A window that ReLU turns off loses its winner, and so passes no gradient.
     """
-    y = best + bias
+    y = best + jnp.broadcast_to(bias, best.shape)
     return jnp.maximum(y, 0).astype(dtype), *(jnp.where(y > 0, w, -1) for w in winners)

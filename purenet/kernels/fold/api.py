@@ -31,8 +31,10 @@ def combine(op: str | steps.Binary, *xs: ArrayLike) -> jax.Array:
         raise ValueError(f"combine: op must be one of {names} or a binary function, but got {op!r}")
     arrays = _checked(xs)
     shape, dtype = jnp.broadcast_shapes(*(x.shape for x in arrays)), jnp.result_type(*arrays)
-    if len(arrays) == 1:
-        return arrays[0]
+    in_turn = functools.partial(functools.reduce, op if callable(op) else steps.NAMED[op].function)
+    # Python's numbers give a number, which will not widen the arrays that it meets.
+    if len(arrays) == 1 or (not shape and all(jax.typeof(x).weak_type for x in arrays)):
+        return in_turn(arrays)
 
     step = None
     if jnp.issubdtype(dtype, jnp.floating):
@@ -43,7 +45,7 @@ def combine(op: str | steps.Binary, *xs: ArrayLike) -> jax.Array:
                 "No Pallas kernel fits this combine: the kernels take floats, and a function that "
                 'is elementwise and closes over no array. The implementation "auto" takes any.'
             )
-        return functools.reduce(op if callable(op) else steps.NAMED[op].function, arrays)
+        return in_turn(arrays)
 
     result, *rest = (x.astype(dtype)[(None,) * (len(shape) - x.ndim)] for x in arrays)
     for start in range(0, len(rest), ops.PIECE - 1):

@@ -107,6 +107,16 @@ class Fold(Elementwise):
         moving = [tangent for tangent in tangents if tangent is not None]
         return run(self, *primals), run(Tangent(self.step, self.dtype, live), *primals, *moving)
 
+    def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
+        live = tuple(n for n, operand in enumerate(operands) if operand is None)
+        linear = {"add": True, "sub": True, "mul": len(live) == 1, "div": live == (0,)}
+        if not linear.get(self.step.name):
+            return super().transpose(cotangents, operands)
+        zero = jnp.zeros((1,) * cotangents[0].ndim, self.dtype)
+        inputs = [zero if operand is None else operand for operand in operands]
+        gradients = run(Gradient(self.step, self.dtype, live), *inputs, *cotangents)
+        return _replaced([None] * len(operands), live, gradients)
+
 
 @dataclasses.dataclass(frozen=True)
 class Derivative(Elementwise):
@@ -133,8 +143,7 @@ class Tangent(Derivative):
 
     def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
         inputs = self._inputs(operands)
-        full = run(Gradient(self.step, self.dtype, self.live), *inputs, *cotangents)
-        gradients = [_sum_to(inputs[n].shape, g) for n, g in zip(self.live, full, strict=True)]
+        gradients = run(Gradient(self.step, self.dtype, self.live), *inputs, *cotangents)
         wanted = zip(operands[len(inputs) :], gradients, strict=True)
         return [*[None] * len(inputs), *(g if known is None else None for known, g in wanted)]
 
@@ -185,8 +194,3 @@ class Gradient(Derivative):
 def _replaced(values: Sequence[Any], numbers: Sequence[int], new: Sequence[Any]) -> list[Any]:
     replacements = dict(zip(numbers, new, strict=True))
     return [replacements.get(n, value) for n, value in enumerate(values)]
-
-
-def _sum_to(shape: tuple[int, ...], gradient: jax.Array) -> jax.Array:
-    axes = [axis for axis, size in enumerate(shape) if size != gradient.shape[axis]]
-    return gradient.sum(axes, keepdims=True) if axes else gradient

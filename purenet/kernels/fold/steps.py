@@ -76,29 +76,41 @@ def from_function(function: Binary, dtype: Any, shape: tuple[int, ...]) -> Step 
     The function is traced at once, because what it closes over may change before it is compiled.
     """
 
-    def trace(shape: tuple[int, ...]) -> Any:
-        operand = jax.ShapeDtypeStruct(shape, dtype)
-        return jax.make_jaxpr(lambda a, b: function(a, b), return_shape=True)(operand, operand)
+    def trace(function: Callable[..., Any], shape: tuple[int, ...], count: int = 2) -> Any:
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            operands = [jax.ShapeDtypeStruct(shape, dtype)] * count
+            return jax.make_jaxpr(lambda *operands: function(*operands))(*operands)
 
-    whole, result = trace(shape)
-    names = set(_primitives(whole.jaxpr))
-    same_type = (getattr(result, "shape", None), getattr(result, "dtype", None)) == (shape, dtype)
-    if whole.consts or not same_type or not names <= ELEMENTWISE:
-        return None
+    def apply(a: jax.Array, b: jax.Array) -> jax.Array:
+        [result] = core.jaxpr_as_fun(scalar)(a, b)
+        return result
+
     try:
-        scalar, _ = trace(())
-    except (TypeError, ValueError, IndexError):  # It reads the shape of its arguments.
+        whole, scalar = trace(function, shape), trace(function, ())
+        # Two functions may differ in their custom derivatives alone.
+        first, second = trace(_tangent(apply), (), 4), trace(_tangent(_tangent(apply)), (), 8)
+    except (TypeError, ValueError, IndexError, NotImplementedError):  # It needs its own shapes.
         return None
-    if _arithmetic(scalar.jaxpr) != _arithmetic(whole.jaxpr):
+    if (
+        any(traced.consts for traced in (whole, first, second))
+        or [(aval.shape, aval.dtype) for aval in whole.out_avals] != [(shape, dtype)]
+        or not set(_primitives(whole.jaxpr)) <= ELEMENTWISE
+        or _arithmetic(scalar.jaxpr) != _arithmetic(whole.jaxpr)
+    ):
         return None
 
-    unfit = sorted(names - IN_KERNELS)
-    digest = hashlib.sha256(str(scalar).encode()).hexdigest()[:12]
+    unfit = sorted(set(_primitives(first.jaxpr)) - IN_KERNELS)
+    digest = hashlib.sha256(f"{scalar}{first}{second}".encode()).hexdigest()[:12]
     return Step(
         f"{getattr(function, '__name__', 'function')} {digest}",
-        jnp.vectorize(lambda a, b: core.jaxpr_as_fun(scalar)(a, b)[0]),
+        jnp.vectorize(apply),
         f"the kernels cannot compute {', '.join(unfit)}" if unfit else None,
     )
+
+
+def _tangent(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """A function of the arguments and then their tangents."""
+    return lambda *both: jax.jvp(function, both[: len(both) // 2], both[len(both) // 2 :])[1]
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:

@@ -4,6 +4,7 @@ The interpreter's effects cannot pass through a primitive, so it runs in a callb
 file that uses private JAX modules.
 """
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from jax.interpreters import mlir
 
 from purenet.kernels._cards import Card
 from purenet.kernels._op import Arrays, Op
+from purenet.kernels._settings import for_kernels
 
 _one_at_a_time = threading.Lock()  # The interpreter keeps its simulated memory in globals.
 
@@ -27,7 +29,9 @@ _one_at_a_time = threading.Lock()  # The interpreter keeps its simulated memory 
 def interpreted(op: Op, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
     """`op.gpu`, as a function that a CPU program can call."""
     results = jax.eval_shape(op.reference, *arrays)
-    callback = functools.partial(interpret, _jitted(op, card, tile))
+    callback = functools.partial(
+        interpret, _jitted(op, dataclasses.replace(card, has_tf32=False), tile)
+    )
     return jax.pure_callback(callback, results, *arrays, vmap_method="sequential")
 
 
@@ -37,7 +41,7 @@ def interpret(kernel: Callable[..., Any], *arrays: Any) -> Any:
     with (
         _one_at_a_time,
         plgpu.force_gpu_interpret_mode(parameters),
-        jax.enable_x64(False),
+        for_kernels(),
         jax.default_device(jax.local_devices(backend="cpu")[0]),
     ):
         try:

@@ -21,8 +21,15 @@ from purenet.kernels.mosaic.registers import store
 
 ROWS = 64  # A product's rows come in multiples of this.
 SWIZZLE_ROWS = 8
+TF32_STEP = 1 << 13  # The distance between tf32 numbers, in the bits of a float32.
 
 Fetch = Callable[[Index], Sequence[tuple[Ref, jax.Array]]]
+
+
+def nearest_tf32(value: jax.Array) -> jax.Array:
+    """Rounds. The tensor cores would truncate, which shrinks every product a little."""
+    bits = (lax.bitcast_convert_type(value, jnp.int32) + TF32_STEP // 2) & -TF32_STEP
+    return jnp.where(value == value, lax.bitcast_convert_type(bits, jnp.float32), value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +69,8 @@ class Product:
             @pl.loop(0, steps)
             def _(step: Index) -> None:
                 parts = fetch(step)
+                if self.dtype == jnp.float32 and self.card.has_tf32:
+                    parts = [(part, nearest_tf32(value)) for part, value in parts]
                 plgpu.wgmma_wait(0)  # The previous product still reads both operands.
                 for part, value in parts:
                     part[...] = value.astype(self.dtype)

@@ -25,6 +25,10 @@ def _gpu() -> Any:
 class Pool(Op):
     pool: Window
 
+    @property
+    def pool_cells(self) -> int:
+        return self.pool.cells
+
     def refusal(self, card: Card, *arrays: Shaped) -> str | None:
         if self.pool.cells > MOST_CELLS:
             return f"the kernels take windows of up to {MOST_CELLS} cells"

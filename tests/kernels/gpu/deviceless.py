@@ -203,6 +203,18 @@ PROGRAMS = {
 }
 
 
+def mapped_weights(device):
+    def loss(x, kernel, bias):
+        return pn.kernels.conv_relu_pool(x, kernel, bias, (2, 2)).sum()
+
+    arrays = [np.ones(shape, "float32") for shape in [(16, 4, 4, 8), (3, 3, 3, 8, 8), (3, 8)]]
+    with pn.kernels.implementation("pallas"):
+        return report(device, jax.vmap(jax.grad(loss, (0, 1)), (None, 0, 0)), *arrays)
+
+
+PROGRAMS["vmap"] = mapped_weights
+
+
 def main(architecture, output, wanted=""):
     os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
     device = device_for(architecture)

@@ -75,6 +75,13 @@ def test_a_kernel_compiles_with_no_spills_inside_shared_memory(architecture, cas
     assert (found["shared_memory"] > 0) == case.op.startswith("conv")
 
 
+@pytest.mark.parametrize("architecture", [on("sm_90")])
+def test_the_kernels_compile_under_vmap(architecture):
+    found = report(architecture, "vmap")
+    assert_fits(architecture, found)
+    assert found["kernels"] == 3
+
+
 @pytest.mark.parametrize(("architecture", "recipe"), [on("sm_90", name) for name in RECIPES])
 class TestTheWholeStep:
     @pytest.mark.parametrize("variant", ["pallas", "pallas at an odd batch"])

@@ -123,6 +123,15 @@ def test_the_interpreter_raises_at_a_race_and_works_afterwards():
     assert copy(threads=1).sum() == 128
 
 
+def test_float32_is_rounded_to_the_nearest_tf32():
+    from purenet.kernels.mosaic.product import nearest_tf32
+
+    values = np.random.default_rng(0).uniform(1, 2, 1000).astype("float32")
+    np.testing.assert_array_equal(nearest_tf32(-values), -np.floor(values * 1024 + 0.5) / 1024)
+    special = np.array([0x7FFFFFFF, 0x7F800000, 0], "int32").view("float32")
+    np.testing.assert_array_equal(nearest_tf32(special), [np.nan, np.inf, 0])
+
+
 def test_the_fused_gradient_never_makes_an_array_of_the_full_size():
     x, kernel = (jax.ShapeDtypeStruct(s, "float32") for s in [(32, 6, 6, 8), (3, 3, 8, 24)])
     gradient = jax.grad(lambda *a: pn.kernels.conv_relu_pool(*a, None, (2, 2)).sum(), (0, 1))
