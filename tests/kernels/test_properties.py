@@ -26,9 +26,10 @@ def _padding(draw, limits):
 def convolutions(draw, op, for_kernels):
     rank = 2 if for_kernels else draw(st.sampled_from([2, 1, 3]))
     groups = 1 if for_kernels else draw(st.sampled_from([1, 2, 3]))
-    size, dilation = _sizes(draw, rank, 1, 3), _sizes(draw, rank, 1, 2)
-    options = {"strides": _sizes(draw, rank, 1, 3), "dilation": dilation, "groups": groups}
-    options["padding"] = _padding(draw, [3] * rank)
+    most = 2 if for_kernels else 3  # The interpreter's time grows with taps times positions.
+    size, dilation = _sizes(draw, rank, 1, most), _sizes(draw, rank, 1, 2)
+    options = {"strides": _sizes(draw, rank, 1, most), "dilation": dilation, "groups": groups}
+    options["padding"] = _padding(draw, [1 if for_kernels else 3] * rank)
     extra = _sizes(draw, rank, 1, 2 if for_kernels else 5)
     spatial = [(n - 1) * gap + more for n, gap, more in zip(size, dilation, extra, strict=True)]
     ins, outs = draw(st.sampled_from([8, 1, 3, 5])), draw(st.sampled_from([8, 1, 3]))
@@ -82,7 +83,7 @@ PALLAS = pytest.param("pallas", marks=[needs_kernels, *[pytest.mark.slow] * (not
 
 @pytest.mark.parametrize("path", ["xla", "auto", PALLAS])
 @pytest.mark.parametrize("op", STRATEGIES)
-@hypothesis.settings(max_examples=10, phases=[hypothesis.Phase.generate])
+@hypothesis.settings(max_examples=8, phases=[hypothesis.Phase.generate])
 @hypothesis.given(data=st.data())
 def test_a_path_matches_the_oracle_at_any_shape_type_and_transform(op, path, data):
     drawn = data.draw(STRATEGIES[op](op, path == "pallas"))

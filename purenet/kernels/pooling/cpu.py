@@ -41,6 +41,8 @@ def scatter(pool: Window, values: jax.Array, winners: jax.Array) -> jax.Array:
 
 
 def average_gradient(pool: Window, gradient: jax.Array) -> jax.Array:
+    if set(pool.output) == {1}:  # A global pool's gradient is one broadcast.
+        return reference.average_gradient(pool, gradient)
     shares = gradient.astype(wide(gradient.dtype)) / reference.counts(pool).astype(
         wide(gradient.dtype)
     )
