@@ -46,6 +46,12 @@ def launch(
     return tuple(call(*inputs))
 
 
+def unknown_to_compiler(count: int) -> Index:
+    """`count`, as a loop bound that ptxas cannot unroll whole, which would spill registers."""
+    block = lax.optimization_barrier(lax.axis_index("block"))  # LLVM knows the index's range.
+    return count + lax.div(block, 2**30)  # No grid has so many blocks.
+
+
 def divide(index: Index, size: int) -> tuple[Index, Index]:
     """`divmod` for an index that is not negative."""
     if size == 1:

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from purenet.kernels._cards import Card
-from purenet.kernels.mosaic.blocks import Index, Ref
+from purenet.kernels.mosaic.blocks import Index, Ref, unknown_to_compiler
 from purenet.kernels.mosaic.registers import store
 
 ROWS = 64  # A product's rows come in multiples of this.
@@ -95,4 +95,4 @@ class Product:
 
         zeros = jnp.zeros((self.rows, self.columns), jnp.float32)
         zeros = plgpu.layout_cast(zeros, layouts.MMA_ACC(self.dtype))
-        return lax.fori_loop(0, steps, accumulate, zeros)
+        return lax.fori_loop(0, unknown_to_compiler(steps), accumulate, zeros)
