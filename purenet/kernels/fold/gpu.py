@@ -26,6 +26,8 @@ def elementwise(
     arrays: Arrays,
     results: Sequence[jax.ShapeDtypeStruct],
 ) -> Arrays:
+    if matrix_view([array.shape for array in arrays]) is None:
+        arrays = tuple(a if a.size == 1 else jnp.broadcast_to(a, results[0].shape) for a in arrays)
     view = matrix_view([array.shape for array in arrays])
     assert view is not None
     if view.rows == 1:

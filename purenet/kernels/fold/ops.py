@@ -50,13 +50,12 @@ class Elementwise(Op):
         return gpu.elementwise(type(self).__name__.lower(), tile, self.compute, arrays, results)
 
     def refusal(self, card: Card, *arrays: Shaped) -> str | None:
-        if matrix_view([array.shape for array in arrays]) is None:
-            return "the kernels broadcast only a scalar, a row or a column"
         return self.step.refusal or dtype_refusal(arrays[-1].dtype)
 
     def objection(self, card: Card, *arrays: Shaped) -> str | None:
         view = matrix_view([array.shape for array in arrays])
-        assert view is not None
+        if view is None:
+            return "a broadcast that is not of a scalar, a row or a column would be copied out"
         if len(self._inputs(arrays)) < LEAST_INPUTS or view.rows * view.columns < LEAST_ELEMENTS:
             return "XLA fuses so small a fold into the ops around it"
         if view.rows > 1 and view.columns % 8:
