@@ -14,7 +14,7 @@ from purenet import kernels
 from purenet.layers._checks import check_name
 from purenet.layers._keys import as_threefry
 from purenet.layers._scope import Call, Scope, run_forward
-from purenet.layers._variables import Variables
+from purenet.layers._variables import Variables, as_paths
 
 
 def _hashable_fields(initialize: Callable[..., None]) -> Callable[..., None]:
@@ -104,8 +104,12 @@ class Layer:
         *,
         train: bool,
         key: jax.Array | None = None,
+        frozen: tuple[str, ...] = (),
     ) -> tuple[Any, Variables]:
-        """`(output, new state)`. Layers that are random in training need `key`."""
+        """`(output, new state)`. Layers that are random in training need `key`.
+
+        `frozen` holds paths of layers: a BatchNorm there uses and keeps its running statistics.
+        """
         if isinstance(train, jax.core.Tracer):
             raise TypeError("train must be True or False; under jit, use static_argnames='train'")
         variables = {"params": params, "state": {} if state is None else state}
@@ -116,7 +120,7 @@ class Layer:
                     "unpack both parts with `params, state = model.init(key, x)`"
                 )
         key = None if key is None else as_threefry(key)
-        call = Call(variables=variables, key=key, train=bool(train))
+        call = Call(variables=variables, key=key, train=bool(train), frozen=as_paths(frozen))
         return run_forward(call, (), self, x), call.variables["state"]
 
     def __call__(self, params: Variables, x: Any, *, state: Variables | None = None) -> Any:

@@ -17,7 +17,7 @@ class BatchNorm(Layer):
     """Normalizes each channel. `momentum` weighs the old value: PyTorch's 0.1 is 0.9 here.
 
     Training uses the batch's mean and biased variance and updates the running `mean` and `var`,
-    which inference uses. A batch with a single value a channel updates nothing.
+    which inference and a frozen layer use. A batch with a single value a channel updates nothing.
 
     x: (batch, ..., channels). params: scale, bias. state: mean, var. Each is (channels,).
     """
@@ -45,7 +45,7 @@ class BatchNorm(Layer):
 
         scale, bias = scope.param("scale", channels, ones), scope.param("bias", channels, zeros)
         old_mean, old_var = scope.state("mean", channels, zeros), scope.state("var", channels, ones)
-        if scope.train:
+        if scope.train and not scope.frozen:
             centered, mean, var = _statistics(wide)
             if math.prod(x.shape[:-1]) > 1:
                 for name, old, new in (("mean", old_mean, mean), ("var", old_var, var)):

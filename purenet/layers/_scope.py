@@ -14,7 +14,15 @@ from jax.extend.core import get_opaque_trace_state
 from purenet.layers._checks import check_name
 from purenet.layers._initializers import Initializer
 from purenet.layers._keys import fold_names
-from purenet.layers._variables import Path, Variables, leaves_by_path, near_paths, read, written
+from purenet.layers._variables import (
+    Path,
+    Variables,
+    is_under,
+    leaves_by_path,
+    near_paths,
+    read,
+    written,
+)
 
 if TYPE_CHECKING:
     from purenet.layers._layer import Layer
@@ -28,6 +36,7 @@ class Call:
     key: jax.Array | None
     train: bool
     creating: bool = False
+    frozen: tuple[str, ...] = ()
     draws: collections.Counter[Path] = dataclasses.field(default_factory=collections.Counter)
     owners: dict[Path, Any] = dataclasses.field(default_factory=dict)
     trace: Any = dataclasses.field(default_factory=get_opaque_trace_state)
@@ -49,6 +58,11 @@ class Scope:
     def train(self) -> bool:
         """Whether this is a training pass. `init` counts as one."""
         return self._call.train
+
+    @property
+    def frozen(self) -> bool:
+        """Whether this layer, or one around it, is frozen. It should then leave its state alone."""
+        return is_under("/".join(self._path), self._call.frozen)
 
     def param(self, name: str, shape: Sequence[int], init: Initializer) -> jax.Array:
         """A float32 parameter, which `init(key, shape, dtype)` makes during `Layer.init`."""

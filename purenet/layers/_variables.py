@@ -32,6 +32,19 @@ def leaves_by_path(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return leaves
 
 
+def as_paths(paths: str | Iterable[str]) -> tuple[str, ...]:
+    """One path or several, as a tuple."""
+    found = tuple(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else (paths,)
+    if not all(isinstance(path, str) for path in found):
+        raise TypeError(f"expected paths such as 'block/conv_0', got {paths!r}")
+    return found
+
+
+def is_under(path: str, roots: Iterable[str]) -> bool:
+    """Whether `path` is one of `roots`, or lies inside one."""
+    return any(path == root or path.startswith(f"{root}/") for root in roots)
+
+
 def near_paths(path: str, known: Iterable[str]) -> str:
     """A clause that lists the known paths which resemble `path`, or nothing."""
     near = difflib.get_close_matches(path, list(known), n=3, cutoff=0.4)
