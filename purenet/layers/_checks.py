@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from purenet.kernels._op import wide
+
 
 def check_name(name: Any) -> None:
     if not isinstance(name, str) or not name or "/" in name:
@@ -59,6 +61,20 @@ def float_input(x: Any) -> jax.Array:
     return array
 
 
+def integer_input(what: str, x: Any) -> jax.Array:
+    array = array_input(x)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(
+            f"{what} must be integers, got {array.dtype}; convert them with astype('int32')"
+        )
+    return array
+
+
+def known_values(x: Any) -> np.ndarray | None:
+    """x's values, or None under a JAX transform that hides them."""
+    return None if isinstance(x, jax.core.Tracer) else np.asarray(x)
+
+
 def spatial_input(x: Any, window: tuple[int, ...]) -> jax.Array:
     """x: (batch, one axis for each size in the window, channels)."""
     array = float_input(x)
@@ -78,4 +94,4 @@ def spatial_input(x: Any, window: tuple[int, ...]) -> jax.Array:
 
 def wide_type(x: jax.Array) -> jnp.dtype:
     """The type for sums and statistics of x: float32 or wider."""
-    return jnp.dtype(jnp.float64 if x.dtype == jnp.float64 else jnp.float32)
+    return wide(x.dtype)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from purenet import kernels
-from purenet.layers._checks import check_count, check_window, spatial_input, wide_type
+from purenet.layers._bias import biased
+from purenet.layers._checks import check_count, check_window, spatial_input
 from purenet.layers._initializers import Initializer, lecun_normal
 from purenet.layers._layer import Layer
 from purenet.layers._scope import Scope
@@ -46,12 +46,7 @@ class Conv(Layer):
 
     def forward(self, scope: Scope, x: Any) -> jax.Array:
         x, kernel, bias = self._operands(scope, x)
-        y = kernels.conv(x, kernel, **self._geometry)
-        if bias is None:
-            return y
-        # Added in the wide type, so that the bias's gradient is summed in it.
-        wide = wide_type(y)
-        return (y.astype(wide) + jnp.broadcast_to(bias.astype(wide), y.shape)).astype(y.dtype)
+        return biased(kernels.conv(x, kernel, **self._geometry), bias)
 
     @property
     def _geometry(self) -> dict[str, Any]:

@@ -1,0 +1,155 @@
+"""LSTM and GRU."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from purenet.layers._checks import check_count, float_input
+from purenet.layers._initializers import Initializer, lecun_normal, orthogonal
+from purenet.layers._layer import Layer
+from purenet.layers._recurrence import Carry, product, recur
+from purenet.layers._scope import Scope
+from purenet.layers._sequences import named_inputs, padded_sequences
+
+
+class _Recurrent(Layer):
+    features: int
+    _: dataclasses.KW_ONLY
+    reverse: bool = False
+    bidirectional: bool = False
+    return_carry: bool = False
+    kernel_init: Initializer = dataclasses.field(default=lecun_normal, repr=False)
+    recurrent_kernel_init: Initializer = dataclasses.field(default=orthogonal, repr=False)
+    bias_init: Initializer = dataclasses.field(default=jax.nn.initializers.zeros, repr=False)
+
+    _gates: ClassVar[int]
+    _carried: ClassVar[tuple[str, ...]]
+
+    def __post_init__(self) -> None:
+        kind = type(self).__name__
+        check_count(f"{kind}'s features", self.features)
+        if self.reverse and self.bidirectional:
+            raise ValueError(f"a bidirectional {kind} reads both ways already; leave reverse out")
+
+    def forward(self, scope: Scope, x: Any) -> Any:
+        run = self._both_ways if self.bidirectional else self._one_way
+        carry, outputs = run(scope, named_inputs(x, "carry"))
+        return (carry, outputs) if self.return_carry else outputs
+
+    def _both_ways(self, scope: Scope, inputs: dict[str, Any]) -> tuple[Any, jax.Array]:
+        carries = (None, None) if inputs["carry"] is None else inputs["carry"]
+        if not isinstance(carries, tuple | list) or len(carries) != 2:
+            raise TypeError("a bidirectional layer's carry is a pair: (forward's, backward's)")
+        ahead = dataclasses.replace(self, bidirectional=False, return_carry=True, name=None)
+        halves = {"forward": ahead, "backward": dataclasses.replace(ahead, reverse=True)}
+        results = [
+            scope.run(name, half, inputs | {"carry": carry})
+            for (name, half), carry in zip(halves.items(), carries, strict=True)
+        ]
+        carries, outputs = zip(*results, strict=True)
+        return carries, jnp.concatenate(outputs, -1)
+
+    def _one_way(self, scope: Scope, inputs: dict[str, Any]) -> tuple[Any, jax.Array]:
+        x, real = padded_sequences(inputs["x"], inputs["lengths"])
+        kernel = self._fused(scope, "kernel", x.shape[-1:], self.kernel_init)
+        recurrent = self._fused(
+            scope, "recurrent_kernel", (self.features,), self.recurrent_kernel_init
+        )
+        bias = self._fused(scope, "bias", (), self.bias_init)
+        # Time comes first from here on. The inputs of all steps are projected in one product.
+        projected = product(x.swapaxes(0, 1), kernel.astype(x.dtype))
+        projected += jnp.broadcast_to(bias.astype(projected.dtype), projected.shape)
+        real = None if real is None else real.T[..., None]
+        carry = self._first_carry(inputs["carry"], projected[0, :, : self.features])
+        offsets, extras = self._offsets(scope, projected)
+        carry, outputs = recur(
+            self._cell, self.reverse, recurrent.astype(x.dtype), carry, offsets, extras, real
+        )
+        outputs = outputs if real is None else jnp.where(real, outputs, 0)
+        return carry if len(carry) > 1 else carry[0], outputs.astype(x.dtype).swapaxes(0, 1)
+
+    def _fused(self, scope: Scope, name: str, rows: Sequence[int], init: Initializer) -> jax.Array:
+        """The gates' parameters side by side. Each is drawn apart, at its own shape, as in Flax."""
+
+        def draw(key: jax.Array, shape: Any, dtype: Any) -> jax.Array:
+            def gate(number: jax.Array) -> jax.Array:
+                return init(jax.random.fold_in(key, number), (*rows, self.features), dtype)
+
+            return jnp.concatenate(list(jax.vmap(gate)(jnp.arange(self._gates))), -1)
+
+        return scope.param(name, (*rows, self._gates * self.features), draw)
+
+    def _first_carry(self, given: Any, like: jax.Array) -> Carry:
+        if given is None:
+            return (jnp.zeros_like(like),) * len(self._carried)
+        parts = given if isinstance(given, tuple | list) else (given,)
+        shapes = [getattr(part, "shape", None) for part in parts]
+        if shapes != [like.shape] * len(self._carried):
+            raise ValueError(
+                f"the carry must be {' and '.join(self._carried)} of shape {like.shape}, got "
+                f"{jax.tree.map(jnp.shape, given)}; return_carry=True gives one that fits"
+            )
+        return tuple(float_input(part).astype(like.dtype) for part in parts)
+
+    def _offsets(self, scope: Scope, projected: jax.Array) -> tuple[jax.Array, Any]:
+        """What is added to the recurrent product, and what else the cell needs."""
+        return projected, None
+
+    @staticmethod
+    def _cell(carry: Carry, sums: jax.Array, extra: Any) -> Carry:
+        raise NotImplementedError
+
+
+class LSTM(_Recurrent):
+    """Long short-term memory. It returns every step's output; the carry is `(c, h)`, as in Flax.
+
+    x: (batch, time, inputs) -> (batch, time, features), or `(carry, outputs)` with `return_carry`.
+    The input is x, `(x, lengths)`, or a dict with "x" and any of "lengths" and "carry". Steps past
+    a length are never read, leave the carry alone and give zeros. `reverse` starts at each
+    sequence's last step; outputs stay in the order of the inputs. `bidirectional` runs a child
+    each way, joins their features and pairs their carries.
+
+    kernel: (inputs, 4 * features). recurrent_kernel: (features, 4 * features).
+    bias: (4 * features,). The gates are in the order input, forget, cell, output.
+
+        pn.Sequential([pn.LSTM(128), lambda outputs: outputs[:, -1], pn.Dense(10)])
+    """
+
+    _gates = 4
+    _carried = ("c", "h")
+
+    @staticmethod
+    def _cell(carry: Carry, sums: jax.Array, extra: None) -> Carry:
+        write, keep, candidate, show = jnp.split(sums, 4, -1)
+        c = jax.nn.sigmoid(keep) * carry[0] + jax.nn.sigmoid(write) * jnp.tanh(candidate)
+        return c, jax.nn.sigmoid(show) * jnp.tanh(c)
+
+
+class GRU(_Recurrent):
+    """Gated recurrent unit, with the reset applied after the product, as in Flax and PyTorch.
+
+    Inputs, outputs and options are those of `LSTM`. The carry is one array, `h`.
+
+    kernel: (inputs, 3 * features). recurrent_kernel: (features, 3 * features).
+    bias: (3 * features,). The gates are in the order reset, update, candidate.
+    recurrent_bias: (features,), the candidate's second bias, which the reset gate scales.
+    """
+
+    _gates = 3
+    _carried = ("h",)
+
+    def _offsets(self, scope: Scope, projected: jax.Array) -> tuple[jax.Array, jax.Array]:
+        gates, candidate = jnp.split(projected, [2 * self.features], -1)
+        bias = scope.param("recurrent_bias", (self.features,), self.bias_init)
+        spread = jnp.zeros_like(candidate) + bias.astype(candidate.dtype)[None, None]
+        return jnp.concatenate([gates, spread], -1), candidate
+
+    @staticmethod
+    def _cell(carry: Carry, sums: jax.Array, extra: jax.Array) -> Carry:
+        reset, update, recalled = jnp.split(sums, 3, -1)
+        candidate = jnp.tanh(extra + jax.nn.sigmoid(reset) * recalled)
+        keep = jax.nn.sigmoid(update)
+        return ((1 - keep) * candidate + keep * carry[0],)
