@@ -1,0 +1,181 @@
+import contextlib
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from scipy import ndimage
+
+from purenet.data.augment import Compose, Cutout, Flip, Rotate, Scale, Shift
+
+HEIGHT, WIDTH = 9, 12
+PICTURES = np.random.default_rng(0).uniform(0.1, 1, (200, HEIGHT, WIDTH, 3)).astype(np.float32)
+EVERYTHING = Compose([Rotate(30), Scale(0.8, 1.25), Flip(vertical=True), Shift(1), Cutout(2)])
+# Each pixel holds its own place, counted from the centre, as the complex number x + iy.
+PLACES = np.arange(WIDTH) - 5.5 + 1j * (np.arange(HEIGHT)[:, None] - 4)
+QUICK = {"xla_backend_optimization_level": 0}  # Compiling is all of the time here.
+
+
+@functools.partial(jax.jit, static_argnums=0, compiler_options=QUICK)
+def call(augment, key, pictures):
+    return augment(key, pictures)
+
+
+def run(augment, pictures=PICTURES, seed=0):
+    return np.asarray(call(augment, jax.random.key(seed), pictures))
+
+
+def with_places(augment):
+    """The first channel of each augmented picture, and where each of its pixels came from."""
+    pictures = PICTURES.copy()
+    pictures[..., 1], pictures[..., 2] = PLACES.real, PLACES.imag
+    result = run(augment, pictures)
+    return result[..., 0], result[..., 1] + 1j * result[..., 2]
+
+
+def which(results, candidates):
+    """For each result, the one candidate that it equals."""
+    equal = np.array([(results == candidate).all((1, 2, 3)) for candidate in candidates])
+    assert (equal.sum(0) == 1).all()
+    return equal.argmax(0)
+
+
+def test_shift_moves_each_picture_by_its_own_whole_pixels_and_fills_the_gap():
+    framed = np.pad(PICTURES, ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=-3)
+    crops = [framed[:, y : y + HEIGHT, x : x + WIDTH] for y in range(3) for x in range(3)]
+    counts = np.bincount(which(run(Compose([Shift(1)], fill=-3)), crops), minlength=9)
+    assert counts.min() > 10
+
+
+def test_flip_mirrors_half_of_the_pictures_along_the_chosen_axes_only():
+    mirrors = [PICTURES, PICTURES[:, :, ::-1], PICTURES[:, ::-1], PICTURES[:, ::-1, ::-1]]
+    upside_down = Flip(horizontal=False, vertical=True)
+    for flip, shares in ((Flip(), [0.5, 0.5, 0, 0]), (upside_down, [0.5, 0, 0.5, 0])):
+        counts = np.bincount(which(run(flip), mirrors), minlength=4)
+        np.testing.assert_allclose(counts / 200, shares, rtol=0.3)
+
+
+def test_cutout_blanks_one_square_around_any_pixel():
+    def blanked(y, x):
+        result = PICTURES.copy()
+        result[:, max(y - 1, 0) : y + 2, max(x - 1, 0) : x + 2] = 0
+        return result
+
+    squares = [blanked(y, x) for y in range(HEIGHT) for x in range(WIDTH)]
+    rows, columns = np.divmod(which(run(Cutout(3)), squares), WIDTH)
+    assert (set(rows), set(columns)) == (set(range(HEIGHT)), set(range(WIDTH)))
+
+
+def test_turning_and_scaling_are_one_bilinear_resampling_over_the_whole_range():
+    results, sources = with_places(Compose([Rotate(30), Compose([Scale(0.8, 1.25)])]))
+    maps = sources[:, 4, 7] / PLACES[4, 7]  # A product with it turns and scales.
+    for values, low, high in ((np.angle(maps, deg=True), -30, 30), (1 / abs(maps), 0.8, 1.25)):
+        assert low <= values.min() <= values.max() <= high
+        np.testing.assert_allclose(
+            np.sort(values), np.linspace(low, high, 200), atol=(high - low) / 10
+        )
+    for picture, result, source in zip(
+        PICTURES, results, maps[:, None, None] * PLACES, strict=True
+    ):
+        places = [source.imag + 4, source.real + 5.5]
+        expected = ndimage.map_coordinates(picture[..., 0], places, order=1, mode="grid-constant")
+        np.testing.assert_allclose(result, expected, atol=1e-5)
+
+
+def test_parts_apply_in_turn_and_keep_their_draws_beside_other_kinds():
+    parts = [Shift(2), Flip(), Cutout(3)]
+    expected = PICTURES
+    for part in parts:
+        expected = run(part, expected)
+    np.testing.assert_array_equal(run(Compose(parts)), expected)
+
+
+def test_functions_are_parts_and_each_gets_its_own_key():
+    def noise(key, pictures):
+        return jnp.concatenate([pictures[..., 1:], jax.random.uniform(key, (1, 1, 1, 1))], -1)
+
+    result = run(Compose([noise, noise]), np.full((1, 1, 1, 3), 7, np.float32)).ravel()
+    assert result[0] == 7
+    assert result[1] != result[2]
+
+
+def test_settings_of_no_change_change_nothing():
+    still = Compose([Shift(0), Rotate(0), Scale(1, 1), Flip(horizontal=False), Cutout(0)])
+    for augment in (still, Compose([])):
+        np.testing.assert_array_equal(run(augment), PICTURES)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [[], [jax.enable_x64(True), jax.threefry_partitionable(False), jax.default_prng_impl("rbg")]],
+    ids=["defaults", "other flags"],
+)
+def test_the_draws_are_pinned_under_any_flag(flags):
+    """A failure here means that published seeds would give other results."""
+    with contextlib.ExitStack() as stack:
+        for flag in flags:
+            stack.enter_context(flag)
+        ramps = np.stack([PLACES.real, PLACES.imag], -1) + np.zeros((4, 1, 1, 1))
+        result = run(EVERYTHING, ramps.astype(np.float32) + 10, seed=5)
+    assert result.dtype == np.float32
+    sources = [[9.341, 10.614], [7.341, 10.92], [7.68, 9.993], [9.219, 10.972]]
+    np.testing.assert_allclose(result[:, 4, 7], sources, atol=1e-3)
+    assert (result[..., 0] == 0).sum((1, 2)).tolist() == [7, 22, 7, 24]
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_sharded_batch_gets_the_same_bits_and_stays_where_it_is(axis_type):
+    mesh = jax.make_mesh((4,), ("batch",), axis_types=(axis_type,), devices=jax.devices("cpu"))
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = run(EVERYTHING, PICTURES[:8])
+    with jax.set_mesh(mesh):
+        arguments = (
+            jax.random.key(0),
+            jax.device_put(PICTURES[:8], NamedSharding(mesh, jax.P("batch"))),
+        )
+        program = call.lower(EVERYTHING, *arguments).compile()
+        np.testing.assert_array_equal(program(*arguments), expected)
+    assert "all-gather" not in program.as_text()
+
+
+def test_another_key_gives_other_pictures_and_a_raw_key_the_same():
+    first = run(Shift(2))
+    assert (run(Shift(2), seed=1) != first).any((1, 2, 3)).mean() > 0.85
+    np.testing.assert_array_equal(call(Shift(2), jax.random.PRNGKey(0), PICTURES), first)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64])
+def test_the_float_type_stays(dtype):
+    augment = Compose(EVERYTHING.parts, fill=np.float64(0.5))
+    with jax.enable_x64(True):
+        result = jax.eval_shape(augment, jax.random.key(0), PICTURES.astype(dtype))
+    assert (result.shape, result.dtype) == (PICTURES.shape, dtype)
+
+
+def test_equal_settings_make_equal_augmentations():
+    same = {Compose([Shift(2), Rotate(9)]), Compose((Compose([Shift(np.int8(2))]), Rotate(9.0)))}
+    assert len(same) == 1
+    assert len({Shift(2), Cutout(2), Shift(3), Compose([Shift(2)], fill=1), *same}) == 5
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: Shift(0.1), "pixels must be a whole number"),
+        (lambda: Cutout(-1), r"size must be .* \[0, inf\]"),
+        (lambda: Rotate(360), r"\[0, 180\]"),
+        (lambda: Scale(1.1, 0.9), r"high must be .* \[1.1, inf\]"),
+        (lambda: Compose([], fill=float("nan")), "finite"),
+        (lambda: Compose(Shift(1)), "with a list"),
+        (lambda: Compose([Flip]), "a part is"),
+        (lambda: Flip()(0, PICTURES), "one JAX key"),
+        (lambda: Flip()(jax.random.key(0), (PICTURES, PICTURES)), "several inputs"),
+        (lambda: Flip()(jax.random.key(0), PICTURES[0]), "for one picture"),
+        (lambda: Flip()(jax.random.key(0), PICTURES.astype(np.uint8)), "divide 8-bit"),
+    ],
+)
+def test_bad_settings_and_inputs_are_refused_with_the_fix(mistake, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        mistake()
