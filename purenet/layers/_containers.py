@@ -44,8 +44,7 @@ class Sequential(_Container):
     """
 
     def forward(self, scope: Scope, x: Any) -> Any:
-        # Most mistakes in shapes show at init, where unfused layers each report their own.
-        steps = self.children.items() if scope._creating else fused(self.children)
+        steps = fused(self.children) if scope._may_fuse else self.children.items()
         for name, layer in steps:
             x = scope.run(name, layer, x)
         return x

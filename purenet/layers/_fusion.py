@@ -16,6 +16,7 @@ class ConvReluPool(Layer):
     """A Conv, a ReLU and perhaps a MaxPool. It runs under the Conv's name, with its params."""
 
     conv: Conv
+    names: tuple[str, ...]  # Of the layers that it stands for.
     pool: MaxPool | None = None
     pool_name: str | None = None
 
@@ -42,15 +43,15 @@ def fused(children: dict[str, Layer]) -> Iterator[tuple[str, Layer]]:
     start = 0
     while start < len(layers):
         layer: Any = layers[start]
-        length = 1
-        match [_role(ahead) for ahead in layers[start : start + 3]]:
+        length, ahead = 1, tuple(names[start : start + 3])
+        match [_role(children[name]) for name in ahead]:
             # ReLU never changes which value is largest, so it commutes with the pool.
             case ["conv", "relu", "pool"] | ["conv", "pool", "relu"] as roles:
                 pool_name = names[start + roles.index("pool")]
                 pool: Any = children[pool_name]
-                layer, length = ConvReluPool(layer, pool, pool_name), 3
+                layer, length = ConvReluPool(layer, ahead, pool, pool_name), 3
             case ["conv", "relu", *_]:
-                layer, length = ConvReluPool(layer), 2
+                layer, length = ConvReluPool(layer, ahead[:2]), 2
         yield names[start], layer
         start += length
 

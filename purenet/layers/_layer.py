@@ -15,6 +15,7 @@ from purenet.layers._checks import check_name
 from purenet.layers._keys import as_threefry
 from purenet.layers._scope import Call, Scope, run_forward
 from purenet.layers._variables import Variables, as_paths
+from purenet.layers._watching import watched_by
 
 
 def _hashable_fields(initialize: Callable[..., None]) -> Callable[..., None]:
@@ -93,7 +94,7 @@ class Layer:
         key = as_threefry(key)
         shapes, structure = jax.tree.flatten(jax.eval_shape(lambda x: x, x))
         # Weights must not depend on the caller's flags, nor on which kernels fit these shapes.
-        with jax.threefry_partitionable(True), kernels.implementation("xla"):
+        with jax.threefry_partitionable(True), kernels.implementation("xla"), watched_by(None):
             return _create(self, key, structure, tuple((s.shape, s.dtype) for s in shapes))
 
     def apply(

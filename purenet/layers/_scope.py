@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
+from purenet.layers import _watching
 from purenet.layers._checks import check_name
 from purenet.layers._initializers import Initializer
 from purenet.layers._keys import fold_names
@@ -123,11 +125,16 @@ class Scope:
         if self._call.creating:
             self.run(name, layer, x)
         variables, path = self._call.variables, (*self._path, name)
-        return read(variables["params"], path) or {}, read(variables["state"], path) or {}
+        params, state = (read(variables[part], path) or {} for part in ("params", "state"))
+        if watcher := _watching.current.get():
+            watcher.lend(name, layer, params)
+        return params, state
 
     @property
-    def _creating(self) -> bool:
-        return self._call.creating
+    def _may_fuse(self) -> bool:
+        # Most mistakes in shapes show at init, where unfused layers each report their own.
+        watcher = _watching.current.get()
+        return not self._call.creating and (watcher is None or watcher.fuses)
 
     def _variable(
         self, collection: str, name: str, shape: tuple[int, ...], init: Initializer, dtype: Any
@@ -170,6 +177,9 @@ class Scope:
 def run_forward(call: Call, path: Path, layer: Layer, x: Any) -> Any:
     """Runs a layer, and puts its path on any error that no layer inside it has claimed."""
     try:
+        if watcher := _watching.current.get():
+            forward = functools.partial(layer.forward, Scope(call, path))
+            return watcher.run(path, layer, call.variables["params"], forward, x)
         return layer.forward(Scope(call, path), x)
     except Exception as error:
         if call.located_error != id(error):

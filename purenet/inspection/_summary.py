@@ -1,0 +1,114 @@
+"""`summary`: a model's layers with their shapes, parameters and FLOPs."""
+
+import collections
+import dataclasses
+import textwrap
+from typing import Any
+
+import jax
+
+from purenet.inspection import _text
+from purenet.inspection._flops import flops
+from purenet.layers._layer import LayerLike
+from purenet.layers._tracing import Run, trace
+
+_HEADER = ("Path", "Layer", "Output", "Params", "FLOPs")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Row:
+    """One path. Counts are the layer's own, without its children's, so the rows add up."""
+
+    layer: str
+    output: Any
+    """The shapes of its first run, as `ShapeDtypeStruct`s."""
+    parameters: int
+    flops: int
+    """Of all its runs."""
+    runs: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Summary:
+    """Print it, or leave it as a notebook cell's value. `rows` is by path; the model's is ""."""
+
+    rows: dict[str, Row]
+    input: Any
+    parameters: int
+    parameter_bytes: int
+    state_values: int
+    flops: int
+    flops_are_exact: bool
+    """False if a product sits in a while loop or a conditional, where it counts once."""
+
+    def __repr__(self) -> str:
+        notes = [line for note in self._notes() for line in textwrap.wrap(note, _text.WIDTH)]
+        return "\n".join([_text.text_table(_HEADER, self._cells(), 2), "", *notes])
+
+    def _repr_html_(self) -> str:
+        return _text.html_table(_HEADER, self._cells(), 2, self._notes())
+
+    def _cells(self) -> list[tuple[str, ...]]:
+        cells: list[tuple[str, ...]] = [("(input)", "", _text.shapes(self.input), "", "")]
+        for path, row in self.rows.items():
+            if path or row.parameters or row.flops or len(self.rows) == 1:
+                layer = row.layer if row.runs <= 1 else f"{row.layer} ({row.runs} runs)"
+                parameters = f"{row.parameters:,}" if row.parameters else ""
+                cost = _text.rounded(row.flops) if row.flops else ""
+                cells.append((path or "(model)", layer, _text.shapes(row.output), parameters, cost))
+        return cells
+
+    def _notes(self) -> list[str]:
+        size = _text.rounded(self.parameter_bytes, "B")
+        state = f"; {self.state_values:,} values of state" if self.state_values else ""
+        notes = [
+            f"{self.parameters:,} parameters ({size}){state}",
+            f"{_text.rounded(self.flops, 'FLOPs')} in products and convolutions, for this input",
+        ]
+        if not self.flops_are_exact:
+            notes.append("The body of a while loop, and each branch of a conditional, counts once.")
+        return notes
+
+
+def summary(model: LayerLike, x: Any) -> Summary:
+    """The layers that inference on x runs. x holds arrays or `ShapeDtypeStruct`s; nothing runs.
+
+    FLOPs are those of matrix products and convolutions, two a multiply-add, for the whole batch.
+    Shared weights count once, and each of their uses counts towards the FLOPs.
+
+        print(pn.summary(model, images[:1]))
+    """
+    traced = trace(model, x)
+    costs, runs, exact = collections.Counter[str](), collections.Counter[str](), True
+    for operation in traced.operations:
+        cost = flops(operation.equation)
+        costs[operation.run.path] += operation.times * cost
+        runs[operation.run.path] += operation.times * (operation.mark == ("out", 0))
+        exact &= not (cost and operation.uncertain)
+    first: dict[str, Run] = {}
+    for run in traced.runs:
+        first.setdefault(run.path, run)
+    owned = traced.variables_by_layer(traced.params)
+    rows = {
+        path: Row(
+            layer=_text.layer_type(run.layer),
+            output=run.outputs,
+            parameters=_size(owned[path]),
+            flops=costs[path],
+            runs=runs[path],
+        )
+        for path, run in first.items()
+    }
+    return Summary(
+        rows=rows,
+        input=first[""].inputs,
+        parameters=_size(traced.params),
+        parameter_bytes=sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(traced.params)),
+        state_values=_size(traced.state),
+        flops=costs.total(),
+        flops_are_exact=exact,
+    )
+
+
+def _size(tree: Any) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))

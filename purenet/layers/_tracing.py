@@ -1,0 +1,176 @@
+"""A model's inference pass as a flat list of JAX operations, each with the layer that ran it."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend import core
+
+from purenet import kernels
+from purenet.layers._layer import Layer, LayerLike, as_layer
+from purenet.layers._variables import Variables, leaves_by_path
+from purenet.layers._watching import Watcher, watched_by
+
+
+@dataclasses.dataclass(eq=False)
+class Run:
+    """One call of a layer's `forward`. `inputs` and `outputs` are pytrees of shapes."""
+
+    path: str
+    layer: Layer
+    inputs: Any
+    outputs: Any = None
+    has_children: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """One JAX equation. Values are numbered, and keep their number in and out of loops and jits.
+
+    Attributes:
+        mark: for the identity put on each array that enters or leaves a layer, "in" or "out",
+            and the array's place among them.
+        times: the product of the lengths of the scans around it.
+        uncertain: whether a while loop or a conditional decides how often it runs.
+    """
+
+    equation: Any
+    run: Run
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    mark: tuple[str, int] | None
+    times: int
+    uncertain: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """`runs` begins with the model's own. `inputs` and `outputs` number the leaves of its ends."""
+
+    params: Variables
+    state: Variables
+    runs: list[Run]
+    operations: list[Operation]
+    inputs: list[int]
+    outputs: list[int]
+
+    def variables_by_layer(self, tree: Variables) -> dict[str, dict[str, Any]]:
+        """`{layer's path: {name: leaf}}`, each leaf under the innermost layer that holds it."""
+        owned: dict[str, dict[str, Any]] = {run.path: {} for run in self.runs}
+        for path, leaf in leaves_by_path(tree).items():
+            owner = path.rpartition("/")[0]
+            while owner not in owned:
+                owner = owner.rpartition("/")[0]
+            owned[owner][path.removeprefix(f"{owner}/")] = leaf
+        return owned
+
+
+def trace(model: LayerLike, x: Any, *, fused: bool = False) -> Trace:
+    """Traces the model on inputs shaped like x. Nothing is computed or allocated."""
+    layer, recorder = as_layer(model), _Recorder()
+    recorder.fuses = fused
+    params, state = jax.eval_shape(lambda x: layer.init(jax.random.key(0), x), x)
+
+    def infer(x: Any, params: Variables, state: Variables) -> Any:
+        return layer.apply(params, state, x, train=False, key=jax.random.key(0))[0]
+
+    with watched_by(recorder), kernels.implementation("xla"):
+        jaxpr = jax.make_jaxpr(infer)(x, params, state).jaxpr
+    inputs, outputs = list(range(len(jaxpr.invars))), list[int]()
+    walk = _Walk(recorder.runs, itertools.count(len(inputs)))
+    operations = list(walk.through(jaxpr, inputs, outputs, recorder.runs[0], 1, False))
+    seen = {operation.run for operation in operations}  # scan may trace its body twice.
+    runs = [run for run in recorder.runs if run in seen or not run.path]
+    return Trace(params, state, runs, operations, inputs[: len(jax.tree.leaves(x))], outputs)
+
+
+class _Recorder(Watcher):
+    def __init__(self) -> None:
+        super().__init__()
+        self.runs: list[Run] = []
+
+    def around(self, path: str, layer: Layer, forward: Callable[[Any], Any], x: Any) -> Any:
+        run, number = Run(path, layer, _shapes(x)), len(self.runs)
+        self.runs.append(run)
+        with jax.named_scope(f"purenet#{number}"):
+            y = _marked("out", forward(_marked("in", x)))
+        run.outputs, run.has_children = _shapes(y), self.runs[-1] is not run
+        return y
+
+
+def _shapes(tree: Any) -> Any:
+    def shape(leaf: Any) -> Any:
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if hasattr(leaf, "shape") else leaf
+
+    return jax.tree.map(shape, tree)
+
+
+def _marked(side: str, tree: Any) -> Any:
+    places = itertools.count()
+
+    def mark(leaf: Any) -> Any:
+        is_array = isinstance(leaf, jax.Array)
+        return checkpoint_name(leaf, f"purenet#{side}#{next(places)}") if is_array else leaf
+
+    return jax.tree.map(mark, tree)
+
+
+@dataclasses.dataclass
+class _Walk:
+    runs: list[Run]
+    numbers: Iterator[int]
+
+    def through(
+        self, jaxpr: Any, given: list[int], results: list[int], outer: Run, times: int, vague: bool
+    ) -> Iterator[Operation]:
+        """Yields the operations of a jaxpr, then appends the numbers of its results."""
+        known = dict(zip(jaxpr.invars, given, strict=True))
+
+        def number(variable: Any) -> int:
+            if isinstance(variable, core.Literal):
+                return next(self.numbers)
+            return known.setdefault(variable, next(self.numbers))
+
+        for equation in jaxpr.eqns:
+            owners = re.findall(r"purenet#(\d+)", str(equation.source_info.name_stack))
+            run = self.runs[int(owners[-1])] if owners else outer
+            inputs, name = [number(v) for v in equation.invars], equation.primitive.name
+            bodies = _bodies(equation, inputs)
+            if not bodies:
+                found = re.fullmatch(r"purenet#(in|out)#(\d+)", str(equation.params.get("name")))
+                mark = (found[1], int(found[2])) if found else None
+                outputs = tuple(map(number, equation.outvars))
+                yield Operation(equation, run, tuple(inputs), outputs, mark, times, vague)
+                continue
+            repeats = times * (equation.params["length"] if name == "scan" else 1)
+            uncertain, ends = vague or name in ("while", "cond"), list[list[int]]()
+            for body, arguments in bodies:
+                ends.append([])
+                yield from self.through(body, arguments, ends[-1], run, repeats, uncertain)
+            if len(ends) == 1:
+                known.update(zip(equation.outvars, ends[0], strict=True))
+            else:  # The branches of a conditional meet again.
+                joined = (inputs[0], *itertools.chain(*ends))
+                outputs = tuple(map(number, equation.outvars))
+                yield Operation(equation, run, joined, outputs, None, times, vague)
+        results.extend(map(number, jaxpr.outvars))
+
+
+def _bodies(equation: Any, inputs: list[int]) -> list[tuple[Any, list[int]]]:
+    """The programs that a call, a loop or a conditional runs, each with its arguments."""
+    name = equation.primitive.name
+    bodies = list(core.jaxprs_in_params(equation.params))
+    if name == "while":
+        body = equation.params["body_jaxpr"].jaxpr
+        return [(body, inputs[-len(body.invars) :])]
+    if name == "cond":
+        return [(body, inputs[1:]) for body in bodies]
+    is_call = name in ("scan", "jit", "shard_map", "checkpoint") or re.search("call|remat", name)
+    if is_call and name != "pallas_call" and len(bodies) == 1:
+        arity = len(bodies[0].invars), len(bodies[0].outvars)
+        return [(bodies[0], inputs)] if arity == (len(inputs), len(equation.outvars)) else []
+    return []
