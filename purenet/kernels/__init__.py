@@ -6,7 +6,13 @@ JAX transform. Nothing here needs the rest of purenet, so Flax and Equinox model
 
 from purenet.kernels._choices import Choice, Choices
 from purenet.kernels._explain import explain
-from purenet.kernels._settings import current_implementation, emulate, implementation, pin
+from purenet.kernels._settings import (
+    batch_axis,
+    current_implementation,
+    emulate,
+    implementation,
+    pin,
+)
 from purenet.kernels._tuning import tune
 from purenet.kernels.convolution.api import conv, conv_relu_pool, conv_transpose
 from purenet.kernels.fold.api import combine
@@ -16,6 +22,7 @@ __all__ = [
     "Choice",
     "Choices",
     "avg_pool",
+    "batch_axis",
     "combine",
     "conv",
     "conv_relu_pool",

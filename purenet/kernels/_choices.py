@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from purenet.kernels import _files
 
-PATHS = ("pallas", "xla", "cpu")
+PATHS = ("pallas", "xla", "cpu", "refused")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,7 +16,8 @@ class Choice:
     Attributes:
         op: the op with its geometry and its operands' types.
         target: "cpu", an architecture such as "sm_90", or the kind of another device.
-        path: "pallas" (our kernel), "cpu" (the tuned CPU form) or "xla" (the plain reference).
+        path: "pallas" (our kernel), "cpu" (the tuned CPU form) or "xla" (the plain reference);
+            "refused" where the implementation is "pallas" and the call would raise.
         reason: why, in words.
         tile: the kernel's tile size, on the "pallas" path.
     """
@@ -44,7 +45,7 @@ class Choices:
         return self.entries[index]
 
     def __repr__(self) -> str:
-        lines = [f"{c.path:6}  {c.op}\n        on {c.target}: {c.reason}" for c in self]
+        lines = [f"{c.path:7} {c.op}\n        on {c.target}: {c.reason}" for c in self]
         return "\n".join(lines) or "no ops of purenet.kernels"
 
     def find(self, op: str, target: str) -> Choice | None:

@@ -70,7 +70,7 @@ class Target:
         return _files.folder() / f"table-{kind}.json"
 
 
-def describe(op: Op, arrays: Sequence[Shaped]) -> str:
+def describe(op: Op | str, arrays: Sequence[Shaped]) -> str:
     types = (f"{jnp.dtype(a.dtype).name}[{','.join(map(str, a.shape))}]" for a in arrays)
     return f"{op} of {' '.join(types)}"
 
@@ -94,11 +94,18 @@ def choose(
     choice = functools.partial(Choice, describe(op, arrays), target.name)
     if settings.implementation == "xla":
         return choice("xla", 'the implementation is "xla"')
+    if settings.implementation == "pallas" and (refused := refusal(op, arrays, target)):
+        if settings.explaining:
+            return choice("refused", refused)
+        raise ValueError(
+            f"No Pallas kernel fits {describe(op, arrays)} on {target.name}: {refused}. "
+            'The implementation "auto" leaves such ops to XLA.'
+        )
     if partitioned:
         return choice(
             "xla",
-            "XLA splits it between devices; to keep the path, shard only the batch, on explicit "
-            "mesh axes or with shard_map",
+            "XLA splits it between devices; to keep the path, shard only the batch, and on "
+            "automatic mesh axes say so with kernels.batch_axis",
         )
     if target.name == "cpu":
         pinned = settings.pinned and settings.pinned.find(describe(op, arrays), "cpu")
@@ -106,15 +113,9 @@ def choose(
             return choice("xla", "pinned")
         return choice("cpu", "the tuned path for a CPU")
 
-    refused = refusal(op, arrays, target)
     if settings.implementation == "pallas":
-        if refused:
-            raise ValueError(
-                f"No Pallas kernel fits {describe(op, arrays)} on {target.name}: {refused}. "
-                'The implementation "auto" leaves such ops to XLA.'
-            )
         return choice("pallas", 'the implementation is "pallas"', op.tiles(*arrays)[0])
-    if refused:
+    if refused := refusal(op, arrays, target):
         return choice("xla", refused)
 
     wanted = _listed(op, arrays, target, settings) or _by_rule(op, arrays, target)

@@ -7,10 +7,11 @@ import jax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from purenet.kernels import _dispatch, _settings, _sharding
+from purenet.kernels import _dispatch, _placement, _program, _settings, _sharding
 from purenet.kernels._cards import card_named, default_device
-from purenet.kernels._choices import Choices
+from purenet.kernels._choices import Choice, Choices
 from purenet.kernels._op import Op, Shaped
+from purenet.kernels._plain import mark
 from purenet.kernels._primitive import primitive
 
 
@@ -24,7 +25,8 @@ class Call(NamedTuple):
 def explain(function: Callable[..., Any], /, *args: Any, card: str | None = None) -> Choices:
     """Says which path each op in `function(*args)` takes, and why. The function is only traced.
 
-    To see the backward pass too, explain the gradient.
+    To see the backward pass too, explain the gradient. A call that the implementation "pallas"
+    would raise for is listed as "refused".
 
         print(pn.kernels.explain(jax.grad(loss), params, batch, card="sm_90"))
 
@@ -35,32 +37,59 @@ def explain(function: Callable[..., Any], /, *args: Any, card: str | None = None
             answer then lacks what only that card can tell: its checks and its tuned table.
     """
     choices = []
-    for op, arrays, settings, partitioned in calls(function, *args):
+    equations, program = _trace(function, args)
+    for equation in equations:
+        params, settings = equation.params, equation.params["settings"]
         if card is None:
             target = _dispatch.Target.of(default_device().platform, settings)
         else:
             target = _dispatch.Target(card_named(card).architecture, card_named(card))
-        choices.append(_dispatch.choose(op, arrays, target, settings, partitioned=partitioned))
+        if equation.primitive is mark:
+            name = _dispatch.describe(params["name"], params["arrays"])
+            path = "refused" if params["refused"] else "xla"
+            choices.append(Choice(name, target.name, path, params["reason"]))
+        else:
+            op, arrays, _, partitioned = _call(equation, program)
+            choices.append(_dispatch.choose(op, arrays, target, settings, partitioned=partitioned))
     return Choices(tuple(choices))
 
 
 def calls(function: Callable[..., Any], *args: Any) -> Iterator[Call]:
     """The ops whose results `function(*args)` needs, in order."""
-    jaxpr = jax.make_jaxpr(lambda *args: function(*args))(*args).jaxpr
-    needed, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-    shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(args)]
-    return _walk(needed, any(s is not None and s.num_devices > 1 for s in shardings))
+    equations, program = _trace(function, args)
+    return (_call(equation, program) for equation in equations if equation.primitive is primitive)
 
 
-def _walk(jaxpr: Any, partitioned: bool) -> Iterator[Call]:
+def _call(equation: Any, program: _program.Program) -> Call:
+    op, settings = equation.params["op"], equation.params["settings"]
+    types = [variable.aval for variable in equation.invars]
+    if not (mesh := _sharding.mesh_of(types)).empty:  # In `shard_map`, or under `jax.set_mesh`.
+        program = program._replace(partitioned=_program.is_left_to_xla(mesh, mesh.manual_axes))
+    arrays, _, partitioned = _placement.place(op, types, settings, program)
+    return Call(op, arrays, settings, partitioned)
+
+
+def _trace(function: Callable[..., Any], args: Any) -> tuple[list[Any], _program.Program]:
+    """The equations of the ops and marks that the results need, and the program around them."""
+    with _settings.explaining():
+        jaxpr = jax.make_jaxpr(lambda *args: function(*args))(*args).jaxpr
+    needed, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    shardings = {
+        variable: getattr(leaf, "sharding", None)
+        for variable, leaf in zip(jaxpr.invars, jax.tree.leaves(args), strict=True)
+    }
+    if isinstance(function, jax.stages.Wrapped):  # Its `in_shardings` place the arguments.
+        for equation in jaxpr.eqns:
+            given = zip(equation.invars, equation.params.get("in_shardings", ()), strict=False)
+            for variable, sharding in given:
+                if isinstance(sharding, jax.NamedSharding) and variable in jaxpr.invars:
+                    shardings[variable] = sharding
+    return list(_walk(needed)), _program.traced(jaxpr, list(shardings.values()), used)
+
+
+def _walk(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
-        params = equation.params
-        if equation.primitive is primitive:
-            avals = [variable.aval for variable in equation.invars]
-            mesh, left_to_xla = _sharding.mesh_of(avals), partitioned
-            if not mesh.empty:
-                split = any(mesh.shape[n] > 1 for n in mesh.shape if n not in mesh.manual_axes)
-                left_to_xla = split and not _sharding.shares(params["op"], avals)
-            yield Call(params["op"], _sharding.local(avals), params["settings"], left_to_xla)
-        for inner in core.jaxprs_in_params(params):
-            yield from _walk(inner, partitioned)
+        if equation.primitive in (primitive, mark):
+            yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _walk(inner)

@@ -5,6 +5,7 @@ the work to the `Op` in its parameters, and its lowering asks the dispatch for a
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from purenet.kernels import _dispatch, _settings, _sharding
+from purenet.kernels import _dispatch, _placement, _program, _settings, _sharding
 from purenet.kernels._cards import default_device
 from purenet.kernels._mapped import Mapped
 from purenet.kernels._op import Arrays, Op, plain
@@ -26,10 +27,12 @@ primitive.multiple_results = True
 
 def run(op: Op, *arrays: jax.Array) -> Arrays:
     """Computes `op`, on the path that the current settings choose."""
-    settings = _settings.current()
+    current = _settings.current()
 
-    def bind(*local: jax.Array) -> Arrays:
-        if settings.implementation == "pallas":  # Refuse now, while the caller is on the stack.
+    def bind(*local: jax.Array, left_to_xla: bool = current.left_to_xla) -> Arrays:
+        settings = dataclasses.replace(current, left_to_xla=left_to_xla)
+        # Refuse now, while the caller is on the stack.
+        if settings.implementation == "pallas" and not settings.explaining:
             target = _dispatch.Target.of(default_device().platform, settings)
             _dispatch.choose(op, plain(local), target, settings, partitioned=False)
         return tuple(primitive.bind(*_sharding.vary_alike(local), op=op, settings=settings))
@@ -86,12 +89,14 @@ def _batch(operands: Arrays, axes: Sequence[int | None], *, op: Op, settings: Se
 def _lower(platform: str, context: Any, *operands: Any, op: Op, settings: Settings) -> Any:
     target = _dispatch.Target.of(platform, settings)
     types = context.avals_in
-    shares = _sharding.shares(op, types)
-    partitioned = not shares and _sharding.is_partitioned(context.module_context.axis_context)
-    choice = _dispatch.choose(op, _sharding.local(types), target, settings, partitioned=partitioned)
+    program = _program.being_lowered(context.module_context)
+    arrays, shares, partitioned = _placement.place(op, types, settings, program)
+    choice = _dispatch.choose(op, arrays, target, settings, partitioned=partitioned)
     function = _dispatch.function(op, choice, target)
-    if shares:
-        function = _sharding.on_each_device(function, _sharding.mesh_of(types), shares)
+    # On automatic axes XLA itself splits these, however they turn out to be sharded.
+    splittable = choice.path == "xla" or (choice.path == "cpu" and op.elementwise)
+    if shares and not (splittable and shares.mesh.are_all_axes_auto):
+        function = _sharding.on_each_device(function, shares)
     else:  # A path knows nothing of the axes that its arrays vary over.
         context = context.replace(avals_in=[_sharding.unvarying(aval) for aval in types])
     with _settings.for_kernels() if choice.path == "pallas" else contextlib.nullcontext():

@@ -19,6 +19,10 @@ class Settings:
     implementation: str
     emulated: Card | None = None
     pinned: Choices | None = None
+    # Left out of a printed jaxpr, which is then the same on any mesh.
+    batch_axes: tuple[str, ...] | None = dataclasses.field(default=None, repr=False)
+    left_to_xla: bool = dataclasses.field(default=False, repr=False)  # Not only the batch is split.
+    explaining: bool = dataclasses.field(default=False, repr=False)
 
 
 # A mistyped variable is reported at the first op, where it cannot break an unrelated import.
@@ -63,6 +67,34 @@ def pin(choices: Choices | str | os.PathLike[str]) -> contextlib.AbstractContext
     Ops that are not listed follow the rule; the table that `tune` wrote is not consulted.
     """
     return _changed(pinned=choices if isinstance(choices, Choices) else Choices.load(choices))
+
+
+def batch_axis(name: str | tuple[str, ...] | None) -> contextlib.AbstractContextManager[None]:
+    """States that on a mesh of automatic axes the ops' operands are split by the batch alone.
+
+    Each device then computes its share on the path that one device would take. Results are right
+    whatever is stated, but XLA moves or gathers any operand that is sharded in another way. It has
+    no effect on one device, on explicit axes or inside `shard_map`.
+
+        with pn.kernels.batch_axis("data"):
+            gradient = jax.jit(jax.grad(loss))(params, batch)
+
+    Args:
+        name: the mesh axis or axes that split the batch, or None if each device holds all of it.
+            So does a batch that the devices do not divide.
+    """
+    names = () if name is None else (name,) if isinstance(name, str) else name
+    if not isinstance(names, tuple) or len(names) != len({n for n in names if isinstance(n, str)}):
+        raise TypeError(
+            "batch_axis takes the name of a mesh axis, a tuple of different names, or None, "
+            f"but got {name!r}"
+        )
+    return _changed(batch_axes=names)
+
+
+def explaining() -> contextlib.AbstractContextManager[None]:
+    """For `explain`'s trace, in which a refusal is listed and not raised."""
+    return _changed(explaining=True)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Ops on many devices. XLA would gather a kernel's operands, so kernels run in `shard_map`."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,15 +9,24 @@ import jax
 from jax.sharding import PartitionSpec
 
 from purenet.kernels._mapped import Mapped
-from purenet.kernels._op import Arrays, Op, plain
+from purenet.kernels._op import Arrays, Op, Shaped, plain
+from purenet.kernels._program import axis_names
 
 
 class Shares(NamedTuple):
     """How devices share an op that each can compute alone; `summed` names the axes to add over."""
 
+    mesh: Any
     operands: tuple[PartitionSpec, ...]
     result: PartitionSpec
     summed: Any
+
+
+class LeadingAxis(NamedTuple):
+    """The batch or an axis of `vmap`, and its place in each operand that has it."""
+
+    size: int
+    operands: dict[int, int]
 
 
 def prepared(op: Op, bind: Callable[..., Arrays], arrays: Arrays) -> Arrays:
@@ -30,7 +40,8 @@ def prepared(op: Op, bind: Callable[..., Arrays], arrays: Arrays) -> Arrays:
             return bind(*jax.sharding.reshard(arrays, found.operands))
         results = jax.eval_shape(op.reference, *plain(arrays))
         placed = (_result_spec(op, types, mesh, results[0].shape),) * len(results)
-        return jax.sharding.auto_axes(bind, axes=mesh.explicit_axes, out_sharding=placed)(*arrays)
+        by_xla = functools.partial(bind, left_to_xla=True)
+        return jax.sharding.auto_axes(by_xla, axes=mesh.explicit_axes, out_sharding=placed)(*arrays)
 
 
 def mesh_of(types: Sequence[Any]) -> Any:
@@ -38,60 +49,63 @@ def mesh_of(types: Sequence[Any]) -> Any:
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
+def leading_axes(op: Op, arrays: Sequence[Shaped]) -> list[LeadingAxis]:
+    """The axis of each `vmap`, from the outermost, and then the batch."""
+    shapes, axes = list(plain(arrays)), []
+    while True:
+        having = [n for n, has in enumerate(op.split_operands(*shapes)) if has]
+        places = {n: len(arrays[n].shape) - len(shapes[n].shape) for n in having}
+        axes.append(LeadingAxis(shapes[having[0]].shape[0] if having else 1, places))
+        if not isinstance(op, Mapped):
+            return axes
+        op, shapes = op.op, op.members(shapes)
+
+
+def split(op: Op, arrays: Sequence[Shaped], mesh: Any, entries: Sequence[Any]) -> Shares:
+    """The shares when each of the `leading_axes` is split by its entry's mesh axes."""
+    axes = list(zip(leading_axes(op, arrays), entries, strict=True))
+    operands = tuple(
+        PartitionSpec(*(entry for axis, entry in axes if n in axis.operands))
+        for n in range(len(arrays))
+    )
+    if _sums_batch(op):
+        return Shares(mesh, operands, PartitionSpec(*entries[:-1]), entries[-1])
+    return Shares(mesh, operands, PartitionSpec(*entries), None)
+
+
 def shares(op: Op, types: Sequence[Any]) -> Shares | None:
     """The shares on a mesh of explicit axes, if it splits only the batch and `vmap`'s axes."""
     mesh = mesh_of(types)
     if mesh.empty or not mesh.are_all_axes_explicit:
         return None
-    specs, shapes = [tuple(t.sharding.spec) for t in types], list(plain(types))
-    wanted: list[list[Any]] = [[] for _ in types]
-    leading = []
-    while True:  # Takes off the axis of each `vmap`, and then the batch.
-        split = op.split_operands(*shapes)
-        having = [n for n, has in enumerate(split) if has]
-        leading.append(next((specs[n][0] for n in having if specs[n][0]), None))
-        for n in having:
-            wanted[n].append(leading[-1])
-            specs[n] = specs[n][1:]
-        if not isinstance(op, Mapped):
-            break
-        shapes = op.members(shapes)
-        op = op.op
-    names = [name for entry in leading for name in _names(entry)]
-    if any(map(any, specs)) or len(set(names)) < len(names):
+    specs, axes = [tuple(t.sharding.spec) for t in types], leading_axes(op, types)
+    entries = [
+        next((specs[n][place] for n, place in axis.operands.items() if specs[n][place]), None)
+        for axis in axes
+    ]
+    rest = [spec[sum(n in axis.operands for axis in axes) :] for n, spec in enumerate(specs)]
+    names = [name for entry in entries for name in axis_names(entry)]
+    if any(map(any, rest)) or len(set(names)) < len(names):
         return None
-    summed = leading.pop() if op.sums_batch else None
-    return Shares(tuple(PartitionSpec(*spec) for spec in wanted), PartitionSpec(*leading), summed)
+    return split(op, types, mesh, entries)
 
 
-def local(types: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
-    """What one device holds of each operand."""
-    return tuple(
-        jax.ShapeDtypeStruct(
-            t.sharding.shard_shape(t.shape) if any(t.sharding.spec) else t.shape, t.dtype
-        )
-        for t in types
-    )
-
-
-def on_each_device(
-    function: Callable[..., Arrays], mesh: Any, how: Shares
-) -> Callable[..., Arrays]:
+def on_each_device(function: Callable[..., Arrays], how: Shares) -> Callable[..., Arrays]:
     def on_one(*arrays: jax.Array) -> Arrays:
         results = function(*arrays)
         return jax.lax.psum(results, how.summed) if how.summed else results
 
     def on_all(*arrays: jax.Array) -> Arrays:
-        with jax.sharding.use_abstract_mesh(mesh):
+        with jax.sharding.use_abstract_mesh(how.mesh):
             return jax.shard_map(
-                on_one, mesh=mesh, in_specs=how.operands, out_specs=how.result, check_vma=False
+                on_one, mesh=how.mesh, in_specs=how.operands, out_specs=how.result, check_vma=False
             )(*arrays)
 
     return on_all
 
 
-def _names(entry: Any) -> set[str]:
-    return {entry} if isinstance(entry, str) else set(entry or ())
+def _sums_batch(op: Op) -> bool:
+    return _sums_batch(op.op) if isinstance(op, Mapped) else op.sums_batch
 
 
 def _result_spec(op: Op, types: Sequence[Any], mesh: Any, shape: tuple[int, ...]) -> PartitionSpec:
@@ -105,7 +119,7 @@ def _result_spec(op: Op, types: Sequence[Any], mesh: Any, shape: tuple[int, ...]
     used: set[str] = set()
     for spec in sources:
         for axis, entry in enumerate(spec[: len(shape)]):
-            names = _names(entry)
+            names = set(axis_names(entry))
             fits = shape[axis] % math.prod(mesh.shape[name] for name in names) == 0
             if names and fits and not entries[axis] and not names & used:
                 entries[axis], used = entry, used | names
@@ -138,11 +152,3 @@ def placed(op: Op, operands: Sequence[Any], result: Any) -> Any:
 
 def unvarying(aval: Any) -> Any:
     return jax.core.ShapedArray(aval.shape, aval.dtype)
-
-
-def is_partitioned(axis_context: Any) -> bool:
-    """Whether XLA, and not a `shard_map`, is left to split the program being lowered."""
-    if hasattr(axis_context, "manual_axes"):
-        sizes = axis_context.mesh.shape
-        return any(sizes[name] > 1 for name in sizes if name not in axis_context.manual_axes)
-    return getattr(axis_context, "num_devices", 1) > 1

@@ -1,7 +1,10 @@
 """Ops on several devices: right, on the path that they should take, and with nothing gathered."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -19,12 +22,7 @@ CASES = [
     case("combine", (2, 4, 3), (3,), (), op="mul"),
 ]
 each_op = pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
-
-
-@pytest.fixture(autouse=True)
-def _on_the_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
 def mesh_of(kind):
@@ -35,10 +33,15 @@ def gradient(function):
     return jax.value_and_grad(lambda arrays: (function(*arrays) ** 2).sum())
 
 
+@functools.cache
+def on_one_device(case):
+    arrays = [np.asarray(array, "float32") for array in case.arrays()]
+    return arrays, jax.jit(gradient(case.function()))(arrays)
+
+
 def paths_taken(case, path, mesh, spec, wrap=lambda function: function):
     """Checks the sharded gradient against the one on one device, and returns the ops' paths."""
-    first, *rest = arrays = [jnp.asarray(array, "float32") for array in case.arrays()]
-    expected = jax.jit(gradient(case.function()))(arrays)
+    (first, *rest), expected = on_one_device(case)
     placed = [jax.device_put(first, NamedSharding(mesh, spec))]
     placed += jax.device_put(rest, NamedSharding(mesh, P()))
     with kernels.implementation(path):
@@ -54,8 +57,9 @@ def paths_taken(case, path, mesh, spec, wrap=lambda function: function):
 
 @each_op
 @pytest.mark.parametrize("path", PATHS)
-def test_a_sharded_batch_keeps_the_path_on_each_device(case, path):
-    paths = paths_taken(case, path, mesh_of(AxisType.Explicit), P("devices"))
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_a_sharded_batch_keeps_the_path_on_each_device(case, path, kind):
+    paths = paths_taken(case, path, mesh_of(kind), P("devices"))
     assert paths == {path.replace("auto", "cpu")}
 
 
@@ -70,15 +74,10 @@ def test_shard_map_keeps_the_path_on_each_device(case, path, checked):
 
 @each_op
 @pytest.mark.parametrize("path", PATHS[1:])
-def test_xla_computes_what_it_shards_itself(case, path):
-    assert paths_taken(case, path, mesh_of(AxisType.Auto), P("devices")) == {"xla"}
-
-
-@each_op
-@pytest.mark.parametrize("path", PATHS[1:])
-def test_xla_computes_what_is_sharded_along_another_axis(case, path):
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_xla_computes_what_is_sharded_along_another_axis(case, path, kind):
     spec = P(None, None, "devices") if case.op.startswith("conv") else P(None, "devices")
-    assert paths_taken(case, path, mesh_of(AxisType.Explicit), spec) == {"xla"}
+    assert paths_taken(case, path, mesh_of(kind), spec) == {"xla"}
 
 
 def test_vmap_over_a_sharded_axis_keeps_the_path():
@@ -131,10 +130,11 @@ def test_a_mesh_of_two_axes_gathers_nothing(function, operands, path):
 
 @pytest.mark.parametrize("transform", [eager_gradient, tangent_of_gradient, gradient_of_gradient])
 @pytest.mark.parametrize("case", [CASES[2], CASES[5]], ids=lambda case: case.op)
-def test_derivatives_of_any_order_work_on_a_sharded_batch(case, transform):
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_derivatives_of_any_order_work_on_a_sharded_batch(case, transform, kind):
     first, *rest = (jnp.asarray(array, "float32") for array in case.arrays())
     expected = jax.device_get(transform(case.function(), first, *rest))
-    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+    with jax.set_mesh(mesh_of(kind)):
         placed = jax.device_put(first, P("devices")), *jax.device_put(rest, P())
         results = jax.device_get(transform(case.function(), *placed))
     assert max(map(error, results, expected)) <= 1e-5

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from purenet.kernels import _settings
+from purenet.kernels import _plain, _settings
 from purenet.kernels._op import wide
 from purenet.kernels._primitive import run
 from purenet.kernels.fold import ops, steps
@@ -31,21 +31,16 @@ def combine(op: str | steps.Binary, *xs: ArrayLike) -> jax.Array:
         raise ValueError(f"combine: op must be one of {names} or a binary function, but got {op!r}")
     arrays = _checked(xs)
     shape, dtype = jnp.broadcast_shapes(*(x.shape for x in arrays)), jnp.result_type(*arrays)
-    in_turn = functools.partial(functools.reduce, op if callable(op) else steps.NAMED[op].function)
     # Python's numbers give a number, which will not widen the arrays that it meets.
     if len(arrays) == 1 or (not shape and all(jax.typeof(x).weak_type for x in arrays)):
-        return in_turn(arrays)
+        reason = "it has one input" if len(arrays) == 1 else "its inputs are Python numbers"
+        return _in_turn(op, arrays, reason, refused=False)
 
-    step = None
+    step: steps.Step | str = f"the kernels take floats, not {dtype}"
     if jnp.issubdtype(dtype, jnp.floating):
         step = steps.from_function(op, wide(dtype), shape) if callable(op) else steps.NAMED[op]
-    if step is None:
-        if _settings.current_implementation() == "pallas":
-            raise ValueError(
-                "No Pallas kernel fits this combine: the kernels take floats, and a function that "
-                'is elementwise and closes over no array. The implementation "auto" takes any.'
-            )
-        return in_turn(arrays)
+    if isinstance(step, str):
+        return _in_turn(op, arrays, step, refused=_settings.current_implementation() == "pallas")
 
     result, *rest = (x.astype(dtype)[(None,) * (len(shape) - x.ndim)] for x in arrays)
     for start in range(0, len(rest), ops.PIECE - 1):
@@ -53,6 +48,19 @@ def combine(op: str | steps.Binary, *xs: ArrayLike) -> jax.Array:
         fold = ops.Fold(step, (wide(dtype) if end < len(rest) else dtype).name)  # Round only once.
         [result] = run(fold, result, *rest[start:end])
     return result
+
+
+def _in_turn(
+    op: str | steps.Binary, arrays: list[jax.Array], reason: str, *, refused: bool
+) -> jax.Array:
+    """The fold as plain JAX, for the `reason` that no op computes it."""
+    if refused and not _settings.current().explaining:
+        raise ValueError(
+            f'No Pallas kernel fits this combine: {reason}. The implementation "auto" takes any.'
+        )
+    result = functools.reduce(op if callable(op) else steps.NAMED[op].function, arrays)
+    name = f"combine ({steps.name_of(op) if callable(op) else op}; as plain JAX)"
+    return _plain.marked(result, name, arrays, reason, refused)
 
 
 def _checked(xs: tuple[Any, ...]) -> list[jax.Array]:

@@ -70,8 +70,8 @@ NAMED = {
 }
 
 
-def from_function(function: Binary, dtype: Any, shape: tuple[int, ...]) -> Step | None:
-    """The step that a user's function is now, if it is elementwise and closes over no array.
+def from_function(function: Binary, dtype: Any, shape: tuple[int, ...]) -> Step | str:
+    """The step that a user's function is now, or else why it is none.
 
     The function is traced at once, because what it closes over may change before it is compiled.
     """
@@ -90,22 +90,27 @@ def from_function(function: Binary, dtype: Any, shape: tuple[int, ...]) -> Step 
         # Two functions may differ in their custom derivatives alone.
         first, second = trace(_tangent(apply), (), 4), trace(_tangent(_tangent(apply)), (), 8)
     except (TypeError, ValueError, IndexError, NotImplementedError):  # It needs its own shapes.
-        return None
+        return "the function is not elementwise, or has no forward derivative"
+    if any(traced.consts for traced in (whole, first, second)):
+        return "the function closes over an array"
     if (
-        any(traced.consts for traced in (whole, first, second))
-        or [(aval.shape, aval.dtype) for aval in whole.out_avals] != [(shape, dtype)]
+        [(aval.shape, aval.dtype) for aval in whole.out_avals] != [(shape, dtype)]
         or not set(_primitives(whole.jaxpr)) <= ELEMENTWISE
         or _arithmetic(scalar.jaxpr) != _arithmetic(whole.jaxpr)
     ):
-        return None
+        return "the function is not elementwise, or its result has another type"
 
     unfit = sorted(set(_primitives(first.jaxpr)) - IN_KERNELS)
     digest = hashlib.sha256(f"{scalar}{first}{second}".encode()).hexdigest()[:12]
     return Step(
-        f"{getattr(function, '__name__', 'function')} {digest}",
+        f"{name_of(function)} {digest}",
         jnp.vectorize(apply),
         f"the kernels cannot compute {', '.join(unfit)}" if unfit else None,
     )
+
+
+def name_of(function: Binary) -> str:
+    return getattr(function, "__name__", "function")
 
 
 def _tangent(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
