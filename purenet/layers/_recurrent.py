@@ -7,10 +7,12 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from purenet.layers._checks import check_count, float_input
+from purenet.layers._bias import biased
+from purenet.layers._cells import GRU_CELL, LSTM_CELL
+from purenet.layers._checks import check_count, float_input, wide_type
 from purenet.layers._initializers import Initializer, lecun_normal, orthogonal
 from purenet.layers._layer import Layer
-from purenet.layers._recurrence import Carry, product, recur
+from purenet.layers._recurrence import Carry, Cell, Weights, product, recur
 from purenet.layers._scope import Scope
 from purenet.layers._sequences import named_inputs, padded_sequences
 
@@ -27,6 +29,7 @@ class _Recurrent(Layer):
 
     _gates: ClassVar[int]
     _carried: ClassVar[tuple[str, ...]]
+    _cell: ClassVar[Cell]
 
     def __post_init__(self) -> None:
         kind = type(self).__name__
@@ -59,15 +62,13 @@ class _Recurrent(Layer):
             scope, "recurrent_kernel", (self.features,), self.recurrent_kernel_init
         )
         bias = self._fused(scope, "bias", (), self.bias_init)
-        # Time comes first from here on. The inputs of all steps are projected in one product.
-        projected = product(x.swapaxes(0, 1), kernel.astype(x.dtype))
-        projected += jnp.broadcast_to(bias.astype(projected.dtype), projected.shape)
-        real = None if real is None else real.T[..., None]
-        carry = self._first_carry(inputs["carry"], projected[0, :, : self.features])
-        offsets, extras = self._offsets(scope, projected)
-        carry, outputs = recur(
-            self._cell, self.reverse, recurrent.astype(x.dtype), carry, offsets, extras, real
+        weights = Weights(
+            kernel.astype(x.dtype), recurrent.astype(x.dtype), bias.astype(wide_type(x))
         )
+        carry = self._first_carry(inputs["carry"], x)
+        x, real = x.swapaxes(0, 1), None if real is None else real.T[..., None]  # Time first.
+        weights, extras = self._arranged(scope, weights, x)
+        carry, outputs = recur(self._cell, self.reverse, weights, carry, x, extras, real)
         outputs = outputs if real is None else jnp.where(real, outputs, 0)
         return carry if len(carry) > 1 else carry[0], outputs.astype(x.dtype).swapaxes(0, 1)
 
@@ -82,25 +83,23 @@ class _Recurrent(Layer):
 
         return scope.param(name, (*rows, self._gates * self.features), draw)
 
-    def _first_carry(self, given: Any, like: jax.Array) -> Carry:
+    def _first_carry(self, given: Any, x: jax.Array) -> Carry:
+        shape, dtype = (x.shape[0], self.features), wide_type(x)
         if given is None:
-            return (jnp.zeros_like(like),) * len(self._carried)
+            # Derived from x, so that it is sharded as x is.
+            zeros = jnp.zeros_like(x[:, 0, :1], dtype) + jnp.zeros((1, self.features), dtype)
+            return (zeros,) * len(self._carried)
         parts = given if isinstance(given, tuple | list) else (given,)
-        shapes = [getattr(part, "shape", None) for part in parts]
-        if shapes != [like.shape] * len(self._carried):
+        if [getattr(part, "shape", None) for part in parts] != [shape] * len(self._carried):
             raise ValueError(
-                f"the carry must be {' and '.join(self._carried)} of shape {like.shape}, got "
+                f"the carry must be {' and '.join(self._carried)} of shape {shape}, got "
                 f"{jax.tree.map(jnp.shape, given)}; return_carry=True gives one that fits"
             )
-        return tuple(float_input(part).astype(like.dtype) for part in parts)
+        return tuple(float_input(part).astype(dtype) for part in parts)
 
-    def _offsets(self, scope: Scope, projected: jax.Array) -> tuple[jax.Array, Any]:
-        """What is added to the recurrent product, and what else the cell needs."""
-        return projected, None
-
-    @staticmethod
-    def _cell(carry: Carry, sums: jax.Array, extra: Any) -> Carry:
-        raise NotImplementedError
+    def _arranged(self, scope: Scope, weights: Weights, x: jax.Array) -> tuple[Weights, Any]:
+        """The weights of the gates' sums, and what else the cell needs at each step."""
+        return weights, None
 
 
 class LSTM(_Recurrent):
@@ -120,12 +119,7 @@ class LSTM(_Recurrent):
 
     _gates = 4
     _carried = ("c", "h")
-
-    @staticmethod
-    def _cell(carry: Carry, sums: jax.Array, extra: None) -> Carry:
-        write, keep, candidate, show = jnp.split(sums, 4, -1)
-        c = jax.nn.sigmoid(keep) * carry[0] + jax.nn.sigmoid(write) * jnp.tanh(candidate)
-        return c, jax.nn.sigmoid(show) * jnp.tanh(c)
+    _cell = LSTM_CELL
 
 
 class GRU(_Recurrent):
@@ -140,16 +134,15 @@ class GRU(_Recurrent):
 
     _gates = 3
     _carried = ("h",)
+    _cell = GRU_CELL
 
-    def _offsets(self, scope: Scope, projected: jax.Array) -> tuple[jax.Array, jax.Array]:
-        gates, candidate = jnp.split(projected, [2 * self.features], -1)
-        bias = scope.param("recurrent_bias", (self.features,), self.bias_init)
-        spread = jnp.zeros_like(candidate) + bias.astype(candidate.dtype)[None, None]
-        return jnp.concatenate([gates, spread], -1), candidate
-
-    @staticmethod
-    def _cell(carry: Carry, sums: jax.Array, extra: jax.Array) -> Carry:
-        reset, update, recalled = jnp.split(sums, 3, -1)
-        candidate = jnp.tanh(extra + jax.nn.sigmoid(reset) * recalled)
-        keep = jax.nn.sigmoid(update)
-        return ((1 - keep) * candidate + keep * carry[0],)
+    def _arranged(self, scope: Scope, weights: Weights, x: jax.Array) -> tuple[Weights, Any]:
+        # The input's share of the candidate stays out of the sums, where the reset would scale it.
+        kernel, own_kernel = jnp.split(weights.kernel, [2 * self.features], -1)
+        bias, own_bias = jnp.split(weights.bias, [2 * self.features])
+        recurrent_bias = scope.param("recurrent_bias", (self.features,), self.bias_init)
+        weights = weights._replace(
+            kernel=jnp.concatenate([kernel, jnp.zeros_like(own_kernel)], -1),
+            bias=jnp.concatenate([bias, recurrent_bias.astype(bias.dtype)]),
+        )
+        return weights, biased(product(x, own_kernel), own_bias)
