@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import purenet as pn
 
@@ -35,3 +36,11 @@ class Scanned(pn.Layer):
     def forward(self, scope, x):
         params, _ = scope.pure("cell", self.cell, x)
         return jax.lax.scan(lambda x, _: (self.cell(params, x), None), x, length=self.times)[0]
+
+
+def drawn(model, x):
+    """Weights and an input from NumPy, which spares the tests a compilation of init."""
+    generator = np.random.default_rng(0)
+    shapes = (*jax.eval_shape(model.init, jax.random.key(0), x), x)
+    params, state, x = jax.tree.map(lambda a: generator.normal(size=a.shape).astype("f"), shapes)
+    return params, jax.tree.map(np.abs, state), x

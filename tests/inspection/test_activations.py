@@ -1,0 +1,68 @@
+import jax
+import numpy as np
+import pytest
+
+import purenet as pn
+from tests.inspection.models import CNN, IMAGES, RESIDUAL, VECTORS, Scanned, Twice, drawn
+
+
+def close(actual, expected):
+    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
+
+
+def dense(params, x):
+    return x @ params["kernel"] + params["bias"]
+
+
+def test_each_layer_of_a_fused_run_gives_its_own_output():
+    params, _, x = drawn(CNN, IMAGES)
+    found = pn.activations(CNN, params, x)
+    assert list(found) == ["conv_0", "relu_0", "max_pool_0", "flatten_0", "head"]
+    padded = np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+    conv = np.einsum("bhwcij,ijcf->bhwf", windows, params["conv_0"]["kernel"])
+    conv += params["conv_0"]["bias"]
+    close(found["conv_0"], conv)
+    close(found["relu_0"], conv.clip(0))
+    close(found["max_pool_0"], conv.clip(0).reshape(2, 4, 2, 4, 2, 4).max((2, 4)))
+
+
+def test_training_mode_reaches_batch_norm_and_dropout():
+    params, state, x = drawn(RESIDUAL, VECTORS)
+    paths = ["block", "block/body/batch_norm_0", "dropout_0"]
+    key = jax.random.key(0)
+    found = pn.activations(RESIDUAL, params, x, paths, state=state, train=True, key=key)
+    block, norm, dropped = (np.asarray(found[path]) for path in paths)
+    assert found.keys() == set(paths)
+    close(norm.mean(0), params["block"]["body"]["batch_norm_0"]["bias"])
+    assert set(np.unique(dropped / block)) == {0, 2}
+
+
+def test_an_activation_can_be_differentiated():
+    params, _, x = drawn(model := pn.Sequential([pn.Dense(3), pn.Dense(1)]), VECTORS)
+    gradient = jax.jit(jax.grad(lambda x: pn.activations(model, params, x)["dense_0"].sum()))(x)
+    close(gradient, np.tile(params["dense_0"]["kernel"].sum(1), (2, 1)))
+
+
+@pytest.mark.parametrize(
+    ("model", "path"), [(Twice(pn.Dense(4)), "inner"), (Scanned(pn.Dense(4), 2), "cell")]
+)
+def test_a_layer_that_runs_again_gives_each_output_in_order_at_every_call(model, path):
+    params, _, x = drawn(model, VECTORS)
+    for scaled in (x, 2 * x):
+        first = dense(params[path], scaled)
+        close(
+            pn.activations(model, params, scaled, path)[path], [first, dense(params[path], first)]
+        )
+
+
+def test_a_layer_under_scan_is_refused_inside_jit():
+    params, _, x = drawn(model := Scanned(pn.Dense(4), 2), VECTORS)
+    with pytest.raises(ValueError, match="'cell' runs under a JAX transform"):
+        jax.jit(lambda x: pn.activations(model, params, x, "cell"))(x)
+
+
+def test_a_path_that_matches_nothing_lists_the_near_ones():
+    params, state, x = drawn(RESIDUAL, VECTORS)
+    with pytest.raises(ValueError, match=r"'block/dense_0' \(nearest: block/body/dense_0"):
+        pn.activations(RESIDUAL, params, x, ["block", "block/dense_0"], state=state)
