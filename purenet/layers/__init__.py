@@ -1,13 +1,17 @@
 """Layers, containers, and the two classes that a layer of your own needs."""
 
+from purenet.layers._attention import MultiHeadAttention
 from purenet.layers._bias import Bias
 from purenet.layers._containers import Branch, Combine, Parallel, Residual, Sequential
-from purenet.layers._conv import Conv
+from purenet.layers._conv import Conv, ConvTranspose
+from purenet.layers._convert import Cast, Reshape
 from purenet.layers._dense import Dense, Flatten
 from purenet.layers._dropout import Dropout
+from purenet.layers._embed import Embed
+from purenet.layers._example_norm import GroupNorm, LayerNorm, RMSNorm
 from purenet.layers._layer import Layer
 from purenet.layers._norm import BatchNorm
-from purenet.layers._pool import AvgPool, MaxPool
+from purenet.layers._pool import AvgPool, GlobalAvgPool, MaxPool
 from purenet.layers._recurrent import GRU, LSTM
 from purenet.layers._scope import Scope
 
@@ -18,14 +22,23 @@ __all__ = [
     "BatchNorm",
     "Bias",
     "Branch",
+    "Cast",
     "Combine",
     "Conv",
+    "ConvTranspose",
     "Dense",
     "Dropout",
+    "Embed",
     "Flatten",
+    "GlobalAvgPool",
+    "GroupNorm",
     "Layer",
+    "LayerNorm",
     "MaxPool",
+    "MultiHeadAttention",
     "Parallel",
+    "RMSNorm",
+    "Reshape",
     "Residual",
     "Scope",
     "Sequential",

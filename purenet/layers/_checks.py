@@ -1,5 +1,7 @@
 """Checks of the settings and inputs that several layers share."""
 
+import contextlib
+import math
 import numbers
 from typing import Any
 
@@ -27,6 +29,19 @@ def check_share(what: str, value: Any) -> None:
         raise TypeError(f"{what} must be a number in [0, 1], got {value!r}")
     if not 0 <= float(value) <= 1:
         raise ValueError(f"{what} must be in [0, 1], got {value}")
+
+
+def check_epsilon(what: str, value: Any) -> None:
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{what} must be finite and >= 0, got {value}")
+
+
+def float_type(what: str, dtype: Any) -> str:
+    """The name of a float type, so that equal types make equal layers however they are given."""
+    with contextlib.suppress(TypeError):
+        if dtype is not None and jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
+            return jnp.dtype(dtype).name
+    raise TypeError(f"{what} must be a float type, such as 'bfloat16' or 'float32', got {dtype!r}")
 
 
 def check_window(what: str, window: Any) -> None:

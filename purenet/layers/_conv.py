@@ -1,4 +1,4 @@
-"""Convolution."""
+"""Convolution, plain and transposed."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -14,16 +14,7 @@ from purenet.layers._layer import Layer
 from purenet.layers._scope import Scope
 
 
-class Conv(Layer):
-    """Channels-last convolution. `kernel_size` is a tuple, and its length gives the rank.
-
-    x: (batch, *spatial, channels) -> (batch, *spatial, features).
-    kernel: (*kernel_size, channels // groups, features). bias: (features,).
-    `padding` is "SAME", "VALID", an int, or a (low, high) pair for each spatial axis.
-
-        pn.Conv(32, (3, 3), strides=2)
-    """
-
+class _Convolution(Layer):
     features: int
     kernel_size: tuple[int, ...]
     _: dataclasses.KW_ONLY
@@ -36,17 +27,14 @@ class Conv(Layer):
     bias_init: Initializer = dataclasses.field(default=jax.nn.initializers.zeros, repr=False)
 
     def __post_init__(self) -> None:
-        check_count("Conv's features", self.features)
-        check_window("Conv's kernel_size", self.kernel_size)
-        check_count("Conv's groups", self.groups)
+        kind = type(self).__name__
+        check_count(f"{kind}'s features", self.features)
+        check_window(f"{kind}'s kernel_size", self.kernel_size)
+        check_count(f"{kind}'s groups", self.groups)
         if self.features % self.groups:
             raise ValueError(
-                f"Conv's features ({self.features}) must be a multiple of groups ({self.groups})"
+                f"{kind}'s features ({self.features}) must be a multiple of groups ({self.groups})"
             )
-
-    def forward(self, scope: Scope, x: Any) -> jax.Array:
-        x, kernel, bias = self._operands(scope, x)
-        return biased(kernels.conv(x, kernel, **self._geometry), bias)
 
     @property
     def _geometry(self) -> dict[str, Any]:
@@ -65,3 +53,32 @@ class Conv(Layer):
         kernel = scope.param("kernel", shape, self.kernel_init)
         bias = scope.param("bias", (self.features,), self.bias_init) if self.use_bias else None
         return x, kernel, bias
+
+
+class Conv(_Convolution):
+    """Channels-last convolution. `kernel_size` is a tuple, and its length gives the rank.
+
+    x: (batch, *spatial, channels) -> (batch, *spatial, features).
+    kernel: (*kernel_size, channels // groups, features). bias: (features,).
+    `padding` is "SAME", "VALID", an int, or a (low, high) pair for each spatial axis.
+
+        pn.Conv(32, (3, 3), strides=2)
+    """
+
+    def forward(self, scope: Scope, x: Any) -> jax.Array:
+        x, kernel, bias = self._operands(scope, x)
+        return biased(kernels.conv(x, kernel, **self._geometry), bias)
+
+
+class ConvTranspose(_Convolution):
+    """The convolution that enlarges by `strides`: "SAME" multiplies each size by its stride.
+
+    As in Flax, the kernel is not flipped and more padding gives a larger result; PyTorch has both
+    the other way. Arguments and parameters are those of `Conv`.
+
+        pn.ConvTranspose(32, (4, 4), strides=2)
+    """
+
+    def forward(self, scope: Scope, x: Any) -> jax.Array:
+        x, kernel, bias = self._operands(scope, x)
+        return biased(kernels.conv_transpose(x, kernel, **self._geometry), bias)

@@ -1,4 +1,4 @@
-"""Normalization."""
+"""Batch normalization."""
 
 import dataclasses
 import math
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import ones, zeros
 
-from purenet.layers._checks import check_share, float_input, wide_type
+from purenet.layers._checks import check_epsilon, check_share, float_input, wide_type
 from purenet.layers._layer import Layer
 from purenet.layers._scope import Scope
 
@@ -28,8 +28,7 @@ class BatchNorm(Layer):
 
     def __post_init__(self) -> None:
         check_share("BatchNorm's momentum", self.momentum)
-        if not 0 <= self.epsilon < math.inf:
-            raise ValueError(f"BatchNorm's epsilon must be finite and >= 0, got {self.epsilon}")
+        check_epsilon("BatchNorm's epsilon", self.epsilon)
 
     def forward(self, scope: Scope, x: Any) -> jax.Array:
         x = float_input(x)
@@ -46,7 +45,8 @@ class BatchNorm(Layer):
         scale, bias = scope.param("scale", channels, ones), scope.param("bias", channels, zeros)
         old_mean, old_var = scope.state("mean", channels, zeros), scope.state("var", channels, ones)
         if scope.train and not scope.frozen:
-            centered, mean, var = _statistics(wide)
+            centered, mean, var = statistics(wide, tuple(range(x.ndim - 1)))
+            mean, var = mean.ravel(), var.ravel()
             if math.prod(x.shape[:-1]) > 1:
                 for name, old, new in (("mean", old_mean, mean), ("var", old_var, var)):
                     kept = float(self.momentum)
@@ -57,16 +57,15 @@ class BatchNorm(Layer):
         return (centered * spread(gain) + spread(bias)).astype(x.dtype)
 
 
-def _statistics(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """x less its mean, and the mean and biased variance of each channel.
+def statistics(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """x less its mean, and the mean and biased variance over `axes`, which keep a size of 1.
 
     Far from zero, the first pass's mean is off by a rounding that can rival the deviation, so the
     second pass measures that error too. The results do not depend on the first mean, which
     therefore needs no gradient.
     """
-    axes = tuple(range(x.ndim - 1))
     rough_mean = jax.lax.stop_gradient(x.mean(axes, keepdims=True))
     shifted = x - rough_mean
     error = shifted.mean(axes, keepdims=True)
     var = jnp.square(shifted).mean(axes, keepdims=True) - jnp.square(error)
-    return shifted - error, (rough_mean + error).ravel(), jnp.where(var < 0, 0, var).ravel()
+    return shifted - error, rough_mean + error, jnp.where(var < 0, 0, var)

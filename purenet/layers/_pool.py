@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from purenet import kernels
-from purenet.layers._checks import check_window, spatial_input
+from purenet.layers._checks import check_window, float_input, spatial_input, wide_type
 from purenet.layers._layer import Layer
 from purenet.layers._scope import Scope
+from purenet.layers._sequences import named_inputs, padded_sequences
 
 
 class _Pool(Layer):
@@ -42,3 +44,25 @@ class AvgPool(_Pool):
     def forward(self, scope: Scope, x: Any) -> jax.Array:
         x = spatial_input(x, self.window)
         return kernels.avg_pool(x, self.window, strides=self.strides, padding=self.padding)
+
+
+class GlobalAvgPool(Layer):
+    """The mean over all positions: (batch, *spatial, channels) -> (batch, channels).
+
+    Sequences may come as `(x, lengths)`. Padding is then left out, and a length of 0 gives zeros.
+    """
+
+    def forward(self, scope: Scope, x: Any) -> jax.Array:
+        inputs = named_inputs(x)
+        x = float_input(inputs["x"])
+        if x.ndim < 3 or 0 in x.shape[1:-1]:
+            raise ValueError(
+                f"expected input of shape (batch, *spatial, channels) with a position or more, "
+                f"got {x.shape}; x[..., None] adds a channel axis"
+            )
+        if inputs["lengths"] is None:
+            return x.astype(wide_type(x)).mean(tuple(range(1, x.ndim - 1))).astype(x.dtype)
+        x, real = padded_sequences(x, inputs["lengths"])
+        assert real is not None
+        counts = jnp.maximum(real.sum(1, keepdims=True), 1).astype(wide_type(x))
+        return (x.astype(counts.dtype).sum(1) / counts).astype(x.dtype)

@@ -80,14 +80,10 @@ def _recur_jvp(cell: Cell, reverse: bool, primals: Any, tangents: Any) -> tuple[
     weights_dot, carry_dot, x_dot, extras_dot, _ = tangents
     results, (before, kept) = _scan(cell, reverse, *primals)
 
-    # Both factors are stored transposed, as the gradient's products read them fastest. The barrier
-    # keeps XLA from undoing that.
-    turned = weights.recurrent_kernel.T
     rows = jnp.concatenate([x, before, jnp.ones_like(before[..., :1])], -1)
-    columns = jax.lax.optimization_barrier(rows.reshape(-1, rows.shape[-1]).T)
     matrix_dot = jnp.concatenate([*weights_dot[:2], weights_dot.bias[None].astype(x.dtype)])
-    sums_dot = product(columns, matrix_dot, axes=(0, 0)).reshape(*x.shape[:2], len(turned))
-    sums_dot += product(x_dot, weights.kernel)
+    sums_dot = _product_of_all_steps(rows, matrix_dot) + product(x_dot, weights.kernel)
+    turned = weights.recurrent_kernel.T  # As the backward loop reads it fastest.
 
     # Without the checkpoint, JAX would work out the cell's slopes beforehand and store them all.
     @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -99,6 +95,17 @@ def _recur_jvp(cell: Cell, reverse: bool, primals: Any, tangents: Any) -> tuple[
 
     sequences = kept, sums_dot, extras_dot, real
     return results, jax.lax.scan(step, carry_dot, sequences, reverse=reverse)
+
+
+def _product_of_all_steps(rows: jax.Array, matrix: jax.Array) -> jax.Array:
+    """`rows @ matrix`, arranged so that XLA transposes rows for the gradient, not the cotangent.
+
+    That takes joining time and batch. The batch goes first, to stay split between devices.
+    """
+    rows = rows.swapaxes(0, 1)
+    columns = jax.lax.optimization_barrier(rows.reshape(-1, rows.shape[-1]).T)
+    flat = product(columns, matrix, axes=(0, 0))
+    return flat.reshape(*rows.shape[:2], matrix.shape[1]).swapaxes(0, 1)
 
 
 def product(x: jax.Array, matrix: jax.Array, axes: tuple[int, int] = (-1, 0)) -> jax.Array:

@@ -16,11 +16,16 @@ def named_inputs(x: Any, *optional: str) -> dict[str, Any]:
     if isinstance(x, Mapping):
         given = dict(x)
     elif isinstance(x, tuple | list):
-        given = dict(zip(names, x, strict=False)) if len(x) == 2 and np.ndim(x[1]) < 2 else {}
+        is_pair = len(x) == 2 and getattr(x[1], "ndim", 1) < 2
+        given = {"x": x[0], "lengths": x[1]} if is_pair else {}
     else:
         given = {"x": x}
     if "x" not in given or not set(given) <= set(names):
-        got = f"the keys {list(x)}" if isinstance(x, Mapping) else f"a sequence of {len(x)}"
+        got = (
+            f"the keys {list(x)}"
+            if isinstance(x, Mapping)
+            else f"shapes {jax.tree.map(np.shape, x)}"
+        )
         raise TypeError(
             "expected an array, a pair (x, lengths) with one length an example, or a dict with "
             f"'x' and any of {list(names[1:])}, got {got}"
@@ -41,6 +46,7 @@ def padded_sequences(x: Any, lengths: Any) -> tuple[jax.Array, jax.Array | None]
         )
     if lengths is None:
         return x, None
+    lengths = jnp.asarray(lengths) if isinstance(lengths, tuple | list) else lengths
     steps, known = x.shape[1], known_values(lengths)
     lengths = integer_input("lengths", lengths)
     if lengths.shape != x.shape[:1]:

@@ -1,12 +1,15 @@
 """Cross-entropy and accuracy."""
 
+import dataclasses
+import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.losses._operands import checked_by, shape_of, widened
+from purenet.losses._operands import checked_by, shape_of, weighted_surprise, widened
+from purenet.losses._settings import share, weights
 
 _SUM_TOLERANCE = 1e-2  # Probabilities stored as bfloat16 miss 1 by up to 2**-8.
 
@@ -47,12 +50,59 @@ def cross_entropy(logits: Any, labels: Any) -> jax.Array:
     distributions = _are_distributions(logits, labels)
     log_probabilities = jax.nn.log_softmax(widened(logits))
     if distributions:
-        weights = widened(labels).astype(log_probabilities.dtype)
-        ruled_out = (weights == 0) & jnp.isneginf(log_probabilities)  # 0 * -inf would be NaN.
-        return -(weights * jnp.where(ruled_out, 0, log_probabilities)).sum(-1)
+        rows = widened(labels).astype(log_probabilities.dtype)
+        return weighted_surprise(rows, log_probabilities).sum(-1)
     # A mask and not a gather, whose gradient is a scatter and which clamps bad labels.
     chosen = _class_mask(logits.shape, labels)
     return jnp.where(chosen.any(-1), -jnp.where(chosen, log_probabilities, 0).sum(-1), jnp.nan)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CrossEntropy:
+    """`cross_entropy` with options.
+
+    `label_smoothing` spreads that share of each label evenly over the classes that no logit of
+    -inf rules out. `class_weights` has a factor for each class's term. A batch's mean divides by
+    the number of examples, where PyTorch's divides by the sum of their weights.
+
+        pn.losses.CrossEntropy(label_smoothing=0.1)
+    """
+
+    label_smoothing: float = 0.0
+    class_weights: Any = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "label_smoothing", share("label_smoothing", self.label_smoothing))
+        if self.class_weights is not None:
+            object.__setattr__(self, "class_weights", weights("class_weights", self.class_weights))
+
+    def __call__(self, logits: Any, labels: Any) -> jax.Array:
+        distributions = _are_distributions(logits, labels)
+        self._check_weights(logits)
+        logits = widened(logits)
+        if distributions:
+            rows = widened(labels).astype(logits.dtype)
+        else:
+            chosen = _class_mask(logits.shape, labels)
+            rows = jnp.where(chosen.any(-1, keepdims=True), chosen.astype(logits.dtype), jnp.nan)
+        if self.label_smoothing:
+            possible = (~jnp.isneginf(logits)).astype(logits.dtype)
+            even = possible / possible.sum(-1, keepdims=True)
+            rows = (1 - self.label_smoothing) * rows + self.label_smoothing * even
+        if self.class_weights is not None:
+            rows *= jnp.broadcast_to(jnp.asarray(self.class_weights, rows.dtype), rows.shape)
+        return cross_entropy(logits, rows)
+
+    def check(self, logits: Any, labels: Any) -> None:
+        _check_labels(logits, labels)
+        self._check_weights(logits)
+
+    def _check_weights(self, logits: Any) -> None:
+        if self.class_weights is not None and len(self.class_weights) != logits.shape[-1]:
+            raise ValueError(
+                f"class_weights has {len(self.class_weights)} values, but the model has "
+                f"{logits.shape[-1]} outputs; give one weight a class"
+            )
 
 
 @checked_by(_check_labels)
@@ -61,12 +111,55 @@ def accuracy(logits: Any, labels: Any) -> jax.Array:
 
     NaN logits and class numbers that name no class give NaN, so they cannot pass for a score.
     """
-    if _are_distributions(logits, labels):
-        labels = jnp.argmax(jnp.asarray(labels), -1)
-    chosen = _class_mask(logits.shape, labels)
+    chosen = _labelled_class(logits, labels)
     right = (chosen & _class_mask(logits.shape, jnp.argmax(logits, -1))).any(-1)
+    return _score(right, logits, chosen)
+
+
+@dataclasses.dataclass(frozen=True)
+class TopKAccuracy:
+    """1 where the label's logit is among the `k` largest, else 0. The rest is as in `accuracy`.
+
+    Ties go to the first classes, so equal logits cannot all pass.
+    """
+
+    k: int = 5
+
+    def __post_init__(self) -> None:
+        if isinstance(self.k, bool) or not isinstance(self.k, numbers.Integral) or self.k < 1:
+            raise ValueError(f"k must be a whole number of at least 1, got {self.k!r}")
+
+    def __call__(self, logits: Any, labels: Any) -> jax.Array:
+        chosen = _labelled_class(logits, labels)
+        self._check_classes(logits)
+        logits = widened(logits)
+        own = jnp.where(chosen, logits, 0).sum(-1, keepdims=True)
+        classes = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
+        earlier = classes < jnp.argmax(chosen, -1, keepdims=True)
+        ahead = jnp.where(earlier, logits >= own, logits > own)
+        return _score(ahead.sum(-1) < self.k, logits, chosen)
+
+    def check(self, logits: Any, labels: Any) -> None:
+        _check_labels(logits, labels)
+        self._check_classes(logits)
+
+    def _check_classes(self, logits: Any) -> None:
+        if self.k > logits.shape[-1]:
+            raise ValueError(
+                f"k is {self.k}, but the model has only {logits.shape[-1]} outputs; lower k"
+            )
+
+
+def _score(right: jax.Array, logits: Any, chosen: jax.Array) -> jax.Array:
     valid = chosen.any(-1) & ~jnp.isnan(logits).any(-1)
     return jnp.where(valid, right.astype(jnp.float32), jnp.nan)
+
+
+def _labelled_class(logits: Any, labels: Any) -> jax.Array:
+    """The `_class_mask` of class numbers, or of each row's most likely class."""
+    if _are_distributions(logits, labels):
+        labels = jnp.argmax(jnp.asarray(labels), -1)
+    return _class_mask(logits.shape, labels)
 
 
 def _class_mask(shape: tuple[int, ...], labels: Any) -> jax.Array:

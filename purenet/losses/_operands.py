@@ -32,3 +32,28 @@ def widened(value: Any) -> jax.Array:
     """As float32, or float64 where it is that already. Integers then cannot wrap around."""
     array = jnp.asarray(value)
     return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
+
+
+def check_same_shape(outputs: Any, targets: Any) -> None:
+    shape, target_shape = shape_of("outputs", outputs), shape_of("targets", targets)
+    if shape not in (target_shape, (*target_shape, 1)) and (*shape, 1) != target_shape:
+        raise ValueError(
+            f"outputs of shape {shape} need targets of that shape, got {target_shape}; "
+            "they are never broadcast, so turn class numbers into rows with jax.nn.one_hot"
+        )
+
+
+def paired(outputs: Any, targets: Any) -> tuple[jax.Array, jax.Array]:
+    """Both widened, at the shape of `outputs`. They may differ by a last axis of 1 and no more."""
+    check_same_shape(outputs, targets)
+    return widened(outputs), widened(targets).reshape(outputs.shape)
+
+
+def example_means(values: jax.Array) -> jax.Array:
+    return values.mean(tuple(range(1, values.ndim)))
+
+
+def weighted_surprise(weights: jax.Array, log_probabilities: jax.Array) -> jax.Array:
+    """`-weights * log_probabilities`, where an impossible outcome of no weight gives 0, not NaN."""
+    ruled_out = (weights == 0) & jnp.isneginf(log_probabilities)
+    return -weights * jnp.where(ruled_out, 0, log_probabilities)

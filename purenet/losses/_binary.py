@@ -1,0 +1,93 @@
+"""Binary cross-entropy and accuracy: one logit for each yes-or-no question."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from purenet.losses._operands import (
+    check_same_shape,
+    checked_by,
+    example_means,
+    paired,
+    weighted_surprise,
+)
+from purenet.losses._settings import share, weights
+
+
+def _check_labels(logits: Any, labels: Any) -> None:
+    check_same_shape(logits, labels)
+    values = np.atleast_1d(labels)
+    if not (good := (values >= 0) & (values <= 1)).all():
+        first = tuple(np.argwhere(~good)[0])
+        raise ValueError(
+            f"binary labels must be from 0 to 1, but example {first[0]} has {values[first]!s}; "
+            "write labels > 0 for labels of -1 and 1, and use cross_entropy for class numbers"
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BinaryCrossEntropy:
+    """`binary_cross_entropy` with options.
+
+    `label_smoothing` moves that share of each label to 1/2. `positive_weight` multiplies the term
+    of the label 1: one number, or one for each entry of the last axis.
+    """
+
+    label_smoothing: float = 0.0
+    positive_weight: Any = 1.0
+
+    def __post_init__(self) -> None:
+        given = self.positive_weight
+        each = weights("positive_weight", [given] if np.ndim(given) == 0 else given)
+        object.__setattr__(self, "positive_weight", each if len(each) > 1 else each[0])
+        object.__setattr__(self, "label_smoothing", share("label_smoothing", self.label_smoothing))
+
+    def __call__(self, logits: Any, labels: Any) -> jax.Array:
+        logits, labels = paired(logits, labels)
+        self._check_weights(logits)
+        weight = jnp.broadcast_to(jnp.asarray(self.positive_weight, logits.dtype), logits.shape)
+        smooth = labels * (1 - self.label_smoothing) + self.label_smoothing / 2
+        # Not optax's, which gives NaN for an infinite logit even on the right side.
+        yes = weighted_surprise(weight * smooth, jax.nn.log_sigmoid(logits))
+        no = weighted_surprise(1 - smooth, jax.nn.log_sigmoid(-logits))
+        return example_means(jnp.where(_are_valid(labels), yes + no, jnp.nan))
+
+    def check(self, logits: Any, labels: Any) -> None:
+        _check_labels(logits, labels)
+        self._check_weights(logits)
+
+    def _check_weights(self, logits: Any) -> None:
+        shape = np.shape(self.positive_weight)
+        if shape and logits.shape[1:][-1:] != shape:
+            raise ValueError(
+                f"positive_weight has {shape[0]} values, so logits must have shape "
+                f"(batch, ..., {shape[0]}), got {logits.shape}"
+            )
+
+
+@checked_by(_check_labels)
+def binary_cross_entropy(logits: Any, labels: Any) -> jax.Array:
+    """Sigmoid cross-entropy, averaged over an example. Do not end the model with a sigmoid.
+
+    logits: (batch, ...) -> (batch,). labels have the same shape, give or take a last axis of 1, and
+    hold booleans or numbers from 0 to 1. Any other label gives NaN.
+    """
+    return BinaryCrossEntropy()(logits, labels)
+
+
+@checked_by(_check_labels)
+def binary_accuracy(logits: Any, labels: Any) -> jax.Array:
+    """The share of an example's logits that are above 0 just where the label is above 1/2.
+
+    Shapes are as in `binary_cross_entropy`. NaN logits and labels outside [0, 1] give NaN.
+    """
+    logits, labels = paired(logits, labels)
+    right = ((logits > 0) == (labels > 0.5)).astype(jnp.float32)
+    return example_means(jnp.where(_are_valid(labels) & ~jnp.isnan(logits), right, jnp.nan))
+
+
+def _are_valid(labels: jax.Array) -> jax.Array:
+    return (labels >= 0) & (labels <= 1)
