@@ -1,7 +1,23 @@
 """Data sets as NumPy arrays: float32 NHWC pictures in [0, 1], and int32 labels."""
 
+from purenet.data import augment
 from purenet.data._dataset import Dataset
 from purenet.data._errors import DataError, DataUnavailableError
+from purenet.data._load import load
 from purenet.data._mnist import mnist, mnist_sample
+from purenet.data._normalization import Normalization
+from purenet.data._picture import read_picture
+from purenet.data._split import split
 
-__all__ = ["DataError", "DataUnavailableError", "Dataset", "mnist", "mnist_sample"]
+__all__ = [
+    "DataError",
+    "DataUnavailableError",
+    "Dataset",
+    "Normalization",
+    "augment",
+    "load",
+    "mnist",
+    "mnist_sample",
+    "read_picture",
+    "split",
+]

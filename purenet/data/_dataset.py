@@ -1,12 +1,13 @@
 """The one form in which every source hands over its data."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-Examples = tuple[NDArray[np.float32], NDArray[np.int32]]
+# The labels are None where the source has none; `Any` spares all other callers that check.
+Examples = tuple[NDArray[np.float32], NDArray[np.int32] | Any]
 
 
 class StoredSplit(NamedTuple):
@@ -26,14 +27,18 @@ class Dataset:
 
     Attributes:
         train: `(images, labels)`. images: (count, height, width, channels), float32 in [0, 1];
-            labels: (count,), int32.
-        test: The same, for the test split.
+            labels: (count,), int32, or None if the source has none.
+        test: The same for the test split, or None if the source has none with labels.
+        validation: The same, if the source has a validation split besides those two.
+        unlabelled: The pictures of a test split that has no labels, as in Kaggle's contests.
         classes: The name of each class; a label is an index into it.
         source: A short description of where the data came from.
     """
 
     train: Examples = dataclasses.field(repr=False)
-    test: Examples = dataclasses.field(repr=False)
+    test: Examples | None = dataclasses.field(repr=False)
+    validation: Examples | None = dataclasses.field(default=None, repr=False)
+    unlabelled: NDArray[np.float32] | None = dataclasses.field(default=None, repr=False)
     classes: tuple[str, ...]
     source: str
 

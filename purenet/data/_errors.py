@@ -1,8 +1,19 @@
 """What loading data can raise."""
 
+from collections.abc import Iterable
+
 
 class DataError(Exception):
-    """A file is missing, damaged, or not what its name says. The message names it and the cause."""
+    """A file is missing, damaged, or not what its name says. The message names it and the cause.
+
+    Attributes:
+        option: The option of `load` that settles the matter, or None. The message spells each
+            option in backticks, as `label="first"`, so a command line can put its own flag there.
+    """
+
+    def __init__(self, *message: object, option: str | None = None) -> None:
+        super().__init__(*message)
+        self.option = option
 
 
 class DataUnavailableError(DataError):
@@ -11,3 +22,13 @@ class DataUnavailableError(DataError):
     Nothing that the caller supplied is at fault, so this is the one error after which falling
     back to other data can be right.
     """
+
+
+def quoted(text: str) -> str:
+    """A file's text for a message: short, and with no control characters."""
+    return repr(text if len(text) <= 40 else text[:40] + "...")
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    names = [name if name.isprintable() else repr(name) for name in names]
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")

@@ -7,7 +7,9 @@ import numpy as np
 
 from purenet.data._dataset import Splits, StoredSplit
 from purenet.data._errors import DataError
+from purenet.data._files import file_at
 from purenet.data._idx import read_idx
+from purenet.data._options import Options
 
 FILE_NAMES = {
     "train": ("train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"),
@@ -40,7 +42,8 @@ def read_idx_folder(folder: Path, *, class_count: int) -> Splits:
 
 
 def read_idx_split(images_path: Path, labels_path: Path, *, class_count: int) -> StoredSplit:
-    images, labels = read_idx(images_path, "images"), read_idx(labels_path, "labels")
+    images = read_idx(file_at(images_path), "images", Options())
+    labels = read_idx(file_at(labels_path), "labels", Options())
     if len(images) != len(labels):
         raise DataError(
             f"{images_path} holds {len(images):,} images, "

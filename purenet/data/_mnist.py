@@ -2,7 +2,6 @@
 
 import functools
 import os
-import zlib
 from pathlib import Path
 
 from purenet.data._array_file import read_arrays
@@ -11,8 +10,8 @@ from purenet.data._dataset import SPLIT_NAMES, Dataset, Splits, to_dataset
 from purenet.data._download import Remote, check_reachable, download
 from purenet.data._errors import DataUnavailableError
 from purenet.data._idx_folder import read_idx_folder
+from purenet.data._published import DIGITS, recognised
 
-DIGITS = tuple("0123456789")
 SAMPLE_PATH = Path(__file__).parent / "sample" / "mnist.npz"
 REMOTE = Remote(
     url="https://storage.googleapis.com/cvdf-datasets/mnist/",
@@ -36,7 +35,6 @@ REMOTE = Remote(
     },
     class_count=len(DIGITS),
 )
-_PUBLISHED_CRC32 = 0x1939F699  # Of the four arrays' values, so packing does not matter.
 
 
 def mnist(path: str | os.PathLike[str] | None = None) -> Dataset:
@@ -83,11 +81,7 @@ def mnist_sample() -> Dataset:
 
 
 def is_published_mnist(splits: Splits) -> bool:
-    checksum = 0
-    for name in SPLIT_NAMES:
-        for array in splits[name]:
-            checksum = zlib.crc32(array.data, checksum)
-    return checksum == _PUBLISHED_CRC32
+    return recognised(array for name in SPLIT_NAMES for array in splits[name])[0] == "MNIST"
 
 
 def _configured_folder() -> Path | None:

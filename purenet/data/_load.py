@@ -1,0 +1,115 @@
+"""Users' own data, from whatever form it has to a `Dataset`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from purenet.data._dataset import Dataset
+from purenet.data._errors import DataError
+from purenet.data._labels import to_labels
+from purenet.data._options import Options, checked_options
+from purenet.data._part import Part
+from purenet.data._pixels import to_pictures
+from purenet.data._sources import read_path
+from purenet.data._tfds import read_tfds
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    label: str | int | None = None,
+    inputs: str | None = None,
+    ignore: str | Sequence[str | int] | None = None,
+    header: bool | None = None,
+    skip_lines: int | None = None,
+    encoding: str | None = None,
+    classes: str | Sequence[str] | None = None,
+    subset: str | None = None,
+    shape: str | Sequence[int] | None = None,
+    transpose: bool | None = None,
+    scale: float | None = None,
+    size: str | int | Sequence[int] | None = None,
+    channels: int | None = None,
+    max_bytes: int | None = None,
+    max_ratio: float | None = None,
+    max_pixels: int | None = None,
+) -> Dataset:
+    """Loads pictures and labels from a file, a folder, a zip or `"tfds:NAME[:SPLIT]"`.
+
+    It holds nothing out: `.test` is None unless the source has a test split. Most sources need no
+    option, and the error for an ambiguous one names the option that settles it.
+
+        data = pn.data.load("digit-recognizer.zip")
+        data = pn.data.load("scans", size=28, channels=1)
+
+    Args:
+        source: IDX files, `.npy` or `.npz`, a CSV or TSV, pictures in a folder a class, or a set
+            of tensorflow-datasets.
+        label: The column (its name, its number from 1, "first" or "last"), array or tfds feature
+            that holds the labels. "none" loads the pictures alone.
+        inputs: The array or tfds feature that holds the pictures.
+        ignore: Columns to leave out, by name or number.
+        header: Whether a table's first row names its columns.
+        skip_lines: How many lines to pass over at the top of a table.
+        encoding: A table's encoding, if it is not UTF-8, UTF-16 or UTF-32.
+        classes: The labels that may occur, in the order in which to number them.
+        subset: Which of several sets in one folder, such as EMNIST's "letters".
+        shape: How one example is stored: (height, width), (height, width, channels) or
+            (channels, height, width). A flat row is otherwise a grey square.
+        transpose: Whether to swap rows and columns. By default, only for EMNIST.
+        scale: The value of white. By default 255, or 1 if no value is larger.
+        size: Resizes every picture to this side, or (height, width).
+        channels: Converts every picture to grey (1) or colour (3).
+        max_bytes: The limit on a file once unpacked, and on the pictures as float32: 16 GiB.
+        max_ratio: The limit on how many times larger a file unpacks, past 64 MiB: 200.
+        max_pixels: The limit on one picture file: 150 million.
+
+    Raises:
+        DataError: The source is missing, damaged, ambiguous or past a limit.
+        DataUnavailableError: A tfds set is not on this machine and cannot be downloaded.
+    """
+    options = checked_options(
+        **{name: value for name, value in locals().items() if name != "source"}
+    )
+    try:
+        if isinstance(source, str) and source.startswith("tfds:"):
+            return _assembled(*read_tfds(source, options), options)
+        if not os.fspath(source) or "://" in os.fspath(source):
+            raise DataError(f"{source!r} is no path. Give a file or a folder on this machine.")
+        return _assembled(*read_path(Path(os.path.expanduser(source)), options), options)
+    except MemoryError:
+        raise DataError(f"{source}: too large for this machine's free memory.") from None
+
+
+def _assembled(parts: dict[str, Part], description: str, options: Options) -> Dataset:
+    ordered = [parts[split] for split in ("train", "test", "validation") if split in parts]
+    notes = list(dict.fromkeys(note for part in ordered for note in part.notes))
+    fields = {"train": ordered[0]}
+    for part in ordered[1:]:
+        if part.labels is not None:
+            field = "validation" if "test" in fields else "test"
+        else:
+            field = "unlabelled"
+        if field in fields or (field != "unlabelled" and ordered[0].labels is None):
+            raise DataError(
+                f"{ordered[0].name if field not in fields else part.name}: has no labels, and only "
+                "a test split may lack them. Say where they are with `label=`, or load one split.",
+                option="label",
+            )
+        fields[field] = part
+    if "test" in fields and fields["test"] is parts.get("validation"):
+        notes.append("its validation split is the test split")
+    if "unlabelled" in fields and ordered[0].labels is not None:
+        notes.append(f"{len(fields['unlabelled'].images):,} more pictures have no labels")
+
+    labels, classes = to_labels(fields, options)
+    pictures = to_pictures(fields, options)
+    examples = {field: (pictures[field], labels.get(field)) for field in fields}
+    return Dataset(
+        train=examples["train"],
+        test=examples.get("test"),
+        validation=examples.get("validation"),
+        unlabelled=pictures.get("unlabelled"),
+        classes=classes,
+        source=description + (f" ({'; '.join(notes)})" if notes else ""),
+    )

@@ -1,0 +1,157 @@
+"""From stored values to float32 pictures in [0, 1]: their shape, their scale and their size."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from purenet.data._errors import DataError
+from purenet.data._options import Options
+from purenet.data._part import Part
+
+_CHANNEL_COUNTS = (1, 3, 4)
+_LUMA = np.array([0.299, 0.587, 0.114])  # ITU-R 601, as in Pillow.
+_VALUES_A_CHECK = 1 << 20
+
+
+def fits_a_picture(count: int, options: Options) -> bool:
+    if options.shape:
+        return count == math.prod(options.shape)
+    return count > 0 and math.isqrt(count) ** 2 == count
+
+
+def shape_error(name: str, count: int, options: Options, advice: str = "") -> DataError:
+    if options.shape:
+        problem = f"but `shape={options.shape}` takes {math.prod(options.shape):,}."
+    elif count > 3 and count == 3 * (side := math.isqrt(count // 3)) ** 2:
+        problem = (
+            f"probably in colour. Pass `shape=({side}, {side}, 3)` if each pixel's colours lie "
+            f"together, or `shape=(3, {side}, {side})` if all of the red comes first."
+        )
+    else:
+        problem = "which make no square picture. Pass `shape=(height, width)`."
+    return DataError(f"{name}: an example has {count:,} values, {problem}{advice}", option="shape")
+
+
+def to_pictures(parts: dict[str, Part], options: Options) -> dict[str, NDArray[np.float32]]:
+    """May use up the parts' arrays."""
+    shaped = {split: _shaped(part, options) for split, part in parts.items()}
+    first, *_ = parts
+    total = 0
+    for split, images in shaped.items():
+        if _final_shape(images, options) != _final_shape(shaped[first], options):
+            option = "size" if images.shape[3] == shaped[first].shape[3] else "channels"
+            raise DataError(
+                f"{parts[split].name}: its pictures have shape {images.shape[1:]}, but those of "
+                f"{parts[first].name} have {shaped[first].shape[1:]}. `{option}=` evens them.",
+                option=option,
+            )
+        total += 4 * len(images) * math.prod(_final_shape(images, options))
+        options.check_bytes(total, f"{parts[split].name}: as float32, the pictures take")
+
+    whites = {split: _white(part, options) for split, part in parts.items()}
+    # Zeros and ones alone may be black and white, or dark bytes; another split can tell.
+    usual = max(white or 1 for white in whites.values())
+    pictures = {}
+    for split, images in shaped.items():
+        in_place = images.dtype == np.float32 and images.flags.c_contiguous
+        scaled = images if in_place else np.empty(images.shape, np.float32)
+        np.divide(images, whites[split] or usual, out=scaled, dtype=np.float32)
+        pictures[split] = _converted(scaled, parts[split].name, options)
+    return pictures
+
+
+def resized(picture: NDArray[np.float32], size: tuple[int, int]) -> NDArray[np.float32]:
+    """picture: (height, width, channels). Shrinking averages over all the pixels."""
+    from PIL import Image
+
+    if picture.shape[:2] == size:
+        return picture
+    planes = [Image.fromarray(plane) for plane in np.moveaxis(picture, -1, 0)]
+    planes = [plane.resize(size[::-1], Image.Resampling.BILINEAR) for plane in planes]
+    return np.stack([np.asarray(plane) for plane in planes], axis=-1).clip(0, 1)
+
+
+def with_channels(pictures: NDArray[np.float32], count: int) -> NDArray[np.float32]:
+    """Grey to colour or back, on the last axis."""
+    if pictures.shape[-1] == count:
+        return pictures
+    if count == 3:
+        return pictures.repeat(3, axis=-1)
+    # Summed in float64, so that a grey stored as colour keeps its exact value.
+    return np.einsum("...c,c->...", pictures, _LUMA).astype(np.float32)[..., None]
+
+
+def _final_shape(images: np.ndarray, options: Options) -> tuple[int, ...]:
+    return (*(options.size or images.shape[1:3]), options.channels or images.shape[3])
+
+
+def _converted(pictures: NDArray[np.float32], name: str, options: Options) -> NDArray[np.float32]:
+    if options.channels and pictures.shape[3] not in (1, 3):
+        message = f"{name}: has {pictures.shape[3]} channels; `channels=` converts only 1 or 3."
+        raise DataError(message, option="channels")
+    if options.size and options.size != pictures.shape[1:3]:
+        result = np.empty((len(pictures), *options.size, pictures.shape[3]), np.float32)
+        for index, picture in enumerate(pictures):
+            result[index] = resized(picture, options.size)
+        pictures = result
+    return with_channels(pictures, options.channels or pictures.shape[3])
+
+
+def _shaped(part: Part, options: Options) -> np.ndarray:
+    """A view of the values as (count, height, width, channels)."""
+    stored = part.images.shape[1:]
+    count = math.prod(stored)
+    if (options.shape or len(stored) == 1) and not fits_a_picture(count, options):
+        raise shape_error(part.name, count, options)
+    shape = options.shape or (stored if len(stored) > 1 else (math.isqrt(count),) * 2)
+    if len(shape) > 3 or (len(shape) == 3 and min(shape[0], shape[2]) > 4 and not options.shape):
+        raise DataError(
+            f"{part.name}: an example has shape {stored}, which is no picture. "
+            "Pass `shape=(height, width, channels)`.",
+            option="shape",
+        )
+    images = part.images.reshape(-1, *shape)
+    if len(shape) == 2:
+        images = images[..., None]
+    elif shape[2] not in _CHANNEL_COUNTS and shape[0] in _CHANNEL_COUNTS:
+        images = np.moveaxis(images, 1, -1)
+    transpose = part.is_transposed if options.transpose is None else options.transpose
+    return images.swapaxes(1, 2) if transpose else images
+
+
+def _white(part: Part, options: Options) -> float | None:
+    """The value of white, once every value is known to be in range. None for zeros and ones."""
+    values = part.images.reshape(len(part.images), -1)
+    low, high = float(values.min()), float(values.max())
+
+    def first(is_wrong: np.ndarray, start: int = 0) -> str:
+        example, pixel = divmod(int(is_wrong.argmax()), values.shape[1])
+        value = str(values[start + example, pixel]).removesuffix(".0")
+        return f"{part.place_of_pixel(start + example, pixel)} holds {value}"
+
+    if not math.isfinite(low + high):
+        raise DataError(f"{first(~np.isfinite(values))}, which is no pixel.")
+    if low < 0:
+        raise DataError(f"{first(values < 0)}, but pixels start at 0. Were they normalised?")
+    given = part.white if part.white == 1 else options.scale or part.white
+    if high > (white := given or 255):
+        raise DataError(
+            f"{first(values > white)}, but pixels go up to {white:g}. "
+            "If white is a larger number, pass it as `scale=`.",
+            option="scale",
+        )
+    if given:
+        return given
+    rows = max(1, _VALUES_A_CHECK // values.shape[1])
+    for start in range(0, len(values) if values.dtype.kind == "f" else 0, rows):
+        block = values[start : start + rows]
+        if (is_fraction := block != np.rint(block)).any():
+            if high <= 1:
+                return 1
+            raise DataError(
+                f"{first(is_fraction, start)} and {first(values > 1)}, so the pixels are neither "
+                "whole numbers nor within 0 to 1. Pass the value of white, as in `scale=255`.",
+                option="scale",
+            )
+    return 255 if high > 1 else None

@@ -1,0 +1,135 @@
+"""A file's bytes, unpacked as they are read and held to the limits."""
+
+import contextlib
+import gzip
+import io
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from purenet.data._errors import DataError
+from purenet.data._files import File
+from purenet.data._options import Options
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_LARGEST_DEFLATE_RATIO = 1032
+_BYTES_FREE_OF_RATIO = 64 << 20
+_CHUNK_BYTES = 1 << 20
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip",
+    b"\xd0\xcf\x11\xe0": "an Excel file; save it as CSV",
+    b"\x89HDF": "an HDF5 file; save its arrays with numpy.savez",
+    b"PAR1": "a Parquet file; save it as CSV",
+    b"%PDF": "a PDF",
+    b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
+    **dict.fromkeys(
+        [b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"],
+        "a pickle, which could run code; save its arrays with numpy.savez",
+    ),
+    **dict.fromkeys(
+        [b"BZh", b"\xfd7zXZ", b"7z\xbc\xaf", b"Rar!", b"\x28\xb5\x2f\xfd"],
+        "packed, but not with zip or gzip; unpack it",
+    ),
+}
+
+
+class Stream(io.BufferedReader):
+    def __init__(self, source: Any, file: File, options: Options, *, capacity: int) -> None:
+        super().__init__(_Counted(source, file, options))
+        self._file, self._options = file, options
+        self._capacity = capacity  # It cannot hold more bytes than this.
+
+    def read_rest(self, shape: tuple[int, ...], item_bytes: int = 1) -> bytearray:
+        """Reads the values that a header has promised, which must end the file."""
+        promised = math.prod(shape) * item_bytes
+        promise = f"its header promises {promised:,} bytes, of shape {shape}"
+        if promised > self._capacity:
+            raise ValueError(f"cut short: {promise}, more than the file holds. Get it again.")
+        _check_unpacked(promised, self._file, self._options)
+        if len(shape) > 1:
+            what = f"{self._file}: as float32, its values take"
+            self._options.check_bytes(4 * math.prod(shape), what)
+        # Memory grows with the bytes that really arrive, never with what the header claims.
+        values = bytearray()
+        while chunk := self.read(min(_CHUNK_BYTES, promised - len(values))):
+            values += chunk
+        if len(values) < promised:
+            raise ValueError(f"cut short: {promise}, but it holds {len(values):,}. Get it again.")
+        if self.read(1):  # Reaching the end is also what makes gzip and zip verify their checksum.
+            raise ValueError(f"too long: {promise}, but more follow.")
+        return values
+
+
+@contextlib.contextmanager
+def opened(file: File, options: Options) -> Iterator[Stream]:
+    """Opens `file`, and turns a `ValueError` of its reader into a `DataError` that names it.
+
+    The bytes tell whether it is packed, since browsers unpack files without renaming them.
+    """
+    _check_unpacked(file.size, file, options)
+    packing = "zip"
+    try:
+        with contextlib.ExitStack() as stack:
+            source: Any = stack.enter_context(file.open())
+            capacity = file.size
+            if source.peek(2)[:2] == _GZIP_MAGIC:
+                source = stack.enter_context(gzip.GzipFile(fileobj=source))
+                packing, capacity = "gzip", capacity * _LARGEST_DEFLATE_RATIO
+            yield Stream(source, file, options, capacity=capacity)
+    except ValueError as error:
+        raise DataError(f"{file}: {error}") from None
+    except EOFError:
+        raise DataError(f"{file}: the {packing} data is cut short. Get the file again.") from None
+    except (gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
+        raise DataError(f"{file}: the {packing} data is damaged ({error}). Get it again.") from None
+    except OSError as error:
+        raise DataError(f"{file}: cannot be read ({error.strerror}).") from error
+
+
+def foreign_format(start: bytes) -> str | None:
+    """Says what a file that starts so is, if it is a known thing that holds no data for us."""
+    if not start:
+        return "it is empty"
+    if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
+        return "it is an HTML or XML page, probably saved by a download that failed"
+    if start[257:263] in (b"ustar\0", b"ustar "):
+        return "it is a tar archive; unpack it"
+    kinds = (kind for magic, kind in _OTHER_FORMATS.items() if start.startswith(magic))
+    return next((f"it is {kind}" for kind in kinds), None)
+
+
+def describe(start: bytes) -> str:
+    return foreign_format(start) or f"it starts with {start[:24]!r}"
+
+
+class _Counted(io.RawIOBase):
+    """Nothing in a gzip file says truly how much it holds, so the limits are checked on the way."""
+
+    def __init__(self, source: Any, file: File, options: Options) -> None:
+        self._source, self._file, self._options = source, file, options
+        self._count = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._source.readinto(buffer)
+        self._count += count
+        _check_unpacked(self._count, self._file, self._options)
+        return count
+
+
+def check_ratio(size: int, stored_size: int, name: object, options: Options) -> None:
+    if size > max(_BYTES_FREE_OF_RATIO, options.max_ratio * stored_size):
+        raise DataError(
+            f"{name}: its {stored_size:,} bytes unpack to {size:,} or more, past the limit of "
+            f"{options.max_ratio:g} times as many. If that is meant, raise `max_ratio=`.",
+            option="max_ratio",
+        )
+
+
+def _check_unpacked(size: int, file: File, options: Options) -> None:
+    options.check_bytes(size, f"{file}: it holds at least")
+    check_ratio(size, file.stored_size, file, options)

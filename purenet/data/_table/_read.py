@@ -1,0 +1,135 @@
+"""Reads a table block by block.
+
+pyarrow parses each block. Where it refuses one, the standard `csv` module reads that block again:
+it is ten times slower, but accepts more spellings, and tells the line and column of a real fault.
+"""
+
+import array
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from purenet.data._errors import DataError, listed, quoted
+from purenet.data._files import File
+from purenet.data._options import Options
+from purenet.data._part import Part
+from purenet.data._stream import opened
+from purenet.data._table._columns import Columns, check_guess, find_columns, title
+from purenet.data._table._layout import Layout, find_layout, is_number
+from purenet.data._table._lines import Line, blocks_of_lines, rows_of
+
+_WIDEST_FOR_ARROW = 20_000  # It spends kilobytes and microseconds on each column of each block.
+
+
+class _Block(NamedTuple):
+    pixels: NDArray[np.float32]  # (rows, pixels)
+    labels: list[str]
+    lines: list[int]
+
+
+def read_table(file: File, options: Options, *, may_lack_labels: bool = False) -> Part:
+    values, line_numbers = bytearray(), array.array("q")  # Both grow in place.
+    labels: list[str] = []
+    with opened(file, options) as stream:
+        blocks = blocks_of_lines(stream, file, options)
+        first = next(blocks, [])
+        layout = find_layout(first, file, options)
+        columns = find_columns(layout, file, options, may_lack_labels=may_lack_labels)
+        first = [line for line in first if line[0] >= layout.first_line]
+        for lines in itertools.chain([first], blocks):
+            block = _with_arrow(lines, layout, columns) or _with_csv(lines, layout, columns, file)
+            what = f"{file}: as float32, the pixels up to line {lines[-1][0]:,} take"
+            options.check_bytes(len(values) + block.pixels.nbytes, what)
+            values += block.pixels.tobytes()
+            labels += block.labels
+            line_numbers.extend(block.lines)
+
+    def cell(example: int, pixel: int | None) -> str:
+        column = columns.label if pixel is None else columns.pixels[pixel]
+        return f"line {line_numbers[example]:,}, {title(column or 0, layout)}"
+
+    part = Part(
+        images=np.frombuffer(values, np.float32).reshape(-1, len(columns.pixels)),
+        labels=None if columns.label is None else np.array(labels, object),
+        name=str(file),
+        cell=cell,
+    )
+    if columns.guessed_by and columns.label is not None:
+        check_guess(np.asarray(part.labels), part.images[:, -1], columns, layout, file)
+        part.notes += (f"labels from {title(columns.label, layout)}",)
+    if columns.ignored:
+        part.notes += (f"without {listed(title(c, layout) for c in columns.ignored)}",)
+    return part
+
+
+def _with_arrow(lines: list[Line], layout: Layout, columns: Columns) -> _Block | None:
+    import pyarrow
+    import pyarrow.csv
+
+    if layout.width > _WIDEST_FOR_ARROW:
+        return None
+    text = "".join(text for _, text in lines)
+    if '"' in text and any(line.count('"') % 2 for _, line in lines):
+        return None  # A row of several lines, or a quote that pyarrow would close for us.
+    data = text.encode(errors="surrogatepass")
+    names = [str(column) for column in range(layout.width)]
+    types = dict.fromkeys(names, pyarrow.string())
+    types |= {names[column]: pyarrow.float32() for column in columns.pixels}
+    has_commas = any("," in row[column] for row in layout.sample for column in columns.pixels)
+    try:
+        table = pyarrow.csv.read_csv(
+            pyarrow.py_buffer(data),
+            pyarrow.csv.ReadOptions(
+                column_names=names, block_size=len(data) + 1, use_threads=False
+            ),
+            pyarrow.csv.ParseOptions(delimiter=layout.delimiter),
+            pyarrow.csv.ConvertOptions(
+                column_types=types, null_values=[], decimal_point="," if has_commas else "."
+            ),
+        )
+    except pyarrow.ArrowInvalid:
+        return None
+    if table.num_rows != len(lines) or any(any(table[c].to_pylist()) for c in columns.empty):
+        return None
+    labels = [] if columns.label is None else table[columns.label].to_pylist()
+    if any('"' in label for label in set(labels)):
+        return None  # To pyarrow, a quote after a space is part of the text.
+    pixels = np.stack([table[column].to_numpy() for column in columns.pixels]).T
+    return _Block(pixels, [label.strip() for label in labels], [number for number, _ in lines])
+
+
+def _with_csv(lines: list[Line], layout: Layout, columns: Columns, file: File) -> _Block:
+    values = array.array("f")
+    labels, numbers = [], []
+    needed = layout.width - sum(column > columns.pixels[0] for column in columns.empty)
+    for line, cells in rows_of(lines, layout.delimiter, strict=True):
+        if len(cells) < needed or any(cells[layout.width :]):
+            is_first = not numbers and line == layout.first_line
+            raise DataError(
+                f"{file}, line {line:,}: has {len(cells):,} cells, but the other rows have "
+                f"{layout.width:,}. It starts with {quoted(layout.delimiter.join(cells[:40]))}."
+                + " If it is a title, pass `skip_lines=`."
+                * is_first,
+                option="skip_lines" if is_first else None,
+            )
+        for column in columns.empty:
+            if any(cells[column : column + 1]):
+                place = f"{file}, line {line:,}, {title(column, layout)}"
+                raise DataError(f"{place}: holds {quoted(cells[column])}, but is empty above.")
+        for column in columns.pixels:
+            if not is_number(cell := cells[column]):
+                place = f"{file}, line {line:,}, {title(column, layout)}"
+                if not cell:
+                    raise DataError(f"{place}: the cell is empty, and a pixel needs a number.")
+                raise DataError(
+                    f"{place}: {quoted(cell)} is not a number. "
+                    "If the column holds no pixels, name it in `label=` or `ignore=`.",
+                    option="ignore",
+                )
+            values.append(float(cell.replace(",", ".")))
+        if columns.label is not None:
+            labels.append(cells[columns.label])
+        numbers.append(line)
+    return _Block(np.frombuffer(values, np.float32), labels, numbers)
