@@ -1,6 +1,7 @@
 """A call of an op, and the comparison of any path with the float64 oracle."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,9 @@ from tests.kernels import oracles
 
 ON_GPU = jax.default_backend() == "gpu"
 needs_kernels = pytest.mark.skipif(not HAS_KERNELS, reason="the kernels need jax 0.11.2")
-PATHS = ["xla", "auto", pytest.param("pallas", marks=needs_kernels)]
+SLOW_ON_A_CPU = [pytest.mark.slow] * (not ON_GPU)  # There the kernels are interpreted.
+PALLAS = pytest.param("pallas", marks=[needs_kernels, *SLOW_ON_A_CPU])
+PATHS = ["xla", "auto", PALLAS]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,12 +85,18 @@ def error(result, expected):
     return np.linalg.norm(result - expected) / (np.linalg.norm(expected) or 1)
 
 
+@functools.lru_cache(maxsize=16)
+def _oracle(case, transform):
+    """One program serves all of a case's paths and types, and runs too briefly to be optimised."""
+    function = functools.partial(transform, case.function(oracles))
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+
+
 def assert_matches_oracle(case, path, transform=value_and_gradient):
     with jax.enable_x64(True):
-        arrays = map(jnp.asarray, case.arrays())
-        expected = jax.device_get(transform(case.function(oracles), *arrays))
+        expected = jax.device_get(_oracle(case.to("float64"), transform)(*case.arrays()))
     with jax.enable_x64(case.dtype == "float64"), kernels.implementation(path):
-        arrays = (jnp.asarray(array, case.dtype) for array in case.arrays())
+        arrays = (jax.device_put(array.astype(jnp.dtype(case.dtype))) for array in case.arrays())
         results = jax.device_get(transform(case.function(), *arrays))
     pairs = zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True)
     for number, (result, wanted) in enumerate(pairs):

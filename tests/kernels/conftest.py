@@ -1,8 +1,53 @@
+import functools
+
 import jax
+import numpy as np
 import pytest
+from jax._src import callback as callbacks
+from jax.experimental.compilation_cache import compilation_cache
 
 
 @pytest.fixture
 def on_the_cpu():
     with jax.default_device(jax.devices("cpu")[0]):
         yield
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _compile_each_program_once(tmp_path_factory):
+    """JAX's own caches are keyed by the kernels' settings too, and some tests clear them."""
+    wanted = {
+        "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("programs")),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    before = {name: getattr(jax.config, name) for name in wanted}
+
+    def switch_to(options):
+        for name, value in options.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+    switch_to(wanted)
+    yield
+    switch_to(before)
+
+
+@pytest.fixture(autouse=True)
+def _quicker_interpreter(request, monkeypatch):
+    """The interpreter makes a callback for each load and store. JAX would spend half of its time
+    putting their arguments on a device, only for them to be read back. Quick tests keep to that.
+    """
+    if request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(callbacks, "io_callback_impl", _call_with_copies)
+
+
+def _call_with_copies(*arrays, callback, **_):
+    copies = (np.array(a) if a.ndim else _scalar(a.dtype, a.tobytes()) for a in arrays)
+    return jax.tree.map(np.asarray, callback(*copies))
+
+
+@functools.cache
+def _scalar(dtype, content):
+    """The interpreter takes a block's coordinates only as JAX arrays."""
+    with jax.enable_x64(True):
+        return jax.device_put(np.frombuffer(content, dtype)[0], jax.devices("cpu")[0])

@@ -1,4 +1,4 @@
-"""Automatic mesh axes, whose shardings no operand's type shows. `explain` is held to the program."""
+"""Automatic mesh axes, whose shardings no type shows. `explain` is held to the program."""
 
 import contextlib
 

@@ -45,10 +45,8 @@ def as_in_a_new_process():
 
 
 @pytest.fixture(autouse=True)
-def _on_the_cpu_with_an_empty_cache(tmp_path, monkeypatch):
+def _on_the_cpu_with_an_empty_cache(on_the_cpu, tmp_path, monkeypatch):
     monkeypatch.setenv("PURENET_CACHE", str(tmp_path))
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
 
 
 @pytest.fixture
@@ -253,6 +251,7 @@ def test_a_damaged_file_of_choices_is_refused(tmp_path, old, new, message):
 
 
 @needs_kernels
+@pytest.mark.slow
 def test_a_tuned_table_overrides_the_rule_and_a_pin_overrides_the_table(hopper, monkeypatch):
     by_rule, narrow = kernels.explain(pool, X), X[..., :3]
     assert [by_rule[0].path, *paths(pool, narrow)] == ["pallas", "xla"]
@@ -267,6 +266,7 @@ def test_a_tuned_table_overrides_the_rule_and_a_pin_overrides_the_table(hopper, 
 
 
 @needs_kernels
+@pytest.mark.slow
 def test_the_command_times_every_candidate_and_writes_the_table(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(command, "LAYERS", {"tiny": (pool, (2, 2, 8), [])})
     command.main(["tune", "--emulate", "sm_90", "--batch-sizes", "16"])

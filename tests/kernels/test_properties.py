@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 from hypothesis import strategies as st
 
-from tests.kernels.cases import ON_GPU, assert_matches_oracle, case, needs_kernels
+from tests.kernels.cases import PALLAS, PATHS, assert_matches_oracle, case
 from tests.kernels.transforms import TRANSFORMS
 
 
@@ -78,10 +78,9 @@ SMALL = [
     case("avg_pool", (2, 2, 3, 3), window=(2, 2), strides=1, padding="SAME"),
     case("combine", (2, 5), (5,), (), op="mul"),
 ]
-PALLAS = pytest.param("pallas", marks=[needs_kernels, *[pytest.mark.slow] * (not ON_GPU)])
 
 
-@pytest.mark.parametrize("path", ["xla", "auto", PALLAS])
+@pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("op", STRATEGIES)
 @hypothesis.settings(max_examples=8, phases=[hypothesis.Phase.generate])
 @hypothesis.given(data=st.data())

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from purenet import kernels
-from tests.kernels.cases import PATHS, case, error
+from tests.kernels.cases import PATHS, case, error, needs_kernels
 from tests.kernels.transforms import eager_gradient, gradient_of_gradient, tangent_of_gradient
 
 CASES = [
@@ -61,6 +61,11 @@ def paths_taken(case, path, mesh, spec, wrap=lambda function: function):
 def test_a_sharded_batch_keeps_the_path_on_each_device(case, path, kind):
     paths = paths_taken(case, path, mesh_of(kind), P("devices"))
     assert paths == {path.replace("auto", "cpu")}
+
+
+@needs_kernels
+def test_each_device_runs_the_kernel_on_an_automatic_axis():
+    assert paths_taken(CASES[3], "pallas", mesh_of(AxisType.Auto), P("devices")) == {"pallas"}
 
 
 @each_op
@@ -117,7 +122,7 @@ def test_a_mesh_of_two_axes_gathers_nothing(function, operands, path):
     mesh = jax.make_mesh(
         (2, 2), ("data", "model"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu")
     )
-    arrays = [jax.random.normal(jax.random.key(0), shape) for shape in operands]
+    arrays = [np.random.default_rng(0).normal(size=shape).astype("float32") for shape in operands]
     expected = jax.jit(gradient(function))(arrays)
     with jax.set_mesh(mesh):
         placed = jax.device_put(arrays, list(operands.values()))

@@ -16,11 +16,16 @@ import purenet as pn
 from experiments.recipes import RECIPES
 from purenet.kernels import _dispatch, _explain
 from purenet.kernels._cards import HOPPER, card_of
-from tests.kernels.cases import ON_GPU, assert_matches_oracle, error, needs_kernels
-from tests.kernels.gpu.catalogue import RECIPE_LAYERS, cases_for
+from tests.kernels.cases import ON_GPU, SLOW_ON_A_CPU, assert_matches_oracle, error, needs_kernels
+from tests.kernels.gpu.catalogue import RECIPE_LAYERS, cases_for, conv
 
 pytestmark = needs_kernels
-SLOW_ON_A_CPU = [pytest.mark.slow] * (not ON_GPU)
+# What `make test` interprets: `wgmma`, `mma` and a pool.
+QUICK = [
+    ("sm_90", RECIPE_LAYERS[3]),
+    ("sm_80", conv(5, 5, 7, 2, 1, dilation=2, padding="VALID").to("bfloat16")),
+    ("sm_90", RECIPE_LAYERS[4]),
+]
 
 
 @contextlib.contextmanager
@@ -39,7 +44,7 @@ def kernels_for(architecture):
 @pytest.mark.parametrize(
     ("architecture", "case"),
     [
-        pytest.param(a, case, marks=SLOW_ON_A_CPU * (case not in RECIPE_LAYERS), id=f"{a}-{case}")
+        pytest.param(a, case, marks=SLOW_ON_A_CPU * ((a, case) not in QUICK), id=f"{a}-{case}")
         for a in ("sm_90", "sm_80")
         for case in cases_for(a)
     ],
@@ -101,7 +106,8 @@ def test_a_gpu_trains_to_the_same_bits_twice(recipe):
     assert weights() == weights()
 
 
-def test_the_interpreter_raises_at_a_race_and_works_afterwards():
+@pytest.mark.parametrize("callbacks", ["JAX's", pytest.param("quicker", marks=pytest.mark.slow)])
+def test_the_interpreter_raises_at_a_race_and_works_afterwards(callbacks):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     from purenet.kernels.mosaic.interpreter import interpret
