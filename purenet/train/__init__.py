@@ -1,18 +1,36 @@
-"""Training and evaluation: a pure step, and the loop that stands on it."""
+"""Training and evaluation: a pure step, the loop that stands on it, and what a run leaves."""
 
-from purenet.train._epoch import NonFiniteLossError
-from purenet.train._fit import EpochEnd, Result, fit
+from purenet.train._digests import weights_sha256
+from purenet.train._fit import fit
 from purenet.train._inference import evaluate, predict
+from purenet.train._result import EpochEnd, NonFiniteLossError, Result
+from purenet.train._save import load, save
 from purenet.train._step import TrainState, init_train_state, train_step
+from purenet.train._stop import Stop
+from purenet.train._sweep import sweep
+from purenet.train._sweep_table import Member, Sweep
+from purenet.train.runs import Comparison, Run, RunError, compare_runs, read_run
 
 __all__ = [
+    "Comparison",
     "EpochEnd",
+    "Member",
     "NonFiniteLossError",
     "Result",
+    "Run",
+    "RunError",
+    "Stop",
+    "Sweep",
     "TrainState",
+    "compare_runs",
     "evaluate",
     "fit",
     "init_train_state",
+    "load",
     "predict",
+    "read_run",
+    "save",
+    "sweep",
     "train_step",
+    "weights_sha256",
 ]

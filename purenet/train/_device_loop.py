@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import optax
 
 from purenet.layers import Layer
+from purenet.train._devices import Devices
 from purenet.train._examples import take
 from purenet.train._measures import Measures
-from purenet.train._step import TrainState, train_step
+from purenet.train._step import Augment, TrainState, train_step
 
 _GPU_LAP = 32
 
@@ -29,6 +30,9 @@ class Task:
     """The loss, then the metrics."""
     lap: int = 1
     """Steps in an inner loop of fixed length. A dispatch starts at a multiple of it."""
+    augment: Augment | None = None
+    frozen: tuple[str, ...] = ()
+    devices: Devices = dataclasses.field(default_factory=Devices)
 
 
 def steps_in_a_lap(platform: str, *, cuda_graph: bool) -> int:
@@ -41,19 +45,28 @@ def run_steps(
 ) -> tuple[TrainState, jax.Array]:
     """Trains on the batches `rows[start:stop]` of `data`.
 
-    rows: (steps, batch). Returns the state and values: (steps, measures), of which the lines
-    from start to stop hold each batch's means.
+    rows: (steps, batch), or (steps,) where data holds whole batches. Returns the state and
+    values: (steps, measures), of which the lines from start to stop hold each batch's means.
     """
     (_, loss), *metrics = task.measures
 
     def step(index: jax.Array, carry: tuple[TrainState, jax.Array]) -> tuple[TrainState, jax.Array]:
         train_state, values = carry
         batch = take(data, rows[index])
-        train_state, means = train_step(
-            task.model, loss, task.optimizer, train_state, batch, metrics=dict(metrics)
-        )
+        with task.devices.sharing(batch):
+            train_state, means = train_step(
+                task.model,
+                loss,
+                task.optimizer,
+                train_state,
+                batch,
+                metrics=dict(metrics),
+                augment=task.augment,
+                frozen=task.frozen,
+            )
         line = jnp.stack([means[name].astype(values.dtype) for name, _ in task.measures])
-        return train_state, jax.lax.dynamic_update_index_in_dim(values, line, index, 0)
+        values = jax.lax.dynamic_update_index_in_dim(values, line, index, 0)
+        return task.devices.whole((train_state, values))
 
     values = jnp.zeros((len(rows), len(task.measures)), float)  # The widest float enabled.
     carry = train_state, values
@@ -66,4 +79,4 @@ def run_steps(
 
         carry = jax.lax.fori_loop(start // task.lap, stop // task.lap, lap, carry)
         start = stop // task.lap * task.lap
-    return jax.lax.fori_loop(start, stop, step, carry)
+    return task.devices.whole(jax.lax.fori_loop(start, stop, step, carry))

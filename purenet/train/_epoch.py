@@ -1,104 +1,89 @@
-"""The host's side of an epoch: it compiles the device loop, feeds it and keeps the time."""
+"""The host's side of an epoch: it compiles the device loop, and calls it about once a second."""
 
-import dataclasses
+import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Generator
 from typing import Any
 
 import jax
 import numpy as np
 
+from purenet import kernels
 from purenet.train._compile import jitted
-from purenet.train._device_loop import Task, run_steps
+from purenet.train._device_loop import run_steps
+from purenet.train._feed import Feed
+from purenet.train._plan import Plan
 from purenet.train._step import TrainState
 
 # Long enough to hide the cost of a dispatch, short enough for the bar and for Ctrl-C.
 _DISPATCH_SECONDS = 1.0
 
 
-class NonFiniteLossError(FloatingPointError):
-    """Training reached NaN or infinity. The message names the step, counted from 1."""
+class Pace:
+    """How many steps to take in one dispatch."""
 
+    def __init__(self, plan: Plan) -> None:
+        self._devices, self._lap = plan.devices, plan.task(0).lap
+        self._is_fixed = plan.steps_per_dispatch is not None
+        self._stride = self._whole_laps(plan.steps_per_dispatch or 1)
 
-@dataclasses.dataclass(frozen=True)
-class EpochValues:
-    """The measures of some steps. values: (steps, measures). sizes: (steps,)."""
+    def spans(self, steps: int) -> Generator[tuple[int, int], None, None]:
+        start = 0
+        while start < steps:
+            stop = min(start + self._stride, steps)
+            yield start, stop
+            start = stop
 
-    values: np.ndarray
-    sizes: np.ndarray
-
-    def means(self) -> list[float]:
-        """Over examples, so that a short batch weighs less."""
-        return ((self.values * self.sizes[:, None]).sum(0) / self.sizes.sum()).tolist()
-
-
-class EpochRunner:
-    """Holds the data on the device, and one compiled program for each shape of block."""
-
-    def __init__(
-        self,
-        task: Task,
-        train_state: TrainState,
-        data: Any,
-        blocks: list[np.ndarray],
-        *,
-        deterministic: bool,
-        cuda_graph: bool,
-        steps_per_dispatch: int | None,
-    ) -> None:
-        self._data = jax.block_until_ready(jax.device_put(data))
-        self._paced = steps_per_dispatch is None
-        self._lap = task.lap
-        self._stride = self._whole_laps(steps_per_dispatch or 1)
-        started = time.perf_counter()
-        loop = jitted(run_steps, deterministic=deterministic, cuda_graph=cuda_graph)
-        zero = np.int32(0)
-        self._programs = {
-            # Under jax.disable_jit, a debugger can follow the steps one op at a time.
-            rows.shape: functools.partial(run_steps, task)
-            if jax.config.values["jax_disable_jit"]
-            else loop.lower(task, train_state, self._data, rows, zero, zero).compile()
-            for rows in blocks
-        }
-        self.compile_seconds = time.perf_counter() - started
-
-    def run(
-        self,
-        train_state: TrainState,
-        blocks: list[np.ndarray],
-        epoch: int,
-        report: Callable[[int, float], None],
-    ) -> tuple[TrainState, EpochValues]:
-        """Trains on all blocks, and calls `report(steps, mean loss)` after each dispatch."""
-        sizes = np.concatenate([np.full(len(block), block.shape[1]) for block in blocks])
-        steps_before, done, loss_sum, pieces = int(train_state.step), 0, 0.0, []
-        for block in blocks:
-            program, rows, start = self._programs[block.shape], jax.device_put(block), 0
-            while start < len(block):
-                stop, started = min(start + self._stride, len(block)), time.perf_counter()
-                train_state, values = jax.block_until_ready(
-                    program(train_state, self._data, rows, np.int32(start), np.int32(stop))
-                )
-                # A dispatch cut short by the block's end would understate the pace.
-                if self._paced and stop - start == self._stride:
-                    seconds = max(time.perf_counter() - started, 1e-6)
-                    self._stride = self._whole_laps(self._stride * _DISPATCH_SECONDS / seconds)
-                piece = np.asarray(values)[start:stop].astype(np.float64)
-                _check_finite(piece[:, 0], steps_before + done, epoch)
-                pieces.append(piece)
-                done, start = done + len(piece), stop
-                loss_sum += piece[:, 0].sum() * block.shape[1]
-                report(done, loss_sum / sizes[:done].sum())
-        return train_state, EpochValues(np.concatenate(pieces), sizes)
+    def note(self, steps: int, seconds: float) -> None:
+        # A dispatch cut short by its chunk's end would understate the pace.
+        if not self._is_fixed and steps == self._stride:
+            stride = self._whole_laps(min(steps * _DISPATCH_SECONDS / max(seconds, 1e-6), 1e6))
+            self._stride = int(self._devices.gathered(stride).min())
 
     def _whole_laps(self, steps: float) -> int:
         return max(1, int(steps / self._lap)) * self._lap
 
 
-def _check_finite(losses: np.ndarray, steps_before: int, epoch: int) -> None:
-    if (bad := np.flatnonzero(~np.isfinite(losses))).size:
-        raise NonFiniteLossError(
-            f"the loss is {losses[bad[0]]} at step {steps_before + bad[0] + 1}, in epoch {epoch}; "
-            "lower the learning rate, or look for NaN and huge values in the data"
-        )
+class EpochRunner:
+    """One optimizer's compiled programs, one for each size of batch."""
+
+    def __init__(self, plan: Plan, stage: int, train_state: TrainState, feed: Feed) -> None:
+        self._devices, self._feed, self._pace = plan.devices, feed, Pace(plan)
+        self._task = task = plan.task(stage)
+        loop = jitted(run_steps, deterministic=plan.deterministic, cuda_graph=plan.cuda_graph)
+        train_state, zero = plan.devices.everywhere(train_state), np.int32(0)
+        self._arguments = {
+            chunk.size: (train_state, chunk.data, chunk.rows, zero, zero)
+            for chunk in map(feed.blank, plan.blocks(None))
+        }
+        started = time.perf_counter()
+        self._programs: dict[int, Any] = {
+            # Under jax.disable_jit, a debugger can follow the steps one op at a time.
+            size: functools.partial(run_steps, task)
+            if jax.config.values["jax_disable_jit"]
+            else loop.lower(task, *arguments).compile()
+            for size, arguments in self._arguments.items()
+        }
+        self.compile_seconds = time.perf_counter() - started
+
+    def choices(self) -> list[kernels.Choice]:
+        """The path that each op of the step takes."""
+        loop = functools.partial(jax.jit(run_steps, static_argnums=0), self._task)
+        explained = (kernels.explain(loop, *arguments) for arguments in self._arguments.values())
+        return list(dict.fromkeys(choice for choices in explained for choice in choices))
+
+    def dispatches(
+        self, train_state: TrainState, blocks: list[np.ndarray], done: int
+    ) -> Generator[tuple[TrainState, np.ndarray], None, None]:
+        """Trains on the batches after the first `done`. Yields the state and (steps, measures)."""
+        train_state = self._devices.everywhere(train_state)
+        with contextlib.closing(self._feed.chunks(blocks, done)) as chunks:
+            for data, rows, steps, size in chunks:
+                for start, stop in self._pace.spans(steps):
+                    started, bounds = time.perf_counter(), (np.int32(start), np.int32(stop))
+                    train_state, values = jax.block_until_ready(
+                        self._programs[size](train_state, data, rows, *bounds)
+                    )
+                    self._pace.note(stop - start, time.perf_counter() - started)
+                    yield train_state, np.asarray(values)[start:stop].astype(np.float64)

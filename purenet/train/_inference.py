@@ -11,8 +11,10 @@ from purenet.layers._checks import check_count
 from purenet.layers._layer import as_layer
 from purenet.layers._variables import Variables
 from purenet.train._compile import jitted
-from purenet.train._examples import count_examples, count_pairs, slices, take
-from purenet.train._measures import Measure, Measures, check_targets, named_measures, per_example
+from purenet.train._devices import Devices
+from purenet.train._examples import count_examples, slices
+from purenet.train._measures import Measure, Measures, checked_targets, named_measures, per_example
+from purenet.train._reading import Arrays, Examples, as_examples
 
 _BATCH_SIZE = 256
 
@@ -20,14 +22,14 @@ _BATCH_SIZE = 256
 def evaluate(
     model: Layer,
     params: Variables,
-    data: tuple[Any, Any],
+    data: Any,
     *,
     metrics: Mapping[str, Measure],
     state: Variables | None = None,
     batch_size: int = _BATCH_SIZE,
     deterministic: bool = True,
 ) -> dict[str, float]:
-    """The mean of each metric over `data = (inputs, targets)`, at inference. A loss is a metric.
+    """The mean of each metric over `data`, which is as in `fit`, at inference. A loss is a metric.
 
     pn.evaluate(model, params, data.test, metrics={"accuracy": pn.losses.accuracy})
     """
@@ -35,9 +37,16 @@ def evaluate(
     if not measures:
         raise ValueError("metrics is empty; pass one such as {'accuracy': pn.losses.accuracy}")
     check_count("batch_size", batch_size)
-    count_pairs("data", data)
-    check_targets("data", model, params, state, data, measures, batch_size)
-    return mean_measures(model, params, state, data, measures, batch_size, deterministic)
+    weights, examples = (params, state), as_examples("data", data)
+    return mean_measures(
+        model,
+        weights,
+        checked_targets("data", examples, model, weights, measures, batch_size),
+        measures,
+        batch_size=batch_size,
+        deterministic=deterministic,
+        devices=Devices(),
+    )
 
 
 def predict(
@@ -55,7 +64,7 @@ def predict(
     params, state = jax.device_put((params, state))
     forward, outputs = jitted(_outputs, deterministic=deterministic), None
     for rows in slices(count, batch_size):
-        batch = forward(model, params, state, take(inputs, rows))
+        batch = forward(model, params, state, Arrays(inputs, count).read(rows))
         if outputs is None:
             outputs = jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), batch)
         for whole, part in zip(jax.tree.leaves(outputs), jax.tree.leaves(batch), strict=True):
@@ -65,21 +74,24 @@ def predict(
 
 def mean_measures(
     model: Layer,
-    params: Variables,
-    state: Variables | None,
-    data: Any,
+    weights: tuple[Variables, Variables | None],
+    examples: Examples,
     measures: Measures,
+    *,
     batch_size: int,
     deterministic: bool,
+    devices: Devices,
 ) -> dict[str, float]:
     """`evaluate`, for arguments that have been checked."""
-    count = count_examples("data", data)
-    params, state = jax.device_put((params, state))
+    weights = devices.everywhere(weights)
     measure, totals = jitted(_measured, deterministic=deterministic), np.zeros(len(measures))
-    for rows in slices(count, batch_size):
-        values = measure((model, measures), params, state, take(data, rows))
+    for rows in slices(examples.count, batch_size):
+        size = rows.stop - rows.start
+        share = devices.share(size)
+        batch = examples.read(slice(rows.start + share.start, rows.start + share.stop))
+        values = measure((model, measures, devices), *weights, devices.spread(batch, size, axis=0))
         totals += [np.asarray(value).sum(dtype=np.float64) for value in values]
-    return {name: float(total / count) for (name, _), total in zip(measures, totals, strict=True)}
+    return dict(zip(dict(measures), (totals / examples.count).tolist(), strict=True))
 
 
 def _outputs(model: Layer, params: Variables, state: Variables | None, inputs: Any) -> Any:
@@ -94,8 +106,9 @@ def _outputs(model: Layer, params: Variables, state: Variables | None, inputs: A
 
 
 def _measured(
-    static: tuple[Layer, Measures], params: Variables, state: Variables | None, batch: Any
+    static: tuple[Layer, Measures, Devices], params: Variables, state: Variables | None, batch: Any
 ) -> list[jax.Array]:
-    (model, measures), (inputs, targets) = static, batch
-    outputs, count = model(params, inputs, state=state), count_examples("data", batch)
-    return [per_example(name, measure, outputs, targets, count) for name, measure in measures]
+    (model, measures, devices), (inputs, targets) = static, batch
+    with devices.sharing(batch):
+        outputs, count = model(params, inputs, state=state), count_examples("data", batch)
+    return devices.whole([per_example(name, f, outputs, targets, count) for name, f in measures])

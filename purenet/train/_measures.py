@@ -1,5 +1,6 @@
 """The contract of losses and metrics: one value for each example, and an optional `check`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +11,8 @@ import jax.numpy as jnp
 from purenet import kernels
 from purenet.layers import Layer
 from purenet.layers._checks import wide_type
-from purenet.train._examples import count_examples, shapes_at
+from purenet.train._examples import shapes_at
+from purenet.train._reading import Arrays, Examples
 
 Measure = Callable[[Any, Any], Any]
 """A loss or a metric: `f(outputs, targets)`, an array with the batch first."""
@@ -26,7 +28,10 @@ def named_measures(metrics: Mapping[str, Measure] | None) -> Measures:
         raise TypeError(
             f"metrics must be a dict such as {{'accuracy': pn.losses.accuracy}}, got {metrics!r}"
         )
-    return tuple((name, _hashable(name, measure)) for name, measure in metrics.items())
+    for name, measure in metrics.items():
+        if not callable(measure):
+            raise TypeError(f"{name} must be a function f(outputs, targets), got {measure!r}")
+    return tuple((name, hashable(measure)) for name, measure in metrics.items())
 
 
 def per_example(name: str, measure: Measure, outputs: Any, targets: Any, count: int) -> jax.Array:
@@ -43,39 +48,46 @@ def per_example(name: str, measure: Measure, outputs: Any, targets: Any, count: 
     return values.astype(wide_type(values)).mean(tuple(range(1, values.ndim)))
 
 
-def check_targets(
-    what: str, model: Layer, params: Any, state: Any, data: Any, measures: Measures, batch_size: int
-) -> None:
-    """Calls each measure's `check` with the shapes of the outputs for all of `data`."""
-    inputs, targets = data
-    count = count_examples(what, inputs)
-    batch_size = min(batch_size, count)
+def checked_targets(
+    what: str, examples: Examples, model: Layer, weights: Any, measures: Measures, batch_size: int
+) -> Examples:
+    """Calls each measure's `check` with the shapes of the outputs for all the examples.
+
+    A source is checked on its first batch now, and comes back set to check whatever is read.
+    """
+    batch_size = min(batch_size, examples.count)
     with kernels.implementation("xla"):  # Shapes are the same for all kernels.
         outputs = jax.eval_shape(
             lambda params, state, x: model(params, x, state=state),
-            params,
-            state,
-            shapes_at(inputs, batch_size),
+            *weights,
+            examples.shapes(batch_size)[0],
         )
-    shapes = jax.tree.map(
-        lambda leaf: shapes_at(leaf, count) if leaf.shape[:1] == (batch_size,) else leaf, outputs
-    )
-    for name, measure in measures:
-        if (check := getattr(measure, "check", None)) is not None:
-            try:
-                check(shapes, targets)
-            except ValueError as error:
-                error.args = (f"{what} does not suit {name}: {error}",)
-                raise
+
+    def check_all(targets: Any, count: int) -> None:
+        shapes = jax.tree.map(
+            lambda a: shapes_at(a, count) if a.shape[:1] == (batch_size,) else a, outputs
+        )
+        for name, measure in measures:
+            if (check := getattr(measure, "check", None)) is not None:
+                try:
+                    check(shapes, targets)
+                except ValueError as error:
+                    error.args = (f"{what} does not suit {name}: {error}",)
+                    raise
+
+    if isinstance(examples, Arrays):
+        check_all(examples.tree[1], examples.count)
+        return examples
+    examples = dataclasses.replace(examples, check=check_all)
+    examples.read(slice(batch_size))
+    return examples
 
 
-def _hashable(name: str, measure: Measure) -> Measure:
-    if not callable(measure):
-        raise TypeError(f"{name} must be a function f(outputs, targets), got {measure!r}")
+def hashable(function: Callable[..., Any]) -> Callable[..., Any]:
     try:
-        hash(measure)
+        hash(function)
     except TypeError:
-        wrapper: Any = functools.partial(measure)  # Hashed by identity.
-        wrapper.check = getattr(measure, "check", None)
+        wrapper: Any = functools.partial(function)  # Hashed by identity.
+        wrapper.check = getattr(function, "check", None)
         return wrapper
-    return measure
+    return function

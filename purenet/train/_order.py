@@ -1,21 +1,12 @@
 """Which examples each step of an epoch gets. The order is API: golden files pin it."""
 
-import hashlib
-
 import numpy as np
+
+from purenet.data._permutation import permutation
 
 
 def shuffled(count: int, *, seed: int, epoch: int) -> np.ndarray:
-    """A permutation that depends on its arguments alone, on any version of NumPy or JAX.
-
-    It sorts the outputs of SplitMix64, which are all different, so no tie is left to the sort.
-    """
-    digest = hashlib.sha256(f"order/{seed}/{epoch}".encode()).digest()
-    start = np.uint64(int.from_bytes(digest[:8], "big"))
-    bits = start + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.argsort(bits ^ (bits >> np.uint64(31)))
+    return permutation(count, f"order/{seed}/{epoch}")
 
 
 def in_blocks(order: np.ndarray, batch_size: int, *, drop_remainder: bool) -> list[np.ndarray]:

@@ -3,9 +3,7 @@
 import os
 import sys
 import time
-from typing import TYPE_CHECKING, Self
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
     from purenet.train._bar import Bar
@@ -16,7 +14,8 @@ _SECONDS_BETWEEN_LINES = 10.0
 class Progress:
     """Follows a run on standard output. Each epoch leaves its scores behind."""
 
-    def __init__(self, show: bool | None, *, epochs: int, blocks: list[np.ndarray]) -> None:
+    def __init__(self, show: bool | None, *, epochs: int | None, sizes: Any) -> None:
+        """sizes: the examples in each batch of an epoch."""
         terminal = _is_terminal()
         self._show = terminal if show is None else show
         self._bar: Bar | None = None
@@ -25,15 +24,17 @@ class Progress:
 
             self._bar = _bar.Bar()
         self._epochs, self._epoch = epochs, 0
-        self._steps = sum(len(block) for block in blocks)
-        self._examples = sum(block.size for block in blocks)
+        self._steps, self._examples = len(sizes), int(sum(sizes))
         self._run_started = self._epoch_started = self._last_line = 0.0
+        # Where a resumed run, and its present epoch, began: in epochs.
+        self._run_from: float | None = None
+        self._epoch_from = 0.0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._clear()
+        self.clear()
 
     def compiling(self) -> None:
         if self._bar is not None:
@@ -41,17 +42,21 @@ class Progress:
         else:
             self._print("compiling the training step")
 
-    def start_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
+    def say(self, line: str) -> None:
+        self.clear()
+        self._print(line)
+
+    def start_epoch(self, epoch: int, steps_done: int) -> None:
+        self._epoch, self._epoch_from = epoch, steps_done / self._steps
         self._epoch_started = self._last_line = time.perf_counter()
-        if epoch == 1:
-            self._run_started = self._epoch_started
+        if self._run_from is None:
+            self._run_started, self._run_from = self._epoch_started, epoch - 1 + self._epoch_from
         if self._bar is not None:
-            self._bar.show(self._title, 0, "")
+            self._bar.show(self._title, self._epoch_from, "")
 
     def advance(self, steps: int, loss: float) -> None:
         now, share = time.perf_counter(), steps / self._steps
-        pace = self._pace(share, now - self._epoch_started)
+        pace = self._pace(self._epoch_from, share, now - self._epoch_started)
         text = f"{steps}/{self._steps}  loss {_number(loss)}  {pace}"
         if self._bar is not None:
             self._bar.show(self._title, share, text)
@@ -64,28 +69,31 @@ class Progress:
             self._bar.show(self._title, 1, "validating")
 
     def end_epoch(self, scores: dict[str, float], seconds: float) -> None:
-        self._clear()  # So that on_epoch can print, too.
+        self.clear()  # So that on_epoch can print, too.
         texts = {name: f"{name} {_number(value)}" for name, value in scores.items()}
         held_out = [texts.pop(name) for name in scores if name.startswith("validation_")]
         head = [self._title, f"{seconds:.1f} s", *texts.values()]
         # Off a terminal, a short epoch has no other line to give the speed and the time left.
-        self._print("  ".join(head if self._bar else [*head, self._pace(1, seconds)]))
+        self._print("  ".join(head if self._bar else [*head, self._pace(0, 1, seconds)]))
         if held_out:
             self._print("  ".join([" " * len(self._title), *held_out]))
 
     @property
     def _title(self) -> str:
-        return f"epoch {self._epoch}/{self._epochs}"
+        return f"epoch {self._epoch}" + (f"/{self._epochs}" if self._epochs else "")
 
-    def _pace(self, share: float, seconds: float) -> str:
+    def _pace(self, start: float, share: float, seconds: float) -> str:
         """This epoch's speed, and the time left in the whole run."""
-        speed = share * self._examples / max(seconds, 1e-9)
-        done = self._epoch - 1 + share
-        left = (time.perf_counter() - self._run_started) / done * (self._epochs - done)
+        speed = (share - start) * self._examples / max(seconds, 1e-9)
         rate = f"{speed:,.0f}" if speed >= 10 else f"{speed:.2g}"
+        done = self._epoch - 1 + share
+        done_here = done - (self._run_from or 0)
+        if self._epochs is None or done_here <= 0:
+            return f"{rate} examples/s"
+        left = (time.perf_counter() - self._run_started) / done_here * (self._epochs - done)
         return f"{rate} examples/s  {_duration(left)} left"
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
         if self._bar is not None:
             self._bar.clear()
 

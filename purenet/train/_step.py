@@ -1,7 +1,7 @@
 """One step of training, as a pure function."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,9 +11,13 @@ import optax
 from purenet.layers import Layer
 from purenet.layers._keys import fold_names, key_from_seed
 from purenet.layers._layer import as_layer
-from purenet.layers._variables import Variables, leaves_by_path, near_paths
+from purenet.layers._variables import Variables, as_paths, leaves_by_path, near_paths
 from purenet.train._examples import count_pairs
+from purenet.train._frozen import check_frozen, held
 from purenet.train._measures import Measure, named_measures, per_example
+
+Augment = Callable[[jax.Array, Any], Any]
+"""`f(key, inputs) -> inputs`."""
 
 
 @jax.tree_util.register_dataclass
@@ -44,10 +48,7 @@ def init_train_state(
     The weights are those of `model.init(jax.random.key(seed), x)`, unless `params` or `state`
     gives others.
     """
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(
-            f"optimizer must be one optax optimizer, such as optax.adam(1e-3), got {optimizer!r}"
-        )
+    check_optimizer(optimizer)
     key = key_from_seed(seed)
     new_params, new_state = as_layer(model).init(key, x)
     params = new_params if params is None else _like("params", params, new_params)
@@ -68,10 +69,13 @@ def train_step(
     batch: tuple[Any, Any],
     *,
     metrics: Mapping[str, Measure] | None = None,
+    augment: Augment | None = None,
+    frozen: str | Sequence[str] = (),
 ) -> tuple[TrainState, dict[str, jax.Array]]:
     """One update on `batch = (inputs, targets)`. It is not compiled: wrap it in `jax.jit`.
 
-    Returns the next state, and the batch's mean "loss" and metrics before the update.
+    Returns the next state, and the batch's mean "loss" and metrics before the update. `augment`
+    and `frozen` are as in `fit`.
 
         step = jax.jit(functools.partial(pn.train_step, model, loss, optimizer))
         train_state, values = step(train_state, (images, labels))
@@ -83,33 +87,60 @@ def train_step(
         raise ValueError("a metric cannot be named 'loss', which the loss has; rename it")
     # No layer's name holds a slash, so no step shares a key with a weight.
     key = jax.random.fold_in(fold_names(train_state.key, "/step"), train_state.step)
+    if augment is not None:
+        inputs = augment(fold_names(key, "/augment"), inputs)
+    paths = as_paths(frozen)
+    check_frozen(paths, train_state.params, train_state.state)
 
     def objective(params: Variables) -> tuple[jax.Array, tuple[Any, Variables]]:
+        if paths:
+            params = held(paths, jax.lax.stop_gradient(params), params)
         outputs, state = as_layer(model).apply(
-            params, train_state.state, inputs, train=True, key=key
+            params, train_state.state, inputs, train=True, key=key, frozen=paths
         )
         return per_example("loss", loss, outputs, targets, count).mean(), (outputs, state)
 
     (value, (outputs, state)), gradients = jax.value_and_grad(objective, has_aux=True)(
         train_state.params
     )
-    # Line searches and plateau schedules ask for these; other optimizers ignore them.
-    updates, opt_state = optax.with_extra_args_support(optimizer).update(
-        gradients,
+    params, opt_state = updated(
+        optimizer,
         train_state.opt_state,
         train_state.params,
-        value=value,
-        grad=gradients,
-        value_fn=lambda params: objective(params)[0],
+        gradients,
+        value,
+        lambda params: objective(params)[0],
     )
     values = {name: per_example(name, f, outputs, targets, count).mean() for name, f in measures}
     return dataclasses.replace(
         train_state,
-        params=optax.apply_updates(train_state.params, updates),
-        state=state,
+        params=held(paths, train_state.params, params),  # Weight decay needs no gradient.
+        state=held(paths, train_state.state, state),
         opt_state=opt_state,
         step=train_state.step + 1,
     ), {"loss": value, **values}
+
+
+def updated(
+    optimizer: optax.GradientTransformation,
+    opt_state: Any,
+    params: Variables,
+    gradients: Variables,
+    value: jax.Array,
+    value_fn: Callable[[Variables], jax.Array],
+) -> tuple[Variables, Any]:
+    # Line searches and plateau schedules ask for the last three; other optimizers ignore them.
+    updates, opt_state = optax.with_extra_args_support(optimizer).update(
+        gradients, opt_state, params, value=value, grad=gradients, value_fn=value_fn
+    )
+    return optax.apply_updates(params, updates), opt_state
+
+
+def check_optimizer(optimizer: Any) -> None:
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            f"optimizer must be one optax optimizer, such as optax.adam(1e-3), got {optimizer!r}"
+        )
 
 
 def _like(what: str, given: Variables, expected: Variables) -> Variables:

@@ -58,7 +58,7 @@ def test_the_steps_in_a_dispatch_never_show_in_the_bits(steps_per_dispatch):
 
 @pytest.mark.parametrize("steps_per_dispatch", [None, 1, 7])
 def test_the_laps_that_a_gpu_runs_take_every_step_once(steps_per_dispatch, monkeypatch):
-    monkeypatch.setattr("purenet.train._fit.steps_in_a_lap", lambda *_, **__: 3)
+    monkeypatch.setattr("purenet.train._plan.steps_in_a_lap", lambda *_, **__: 3)
     result = fit_losses(
         range(20), batch_size=1, shuffle=False, steps_per_dispatch=steps_per_dispatch
     )
@@ -151,9 +151,9 @@ def test_times_leave_out_what_is_not_theirs(monkeypatch):
     def loss(outputs, targets):  # Traced once to train, and once to validate.
         return passing(100, outputs)
 
-    shuffled = pn.train._fit.shuffled
+    shuffled = pn.train._plan.shuffled
     monkeypatch.setattr("time.perf_counter", lambda: clock[0])
-    monkeypatch.setattr(pn.train._fit, "shuffled", lambda *a, **k: passing(1, shuffled(*a, **k)))
+    monkeypatch.setattr(pn.train._plan, "shuffled", lambda *a, **k: passing(1, shuffled(*a, **k)))
     data = np.ones(4, np.float32), None
     options = {"validation": data, "on_epoch": lambda _: passing(10)}
     result = pn.fit(IDENTITY, loss, SGD, data, batch_size=2, epochs=2, **options)

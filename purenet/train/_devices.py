@@ -1,0 +1,145 @@
+"""The devices and processes that share a run. Each has all the weights, and a part of a batch."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from purenet import kernels
+from purenet.train._digests import is_key, on_host
+
+_AXIS = "batch"
+
+
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    mesh: Mesh | None = None
+    """One automatic axis, so that any layer works unchanged. None is JAX's default device."""
+
+    @classmethod
+    def of(cls, mesh: Mesh | None) -> Self:
+        if mesh is None:
+            return cls()
+        if not isinstance(mesh, Mesh):
+            raise TypeError(
+                "mesh must be a mesh of devices, such as "
+                f"jax.make_mesh((jax.device_count(),), ('batch',)), got {type(mesh).__name__}"
+            )
+        devices = sorted(mesh.devices.flat, key=lambda device: (device.process_index, device.id))
+        if {d.process_index for d in devices} not in (
+            {jax.process_index()},
+            set(range(jax.process_count())),
+        ):
+            raise ValueError("mesh must hold devices of every process, or of this one alone")
+        return cls(Mesh(np.array(devices), (_AXIS,), axis_types=(jax.sharding.AxisType.Auto,)))
+
+    @property
+    def count(self) -> int:
+        return 1 if self.mesh is None else self.mesh.size
+
+    @property
+    def processes(self) -> int:
+        return 1 if self.mesh is None or not self.mesh.is_multi_process else jax.process_count()
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the process that writes files and shows progress."""
+        return self.processes == 1 or jax.process_index() == 0
+
+    def everywhere(self, tree: Any) -> Any:
+        """A copy on each device. All processes must pass the same values."""
+        if self.mesh is None:
+            return jax.device_put(tree)
+        whole = NamedSharding(self.mesh, PartitionSpec())
+
+        def put(leaf: Any) -> jax.Array:
+            if getattr(leaf, "sharding", None) == whole:
+                return leaf
+            return _through_host(leaf, lambda a: jax.make_array_from_process_local_data(whole, a))
+
+        return jax.tree.map(put, tree)
+
+    def here(self, tree: Any) -> Any:
+        """Ordinary arrays, which need no mesh and no other process."""
+        return tree if self.mesh is None else off_mesh(tree)
+
+    def whole(self, tree: Any) -> Any:
+        """Under `jit`: keeps all of `tree` on each device."""
+        if self.mesh is None:
+            return tree
+        return jax.lax.with_sharding_constraint(tree, NamedSharding(self.mesh, PartitionSpec()))
+
+    def sharing(self, batch: Any) -> contextlib.AbstractContextManager[None]:
+        """Under `jit`: tells the kernels how `spread` has placed this batch."""
+        if self.mesh is None:
+            return contextlib.nullcontext()
+        return kernels.batch_axis(None if len(jax.tree.leaves(batch)[0]) % self.count else _AXIS)
+
+    def share(self, size: int) -> slice:
+        """This process's part of a batch. One that does not divide is computed whole by all."""
+        if self.mesh is None or size % self.count:
+            return slice(0, size)
+        own = np.flatnonzero([d.process_index == jax.process_index() for d in self.mesh.devices])
+        return slice(int(own[0]) * size // self.count, int(own[-1] + 1) * size // self.count)
+
+    def spread(self, tree: Any, size: int, axis: int) -> Any:
+        """Joins each process's `share` of a batch of `size`, which lies along `axis`."""
+        if self.mesh is None:
+            return jax.device_put(tree)
+        spec = PartitionSpec() if size % self.count else PartitionSpec(*[None] * axis, _AXIS)
+        sharding = NamedSharding(self.mesh, spec)
+
+        def put(part: np.ndarray) -> jax.Array:
+            shape = (*part.shape[:axis], size, *part.shape[axis + 1 :])
+            return jax.make_array_from_process_local_data(sharding, part, shape)
+
+        return jax.tree.map(lambda leaf: _through_host(leaf, put), tree)
+
+    def gathered(self, *numbers: int) -> np.ndarray:
+        """(processes, numbers). All processes must call it together."""
+        if self.processes == 1:
+            return np.array([numbers])
+        from jax.experimental import multihost_utils
+
+        return multihost_utils.process_allgather(np.array(numbers, np.uint32))
+
+    def from_leader(self, action: Callable[[], bytes | None]) -> bytes:
+        """Runs `action` in one process. All get its bytes, or raise its error."""
+        if self.processes == 1:
+            return action() or b""
+        from jax.experimental import multihost_utils
+
+        content, failure = b"", None
+        if self.leads:
+            try:
+                content = action() or b""
+            except Exception as error:
+                content, failure = str(error).encode(), error
+        size, failed = self.gathered(len(content), failure is not None)[0]
+        if size:
+            buffer = np.frombuffer(content.ljust(size), np.uint8)
+            content = multihost_utils.broadcast_one_to_all(buffer).astype(np.uint8).tobytes()
+        if failed:
+            raise failure or RuntimeError(f"process 0 failed: {content.decode()}")
+        return content
+
+
+def off_mesh(tree: Any) -> Any:
+    """Brings each array that lies on a mesh back to the default device."""
+
+    def moved(leaf: Any) -> Any:
+        placed = isinstance(leaf, jax.Array) and isinstance(leaf.sharding, NamedSharding)
+        return _through_host(leaf, jax.device_put) if placed else leaf
+
+    return jax.tree.map(moved, tree)
+
+
+def _through_host(leaf: Any, put: Callable[[np.ndarray], jax.Array]) -> jax.Array:
+    array = put(on_host(leaf))
+    return (
+        jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if is_key(leaf) else array
+    )

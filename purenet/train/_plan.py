@@ -1,0 +1,207 @@
+"""`fit`'s arguments, checked: all of a run that is settled before its first step."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from purenet.layers import Layer
+from purenet.layers._checks import check_count
+from purenet.layers._layer import as_layer
+from purenet.layers._variables import Variables, as_paths
+from purenet.train._device_loop import Task, steps_in_a_lap
+from purenet.train._devices import Devices, off_mesh
+from purenet.train._frozen import check_frozen
+from purenet.train._inference import mean_measures
+from purenet.train._measures import Measure, Measures, checked_targets, hashable, named_measures
+from purenet.train._order import in_blocks, shuffled
+from purenet.train._reading import Examples, as_examples
+from purenet.train._standing import Standing
+from purenet.train._step import Augment, check_optimizer, init_train_state
+from purenet.train._stop import Stop
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    model: Layer
+    measures: Measures
+    """The loss, then the metrics."""
+    optimizers: tuple[optax.GradientTransformation, ...]
+    is_ladder: bool
+    examples: Examples
+    validation: Examples | None
+    batch_size: int
+    epochs: int | None
+    seed: int
+    start_is_given: bool
+    shuffle: bool
+    drop_remainder: bool
+    augment: Augment | None
+    frozen: tuple[str, ...]
+    stop: Stop | None
+    devices: Devices
+    stream: bool | None
+    deterministic: bool
+    cuda_graph: bool
+    steps_per_dispatch: int | None
+
+    def task(self, stage: int) -> Task:
+        optimizer = self.optimizers[stage]
+        if isinstance(optimizer, optax.GradientTransformation):
+            # A step never calls `init`, in which alone the members of a sweep differ.
+            optimizer = optimizer._replace(init=None)
+        lap = steps_in_a_lap(jax.default_backend(), cuda_graph=self.cuda_graph)
+        return Task(
+            self.model, optimizer, self.measures, lap, self.augment, self.frozen, self.devices
+        )
+
+    def blocks(self, epoch: int | None) -> list[np.ndarray]:
+        """The row numbers of an epoch's batches. For None, they are just of the right shapes."""
+        count = self.examples.count
+        if epoch is not None and self.shuffle:
+            order = shuffled(count, seed=self.seed, epoch=epoch)
+        else:
+            order = np.arange(count)
+        return in_blocks(order, self.batch_size, drop_remainder=self.drop_remainder)
+
+    def batch_sizes(self) -> np.ndarray:
+        return np.concatenate([np.full(len(block), block.shape[1]) for block in self.blocks(None)])
+
+    def validates(self, epoch: int) -> bool:
+        due = self.stop is None or epoch % self.stop.every == 0 or epoch == self.epochs
+        return due and self.validation is not None
+
+    def validation_scores(self, params: Variables, state: Variables) -> dict[str, float]:
+        assert self.validation is not None
+        means = mean_measures(
+            self.model,
+            (params, state),
+            self.validation,
+            self.measures,
+            batch_size=self.batch_size,
+            deterministic=self.deterministic,
+            devices=self.devices,
+        )
+        return {f"validation_{name}": mean for name, mean in means.items()}
+
+
+def prepare(
+    model: Layer,
+    loss: Measure,
+    optimizer: Any,
+    data: Any,
+    *,
+    validation: Any,
+    metrics: Mapping[str, Measure] | None,
+    params: Variables | None,
+    state: Variables | None,
+    augment: Augment | None,
+    frozen: Any,
+    mesh: Any,
+    **settings: Any,
+) -> tuple[Plan, Standing]:
+    """Checks everything, and makes the starting weights. `settings` are fields of `Plan`."""
+    # An optax optimizer is itself a named tuple.
+    is_ladder = isinstance(optimizer, list | tuple) and not hasattr(optimizer, "update")
+    if augment is not None and not callable(augment):
+        raise TypeError(f"augment must be a function f(key, inputs), got {augment!r}")
+    plan = Plan(
+        model=as_layer(model),
+        measures=_loss_and_metrics(loss, metrics, is_ladder),
+        optimizers=tuple(optimizer) if is_ladder else (optimizer,),
+        is_ladder=is_ladder,
+        examples=as_examples("data", data),
+        validation=None if validation is None else as_examples("validation", validation),
+        start_is_given=params is not None or state is not None,
+        augment=augment and hashable(augment),
+        frozen=as_paths(frozen),
+        devices=Devices.of(mesh),
+        **settings,
+    )
+    _check_stop(plan)
+    _check_sizes(plan)
+    train_state = init_train_state(
+        plan.model,
+        plan.optimizers[0],
+        plan.examples.shapes(min(plan.batch_size, plan.examples.count))[0],
+        seed=plan.seed,
+        params=off_mesh(params),
+        state=off_mesh(state),
+    )
+    weights = train_state.params, train_state.state
+    check_frozen(plan.frozen, *weights)
+    against = plan.model, weights, plan.measures, plan.batch_size
+    plan = dataclasses.replace(
+        plan,
+        examples=checked_targets("data", plan.examples, *against),
+        validation=plan.validation and checked_targets("validation", plan.validation, *against),
+    )
+    return plan, Standing(
+        train_state=train_state,
+        best=None if plan.stop is None else weights,
+        open_values=np.zeros((0, len(plan.measures))),
+    )
+
+
+def _loss_and_metrics(
+    loss: Measure, metrics: Mapping[str, Measure] | None, is_ladder: bool
+) -> Measures:
+    measures = named_measures(metrics)
+    taken = ["epoch", "step", "loss", *(["stage"] if is_ladder else [])]
+    for name, _ in measures:
+        if name in taken or name.startswith("validation_"):
+            raise ValueError(f"a metric cannot be named {name!r}, which history uses; rename it")
+    return named_measures({"loss": loss}) + measures
+
+
+def _check_stop(plan: Plan) -> None:
+    stop = plan.stop
+    if not plan.optimizers:
+        raise ValueError("the ladder is empty; list at least one optimizer")
+    for optimizer in plan.optimizers:
+        check_optimizer(optimizer)
+    if stop is None:
+        if plan.is_ladder:
+            raise ValueError(
+                "a list of optimizers is a ladder, which needs a rule for moving on, such as "
+                "stop=pn.Stop(patience=3); to apply them all in each step, use optax.chain"
+            )
+    elif not isinstance(stop, Stop):
+        raise TypeError(f"stop must be a rule such as pn.Stop(patience=3), got {stop!r}")
+    elif plan.validation is None:
+        raise ValueError("stop watches the validation scores; pass validation=(inputs, targets)")
+    elif stop.metric not in dict(plan.measures):
+        raise ValueError(
+            f"stop watches {stop.metric!r}, but the scores are {list(dict(plan.measures))}; "
+            "name one of those, or add it to metrics"
+        )
+    if plan.epochs is None and (stop is None or (stop.patience is None and stop.target is None)):
+        raise TypeError(
+            "epochs must be a whole number, unless stop has a patience or a target to end the run"
+        )
+
+
+def _check_sizes(plan: Plan) -> None:
+    check_count("batch_size", plan.batch_size)
+    for name in ("epochs", "steps_per_dispatch"):
+        if getattr(plan, name) is not None:
+            check_count(name, getattr(plan, name))
+    if plan.drop_remainder and plan.examples.count < plan.batch_size:
+        raise ValueError(
+            f"drop_remainder would drop all {plan.examples.count} examples at batch_size "
+            f"{plan.batch_size}; lower batch_size"
+        )
+    if plan.batch_size % (devices := plan.devices.count):
+        raise ValueError(
+            f"batch_size {plan.batch_size} does not divide among the mesh's {devices} devices; "
+            f"use a multiple, such as {-(-plan.batch_size // devices) * devices}, or another mesh"
+        )
+    told = plan.devices.gathered(plan.examples.count, plan.batch_size, plan.epochs or 0, plan.seed)
+    if (told != told[0]).any():
+        raise ValueError(
+            "every process must pass the same data, batch_size, epochs and seed, and fit gives "
+            f"each its share; they passed these counts of examples and values: {told.tolist()}"
+        )

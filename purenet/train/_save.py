@@ -1,0 +1,35 @@
+"""`save` and `load`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from purenet.train._files import write_atomically
+from purenet.train._tree_file import TreeFile, encode
+
+
+def save(path: str | os.PathLike[str], tree: Any) -> None:
+    """Writes a pytree of arrays to one safetensors file, each leaf under its path.
+
+    A save that fails or is killed leaves an earlier file as it was.
+
+        pn.save("weights.safetensors", {"params": result.params, "state": result.state})
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"the path comes first, as in save(path, tree); got {type(path).__name__}")
+    write_atomically(path, encode(tree))
+
+
+def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
+    """Reads what `save` wrote, bit for bit. Nothing in the file is ever run.
+
+    Args:
+        like: a pytree of arrays or `ShapeDtypeStruct`s. The file must have just its leaves, with
+            their shapes and types, and the result gets its structure and shardings. Without it,
+            named tuples and dataclasses come back as dicts.
+
+    Raises:
+        ValueError: the file is damaged, is from a newer purenet, or does not match `like`.
+    """
+    file = TreeFile.decode(Path(path).expanduser().read_bytes(), str(path))
+    return file.tree() if like is None else file.like(like)

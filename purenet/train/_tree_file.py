@@ -1,0 +1,202 @@
+"""A pytree as the bytes of a safetensors file. docs/formats.md describes the format."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from purenet.layers._variables import near_paths
+from purenet.train._digests import arrays_sha256, is_key, leaf_name, on_host
+
+FORMAT_VERSION = 1
+
+_TYPES: dict[str, Any] = {
+    "BOOL": np.bool_,
+    **{f"{kind[0].upper()}{n}": f"{kind}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)},
+    **{f"F{n}": f"float{n}" for n in (16, 32, 64)},
+    "BF16": jnp.bfloat16,
+    "F8_E4M3": jnp.float8_e4m3fn,
+    "F8_E5M2": jnp.float8_e5m2,
+    "C64": np.complex64,
+}
+_STORABLE = {np.dtype(dtype) for dtype in _TYPES.values()}
+_PYTHON_NUMBERS = (bool, int, float)
+
+
+class DamagedFileError(ValueError):
+    """The bytes are not those that were written."""
+
+
+def encode(tree: Any, notes: Any = None) -> bytes:
+    """`notes` is anything that JSON holds. Equal arguments give equal bytes."""
+    import safetensors.numpy  # Late: importing purenet loads only jax, numpy and optax.
+
+    leaves = _by_name(tree)
+    arrays = {name: _storable(name, leaf) for name, leaf in leaves.items()}
+    content = json.dumps({"structure": _structure(tree, ()), "notes": notes})
+    header = {"version": FORMAT_VERSION, "sha256": _checksum(arrays, content), "content": content}
+    return safetensors.numpy.save(arrays, metadata={"purenet": json.dumps(header)})
+
+
+@dataclasses.dataclass(frozen=True)
+class TreeFile:
+    source: str
+    leaves: dict[str, Any]
+    structure: Any
+    notes: Any = None
+
+    @classmethod
+    def decode(cls, content: bytes, source: str) -> Self:
+        """A safetensors file from another program gives a flat dict."""
+        import safetensors
+
+        try:
+            tensors = safetensors.deserialize(content)
+            header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+            ours = json.loads((header.get("__metadata__") or {}).get("purenet", "null"))
+            newer = ours is not None and ours["version"] > FORMAT_VERSION
+            arrays = {
+                name: np.frombuffer(tensor["data"], _TYPES[tensor["dtype"]]).reshape(
+                    tensor["shape"]
+                )
+                for name, tensor in ([] if newer else sorted(tensors))
+            }
+            whole = ours is None or newer or ours["sha256"] == _checksum(arrays, ours["content"])
+        except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+            raise DamagedFileError(
+                f"{source} is cut short, damaged or no safetensors file ({error}); "
+                "copy it again, or use an earlier one"
+            ) from None
+        if newer:
+            raise ValueError(
+                f"{source} has format version {ours['version']}, and this purenet reads up to "
+                f"version {FORMAT_VERSION}; upgrade purenet"
+            )
+        if not whole:
+            raise DamagedFileError(
+                f"{source} is damaged: its content does not match its checksum; "
+                "copy it again, or use an earlier one"
+            )
+        if ours is None:
+            return cls(source, arrays, {"dict": [[name, {"leaf": name}] for name in arrays]})
+        inner = json.loads(ours["content"])
+        kinds = _kinds(inner["structure"])
+        leaves = {name: _revived(array, kinds[name]) for name, array in arrays.items()}
+        return cls(source, leaves, inner["structure"], inner["notes"])
+
+    def tree(self) -> Any:
+        def build(node: Any) -> Any:
+            if node is None:
+                return None
+            if "leaf" in node:
+                return self.leaves[node["leaf"]]
+            ((kind, children),) = node.items()
+            built = {key: build(child) for key, child in children}
+            return built if kind == "dict" else {"list": list, "tuple": tuple}[kind](built.values())
+
+        return build(self.structure)
+
+    def like(self, like: Any) -> Any:
+        wanted = _by_name(like)
+        spare = [name for name in self.leaves if name not in wanted]
+        for name, leaf in wanted.items():
+            if name not in self.leaves:
+                near = near_paths(name, spare or self.leaves)
+                raise ValueError(f"{self.source} has no leaf {name!r}{near}")
+            if (have := _type_of(self.leaves[name])) != (need := _type_of(leaf)):
+                raise ValueError(f"{self.source} has {name!r} as {have}, but `like` has {need}")
+        if spare:
+            raise ValueError(f"{self.source} has leaves that `like` lacks: {', '.join(spare)}")
+        placed = [_placed_like(self.leaves[name], leaf) for name, leaf in wanted.items()]
+        return jax.tree.structure(like).unflatten(placed)
+
+
+def _by_name(tree: Any) -> dict[str, Any]:
+    leaves: dict[str, Any] = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if (name := leaf_name(path)) in leaves or name == "__metadata__":
+            raise ValueError(f"the name {name!r} is taken twice; rename one of its keys")
+        leaves[name] = leaf
+    return leaves
+
+
+def _storable(name: str, leaf: Any) -> np.ndarray:
+    if isinstance(leaf, (jax.Array, np.ndarray, np.generic, *_PYTHON_NUMBERS)):
+        array = on_host(leaf)
+        if (native := array.dtype.newbyteorder("=")) in _STORABLE:
+            return array.astype(native, copy=False)
+    raise TypeError(
+        f"cannot save {name or 'the tree'!r}, which is {_type_of(leaf)}; leaves must be numbers, "
+        "keys, or arrays of bool, integers, floats or complex64"
+    )
+
+
+def _structure(node: Any, path: tuple[Any, ...]) -> Any:
+    children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    if node is None:
+        return None
+    if children and not children[0][0]:
+        return {"leaf": leaf_name(path), "kind": _kind(node)}
+    pairs = [[_key(steps[0]), _structure(child, (*path, *steps))] for steps, child in children]
+    return {type(node).__name__ if type(node) in (list, tuple) else "dict": pairs}
+
+
+def _key(step: Any) -> str | int:
+    key = getattr(step, "key", getattr(step, "idx", None))
+    return key if isinstance(key, int) else leaf_name((step,))
+
+
+def _kind(leaf: Any) -> str:
+    if is_key(leaf):
+        return f"key {jax.random.key_impl(leaf)}"
+    if isinstance(leaf, jax.Array):
+        return "jax"
+    return "python" if type(leaf) in _PYTHON_NUMBERS else "numpy"
+
+
+def _kinds(node: Any) -> Mapping[str, str]:
+    if node is not None and "leaf" in node:
+        return {node["leaf"]: node["kind"]}
+    children = [child for pairs in (node or {}).values() for _, child in pairs]
+    return {name: kind for child in children for name, kind in _kinds(child).items()}
+
+
+def _revived(array: np.ndarray, kind: str) -> Any:
+    if kind.startswith("key "):
+        return jax.random.wrap_key_data(array, impl=kind.removeprefix("key "))
+    return _on_device(array) if kind == "jax" else array.item() if kind == "python" else array
+
+
+def _on_device(array: Any) -> Any:
+    """Unless JAX would round it, as it does float64 by default."""
+    fits = is_key(array) or jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+    return jax.device_put(array) if fits else array
+
+
+def _placed_like(value: Any, like: Any) -> Any:
+    if type(like) in _PYTHON_NUMBERS:
+        return type(like)(value)
+    value = value if hasattr(value, "dtype") else np.asarray(value)
+    if isinstance(like, np.ndarray | np.generic):
+        return np.array(value)
+    sharding = getattr(like, "sharding", None)
+    if sharding is not None and getattr(like, "committed", True):
+        return jax.device_put(value, sharding)
+    return _on_device(value)
+
+
+def _type_of(leaf: Any) -> str:
+    leaf = np.asarray(leaf) if type(leaf) in _PYTHON_NUMBERS else leaf
+    if hasattr(leaf, "dtype") and hasattr(leaf, "shape"):
+        return f"{leaf.dtype} of shape {tuple(leaf.shape)}"
+    return f"a {type(leaf).__name__}"
+
+
+def _checksum(arrays: Mapping[str, np.ndarray], content: str) -> str:
+    digest = arrays_sha256((name, arrays[name]) for name in sorted(arrays))
+    return hashlib.sha256((digest + content).encode()).hexdigest()

@@ -1,0 +1,93 @@
+"""A run's standing as one file, and the checks that stand between it and a resumed run."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from purenet.train._plan import Plan
+from purenet.train._standing import Ledger, Standing
+from purenet.train._tree_file import TreeFile, encode
+from purenet.train.runs._environment import TRACING
+from purenet.train.runs._folder import RunError
+from purenet.train.runs._identity import differences
+
+
+def checkpoint(standing: Standing, head: Mapping[str, Any]) -> bytes:
+    """`head` is the manifest without its epochs, so a checkpoint alone can restore a folder."""
+    step_losses = np.concatenate([np.zeros(0), *standing.step_losses])
+    tree = _tree(standing.train_state, standing.best, standing.open_values, step_losses)
+    return encode(tree, {**head, "ledger": vars(standing.ledger)})
+
+
+def restored(file: TreeFile, plan: Plan, start: Standing) -> Standing:
+    ledger, leaves = Ledger(**file.notes["ledger"]), file.leaves
+    begun = len(ledger.history) + bool(len(leaves["open_values"]))
+    if plan.epochs is not None and plan.epochs < begun:
+        raise RunError(
+            f"cannot resume with {plan.epochs} epochs, as the run has reached epoch {begun}; "
+            "ask for that many or more"
+        )
+    optimizer = plan.optimizers[ledger.stage]
+    fresh = jax.eval_shape(optimizer.init, start.train_state.params)
+    like = dataclasses.replace(start.train_state, opt_state=fresh)
+    try:
+        tree = file.like(_tree(like, start.best, leaves["open_values"], leaves["step_losses"]))
+    except ValueError as error:
+        raise RunError(f"cannot resume, as the model or the optimizer changed: {error}") from None
+    if ledger.history and not plan.validates(len(ledger.history)):
+        # That epoch was validated only because it was once the last.
+        last = ledger.history[-1].items()
+        ledger.history[-1] = {k: v for k, v in last if not k.startswith("validation_")}
+    return Standing(
+        train_state=tree["train_state"],
+        best=tree["best"] and (tree["best"]["params"], tree["best"]["state"]),
+        open_values=tree["open_values"],
+        step_losses=[tree["step_losses"]],
+        ledger=ledger,
+    )
+
+
+def check_same_run(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    """Refuses a resume that would be another run. Only the number of epochs is free."""
+    changed = [
+        *differences(old["settings"] | {"epochs": None}, new["settings"] | {"epochs": None}),
+        *differences(old["data"], new["data"]),
+    ]
+    programs = list(differences(old["programs"], new["programs"]))
+    was = last_environment(old)
+    traced_alike = all(was[name] == new["environment"][name] for name in TRACING)
+    if traced_alike or old["programs"].keys() != new["programs"].keys():
+        changed += programs
+    if changed:
+        raise RunError(
+            f"cannot resume the run in {folder}, as {'; '.join(changed)}. "
+            "Go back to what it had, or start a new run in another folder"
+        )
+    if programs:
+        warnings.warn(
+            f"{'; '.join(programs)}, or else another version of purenet, jax or optax traces it "
+            f"otherwise; the run in {folder} resumes on the assumption that it is the same",
+            stacklevel=2,
+        )
+
+
+def last_environment(head: Mapping[str, Any]) -> dict[str, Any]:
+    """Each resume lists only what changed."""
+    found = dict(head["environment"])
+    for resume in head["resumes"]:
+        found |= resume["environment"]
+    return found
+
+
+def _tree(train_state: Any, best: Any, open_values: Any, step_losses: Any) -> dict[str, Any]:
+    return {
+        "train_state": train_state,
+        "best": best and {"params": best[0], "state": best[1]},
+        "open_values": open_values,
+        "step_losses": step_losses,
+    }

@@ -1,0 +1,81 @@
+"""Whether two runs gave the same bits, and if not, where they part and what else differs."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from purenet.train.runs._identity import differences
+from purenet.train.runs._run import Run, read_run
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """Print it."""
+
+    epochs: int
+    """How many epochs agree, in the weights and in every score."""
+    cause: str | None
+    """How the next one differs; None if the runs are identical."""
+    differences: list[str]
+    """What differs in the settings, data, programs, environment and kernels."""
+
+    @property
+    def identical(self) -> bool:
+        return self.cause is None
+
+    @property
+    def first_epoch(self) -> int | None:
+        """The first epoch that differs."""
+        return None if self.identical else self.epochs + 1
+
+    def __str__(self) -> str:
+        if self.identical:
+            verdict = f"identical: the same weights and scores after every epoch ({self.epochs})"
+            lead = ", although:" if self.differences else ""
+        else:
+            verdict = f"different from epoch {self.first_epoch} on: {self.cause}"
+            lead = ". What else differs:" if self.differences else ". The manifests agree otherwise"
+        return "\n".join([verdict + lead, *(f"  {clause}" for clause in self.differences)])
+
+
+def compare_runs(run_dir: str | os.PathLike[str], other: str | os.PathLike[str]) -> Comparison:
+    """Compares the folders of two runs, such as a run and its replay."""
+    first, second = read_run(run_dir), read_run(other)
+    causes = itertools.starmap(_cause, itertools.zip_longest(_epochs(first), _epochs(second)))
+    agreeing = next(((n, cause) for n, cause in enumerate(causes) if cause), None)
+    epochs, cause = agreeing or (len(first.history), None)
+    if cause is None and not first.history:
+        cause = "neither run has finished it"
+    return Comparison(epochs=epochs, cause=cause, differences=list(_differences(first, second)))
+
+
+def _epochs(run: Run) -> list[tuple[str, dict[str, Any]]]:
+    digests = [entry["weights_sha256"] for entry in run.manifest["epochs"]]
+    return list(zip(digests, run.history, strict=True))
+
+
+def _cause(first: Any, second: Any) -> str | None:
+    if first is None or second is None:
+        return f"the {'first' if first is None else 'second'} run ends before it"
+    # As text, NaN equals itself.
+    was, now = ({name: repr(value) for name, value in run[1].items()} for run in (first, second))
+    clauses = [clause.replace("'", "") for clause in differences(was, now)]
+    return "; ".join(["the weights differ"] * (first[0] != second[0]) + clauses[:1]) or None
+
+
+def _differences(first: Run, second: Run) -> Iterator[str]:
+    for part in ("settings", "data", "programs", "environment"):
+        yield from differences(first.manifest[part], second.manifest[part])
+    was, now = (
+        {c.op: c.path + (f" at tile {c.tile}" if c.tile else "") for c in run.choices}
+        for run in (first, second)
+    )
+    yield from differences(
+        {op: was[op] for op in was if op in now}, {o: now[o] for o in now if o in was}
+    )
+    for which, run in (("first", first), ("second", second)):
+        for resume in run.manifest["resumes"]:
+            if changed := resume["environment"]:
+                yield f"the {which} run resumed at step {resume['step']} with {changed}"

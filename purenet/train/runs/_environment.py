@@ -1,0 +1,85 @@
+"""The software and hardware around a run, on which its bits depend."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib.version
+import numpy as np
+import optax
+
+from purenet.train._devices import Devices
+
+TRACING = ("purenet_source", "jax", "optax")
+"""The entries that decide how a function is traced, and so its fingerprint."""
+
+
+def environment(devices: Devices) -> dict[str, Any]:
+    device = jax.local_devices()[0] if devices.mesh is None else devices.mesh.local_devices[0]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return {
+        "purenet": _version(),
+        "purenet_source": _source_digest(),
+        "jax": jax.__version__,
+        "jaxlib": jaxlib.version.__version__,
+        "optax": optax.__version__,
+        "numpy": np.__version__,
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "processor": _processor(),
+        "cores": cores,
+        "device": device.device_kind,
+        "runtime": " ".join(device.client.platform_version.split()),
+        "devices": devices.count,
+        "processes": devices.processes,
+        "xla_flags": os.environ.get("XLA_FLAGS", ""),
+        "x64": bool(jax.config.values["jax_enable_x64"]),
+        "matmul_precision": jax.config.values["jax_default_matmul_precision"],
+        **_git(),
+    }
+
+
+@functools.cache
+def _version() -> str | None:
+    from importlib import metadata
+
+    try:
+        return metadata.version("purenet")
+    except metadata.PackageNotFoundError:  # It runs from a checkout.
+        return None
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Tells apart two commits of one version."""
+    files = sorted(Path(__file__).parents[2].rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M):
+            return found[1]
+    return platform.processor()
+
+
+def _git() -> dict[str, Any]:
+    """Of the repository that holds the main program, or else the working folder."""
+    program = getattr(sys.modules.get("__main__"), "__file__", None)
+    for folder in [*([Path(program).parent] if program else []), Path()]:
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            options = ["--porcelain=v2", "--branch", "--untracked-files=no"]
+            command = ["git", "--no-optional-locks", "status", *options]
+            done = subprocess.run(command, cwd=folder, capture_output=True, timeout=10, check=True)
+            if commit := re.search(rb"^# branch\.oid (\w+)", done.stdout, re.M):
+                changed = re.search(rb"^[^#\n]", done.stdout, re.M) is not None
+                return {"git_commit": commit[1].decode(), "git_has_changes": changed}
+    return {"git_commit": None, "git_has_changes": None}

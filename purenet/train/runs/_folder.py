@@ -1,0 +1,153 @@
+"""The files of a run. docs/formats.md describes them."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from purenet.train._files import PARTIAL_PATTERN, make_folder, write_atomically
+from purenet.train._tree_file import DamagedFileError, TreeFile
+
+FORMAT_VERSION = 1
+_KEPT_CHECKPOINTS = 2
+
+
+class RunError(ValueError):
+    """A run's folder is in use, cannot be read, or holds another run than the one asked for."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    @property
+    def manifest(self) -> Path:
+        return self.path / "manifest.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def weights(self) -> Path:
+        return self.path / "weights.safetensors"
+
+    @property
+    def step_losses(self) -> Path:
+        return self.path / "step_losses.safetensors"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system lets go of the lock when its process ends, however that happens."""
+        import filelock  # Late: importing purenet loads only jax, numpy and optax.
+
+        lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        try:
+            make_folder(self.path)
+            lock.acquire()
+        except filelock.Timeout:
+            raise RunError(
+                f"another run is writing to {self.path}; wait for its end, or use another folder"
+            ) from None
+        except OSError as error:
+            cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise RunError(f"cannot write to {self.path}: {cause}; use another folder") from None
+        try:
+            for folder in (self.path, self.path / "checkpoints"):
+                for partial in folder.glob(PARTIAL_PATTERN):
+                    partial.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def checkpoints(self) -> list[tuple[int, Path]]:
+        """With their serial numbers, the newest first."""
+        files = (self.path / "checkpoints").glob("*.safetensors")
+        numbered = [(int(file.stem), file) for file in files if re.fullmatch(r"\d+", file.stem)]
+        return sorted(numbered, reverse=True)
+
+    def add_checkpoint(self, content: bytes) -> Path:
+        """Older ones go only once the new one is on the disk."""
+        earlier = self.checkpoints()
+        path = self.path / "checkpoints" / f"{earlier[0][0] + 1 if earlier else 1:06}.safetensors"
+        write_atomically(path, content)
+        for _, old in earlier[_KEPT_CHECKPOINTS - 1 :]:
+            old.unlink()
+        return path
+
+    def whole_checkpoint(self) -> tuple[Path, bytes] | None:
+        """The newest one that is not damaged."""
+        for _, path in self.checkpoints():
+            content = path.read_bytes()
+            try:
+                notes = TreeFile.decode(content, str(path)).notes
+            except DamagedFileError:
+                notes = None
+            except ValueError as error:
+                raise RunError(str(error)) from None
+            if notes is not None:
+                check_version(path, notes)
+                return path, content
+            warnings.warn(f"the checkpoint {path} is damaged, and is passed over", stacklevel=2)
+        return None
+
+    def set_aside_after(self, whole: Path | None) -> None:
+        """Renames the damaged checkpoints, so that they never count among those kept."""
+        for _, path in self.checkpoints():
+            if path == whole:
+                break
+            path.replace(path.with_suffix(".damaged"))
+
+    def read_manifest(self) -> dict[str, Any]:
+        try:
+            manifest = json.loads(self.manifest.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            raise RunError(
+                f"{self.path} holds no run, as it has no manifest.json; check the path"
+            ) from None
+        except ValueError as error:
+            raise RunError(
+                f"{self.manifest} is damaged ({error}); resuming the run writes it again"
+            ) from None
+        check_version(self.manifest, manifest)
+        return manifest
+
+    def write_manifest(self, manifest: Mapping[str, Any]) -> None:
+        """Each top-level list has an entry a line, so that thousands of epochs stay readable."""
+
+        def text(value: Any) -> str:
+            if isinstance(value, list) and value:
+                return "[\n  " + ",\n  ".join(map(json_line, value)) + "\n]"
+            return json.dumps(_finite(value), indent=2)
+
+        parts = (f"{json.dumps(name)}: {text(value)}" for name, value in manifest.items())
+        body = ",\n".join(parts).replace("\n", "\n  ")
+        write_atomically(self.manifest, f"{{\n  {body}\n}}\n".encode())
+
+
+def check_version(path: Path, content: Any) -> None:
+    if not isinstance(content, dict) or content.get("format") != "purenet run":
+        raise RunError(f"{path} does not belong to a purenet run; use another folder")
+    if content.get("format_version") != FORMAT_VERSION:
+        raise RunError(
+            f"{path} has format version {content.get('format_version')}, and this purenet reads "
+            f"up to version {FORMAT_VERSION}; upgrade purenet"
+        )
+
+
+def json_line(value: Any) -> str:
+    return json.dumps(_finite(value))
+
+
+def _finite(value: Any) -> Any:
+    """Strict JSON has no NaN or infinity, so they become the text that `float` reads."""
+    if isinstance(value, dict):
+        return {name: _finite(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_finite(inner) for inner in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,177 @@
+"""Keeps a run's folder up to date while it trains. Of many processes, only the first writes."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import numbers
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from purenet import kernels
+from purenet.layers._variables import Variables
+from purenet.train._digests import weights_sha256
+from purenet.train._plan import Plan
+from purenet.train._progress import Progress
+from purenet.train._result import EpochEnd, Result
+from purenet.train._save import save
+from purenet.train._standing import Standing
+from purenet.train.runs._checkpoint import checkpoint
+from purenet.train.runs._folder import Folder
+from purenet.train.runs._identity import as_json
+from purenet.train.runs._opening import note_choices, opened
+from purenet.train.runs._scores import Scores
+from purenet.train.runs._signals import HeldSignals
+
+
+@dataclasses.dataclass(frozen=True)
+class Keeping:
+    """`fit`'s arguments about its folder."""
+
+    run_dir: str | os.PathLike[str] | None
+    resume: bool
+    checkpoint_seconds: float
+    notes: Mapping[str, Any] | None
+    tensorboard: bool
+
+    def __post_init__(self) -> None:
+        for name in ("resume", "notes", "tensorboard"):
+            if getattr(self, name) and self.run_dir is None:
+                raise ValueError(f"{name} needs run_dir, the folder that holds the run")
+        if self.run_dir is not None and not (
+            isinstance(self.run_dir, str | os.PathLike) and os.fspath(self.run_dir)
+        ):
+            raise TypeError(f"run_dir must be the path of a folder, got {self.run_dir!r}")
+        seconds: Any = self.checkpoint_seconds
+        if not isinstance(seconds, numbers.Real) or not float(seconds) >= 0:
+            raise ValueError(f"checkpoint_seconds must be 0 or more, got {seconds!r}")
+        if self.tensorboard and importlib.util.find_spec("tensorboard") is None:
+            raise ModuleNotFoundError("tensorboard=True needs it: pip install tensorboard")
+        as_json(self.notes)
+
+
+@dataclasses.dataclass(kw_only=True)
+class Keeper:
+    plan: Plan
+    folder: Folder
+    head: dict[str, Any]
+    """The manifest without its epochs and result. Empty but in the process that writes."""
+    scores: Scores | None
+    signals: HeldSignals
+    display: Progress
+    seconds: float
+    non_finite_at_start: int
+    saved_at: float = dataclasses.field(default_factory=time.monotonic)
+    seen_at: float = dataclasses.field(default_factory=time.monotonic)
+
+    def note_kernels(self, choices: Callable[[], list[kernels.Choice]]) -> None:
+        self.plan.devices.from_leader(lambda: note_choices(self.head, choices()))
+        self.seen_at = time.monotonic()
+
+    def after_steps(self, standing: Standing) -> None:
+        """Saves if the next dispatch, taking as long as this one, would end too late."""
+        now = time.monotonic()
+        due, self.seen_at = 2 * now - self.seen_at - self.saved_at >= self.seconds, now
+        number, due = self.plan.devices.gathered(self.signals.pending, due).max(0)
+        if number or due:
+            self.plan.devices.from_leader(lambda: self._save(standing))
+        if number:
+            self._give_way(standing, int(number))
+
+    def after_epoch(self, standing: Standing, end: EpochEnd) -> None:
+        def write() -> None:
+            assert self.scores is not None
+            digest = weights_sha256(end.train_state.params, end.train_state.state)
+            standing.ledger.digests.append(digest)
+            self._save(standing)
+            self.scores.add(end.record)
+            self.write_manifest(standing, None)
+
+        self.plan.devices.from_leader(write)
+
+    def finish(self, standing: Standing, result: Result) -> None:
+        def write() -> None:
+            save(self.folder.weights, {"params": result.params, "state": result.state})
+            save(self.folder.step_losses, {"step_losses": result.step_losses})
+            outcome = {
+                "reason": result.reason,
+                "best_epoch": result.best_epoch,
+                "turns": result.turns,
+                "weights_sha256": weights_sha256(result.params, result.state),
+            }
+            self.write_manifest(standing, outcome)
+
+        self.plan.devices.from_leader(write)
+
+    def write_manifest(self, standing: Standing, result: dict[str, Any] | None) -> None:
+        digests = enumerate(standing.ledger.digests, 1)
+        epochs = [{"epoch": epoch, "weights_sha256": digest} for epoch, digest in digests]
+        self.folder.write_manifest({**self.head, "result": result, "epochs": epochs})
+
+    def _save(self, standing: Standing) -> None:
+        # Weights that have just blown up must not push out the last good checkpoint.
+        if _count_non_finite(standing.train_state.params) <= self.non_finite_at_start:
+            self.folder.add_checkpoint(checkpoint(standing, self.head))
+        self.saved_at = self.seen_at = time.monotonic()
+
+    def _give_way(self, standing: Standing, number: int) -> None:
+        self.display.clear()
+        if self.plan.devices.leads:
+            step = standing.steps_before + len(standing.open_values)
+            print(
+                f"{signal.Signals(number).name} at step {step}; the run can be resumed from "
+                f"{self.folder.path}",
+                file=sys.stderr,
+                flush=True,
+            )
+        self.signals.deliver(number)
+
+
+@contextlib.contextmanager
+def kept(
+    keeping: Keeping, plan: Plan, start: Standing, display: Progress
+) -> Iterator[tuple[Keeper | None, Standing]]:
+    """Locks the folder, and yields its keeper with the standing to go on from."""
+    if keeping.run_dir is None:
+        yield None, start
+        return
+    folder = Folder(Path(keeping.run_dir).expanduser().absolute())
+    signals = HeldSignals()
+    with contextlib.ExitStack() as outer, contextlib.ExitStack() as files:
+        head, standing = opened(
+            folder, plan, start, files, resume=keeping.resume, notes=as_json(keeping.notes)
+        )
+        if standing is not start:
+            step = standing.steps_before + len(standing.open_values)
+            display.say(f"resuming {folder.path} after step {step}")
+        keeper = Keeper(
+            plan=plan,
+            folder=folder,
+            head=head,
+            scores=None,
+            signals=signals,
+            display=display,
+            seconds=keeping.checkpoint_seconds,
+            non_finite_at_start=_count_non_finite(start.train_state.params),
+        )
+
+        def write() -> None:
+            if standing.goes_on(plan.epochs):
+                keeper.write_manifest(standing, None)
+            keeper.scores = Scores(folder, standing.ledger.history, tensorboard=keeping.tensorboard)
+            files.callback(keeper.scores.close)
+
+        plan.devices.from_leader(write)
+        outer.enter_context(signals)  # A last signal goes on only once the files are closed.
+        yield keeper, standing
+
+
+def _count_non_finite(params: Variables) -> int:
+    return sum(int((~np.isfinite(np.asarray(leaf))).sum()) for leaf in jax.tree.leaves(params))

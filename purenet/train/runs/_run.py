@@ -1,0 +1,80 @@
+"""Reading a run's folder."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from purenet import kernels
+from purenet.layers._variables import Variables
+from purenet.train._save import load
+from purenet.train._tree_file import TreeFile
+from purenet.train.runs._folder import Folder, RunError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Run:
+    """A run on disk: finished, broken off, or still training."""
+
+    folder: Path
+    manifest: dict[str, Any] = dataclasses.field(repr=False)
+    history: list[dict[str, Any]] = dataclasses.field(repr=False)
+
+    @property
+    def finished(self) -> bool:
+        return self.manifest["result"] is not None
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """What `fit` was given as `notes`."""
+        return self.manifest["notes"]
+
+    @property
+    def choices(self) -> kernels.Choices:
+        """The path that each op of the step took, for `pn.kernels.pin`."""
+        return kernels.Choices(tuple(kernels.Choice(**entry) for entry in self.manifest["kernels"]))
+
+    @property
+    def step_losses(self) -> np.ndarray:
+        """The loss of every batch of the finished epochs."""
+        if self.finished:
+            return load(Folder(self.folder).step_losses)["step_losses"]
+        return self._checkpoint().leaves["step_losses"] if self.history else np.zeros(0)
+
+    def weights(self) -> tuple[Variables, Variables]:
+        """The result's `(params, state)`. Until there is one: the best so far, else the newest."""
+        if self.finished:
+            tree = load(Folder(self.folder).weights)
+        else:
+            file = self._checkpoint()
+            tree = file.tree()["best" if file.notes["ledger"]["best_epoch"] else "train_state"]
+        return tree["params"], tree["state"]
+
+    def _checkpoint(self) -> TreeFile:
+        found = Folder(self.folder).whole_checkpoint()
+        if found is None:
+            raise RunError(f"the run in {self.folder} has no checkpoint yet; resume it first")
+        return TreeFile.decode(found[1], str(found[0]))
+
+
+def read_run(run_dir: str | os.PathLike[str]) -> Run:
+    """Reads the folder that `fit(run_dir=...)` wrote. It changes nothing, and takes no lock."""
+    folder = Folder(Path(run_dir).expanduser())
+    manifest = folder.read_manifest()
+    try:
+        # A line that is being written, or was cut by a crash, comes after those of these epochs.
+        lines = folder.metrics.read_bytes().splitlines() if manifest["epochs"] else []
+        history = [_record(lines[index]) for index in range(len(manifest["epochs"]))]
+    except (FileNotFoundError, ValueError, IndexError):
+        raise RunError(
+            f"{folder.metrics} is missing or damaged; resuming the run writes it again"
+        ) from None
+    return Run(folder=folder.path, manifest=manifest, history=history)
+
+
+def _record(line: bytes) -> dict[str, Any]:
+    entries = json.loads(line).items()
+    return {k: float(v) if isinstance(v, str) else v for k, v in entries if k != "format_version"}
