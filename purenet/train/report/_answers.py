@@ -1,0 +1,100 @@
+"""What a classifier answers to each example."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from purenet.layers import Layer
+from purenet.train._examples import slices
+from purenet.train._inference import predict
+from purenet.train._reading import Examples, example_bytes
+
+NO_ANSWER = -1
+_BYTES_AT_ONCE = 2**25
+_SUM_TOLERANCE = 1e-2  # As in the losses: bfloat16 probabilities miss 1 by up to 2**-8.
+
+
+class NotAClassifierError(ValueError):
+    """The outputs and targets are not one class an example. The message says why."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Answers:
+    classes: tuple[str, ...]
+    labels: np.ndarray
+    guesses: np.ndarray
+    """`NO_ANSWER` where the outputs hold NaN."""
+    log_odds: np.ndarray
+    """Of each guess against all other classes. It still ranks where probabilities round to 1."""
+
+    def mistakes(self) -> np.ndarray:
+        """The examples with a wrong answer, the most confident first."""
+        rows = np.flatnonzero((self.guesses != self.labels) & (self.guesses != NO_ANSWER))
+        return rows[np.argsort(-self.log_odds[rows], kind="stable")]
+
+    def confidence(self, row: int) -> float:
+        return float(np.exp(-np.logaddexp(0, -self.log_odds[row])))
+
+
+def answers_of(
+    model: Layer, weights: tuple[Any, Any], examples: Examples, classes: Sequence[str] | None
+) -> Answers:
+    params, state = weights
+    inputs, targets = examples.shapes(1)
+    outputs = jax.eval_shape(lambda x: model(params, x, state=state), inputs)
+    if len(getattr(outputs, "shape", ())) != 2 or not hasattr(targets, "shape"):
+        raise NotAClassifierError("the model does not give one row of scores for one label")
+    # A lone output is more often a regression than a logit, so only two names make it one.
+    binary = outputs.shape[1] == 1 and classes is not None and len(classes) == 2
+    count = 2 if binary else outputs.shape[1]
+    if count < 2:
+        raise NotAClassifierError("the model has one output")
+    if classes is not None and len(classes) != count:
+        raise ValueError(f"classes has {len(classes)} names, but the model has {count} outputs")
+
+    labels, guesses, odds_if_logits, odds_if_probabilities = [], [], [], []
+    at_once = max(_BYTES_AT_ONCE // (example_bytes(examples) + 8 * count) // 256, 1) * 256
+    for rows in slices(examples.count, at_once):
+        inputs, targets = examples.read(rows)
+        labels.append(_labels(np.asarray(targets, np.float64), count))
+        scores = predict(model, params, inputs, state=state).astype(np.float64)
+        logits = np.hstack([np.zeros_like(scores), scores]) if binary else scores
+        shares = np.hstack([1 - scores, scores]) if binary else scores
+        guesses.append(np.stack([_guesses(logits), _guesses(shares)]))
+        odds_if_logits.append(_log_odds(logits))
+        if _are_probabilities(shares[~np.isnan(shares).any(1)]):
+            with np.errstate(divide="ignore"):
+                odds_if_probabilities.append(_log_odds(np.log(shares)))
+    probabilities = len(odds_if_probabilities) == len(odds_if_logits)
+    return Answers(
+        classes=tuple(map(str, range(count)) if classes is None else classes),
+        labels=np.concatenate(labels),
+        guesses=np.hstack(guesses)[int(probabilities)],
+        log_odds=np.concatenate(odds_if_probabilities if probabilities else odds_if_logits),
+    )
+
+
+def _labels(targets: np.ndarray, count: int) -> np.ndarray:
+    if targets.shape[1:] == (count,) and _are_probabilities(targets):
+        return targets.argmax(1)
+    if targets.shape[1:] in ((), (1,)) and np.isin(targets, np.arange(count)).all():
+        return targets.reshape(-1).astype(np.int64)
+    raise NotAClassifierError(
+        f"the targets are neither class numbers from 0 to {count - 1} nor one-hot rows"
+    )
+
+
+def _are_probabilities(rows: np.ndarray) -> bool:
+    return bool((rows >= 0).all() and (np.abs(rows.sum(1) - 1) <= _SUM_TOLERANCE).all())
+
+
+def _guesses(scores: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(scores).any(1), NO_ANSWER, scores.argmax(1))
+
+
+def _log_odds(logits: np.ndarray) -> np.ndarray:
+    ordered = np.sort(np.nan_to_num(logits, posinf=1e300, neginf=-1e300), axis=1)
+    return ordered[:, -1] - np.logaddexp.reduce(ordered[:, :-1], axis=1)
