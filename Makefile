@@ -15,8 +15,9 @@ LAUNCHER := $(shell for python in python3 python $(addprefix python3.,11 12 13 1
 SET_UP = "$(or $(LAUNCHER),$(PYTHON),$(error purenet needs Python 3.11 or newer; none was found))" \
 	-m scripts.environment --python "$(PYTHON)"
 VENV_PYTHON = .venvs/$(ENVIRONMENT)/bin/python
+SELECTION =
 
-.PHONY: run test lint benchmark gates constraints environment clean
+.PHONY: run test slow lint benchmark gates constraints environment clean
 .NOTPARALLEL:
 
 run: environment
@@ -26,9 +27,12 @@ environment:
 	@$(SET_UP) $(ENVIRONMENT) --cuda $(CUDA)
 
 # By default each worker would claim three quarters of a GPU's memory.
-test:
+test slow:
 	@$(SET_UP) $(ENVIRONMENT) --cuda $(CUDA) --extra test
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(VENV_PYTHON) -m pytest --numprocesses 2 $(ARGS)
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(VENV_PYTHON) -m pytest --numprocesses 2 $(SELECTION) $(ARGS)
+
+# `make gates` runs the slow tests of the kernels.
+slow: SELECTION = -m slow --ignore=tests/kernels
 
 lint:
 	@$(SET_UP) $(ENVIRONMENT) --cuda $(CUDA) --extra test --extra lint
@@ -42,10 +46,12 @@ benchmark:
 
 gates: $(addprefix gates-,$(GATE_JAX_VERSIONS))
 
+# `make test` runs the quick tests on the pinned jax, so they are left out on that version.
 gates-%:
 	@$(SET_UP) $@ --gates $*
 	JAX_PLATFORMS=cpu PURENET_REQUIRE_GATES=1 .venvs/$@/bin/python -m pytest tests/kernels \
-		-m "" --numprocesses 2 --dist loadgroup $(ARGS)
+		-m "$(if $(shell grep "^jax==$* " constraints.txt),slow)" --numprocesses 2 \
+		--dist loadgroup $(ARGS)
 
 # Needs uv. Keeps the versions that are there, unless ARGS=--upgrade.
 constraints:

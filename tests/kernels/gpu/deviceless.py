@@ -33,7 +33,7 @@ from tests.kernels.gpu.catalogue import cases_for
 ADAM = optax.adam(1e-3)
 
 
-def device_for(architecture):
+def devices_for(architecture, count=1):
     major, minor = divmod(int(architecture.removeprefix("sm_")), 10)
     features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
     shared = CARDS[architecture].shared_memory
@@ -56,9 +56,9 @@ def device_for(architecture):
           l2_cache_size: {50 * 10**6}
         }}"""
     cards = topologies.get_topology_desc(
-        platform="cuda", target_config=description, topology="1x1x1"
+        platform="cuda", target_config=description, topology=f"1x1x{count}"
     )
-    return cards.devices[0]
+    return cards.devices
 
 
 @contextlib.contextmanager
@@ -83,7 +83,12 @@ def report(device, function, *args, options=None):
     With `options`, also the kinds of its thunks: launches, and the graphs and loops around them.
     """
     on_card = jax.NamedSharding(jax.sharding.Mesh([device], ("card",)), jax.P())
-    args = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=on_card), args)
+
+    def placed(array):
+        sharding = getattr(array, "sharding", None) or on_card
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+    args = jax.tree.map(placed, args)
     # Dynamic shared memory shows in no output of the compiler.
     with (
         mock.patch.object(mosaic, "_launch", wraps=mosaic._launch) as launch,
@@ -212,12 +217,23 @@ def mapped_weights(device):
         return report(device, jax.vmap(jax.grad(loss, (0, 1)), (None, 0, 0)), *arrays)
 
 
-PROGRAMS["vmap"] = mapped_weights
+def split_batch(device):
+    """A gradient on two cards, whose mesh has an automatic axis."""
+    mesh = jax.sharding.Mesh(devices_for("sm_90", 2), ("cards",))
+    x, kernel = (
+        jax.ShapeDtypeStruct(shape, "float32", sharding=jax.NamedSharding(mesh, spec))
+        for shape, spec in [((32, 4, 4, 8), jax.P("cards")), ((3, 3, 8, 8), jax.P())]
+    )
+    gradient = jax.grad(lambda *a: pn.kernels.conv_relu_pool(*a, None, (2, 2)).sum(), (0, 1))
+    return report(mesh.devices[0], gradient, x, kernel, options={})
+
+
+PROGRAMS.update({"vmap": mapped_weights, "split batch": split_batch})
 
 
 def main(architecture, output, wanted=""):
     os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
-    device = device_for(architecture)
+    [device] = devices_for(architecture)
     jobs = {
         str(case): functools.partial(every_kernel, architecture=architecture, case=case)
         for case in cases_for(architecture)

@@ -82,6 +82,16 @@ def test_the_kernels_compile_under_vmap(architecture):
     assert found["kernels"] == 3
 
 
+@pytest.mark.parametrize("architecture", [on("sm_90")])
+def test_auto_compiles_the_kernels_for_each_card_of_a_mesh(architecture):
+    found = report(architecture, "split batch")
+    assert_fits(architecture, found)
+    assert found["kernels"] == 3
+    collectives = [kind for kind in found["thunks"] if kind.startswith("kAll")]
+    assert collectives
+    assert all(kind.startswith("kAllReduce") for kind in collectives)
+
+
 @pytest.mark.parametrize(("architecture", "recipe"), [on("sm_90", name) for name in RECIPES])
 class TestTheWholeStep:
     @pytest.mark.parametrize("variant", ["pallas", "pallas at an odd batch"])
