@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -15,20 +16,24 @@ import purenet as pn
 Options = TypeVar("Options")
 
 
-def _optional(metavar: str) -> Any:
+def optional(metavar: str) -> Any:
     """A flag whose help text says what its absence means."""
     return tyro.conf.arg(metavar=metavar, help_behavior_hint="")
 
 
 Number = Annotated[int, tyro.conf.arg(metavar="N")]
-OptionalNumber = Annotated[int | None, _optional("N")]
-Source = Annotated[str | None, _optional("SOURCE")]
-Folder = Annotated[Path | None, _optional("DIR")]
-Kernels = Annotated[Literal["auto", "xla", "pallas"] | None, _optional("{auto,xla,pallas}")]
+OptionalNumber = Annotated[int | None, optional("N")]
+Source = Annotated[str | None, optional("SOURCE")]
+Folder = Annotated[Path | None, optional("DIR")]
+Kernels = Annotated[Literal["auto", "xla", "pallas"] | None, optional("{auto,xla,pallas}")]
 
 
 class UsageError(Exception):
     """Something that the person at the command line can put right. The message says how."""
+
+
+class RunsDifferError(Exception):
+    """A replay did not repeat its run."""
 
 
 def main(
@@ -36,24 +41,27 @@ def main(
 ) -> None:
     """Exits with 2 for bad flags or inputs, 1 for a run that failed, and 130 at Ctrl-C."""
     try:
-        run(
-            tyro.cli(
-                options,
-                prog=f"python -m {name}",
-                description=description,
-                config=(tyro.conf.DisallowNone,),
-            )
+        chosen = tyro.cli(
+            options,
+            prog=f"python -m {name}",
+            description=description,
+            config=(tyro.conf.DisallowNone,),
         )
-    except (UsageError, pn.data.DataError) as error:
+        if hasattr(chosen, "remember_typed"):
+            chosen.remember_typed(sys.argv[1:])
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: warn(str(message))
+            run(chosen)
+    except (UsageError, pn.data.DataError, pn.RunError) as error:
         _exit(f"error: {error}", 2)
     except BrokenPipeError:
         # The reader has gone, as in `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
-    except (pn.NonFiniteLossError, OSError) as error:
-        _exit(f"error: {error}", 1)
-    except KeyboardInterrupt:
-        _exit("interrupted; nothing was saved", 130)
+    except (pn.NonFiniteLossError, OSError, RunsDifferError) as error:
+        _exit(f"error: {error}{_notes(error)}", 1)
+    except KeyboardInterrupt as error:
+        _exit(f"interrupted{_notes(error)}", 130)
 
 
 @contextlib.contextmanager
@@ -81,6 +89,10 @@ def kernels(choice: str | None) -> Iterator[str]:
 
 def warn(message: str) -> None:
     print(f"WARNING: {message}\n", file=sys.stderr, flush=True)
+
+
+def _notes(error: BaseException) -> str:
+    return "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
 
 
 def _exit(message: str, status: int) -> None:

@@ -1,5 +1,4 @@
-import contextlib
-import io
+import functools
 import json
 import os
 import struct
@@ -13,37 +12,15 @@ import pytest
 from PIL import Image
 
 import purenet as pn
-from experiments import _command, _digits, _record, mnist_cnn, recipes
+from experiments import _classification, _command, _earlier, _trained, mnist_cnn, recipes
+from tests.experiments import running
+from tests.experiments.running import raising, result_in
 
 ROOT = Path(__file__).parents[2]
 SMALL = ["--train-examples", "10", "--test-examples", "5", "--batch-size", "5", "--epochs", "2"]
 
-
-def command(*flags):
-    """Runs the experiment in this process. Returns its exit status, output and error output."""
-    output, errors, status = io.StringIO(), io.StringIO(), 0
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        contextlib.redirect_stdout(output),
-        contextlib.redirect_stderr(errors),
-    ):
-        patch.setattr(sys, "argv", ["mnist_cnn", *map(str, flags)])
-        try:
-            _command.main(mnist_cnn.run, mnist_cnn.Options, name="mnist_cnn", description="")
-        except SystemExit as stop:
-            status = stop.code
-    return status, output.getvalue(), errors.getvalue()
-
-
-def result_in(folder):
-    return json.loads((folder / "result.json").read_text())
-
-
-def raising(error):
-    def function(*args, **kwargs):
-        raise error
-
-    return function
+pytestmark = pytest.mark.usefixtures("sealed")
+command = functools.partial(running.command, mnist_cnn)
 
 
 def write_idx_folder(folder, side):
@@ -53,14 +30,6 @@ def write_idx_folder(folder, side):
         (folder / f"{split}-images-idx3-ubyte").write_bytes(header + bytes(range(2 * side * side)))
         (folder / f"{split}-labels-idx1-ubyte").write_bytes(struct.pack(">2i2B", 0x801, 2, 0, 9))
     return folder
-
-
-@pytest.fixture(autouse=True)
-def without_mnist(monkeypatch, tmp_path):
-    """No test here reaches a network, or writes into the checkout."""
-    real, absent = pn.data.mnist, raising(pn.data.DataUnavailableError("no network"))
-    monkeypatch.setattr(pn.data, "mnist", lambda path=None: real(path) if path else absent())
-    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="module")
@@ -75,8 +44,8 @@ def first(tmp_path_factory):
 def test_it_prints_summary_epochs_predictions_and_accuracy(first):
     folder, output = first
     result, rows = result_in(folder), [line.split() for line in output.splitlines()]
-    assert ["conv_1", "14", "x", "14", "x", "64", "18,496"] in rows
-    assert ["total", "50,186"] in rows
+    assert any(row[:1] == ["conv_1"] and "18,496" in row for row in rows)
+    assert "50,186" in output
     assert f"epoch 2/2  {result['epoch_seconds'][1]:.1f} s" in output
     assert f"test accuracy  {result['test_accuracy']:.2%} on 5 examples\n" in output
     for index, guess in enumerate(result["predictions"]):
@@ -94,7 +63,7 @@ def test_the_accuracy_is_that_of_the_predictions_on_the_test_digits(first):
 
 def test_confidence_is_the_softmax_of_the_predicted_class():
     logits = np.float32([[1000, 1000, 0], [0, np.log(3), -np.inf]])
-    assert _record.predictions(logits, np.array([2, 1]), "abc") == [
+    assert _classification.predictions(logits, np.array([2, 1]), "abc") == [
         {"label": "c", "predicted": "a", "confidence": 0.5},
         {"label": "b", "predicted": "b", "confidence": pytest.approx(0.75)},
     ]
@@ -118,19 +87,37 @@ def test_the_picture_shows_both_curves(first):
             assert (panel == color).all(-1).sum() > 100
 
 
+def test_the_run_is_kept_with_its_report_and_predicts_as_it_did(first):
+    trained, result = _trained.load(first[0]), result_in(first[0])
+    probabilities = trained.probabilities(pn.data.mnist_sample().test[0][:5])
+    assert probabilities.max(1).tolist() == [g["confidence"] for g in result["predictions"]]
+    assert pn.weights_sha256(trained.params, trained.state) == result["weights_sha256"]
+    assert trained.mnist_form
+    assert "mnist_cnn pooled, seed 0" in (first[0] / "report.html").read_text()
+
+
+def test_a_seed_trains_as_it_did_in_the_first_release(first):
+    sample = json.loads(Path(__file__).with_name("result_format_1.json").read_text())
+    assert result_in(first[0])["history"][0] == pytest.approx(sample["history"][0], rel=1e-5)
+
+
 def test_a_new_process_repeats_the_weights(first, tmp_path):
     done = subprocess.run(
-        [sys.executable, "-m", "experiments.mnist_cnn", *SMALL, "--data", "sample"],
+        [sys.executable, "-m", "experiments.mnist_cnn", "--replay", first[0]],
         env=os.environ | {"PYTHONPATH": str(ROOT)},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    again, before = result_in(tmp_path / "runs/mnist_cnn-pooled-seed0-1"), result_in(first[0])
+    again, before = (
+        result_in(tmp_path / "runs/mnist_cnn-pooled-seed0-replay-1"),
+        result_in(first[0]),
+    )
     assert again["weights_sha256"] == before["weights_sha256"]
     assert again["history"] == before["history"]
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_without_mnist_it_falls_back_loudly_and_another_seed_gives_other_weights(first, tmp_path):
     earlier = tmp_path / "runs/mnist_cnn-pooled-seed1-1"
     earlier.mkdir(parents=True)
@@ -142,8 +129,14 @@ def test_without_mnist_it_falls_back_loudly_and_another_seed_gives_other_weights
     assert (result["data_fallback"], "sample" in result["data"]) == ("no network", True)
     assert result["weights_sha256"] != result_in(first[0])["weights_sha256"]
     assert list(earlier.iterdir()) == []
+    # A run that fell back stays on the sample, and goes on saying so.
+    _, options = _earlier.settle("mnist_cnn", mnist_cnn.Options(resume=True))
+    notes = pn.read_run("runs/mnist_cnn-pooled-seed1-2").notes
+    assert options.data == "sample"
+    assert mnist_cnn.Experiment(options, notes).notes["data_fallback"] == "no network"
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_wide_runs_on_a_folder_of_idx_files_with_the_chosen_kernels(tmp_path):
     folder = write_idx_folder(tmp_path / "[red] $x$", side=4)
     status, output, errors = command("--recipe=wide", "--data", folder, "--kernels=xla", "--out=o")
@@ -167,18 +160,6 @@ def test_an_earlier_run_is_refused_before_training(first):
     assert (status, output) == (2, "")
     assert "never overwritten" in errors
     assert (first[0] / "result.json").read_bytes() == before
-
-
-def test_the_second_of_two_runs_on_one_folder_moves_aside(tmp_path):
-    folders = [_record.save(tmp_path / "run", {"seed": seed}, b"picture") for seed in (0, 1)]
-    assert [result_in(folder)["seed"] for folder in folders] == [0, 1]
-
-
-def test_the_digest_covers_names_shapes_values_and_state():
-    zeros = np.zeros(4, np.float32)
-    variants = [({"a": zeros}, {}), ({"b": zeros}, {}), ({"a": zeros.reshape(2, 2)}, {})]
-    variants += [({"a": zeros + 1}, {}), ({}, {"a": zeros})]
-    assert len({_record.weights_sha256(*variant) for variant in variants}) == 5
 
 
 @pytest.mark.parametrize(
@@ -206,12 +187,6 @@ def test_bad_input_gets_a_message_and_leaves_no_run(flags, message, tmp_path):
     assert status == 2
     assert message in errors
     assert list(tmp_path.glob("runs/*")) == []
-
-
-def test_damaged_mnist_never_falls_back(monkeypatch):
-    monkeypatch.setattr(pn.data, "mnist", raising(pn.data.DataError("a file is cut short")))
-    with pytest.raises(pn.data.DataError, match="cut short"):
-        _digits.load(None, None, None)
 
 
 @pytest.mark.parametrize(

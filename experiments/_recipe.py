@@ -1,0 +1,86 @@
+"""`Recipe`: a network for pictures, and how it is trained."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+
+import purenet as pn
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Profile:
+    """What a recipe may know of the training pictures. It is stored with the run."""
+
+    shape: tuple[int, int, int]
+    """Height, width and channels."""
+    classes: tuple[str, ...]
+    mean: tuple[float, ...]
+    """Of each channel, as `deviation` is."""
+    deviation: tuple[float, ...]
+    mnist_form: bool
+    """Whether they are light, centred figures on black, 28 x 28 x 1."""
+
+
+def _adam(recipe: "Recipe", steps_per_epoch: int) -> optax.GradientTransformation:
+    return optax.adam(recipe.learning_rate)
+
+
+def _unchanged(value: Any, *_: Any) -> Any:
+    return value
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    model: pn.Sequential
+    """Its last Dense layer gets one output a class."""
+    batch_size: int
+    epochs: int | None
+    """None leaves it to `stop`."""
+    learning_rate: float = 1e-3
+    optimizer: Callable[["Recipe", int], Any] = _adam
+    """From the recipe, after the flags, and the steps in an epoch: an optimizer or a ladder."""
+    loss: Callable[[Any, Any], jax.Array] = pn.losses.cross_entropy
+    shuffle: bool = True
+    drop_remainder: bool = False
+    augment: Callable[[jax.Array, Any], Any] | None = None
+    stop: pn.Stop | None = None
+    validation_share: float | None = None
+    """The last part of the training set, held out to validate. `stop` needs one, since nothing
+    may be chosen by the test set."""
+    inputs: Callable[[Any], Any] = _unchanged
+    """From a batch of pictures, the model's inputs."""
+    one_hot: bool = False
+    """Whether the loss takes rows of zeros and a one, in place of class numbers."""
+    logits: Callable[[jax.Array], jax.Array] = _unchanged
+    """From the model's outputs, scores whose softmax is the probability of each class."""
+    adapt: Callable[["Recipe", Profile], "Recipe"] = _unchanged
+    """Changes whatever else depends on the data, such as a layer that normalizes it."""
+
+    def __post_init__(self) -> None:
+        if self.stop is not None and self.validation_share is None:
+            raise ValueError("a recipe with stop needs a validation_share, such as 0.1")
+
+    def fitted_to(self, profile: Profile) -> "Recipe":
+        """The recipe for these pictures. Layers follow their size and channels by themselves."""
+        recipe = self.adapt(self, profile)
+        layers: list[Any] = list(recipe.model.layers)
+        last = max(index for index, layer in enumerate(layers) if isinstance(layer, pn.Dense))
+        layers[last] = dataclasses.replace(layers[last], features=len(profile.classes))
+        return dataclasses.replace(recipe, model=pn.Sequential(layers))
+
+    @property
+    def classifier(self) -> pn.Layer:
+        """The model as a function from pictures to logits. It takes the model's weights."""
+        return _Classifier(self.model, self.inputs, self.logits)
+
+
+class _Classifier(pn.Layer):
+    model: pn.Layer
+    inputs: Callable[[Any], Any]
+    logits: Callable[[jax.Array], jax.Array]
+
+    def forward(self, scope: pn.Scope, x: Any) -> jax.Array:
+        return self.logits(self.model.forward(scope, self.inputs(x)))

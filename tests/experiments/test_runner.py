@@ -1,0 +1,258 @@
+"""--resume, --replay, --seeds and --tensorboard, on the experiment that compiles fastest."""
+
+import errno
+import functools
+import importlib.util
+import json
+import os
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import optax
+import pytest
+
+import purenet as pn
+from experiments import _earlier, _folder, _trained, combine, mnist_mlp
+from experiments._command import UsageError
+from tests.experiments.running import (
+    command,
+    files_in,
+    interrupt_after,
+    raising,
+    result_in,
+    skip_drawing,
+    succeed,
+    write_colors,
+)
+
+pytestmark = pytest.mark.usefixtures("sealed")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _compiled_once():
+    """Equal optimizers become one object, so that the runs here share a compiled step."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(optax, "sgd", functools.cache(optax.sgd))
+        patch.setattr(mnist_mlp.Experiment, "preface", lambda *_: "")
+        skip_drawing(patch)
+        yield
+
+
+@pytest.fixture(scope="module")
+def flags(tmp_path_factory):
+    return ["--data", write_colors(tmp_path_factory.mktemp("data") / "colors.npz"), "--epochs", 4]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, flags):
+    folder = tmp_path_factory.mktemp("unbroken")
+    succeed(mnist_mlp, *flags, "--seed", 7, "--out", folder)
+    return folder
+
+
+@pytest.fixture
+def copy(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "copy")
+
+
+def outcome(folder):
+    return [result_in(folder)[key] for key in ("weights_sha256", "history", "test_accuracy")]
+
+
+def test_the_command_that_ctrl_c_prints_ends_on_the_unbroken_run(flags, unbroken, tmp_path):
+    folder = tmp_path / "it's $HOME; a run"
+    with pytest.MonkeyPatch.context() as patch:
+        interrupt_after(patch, 2)
+        status, _, errors = command(mnist_mlp, *flags, "--seed", 7, "--out", folder)
+    words = shlex.split(errors.partition("To go on: ")[2])
+    assert status == 130
+    assert words[:3] == ["python", "-m", "experiments.mnist_mlp"]
+    assert not (folder / "result.json").exists()
+    assert "is not finished" in command(mnist_mlp, "--replay", folder)[2]
+    with pytest.raises(UsageError, match="is not finished"):
+        _trained.load(folder)
+
+    (folder / "metrics.jsonl").write_text("{")  # As a power cut may leave it.
+    assert "(resuming)" in succeed(mnist_mlp, *words[3:])
+    assert outcome(folder) == outcome(unbroken)
+
+
+def test_a_finished_run_takes_more_epochs_from_another_folder(flags, unbroken, monkeypatch):
+    shutil.copy(flags[1], "near.npz")
+    succeed(mnist_mlp, "--data", "near.npz", "--seed", 7, "--epochs", 2, "--out", "run")
+    monkeypatch.chdir("run")
+    succeed(mnist_mlp, "--resume", "--out", ".", "--epochs", 4)
+    assert outcome(Path()) == outcome(unbroken)
+    assert _earlier.read(Path()).flags["epochs"] == 4
+
+
+def test_resuming_a_finished_run_with_all_its_flags_changes_no_result(flags, copy):
+    before = (copy / "result.json").read_bytes()
+    output = succeed(mnist_mlp, *flags, "--seed=7", "--batch-size=10000", "--out", copy, "--resume")
+    assert result_in(copy)["weights_sha256"] in output
+    assert (copy / "result.json").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ([], "add --resume"),
+        (["--resume", "--seed", 100], "had --seed 7; leave off --seed"),  # The default, but typed.
+        (["--resume", "--recipe=original"], "had --recipe scaled"),
+        (["--resume", "--seeds", 7, 8], "had --seed 7; leave off --seeds"),
+        (["--resume", "--train-examples", 9], "had no --train-examples"),
+        (["--resume", "--data", "other.npz"], "changed"),
+        (["--resume", "--epochs", 2], "epochs"),
+    ],
+)
+def test_other_settings_are_refused_and_the_run_stays_as_it_was(more, message, copy):
+    write_colors("other.npz", seed=1)
+    before = files_in(copy)
+    status, _, errors = command(mnist_mlp, "--out", copy, *more)
+    assert status == 2
+    assert message in errors
+    assert files_in(copy) == before
+
+
+def test_resume_without_out_takes_the_newest_run_that_agrees(unbroken):
+    for age, (name, changes) in enumerate(
+        [
+            ("foreign", None),
+            ("replayed", {"replay_of": "elsewhere"}),
+            ("lstm", {"experiment": "mnist_lstm"}),
+            ("newer", {"flags": _earlier.read(unbroken).flags | {"seed": 8}}),
+            ("older", {}),
+        ]
+    ):
+        path = shutil.copytree(unbroken, Path("runs", name)) / "manifest.json"
+        manifest = json.loads(path.read_text())
+        manifest["notes"] = {} if changes is None else manifest["notes"] | changes
+        path.write_text(json.dumps(manifest))
+        os.utime(path, (100 - age, 100 - age))
+
+    def found(**given):
+        earlier, _ = _earlier.settle("mnist_mlp", mnist_mlp.Options(resume=True, **given))
+        return earlier and earlier.folder.name
+
+    assert [found(), found(epochs=9), found(seed=7), found(seed=9)] == [
+        *("newer", "newer", "older", None)
+    ]
+
+
+def test_resume_with_nothing_to_resume_starts_and_says_so(flags, unbroken):
+    status, _, errors = command(mnist_mlp, *flags, "--seed", 7, "--resume", "--tensorboard")
+    folder = Path("runs/mnist_mlp-scaled-seed7-1")
+    assert (status, "starts from the beginning" in errors) == (0, True)
+    assert outcome(folder) == outcome(unbroken)
+    assert list(folder.rglob("events.out.tfevents.*"))
+
+
+def test_a_replay_needs_no_other_flag_and_leaves_the_run_untouched(copy, monkeypatch):
+    before, pinned, pin = files_in(copy), [], pn.kernels.pin
+    monkeypatch.setattr(pn.kernels, "pin", lambda choices: pinned.append(choices) or pin(choices))
+    monkeypatch.chdir(copy)
+    with pn.kernels.implementation("xla"):  # As PURENET_KERNELS=xla would.
+        assert "replay of .: identical" in succeed(mnist_mlp, "--replay", ".")
+    assert files_in(copy) == before
+    assert pinned[0] == pn.read_run(copy).choices
+    assert result_in(copy.parent / "mnist_mlp-scaled-seed7-replay-1")["kernels"] == "auto"
+
+
+def test_a_replay_that_differs_names_the_epoch_and_exits_with_1(unbroken):
+    other = write_colors("other.npz", seed=1)
+    status, output, errors = command(mnist_mlp, "--replay", unbroken, "--data", other)
+    assert status == 1
+    assert "epoch 1" in output.partition("replay of")[2]
+    assert "differs" in errors
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--replay", "copy", "--epochs", 9], "had --epochs 4"),
+        (["--replay", "copy", "--out", "copy/inside"], "untouched"),
+        (["--replay", "copy", "--resume"], "give only one"),
+        (["--replay", "absent"], "no such folder"),
+        (["--replay", "released"], "no weights"),
+        (["--resume", "--out", "released"], "no weights"),
+        (["--out", "released"], "never overwritten"),
+        (["--seeds", 3], "not a count"),
+        (["--seeds", 3, 3], "different seeds"),
+        (["--seeds", 1, 2**32], "must be from 0"),
+        (["--seeds", 1, 2, "--seed", 100], "give only one"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_before_anything_is_written(words, message, copy, tmp_path):
+    Path("released").mkdir()
+    shutil.copy(Path(__file__).with_name("result_format_1.json"), "released/result.json")
+    before = files_in(tmp_path)
+    status, _, errors = command(mnist_mlp, *words)
+    assert status == 2
+    assert message in errors
+    assert files_in(tmp_path) == before
+
+
+def test_a_run_that_lost_its_manifest_resumes_as_the_message_says(flags, copy, unbroken):
+    (copy / "manifest.json").write_text("{")
+    assert "delete it, and resume" in command(mnist_mlp, "--resume", "--out", copy)[2]
+    (copy / "manifest.json").unlink()
+    succeed(mnist_mlp, *flags, "--seed", 7, "--resume", "--out", copy)
+    assert pn.compare_runs(copy, unbroken).identical
+
+
+def test_a_seed_that_blows_up_stops_no_other_and_leaves_no_mean(flags, monkeypatch):
+    fit, blow_up = pn.fit, raising(pn.NonFiniteLossError("at step 3"))
+    monkeypatch.setattr(pn, "fit", lambda *a, **k: (fit if k["seed"] else blow_up)(*a, **k))
+    status, _, errors = command(mnist_mlp, *flags, "--seeds", 0, 1, "--out", "sweep")
+    assert (status, "seed 0: at step 3" in errors) == (1, True)
+    assert list(Path("sweep").rglob("result.json")) == [Path("sweep/seed-1/result.json")]
+
+
+def test_another_experiments_run_names_its_command(unbroken):
+    assert "use python -m experiments.mnist_mlp" in command(combine, "--replay", unbroken)[2]
+
+
+def test_tensorboard_without_its_extra_says_how_to_get_it(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert "purenet[tensorboard]" in command(combine, "--tensorboard")[2]
+
+
+def test_a_folder_in_use_is_refused(copy):
+    with _folder.claim(copy, Path(), resuming=True):
+        status, _, errors = command(mnist_mlp, "--resume", "--out", copy)
+    assert status == 2
+    assert "another process is writing" in errors
+
+
+def test_a_full_disk_leaves_the_earlier_result_whole(tmp_path, monkeypatch):
+    _folder.write(tmp_path / "result.json", b"earlier")
+    monkeypatch.setattr(os, "fsync", raising(OSError(errno.ENOSPC, "No space left")))
+    with pytest.raises(OSError, match=r"No space left.*result\.json"):
+        _folder.write(tmp_path / "result.json", b"later")
+    assert files_in(tmp_path) == {tmp_path / "result.json": b"earlier"}
+
+
+def test_a_sweep_resumes_grows_and_replays_and_each_seed_is_its_solo_run(flags, unbroken):
+    folder = Path("sweep")
+    with pytest.MonkeyPatch.context() as patch:
+        interrupt_after(patch, 2, times_to_let_pass=1)
+        assert command(mnist_mlp, *flags, "--seeds", 6, 7, "--out", folder)[0] == 130
+    assert "had --seeds 6 7" in command(mnist_mlp, "--resume", "--out", folder, "--seed", 6)[2]
+    output = succeed(mnist_mlp, "--resume", "--out", folder, "--seeds", 6, 7, 8)
+    assert outcome(folder / "seed-7") == outcome(unbroken)
+
+    result = result_in(folder)
+    losses = [result_in(folder / f"seed-{seed}")["test_loss"] for seed in (6, 7, 8)]
+    reach = 4.302653 * np.std(losses, ddof=1) / np.sqrt(3)  # Student's t, from a table.
+    assert result["test_loss"] == pytest.approx(np.mean(losses))
+    assert result["test_loss_interval"] == pytest.approx(
+        np.mean(losses) + np.array([-reach, reach])
+    )
+    assert f"95% interval   {result['test_accuracy_interval'][0]:.2%} to" in output
+
+    assert succeed(mnist_mlp, "--replay", folder).count(": identical") == 3
+    assert succeed(mnist_mlp, "--replay", folder / "seed-8").count(": identical") == 1
+    with pytest.raises(UsageError, match="name one, such as sweep/seed-6"):
+        _trained.load(folder)
