@@ -45,5 +45,11 @@ class Embed(Layer):
         table = scope.param("embedding", (rows, self.features), self.embedding_init)
         # Rounded after the look-up, so that the gradients of a common index are summed in full.
         found = table.astype(wide(self.dtype)).at[indices.astype(int)]
-        y = found.get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+        split = jax.typeof(indices).sharding  # On explicit mesh axes, a gather must be told.
+        y = found.get(
+            mode="fill",
+            fill_value=jnp.nan,
+            wrap_negative_indices=False,
+            out_sharding=split if any(split.spec) else None,
+        )
         return y.astype(self.dtype)

@@ -1,94 +1,169 @@
-"""Every float layer, against Flax and in every float type."""
+"""Every layer: under every transform, in every float type, and against Flax."""
 
-import flax.linen as nn
+import dataclasses
+import functools
+import json
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import purenet as pn
+from tests.layers.catalogue import CATALOGUE, IMAGES, normal
+from tests.layers.programs import KEY, quickly, random_params, shapes_by_path
 
-KEY = jax.random.key(0)
-X = np.random.default_rng(0).normal(size=(3, 6, 5, 4)).astype(np.float32)
-
-TWINS = {
-    "dense": (pn.Dense(3), nn.Dense(3)),
-    "dense without bias": (pn.Dense(3, use_bias=False), nn.Dense(3, use_bias=False)),
-    "conv": (pn.Conv(2, (3, 3)), nn.Conv(2, (3, 3))),
-    "conv with every option": (
-        pn.Conv(6, (2, 3), strides=(2, 1), padding=[(0, 1), (2, 1)], dilation=(1, 2), groups=2),
-        nn.Conv(6, (2, 3), (2, 1), [(0, 1), (2, 1)], kernel_dilation=(1, 2), feature_group_count=2),
-    ),
-    "max pool": (pn.MaxPool((2, 2)), lambda x: nn.max_pool(x, (2, 2), (2, 2))),
-    "average pool": (
-        pn.AvgPool((3, 2), strides=1, padding="SAME"),
-        lambda x: nn.avg_pool(x, (3, 2), (1, 1), "SAME", count_include_pad=False),
-    ),
-    "batch norm": (pn.BatchNorm(), nn.BatchNorm(use_running_average=False, momentum=0.9)),
-}
-LAYERS = {name: ours for name, (ours, _) in TWINS.items()} | {
-    "dropout": pn.Dropout(0.3),
-    "fused": pn.Sequential([pn.Conv(2, (3, 3)), jax.nn.relu, pn.MaxPool((2, 2))]),
-}
+GOLDEN = Path(__file__).with_name("golden_names.json")
+each_entry = pytest.mark.parametrize("name", CATALOGUE)
 
 
-def perturbed(params):
-    """So that zero biases and unit scales hide nothing."""
-    random = np.random.default_rng(1)
-    return jax.tree.map(lambda a: np.float32(a + random.normal(size=a.shape) / 4), params)
+def is_float(array):
+    return jnp.issubdtype(array.dtype, jnp.floating)
 
 
-@pytest.mark.parametrize("name", TWINS)
+def on_floats(function, tree):
+    return jax.tree.map(lambda a: function(a) if is_float(a) else a, tree)
+
+
+def layer_in(dtype, name):
+    """Embed and Cast are told their type; the others follow their input."""
+    layer = CATALOGUE[name].layer
+    return dataclasses.replace(layer, dtype=dtype) if hasattr(layer, "dtype") else layer
+
+
+def training(layer):
+    return functools.partial(layer.apply, train=True, key=KEY)
+
+
+@functools.cache
+def operands(name):
+    """(params, state, x)"""
+    entry = CATALOGUE[name]
+    params, state = jax.eval_shape(entry.layer.init, KEY, entry.x)
+    return random_params(params), jax.tree.map(np.abs, random_params(state)), entry.x
+
+
+def score(y):
+    return sum((leaf * normal(*leaf.shape, seed=3)).sum() for leaf in jax.tree.leaves(y))
+
+
+def results(apply, params, state, x):
+    """The output, the new state, and the gradients of `score` by params and by x's floats."""
+
+    def run(params, x):
+        y, new_state = apply(params, state, x)
+        return score(y), (y, new_state)
+
+    gradients, (y, state) = jax.grad(run, (0, 1), has_aux=True, allow_int=True)(params, x)
+    by_x = [leaf for leaf in jax.tree.leaves(gradients[1]) if leaf.dtype != jax.dtypes.float0]
+    return {"y": y, "state": state, "by params": gradients[0], "by x": by_x}
+
+
+@functools.cache
+def in_float64(name):
+    """A compiled function from operands to `results`."""
+    compiled = quickly(functools.partial(results, training(layer_in("float64", name))))
+
+    def run(*operands):
+        with jax.enable_x64(True):
+            return jax.device_get(compiled(*on_floats(np.float64, operands)))
+
+    return run
+
+
+def assert_close(got, expected, tolerance):
+    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(expected), strict=True):
+        where = jax.tree_util.keystr(path)
+        assert a.shape == b.shape, where
+        # A key's bias shifts all of a query's logits alike, so its gradient is only rounding.
+        scale = expected["by params"]["key"]["kernel"] if where.endswith("['key']['bias']") else b
+        error = np.asarray(a).astype(np.float64) - b
+        assert np.linalg.norm(error) <= tolerance * np.linalg.norm(scale), where
+
+
+def test_every_exported_layer_is_in_the_catalogue():
+    def kinds(layer):
+        return {type(layer)}.union(*map(kinds, getattr(layer, "children", {}).values()))
+
+    exported = {getattr(pn.layers, name) for name in pn.layers.__all__}
+    layers = {kind for kind in exported if isinstance(kind, type) and issubclass(kind, pn.Layer)}
+    assert layers.difference(*(kinds(entry.layer) for entry in CATALOGUE.values())) == {pn.Layer}
+
+
+def test_names_and_shapes_of_variables_are_pinned():
+    got = {name: shapes_by_path(*operands(name)[:2]) for name in CATALOGUE}
+    assert got == json.loads(GOLDEN.read_text())
+
+
+@each_entry
+def test_float64_gradients_equal_finite_differences(name):
+    params, state, x = on_floats(np.float64, operands(name))
+    run, step = in_float64(name), 1e-7  # Any float32 on the way would drown such a step.
+    direction = functools.partial(on_floats, lambda a: a * normal(*a.shape, seed=4))
+
+    def moved(size):
+        ends = jax.tree.map(
+            lambda a, d: a + size * d if is_float(a) else a, (params, x), direction((params, x))
+        )
+        return score(run(ends[0], state, ends[1])["y"])
+
+    got = run(params, state, x)
+    gradients = jax.tree.leaves((got["by params"], got["by x"]))
+    directions = filter(is_float, jax.tree.leaves(direction((params, x))))
+    slope = sum(np.vdot(*pair) for pair in zip(gradients, directions, strict=True))
+    assert slope == pytest.approx((moved(step) - moved(-step)) / (2 * step), rel=1e-6)
+
+
+@each_entry
+def test_float32_under_vmap_gives_each_input_its_own_outputs_and_gradients(name):
+    params, state, x = operands(name)
+    other = jax.tree.map(lambda a: a[::-1], x)
+    mapped = jax.vmap(functools.partial(results, training(CATALOGUE[name].layer)), (None, None, 0))
+    with jax.default_matmul_precision("highest"):
+        got = quickly(mapped)(params, state, jax.tree.map(lambda *a: np.stack(a), x, other))
+    exact = [in_float64(name)(params, state, each) for each in (x, other)]
+    assert_close(got, jax.tree.map(lambda *a: np.stack(a), *exact), 1e-5)
+
+
+@each_entry
+def test_bfloat16_outputs_and_gradients_are_near_the_exact_ones(name):
+    params, state, x = operands(name)
+    run = quickly(functools.partial(results, training(layer_in("bfloat16", name))))
+    got = run(params, state, on_floats(lambda a: a.astype(jnp.bfloat16), x))
+    assert_close(got, in_float64(name)(params, state, x), 2e-2)
+    assert jax.tree.leaves(got["y"])[-1].dtype == jnp.bfloat16  # A carry comes first, and is wide.
+    assert all(a.dtype == jnp.float32 for a in jax.tree.leaves((got["by params"], got["state"])))
+
+
+@each_entry
+def test_variables_stay_float32_whatever_the_input(name):
+    layer, x = layer_in("float64", name), on_floats(np.float64, CATALOGUE[name].x)
+    with jax.enable_x64(True):
+        variables = jax.eval_shape(layer.init, KEY, x)
+        y, state = jax.eval_shape(training(layer), *variables, x)
+    assert all(leaf.dtype == jnp.float64 for leaf in jax.tree.leaves(y))
+    assert all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves((variables, state)))
+
+
+@pytest.mark.parametrize("name", [name for name, entry in CATALOGUE.items() if entry.twin])
 def test_outputs_state_and_gradients_equal_flaxs_from_the_same_weights(name):
-    layer, twin = TWINS[name]
-    params, state = layer.init(KEY, X)
-
-    def ours(params, x):
-        return layer.apply(params, state, x, train=True)
-
-    def theirs(params, x):
-        if not isinstance(twin, nn.Module):
-            return twin(x), {}
-        y, changed = twin.apply({"params": params, "batch_stats": state}, x, mutable="batch_stats")
-        return y, changed.get("batch_stats", {})
-
-    def results(function):
-        def run(params, x):
-            y, backward, state = jax.vjp(function, params, x, has_aux=True)
-            return y, state, backward(jnp.cos(y))
-
-        with jax.default_matmul_precision("highest"):
-            return jax.tree.leaves(jax.jit(run)(perturbed(params), X))
-
-    for got, expected in zip(results(ours), results(theirs), strict=True):
-        assert got.shape == expected.shape
-        assert np.linalg.norm(got - expected) <= 1e-5 * np.linalg.norm(expected)
+    with jax.default_matmul_precision("highest"):
+        theirs = quickly(functools.partial(results, CATALOGUE[name].twin))(*operands(name))
+    assert_close(theirs, in_float64(name)(*operands(name)), 1e-5)
 
 
-@pytest.mark.parametrize("name", LAYERS)
-def test_computation_follows_the_input_while_variables_stay_float32(name):
-    layer, outputs = LAYERS[name], {}
-    params, state = layer.init(KEY, X.astype(jnp.bfloat16))
-    apply = jax.jit(layer.apply, static_argnames="train")
-    for dtype in (jnp.bfloat16, jnp.float64):
-        with jax.enable_x64(dtype == jnp.float64):
-            y, new_state = apply(params, state, X.astype(dtype), train=True, key=KEY)
-        assert y.dtype == dtype
-        assert all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves((params, new_state)))
-        outputs[dtype] = np.asarray(y).astype(np.float64)
-    exact = outputs[jnp.float64]
-    assert np.linalg.norm(outputs[jnp.bfloat16] - exact) <= 2e-2 * np.linalg.norm(exact)
-
-
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", [name for name in CATALOGUE if name not in ("embed", "shapes")])
 def test_integer_input_is_refused_with_the_fix(name):
+    entry = CATALOGUE[name]
     with pytest.raises(TypeError, match=r"got uint8; convert it with x\.astype"):
-        LAYERS[name].init(KEY, np.full(X.shape, 200, np.uint8))
+        entry.layer.init(KEY, on_floats(lambda a: np.full(a.shape, 200, np.uint8), entry.x))
 
 
 def test_flatten_keeps_the_batch_even_when_it_is_empty():
-    np.testing.assert_array_equal(pn.Flatten()({}, X), X.reshape(3, 120))
-    assert pn.Flatten()({}, X[:0]).shape == (0, 120)
+    np.testing.assert_array_equal(pn.Flatten()({}, IMAGES), IMAGES.reshape(3, 120))
+    assert pn.Flatten()({}, IMAGES[:0]).shape == (0, 120)
 
 
 def test_default_kernels_have_the_distribution_of_jaxs_lecun_normal():

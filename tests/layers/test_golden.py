@@ -63,3 +63,33 @@ def test_a_raw_key_draws_what_the_typed_key_does():
 
 def test_keys_of_another_generator_work():
     assert masks(jax.random.key(7, impl="rbg")) != masks(jax.random.key(8, impl="rbg"))
+
+
+def sequence_weights():
+    model = pn.Sequential([pn.Embed(2000, 25), pn.GRU(64)])
+    return jax.device_get(model.init(jax.random.key(7), np.zeros((1, 1), np.int32))[0])
+
+
+@pytest.fixture(scope="module")
+def drawn():
+    """The golden values were drawn under the default flags."""
+    with jax.enable_x64(True), jax.threefry_partitionable(False), jax.default_prng_impl("rbg"):
+        return sequence_weights()
+
+
+def test_the_weights_of_embeddings_and_recurrent_layers_are_pinned_under_other_flags(drawn):
+    corners = [leaf.flat[end] for leaf in jax.tree.leaves(drawn) for end in (0, -1)]
+    golden = json.loads(GOLDEN.read_text())["sequence weights"]
+    np.testing.assert_allclose(corners, golden, atol=1e-5)
+
+
+def test_each_gate_starts_from_an_orthogonal_matrix_of_its_own(drawn):
+    gates = np.split(drawn["gru_0"]["recurrent_kernel"], 3, -1)
+    for gate in gates:
+        np.testing.assert_allclose(gate.T @ gate, np.eye(64), atol=1e-5)
+        assert abs(np.trace(gate)) < 3  # It is a standard normal, but near -5 with QR's own signs.
+    assert not np.allclose(gates[0], gates[1])
+
+
+def test_default_embeddings_have_the_variance_of_flaxs(drawn):
+    assert np.std(drawn["embed_0"]["embedding"]) == pytest.approx(25**-0.5, rel=0.01)

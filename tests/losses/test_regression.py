@@ -1,7 +1,8 @@
+import jax
 import numpy as np
 import pytest
 
-from purenet.losses import squared_error
+from purenet.losses import HuberError, absolute_error, huber_error, squared_error
 
 
 def test_it_is_the_mean_over_an_examples_features():
@@ -25,3 +26,21 @@ def test_other_shapes_are_never_broadcast(shape):
     for function in (squared_error, squared_error.check):
         with pytest.raises(ValueError, match="never broadcast"):
             function(np.zeros((3, 3)), np.zeros(shape))
+
+
+@pytest.mark.parametrize(
+    ("loss", "values", "slopes"),
+    [
+        (absolute_error, [3, 1, 0, 0.5, 2], [-1, -1, 0, 1, 1]),
+        (huber_error, [2.5, 0.5, 0, 0.125, 1.5], [-1, -1, 0, 0.5, 1]),
+        (HuberError(2), [4, 0.5, 0, 0.125, 2], [-2, -1, 0, 0.5, 2]),
+    ],
+)
+def test_absolute_and_huber_error_give_known_values_and_slopes(loss, values, slopes):
+    outputs, targets = np.float32([[0], [2], [3], [3.5], [5]]), np.uint8([3] * 5)
+    got, backward = jax.vjp(jax.jit(lambda outputs: loss(outputs, targets)), outputs)
+    assert got.tolist() == values
+    assert np.ravel(backward(np.ones(5, np.float32))).tolist() == slopes
+    for function in (loss, loss.check):
+        with pytest.raises(ValueError, match="never broadcast"):
+            function(np.zeros((3, 3)), np.zeros(3))
