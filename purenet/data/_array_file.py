@@ -1,5 +1,7 @@
 """Our file of arrays, for the cache and the bundled sample: a versioned `.npz` with no pickle."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,15 +21,20 @@ def write_arrays(file: BinaryIO, splits: Splits, *, compress: bool = False) -> N
 
 
 def read_arrays(path: Path) -> Splits:
+    with opened_arrays(path) as arrays:
+        return {
+            name: _checked(arrays[f"{name}_images"], arrays[f"{name}_labels"])
+            for name in SPLIT_NAMES
+        }
+
+
+@contextlib.contextmanager
+def opened_arrays(path: Path) -> Iterator[Any]:
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
             if (version := int(arrays["format_version"])) != FORMAT_VERSION:
                 raise ValueError(f"it has format {version}; this purenet reads {FORMAT_VERSION}")
-            # The zip's own CRC-32 is what notices a changed byte.
-            return {
-                name: _checked(arrays[f"{name}_images"], arrays[f"{name}_labels"])
-                for name in SPLIT_NAMES
-            }
+            yield arrays  # The zip's own CRC-32 is what notices a changed byte.
     except MemoryError:
         raise
     except Exception as error:  # On damage, zipfile and NumPy raise a dozen unrelated types.

@@ -7,13 +7,15 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from purenet.data._array_file import FORMAT_VERSION, read_arrays
-from purenet.data._dataset import Splits
 from purenet.data._errors import DataError
 
 # Writes a file of arrays into the empty folder that it is given, and returns that file.
 Maker = Callable[[Path], Path]
+# Returns the arrays in such a file, or raises `DataError`.
+Reader = Callable[[Path], dict[str, Any]]
 
 
 def cache_path(name: str) -> Path:
@@ -24,18 +26,18 @@ def cache_path(name: str) -> Path:
     return Path(folder).expanduser() / "data" / f"{name}-v{FORMAT_VERSION}.npz"
 
 
-def read_cache(path: Path) -> Splits | None:
+def read_cache(path: Path, read: Reader = read_arrays) -> dict[str, Any] | None:
     """Returns None where there is no usable file. Needs no lock, since writes are atomic."""
     if not os.path.exists(path):
         return None
     try:
-        return read_arrays(path)
+        return read(path)
     except DataError as error:
         warnings.warn(f"Ignoring a damaged cache. {error}", stacklevel=3)
         return None
 
 
-def fill_cache(path: Path, make: Maker) -> Splits:
+def fill_cache(path: Path, make: Maker, read: Reader = read_arrays) -> dict[str, Any]:
     """Puts what `make` writes at `path`, unless another process gets there first."""
     import filelock
 
@@ -44,17 +46,17 @@ def fill_cache(path: Path, make: Maker) -> Splits:
             path.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(path.with_suffix(".lock")))
             with contextlib.suppress(DataError):
-                return read_arrays(path)
+                return read(path)
             workspace = stack.enter_context(_fresh_workspace(path))
         except OSError as error:
             warnings.warn(
-                f"Cannot write the cache ({error}), so the next load will download again. "
+                f"Cannot write the cache ({error}), so the next load will be as slow as this. "
                 "Set PURENET_CACHE to a folder that can be written.",
                 stacklevel=3,
             )
-            return read_arrays(make(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
+            return read(make(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
         made = make(Path(workspace))
-        splits = read_arrays(made)
+        splits = read(made)
         made.replace(path)
         return splits
 

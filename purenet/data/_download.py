@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from typing import Any, NoReturn
 
 from purenet.data._errors import DataError, DataUnavailableError
 
@@ -67,9 +68,14 @@ def download(remote: Remote, workspace: Path) -> Path:
     """Downloads, checks and prepares in the empty `workspace`; returns a file of arrays there."""
     megabytes = sum(size for size, _ in remote.files.values()) / 1e6
     print(f"Downloading {megabytes:.1f} MB from {remote.url} and preparing it...", file=sys.stderr)
+    return run_job("_tfds_job", dataclasses.asdict(remote), workspace, subject=remote.url)
+
+
+def run_job(module: str, request: dict[str, Any], workspace: Path, *, subject: str) -> Path:
+    """Runs one of our modules that use tfds, and returns the file of arrays that it writes."""
     job = subprocess.run(
-        [sys.executable, "-P", "-m", "purenet.data._tfds_job", str(workspace)],
-        input=json.dumps(dataclasses.asdict(remote)),
+        [sys.executable, "-P", "-m", f"purenet.data.{module}", str(workspace)],
+        input=json.dumps(request),
         env=os.environ
         | {
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
@@ -81,9 +87,19 @@ def download(remote: Remote, workspace: Path) -> Path:
     )
     if job.returncode == 0:
         return workspace / ARRAYS_FILE
-    if job.returncode == UNAVAILABLE_STATUS:
-        raise DataUnavailableError(job.stdout.strip())
-    raise DataError(
-        job.stdout.strip()
-        or f"tfds ended with status {job.returncode} on {remote.url}:\n{job.stderr[-2000:]}"
-    )
+    try:
+        message, option = json.loads(job.stdout.splitlines()[-1])
+    except (IndexError, TypeError, ValueError):
+        raise DataError(
+            f"tfds ended with status {job.returncode} on {subject}:\n{job.stderr[-2000:]}"
+        ) from None
+    kind = DataUnavailableError if job.returncode == UNAVAILABLE_STATUS else DataError
+    raise kind(message, option=option)
+
+
+def fail_job(message: str, status: int = 1, *, option: str | None = None) -> NoReturn:
+    """Ends a job, whose starter then raises `message`."""
+    try:
+        print(json.dumps([message, option]), file=sys.__stdout__, flush=True)
+    finally:
+        os._exit(status)  # An ordinary exit would wait for tfds's hung threads.

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from decimal import Decimal
 
 import numpy as np
@@ -13,6 +14,7 @@ from purenet.data._part import Part
 
 _LARGEST_INDEX = 2**16 - 1  # Larger numbers are codes, and a class for each one below is absurd.
 _NUMBER = re.compile(r"[+-]?([0-9]{1,30}([.,][0-9]*)?|[.,][0-9]+)([eE][+-][0-9]{1,2})?")
+_MAYBE_MISSING = {"na", "none", "?", "-", "-1"}
 _MISSING = {"", "nan", "n/a", "null", "inf", "-inf", "#n/a", "#ref!", "#value!", "#div/0!"}
 
 
@@ -26,35 +28,37 @@ def to_labels(
     if not found:
         return {}, ()
     names = {name for distinct, _ in found.values() for name in distinct}
-    named = next(iter(parts.values())).classes
-    if options.classes:
-        classes = known = options.classes
-    elif named:
-        classes = named
-        known = (
-            named
-            if names <= set(named) and not all(map(_is_index, names))
-            else _counting(len(named))
-        )
-    elif all(map(_is_index, names)):
-        classes = known = _counting(max(map(int, names)) + 1)
-    else:
-        classes = known = in_natural_order(names)
+    classes = next(iter(parts.values())).classes
+    are_indices = all(map(_is_index, names))
+    if are_indices and not classes and not any(map(_is_index, options.classes or ())):
+        classes = options.classes  # They name the numbers.
+    if not classes:
+        classes = _counting(max(map(int, names)) + 1) if are_indices else in_natural_order(names)
+    if not are_indices and not options.classes:
         _check_text(parts, found)
 
-    indices = {name: index for index, name in enumerate(known)}
-    labels = {}
-    for split, (distinct, inverse) in found.items():
-        labels[split] = np.array([indices.get(name, -1) for name in distinct], np.int32)[inverse]
-        if labels[split].min() < 0:
-            example = int(labels[split].argmin())
-            raise DataError(
-                f"{parts[split].place_of_label(example)}: the label "
-                f"{quoted(distinct[inverse[example]])} is none of {listed(known)}. "
-                "`classes=` lists the labels that may occur.",
-                option="classes",
-            )
-    return labels, classes
+    known = _counting(len(classes)) if are_indices else classes
+    labels = {split: _indices(*found[split], known, parts[split]) for split in found}
+    if not options.classes or options.classes == classes:
+        return labels, classes
+    return {
+        split: _indices(classes, labels[split], options.classes, parts[split]) for split in found
+    }, options.classes
+
+
+def _indices(
+    names: Sequence[str], chosen: np.ndarray, known: tuple[str, ...], part: Part
+) -> NDArray[np.int32]:
+    """Where each example's name, `names[chosen[example]]`, stands in `known`."""
+    places = {name: index for index, name in enumerate(known)}
+    labels = np.array([places.get(name, -1) for name in names], np.int32)[chosen]
+    if labels[example := int(labels.argmin())] < 0:
+        raise DataError(
+            f"{part.place_of_label(example)}: the label {quoted(names[chosen[example]])} is none "
+            f"of {listed(known)}. `classes=` lists the labels that may occur.",
+            option="classes",
+        )
+    return labels
 
 
 def in_natural_order(names: set[str]) -> tuple[str, ...]:
@@ -74,7 +78,7 @@ def _counting(count: int) -> tuple[str, ...]:
 
 
 def _is_index(name: str) -> bool:
-    return bool(re.fullmatch(r"[0-9]{1,5}", name)) and int(name) <= _LARGEST_INDEX
+    return bool(re.fullmatch(r"0|[1-9][0-9]{0,4}", name)) and int(name) <= _LARGEST_INDEX
 
 
 def _distinct(part: Part, options: Options) -> tuple[list[str], np.ndarray]:
@@ -130,12 +134,16 @@ def _check_text(parts: dict[str, Part], found: dict[str, tuple[list[str], np.nda
     """A typo or a row of totals would become a class, and move the others' numbers."""
     for split, (distinct, inverse) in found.items():
         is_text = np.array([not _NUMBER.fullmatch(name) for name in distinct])[inverse]
-        if not is_text.all() and 0 < is_text.sum() <= max(1, len(is_text) // 10):
-            example = int(is_text.argmax())
+        # Two classes are often -1 and 1, and "na" is a syllable.
+        marks = set() if is_text.all() or set(distinct) <= {"-1", "1"} else _MAYBE_MISSING
+        is_stray = np.array([name.lower() in marks for name in distinct])[inverse]
+        if is_text.sum() <= max(1, len(is_text) // 10) and not is_text.all():
+            is_stray |= is_text
+        if is_stray[example := int(is_stray.argmax())]:
             raise DataError(
                 f"{parts[split].place_of_label(example)}: the label "
-                f"{quoted(distinct[inverse[example]])} is text, but nearly all others are numbers. "
-                "If it is a class, list them all in `classes=`.",
+                f"{quoted(distinct[inverse[example]])} looks out of place among numbers of "
+                "classes. If it is a class, list them all in `classes=`.",
                 option="classes",
             )
     spellings: dict[str, str] = {}

@@ -50,7 +50,7 @@ def mnist(path: str | os.PathLike[str] | None = None) -> Dataset:
         DataError: A file is missing, damaged or of the wrong kind.
         DataUnavailableError: MNIST is not on this machine and cannot be downloaded.
     """
-    folder = _configured_folder() if path is None else Path(path).expanduser()
+    folder = configured_folder("mnist") if path is None else Path(path).expanduser()
     if folder is not None and (path is not None or os.path.lexists(folder)):
         splits = read_idx_folder(folder, class_count=len(DIGITS))
         # Fashion-MNIST and others use the same file names, and a report must not call them MNIST.
@@ -61,11 +61,8 @@ def mnist(path: str | os.PathLike[str] | None = None) -> Dataset:
         )
         return to_dataset(splits, classes=DIGITS, source=source)
 
-    cache = cache_path("mnist")
     try:
-        if (cached := read_cache(cache)) is None:
-            check_reachable(REMOTE)
-            cached = fill_cache(cache, functools.partial(download, REMOTE))
+        cached = cached_or_downloaded("mnist", REMOTE)
     except DataUnavailableError as error:
         raise DataUnavailableError(_how_to_supply(str(error), folder)) from None
     return to_dataset(cached, classes=DIGITS, source="MNIST, through tfds")
@@ -80,13 +77,21 @@ def mnist_sample() -> Dataset:
     return to_dataset(read_arrays(SAMPLE_PATH), classes=DIGITS, source=source)
 
 
+def cached_or_downloaded(name: str, remote: Remote) -> Splits:
+    path = cache_path(name)
+    if (cached := read_cache(path)) is not None:
+        return cached
+    check_reachable(remote)
+    return fill_cache(path, functools.partial(download, remote))
+
+
 def is_published_mnist(splits: Splits) -> bool:
     return recognised(array for name in SPLIT_NAMES for array in splits[name])[0] == "MNIST"
 
 
-def _configured_folder() -> Path | None:
+def configured_folder(name: str) -> Path | None:
     root = os.environ.get("PURENET_DATA")
-    return Path(root).expanduser() / "mnist" if root else None
+    return Path(root).expanduser() / name if root else None
 
 
 def _how_to_supply(reason: str, absent_folder: Path | None) -> str:

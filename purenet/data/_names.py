@@ -63,7 +63,7 @@ def choose_set(files: list[File], source: object, subset: str | None) -> list[Fi
             option="subset",
         )
     if subset is None:
-        others = (words for words in sets if words != found[0] and "submission" not in words)
+        others = (words for words in sets if words != found[0])
         warn_of_skipped([file for words in others for file in sets[words]], "of another set")
     return sets[found[0]]
 
@@ -91,12 +91,10 @@ def warn_of_skipped(files: list[File], which: str) -> None:
 
 
 def _are_twins(first: File, second: File) -> bool:
-    one, other = (set(_words(file.parts[-1])) - {"gz"} for file in (first, second))
-    return (
-        one == other
-        and first.parts != second.parts
-        and ("ubyte" in one or "gz" in _words(second.parts[-1]))
-    )
+    """Downloads hold a file packed and unpacked, under two spellings, or again in a folder."""
+    one, other = _words(first.parts[-1]), _words(second.parts[-1])
+    same_size = one == other and first.size == second.size
+    return first.parts != second.parts and (same_size or [*one, "gz"] == other)
 
 
 def _words(name: str) -> list[str]:

@@ -38,19 +38,16 @@ def read_picture_folder(files: list[File], source: str, options: Options) -> dic
     )
     pictures = stacked([file for inside in splits.values() for file in inside], options)
     # The folders' names are the classes as they stand, even where they look like numbers.
-    indices = {name: index for index, name in enumerate(options.classes or classes)}
+    indices = {name: index for index, name in enumerate(classes)}
     parts, start = {}, 0
     for split, inside in splits.items():
-        for file, path in inside.items():
-            if path and path[0] not in indices:
-                raise DataError(f"{file}: its folder is not in `classes=`.", option="classes")
         labels = [indices[path[0]] for path in inside.values() if path]
         parts[split] = Part(
             images=pictures[start : start + len(inside)],
             labels=np.array(labels) if labels else None,
             name=source,
             white=1,
-            classes=tuple(indices),
+            classes=classes,
         )
         start += len(inside)
     return parts

@@ -135,7 +135,7 @@ def _white(part: Part, options: Options) -> float | None:
     if low < 0:
         raise DataError(f"{first(values < 0)}, but pixels start at 0. Were they normalised?")
     given = part.white if part.white == 1 else options.scale or part.white
-    if high > (white := given or 255):
+    if high > (white := given or 255) and (values > white).any():
         raise DataError(
             f"{first(values > white)}, but pixels go up to {white:g}. "
             "If white is a larger number, pass it as `scale=`.",

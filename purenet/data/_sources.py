@@ -1,52 +1,44 @@
-"""Tells what a file, folder or zip holds, and hands it to the reader for that."""
+"""Hands a file, a folder or a zip to the reader for what it holds."""
 
 import contextlib
 import dataclasses
 import os
-import re
 from pathlib import Path
 
-from purenet.data import _npy, _picture
 from purenet.data._arrays import read_array_files
 from purenet.data._errors import DataError, listed
 from purenet.data._files import File, file_at, files_in_folder, files_in_zip
 from purenet.data._idx import read_idx
+from purenet.data._kinds import kind_by_bytes, kind_by_name, main_kind, without_papers
 from purenet.data._names import choose_set, name_of, pair_up, warn_of_skipped
 from purenet.data._options import Options
 from purenet.data._part import Part
 from purenet.data._picture_folder import read_picture_folder
 from purenet.data._published import KMNIST, emnist_set, mark_as_emnist, recognised
-from purenet.data._stream import check_ratio, opened
+from purenet.data._stream import check_ratio
 from purenet.data._table import read_table
 
-_PICTURE_START = re.compile(
-    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|BM....\0{4}|P[1-6]\r?\n", re.DOTALL
-)
-_PAPERS = re.compile(r"readme|licen[cs]e|notice|citation", re.IGNORECASE)
 Found = tuple[dict[str, Part], str]  # The splits, and a description.
 
 
 def read_path(path: Path, options: Options) -> Found:
     with contextlib.ExitStack() as closing:
         if os.path.isdir(path):
-            files = list(files_in_folder(path))
-            if not any(map(_kind_by_name, files)):
-                files = _with_members(files, ".zip", closing, options) or files
-        elif (kind := _kind_by_bytes(file := file_at(path), options)) == "zip":
+            files = without_papers(files_in_folder(path))
+            if not any(map(kind_by_name, files)):
+                files = _with_members(files, ".zip", closing, options)
+        elif (kind := kind_by_bytes(file := file_at(path), options)) == "zip":
             files = _members(file, closing, options)
             if file.suffix == ".npz" and len(files) == 1:  # As KMNIST's, with labels beside it.
-                files = _with_members(_with_its_labels(path, file), ".npz", closing, options)
+                files = _with_its_labels(path, file)
         else:
             files = _with_its_labels(path, file) if kind in ("IDX", "arrays") else [file]
             return _read(kind, files, path, options)
-        kind = _main_kind(files, path)
+        kind = main_kind(files := without_papers(files), path)
         if kind == "pictures":
-            others = [file for file in files if _kind_by_name(file) != kind]
-            warn_of_skipped(
-                [file for file in others if not _PAPERS.match(file.parts[-1])],
-                "not named as pictures",
-            )
-        files = [file for file in files if _kind_by_name(file) == kind]
+            others = [file for file in files if kind_by_name(file) != kind]
+            warn_of_skipped(others, "not named as pictures")
+        files = [file for file in files if kind_by_name(file) == kind]
         return _read(kind, _with_members(files, ".npz", closing, options), path, options)
 
 
@@ -61,21 +53,22 @@ def _read(kind: str, files: list[File], path: Path, options: Options) -> Found:
         pairs = pair_up(choose_set(files, path, options.subset))
     parts = {}
     for split, pair in pairs.items():
+        file = pair.get("images") or pair["labels"]  # A table may be "with labels".
         if kind == "IDX":
             parts[split] = _read_idx_pair(pair, options, needs_labels=len(files) > 1)
-        elif "labels" in pair:
+        elif len(pair) > 1:
             raise DataError(
                 f"{pair['labels']}: labels must be a column of the table of pixels, not a file of "
                 "their own. Join the two, or load the one file that holds both."
             )
         else:
-            parts[split] = read_table(pair["images"], options, may_lack_labels=split != "train")
-        if which := emnist_set(pair["images"].parts[-1]):
+            parts[split] = read_table(file, options, may_lack_labels=split != "train")
+        if which := emnist_set(file.parts[-1]):
             mark_as_emnist(parts[split], which)
             parts[split].notes += (f"EMNIST {which}",)
     if kind == "IDX":
         return parts, _name_idx_set(parts) + f"IDX files in {path}"
-    names = listed("/".join(pair["images"].parts) for pair in pairs.values())
+    names = listed("/".join(file.parts) for pair in pairs.values() for file in pair.values())
     return parts, str(path) if names == path.name else f"{names} in {path}"
 
 
@@ -110,45 +103,6 @@ def _name_idx_set(parts: dict[str, Part]) -> str:
     return f"{name}, from " if name else ""
 
 
-def _kind_by_name(file: File) -> str | None:
-    if file.suffix in _picture.SUFFIXES:
-        return "pictures"
-    if file.suffix in (".npy", ".npz"):
-        return "arrays"
-    if file.suffix in (".csv", ".tsv"):
-        return "table"
-    is_idx = re.search(r"(ubyte|[-._]idx\d?)(\.gz)?$", file.parts[-1].lower())
-    return "IDX" if is_idx else None
-
-
-def _kind_by_bytes(file: File, options: Options) -> str:
-    with opened(file, options) as stream:
-        start = stream.read(16)
-    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return "zip"
-    if start.startswith(_npy.MAGIC):
-        return "arrays"
-    if re.match(rb"\0\0[\x08-\x0e][\x01-\x04]", start):
-        return "IDX"
-    # A damaged file goes to the reader that its name asks for, whose message will fit best.
-    return "pictures" if _PICTURE_START.match(start) else _kind_by_name(file) or "table"
-
-
-def _main_kind(files: list[File], path: Path) -> str:
-    kinds = [kind for kind in map(_kind_by_name, files) if kind]
-    if not kinds:
-        if any(file.parts in (("xl", "workbook.xml"), ("content.xml",)) for file in files):
-            raise DataError(f"{path}: is a spreadsheet's own file. Save it as CSV.")
-        held = f"only {listed('/'.join(file.parts) for file in files)}" if files else "no files"
-        raise DataError(f"{path}: has no IDX, NumPy, CSV or picture files; it holds {held}.")
-    # Pictures come with a table of notes, and tables with a preview.
-    if 2 * kinds.count("pictures") > len(kinds) and "IDX" not in kinds:
-        return "pictures"
-    # Kaggle offers one set in several forms at once; this is the order of their speed.
-    splits = {_kind_by_name(file) for file in files if name_of(file).split} - {None, "pictures"}
-    return next(kind for kind in ("IDX", "arrays", "table") if kind in (splits or kinds))
-
-
 def _members(file: File, closing: contextlib.ExitStack, options: Options) -> list[File]:
     members = files_in_zip(file, closing)
     size = sum(member.size for member in members)
@@ -180,7 +134,7 @@ def _with_its_labels(path: Path, file: File) -> list[File]:
     with contextlib.suppress(OSError):
         for other in sorted(path.parent.iterdir()):
             beside = dataclasses.replace(file, parts=(other.name,))
-            same_kind = _kind_by_name(beside) == _kind_by_name(file) is not None
+            same_kind = kind_by_name(beside) == kind_by_name(file) is not None
             if same_kind and name_of(beside) == wanted != name_of(file) and other.is_file():
                 return [file, file_at(other)]
     return [file]

@@ -17,6 +17,7 @@ _GZIP_MAGIC = b"\x1f\x8b"
 _LARGEST_DEFLATE_RATIO = 1032
 _BYTES_FREE_OF_RATIO = 64 << 20
 _CHUNK_BYTES = 1 << 20
+_BUFFER_BYTES = 1 << 16
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip",
     b"\xd0\xcf\x11\xe0": "an Excel file; save it as CSV",
@@ -36,10 +37,11 @@ _OTHER_FORMATS = {
 
 
 class Stream(io.BufferedReader):
-    def __init__(self, source: Any, file: File, options: Options, *, capacity: int) -> None:
-        super().__init__(_Counted(source, file, options))
+    def __init__(self, packed: Any, source: Any, file: File, options: Options) -> None:
+        super().__init__(_Counted(source, packed, file, options), _BUFFER_BYTES)
         self._file, self._options = file, options
-        self._capacity = capacity  # It cannot hold more bytes than this.
+        # It cannot hold more bytes than this.
+        self._capacity = file.size * (1 if source is packed else _LARGEST_DEFLATE_RATIO)
 
     def read_rest(self, shape: tuple[int, ...], item_bytes: int = 1) -> bytearray:
         """Reads the values that a header has promised, which must end the file."""
@@ -72,12 +74,12 @@ def opened(file: File, options: Options) -> Iterator[Stream]:
     packing = "zip"
     try:
         with contextlib.ExitStack() as stack:
-            source: Any = stack.enter_context(file.open())
-            capacity = file.size
+            source: Any
+            source = packed = stack.enter_context(file.open())
             if source.peek(2)[:2] == _GZIP_MAGIC:
                 source = stack.enter_context(gzip.GzipFile(fileobj=source))
-                packing, capacity = "gzip", capacity * _LARGEST_DEFLATE_RATIO
-            yield Stream(source, file, options, capacity=capacity)
+                packing = "gzip"
+            yield Stream(packed, source, file, options)
     except ValueError as error:
         raise DataError(f"{file}: {error}") from None
     except EOFError:
@@ -107,8 +109,8 @@ def describe(start: bytes) -> str:
 class _Counted(io.RawIOBase):
     """Nothing in a gzip file says truly how much it holds, so the limits are checked on the way."""
 
-    def __init__(self, source: Any, file: File, options: Options) -> None:
-        self._source, self._file, self._options = source, file, options
+    def __init__(self, source: Any, packed: Any, file: File, options: Options) -> None:
+        self._source, self._packed, self._file, self._options = source, packed, file, options
         self._count = 0
 
     def readable(self) -> bool:
@@ -117,19 +119,23 @@ class _Counted(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         count = self._source.readinto(buffer)
         self._count += count
-        _check_unpacked(self._count, self._file, self._options)
+        # Against the packed bytes read so far, so that a long bomb ends as soon as a short one.
+        stored = self._file.stored_size * self._packed.tell() // max(1, self._file.size)
+        _check_unpacked(self._count, self._file, self._options, stored)
         return count
 
 
 def check_ratio(size: int, stored_size: int, name: object, options: Options) -> None:
     if size > max(_BYTES_FREE_OF_RATIO, options.max_ratio * stored_size):
         raise DataError(
-            f"{name}: its {stored_size:,} bytes unpack to {size:,} or more, past the limit of "
+            f"{name}: {stored_size:,} of its bytes unpack to {size:,} or more, past the limit of "
             f"{options.max_ratio:g} times as many. If that is meant, raise `max_ratio=`.",
             option="max_ratio",
         )
 
 
-def _check_unpacked(size: int, file: File, options: Options) -> None:
+def _check_unpacked(
+    size: int, file: File, options: Options, stored_size: int | None = None
+) -> None:
     options.check_bytes(size, f"{file}: it holds at least")
-    check_ratio(size, file.stored_size, file, options)
+    check_ratio(size, stored_size or file.stored_size, file, options)

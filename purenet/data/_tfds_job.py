@@ -11,10 +11,9 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NoReturn
 
 from purenet.data._array_file import write_arrays
-from purenet.data._download import ARRAYS_FILE, UNAVAILABLE_STATUS, Remote
+from purenet.data._download import ARRAYS_FILE, UNAVAILABLE_STATUS, Remote, fail_job
 from purenet.data._errors import DataError, DataUnavailableError
 
 _POLL_SECONDS = 0.1
@@ -26,11 +25,11 @@ def main(remote: Remote, workspace: Path) -> None:
 
         splits = load_with_tfds(remote, workspace, _ending_on_silence(remote, workspace))
     except ImportError as error:
-        _fail(f"tfds cannot run here ({error})", UNAVAILABLE_STATUS)
+        fail_job(f"tfds cannot run here ({error})", UNAVAILABLE_STATUS)
     except DataUnavailableError as error:
-        _fail(str(error), UNAVAILABLE_STATUS)
+        fail_job(str(error), UNAVAILABLE_STATUS)
     except DataError as error:
-        _fail(str(error), 1)
+        fail_job(str(error))
     with (workspace / ARRAYS_FILE).open("wb") as file:
         write_arrays(file, splits)
 
@@ -47,7 +46,7 @@ def _ending_on_silence(remote: Remote, workspace: Path) -> Iterator[None]:
                 size, changed_at = new_size, time.monotonic()
             elif time.monotonic() - changed_at > remote.patience_seconds:
                 silence = f"no data for {remote.patience_seconds:g} s"
-                _fail(f"the download from {remote.url} stalled ({silence})", UNAVAILABLE_STATUS)
+                fail_job(f"the download from {remote.url} stalled ({silence})", UNAVAILABLE_STATUS)
 
     threading.Thread(target=watch, daemon=True).start()
     try:
@@ -63,13 +62,6 @@ def _bytes_under(folder: Path) -> int:
             with contextlib.suppress(FileNotFoundError):  # tfds moves each finished file.
                 total += Path(parent, name).stat().st_size
     return total
-
-
-def _fail(message: str, status: int) -> NoReturn:
-    try:
-        print(message, file=sys.__stdout__, flush=True)
-    finally:
-        os._exit(status)  # An ordinary exit would wait for tfds's hung threads.
 
 
 if __name__ == "__main__":

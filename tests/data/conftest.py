@@ -77,3 +77,9 @@ def serve(monkeypatch, site_folder):
             return server
 
         yield publish
+
+
+@pytest.fixture
+def root(tmp_path_factory):
+    """An empty folder. `tmp_path` holds the test's name, which would match expected messages."""
+    return tmp_path_factory.mktemp("files")

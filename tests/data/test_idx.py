@@ -1,5 +1,4 @@
 import gzip
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -17,6 +16,7 @@ from tests.data.idx_files import (
     packed,
     write_folder,
 )
+from tests.data.loading import peak_bytes
 
 NAMINGS = {
     "usual": str,
@@ -49,18 +49,9 @@ def refusal(path):
     return str(caught.value)
 
 
-def peak_bytes(function, *arguments):
-    tracemalloc.start()
-    try:
-        return function(*arguments), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 @pytest.fixture
-def folder(tmp_path_factory, arrays):
-    # `tmp_path` holds the test's name, which would then match the expected message.
-    return write_folder(tmp_path_factory.mktemp("files"), arrays)
+def folder(root, arrays):
+    return write_folder(root, arrays)
 
 
 @pytest.mark.parametrize("encode", [packed, idx_bytes])

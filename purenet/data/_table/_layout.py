@@ -30,8 +30,15 @@ class Layout:
     delimiter: str
     width: int
     header: list[str] | None
+    title_count: int  # Rows above the table.
     first_line: int  # Of the examples.
+    decimal_mark: str | None  # None if the first examples have only whole numbers.
     sample: list[list[str]]  # The first examples that have the right width.
+
+
+def title(column: int, layout: Layout) -> str:
+    name = layout.header[column] if layout.header else ""
+    return f"column {column + 1:,}" + (f" ({quoted(name)})" if name else "")
 
 
 def is_number(cell: str) -> bool:
@@ -50,8 +57,8 @@ def find_layout(lines: list[Line], file: File, options: Options) -> Layout:
     start = next((index for index, (_, cells) in enumerate(rows) if _is_example(cells)), None)
     if start is None:
         raise DataError(
-            f"{file}: its first lines hold no row of pixels"
-            + (f"; line {lines[-1][0]:,} is {quoted(lines[-1][1].strip())}" if lines else "")
+            f"{file}: has no rows of pixels"
+            + (f" up to line {lines[-1][0]:,}, {quoted(lines[-1][1].strip())}" if lines else "")
             + ". If the table starts further down, pass `skip_lines=`.",
             option="skip_lines",
         )
@@ -63,8 +70,22 @@ def find_layout(lines: list[Line], file: File, options: Options) -> Layout:
     header = None if at is None else _fitted(rows[at], width, examples, file)
     sample = [cells for _, cells in examples if len(cells) == width]
     _refuse_thousands(examples, file, options)
+    marks = {
+        mark
+        for cells in sample
+        for cell in cells
+        if is_number(cell)
+        for mark in ".,"
+        if mark in cell
+    }
     return Layout(
-        delimiter=delimiter, width=width, header=header, first_line=examples[0][0], sample=sample
+        title_count=start if at is None else at,
+        decimal_mark=min(marks, default=None),
+        delimiter=delimiter,
+        width=width,
+        header=header,
+        first_line=examples[0][0],
+        sample=sample,
     )
 
 
@@ -89,45 +110,49 @@ def _header_index(
     rows: list[Row], start: int, width: int, file: File, options: Options
 ) -> int | None:
     """Rows above the header are titles. A damaged example must pass for neither."""
-    above = [
-        index
-        for index, (_, cells) in enumerate(rows[:start])
-        if len(cells) >= width - 1
-        and sum(map(bool, cells)) >= max(2, min(width - 2, sum(map(bool, rows[start][1])) - 2))
+    filled = [sum(map(bool, cells)) for _, cells in rows]
+    named = [at for at in range(start) if filled[at] > 2 and _names_labels(rows[at][1])]
+    wide = [
+        at
+        for at in range(start)
+        if len(rows[at][1]) >= width - 1 and filled[at] >= max(2, min(width, filled[start]) - 2)
     ]
-    named = [
-        index
-        for index in range(start)
-        if LABEL_NAMES & set(map(plain, rows[index][1])) and sum(map(bool, rows[index][1])) > 2
-    ]
-    index = next(iter(named or above), start)
+    index = next(iter(named or wide), start)
     line, cells = rows[index]
-    if options.header is not None:
-        if not options.header and index < start:
-            raise DataError(
-                f"{file}, line {line:,}: is no row of pixels, though `header=False`. "
-                "`skip_lines=` passes over lines at the top.",
-                option="skip_lines",
-            )
-        return index if options.header else None
+    is_header = options.header
+    if is_header is None:
+        is_header = _is_header(cells, rows[-1][1])
+    if is_header is None:
+        raise DataError(
+            f"{file}, line {line:,}: {quoted(' '.join(cells))} could be a header or an example. "
+            "Pass `header=True` or `header=False`.",
+            option="header",
+        )
+    if not is_header and index < start:
+        raise DataError(
+            f"{file}, line {line:,}: is no row of pixels, though `header=False`. "
+            "`skip_lines=` passes over lines at the top.",
+            option="skip_lines",
+        )
+    return index if is_header else None
+
+
+def _is_header(cells: list[str], example: list[str]) -> bool | None:
+    """None where it could be either."""
     numbers = [cell for cell in cells if is_number(cell)]
-    words = [plain(cell) for cell in cells if not is_number(cell)]
-    if index < start:
-        if named or not numbers:
-            return index
-    elif LABEL_NAMES.intersection(words) - {"y"} or ("y" in words and _counts_up(numbers)):
-        return index
-    elif len(numbers) > 257 and (_counts_up(numbers[1:]) or _counts_up(numbers[:-1])):
-        return index  # pandas numbers nameless columns, and no row of pixels counts past 255.
-    elif len(numbers) < 3 or not _counts_up(numbers):
-        return None
-    elif not cells[0] and rows[-1][1][0]:
-        return index
-    raise DataError(
-        f"{file}, line {line:,}: {quoted(' '.join(cells))} could be a header or an example. "
-        "Pass `header=True` or `header=False`.",
-        option="header",
-    )
+    if not _is_example(cells):
+        are_names = not numbers and 2 * len(set(cells)) > sum(map(bool, cells))
+        return True if are_names or _names_labels(cells) else None
+    # pandas numbers nameless columns, and no row of pixels counts past 255.
+    if len(numbers) > 257 and any(map(_counts_up, (numbers[1:], numbers[:-1]))):
+        return True
+    if len(numbers) < 3 or not _counts_up(numbers):
+        return False
+    return True if _names_labels(cells) or (example[0] and not cells[0]) else None
+
+
+def _names_labels(cells: list[str]) -> bool:
+    return not LABEL_NAMES.isdisjoint(map(plain, cells))
 
 
 def _counts_up(cells: list[str]) -> bool:
@@ -137,7 +162,7 @@ def _counts_up(cells: list[str]) -> bool:
 def _fitted(header: Row, width: int, examples: list[Row], file: File) -> list[str]:
     line, names = header
     names = [names[0].lstrip("# "), *names[1:]]  # As `numpy.savetxt` writes it.
-    if names[:1] == [""] and len(names) == width + 1 and names[-1]:
+    if header[1][0] == "#" and len(names) == width + 1:
         names = names[1:]
     if len(names) == width - 1:
         # Either the rows end in a separator, or they start with R's nameless row names.

@@ -6,7 +6,7 @@ it is ten times slower, but accepts more spellings, and tells the line and colum
 
 import array
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,15 +16,16 @@ from purenet.data._files import File
 from purenet.data._options import Options
 from purenet.data._part import Part
 from purenet.data._stream import opened
-from purenet.data._table._columns import Columns, check_guess, find_columns, title
-from purenet.data._table._layout import Layout, find_layout, is_number
+from purenet.data._table._columns import Columns, find_columns
+from purenet.data._table._label_column import check_guess
+from purenet.data._table._layout import Layout, find_layout, is_number, title
 from purenet.data._table._lines import Line, blocks_of_lines, rows_of
 
 _WIDEST_FOR_ARROW = 20_000  # It spends kilobytes and microseconds on each column of each block.
 
 
 class _Block(NamedTuple):
-    pixels: NDArray[np.float32]  # (rows, pixels)
+    pixels: NDArray[np.float32]  # Row after row.
     labels: list[str]
     lines: list[int]
 
@@ -42,7 +43,7 @@ def read_table(file: File, options: Options, *, may_lack_labels: bool = False) -
             block = _with_arrow(lines, layout, columns) or _with_csv(lines, layout, columns, file)
             what = f"{file}: as float32, the pixels up to line {lines[-1][0]:,} take"
             options.check_bytes(len(values) + block.pixels.nbytes, what)
-            values += block.pixels.tobytes()
+            values += block.pixels.data
             labels += block.labels
             line_numbers.extend(block.lines)
 
@@ -56,8 +57,12 @@ def read_table(file: File, options: Options, *, may_lack_labels: bool = False) -
         name=str(file),
         cell=cell,
     )
-    if columns.guessed_by and columns.label is not None:
-        check_guess(np.asarray(part.labels), part.images[:, -1], columns, layout, file)
+    if layout.title_count:
+        part.notes += (f"rows from line {layout.first_line:,}, below a title",)
+    if columns.guessed_by and part.labels is not None and columns.label is not None:
+        check_guess(
+            part.labels, part.images[:, -1], columns.label, columns.guessed_by, layout, file
+        )
         part.notes += (f"labels from {title(columns.label, layout)}",)
     if columns.ignored:
         part.notes += (f"without {listed(title(c, layout) for c in columns.ignored)}",)
@@ -65,39 +70,44 @@ def read_table(file: File, options: Options, *, may_lack_labels: bool = False) -
 
 
 def _with_arrow(lines: list[Line], layout: Layout, columns: Columns) -> _Block | None:
-    import pyarrow
-    import pyarrow.csv
-
     if layout.width > _WIDEST_FOR_ARROW:
         return None
     text = "".join(text for _, text in lines)
     if '"' in text and any(line.count('"') % 2 for _, line in lines):
         return None  # A row of several lines, or a quote that pyarrow would close for us.
     data = text.encode(errors="surrogatepass")
-    names = [str(column) for column in range(layout.width)]
-    types = dict.fromkeys(names, pyarrow.string())
-    types |= {names[column]: pyarrow.float32() for column in columns.pixels}
-    has_commas = any("," in row[column] for row in layout.sample for column in columns.pixels)
-    try:
-        table = pyarrow.csv.read_csv(
-            pyarrow.py_buffer(data),
-            pyarrow.csv.ReadOptions(
-                column_names=names, block_size=len(data) + 1, use_threads=False
-            ),
-            pyarrow.csv.ParseOptions(delimiter=layout.delimiter),
-            pyarrow.csv.ConvertOptions(
-                column_types=types, null_values=[], decimal_point="," if has_commas else "."
-            ),
-        )
-    except pyarrow.ArrowInvalid:
+    # Bytes parse twice as fast as floats, but there pyarrow would take hexadecimal too.
+    are_bytes = not layout.decimal_mark and not any(x in text and f"0{x}" in text for x in "xX")
+    table = _arrow_table(data, "uint8", layout, columns) if are_bytes else None
+    if table is None and (table := _arrow_table(data, "float32", layout, columns)) is None:
         return None
     if table.num_rows != len(lines) or any(any(table[c].to_pylist()) for c in columns.empty):
         return None
     labels = [] if columns.label is None else table[columns.label].to_pylist()
     if any('"' in label for label in set(labels)):
         return None  # To pyarrow, a quote after a space is part of the text.
-    pixels = np.stack([table[column].to_numpy() for column in columns.pixels]).T
+    by_column = np.stack([table[column].to_numpy() for column in columns.pixels])
+    pixels = np.ascontiguousarray(by_column.T, np.float32)
     return _Block(pixels, [label.strip() for label in labels], [number for number, _ in lines])
+
+
+def _arrow_table(data: bytes, pixel_type: str, layout: Layout, columns: Columns) -> Any:
+    import pyarrow
+    from pyarrow import csv
+
+    names = [str(column) for column in range(layout.width)]
+    types = dict.fromkeys(names, pyarrow.string())
+    types |= dict.fromkeys(map(str, columns.pixels), pyarrow.type_for_alias(pixel_type))
+    mark = layout.decimal_mark or "."
+    try:
+        return csv.read_csv(
+            pyarrow.py_buffer(data),
+            csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
+            csv.ParseOptions(delimiter=layout.delimiter),
+            csv.ConvertOptions(column_types=types, null_values=[], decimal_point=mark),
+        )
+    except pyarrow.ArrowInvalid:
+        return None
 
 
 def _with_csv(lines: list[Line], layout: Layout, columns: Columns, file: File) -> _Block:
@@ -108,8 +118,8 @@ def _with_csv(lines: list[Line], layout: Layout, columns: Columns, file: File) -
         if len(cells) < needed or any(cells[layout.width :]):
             is_first = not numbers and line == layout.first_line
             raise DataError(
-                f"{file}, line {line:,}: has {len(cells):,} cells, but the other rows have "
-                f"{layout.width:,}. It starts with {quoted(layout.delimiter.join(cells[:40]))}."
+                f"{file}, line {line:,}: the other rows have {layout.width:,} cells, but it "
+                f"has {len(cells):,}. It starts with {quoted(layout.delimiter.join(cells[:40]))}."
                 + " If it is a title, pass `skip_lines=`."
                 * is_first,
                 option="skip_lines" if is_first else None,

@@ -1,0 +1,265 @@
+"""`tfds:` sources. tfds itself prepares the sets here, and is the oracle for slices."""
+
+import dataclasses
+import importlib.metadata
+import io
+import json
+import shutil
+import struct
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from purenet.data import DataError, DataUnavailableError, _mnist, load
+from purenet.data._options import checked_options
+from purenet.data._tfds import _prepared, _prepared_job, _source
+from tests.data.idx_files import (
+    TEST_IMAGES,
+    TEST_LABELS,
+    TRAIN_IMAGES,
+    TRAIN_LABELS,
+    assert_holds,
+    made_up_arrays,
+    write_folder,
+)
+from tests.data.loading import assert_examples, picture_bytes, refusal
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (10, 4, 5, 3), np.uint8)
+LABELS = np.arange(10) % 3
+# Written by format 1, and never to be made again: users' caches hold this layout.
+FORMAT_1 = Path(__file__).with_name("tfds-cache-v1.npz")
+
+
+@pytest.fixture(scope="module")
+def tfds():
+    pytest.importorskip("array_record")
+    from tensorflow_datasets import public_api
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gcs_utils, "_is_gcs_disabled", True)
+        yield public_api
+
+
+@pytest.fixture(scope="module")
+def prepared_once(tfds, tmp_path_factory):
+    class Pets(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        name = "pets"
+        VERSION = tfds.core.Version("1.2.0")
+
+        def _info(self):
+            features = {
+                "image": tfds.features.Image(shape=(None, None, 3)),
+                "raw": tfds.features.Tensor(shape=(4, 5), dtype=np.uint8),
+                "label": tfds.features.ClassLabel(names=["cat", "dog", "eel"]),
+                "size": tfds.features.ClassLabel(num_classes=10),
+            }
+            features = tfds.features.FeaturesDict(features)
+            return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
+
+        def _split_generators(self, manager):
+            counts = {"train": 10, "validation": 3, "test": 2, "extra": 1}
+            return {name: self._generate_examples(name, count) for name, count in counts.items()}
+
+        def _generate_examples(self, split, count):
+            for index in range(count):
+                image = io.BytesIO(picture_bytes(PIXELS[index]))
+                label = -1 if split == "test" else LABELS[index]
+                yield (
+                    index,
+                    {"image": image, "raw": PIXELS[index, ..., 0], "label": label, "size": index},
+                )
+
+    folder = tmp_path_factory.mktemp("tfds")
+    config = tfds.download.DownloadConfig(try_download_gcs=False)
+    Pets(data_dir=folder, file_format="array_record").download_and_prepare(download_config=config)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def data_folder(root, monkeypatch):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(root))
+
+
+@pytest.fixture
+def pets(prepared_once, root):
+    return Path(shutil.copytree(prepared_once / "pets", root / "pets")) / "1.2.0"
+
+
+@pytest.fixture
+def jobs(monkeypatch):
+    """Runs each job in this process, which spares the seconds of a start; lists the requests."""
+    requests = []
+
+    def run(_, request, workspace, subject):
+        requests.append(request)
+        arrays = _prepared_job.read_set(
+            **request | {"options": checked_options(**request["options"])}
+        )
+        np.savez(workspace / "arrays.npz", **arrays)
+        return workspace / "arrays.npz"
+
+    monkeypatch.setattr(_prepared, "run_job", run)
+    return requests
+
+
+def converted(folder, form, *, lost=0):
+    """Stores the set's records in another of tfds's formats."""
+    import pyarrow.parquet
+    from array_record.python.array_record_module import ArrayRecordReader
+
+    for path in folder.glob("*.array_record-*"):
+        records = ArrayRecordReader(str(path)).read_all()[lost:]
+        path.unlink()
+        path = path.with_name(path.name.replace("array_record", form))
+        if form == "parquet":
+            pyarrow.parquet.write_table(
+                pyarrow.table({"data": pyarrow.array(records, "binary")}), path
+            )
+        else:
+            path.write_bytes(
+                b"".join(struct.pack("<QI", len(r), 0) + r + bytes(4) for r in records)
+            )
+    info = folder / "dataset_info.json"
+    info.write_text(info.read_text().replace("array_record", form))
+
+
+def test_a_prepared_set_loads_with_no_tensorflow_and_no_network(pets, site_folder):
+    data = load("tfds:pets")
+    assert_examples(data.train, PIXELS, LABELS)
+    assert_examples(data.test, PIXELS[:3], LABELS[:3])
+    assert_examples((data.unlabelled, None), PIXELS[:2], None)
+    assert data.classes == ("cat", "dog", "eel")
+    assert "without the splits extra" in data.source
+    assert not (site_folder / "contacts").exists()
+
+
+@pytest.mark.slow
+def test_a_job_that_fails_passes_on_the_cause_and_the_option(pets):
+    assert "size (ClassLabel)" in refusal("tfds:pets", "label", label="kind")
+
+
+@pytest.mark.parametrize("form", ["array_record", "tfrecord", "parquet"])
+def test_slices_are_read_from_each_format(pets, jobs, form):
+    if form != "array_record":
+        converted(pets, form)
+    data = load("tfds:pets:1.*.*:train[20%:50%]+validation[-1:]")
+    assert_examples(data.train, PIXELS[[2, 3, 4, 2]], LABELS[[2, 3, 4, 2]])
+    assert data.test is None
+
+
+@pytest.mark.parametrize("form", ["tfrecord", "parquet"])
+def test_a_file_that_lost_rows_is_refused(pets, jobs, form):
+    converted(pets, form, lost=1)
+    with pytest.raises(DataError, match=f"pets-train.{form}.*fewer than the 10 examples"):
+        load("tfds:pets")
+
+
+def test_options_choose_the_features_and_the_size(pets, jobs):
+    data = load("tfds:pets:train", inputs="raw", label="size")
+    assert_examples(data.train, PIXELS[..., 0], range(10))
+    assert load("tfds:pets:train", size=2, channels=1).train[0].shape == (10, 2, 2, 1)
+    assert "raw (Tensor)" in refusal("tfds:pets", "inputs", inputs="photo")
+    refusal("tfds:pets:extra", "max_bytes", max_bytes=10)
+    assert "example 3 of" in refusal("tfds:pets:validation+test")
+
+
+def test_the_cache_spares_tfds_until_the_files_change(pets, jobs):
+    for _ in range(2):
+        assert_examples(load("tfds:pets:train").train, PIXELS, LABELS)
+    assert len(jobs) == 1
+    converted(pets, "tfrecord")
+    load("tfds:pets:train")
+    assert len(jobs) == 2
+
+
+def test_a_cache_in_format_1_loads(root, monkeypatch):
+    (folder := root / "pets" / "1.0.0").mkdir(parents=True)
+    (folder / "dataset_info.json").touch()
+    monkeypatch.setattr(_prepared, "cache_path", lambda name: FORMAT_1)
+    assert_examples(load("tfds:pets").train, [[[0, 51], [102, 255]]], [1])
+
+
+def test_the_newest_complete_version_and_the_default_configuration_are_taken(root):
+    for name in ["a/1.9.0", "a/1.10.0", "a/2.0.0.incomplete1", "b/1.0.0"]:
+        (root / "pets" / name).mkdir(parents=True)
+        (root / "pets" / name / "dataset_info.json").touch()
+    (root / "pets" / "a" / "3.0.0").mkdir()
+    with pytest.raises(DataError, match="several configurations: a, b"):
+        load("tfds:pets")
+    (root / "pets" / ".config").mkdir()
+    (root / "pets" / ".config" / "metadata.json").write_text(
+        json.dumps({"default_config_name": "a"})
+    )
+    assert _prepared.find_prepared("pets", None, None) == root / "pets" / "a" / "1.10.0"
+
+
+def test_prepared_emnist_is_upright_and_its_letters_start_at_a(pets, root, jobs):
+    shutil.copytree(pets, root / "emnist" / "letters" / "1.2.0")
+    data = load("tfds:emnist/letters:train[1:3]", inputs="raw")
+    assert_examples(data.train, PIXELS[1:3, ..., 0].swapaxes(1, 2), [0, 1])
+    assert len(data.classes) == 26
+
+
+@pytest.mark.parametrize("source", ["tfds:cifar10", "tfds:huggingface:mnist"])
+def test_a_set_that_is_not_prepared_says_so_without_starting_tfds(root, monkeypatch, source):
+    (root / "cifar10" / "3.0.2").mkdir(parents=True)
+    monkeypatch.setattr(sys, "executable", None)
+    with pytest.raises(DataUnavailableError, match=r"needs TensorFlow.*tfds build"):
+        load(source)
+
+
+@pytest.mark.parametrize(
+    "split", ["test", "train[:10%]", "train[25%:75%]+test[-2:]", "train[-30%:]", "train[3:1_2]"]
+)
+def test_our_slices_of_mnist_are_those_of_tfds(tfds, root, monkeypatch, split):
+    arrays = made_up_arrays(train_count=14)
+    monkeypatch.setenv("PURENET_DATA", str(write_folder(root / "mnist", arrays).parent))
+    stored = {"train": (TRAIN_IMAGES, TRAIN_LABELS), "test": (TEST_IMAGES, TEST_LABELS)}
+    infos = {
+        name: tfds.core.SplitInfo(name=name, shard_lengths=[len(arrays[images])], num_bytes=0)
+        for name, (images, _) in stored.items()
+    }
+    pieces = [
+        [arrays[name][piece.from_ : piece.to] for name in stored[piece.splitname]]
+        for piece in tfds.core.ReadInstruction.from_spec(split).to_absolute(infos)
+    ]
+    assert_examples(
+        load(f"tfds:mnist:{split}").train, *map(np.concatenate, zip(*pieces, strict=True))
+    )
+
+
+@pytest.mark.parametrize("split", ["validation", "train[:7]", "train[2:2]", "train[", "all[:1]"])
+def test_a_slice_that_is_not_there_is_refused(root, monkeypatch, arrays, split):
+    monkeypatch.setenv("PURENET_DATA", str(write_folder(root / "mnist", arrays).parent))
+    refusal(f"tfds:mnist:{split}")
+
+
+def test_fashion_mnist_is_downloaded_once_into_a_cache_of_its_own(serve, arrays, monkeypatch):
+    title, remote, classes = _source.OWN["fashion_mnist"]
+    assert f"{remote.url}{TRAIN_IMAGES}" in refusal_text("tfds:fashion_mnist")
+    server = serve(arrays)
+    remote = dataclasses.replace(remote, url=server.url, files=_mnist.REMOTE.files)
+    monkeypatch.setitem(_source.OWN, "fashion_mnist", (title, remote, classes))
+    assert_holds(load("tfds:fashion_mnist"), arrays)
+    monkeypatch.setenv("PURENET_OFFLINE", "1")
+    assert load("tfds:fashion_mnist:all").classes[-1] == "Ankle boot"
+    assert "PURENET_OFFLINE" in refusal_text("tfds:mnist")
+
+
+def refusal_text(source):
+    with pytest.raises(DataUnavailableError) as caught:
+        load(source)
+    return str(caught.value)
+
+
+def test_fashion_mnists_addresses_and_checksums_are_those_that_tfds_publishes():
+    tfds = importlib.metadata.distribution("tensorflow-datasets")
+    table = tfds.locate_file("tensorflow_datasets/url_checksums/fashion_mnist.txt").read_text()
+    remote = _source.FASHION_REMOTE
+    theirs = {
+        url: (int(size), sha256) for url, size, sha256, _ in map(str.split, table.splitlines())
+    }
+    assert {remote.url + name: facts for name, facts in remote.files.items()} == theirs
