@@ -22,7 +22,7 @@ def resample(
     corner = (top.astype(jnp.int32) + 1) * stride + left.astype(jnp.int32) + 1
 
     def look_up(offset: int) -> jax.Array:
-        places = corner.reshape(batch, height * width, 1) + offset
+        places = corner.reshape(batch, height * width)[..., None] + offset
         found = jnp.take_along_axis(flat, places, axis=1, mode="promise_in_bounds")
         return found.reshape(pictures.shape)
 
