@@ -1,6 +1,7 @@
 """The picture of the learning curves."""
 
 import io
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ def draw(result: pn.Result, title: str, held_out: str) -> bytes:
     history = result.history
     names = [name for name in ("loss", "accuracy") if name in history[0]]
     figure = Figure(figsize=(10, 4.2), dpi=130, layout="constrained")
-    figure.suptitle(title, fontsize=11, parse_math=False, wrap=True)
+    lines = (textwrap.fill(line, 110, max_lines=3) for line in title.splitlines())
+    figure.suptitle("\n".join(lines), fontsize=11, parse_math=False)
     panels = figure.subplots(1, len(names), sharex=True, squeeze=False)[0]
     loss = panels[0]
 

@@ -37,12 +37,12 @@ class Job:
         self.model, self.loss, self.optimizer = model, loss, optimizer
         self.data, self.test, self.validation, self.source = data, test, validation, source
         self.batch_size, self.epochs, self.learning_rate = batch_size, epochs, learning_rate
-        self.fit_options = fit_options | {
+        self.fit_options: dict[str, Any] = fit_options | {
             "batch_size": batch_size,
             "epochs": epochs,
             "validation": test if validation is None else validation,
         }
-        self.flags = options.stored() | {"batch_size": batch_size, "epochs": epochs}
+        self.flags: dict[str, Any] = options.stored() | {"batch_size": batch_size, "epochs": epochs}
         """What makes this job again, whatever the defaults and the working folder are by then."""
         self.notes: dict[str, Any] = {"data": source, "data_fallback": None}
         """What else the run's manifest keeps."""

@@ -52,8 +52,8 @@ def keep_sweep(job: Job, by_folder: dict[str, dict[str, Any]], folder: Path) -> 
     for name in scores:
         mean, reach = _mean_and_reach([own[name] for own in records])
         record |= {name: mean, f"{name}_interval": [mean - reach, mean + reach]}
-    for name in ("train_seconds", "compile_seconds"):
-        record[name] = sum(own[name] for own in records)
+    for time in ("train_seconds", "compile_seconds"):
+        record[time] = sum(own[time] for own in records)
     record["members"] = [
         {"folder": name} | {key: own[key] for key in ("seed", *scores, "weights_sha256")}
         for name, own in by_folder.items()

@@ -124,4 +124,4 @@ def _first(examples: Any, count: int | None, name: str) -> Examples:
 
 def _is_in_class_order(labels: np.ndarray) -> bool:
     """Whether each class is one unbroken stretch."""
-    return 0 < np.count_nonzero(np.diff(labels)) < len(np.unique(labels))
+    return 0 < int(np.count_nonzero(np.diff(labels))) < len(np.unique(labels))

@@ -77,7 +77,7 @@ ORIGINAL = Recipe(
 )
 
 RECIPES = {
-    "scaled": dataclasses.replace(ORIGINAL, adapt=scale_to_data, epochs=300),
+    "scaled": dataclasses.replace(ORIGINAL, adapt=scale_to_data, epochs=150),
     "original": ORIGINAL,
 }
 
@@ -85,7 +85,7 @@ RECIPES = {
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(DataOptions):
     recipe: Literal["scaled", "original"] = "scaled"
-    """scaled: the gate, the outputs and the rates are scaled so that it learns; 300 epochs at most.
+    """scaled: the gate, the outputs and the rates are scaled so that it learns; 150 epochs at most.
     original: as DeepNet has it. It saturates, and runs until its stop rule ends it."""
     seed: _command.Number = 100
     """Decides the starting weights."""

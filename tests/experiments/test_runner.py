@@ -210,6 +210,20 @@ def test_a_seed_that_blows_up_stops_no_other_and_leaves_no_mean(flags, monkeypat
     assert list(Path("sweep").rglob("result.json")) == [Path("sweep/seed-1/result.json")]
 
 
+def test_a_run_of_format_1_still_opens_and_a_newer_one_is_refused():
+    folder = shutil.copytree(Path(__file__).with_name("run_format_1"), Path("stored"))
+    pictures, labels = pn.data.load(write_colors("new.npz", seed=1)).train
+    assert (_trained.load(folder).probabilities(pictures).argmax(1) == labels).all()
+    _, options = _earlier.settle("mnist_mlp", mnist_mlp.Options(replay=folder))
+    assert (options.epochs, options.data) == (10, "/data/colors.npz")
+
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["notes"]["format_version"] = 2
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(UsageError, match="newer version"):
+        _trained.load(folder)
+
+
 def test_another_experiments_run_names_its_command(unbroken):
     assert "use python -m experiments.mnist_mlp" in command(combine, "--replay", unbroken)[2]
 
