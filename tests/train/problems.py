@@ -52,3 +52,38 @@ def fit_losses(losses, **options):
 def bits(result):
     weights = jax.tree.leaves((result.params, result.state))
     return [np.asarray(a).tobytes() for a in [*weights, result.step_losses]], result.history
+
+
+class Interruption(Exception):
+    pass
+
+
+def interrupt_after(epoch):
+    def on_epoch(end):
+        if end.record["epoch"] == epoch:
+            raise Interruption
+
+    return on_epoch
+
+
+class Clock(pn.Layer):
+    """Its one weight counts steps under `sgd(1)`. Inference looks it up in `scores`."""
+
+    scores: tuple[float, ...]
+    blows_up_at: float = np.inf
+
+    def forward(self, scope, x):
+        time = scope.param("time", (), jax.nn.initializers.zeros)
+        if scope.train:
+            return x - time + jax.numpy.where(time >= self.blows_up_at, np.nan, 0)
+        return x + jax.numpy.array((np.nan, *self.scores))[time.astype(int)]
+
+
+ONE, TEN = optax.sgd(1.0), optax.sgd(10.0)
+
+
+def fit_clock(scores, stop, optimizer=ONE, blows_up_at=np.inf, **options):
+    """One step an epoch, and the given validation loss after each."""
+    data = np.zeros(1, np.float32), None
+    options = {"batch_size": 1, "epochs": len(scores), "validation": data, "stop": stop} | options
+    return pn.fit(Clock(scores, blows_up_at), output_as_loss, optimizer, data, **options)

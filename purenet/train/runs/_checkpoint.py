@@ -12,7 +12,6 @@ import numpy as np
 from purenet.train._plan import Plan
 from purenet.train._standing import Ledger, Standing
 from purenet.train._tree_file import TreeFile, encode
-from purenet.train.runs._environment import TRACING
 from purenet.train.runs._folder import RunError
 from purenet.train.runs._identity import differences
 
@@ -58,19 +57,23 @@ def check_same_run(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any])
         *differences(old["settings"] | {"epochs": None}, new["settings"] | {"epochs": None}),
         *differences(old["data"], new["data"]),
     ]
-    programs = list(differences(old["programs"], new["programs"]))
-    was = last_environment(old)
-    traced_alike = all(was[name] == new["environment"][name] for name in TRACING)
-    if traced_alike or old["programs"].keys() != new["programs"].keys():
-        changed += programs
+    was, now = last_environment(old), new["environment"]
+    doubtful: list[str] = []
+    # Other shapes give other programs, which would only hide the cause.
+    for name in [] if changed else {**old["programs"], **new["programs"]}:
+        pair = [{name: head["programs"].get(name)} for head in (old, new)]
+        tracers = ["jax", "optax"] if name.startswith("optimizer") else ["jax", "purenet_source"]
+        upgraded = any(was[tracer] != now[tracer] for tracer in tracers)
+        in_both = all(part[name] for part in pair)
+        (doubtful if upgraded and in_both else changed).extend(differences(*pair))
     if changed:
         raise RunError(
             f"cannot resume the run in {folder}, as {'; '.join(changed)}. "
             "Go back to what it had, or start a new run in another folder"
         )
-    if programs:
+    if doubtful:
         warnings.warn(
-            f"{'; '.join(programs)}, or else another version of purenet, jax or optax traces it "
+            f"{'; '.join(doubtful)}, or else this version of purenet, jax or optax traces it "
             f"otherwise; the run in {folder} resumes on the assumption that it is the same",
             stacklevel=2,
         )

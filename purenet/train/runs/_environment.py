@@ -18,9 +18,6 @@ import optax
 
 from purenet.train._devices import Devices
 
-TRACING = ("purenet_source", "jax", "optax")
-"""The entries that decide how a function is traced, and so its fingerprint."""
-
 
 def environment(devices: Devices) -> dict[str, Any]:
     device = jax.local_devices()[0] if devices.mesh is None else devices.mesh.local_devices[0]

@@ -68,8 +68,9 @@ class Keeper:
     display: Progress
     seconds: float
     non_finite_at_start: int
-    saved_at: float = dataclasses.field(default_factory=time.monotonic)
-    seen_at: float = dataclasses.field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        self.saved_at = self.seen_at = time.monotonic()
 
     def note_kernels(self, choices: Callable[[], list[kernels.Choice]]) -> None:
         self.plan.devices.from_leader(lambda: note_choices(self.head, choices()))

@@ -1,0 +1,91 @@
+import socket
+
+import jax
+import numpy as np
+import pytest
+
+import purenet as pn
+from tests.train.problems import stripes
+from tests.train.program import finish, start, summary, train_with_sgd
+
+
+def mesh_of(count):
+    return jax.make_mesh((count,), ("data",), devices=jax.devices("cpu")[:count])
+
+
+@pytest.fixture(scope="module")
+def alone():
+    with jax.default_device(jax.devices("cpu")[0]):
+        return summary(train_with_sgd())
+
+
+def assert_close(found, expected):
+    for name in ("weights", "step_losses"):
+        np.testing.assert_allclose(found[name], expected[name], atol=2e-5)
+    for record, other in zip(found["history"], expected["history"], strict=True):
+        assert record == pytest.approx(other, abs=2e-5)
+
+
+def test_two_devices_match_one_with_batch_norm_dropout_and_an_odd_last_batch(alone, tmp_path):
+    mesh = mesh_of(2)
+    with jax.set_mesh(mesh):
+        result = train_with_sgd(mesh=mesh, run_dir=tmp_path)
+    assert_close(summary(result), alone)
+    assert all(leaf.sharding.num_devices == 1 for leaf in jax.tree.leaves(result.params))
+    choices = pn.read_run(tmp_path).choices
+    assert {choice.path for choice in choices} == {"cpu"}
+    assert any("float32[4,4,4,1]" in choice.op for choice in choices)  # Half a batch on each.
+
+
+@pytest.mark.parametrize(("first", "second"), [(2, 1), (1, 2)])
+def test_a_run_resumes_on_another_number_of_devices(alone, first, second, tmp_path):
+    train_with_sgd(mesh=mesh_of(2) if first == 2 else None, run_dir=tmp_path, epochs=1)
+    with pytest.warns(UserWarning, match=f"devices was {first} and is {second}"):
+        result = train_with_sgd(
+            mesh=mesh_of(2) if second == 2 else None, run_dir=tmp_path, resume=True
+        )
+    assert_close(summary(result), alone)
+
+
+def test_data_that_is_already_sharded_is_taken_as_it_is(alone):
+    data = jax.device_put(stripes(27), jax.NamedSharding(mesh_of(3), jax.P("data")))
+    assert_close(summary(train_with_sgd(data)), alone)
+
+
+def test_a_batch_that_does_not_divide_is_refused():
+    with pytest.raises(ValueError, match=r"8 does not divide among the mesh's 3.*such as 9"):
+        train_with_sgd(mesh=mesh_of(3))
+    with pytest.raises(TypeError, match="mesh must be a mesh"):
+        train_with_sgd(mesh=jax.devices())
+
+
+def start_pair(folder, *flags_of_second):
+    """The second gets a folder of its own, to show that it needs none."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    first = start(folder / "run", "--port", port, "--process", 0)
+    return first, start(folder / "unused", "--port", port, "--process", 1, *flags_of_second)
+
+
+@pytest.mark.slow
+def test_two_processes_match_one_device_and_resume_after_one_is_killed(alone, tmp_path):
+    first, second = start_pair(tmp_path, "--die-after-epoch", 1)
+    try:
+        second.communicate(timeout=600)
+    finally:
+        for process in (first, second):  # As a scheduler does with the rest of a job.
+            process.kill()
+            process.communicate()
+    assert len(pn.read_run(tmp_path / "run").history) == 1
+
+    pair = start_pair(tmp_path)
+    try:
+        results = [finish(process) for process in pair]
+    finally:
+        pair[1].kill()
+    assert results[0] == results[1]
+    assert_close(results[0], alone)
+    assert results[0]["reads"] == 2 * (24 // 2 + 3)  # Half of each full batch, for two epochs.
+    assert pn.read_run(tmp_path / "run").manifest["environment"]["processes"] == 2
+    assert not (tmp_path / "unused").exists()

@@ -1,0 +1,100 @@
+import threading
+
+import numpy as np
+import pytest
+
+import purenet as pn
+from tests.train.problems import ADAM, METRICS, MODEL, bits, fit_stripes, stripes
+
+IMAGES, LABELS = stripes(57)
+
+
+class Source:
+    def __init__(self, item=lambda n: (IMAGES[n], int(LABELS[n])), count=57):
+        self.item, self.count, self.read = item, count, []
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, number):
+        assert type(number) is int
+        self.read.append((number, threading.current_thread()))
+        return self.item(number)
+
+
+def fit(data, **options):
+    options = {"batch_size": 8, "epochs": 3, "metrics": METRICS} | options
+    return pn.fit(MODEL, pn.losses.cross_entropy, ADAM, data, **options)
+
+
+def mapped(folder, mode):
+    np.save(folder / "images.npy", IMAGES)
+    return np.load(folder / "images.npy", mmap_mode=mode)
+
+
+@pytest.fixture(autouse=True)
+def _chunks_of_three_batches(monkeypatch):
+    monkeypatch.setattr("purenet.train._feed._MOST_CHUNK_STEPS", 3)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda folder: (mapped(folder, "r"), LABELS),
+        lambda _: Source(),
+        lambda _: Source(lambda n: {"id": "text", "image": IMAGES[n], "label": LABELS[n]}),
+        lambda _: list(zip(IMAGES.astype(np.float64), LABELS, strict=True)),
+    ],
+    ids=["memory map", "source", "source of dicts", "list"],
+)
+def test_streams_give_the_bits_of_arrays(form, tmp_path):
+    data, expected = form(tmp_path), fit_stripes(validation=(IMAGES, LABELS))
+    assert bits(fit(data, validation=data)) == bits(expected)
+    weights = {"params": expected.params, "state": expected.state}
+    score = pn.evaluate(MODEL, data=data, **weights, metrics=METRICS, batch_size=8)["accuracy"]
+    assert score == expected.history[-1]["validation_accuracy"]
+
+
+def test_a_memory_map_never_goes_to_the_device_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("purenet.train._feed.Resident", None)
+    assert fit((mapped(tmp_path, "r")[:], LABELS)).history
+    assert fit((IMAGES, LABELS), stream=True).history
+
+
+def test_changes_to_a_copy_on_write_map_are_kept(tmp_path):
+    images = mapped(tmp_path, "c")
+    images[0] = 7
+    fit((images, LABELS))
+    assert (images[0] == 7).all()
+
+
+def test_each_item_is_read_once_an_epoch_by_another_thread():
+    fit(source := Source(), epochs=1)
+    ahead = [number for number, thread in source.read if thread is not threading.current_thread()]
+    assert sorted(ahead) == list(range(57))
+
+
+def test_a_run_on_arrays_resumes_on_a_source_of_the_same_rows(tmp_path):
+    fit((IMAGES, LABELS), epochs=1, run_dir=tmp_path)
+    assert bits(fit(Source(), run_dir=tmp_path, resume=True)) == bits(fit_stripes())
+
+
+@pytest.mark.parametrize(
+    ("odd", "message"),
+    [
+        ((IMAGES[0, :3], 0), r"data\[40\] is \(float32\[3, 4, 1\].*data\[0\] is \(float32\[4, 4"),
+        ((IMAGES[0], 0.5), r"data\[40\] is .*float64"),
+        ((IMAGES[0], "cat"), r"data\[40\] holds 'cat'"),
+        ({"x": IMAGES[0]}, r"data\[40\] must be a pair .* a dict of \['x'\]"),
+        ((IMAGES[0], 2), r"example 0 has label 2.*among the items \[40, 41"),
+    ],
+)
+def test_a_bad_item_is_refused_by_number_and_no_thread_is_left(odd, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fit(Source(lambda n: odd if n == 40 else (IMAGES[n], 0)), shuffle=False)
+    assert not [thread for thread in threading.enumerate() if "prefetch" in thread.name]
+
+
+def test_an_empty_source_is_refused():
+    with pytest.raises(ValueError, match="data has no examples"):
+        fit(Source(count=0))
