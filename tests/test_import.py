@@ -47,5 +47,6 @@ def test_import_starts_no_device(report):
     assert report["devices"] == 3
 
 
-def test_every_layer_and_training_name_is_exported_at_the_top():
-    assert {*pn.layers.__all__, *pn.train.__all__} <= set(pn.__all__) <= set(dir(pn))
+def test_every_public_name_of_a_part_is_exported_at_the_top():
+    parts = pn.layers, pn.train, pn.inspection, pn.interop
+    assert {name for part in parts for name in part.__all__} <= set(pn.__all__) <= set(dir(pn))

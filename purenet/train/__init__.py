@@ -9,6 +9,7 @@ from purenet.train._step import TrainState, init_train_state, train_step
 from purenet.train._stop import Stop
 from purenet.train._sweep import sweep
 from purenet.train._sweep_table import Member, Sweep
+from purenet.train.report import write_report
 from purenet.train.runs import Comparison, Run, RunError, compare_runs, read_run
 
 __all__ = [
@@ -33,4 +34,5 @@ __all__ = [
     "sweep",
     "train_step",
     "weights_sha256",
+    "write_report",
 ]
