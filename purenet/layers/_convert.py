@@ -55,9 +55,12 @@ class Cast(Layer):
         object.__setattr__(self, "dtype", float_type("Cast's dtype", self.dtype))
 
     def forward(self, scope: Scope, x: Any) -> Any:
-        arrays, structure = jax.tree.flatten(jax.tree.map(array_input, x))
-        floats = [jnp.issubdtype(array.dtype, jnp.floating) for array in arrays]
-        if arrays and not any(floats):
+        x = jax.tree.map(array_input, x)
+        arrays = jax.tree.leaves(x)
+        if arrays and not any(map(_is_float, arrays)):
             float_input(arrays[0])  # Raises: with nothing to convert, this is a mistake.
-        pairs = zip(arrays, floats, strict=True)
-        return structure.unflatten([a.astype(self.dtype) if cast else a for a, cast in pairs])
+        return jax.tree.map(lambda a: a.astype(self.dtype) if _is_float(a) else a, x)
+
+
+def _is_float(array: jax.Array) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)

@@ -43,13 +43,15 @@ class Embed(Layer):
                 "and give padding an index of its own"
             )
         table = scope.param("embedding", (rows, self.features), self.embedding_init)
+        split = jax.typeof(indices).sharding
+        if explicit := any(split.spec):  # The gather and its gradient must be told about the mesh.
+            table = jax.sharding.reshard(table, split.update(spec=jax.typeof(table).sharding.spec))
         # Rounded after the look-up, so that the gradients of a common index are summed in full.
         found = table.astype(wide(self.dtype)).at[indices.astype(int)]
-        split = jax.typeof(indices).sharding  # On explicit mesh axes, a gather must be told.
         y = found.get(
             mode="fill",
             fill_value=jnp.nan,
             wrap_negative_indices=False,
-            out_sharding=split if any(split.spec) else None,
+            out_sharding=split if explicit else None,
         )
         return y.astype(self.dtype)

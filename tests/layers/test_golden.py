@@ -65,16 +65,12 @@ def test_keys_of_another_generator_work():
     assert masks(jax.random.key(7, impl="rbg")) != masks(jax.random.key(8, impl="rbg"))
 
 
-def sequence_weights():
-    model = pn.Sequential([pn.Embed(2000, 25), pn.GRU(64)])
-    return jax.device_get(model.init(jax.random.key(7), np.zeros((1, 1), np.int32))[0])
-
-
 @pytest.fixture(scope="module")
 def drawn():
     """The golden values were drawn under the default flags."""
+    model, key = pn.Sequential([pn.Embed(2000, 25), pn.GRU(64)]), jax.random.key(7)
     with jax.enable_x64(True), jax.threefry_partitionable(False), jax.default_prng_impl("rbg"):
-        return sequence_weights()
+        return jax.device_get(model.init(key, np.zeros((1, 1), np.int32))[0])
 
 
 def test_the_weights_of_embeddings_and_recurrent_layers_are_pinned_under_other_flags(drawn):

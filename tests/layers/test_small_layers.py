@@ -28,7 +28,10 @@ def test_embed_keeps_a_batch_split_on_an_explicit_mesh_axis():
     mesh = jax.make_mesh((jax.device_count(),), ("batch",), (jax.sharding.AxisType.Explicit,))
     indices = np.arange(2 * jax.device_count()).reshape(-1, 2)
     with jax.set_mesh(mesh):
-        y = quickly(pn.Embed(300, 1))(TABLE, jax.device_put(indices, jax.P("batch")))
+        split, embed = jax.device_put(indices, jax.P("batch")), pn.Embed(300, 1)
+        y = quickly(embed)(TABLE, split)
+        gradient = quickly(jax.grad(lambda table, x: embed(table, x).sum()))(TABLE, split)
+    np.testing.assert_array_equal(np.flatnonzero(gradient["embedding"]), indices.ravel())
     assert y.sharding.spec[0] == "batch"
     np.testing.assert_array_equal(y, indices[..., None])
 
