@@ -1,0 +1,136 @@
+"""`export`: a model's inference as StableHLO, for any batch size."""
+
+import contextlib
+import inspect
+import io
+import json
+import os
+import uuid
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from purenet import kernels
+from purenet.interop import _exported
+from purenet.layers._layer import LayerLike, as_layer
+from purenet.layers._variables import Variables
+
+
+def export(
+    model: LayerLike,
+    params: Variables,
+    x: Any,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    state: Variables | None = None,
+    platforms: Sequence[str] = ("cpu", "cuda"),
+) -> jax.export.Exported:
+    """Inference on inputs like x, with the weights inside and the first axis left open.
+
+    With `path` it also writes a zip file, atomically, that `load_exported` reads and that runs
+    where only jax is installed. The ops of `pn.kernels` take their plain XLA form.
+
+        pn.export(model, params, images[:1], "model.zip", state=state)
+    """
+    platforms = [platforms] if isinstance(platforms, str) else list(platforms)
+    shapes = jax.eval_shape(lambda x: x, x)
+    if len({leaf.shape[0] for leaf in jax.tree.leaves(shapes) if leaf.shape}) != 1:
+        raise ValueError(
+            "the arrays of x must share their first axis, the batch, got shapes "
+            f"{[leaf.shape for leaf in jax.tree.leaves(shapes)]}"
+        )
+    [batch] = jax.export.symbolic_shape("batch")
+    inputs = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape and (batch, *a.shape[1:]), a.dtype), shapes
+    )
+    params, state = jax.device_get((params, state))  # So that the program needs one device.
+
+    def infer(x: Any) -> Any:
+        return as_layer(model)(params, x, state=state)
+
+    with kernels.implementation("xla"), _without_file_names():
+        jax.eval_shape(infer, shapes)  # Mistakes that have nothing to do with the batch show here.
+        try:
+            exported = jax.export.export(jax.jit(infer), platforms=platforms)(inputs)
+        except Exception as error:
+            error.add_note(
+                "An exported model's batch size is a symbol: it can go into shapes, but not into "
+                "range(), int() or an if. Nor can the model call back into Python."
+            )
+            raise
+    if path is not None:
+        _write(Path(path).expanduser().resolve(), _archive(exported, inputs))
+    return exported
+
+
+def load_exported(path: str | os.PathLike[str]) -> jax.export.Exported:
+    """The model that `export` wrote; run it with `.call(x)`. No Python in the file is run."""
+    return _exported.load(path)
+
+
+@contextlib.contextmanager
+def _without_file_names() -> Iterator[None]:
+    """JAX would store the path of each source file, home folder included, in the program."""
+    option = "jax_traceback_in_locations_limit"
+    before = getattr(jax.config, option)
+    jax.config.update(option, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)
+
+
+def _archive(exported: jax.export.Exported, inputs: Any) -> bytes:
+    signature = {
+        "format": _exported.FORMAT,
+        "version": _exported.VERSION,
+        "jax": jax.__version__,
+        "inputs": _described(inputs),
+        "outputs": _described(jax.tree.unflatten(exported.out_tree, exported.out_avals)),
+        "platforms": exported.platforms,
+        "calling_convention": exported.calling_convention_version,
+        "kept_inputs": exported.module_kept_var_idx,
+        "uses_global_constants": exported.uses_global_constants,
+    }
+    members: dict[str, Any] = {
+        _exported.SIGNATURE: json.dumps(signature, indent=1),
+        _exported.PROGRAM: exported.mlir_module_serialized,
+        "purenet_exported.py": inspect.getsource(_exported),
+    }
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, member in members.items():
+            archive.writestr(zipfile.ZipInfo(name), member)  # With no date, so that it repeats.
+    return content.getvalue()
+
+
+def _described(tree: Any) -> Any:
+    if tree is None:
+        return None
+    if type(tree) in (tuple, list):
+        return {type(tree).__name__: [_described(part) for part in tree]}
+    if type(tree) is dict and all(isinstance(name, str) for name in tree):
+        return {"dict": {name: _described(part) for name, part in tree.items()}}
+    if not isinstance(getattr(tree, "dtype", None), np.dtype):
+        raise TypeError(
+            "a stored model takes and gives arrays of numbers, in tuples, lists and dicts with "
+            f"string keys, not {type(tree).__name__}; convert it in a layer at that end"
+        )
+    return {"shape": [str(size) for size in tree.shape], "dtype": tree.dtype.name}
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,71 @@
+"""Both directions between purenet and Flax Linen."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from flax import linen
+
+from purenet.interop import _guest
+from purenet.layers._layer import Layer
+from purenet.layers._scope import Scope
+from purenet.layers._variables import leaves_by_path
+
+
+class FlaxLinen(Layer):
+    """Its params are the module's "params"; its state is the other collections, each by name."""
+
+    module: linen.Module
+    call: _guest.Caller | None = None
+
+    def forward(self, scope: Scope, x: Any) -> Any:
+        call, train = self.call or _guest.call_in_mode, scope.train and not scope.frozen
+
+        def method(module: linen.Module, x: Any) -> Any:
+            return call(module, x, train)
+
+        if _guest.is_new(scope):
+            made = dict(linen.meta.unbox(self.module.init(scope.key(), x, method=method)))
+            _guest.create(scope, "params", leaves_by_path(made.pop("params", {})))
+            # What `sow` collects is a growing tuple, not state.
+            state = {p: a for p, a in leaves_by_path(made).items() if not isinstance(a, tuple)}
+            _guest.create(scope, "state", state)
+        state, key = _guest.held(scope, "state"), _guest.key_if_any(scope)
+        y, changed = self.module.apply(
+            {"params": _guest.held(scope, "params"), **state},
+            x,
+            rngs=None if key is None else {"params": key},  # Every other stream falls back on it.
+            method=method,
+            mutable=list(state),
+        )
+        for collection, tree in changed.items():
+            _guest.update(scope, leaves_by_path(tree), collection)
+        return y
+
+
+class Purenet(linen.Module):
+    """A purenet model inside Linen."""
+
+    model: Layer
+
+    @linen.compact
+    def __call__(self, x: Any, train: bool = False) -> Any:
+        if self.is_initializing() and not any(self._held()):
+            params, state = self.model.init(self.make_rng("params"), x)
+            self._put("params", params)
+            self._put("batch_stats", state)
+        has_key = self.has_rng("dropout") or self.has_rng("params")
+        params, state = self._held()
+        key = self.make_rng("dropout") if has_key else None
+        y, new_state = self.model.apply(params, state, x, train=train, key=key)
+        if new_state is not state and not self.is_initializing():
+            self._put("batch_stats", new_state)
+        return y
+
+    def _held(self) -> tuple[Any, Any]:
+        return self.variables.get("params", {}), self.variables.get("batch_stats", {})
+
+    def _put(self, collection: str, tree: Mapping[str, Any]) -> None:
+        for name, branch in tree.items():
+            # Linen changes the dicts that it is given, so it gets copies.
+            self.put_variable(collection, name, jax.tree.map(lambda leaf: leaf, branch))
