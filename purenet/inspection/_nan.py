@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from purenet.inspection._text import printable
 from purenet.layers._layer import Layer, LayerLike, as_layer
@@ -135,20 +137,21 @@ class _Lookout(Watcher):
 
     def _checking_gradient(self, path: str | None, tree: Any) -> Any:
         check = functools.partial(self.check, "gradient", path)
-        return jax.tree.map(lambda leaf: _tapped(check, leaf) if _floats(leaf) else leaf, tree)
+        return jax.tree.map(lambda a: _tap.bind(a, check=check) if _floats(a) else a, tree)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _tapped(check: Callable[[jax.Array], None], x: jax.Array) -> jax.Array:
-    return x
-
-
-def _tapped_backward(check: Callable[[Any], None], _: None, gradient: Any) -> tuple[jax.Array]:
+def _transposed_tap(gradient: Any, x: Any, *, check: Callable[[Any], None]) -> list[Any]:
     check(gradient)
-    return (gradient,)
+    return [gradient]
 
 
-_tapped.defvjp(lambda check, x: (x, None), _tapped_backward)
+# The identity, which shows `check` its gradient. `custom_vjp` would forbid forward mode in layers.
+_tap = Primitive("purenet_tap")
+_tap.def_impl(lambda x, check: x)
+_tap.def_abstract_eval(lambda x, check: x)
+ad.deflinear2(_tap, _transposed_tap)
+batching.defvectorized(_tap)
+mlir.register_lowering(_tap, lambda context, x, check: [x])
 
 
 def _floats(tree: Any) -> list[Any]:

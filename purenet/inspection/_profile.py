@@ -88,7 +88,9 @@ def _label(
 ) -> dict[str, dict[str, float]]:
     """Puts each op's path into its name and arguments, and returns the seconds by path."""
     instructions = {
-        name: (opcode, _origin(rest, paths)) for name, opcode, rest in _INSTRUCTION.findall(program)
+        # A small loop is compiled into one op, whose insides the trace does not show.
+        name: (opcode in _HOLDS_OTHERS and "xla_cpu_small_call" not in rest, _origin(rest, paths))
+        for name, opcode, rest in _INSTRUCTION.findall(program)
     }
     # Inside a CUDA graph, an op goes by the name of its kernel.
     kernels = {re.sub(r"\W", "_", name): found for name, found in instructions.items()}
@@ -98,10 +100,10 @@ def _label(
     for event in events:
         if event.get("ph") == "X" and "hlo_op" in event.get("args", ()):
             found = instructions.get(event["args"]["hlo_op"]) or kernels.get(event["name"])
-            opcode, (path, direction) = found or ("", _UNNAMED)
+            holds_others, (path, direction) = found or (False, _UNNAMED)
             event["args"] |= {"layer": path, "pass": direction}
             event["name"] = f"{path}{' backward' * (direction == 'backward')}: {event['name']}"
-            if opcode not in _HOLDS_OTHERS:
+            if not holds_others:
                 seconds[path][direction] += event["dur"] / 1e6 / steps
     return dict(sorted(seconds.items(), key=lambda item: -sum(item[1].values())))
 

@@ -71,6 +71,10 @@ class Trace:
 
 def trace(model: LayerLike, x: Any, *, fused: bool = False) -> Trace:
     """Traces the model on inputs shaped like x. Nothing is computed or allocated."""
+    if isinstance(x, tuple | list) and x and all(type(size) is int for size in x):
+        raise TypeError(
+            f"x must be an input, not its shape; write jax.ShapeDtypeStruct({tuple(x)}, 'float32')"
+        )
     layer, recorder = as_layer(model), _Recorder()
     recorder.fuses = fused
     params, state = jax.eval_shape(lambda x: layer.init(jax.random.key(0), x), x)

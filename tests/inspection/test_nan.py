@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -22,6 +23,16 @@ class RootBetween(pn.Layer):
         return scope.run("second", jnp.tanh, jnp.sqrt(scope.run("first", less_one, x)))
 
 
+class Slope(pn.Layer):
+    """One child runs under vmap and forward mode, and one under scan."""
+
+    def forward(self, scope, x):
+        child = pn.Sequential([jnp.tanh, jnp.linalg.norm])
+        scope.pure("child", child, x)
+        slope = jax.vmap(jax.jacfwd(lambda row: pn.Sequential([jnp.sin])({}, row)))(x)
+        return slope.sum() + jax.lax.map(lambda value: child({}, value[None]), x[0])
+
+
 def test_an_infinity_that_does_no_harm_is_not_reported():
     assert origin(lambda x: jnp.where(x > 0, x, -jnp.inf), jnp.exp) is None
 
@@ -38,6 +49,7 @@ def test_an_infinity_that_does_no_harm_is_not_reported():
             "loop/cell/sqrt_0",
         ),
         ([jnp.tanh, lambda x: jnp.linalg.norm(x[:, :1]), jnp.tanh], "gradient", "lambda_0"),
+        ([Slope()], "gradient", "slope_0/child/norm_0"),
     ],
 )
 def test_the_layer_that_makes_the_nan_is_named_and_not_those_that_pass_it_on(layers, stage, path):

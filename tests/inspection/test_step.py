@@ -11,7 +11,14 @@ import purenet as pn
 from tests.inspection.models import CNN, IMAGES, Scanned
 
 LOOP = 'sch"ön (1)'
-MODEL = pn.Sequential([dataclasses.replace(CNN, name="cnn"), Scanned(pn.Dense(5), 3, name=LOOP)])
+MODEL = pn.Sequential(
+    [
+        dataclasses.replace(CNN, name="cnn"),
+        Scanned(pn.Sequential([jax.nn.tanh]), 3, name="small"),
+        pn.Dense(64),
+        Scanned(pn.Dense(64), 3, name=LOOP),
+    ]
+)
 BATCH = np.ones(IMAGES.shape, "f"), np.zeros(2, "i")
 
 
@@ -23,7 +30,7 @@ def step():
 def test_the_program_holds_paths_and_the_memory_holds_weights_and_batch(step):
     assert "stablehlo.dot_general" in step.stablehlo
     assert "/cnn/head/" in step.program
-    weights, batch = 4 * (437 + 30), BATCH[0].nbytes + BATCH[1].nbytes
+    weights, batch = 4 * (437 + 6 * 64 + 65 * 64), BATCH[0].nbytes + BATCH[1].nbytes
     assert step.memory["arguments"] == weights + batch + 4 + 8  # The step's number, and the key.
     assert step.memory["total"] > 2 * weights + batch
     assert "temporaries" in str(step)
@@ -47,6 +54,7 @@ def test_the_ops_in_the_trace_carry_layer_paths(step, tmp_path):
     assert "(optimizer)" in labels
     head = sum(event["dur"] for event in ops if event["name"].startswith("cnn/head backward"))
     assert profile.seconds["cnn/head"]["backward"] == pytest.approx(head / 2e6)
+    assert any(path.startswith("small") for path in profile.seconds)  # XLA may make it one op.
     assert "cnn/conv_0" in str(profile)
     assert list(profile.trace.parent.glob("*.xplane.pb"))
 

@@ -103,6 +103,11 @@ def test_long_paths_fold_into_80_columns_and_lose_nothing():
     assert "(2x4, 2x4)" in str(pn.summary(TWO_INPUTS, (VECTORS, VECTORS)))
 
 
+def test_a_shape_in_place_of_an_input_is_told_the_fix():
+    with pytest.raises(TypeError, match=r"ShapeDtypeStruct\(\(2, 4\)"):
+        pn.summary(RESIDUAL, (2, 4))
+
+
 def test_names_stay_text_in_a_terminal_and_in_html():
     summary = pn.summary(pn.Sequential([pn.Dense(1, name="<b>&[red]\x1b[2J")]), VECTORS)
     assert r"<b>&[red]\x1b[2J" in str(summary)
