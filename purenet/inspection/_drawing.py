@@ -8,6 +8,7 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
+from purenet._files import write_atomically
 from purenet.inspection._graph import Node, nodes
 from purenet.inspection._layout import Slot, layout
 from purenet.layers._layer import LayerLike
@@ -32,9 +33,7 @@ class Drawing:
         suffix = Path(path).suffix.lower().removeprefix(".")
         if suffix not in _FORMATS:
             raise ValueError(f"cannot tell the format of {path}; end it in .svg, .png or .pdf")
-        picture = self._rendered(suffix)
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_bytes(picture)
+        write_atomically(path, self._rendered(suffix))
 
     def __repr__(self) -> str:
         return f"<Drawing of {len(self.nodes)} nodes; write it with .save('model.svg')>"

@@ -5,16 +5,15 @@ import inspect
 import io
 import json
 import os
-import uuid
 import zipfile
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 from purenet import kernels
+from purenet._files import write_atomically
 from purenet.interop import _exported
 from purenet.layers._layer import LayerLike, as_layer
 from purenet.layers._variables import Variables
@@ -63,7 +62,7 @@ def export(
             )
             raise
     if path is not None:
-        _write(Path(path).expanduser().resolve(), _archive(exported, inputs))
+        write_atomically(path, _archive(exported, inputs))
     return exported
 
 
@@ -121,16 +120,3 @@ def _described(tree: Any) -> Any:
             f"string keys, not {type(tree).__name__}; convert it in a layer at that end"
         )
     return {"shape": [str(size) for size in tree.shape], "dtype": tree.dtype.name}
-
-
-def _write(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -2,9 +2,10 @@
 
 import json
 import os
-import uuid
 from pathlib import Path
 from typing import Any
+
+from purenet._files import write_atomically
 
 VERSION = 1
 
@@ -17,15 +18,8 @@ def folder() -> Path:
 
 
 def write(path: str | os.PathLike[str], kind: str, content: dict[str, Any]) -> None:
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
     text = json.dumps({"format": f"purenet kernel {kind}", "version": VERSION, **content}, indent=1)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        partial.write_text(text + "\n", encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_atomically(path, f"{text}\n".encode())
 
 
 def read(path: str | os.PathLike[str], kind: str) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from purenet.train._files import write_atomically
+from purenet._files import write_atomically
 from purenet.train._tree_file import TreeFile, encode
 
 

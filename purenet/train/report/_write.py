@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from purenet._files import write_atomically
 from purenet.layers import Layer
 from purenet.layers._layer import as_layer
-from purenet.train._files import write_atomically
 from purenet.train._reading import as_examples
 from purenet.train.report._answers import NotAClassifierError, answers_of
 from purenet.train.report._classes import confusion_section, mistakes_section

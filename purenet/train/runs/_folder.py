@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from purenet.train._files import PARTIAL_PATTERN, make_folder, write_atomically
+from purenet._files import PARTIAL_PATTERN, make_folder, write_atomically
 from purenet.train._tree_file import DamagedFileError, TreeFile
 
 FORMAT_VERSION = 1

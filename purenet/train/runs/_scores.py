@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from purenet.train._files import write_atomically
+from purenet._files import write_atomically
 from purenet.train.runs._folder import FORMAT_VERSION, Folder, json_line
 
 _EVENTS_SUFFIX = ".purenet"
