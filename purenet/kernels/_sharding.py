@@ -58,7 +58,7 @@ def leading_axes(op: Op, arrays: Sequence[Shaped]) -> list[LeadingAxis]:
         axes.append(LeadingAxis(shapes[having[0]].shape[0] if having else 1, places))
         if not isinstance(op, Mapped):
             return axes
-        op, shapes = op.op, op.members(shapes)
+        shapes, op = op.members(shapes), op.op
 
 
 def split(op: Op, arrays: Sequence[Shaped], mesh: Any, entries: Sequence[Any]) -> Shares:

@@ -46,7 +46,9 @@ from purenet.kernels.mosaic.registers import Tile, store
 from purenet.kernels.mosaic.windows import Position, cell_of, window_with
 
 DEPTH = 32  # The most channels that one step contracts.
-COLUMNS = 128  # The most columns in a weight gradient's product; `mma` has registers for half.
+# The most columns in a weight gradient's product. `mma` takes half, as a margin against spills: all
+# of them fit where that was tried, but take up to 70 more registers.
+COLUMNS = 128
 
 Source = Callable[[Tile, Sequence[Ref], tuple[Index, Position, Index], Index], jax.Array]
 
