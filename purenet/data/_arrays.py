@@ -1,14 +1,17 @@
 """NumPy arrays: which of several hold the pictures and the labels of which split."""
 
 import dataclasses
+import math
+from collections import Counter, defaultdict
 
 from purenet.data._errors import DataError, listed
 from purenet.data._files import File
-from purenet.data._names import choose_set, name_of, pair_up, warn_of_skipped
+from purenet.data._names import choose_set, name_of, warn_of_skipped
 from purenet.data._npy import npy_shape, read_npy
 from purenet.data._options import Options
 from purenet.data._part import Part
 
+Shapes = dict[File, tuple[int, ...]]
 _CLASS_NAMES = {"classes", "class_names", "label_names", "target_names"}
 
 
@@ -31,42 +34,54 @@ def _key(file: File) -> str:
 
 
 def _pairs(
-    files: list[File], shapes: dict[File, tuple[int, ...]], source: str, options: Options
+    files: list[File], shapes: Shapes, source: str, options: Options
 ) -> dict[str, dict[str, File]]:
-    if len(files) == 1 and options.label is None and options.inputs is None:
-        return {"train": {"images": files[0]}}
     is_named = options.inputs or (options.label and not options.without_labels)
-    if not is_named and any(name_of(file).split for file in files):
-        return pair_up(choose_set(files, source, options.subset))
+    splits = Counter(name_of(file).split for file in files)
+    if options.subset or (not is_named and any(splits) and max(splits.values()) > 2):
+        files = choose_set(files, source, options.subset)
+    groups = defaultdict(list)
+    for file in files:
+        groups[name_of(file).split or "train"].append(file)
+    if is_named:  # A name such as x_train picks its split too.
+        wanted = options.inputs or options.label
+        found = {split: group for split, group in groups.items() if wanted in map(_key, group)}
+        if len(found) < 2:
+            return {"train": _pair(next(iter(found.values()), files), shapes, source, options)}
+    return {split: _pair(group, shapes, source, options) for split, group in groups.items()}
 
-    def choose(option: str, wanted: str | None, candidates: list[File]) -> File:
-        contents = "labels" if option == "label" else "images"
+
+def _pair(files: list[File], shapes: Shapes, source: str, options: Options) -> dict[str, File]:
+    def choose(option: str, wanted: str | None, *choices: list[File]) -> File:
         if wanted is not None:
-            candidates = [file for file in files if wanted in (_key(file), file.parts[-1])]
-        elif len(candidates) > 1:
-            candidates = [file for file in candidates if name_of(file).contents == contents]
-        if len(candidates) != 1:
-            problem = "cannot tell which array" if wanted is None else f"no array {wanted!r}"
-            arrays = listed(f"{_key(file)} {shapes[file]}" for file in files)
-            message = (
-                f"{source}: {problem} holds the {contents}. Name one with `{option}=`: {arrays}."
-            )
-            raise DataError(message, option=option)
-        return candidates[0]
+            choices = ([file for file in files if wanted in (_key(file), file.parts[-1])],)
+        for choice in choices:
+            if len(choice) == 1:
+                return choice[0]
+        problem = "cannot tell which array" if wanted is None else f"no array {wanted!r}"
+        raise DataError(
+            f"{source}: {problem} holds the {'labels' if option == 'label' else 'pictures'}. Name "
+            f"one with `{option}=`: {listed(f'{_key(file)} {shapes[file]}' for file in files)}.",
+            option=option,
+        )
 
-    images = choose("inputs", options.inputs, [file for file in files if len(shapes[file]) > 1])
+    def named(contents: str, among: list[File]) -> list[File]:
+        return [file for file in among if name_of(file).contents == contents]
+
+    pictures = [file for file in files if math.prod(shapes[file][1:]) > 1]
+    deep = [file for file in files if len(shapes[file]) > 2]
+    images = choose("inputs", options.inputs, named("images", files), pictures, deep, files)
     pair = {"images": images}
-    others = [file for file in files if file is not images and len(shapes[file]) <= 2]
-    if not options.without_labels and (others or options.label):
-        pair["labels"] = choose("label", options.label, others)
+    others = [file for file in files if file is not images]
+    flat = [file for file in others if file not in deep]
+    if not options.without_labels and (options.label or flat or named("labels", others)):
+        pair["labels"] = choose("label", options.label, named("labels", others), flat)
     if options.inputs is None and options.label is None:
         warn_of_skipped([file for file in files if file not in pair.values()], "of other arrays")
-    return {"train": pair}
+    return pair
 
 
 def _read(pair: dict[str, File], options: Options) -> Part:
-    if "images" not in pair:
-        raise DataError(f"{pair['labels']} holds labels, but no array holds their pictures.")
     file, labels_file = pair["images"], None if options.without_labels else pair.get("labels")
     images = read_npy(file, options)
     if images.ndim < 2 or images.dtype.kind in "US":

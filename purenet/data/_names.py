@@ -98,4 +98,5 @@ def _are_twins(first: File, second: File) -> bool:
 
 
 def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return re.findall(r"[^\W_]+", re.sub(r"\b([xy])(?=train|test|val)", r"\1 ", name))

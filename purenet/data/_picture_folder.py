@@ -32,7 +32,8 @@ def read_picture_folder(files: list[File], source: str, options: Options) -> dic
         splits: dict[str, Folders] = {"train": dict.fromkeys(folders, ())}
     else:
         splits = _by_split(_without_wrappers(folders, keep=0))
-        splits = {split: _in_class_folders(inside) for split, inside in splits.items()}
+        trained = {path[0] for path in splits.get("train", {}).values() if path}
+        splits = {split: _in_class_folders(inside, trained) for split, inside in splits.items()}
     classes = in_natural_order(
         {path[0] for inside in splits.values() for path in inside.values() if path}
     )
@@ -117,9 +118,13 @@ def _by_split(folders: Folders) -> dict[str, Folders]:
     }
 
 
-def _in_class_folders(folders: Folders) -> Folders:
-    if not any(folders.values()):
-        return folders
+def _in_class_folders(folders: Folders, trained: set[str]) -> Folders:
+    names = {path[0] for path in folders.values() if path}
+    # The one folder of test/test/ or test/unknown/ is no class.
+    if len(names) < 2 and all(
+        name not in trained or (split_of(name) and len(trained) == 1) for name in names
+    ):
+        return dict.fromkeys(folders, ())
     warn_of_skipped([file for file, path in folders.items() if not path], "in no class's folder")
     # macOS and Linux spell an accent differently in a folder's name.
     return {

@@ -11,6 +11,8 @@ LABELS = np.array([2, 0, 1])
 ORDINARY = {
     "x and y": {"x": PIXELS, "y": LABELS},
     "no names": {"arr_0": PIXELS, "arr_1": LABELS},
+    "no names, one-hot": {"arr_0": PIXELS, "arr_1": np.eye(3)[LABELS]},
+    "run together": {"xtrain": PIXELS, "ytrain": LABELS, "xtest": PIXELS, "ytest": LABELS},
     "other names": {"scans": PIXELS, "kinds": LABELS, "version": 3},
     "flat": {"X": PIXELS.reshape(3, 25), "Y": LABELS[:, None]},
     "0 to 1": {"images": PIXELS[..., None] / 255, "labels": LABELS.astype(float)},
@@ -76,6 +78,13 @@ def test_options_name_the_arrays(root):
     path = saved(root, {"a": 255 - PIXELS, "b": PIXELS, "fine": LABELS, "coarse": LABELS // 2})
     assert_examples(load(path, inputs="b", label="fine").train, PIXELS, LABELS)
     assert "no array 'c'" in refusal(path, "inputs", inputs="c")
+
+
+def test_an_archive_a_split_loads_whatever_its_arrays_are_called(root):
+    for count, split in [(3, "train"), (2, "test")]:
+        np.savez(root / f"{split}.npz", PIXELS[:count], LABELS[:count])
+    assert_examples(load(root).test, PIXELS[:2], LABELS[:2])
+    assert_examples(load(root, label="arr_1").test, PIXELS[:2], LABELS[:2])
 
 
 def test_a_file_an_array_loads_as_a_folder_or_by_its_pictures(root):

@@ -107,6 +107,12 @@ def test_splits_are_found_however_the_folders_nest(root, names):
     assert_examples(data.test, [BLACK + 2], [1])
 
 
+@pytest.mark.parametrize("inner", ["test", "unknown"])
+def test_a_test_splits_one_strange_folder_is_no_class(root, inner):
+    data = load(folder_of(root, "train/a/x.png", "train/b/x.png", f"test/{inner}/x.png"))
+    assert (data.classes, data.test, values(data.unlabelled)) == (("a", "b"), None, [2])
+
+
 def test_a_class_named_train_is_no_split(root):
     data = load(folder_of(root, "car/a.png", "train/a.png"))
     assert (data.classes, data.test) == (("car", "train"), None)

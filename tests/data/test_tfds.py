@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 
 from purenet.data import DataError, DataUnavailableError, _mnist, load
-from purenet.data._options import checked_options
 from purenet.data._tfds import _prepared, _prepared_job, _source
 from tests.data.idx_files import (
     TEST_IMAGES,
@@ -95,9 +94,7 @@ def jobs(monkeypatch):
 
     def run(_, request, workspace, subject):
         requests.append(request)
-        arrays = _prepared_job.read_set(
-            **request | {"options": checked_options(**request["options"])}
-        )
+        arrays = _prepared_job.read_set(request)
         np.savez(workspace / "arrays.npz", **arrays)
         return workspace / "arrays.npz"
 

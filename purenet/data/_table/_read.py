@@ -112,7 +112,8 @@ def _arrow_table(data: bytes, pixel_type: str, layout: Layout, columns: Columns)
 
 def _with_csv(lines: list[Line], layout: Layout, columns: Columns, file: File) -> _Block:
     values = array.array("f")
-    labels, numbers = [], []
+    labels: list[str] = []
+    numbers: list[int] = []
     needed = layout.width - sum(column > columns.pixels[0] for column in columns.empty)
     for line, cells in rows_of(lines, layout.delimiter, strict=True):
         if len(cells) < needed or any(cells[layout.width :]):

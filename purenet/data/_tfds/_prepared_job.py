@@ -21,12 +21,14 @@ from purenet.data._tfds._records import records
 _ROWS_A_CHECK = 1024
 
 
-def read_set(folder: str, split: str | None, source: str, options: Options) -> dict[str, Any]:
+def read_set(request: dict[str, Any]) -> dict[str, Any]:
     from tensorflow_datasets import public_api as tfds  # The top level swallows an ImportError.
     from tensorflow_datasets.core.utils import gcs_utils
 
     gcs_utils._is_gcs_disabled = True
-    info = tfds.builder_from_directory(folder).info
+    split, source = request["split"], request["source"]
+    options = checked_options(**request["options"])
+    info = tfds.builder_from_directory(request["folder"]).info
     image, label = _choose_features(info, source, options)
     is_encoded = isinstance(info.features[image], tfds.features.Image)
     # Only these two are decoded: audio, video and the like would need TensorFlow.
@@ -125,7 +127,7 @@ def _compact(pictures: np.ndarray) -> tuple[np.ndarray, int]:
 def main(request: dict[str, Any], workspace: Path) -> None:
     source = request["source"]
     try:
-        arrays = read_set(**request | {"options": checked_options(**request["options"])})
+        arrays = read_set(request)
     except ImportError as error:
         needs = "TensorFlow" if "tensorflow'" in str(error) else "a package that is missing"
         fail_job(f"{source}: reading this set needs {needs} ({error}).", UNAVAILABLE_STATUS)

@@ -34,9 +34,9 @@ def records(info: Any, split: str) -> Iterator[bytes]:
 
 
 def _array_records(path: str) -> Iterator[bytes]:
-    from array_record.python.array_record_module import ArrayRecordReader
+    from array_record.python import array_record_module  # type: ignore[import-untyped]
 
-    reader = ArrayRecordReader(path)
+    reader = array_record_module.ArrayRecordReader(path)
     count = reader.num_records()
     for start in range(0, count, _ROWS_A_READ):
         yield from reader.read(start, min(start + _ROWS_A_READ, count))
