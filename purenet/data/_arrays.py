@@ -44,7 +44,7 @@ def _pairs(
     for file in files:
         groups[name_of(file).split or "train"].append(file)
     if is_named:  # A name such as x_train picks its split too.
-        wanted = options.inputs or options.label
+        wanted = options.inputs or options.label or ""
         found = {split: group for split, group in groups.items() if wanted in map(_key, group)}
         if len(found) < 2:
             return {"train": _pair(next(iter(found.values()), files), shapes, source, options)}
