@@ -102,7 +102,9 @@ def in_flags(message: str) -> str:
         name, value = match.groups()
         if name not in _Reading.__dataclass_fields__:
             return match[0]
-        value = "x".join(value[1:-1].split(", ")) if value.startswith("(") else value.strip('"')
+        value = (
+            value[1:-1].upper().replace(", ", "x") if value.startswith("(") else value.strip('"')
+        )
         return shlex.join([flag(name), value]) if value else flag(name)
 
     return re.sub(r"`(\w+)=([^`]*)`", respelled, message)
