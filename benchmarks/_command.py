@@ -1,22 +1,37 @@
 """Runs the sections in turn, prints their pages, and keeps the results."""
 
+import argparse
 import dataclasses
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from benchmarks import _budget, _machine, _options
 from benchmarks._contest import Schedule
-from benchmarks._report import Table
+from benchmarks._report import Page, Table
+from benchmarks.files import loading, streaming
 from benchmarks.ops import check, fold, timings
-from benchmarks.step import sections
+from benchmarks.runs import checkpoints, sweep
+from benchmarks.step import lstm, sections
 
-_SECTIONS = {  # name: (function, its weight in a time limit)
-    "check": (check.pages, 5),
-    "step": (sections.step_pages, 5),
-    "ops": (timings.pages, 4),
-    "fold": (fold.pages, 1),
-    "batches": (sections.batch_pages, 3),
+
+class _Section(NamedTuple):
+    pages: Callable[[argparse.Namespace, Schedule], Iterator[Page]]
+    weight: int  # In a time limit.
+
+
+_SECTIONS = {
+    "check": _Section(check.pages, 5),
+    "step": _Section(sections.step_pages, 5),
+    "ops": _Section(timings.pages, 4),
+    "fold": _Section(fold.pages, 1),
+    "batches": _Section(sections.batch_pages, 3),
+    "lstm": _Section(lstm.pages, 3),
+    "checkpoints": _Section(checkpoints.pages, 4),
+    "streaming": _Section(streaming.pages, 4),
+    "sweep": _Section(sweep.pages, 4),
+    "loading": _Section(loading.pages, 4),
 }
 
 
@@ -26,17 +41,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _options.parse(arguments, list(_SECTIONS), on_gpu=_machine.has_gpu())
     machine = _machine.describe_host()
     print(", ".join(machine.values()), flush=True)
-    weights = {name: _SECTIONS[name][1] for name in options.sections}
+    weights = {name: _SECTIONS[name].weight for name in options.sections}
     tables: list[Table] = []
     for name, deadline in _budget.deadlines(weights, _budget.end_of(options.time_limit, started)):
         schedule = Schedule(
-            rounds=options.rounds,
+            rounds=options.cold_rounds.get(name, options.rounds),
             timeout_seconds=options.timeout,
             deadline=deadline,
             compile_together=options.on_gpu and bool(options.time_limit),
             settle_seconds=0.01 if options.on_gpu else Schedule.settle_seconds,
         )
-        for page in _SECTIONS[name][0](options, schedule):
+        for page in _SECTIONS[name].pages(options, schedule):
             print(f"\n{page.text}", flush=True)
             tables += page.tables
             if options.json:  # After each page, so that an interrupted run keeps what it has.

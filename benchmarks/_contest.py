@@ -9,7 +9,7 @@ import dataclasses
 import math
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from benchmarks._processes import Process, Processes
@@ -44,8 +44,10 @@ class Outcome:
     repeats: int = 1
     status: str = "ok"  # Or "missing", "unfit", "skipped" or "failed".
     problem: str = ""
-    first_turn_seconds: float = 0.0
+    first_turn_seconds: float | None = None  # Of the turn that compiles, if there is one.
     turn_seconds: list[float] = dataclasses.field(default_factory=list)
+    # What it measured itself, with a value for each timed turn.
+    measures: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)  # From its latest turn.
 
 
@@ -62,12 +64,26 @@ def run_contest(
             entrant.begin()
     for entrant in entrants:
         entrant.take_turn(schedule.deadline)
-    for index in range(schedule.rounds):
-        start = index % len(entrants)  # Each has its turn at going first.
-        for entrant in entrants[start:] + entrants[:start]:
-            if (seconds := entrant.take_turn(schedule.deadline)) is not None:
-                entrant.outcome.turn_seconds.append(seconds)
+    for entrant in _in_rotation(entrants, schedule.rounds):
+        entrant.take_timed_turn()
     return [entrant.outcome for entrant in entrants]
+
+
+def run_cold_contest(contenders: Sequence[Contender], schedule: Schedule) -> list[Outcome]:
+    """For what a program does once: every turn is timed, and is the first of a new process."""
+    with Processes() as processes:
+        entrants = [_Entrant(contender, schedule, processes) for contender in contenders]
+        for entrant in _in_rotation(entrants, schedule.rounds):
+            entrant.take_timed_turn()
+            entrant.let_go()
+            processes.end()
+    return [entrant.outcome for entrant in entrants]
+
+
+def _in_rotation(entrants: list["_Entrant"], rounds: int) -> Iterator["_Entrant"]:
+    for index in range(rounds):
+        start = index % len(entrants)  # Each has its turn at going first.
+        yield from entrants[start:] + entrants[:start]
 
 
 class _Entrant:
@@ -79,11 +95,21 @@ class _Entrant:
         self._process: Process | None = None
 
     def begin(self) -> None:
-        seconds = self.take_turn(self._schedule.deadline - _TIMING_SECONDS)
-        self.outcome.first_turn_seconds = seconds or 0.0
+        if reply := self.take_turn(self._schedule.deadline - _TIMING_SECONDS):
+            self.outcome.first_turn_seconds = reply["seconds"]
 
-    def take_turn(self, deadline: float) -> float | None:
-        """Returns the turn's seconds, or None for a contender that is out."""
+    def let_go(self) -> None:
+        """Its next turn asks for a process again."""
+        self._process = None
+
+    def take_timed_turn(self) -> None:
+        if reply := self.take_turn(self._schedule.deadline):
+            self.outcome.turn_seconds.append(reply["seconds"])
+            for name, value in reply["measures"].items():
+                self.outcome.measures.setdefault(name, []).append(value)
+
+    def take_turn(self, deadline: float) -> dict[str, Any] | None:
+        """Returns the worker's reply, or None for a contender that is out."""
         if self.outcome.status != "ok":
             return None
         reply = self._ask(deadline)
@@ -92,7 +118,7 @@ class _Entrant:
             self.outcome.problem = reply["problem"]
             return None
         self.outcome.facts = reply["facts"]
-        return reply["seconds"]
+        return reply
 
     def _ask(self, deadline: float) -> dict[str, Any]:
         out_of_time = {"status": "skipped", "problem": "the time limit was reached"}

@@ -30,14 +30,16 @@ def describe_host() -> dict[str, str]:
     }
 
 
-def cpu_facts() -> dict[str, Any]:
+def peak_resident_bytes() -> int:
     # Linux's ru_maxrss starts from the parent's peak, so it is only the fallback.
     if peak := _proc_field("self/status", "VmHWM"):
-        peak_bytes = int(peak.split()[0]) * 1024
-    else:
-        unit = 1 if sys.platform == "darwin" else 1024
-        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    return {"device": "cpu", "peak_bytes": peak_bytes}
+        return int(peak.split()[0]) * 1024
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def cpu_facts() -> dict[str, Any]:
+    return {"device": "cpu", "peak_bytes": peak_resident_bytes()}
 
 
 def jax_facts(*packages: str) -> dict[str, Any]:
@@ -49,7 +51,11 @@ def jax_facts(*packages: str) -> dict[str, Any]:
     else:
         peak_bytes = (device.memory_stats() or {}).get("peak_bytes_in_use")
         facts = {"device": device.device_kind, "peak_bytes": peak_bytes}
-    return facts | {"versions": {name: _version(name) for name in (*packages, "jax", "optax")}}
+    return facts | version_facts(*packages, "jax", "optax")
+
+
+def version_facts(*packages: str) -> dict[str, Any]:
+    return {"versions": {name: _version(name) for name in packages}}
 
 
 def _version(package: str) -> str:

@@ -1,15 +1,21 @@
 """Times purenet beside its peers, interleaved, on whatever device is there.
 
-On a CPU the default is the training step. On a GPU it is a check of every kernel and then every
-table, within 8 minutes. The defaults below are those for this machine.
+On a CPU the default is the training step. On a GPU it is a check of every kernel and then the
+sections step, ops, fold and batches, within 8 minutes. The defaults below are those for this
+machine. Some sections write up to 2 GB to the temporary folder, which TMPDIR chooses.
 """
 
 import argparse
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from benchmarks.files import loading
 from benchmarks.ops import cases
-from benchmarks.step import contenders
+from benchmarks.runs import sweep
+from benchmarks.step import contenders, lstm
+
+_GPU_SECTIONS = ["check", "step", "ops", "fold", "batches"]
+_COLD_ROUNDS = {"checkpoints": 3, "sweep": 2, "loading": 2}  # Their turns are long.
 
 
 def parse(
@@ -24,7 +30,11 @@ def parse(
     _add_general(parser, sections, on_gpu)
     _add_step(parser.add_argument_group("step and batches").add_argument, on_gpu)
     _add_ops(parser.add_argument_group("check, ops and fold").add_argument, on_gpu)
+    _add_runs(parser.add_argument_group("lstm, checkpoints and sweep").add_argument)
+    _add_files(parser.add_argument_group("streaming and loading").add_argument)
     options = parser.parse_args(arguments)
+    options.cold_rounds = {} if "rounds" in options else _COLD_ROUNDS
+    options.rounds = getattr(options, "rounds", _usual_rounds(on_gpu))
     if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
         parser.error(f"--json: {options.json} is not a file in an existing folder")
     if not on_gpu and (refused := set(options.contenders or ()) & contenders.GPU_ONLY):
@@ -39,10 +49,16 @@ def parse(
 
 def _add_general(parser: argparse.ArgumentParser, sections: Sequence[str], on_gpu: bool) -> None:
     add, either = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    default = sections if on_gpu else ["step"]
+    default = _GPU_SECTIONS if on_gpu else ["step"]
     either("--sections", nargs="+", choices=sections, default=default, help="what to run")
     either("--all", action="store_true", help="every section; on a CPU, all but the check")
-    add("--rounds", type=_positive, default=5 if on_gpu else 7, help="timed turns of a contender")
+    fewer = "".join(f", {rounds} for {name}" for name, rounds in _COLD_ROUNDS.items())
+    add(
+        "--rounds",
+        type=_positive,
+        default=argparse.SUPPRESS,
+        help=f"timed turns of a contender (default: {_usual_rounds(on_gpu)}{fewer})",
+    )
     add("--kernels", choices=["auto", "pallas", "xla"], default="auto", help="purenet's kernels")
     add("--timeout", type=_positive, default=900, help="seconds after which a turn has failed")
     add(
@@ -66,7 +82,12 @@ def _add_step(add: Callable[..., object], on_gpu: bool) -> None:
         help=f"who takes part, of {', '.join(contenders.NAMES)}; torch stands for all its forms; "
         "without it, those that suit the section and the device",
     )
-    add("--steps", type=_positive, default=200 if on_gpu else 100, help="training steps in a turn")
+    add(
+        "--steps",
+        type=_positive,
+        default=200 if on_gpu else 100,
+        help="training steps in a turn, for lstm and streaming too",
+    )
     add(
         "--batch-sizes",
         nargs="+",
@@ -99,6 +120,40 @@ def _add_ops(add: Callable[..., object], on_gpu: bool) -> None:
         metavar="N",
         help="for the section fold",
     )
+
+
+def _add_runs(add: Callable[..., object]) -> None:
+    _add_sizes(add, "--lstm-units", [lstm.EXPERIMENT_UNITS], "a table for each")
+    add("--lstm-contenders", nargs="+", choices=lstm.NAMES, default=lstm.NAMES, help="who trains")
+    add(
+        "--checkpoint-examples",
+        nargs=2,
+        type=_positive,
+        default=[60_000, 10_000],
+        metavar=("TRAIN", "VALIDATE"),
+        help="the size of the run's data",
+    )
+    add("--checkpoint-epochs", type=_positive, default=1, metavar="N", help="epochs in a turn")
+    add("--sweep-over", nargs="+", choices=sweep.AXES, default=["seeds"], help="a table for each")
+    add("--sweep-members", type=_whole_number(2), default=8, metavar="N", help="runs in a turn")
+    add("--sweep-steps", type=_positive, default=16, metavar="N", help="training steps of a run")
+
+
+def _add_files(add: Callable[..., object]) -> None:
+    _add_sizes(add, "--stream-examples", [60_000, 600_000], "sizes at which to measure memory")
+    _add_sizes(add, "--load-pictures", [70_000, 700_000], "sizes to load", least=100)
+    formats = list(loading.PEERS)
+    add("--load-formats", nargs="+", choices=formats, default=formats, help="a table for each")
+
+
+def _add_sizes(
+    add: Callable[..., object], flag: str, default: list[int], text: str, least: int = 1
+) -> None:
+    add(flag, nargs="+", type=_whole_number(least), default=default, metavar="N", help=text)
+
+
+def _usual_rounds(on_gpu: bool) -> int:
+    return 5 if on_gpu else 7
 
 
 def _whole_number(least: int) -> Callable[[str], int]:

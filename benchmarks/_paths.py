@@ -27,8 +27,12 @@ def of_function(function: Callable[..., Any], *args: Any) -> dict[str, Any]:
 
 
 def of_recipe(name: str, batch_size: int) -> dict[str, Any]:
+    return of_model(RECIPES[name].model, batch_size)
+
+
+def of_model(model: pn.Layer, batch_size: int) -> dict[str, Any]:
     """The same, for the ops of a training step."""
-    model, key = RECIPES[name].model, jax.random.key(0)
+    key = jax.random.key(0)
     images = jax.ShapeDtypeStruct((batch_size, *PICTURE_SHAPE), np.float32)
 
     def total(params: Any, state: Any, images: jax.Array) -> jax.Array:

@@ -22,6 +22,8 @@ class Row:
     compile_seconds: float | None = None  # What the first turn took beyond a median one.
     ratio: float | None = None  # Above 1, purenet is faster. None across devices.
     share: float | None = None  # For an op: of the copy bandwidth or the matrix rate.
+    # What the worker measured itself, with a value for each round.
+    measures: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     # The facts that workers report:
     device: str | None = None
     peak_bytes: int | None = None  # Resident on a CPU; the allocator's peak on an accelerator.
@@ -30,6 +32,9 @@ class Row:
     instructions: int | None = None  # In the compiled program.
     error: float | None = None  # The kernels' relative distance from the reference.
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def median_of(self, measure: str) -> float:
+        return statistics.median(self.measures[measure])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -73,12 +78,13 @@ def _row(outcome: Outcome) -> Row:
     )
     if outcome.status != "ok":
         return row
-    median = statistics.median(outcome.turn_seconds)
+    median, first = statistics.median(outcome.turn_seconds), outcome.first_turn_seconds
     return dataclasses.replace(
         row,
         milliseconds=[1e3 * seconds / outcome.repeats for seconds in outcome.turn_seconds],
         median_milliseconds=1e3 * median / outcome.repeats,
-        compile_seconds=max(0.0, outcome.first_turn_seconds - median),
+        compile_seconds=None if first is None else max(0.0, first - median),
+        measures=outcome.measures,
         **outcome.facts,
     )
 
@@ -110,8 +116,26 @@ def time_cell(row: Row) -> str:
     return f"{row.median_milliseconds:.3f} +-{spread:.0%}{share}"
 
 
+def range_cell(values: Sequence[float], form: str = ".2f") -> str:
+    """The median, and the extremes if there are several values."""
+    extremes = f" ({min(values):{form}} to {max(values):{form}})" if len(values) > 1 else ""
+    return f"{statistics.median(values):{form}}{extremes}"
+
+
+def seconds_cell(row: Row) -> str:
+    return range_cell([milliseconds / 1e3 for milliseconds in row.milliseconds])
+
+
 def ratio_cell(row: Row) -> str:
-    return f"{row.ratio:.2f}x" if row.ratio else "-"
+    return factor_cell(row.ratio, 1)
+
+
+def factor_cell(value: float | None, base: float | None) -> str:
+    return f"{value / base:.2f}x" if value and base else "-"
+
+
+def megabytes_cell(count: float | None) -> str:
+    return "-" if count is None else f"{count / 1e6:.0f}"
 
 
 def side_by_side(title: str, heading: str, tables: Sequence[Table], notes: Sequence[str]) -> Page:
@@ -137,7 +161,7 @@ def _cells(row: Row) -> tuple[str, ...]:
         f"{min(row.milliseconds):.3f} to {max(row.milliseconds):.3f}",
         ratio_cell(row),
         f"{row.compile_seconds:.1f}",
-        f"{row.peak_bytes / 1e6:.0f}" if row.peak_bytes else "-",
+        megabytes_cell(row.peak_bytes),
     )
 
 

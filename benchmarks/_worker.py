@@ -36,9 +36,9 @@ class Turns:
         """Call this once the device has finished. Returns the turn's seconds."""
         return time.perf_counter() - self._started
 
-    def report(self, seconds: float, facts: dict[str, Any]) -> None:
+    def report(self, seconds: float, facts: dict[str, Any], **measures: float) -> None:
         """Hands in a turn and waits for the next. `_report.Row` names the facts."""
-        _send(self._replies, seconds=seconds, facts=facts)
+        _send(self._replies, seconds=seconds, facts=facts, measures=measures)
         self.start()
 
     def decline(self, status: str, problem: str) -> NoReturn:

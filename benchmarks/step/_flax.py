@@ -17,12 +17,27 @@ from benchmarks._worker import Turns
 from benchmarks.step._job import Job
 
 
-def build(layers: list[dict[str, Any]]) -> nn.Module:
-    return nn.Sequential([_layer(layer) for layer in layers])
+class _RowReader(nn.Module):
+    units: int
+    unrolled: bool
+
+    @nn.compact
+    def __call__(self, images: jax.Array) -> jax.Array:
+        rows = images.reshape(*images.shape[:2], -1)
+        cell = nn.OptimizedLSTMCell(self.units, name="cell")
+        read = nn.RNN(cell, return_carry=True, unroll=rows.shape[1] if self.unrolled else 1)
+        (_, last), _ = read(rows)  # Taken from the carry, so that no other output is kept.
+        return last
 
 
-def _layer(layer: dict[str, Any]) -> Callable[..., Any]:
+def build(layers: list[dict[str, Any]], *, unrolled: bool = False) -> nn.Module:
+    return nn.Sequential([_layer(layer, unrolled) for layer in layers])
+
+
+def _layer(layer: dict[str, Any], unrolled: bool) -> Callable[..., Any]:
     match layer:
+        case {"kind": "lstm", "outputs": outputs}:
+            return _RowReader(outputs, unrolled)
         case {"kind": "conv", "outputs": outputs, "size": size}:
             return nn.Conv(outputs, tuple(size))
         case {"kind": "dense", "outputs": outputs}:
@@ -38,10 +53,10 @@ def _layer(layer: dict[str, Any]) -> Callable[..., Any]:
     raise ValueError(f"unknown layer {layer}")
 
 
-def run(turns: Turns, *, scanned: bool = False, **settings: Any) -> None:
+def run(turns: Turns, *, scanned: bool = False, unrolled: bool = False, **settings: Any) -> None:
     job = Job(**settings)
     data = jax.block_until_ready(jax.device_put(job.random_data()))
-    model, optimizer = build(job.layers), optax.adam(job.learning_rate)
+    model, optimizer = build(job.layers, unrolled=unrolled), job.optax_optimizer()
 
     @jax.jit
     def initialize(images: jax.Array) -> Any:

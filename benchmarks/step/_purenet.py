@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import jax
-import optax
 
 import purenet as pn
 from benchmarks import _paths
@@ -16,27 +15,49 @@ from experiments.recipes import RECIPES
 _EPOCHS_BEYOND_ANY_CONTEST = 1_000_000
 
 
+def build(job: Job) -> pn.Sequential:
+    if job.recipe != "lstm":
+        return RECIPES[job.recipe].model
+    lstm, dense = job.layers
+    return pn.Sequential(
+        [
+            lambda images: images.reshape(*images.shape[:2], -1),
+            pn.LSTM(lstm["outputs"]),
+            lambda outputs: outputs[:, -1],
+            pn.Dense(dense["outputs"]),
+        ]
+    )
+
+
+def check(job: Job, params: Any, loss: float) -> None:
+    job.check(parameter_count=sum(leaf.size for leaf in jax.tree.leaves(params)), loss=loss)
+
+
 def run(turns: Turns, *, cuda_graph: bool = False, **settings: Any) -> None:
     job = Job(**settings)
-    data = job.random_data()
+    take_turns(turns, job, job.random_data(), cuda_graph=cuda_graph)
+
+
+def take_turns(turns: Turns, job: Job, data: Any, *, cuda_graph: bool = False) -> None:
+    """Each turn is an epoch of `data`."""
+    model = build(job)
     jax.devices()  # Starting the device is not compile time.
     # Asked after the first turn, whose time then includes the kernels' checks, as a user's does.
-    paths = functools.cache(lambda: _paths.of_recipe(job.recipe, job.batch_size))
+    paths = functools.cache(lambda: _paths.of_model(model, job.batch_size))
     options: dict[str, Any] = {"cuda_graph": True} if cuda_graph else {}
 
     def pause(epoch: pn.EpochEnd) -> None:
         params = jax.block_until_ready(epoch.train_state).params
         seconds = turns.stop()
-        count = sum(leaf.size for leaf in jax.tree.leaves(params))
-        job.check(parameter_count=count, loss=epoch.record["loss"])
-        turns.report(seconds, jax_facts("purenet") | paths())
+        check(job, params, loss := epoch.record["loss"])
+        turns.report(seconds, jax_facts("purenet") | paths(), loss=loss)
 
     turns.start()
     with pn.kernels.implementation(job.kernels):
         pn.fit(
-            RECIPES[job.recipe].model,
+            model,
             pn.losses.cross_entropy,
-            optax.adam(job.learning_rate),
+            job.optax_optimizer(),
             data,
             batch_size=job.batch_size,
             epochs=_EPOCHS_BEYOND_ANY_CONTEST,

@@ -7,7 +7,7 @@ from torch import nn
 
 from benchmarks import _torch_device
 from benchmarks._worker import Turns
-from benchmarks.step._job import Job
+from benchmarks.step._job import RMSPROP_DECAY, RMSPROP_EPSILON, Job
 
 
 class _FlattenChannelsLast(nn.Module):
@@ -17,6 +17,24 @@ class _FlattenChannelsLast(nn.Module):
         return x.permute(0, 2, 3, 1).flatten(1)
 
 
+class _RowReader(nn.Module):
+    def __init__(self, inputs: int, units: int) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(inputs, units, batch_first=True)
+        # The others have one bias, so the second stays at zero.
+        nn.init.zeros_(self.lstm.get_parameter("bias_hh_l0")).requires_grad_(False)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        _, (last, _) = self.lstm(images.squeeze(1))
+        return last[0]
+
+
+def make_optimizer(job: Job, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    if job.optimizer == "adam":
+        return torch.optim.Adam(parameters, job.learning_rate, fused=True)
+    return torch.optim.RMSprop(parameters, job.learning_rate, RMSPROP_DECAY, RMSPROP_EPSILON)
+
+
 def build(layers: list[dict[str, Any]], *, channels_last: bool) -> nn.Sequential:
     model = nn.Sequential(*(_layer(layer, channels_last) for layer in layers))
     return model.to(memory_format=torch.channels_last) if channels_last else model
@@ -24,6 +42,8 @@ def build(layers: list[dict[str, Any]], *, channels_last: bool) -> nn.Sequential
 
 def _layer(layer: dict[str, Any], channels_last: bool) -> nn.Module:
     match layer:
+        case {"kind": "lstm", "inputs": inputs, "outputs": outputs}:
+            return _RowReader(inputs, outputs)
         case {"kind": "conv", "inputs": inputs, "outputs": outputs, "size": size}:
             return nn.Conv2d(inputs, outputs, size, padding=[side // 2 for side in size])
         case {"kind": "dense", "inputs": inputs, "outputs": outputs}:
@@ -47,6 +67,9 @@ def in_layout(images: torch.Tensor, *, channels_last: bool) -> torch.Tensor:
 def run(turns: Turns, *, channels_last: bool, mode: str | None = None, **settings: Any) -> None:
     """`mode` is that of `torch.compile`, or None to run eagerly."""
     job = Job(**settings)
+    # XLA flushes them too, and an LSTM's vanishing gradients would slow PyTorch alone. Threads
+    # inherit the setting, so it comes first.
+    torch.set_flush_denormal(job.recipe == "lstm")
     device = _torch_device.prepare(turns, on_gpu=job.on_gpu, deterministic=job.deterministic)
     if mode:
         torch.compiler.reset()  # Or an earlier job's programs would count against its limits.
@@ -55,7 +78,8 @@ def run(turns: Turns, *, channels_last: bool, mode: str | None = None, **setting
     labels = labels.long()
     # PyTorch imports its compiler with the first optimizer, and imports are nobody's compile time.
     model = build(job.layers, channels_last=channels_last).to(device)
-    optimizer = torch.optim.Adam(model.parameters(), job.learning_rate, fused=True)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = make_optimizer(job, trained)
 
     def batch_loss(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         logits = model(in_layout(images, channels_last=channels_last))
@@ -73,6 +97,6 @@ def run(turns: Turns, *, channels_last: bool, mode: str | None = None, **setting
             optimizer.step()
         _torch_device.wait(device)
         seconds = turns.stop()
-        count = sum(parameter.numel() for parameter in model.parameters())
+        count = sum(parameter.numel() for parameter in trained)
         job.check(parameter_count=count, loss=loss.item())
         turns.report(seconds, _torch_device.facts(device))

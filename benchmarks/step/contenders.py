@@ -1,5 +1,6 @@
 """Who takes part, and the job that they get, which is read off the experiment's own recipe."""
 
+import argparse
 import dataclasses
 import math
 from collections.abc import Collection
@@ -43,6 +44,10 @@ def select(wanted: Collection[str], job: Job) -> list[Contender]:
             Contender(name=name, library=library, module=module, settings=settings, repeats=steps)
         )
     return chosen
+
+
+def job_for(options: argparse.Namespace, recipe: str, **settings: Any) -> Job:
+    return make_job(recipe, kernels=options.kernels, on_gpu=options.on_gpu, **settings)
 
 
 def make_job(

@@ -3,13 +3,11 @@
 import argparse
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 from benchmarks import _budget, _report
 from benchmarks._contest import Schedule, run_contest
 from benchmarks._processes import Processes
 from benchmarks.step import contenders
-from benchmarks.step._job import Job
 
 # A large batch gets fewer steps, so that a turn has at most this many examples.
 _CPU_EXAMPLES, _GPU_EXAMPLES = 2**12, 2**17
@@ -20,10 +18,12 @@ def step_pages(options: argparse.Namespace, schedule: Schedule) -> Iterator[_rep
     with Processes() as processes:
         for deterministic in (False, True) if options.on_gpu else (False,):
             for recipe in dict.fromkeys(options.recipes):
-                job = _job(options, recipe, steps=options.steps, deterministic=deterministic)
+                job = contenders.job_for(
+                    options, recipe, steps=options.steps, deterministic=deterministic
+                )
                 name = f"{recipe}, deterministic" if deterministic else recipe
                 title = (
-                    f"{recipe}: training step at batch {job.batch_size}, {_arithmetic(job)}, "
+                    f"{recipe}: training step at batch {job.batch_size}, {job.arithmetic}, "
                     f"{job.parameter_count:,} parameters; "
                     f"{options.rounds} rounds of {job.steps} steps"
                 )
@@ -52,7 +52,7 @@ def batch_pages(options: argparse.Namespace, schedule: Schedule) -> Iterator[_re
             tables = {}
             for size in dict.fromkeys(options.batch_sizes):
                 steps = max(1, min(options.steps, examples // size))
-                job = _job(options, recipe, steps=steps, batch_size=size)
+                job = contenders.job_for(options, recipe, steps=steps, batch_size=size)
                 name = f"{recipe} at batch {size}"
                 _report.announce(name)
                 chosen = contenders.select(options.contenders or usual, job)
@@ -60,16 +60,6 @@ def batch_pages(options: argparse.Namespace, schedule: Schedule) -> Iterator[_re
                     chosen, dataclasses.replace(schedule, deadline=end), processes
                 )
                 tables[size] = _report.summarize(name, f"{size} ({steps})", outcomes)
-            title = f"{recipe}: training step, {_arithmetic(job)}; {options.rounds} rounds"
+            title = f"{recipe}: training step, {job.arithmetic}; {options.rounds} rounds"
             in_order = [tables[size] for size in sorted(tables)]
             yield _report.side_by_side(title, "batch (steps a round)", in_order, [])
-
-
-def _job(options: argparse.Namespace, recipe: str, **settings: Any) -> Job:
-    return contenders.make_job(recipe, kernels=options.kernels, on_gpu=options.on_gpu, **settings)
-
-
-def _arithmetic(job: Job) -> str:
-    if not job.on_gpu:
-        return "float32"
-    return f"float32 with tf32 products, determinism {'on' if job.deterministic else 'off'}"

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from benchmarks import _budget, _command, _machine
 from benchmarks.step.contenders import NAMES
 
 ROOT = Path(__file__).parents[2]
+LONG_SECTIONS = ("lstm", "checkpoints", "streaming", "sweep", "loading")
 
 
 @pytest.fixture
@@ -41,6 +43,28 @@ def test_a_gpu_checks_first_lists_all_that_it_skips_and_fails_if_unchecked(out_o
     assert pool == ["purenet", "pallas", "lax", "torch"]
     assert {"pooled at batch 32", "wide at batch 4096"} < set(tables)
     assert "entries were skipped" in capsys.readouterr().out
+    assert not [name for name in tables if name.startswith(LONG_SECTIONS)]
+
+
+def test_all_adds_the_long_sections_and_those_that_cannot_write_their_files_say_so(out_of_time):
+    _, tables = out_of_time("--all", "--sweep-over", "seeds", "rates", on_gpu=False)
+    sweeps = ["sweep-serial", "sweep-vectorized", "fit-new-optimizer"]
+    assert {name: rows for name, rows in tables.items() if name.startswith(LONG_SECTIONS)} == {
+        "lstm of 96 units": ["purenet", "flax", "flax-scan", "flax-unrolled", "torch"],
+        "checkpoints": ["with run_dir", "without"],
+        "streaming speed": ["writing the files"],
+        "streaming memory": ["writing the files"],
+        "sweep of 8 seeds": [*sweeps, "fit-shared-optimizer"],
+        "sweep of 8 rates": sweeps,
+        "loading idx": ["writing the files"],
+        "loading csv": ["writing the files"],
+    }
+
+
+@pytest.mark.parametrize(("flags", "rounds"), [([], ["7", "2"]), (["--rounds", "4"], ["4", "4"])])
+def test_long_turns_get_fewer_rounds_unless_told(out_of_time, capsys, flags, rounds):
+    out_of_time("--sections", "lstm", "sweep", *flags, on_gpu=False)
+    assert re.findall(r"(\d+) rounds", capsys.readouterr().out) == rounds
 
 
 def test_ops_are_filtered_by_name_mode_and_pass(out_of_time):
@@ -71,6 +95,7 @@ def test_time_that_a_section_leaves_goes_to_the_later_ones():
     assert found == pytest.approx({"a": 38, "b": 35, "c": 95})
 
 
+@pytest.mark.slow
 def test_the_command_runs_without_tfds_and_tyro(tmp_path, monkeypatch):
     for package in ("tensorflow_datasets", "tyro"):
         (tmp_path / f"{package}.py").write_text("raise ImportError")

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from benchmarks._contest import Contender, Schedule, run_contest
+from benchmarks._contest import Contender, Schedule, run_cold_contest, run_contest
 from benchmarks._processes import Processes
 
 
@@ -21,7 +21,7 @@ def processes():
 
 @pytest.fixture
 def contest(diary, processes):
-    def run(timeout_seconds=60, deadline=math.inf, together=False, **entries):
+    def run(timeout_seconds=60, deadline=math.inf, together=False, cold=False, **entries):
         contenders = [
             Contender(
                 name=name,
@@ -38,6 +38,8 @@ def contest(diary, processes):
             deadline=deadline,
             compile_together=together,
         )
+        if cold:
+            return run_cold_contest(contenders, schedule)
         return run_contest(contenders, schedule, processes)
 
     return run
@@ -58,6 +60,15 @@ def test_contenders_alternate_and_each_keeps_one_process_which_ends(contest, dia
 def test_the_compiling_and_the_warming_turn_are_not_timed(contest, together):
     outcomes = contest(together=together, a={}, b={})
     assert [outcome.turn_seconds for outcome in outcomes] == [[2, 3, 4]] * 2
+    assert outcomes[0].measures == {"square": [4, 9, 16]}
+
+
+def test_each_cold_turn_is_the_first_of_a_new_process(contest, diary):
+    *outcomes, missing = contest(cold=True, a={}, b={}, missing={"library": "no_such_library"})
+    names, ids = zip(*map(str.split, diary.read_text().splitlines()), strict=True)
+    assert ("".join(names), len(set(ids)), missing.status) == ("ab" + "ba" + "ab", 6, "missing")
+    assert [outcome.turn_seconds for outcome in outcomes] == [[0, 0, 0]] * 2
+    assert outcomes[0].facts["peak_bytes"] > 0
 
 
 def test_peak_memory_is_each_contenders_own(contest):

@@ -94,6 +94,7 @@ def test_a_cpu_gets_no_cuda_graphs_and_few_steps_of_flax_in_a_scan():
     }
 
 
+@pytest.mark.slow
 def test_flax_in_a_scan_takes_the_same_steps_as_flax_without(monkeypatch):
     losses = []
     monkeypatch.setattr(Job, "check", lambda self, *, loss, **_: losses.append(loss))

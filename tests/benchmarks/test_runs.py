@@ -1,0 +1,71 @@
+"""The sections `checkpoints` and `sweep`."""
+
+import types
+
+import pytest
+
+from benchmarks._contest import Outcome
+from benchmarks._report import summarize
+from benchmarks.runs import _kept_fit, checkpoints
+from purenet.train import _epoch
+from purenet.train.runs import _folder, _identity, _keeper
+
+
+def test_the_share_counts_the_opening_once_and_each_epoch_five_times():
+    measures = {
+        "train_seconds": [40.04],  # Two epochs, so the recipe's five take 100 s.
+        "compile_seconds": [6],
+        "steps": [1000],
+        "opening_seconds": [1],
+        "choices_seconds": [0.3],
+        "in_epoch_seconds": [0.04],
+        "epoch_end_seconds": [0.2],
+        "closing_seconds": [0.1],
+    }
+    kept = Outcome(name="kept", library="purenet", turn_seconds=[50], measures=measures)
+    failed = Outcome(name="plain", library="purenet", status="failed", problem="why")
+    text = " ".join(checkpoints.render(summarize("", "", [kept, failed]), epochs=2).split())
+    assert "| kept | 50.00 | 40.04 | 6.00 | 3.96 |" in text
+    assert "manifest | 100.0 | 5 | 0.500 | 0.50% |" in text
+    assert "| all | - | - | 2.000 | 2.00% |" in text
+    assert "40.0 ms a step" in text
+    assert "plain failed: why" in text
+
+
+@pytest.mark.slow
+def test_each_piece_of_work_for_the_folder_is_on_the_clock_in_its_own_part(cheaply, monkeypatch):
+    clock = types.SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(_kept_fit, "time", clock)
+
+    def takes(seconds, owner, name):
+        real = getattr(owner, name)
+
+        def slowed(*arguments):
+            clock.now += seconds
+            return real(*arguments)
+
+        monkeypatch.setattr(owner, name, slowed)
+
+    takes(1000, _identity, "examples_sha256")
+    takes(100, _epoch.EpochRunner, "choices")
+    takes(10, _folder.Folder, "add_checkpoint")
+    takes(1, _keeper, "save")
+    flags = "--sections checkpoints --checkpoint-examples 256 128 --checkpoint-epochs 3"
+    kept, plain = (row["measures"] for row in cheaply(flags)["checkpoints"].values())
+    parts = ["opening", "choices", "in_epoch", "epoch_end", "closing"]
+    assert [kept[f"{part}_seconds"] for part in parts] == [[2000], [100], [0], [30], [2]]
+    assert clock.now == 2132
+    assert kept["steps"] == plain["steps"] == [6]
+
+
+@pytest.mark.slow
+def test_a_sweep_and_the_calls_of_fit_train_the_same_members(cheaply):
+    tables = cheaply("--sections sweep --sweep-over seeds rates --sweep-members 3 --sweep-steps 2")
+    losses = []
+    for rows in tables.values():
+        first, *others = (row["measures"] for row in rows.values())
+        losses.append(first["loss"])
+        for other in others:
+            assert other["steps"] == first["steps"] == [6]
+            assert other["loss"] == pytest.approx(first["loss"], rel=1e-5)
+    assert losses[0] != pytest.approx(losses[1], rel=1e-3)
