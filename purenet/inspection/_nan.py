@@ -85,6 +85,12 @@ def first_nan(
             return None
         first = seen[0] if seen else _Sighting("loss", None, False)  # The sum itself overflowed.
     message = f"{'NaN' if first.is_nan else 'An infinity'} first appears in {_place(first)}."
+    if first.stage == "forward" and first.path in lookout.given_integers:
+        # Under jit, an index or a length out of range gives NaN. Outside, the layer says which.
+        try:
+            layer.apply(*arguments[:3], train=train, key=key)
+        except ValueError as error:
+            message += f" Outside jit it raises: {error}."
     if seen and first != seen[0]:
         message += f" An infinity comes before it, in {_place(seen[0])}."
     for part, tree in (("params", arguments[0]), ("state", arguments[1] or {})):
@@ -115,12 +121,15 @@ class _Lookout(Watcher):
         super().__init__()
         self.sightings: list[_Sighting] = []
         self.paths: set[str] = set()
+        self.given_integers: set[str] = set()
         self._parent: str | None = None
 
     def around(self, path: str, layer: Layer, forward: Callable[[Any], Any], x: Any) -> Any:
         # Whatever goes wrong between two layers is the doing of the layer around them.
         parent, self._parent = self._parent, path
         self.paths.add(path)
+        if len(_floats(x)) < len(jax.tree.leaves(x)):
+            self.given_integers.add(path)
         self.check("input" if parent is None else "forward", parent, x)
         y = forward(self._checking_gradient(path, x))
         self.check("forward", path, y)

@@ -26,11 +26,11 @@ def from_flax(
     _require_flax("from_flax")
     from flax import linen, nnx
 
-    from purenet.interop._linen import FlaxLinen
+    from purenet.interop._linen import FlaxLinen, hashable
     from purenet.interop._nnx import FlaxNnx, Snapshot
 
     if isinstance(module, linen.Module):
-        return FlaxLinen(module, call, name=name)
+        return FlaxLinen(hashable(module), call, name=name)
     if isinstance(module, nnx.Module):
         return FlaxNnx(Snapshot(module), call, name=name)
     if isinstance(module, Layer) or not callable(module) or _is_subclass(module, linen.Module):

@@ -1,6 +1,8 @@
 """Both directions between purenet and Flax Linen."""
 
-from collections.abc import Mapping
+import dataclasses
+import urllib.parse
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,34 +14,61 @@ from purenet.layers._scope import Scope
 from purenet.layers._variables import leaves_by_path
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _ByIdentity:
+    """Stands for a module that cannot be hashed, as one that holds a list cannot."""
+
+    module: linen.Module
+
+
+def hashable(module: linen.Module) -> linen.Module | _ByIdentity:
+    try:
+        hash(module)
+    except TypeError:
+        return _ByIdentity(module)
+    return module
+
+
+def _renamed(tree: Any, rename: Callable[[str], str]) -> Any:
+    if not isinstance(tree, Mapping):
+        return tree
+    return {rename(name): _renamed(branch, rename) for name, branch in tree.items()}
+
+
+def _leaves(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """By path. `WeightNorm` and `SpectralNorm` put slashes in names, where a path would split."""
+    return leaves_by_path(_renamed(tree, lambda name: name.replace("%", "%25").replace("/", "%2F")))
+
+
 class FlaxLinen(Layer):
     """Its params are the module's "params"; its state is the other collections, each by name."""
 
-    module: linen.Module
+    module: linen.Module | _ByIdentity
     call: _guest.Caller | None = None
 
     def forward(self, scope: Scope, x: Any) -> Any:
+        module = self.module.module if isinstance(self.module, _ByIdentity) else self.module
         call, train = self.call or _guest.call_in_mode, scope.train and not scope.frozen
 
         def method(module: linen.Module, x: Any) -> Any:
             return call(module, x, train)
 
         if _guest.is_new(scope):
-            made = dict(linen.meta.unbox(self.module.init(scope.key(), x, method=method)))
-            _guest.create(scope, "params", leaves_by_path(made.pop("params", {})))
+            made = dict(linen.meta.unbox(module.init(scope.key(), x, method=method)))
+            _guest.create(scope, "params", _leaves(made.pop("params", {})))
             # What `sow` collects is a growing tuple, not state.
-            state = {p: a for p, a in leaves_by_path(made).items() if not isinstance(a, tuple)}
+            state = {p: a for p, a in _leaves(made).items() if not isinstance(a, tuple)}
             _guest.create(scope, "state", state)
         state, key = _guest.held(scope, "state"), _guest.key_if_any(scope)
-        y, changed = self.module.apply(
-            {"params": _guest.held(scope, "params"), **state},
+        y, changed = module.apply(
+            _renamed({"params": _guest.held(scope, "params"), **state}, urllib.parse.unquote),
             x,
             rngs=None if key is None else {"params": key},  # Every other stream falls back on it.
             method=method,
             mutable=list(state),
         )
         for collection, tree in changed.items():
-            _guest.update(scope, leaves_by_path(tree), collection)
+            _guest.update(scope, _leaves(tree), collection)
         return y
 
 

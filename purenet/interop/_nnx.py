@@ -1,6 +1,7 @@
 """Both directions between purenet and Flax NNX."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -37,7 +38,7 @@ class FlaxNnx(Layer):
 
     def forward(self, scope: Scope, x: Any) -> Any:
         if _guest.is_new(scope):
-            made = self.build(nnx.Rngs(scope.key()))
+            made = _built(self.build, nnx.Rngs(scope.key()))
             for part in ("params", "state"):
                 _guest.create(scope, part, _values(made, part))
         graph, outline = _outline(self.build)
@@ -69,15 +70,22 @@ class FlaxNnx(Layer):
         return y
 
 
+def _built(build: Callable[..., nnx.Module], rngs: nnx.Rngs) -> nnx.Module:
+    # Flax's own classes, and so partials of them, take rngs by name only.
+    owner = build.func if isinstance(build, functools.partial) else build
+    accepted = inspect.signature(owner.__init__ if isinstance(owner, type) else owner).parameters  # type: ignore[misc]
+    module = build(rngs=rngs) if "rngs" in accepted else build(rngs)
+    if not isinstance(module, nnx.Module):
+        raise TypeError(f"expected the function to build an NNX module, got {module!r}")
+    return module
+
+
 @functools.lru_cache(maxsize=256)
 def _outline(build: Callable[[nnx.Rngs], nnx.Module]) -> tuple[Any, Any]:
     """The module's graph, and its variables with shapes in place of values."""
 
     def split() -> Any:
-        module = build(nnx.Rngs(0))
-        if not isinstance(module, nnx.Module):
-            raise TypeError(f"expected the function to build an NNX module, got {module!r}")
-        graph, variables = nnx.split(module)
+        graph, variables = nnx.split(_built(build, nnx.Rngs(0)))
         graphs.append(graph)
         return variables
 

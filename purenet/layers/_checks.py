@@ -32,6 +32,8 @@ def check_share(what: str, value: Any) -> None:
 
 
 def check_epsilon(what: str, value: Any) -> None:
+    if not hasattr(value, "__float__"):  # YAML reads 1e-5 as a string.
+        raise TypeError(f"{what} must be a number, got {value!r}")
     if not 0 <= value < math.inf:
         raise ValueError(f"{what} must be finite and >= 0, got {value}")
 

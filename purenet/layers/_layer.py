@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import re
+import sys
 import typing
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -14,8 +16,10 @@ from purenet import kernels
 from purenet.layers._checks import check_name
 from purenet.layers._keys import as_threefry
 from purenet.layers._scope import Call, Scope, run_forward
-from purenet.layers._variables import Variables, as_paths
+from purenet.layers._variables import Variables, as_paths, check_frozen
 from purenet.layers._watching import watched_by
+
+_FLAX = ("flax.linen", "flax.nnx")
 
 
 def _hashable_fields(initialize: Callable[..., None]) -> Callable[..., None]:
@@ -105,7 +109,7 @@ class Layer:
         *,
         train: bool,
         key: jax.Array | None = None,
-        frozen: tuple[str, ...] = (),
+        frozen: str | Iterable[str] = (),
     ) -> tuple[Any, Variables]:
         """`(output, new state)`. Layers that are random in training need `key`.
 
@@ -121,7 +125,9 @@ class Layer:
                     "unpack both parts with `params, state = model.init(key, x)`"
                 )
         key = None if key is None else as_threefry(key)
-        call = Call(variables=variables, key=key, train=bool(train), frozen=as_paths(frozen))
+        frozen = as_paths(frozen)
+        check_frozen(frozen, *variables.values())
+        call = Call(variables=variables, key=key, train=bool(train), frozen=frozen)
         return run_forward(call, (), self, x), call.variables["state"]
 
     def __call__(self, params: Variables, x: Any, *, state: Variables | None = None) -> Any:
@@ -155,6 +161,13 @@ def as_layer(layer: LayerLike) -> Layer:
         raise TypeError(f"expected a layer, got the class; write {layer.__name__}(...)")
     if not callable(layer):
         raise TypeError(f"expected a layer or a function, got {layer!r}")
+    # A module's class exists only once Flax is imported, which we must not do here.
+    if isinstance(layer, tuple(getattr(sys.modules.get(name), "Module", ()) for name in _FLAX)):
+        warnings.warn(
+            f"the Flax module {type(layer).__name__} runs as a plain function, so its weights are "
+            "neither in params nor trained; wrap it in pn.from_flax",
+            stacklevel=1,  # From one place, so that Python shows it once.
+        )
     return Function(layer)
 
 

@@ -49,3 +49,15 @@ def near_paths(path: str, known: Iterable[str]) -> str:
     """A clause that lists the known paths which resemble `path`, or nothing."""
     near = difflib.get_close_matches(path, list(known), n=3, cutoff=0.4)
     return f" (nearest: {', '.join(near)})" if near else ""
+
+
+def check_frozen(frozen: tuple[str, ...], params: Variables, state: Variables) -> None:
+    leaves = [*leaves_by_path(params), *leaves_by_path(state)] if frozen else []
+    for path in frozen:
+        if not any(is_under(leaf, [path]) for leaf in leaves):
+            parts = [leaf.split("/") for leaf in leaves]
+            known = {"/".join(names[:n]) for names in parts for n in range(1, len(names) + 1)}
+            raise ValueError(
+                f"frozen names {path!r}, but no weights have that path"
+                f"{near_paths(path, sorted(known))}"
+            )

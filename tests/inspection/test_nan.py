@@ -82,3 +82,10 @@ def test_the_infinity_behind_a_nan_is_named():
         "NaN first appears in the forward pass of sin_0. "
         "An infinity comes before it, in the forward pass of log_0."
     )
+
+
+def test_an_index_out_of_range_is_named():
+    params = {"embed_0": {"embedding": np.ones((3, 2), "f")}}
+    found = pn.first_nan(pn.Sequential([pn.Embed(3, 2)]), params, np.int32([[1, 7]]))
+    assert (found.stage, found.path) == ("forward", "embed_0")
+    assert "indices must be from 0 to 2, got 7" in found.message

@@ -9,6 +9,7 @@ from flax import linen as nn
 from flax import nnx
 
 import purenet as pn
+from tests.layers.programs import quickly, random_params
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(16, 3)).astype("f")
@@ -112,6 +113,37 @@ def test_a_built_nnx_module_brings_the_weights_that_it_had():
     params, _ = layer.init(KEY, (X, 1.0))
     assert params["layers"]["0"].keys() == {"kernel", "bias"}
     close(jax.jit(layer)(params, (X, 1.0))[:, 0], X.sum(1) + 1)
+
+
+def test_a_linen_module_that_holds_a_list_or_has_slashes_in_its_names_computes_as_in_flax():
+    module = nn.Sequential([nn.WeightNorm(nn.Dense(2)), nn.leaky_relu])
+    layer = pn.from_flax(module)
+    ours, theirs = (random_params(jax.eval_shape(each.init, KEY, X)) for each in (layer, module))
+    close(quickly(layer)(ours[0], X), quickly(module.apply)(theirs, X))
+
+
+def test_spectral_norm_goes_on_from_its_stored_vector():
+    module = nn.SpectralNorm(nn.Dense(2))
+    layer = pn.from_flax(module, call=lambda module, x, train: module(x, update_stats=train))
+    params, state = random_params(jax.eval_shape(layer.init, KEY, X))
+    [sigma, u] = jax.tree.leaves(state)
+    stored = {"layer_instance/kernel/sigma": sigma, "layer_instance/kernel/u": u}
+    theirs = functools.partial(module.apply, update_stats=True, mutable="batch_stats")
+    expected = quickly(theirs)({"params": params, "batch_stats": stored}, X)
+    got = quickly(functools.partial(layer.apply, train=True, key=KEY))(params, state, X)
+    for pair in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        close(*pair)
+
+
+def test_an_nnx_class_may_take_rngs_by_name_only():
+    params, _ = jax.eval_shape(pn.from_flax(functools.partial(nnx.Linear, 3, 2)).init, KEY, X)
+    assert params["kernel"].shape == (3, 2)
+
+
+@pytest.mark.parametrize("module", [nn.Dense(2), nnx.Sequential()])
+def test_a_flax_module_that_is_not_wrapped_warns_that_it_is_not_trained(module):
+    with pytest.warns(UserWarning, match=r"nor trained; wrap it in pn\.from_flax"):
+        pn.Sequential([module])
 
 
 def test_a_model_inside_linen_has_its_own_params_batch_stats_and_dropout():

@@ -53,3 +53,15 @@ def test_statistics_of_bfloat16_are_kept_in_float32():
     _, state = train(pn.BatchNorm(momentum=0), x)
     assert state["mean"][0] == pytest.approx(257, abs=1e-4)
     assert state["var"][0] == pytest.approx(1, abs=1e-4)
+
+
+def test_a_frozen_path_that_matches_nothing_is_refused_with_the_near_ones():
+    model, x = pn.Sequential([pn.BatchNorm(name="norm")]), np.ones((2, 3), np.float32)
+    variables = jax.eval_shape(model.init, jax.random.key(0), x)
+    with pytest.raises(ValueError, match=r"frozen names 'nrom'.*nearest: norm"):
+        model.apply(*variables, x, train=True, frozen=["nrom"])
+
+
+def test_an_epsilon_that_is_text_is_refused():
+    with pytest.raises(TypeError, match="BatchNorm's epsilon must be a number, got '1e-5'"):
+        pn.BatchNorm(epsilon="1e-5")

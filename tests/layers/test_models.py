@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import purenet as pn
 
@@ -33,6 +34,7 @@ def test_a_causal_transformer_learns_to_repeat_the_token_before():
     assert accuracy_on_unseen_examples(model, loss, tokens, labels) > 0.95
 
 
+@pytest.mark.slow
 def test_a_resnet_block_learns_which_way_a_bar_lies():
     random = np.random.default_rng(0)
     images = np.float32(random.normal(size=(320, 6, 6, 1)) / 4)
