@@ -1,0 +1,34 @@
+"""What Griffe, which reads the source without importing it, cannot work out by itself."""
+
+import re
+import textwrap
+from typing import Any
+
+import griffe
+
+
+def _markdown(paragraph: str) -> str:
+    # Ruff takes the indent from an example that is all that follows the first line.
+    if re.match(r"pn\.[\w.]+\(|print\(|\w[\w, ]* = \S+\(", paragraph):
+        return textwrap.indent(paragraph, "    ")
+    if paragraph.startswith(" "):
+        return paragraph
+    # The stars of shapes are no emphasis, and each line of shapes stays a line.
+    paragraph = re.sub(r"(`[^`]*`)|\*", lambda found: found[1] or r"\*", paragraph)
+    return re.sub(r"\n(?=[a-z_]+: \()", "  \n", paragraph)
+
+
+class PurenetSource(griffe.Extension):
+    def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
+        if obj.docstring:
+            obj.docstring.value = "\n\n".join(map(_markdown, obj.docstring.value.split("\n\n")))
+
+    def on_package(self, *, pkg: griffe.Module, **_: Any) -> None:
+        """Gives layers their signatures: `Layer` makes each subclass a dataclass as it runs."""
+        base = pkg["layers.Layer"].final_target
+        for module in pkg["layers"].modules.values():
+            if module.is_alias:
+                continue
+            for member in module.members.values():
+                if not member.is_alias and member.is_class and base in member.mro():
+                    member.decorators = list(base.decorators)
