@@ -55,14 +55,16 @@ def scale_to_data(recipe: Recipe, profile: Profile) -> Recipe:
     return dataclasses.replace(
         recipe,
         # One-hot targets then lie at the two ends of tanh, so that it can fit both.
-        model=pn.Sequential([gate, *recipe.model.layers[1:], to_unit_interval]),
+        model=pn.Sequential([gate, pn.Dense(10), jnp.tanh, to_unit_interval]),
         # The loss is a mean over the classes, and with few of them it is also more curved.
         learning_rate=classes * min(classes / 10, 1.0),
     )
 
 
+_FOUR_TIMES_GLOROT = jax.nn.initializers.variance_scaling(4**2, "fan_avg", "uniform")
+
 ORIGINAL = Recipe(
-    model=pn.Sequential([Gate(), pn.Dense(10), jnp.tanh]),
+    model=pn.Sequential([Gate(), pn.Dense(10, kernel_init=_FOUR_TIMES_GLOROT), jnp.tanh]),
     inputs=two_flat_inputs,
     loss=pn.losses.squared_error,
     one_hot=True,
@@ -86,7 +88,7 @@ RECIPES = {
 class Options(DataOptions):
     recipe: Literal["scaled", "original"] = "scaled"
     """scaled: the gate, the outputs and the rates are scaled so that it learns; 150 epochs at most.
-    original: as DeepNet has it. It saturates, and runs until its stop rule ends it."""
+    original: as DeepNet has it. It saturates, and creeps on for long unless given --epochs."""
     seed: _command.Number = 100
     """Decides the starting weights."""
 

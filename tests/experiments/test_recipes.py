@@ -70,7 +70,7 @@ def write_noise(low, high):
 
 
 def test_the_original_mlp_prints_the_loss_and_the_gradient_that_numpy_gives():
-    pictures, labels = write_noise(0, 20)
+    pictures, labels = write_noise(0, 8)
     job = mnist_mlp.Experiment(mnist_mlp.Options(recipe="original", data="d.npz"), {})
 
     x, targets = pictures[:18].reshape(18, -1) / 255, np.eye(2)[labels[:18]]
