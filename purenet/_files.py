@@ -5,14 +5,14 @@ import os
 import uuid
 from pathlib import Path
 
-PARTIAL_PATTERN = ".*.partial"
+PARTIAL_PATTERN = ".purenet-*.partial"
 """Matches what a killed writer leaves behind."""
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     """Replaces the file at `path`, and returns once the disk has it. A link is followed."""
     path = Path(path).expanduser().resolve()
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    partial = path.with_name(f".purenet-{uuid.uuid4().hex}.partial")
     try:
         make_folder(path.parent)
         with partial.open("xb") as file:

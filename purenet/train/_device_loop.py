@@ -33,6 +33,8 @@ class Task:
     augment: Augment | None = None
     frozen: tuple[str, ...] = ()
     devices: Devices = dataclasses.field(default_factory=Devices)
+    fingerprints: tuple[str, ...] = ()
+    """They only keep apart the programs of functions whose closures have changed."""
 
 
 def steps_in_a_lap(platform: str, *, cuda_graph: bool) -> int:

@@ -65,7 +65,7 @@ class Devices:
 
     def here(self, tree: Any) -> Any:
         """Ordinary arrays, which need no mesh and no other process."""
-        return tree if self.mesh is None else off_mesh(tree)
+        return tree if self.mesh is None else off_mesh(tree, any_mesh=True)
 
     def whole(self, tree: Any) -> Any:
         """Under `jit`: keeps all of `tree` on each device."""
@@ -128,12 +128,16 @@ class Devices:
         return content
 
 
-def off_mesh(tree: Any) -> Any:
-    """Brings each array that lies on a mesh back to the default device."""
+def off_mesh(tree: Any, *, any_mesh: bool = False) -> Any:
+    """Brings to the default device each array that explicit axes split, or that is on any mesh.
+
+    On automatic axes, XLA can run a step wherever the caller has put the weights or the data.
+    """
 
     def moved(leaf: Any) -> Any:
         placed = isinstance(leaf, jax.Array) and isinstance(leaf.sharding, NamedSharding)
-        return _through_host(leaf, jax.device_put) if placed else leaf
+        moves = placed and (any_mesh or any(jax.typeof(leaf).sharding.spec))
+        return _through_host(leaf, jax.device_put) if moves else leaf
 
     return jax.tree.map(moved, tree)
 

@@ -31,7 +31,7 @@ class Chunk(NamedTuple):
 
 class Resident:
     def __init__(self, examples: Arrays) -> None:
-        self._data = jax.block_until_ready(jax.device_put(examples.tree))
+        self._data = jax.block_until_ready(jax.device_put(jax.tree.map(_as_array, examples.tree)))
 
     def blank(self, block: np.ndarray) -> Chunk:
         """A chunk of the shapes that `block` will give, to compile for."""
@@ -54,7 +54,10 @@ class Streamed:
             )
             examples = Arrays(tree, examples.count)
         self._examples, self._devices = examples, devices
-        self._one = examples.shapes(1)
+        self._one, self._example_bytes = examples.shapes(1), example_bytes(examples)
+        self._room = (
+            _CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK_BYTES
+        )
 
     def blank(self, block: np.ndarray) -> Chunk:
         return self._placed(self._read(block, block[:0], threading.Event()), block, 0)
@@ -79,9 +82,8 @@ class Streamed:
                 dropped.set()
 
     def _capacity(self, block: np.ndarray) -> int:
-        room = _CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK_BYTES
-        step_bytes = max(1, example_bytes(self._examples) * block.shape[1])
-        return max(1, min(room // step_bytes, len(block), _MOST_CHUNK_STEPS))
+        step_bytes = max(1, self._example_bytes * block.shape[1])
+        return max(1, min(self._room // step_bytes, len(block), _MOST_CHUNK_STEPS))
 
     def _read(self, block: np.ndarray, batches: np.ndarray, dropped: threading.Event) -> Any:
         """Leaves of shape (capacity, this process's share, ...). Steps past the last never run."""
@@ -95,7 +97,7 @@ class Streamed:
             batch = jax.tree.leaves(self._examples.read(rows[share]))
             for whole, leaf in zip(chunk, batch, strict=True):
                 whole[step] = leaf
-        return structure.unflatten(chunk)
+        return jax.tree.unflatten(structure, chunk)
 
     def _placed(self, data: Any, block: np.ndarray, steps: int) -> Chunk:
         capacity, size = self._capacity(block), block.shape[1]
@@ -104,7 +106,7 @@ class Streamed:
             return Chunk(self._devices.spread(data, size, axis=1), rows, steps, size)
         flat = jax.tree.map(lambda a: a.reshape(capacity * size, *a.shape[2:]), data)
         rows = np.arange(capacity * size, dtype=np.int32).reshape(capacity, size)
-        return Chunk(*jax.device_put((flat, rows)), steps, size)
+        return Chunk(jax.device_put(flat), jax.device_put(rows), steps, size)
 
 
 Feed = Resident | Streamed
@@ -121,6 +123,10 @@ def fits_on_the_device(examples: Examples) -> bool:
     """Whether it is in memory, and would leave half of the device's memory to the model."""
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", np.inf)
     return examples.in_memory and example_bytes(examples) * examples.count <= limit / 2
+
+
+def _as_array(leaf: Any) -> Any:
+    return leaf if isinstance(leaf, np.ndarray | jax.Array) else np.asarray(leaf[:])
 
 
 def _places(blocks: list[np.ndarray], done: int) -> Iterator[tuple[np.ndarray, int]]:

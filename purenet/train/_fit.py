@@ -117,7 +117,7 @@ def fit(
         show = progress if plan.devices.leads else False
         display = stack.enter_context(Progress(show, epochs=epochs, sizes=plan.batch_sizes()))
         keeper, standing = stack.enter_context(kept(keeping, plan, standing, display))
-        Loop(plan, standing, keeper, display, on_epoch).run()
+        Loop(keeper.plan if keeper else plan, standing, keeper, display, on_epoch).run()
         result = standing.result(stop)
         if keeper:
             keeper.finish(standing, result)

@@ -1,6 +1,6 @@
 """`evaluate` and `predict`. Both send one batch at a time to the device, so memory stays flat."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -81,16 +81,21 @@ def mean_measures(
     batch_size: int,
     deterministic: bool,
     devices: Devices,
+    fingerprints: tuple[str, ...] = (),
+    between: Callable[[], None] = lambda: None,
 ) -> dict[str, float]:
-    """`evaluate`, for arguments that have been checked."""
+    """`evaluate`, for arguments that have been checked. It calls `between` after each batch."""
     weights = devices.everywhere(weights)
     measure, totals = jitted(_measured, deterministic=deterministic), np.zeros(len(measures))
     for rows in slices(examples.count, batch_size):
         size = rows.stop - rows.start
         share = devices.share(size)
         batch = examples.read(slice(rows.start + share.start, rows.start + share.stop))
-        values = measure((model, measures, devices), *weights, devices.spread(batch, size, axis=0))
+        values = measure(
+            (model, measures, devices, fingerprints), *weights, devices.spread(batch, size, axis=0)
+        )
         totals += [np.asarray(value).sum(dtype=np.float64) for value in values]
+        between()
     return dict(zip(dict(measures), (totals / examples.count).tolist(), strict=True))
 
 
@@ -106,9 +111,12 @@ def _outputs(model: Layer, params: Variables, state: Variables | None, inputs: A
 
 
 def _measured(
-    static: tuple[Layer, Measures, Devices], params: Variables, state: Variables | None, batch: Any
+    static: tuple[Layer, Measures, Devices, Any],
+    params: Variables,
+    state: Variables | None,
+    batch: Any,
 ) -> list[jax.Array]:
-    (model, measures, devices), (inputs, targets) = static, batch
+    (model, measures, devices, _), (inputs, targets) = static, batch
     with devices.sharing(batch):
         outputs, count = model(params, inputs, state=state), count_examples("data", batch)
     return devices.whole([per_example(name, f, outputs, targets, count) for name, f in measures])

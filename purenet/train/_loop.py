@@ -30,7 +30,8 @@ class Loop:
         while standing.goes_on(plan.epochs):
             stage = ledger.stage
             self.display.compiling()
-            runner = EpochRunner(plan, stage, standing.train_state, feed)
+            with self._all_saved():
+                runner = EpochRunner(plan, stage, standing.train_state, feed)
             ledger.compile_seconds += runner.compile_seconds
             if self.keeper:
                 self.keeper.note_kernels(runner.choices)
@@ -54,8 +55,7 @@ class Loop:
                 ledger.open_seconds = time.perf_counter() - started
                 standing.advance(train_state, values)
                 self.display.advance(len(standing.open_values), standing.means(sizes)[0])
-                if self.keeper:
-                    self.keeper.after_steps(standing)
+                self._save_if_due()
         standing.train_state = self.plan.devices.here(standing.train_state)
 
     def _end_epoch(self, sizes: np.ndarray) -> None:
@@ -63,19 +63,28 @@ class Loop:
         scores = dict(zip(dict(plan.measures), standing.means(sizes), strict=True))
         if plan.validates(standing.epoch):
             self.display.validating()
-            scores |= plan.validation_scores(*standing.weights)
+            scores |= plan.validation_scores(*standing.weights, between=self._save_if_due)
         self.display.end_epoch(scores, ledger.open_seconds)
         record = standing.end_epoch({"stage": ledger.stage, **scores} if plan.is_ladder else scores)
         end = EpochEnd(
             record=dict(record), train_state=standing.train_state, seconds=ledger.epoch_seconds[-1]
         )
-        verdict = plan.stop and standing.judge(plan.stop)
+        verdict = standing.judge(plan.stop)
         if not (verdict == "plateau" and self._turn(verdict)):
             ledger.reason = verdict
         if self.keeper:  # First, so that an error in on_epoch loses nothing.
             self.keeper.after_epoch(standing, end)
         if self.on_epoch is not None:
-            self.on_epoch(end)
+            with self._all_saved():
+                self.on_epoch(end)
+
+    def _save_if_due(self) -> None:
+        if self.keeper:
+            self.keeper.save_if_due(self.standing)
+
+    def _all_saved(self) -> contextlib.AbstractContextManager[None]:
+        """Lets signals through at once."""
+        return self.keeper.signals.released() if self.keeper else contextlib.nullcontext()
 
     def _turn(self, reason: str) -> bool:
         """Moves down the ladder, if it goes on."""

@@ -1,7 +1,7 @@
 """`fit`'s arguments, checked: all of a run that is settled before its first step."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import optax
 
 from purenet.layers import Layer
 from purenet.layers._checks import check_count
+from purenet.layers._keys import check_seed
 from purenet.layers._layer import as_layer
 from purenet.layers._variables import Variables, as_paths
 from purenet.train._device_loop import Task, steps_in_a_lap
@@ -47,6 +48,7 @@ class Plan:
     deterministic: bool
     cuda_graph: bool
     steps_per_dispatch: int | None
+    fingerprints: tuple[str, ...] = ()
 
     def task(self, stage: int) -> Task:
         optimizer = self.optimizers[stage]
@@ -55,7 +57,14 @@ class Plan:
             optimizer = optimizer._replace(init=None)
         lap = steps_in_a_lap(jax.default_backend(), cuda_graph=self.cuda_graph)
         return Task(
-            self.model, optimizer, self.measures, lap, self.augment, self.frozen, self.devices
+            self.model,
+            optimizer,
+            self.measures,
+            lap,
+            self.augment,
+            self.frozen,
+            self.devices,
+            self.fingerprints,
         )
 
     def blocks(self, epoch: int | None) -> list[np.ndarray]:
@@ -74,7 +83,9 @@ class Plan:
         due = self.stop is None or epoch % self.stop.every == 0 or epoch == self.epochs
         return due and self.validation is not None
 
-    def validation_scores(self, params: Variables, state: Variables) -> dict[str, float]:
+    def validation_scores(
+        self, params: Variables, state: Variables, between: Callable[[], None] = lambda: None
+    ) -> dict[str, float]:
         assert self.validation is not None
         means = mean_measures(
             self.model,
@@ -84,6 +95,8 @@ class Plan:
             batch_size=self.batch_size,
             deterministic=self.deterministic,
             devices=self.devices,
+            fingerprints=self.fingerprints,
+            between=between,
         )
         return {f"validation_{name}": mean for name, mean in means.items()}
 
@@ -128,8 +141,8 @@ def prepare(
         plan.optimizers[0],
         plan.examples.shapes(min(plan.batch_size, plan.examples.count))[0],
         seed=plan.seed,
-        params=off_mesh(params),
-        state=off_mesh(state),
+        params=off_mesh(params, any_mesh=mesh is not None),
+        state=off_mesh(state, any_mesh=mesh is not None),
     )
     weights = train_state.params, train_state.state
     check_frozen(plan.frozen, *weights)
@@ -185,6 +198,7 @@ def _check_stop(plan: Plan) -> None:
 
 
 def _check_sizes(plan: Plan) -> None:
+    check_seed(plan.seed)
     check_count("batch_size", plan.batch_size)
     for name in ("epochs", "steps_per_dispatch"):
         if getattr(plan, name) is not None:

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import mmap
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,8 +11,8 @@ import jax
 import numpy as np
 
 from purenet.train._devices import off_mesh
-from purenet.train._digests import leaf_name, on_host, raw_bytes
-from purenet.train._examples import count_pairs, shapes_at, slices
+from purenet.train._digests import arrays_sha256, leaf_name, on_host, raw_bytes
+from purenet.train._examples import count_pairs, shapes_at, slices, take
 
 _DIGEST_BYTES = 2**23
 
@@ -58,12 +59,12 @@ class Source:
             items = self.items.__getitems__(list(numbers))
         else:
             items = (self.items[number] for number in numbers)
-        firsts, structure = jax.tree.flatten(self.first)
+        firsts, structure = jax.tree.leaves(self.first), _structure(self.first)
         batch = [np.empty((len(numbers), *a.shape[1:]), a.dtype) for a in firsts]
         for place, (number, item) in enumerate(zip(numbers, items, strict=True)):
             example = _as_example(f"{self.what}[{number}]", item)
-            leaves, found = jax.tree.flatten(example)
-            if found != structure or any(map(_unlike, leaves, firsts)):
+            leaves = jax.tree.leaves(example)
+            if _structure(example) != structure or any(map(_unlike, leaves, firsts)):
                 raise ValueError(
                     f"{self.what}[{number}] is {_describe(example)}, but {self.what}[0] is "
                     f"{_describe(self.first)}; give all items one shape and type"
@@ -77,7 +78,11 @@ class Source:
             try:
                 self.check(batch[1], len(numbers))
             except ValueError as error:
-                error.args = (f"{error} (counting among the items {list(numbers)})",)
+                if len(numbers) == 1:
+                    error.args = (f"{error} (this example is {self.what}[{numbers[0]}])",)
+                    raise
+                for place, number in enumerate(numbers):  # To name the item.
+                    self._checked(take(batch, slice(place, place + 1)), [number])
                 raise
         return batch
 
@@ -92,10 +97,18 @@ def as_examples(what: str, data: Any) -> Examples:
         indexed = len(data) != 2 and all(map(_is_item, data[:1]))
     if not indexed or isinstance(data, tuple | Mapping | str | np.ndarray | jax.Array):
         count = count_pairs(what, data)
-        return Arrays(off_mesh(tuple(data)), count)
+        tree = jax.tree.map(lambda a: np.asarray(a) if hasattr(a, "numpy") else a, tuple(data))
+        return Arrays(off_mesh(tree), count)
     if len(data) == 0:
         raise ValueError(f"{what} has no examples")
-    return Source(what, data, len(data), _as_example(f"{what}[0]", data[0]))
+    first, again = (_as_example(f"{what}[0]", data[0]) for _ in range(2))
+    if arrays_sha256(_named(first)) != arrays_sha256(_named(again)):
+        warnings.warn(
+            f"{what}[0] differs each time it is read, so the run can be neither repeated nor "
+            "resumed; move the source's random changes to fit's augment",
+            stacklevel=4,
+        )
+    return Source(what, data, len(data), first)
 
 
 def example_bytes(examples: Examples) -> int:
@@ -157,9 +170,17 @@ def _as_example(what: str, item: Any) -> Any:
         array = np.asarray(leaf)
         if array.dtype.kind in "OSU":
             raise TypeError(f"{what} holds {leaf!r:.40}, which is no number; encode it as one")
-        return array[None]
+        return array[None].copy()  # A source may fill the same buffer again.
 
     return jax.tree.map(batch_of_one, pair, is_leaf=lambda node: isinstance(node, list))
+
+
+def _named(tree: Any) -> list[tuple[str, Any]]:
+    return [("", leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def _structure(tree: Any) -> Any:
+    return jax.tree.structure(tree)
 
 
 def _unlike(leaf: np.ndarray, first: np.ndarray) -> bool:

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -59,16 +61,21 @@ class Standing:
         """The steps of all finished epochs."""
         return self.ledger.history[-1]["step"] if self.ledger.history else 0
 
+    @property
+    def steps(self) -> int:
+        return self.steps_before + len(self.open_values)
+
     def goes_on(self, epochs: int | None) -> bool:
         return self.ledger.reason is None and (epochs is None or self.epoch <= epochs)
 
     def advance(self, train_state: TrainState, values: np.ndarray) -> None:
         """Takes in some more steps. values: (steps, measures), the loss first."""
         if (bad := np.flatnonzero(~np.isfinite(values[:, 0]))).size:
-            step = self.steps_before + len(self.open_values) + bad[0] + 1
+            step = self.steps + bad[0] + 1
             raise NonFiniteLossError(
                 f"the loss is {values[bad[0], 0]} at step {step}, in epoch {self.epoch}; "
-                "lower the learning rate, or look for NaN and huge values in the data"
+                "lower the learning rate, or look for NaN, huge values, and indices or lengths "
+                "out of range in the data; pn.first_nan names the layer"
             )
         self.train_state = train_state
         self.open_values = np.concatenate([self.open_values, values])
@@ -79,17 +86,17 @@ class Standing:
         return ((self.open_values * sizes[:, None]).sum(0) / sizes.sum()).tolist()
 
     def end_epoch(self, entries: Mapping[str, Any]) -> dict[str, Any]:
-        ledger, step = self.ledger, self.steps_before + len(self.open_values)
-        ledger.history.append({"epoch": self.epoch, "step": step, **entries})
+        ledger = self.ledger
+        ledger.history.append({"epoch": self.epoch, "step": self.steps, **entries})
         ledger.epoch_seconds.append(ledger.open_seconds)
         self.step_losses.append(self.open_values[:, 0].copy())
         self.open_values, ledger.open_seconds = self.open_values[:0], 0.0
         return ledger.history[-1]
 
-    def judge(self, stop: Stop) -> str | None:
+    def judge(self, stop: Stop | None) -> str | None:
         """Keeps the best weights, and says whether the last epoch is a "target" or a "plateau"."""
         ledger, epoch = self.ledger, self.epoch - 1
-        if epoch % stop.every:
+        if stop is None or epoch % stop.every:
             return None
         score = self._last_score(stop)
         if stop.beats(score, ledger.best_score):
@@ -111,8 +118,8 @@ class Standing:
             self.train_state,
             params=params,
             state=state,
-            opt_state=optimizer.init(params),
-            step=np.int32(self.steps_before),  # type: ignore[arg-type]
+            opt_state=jax.tree.map(jnp.asarray, optimizer.init(params)),
+            step=jnp.int32(self.steps_before),
         )
         self.open_values = self.open_values[:0]
         ledger.stage, ledger.patience_from = ledger.stage + 1, self.epoch - 1

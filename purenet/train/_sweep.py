@@ -84,8 +84,18 @@ def _grid(
     axes = [_values(f"hyperparams[{name!r}]", values) for name, values in hyperparams.items()]
     points = [dict(zip(hyperparams, values, strict=True)) for values in itertools.product(*axes)]
     members = [
-        Member(seed=seed, hyperparams=point, optimizer=optimizer)
-        for point, optimizer in zip(points, tunable(make_optimizer, points), strict=True)
+        Member(
+            seed=seed,
+            hyperparams=point,
+            labels=dict(zip(hyperparams, labels, strict=True)),
+            optimizer=optimizer,
+        )
+        for point, labels, optimizer in zip(
+            points,
+            itertools.product(*map(_labels, axes)),
+            tunable(make_optimizer, points),
+            strict=True,
+        )
         for seed in seeds
     ]
     if run_dir is None:
@@ -101,12 +111,20 @@ def _grid(
 def _values(what: str, values: Any) -> list[Any]:
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise TypeError(f"{what} must be a list or a range, got {values!r}")
-    found = values.tolist() if hasattr(values, "tolist") else list(values)
+    found = [v.item() if getattr(v, "shape", None) == () else v for v in values]
     if not found:
         raise ValueError(f"{what} is empty; list at least one value")
     if len(set(map(repr, found))) < len(found):
         raise ValueError(f"{what} has a value twice, which would count one run as two: {found}")
     return found
+
+
+def _labels(values: list[Any]) -> list[str]:
+    """Names where they tell the values apart in any process, else places in the list."""
+    names = [getattr(value, "__name__", None) or str(value) for value in values]
+    if len(set(names)) == len(names) and not any(" at 0x" in name for name in names):
+        return names
+    return [f"#{place}" for place in range(len(values))]
 
 
 def _folder_name(member: Member) -> str:

@@ -18,6 +18,8 @@ class Member:
 
     seed: int
     hyperparams: dict[str, Any]
+    labels: dict[str, str] = dataclasses.field(repr=False)
+    """The hyper-parameters as text."""
     optimizer: Any = dataclasses.field(repr=False)
     folder: Path | None = None
     result: Result | None = dataclasses.field(default=None, repr=False)
@@ -26,8 +28,8 @@ class Member:
 
     @property
     def title(self) -> str:
-        named = {**self.hyperparams, "seed": self.seed}
-        return ", ".join(f"{name} {_label(value)}" for name, value in named.items())
+        named = {**self.labels, "seed": self.seed}
+        return ", ".join(f"{name} {label}" for name, label in named.items())
 
     @property
     def scores(self) -> dict[str, float]:
@@ -56,6 +58,7 @@ class Row:
     """One combination of hyper-parameters. Members that failed are counted, and left out."""
 
     hyperparams: dict[str, Any]
+    labels: dict[str, str]
     count: int
     failed: int
     scores: dict[str, Interval]
@@ -69,7 +72,7 @@ class Sweep:
 
     @property
     def table(self) -> list[Row]:
-        groups = itertools.groupby(self.members, lambda member: id(member.hyperparams))
+        groups = itertools.groupby(self.members, lambda member: member.labels)
         return [_row(list(members)) for _, members in groups]
 
     def __repr__(self) -> str:
@@ -77,7 +80,7 @@ class Sweep:
         names = list(dict.fromkeys(name for row in rows for name in row.scores))
         lines = [[*rows[0].hyperparams, "seeds", *names]] + [
             [
-                *map(_label, row.hyperparams.values()),
+                *row.labels.values(),
                 f"{row.count}" + (f" of {row.count + row.failed}" if row.failed else ""),
                 *(str(row.scores.get(name, "")) for name in names),
             ]
@@ -93,6 +96,7 @@ def _row(members: Sequence[Member]) -> Row:
     scores = [member.scores for member in members if member.result is not None]
     return Row(
         hyperparams=members[0].hyperparams,
+        labels=members[0].labels,
         count=len(scores),
         failed=len(members) - len(scores),
         scores={
@@ -108,7 +112,3 @@ def _interval(values: Sequence[float]) -> Interval:
     if count > 1:
         half = float(special.stdtrit(count - 1, 0.975) * np.std(values, ddof=1) / math.sqrt(count))
     return Interval(mean, mean - half, mean + half)
-
-
-def _label(value: Any) -> str:
-    return getattr(value, "__name__", None) or str(value)

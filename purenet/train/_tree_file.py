@@ -113,7 +113,7 @@ class TreeFile:
         if spare:
             raise ValueError(f"{self.source} has leaves that `like` lacks: {', '.join(spare)}")
         placed = [_placed_like(self.leaves[name], leaf) for name, leaf in wanted.items()]
-        return jax.tree.structure(like).unflatten(placed)
+        return jax.tree.unflatten(jax.tree.structure(like), placed)
 
 
 def _by_name(tree: Any) -> dict[str, Any]:
@@ -126,6 +126,8 @@ def _by_name(tree: Any) -> dict[str, Any]:
 
 
 def _storable(name: str, leaf: Any) -> np.ndarray:
+    if isinstance(leaf, np.ma.MaskedArray):
+        raise TypeError(f"{name!r} would lose its mask; save its .data and .mask as two leaves")
     if isinstance(leaf, (jax.Array, np.ndarray, np.generic, *_PYTHON_NUMBERS)):
         array = on_host(leaf)
         if (native := array.dtype.newbyteorder("=")) in _STORABLE:
@@ -168,7 +170,7 @@ def _kinds(node: Any) -> Mapping[str, str]:
 
 def _revived(array: np.ndarray, kind: str) -> Any:
     if kind.startswith("key "):
-        return jax.random.wrap_key_data(array, impl=kind.removeprefix("key "))
+        return jax.random.wrap_key_data(jnp.asarray(array), impl=kind.removeprefix("key "))
     return _on_device(array) if kind == "jax" else array.item() if kind == "python" else array
 
 

@@ -1,5 +1,6 @@
 """Optimizers that carry their hyper-parameters in their state, so one program serves all values."""
 
+import contextlib
 import dataclasses
 import functools
 import warnings
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from purenet.train._step import check_optimizer
+from purenet.train._step import check_optimizer, updated
 
 
 def tunable(make: Callable[..., Any], points: Sequence[Mapping[str, Any]]) -> list[Any]:
@@ -65,12 +66,13 @@ class _Rule:
 
     def init(self, values: Mapping[str, float], params: Any) -> Any:
         arrays = {name: jnp.asarray(value, float) for name, value in values.items()}
-        return arrays, self._made(arrays).init(params)
+        return arrays, jax.tree.map(jnp.asarray, self._made(values).init(params))
 
     def __call__(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
         values, inner = state
-        updates, inner = self._made(values).update(updates, inner, params, **extra)
-        return updates, (values, inner)
+        updates, new = self._made(values).update(updates, inner, params, **extra)
+        # An array, unlike a Python float, would widen a state of bfloat16.
+        return updates, (values, jax.tree.map(lambda a, b: a.astype(b.dtype), new, inner))
 
     def _made(self, values: Mapping[str, Any]) -> Any:
         made = _stages(self.make(**self.fixed, **values))[self.stage]
@@ -78,7 +80,12 @@ class _Rule:
 
 
 def _try_out(make: Callable[..., Any], point: Mapping[str, Any], traced: Mapping[str, Any]) -> None:
-    make(**{**point, **traced})
+    params = {"weight": jnp.ones((2, 2))}
+    for optimizer in _stages(make(**{**point, **traced})):
+        # A schedule looks at its values only in a step. A mask may not suit these stand-ins.
+        with contextlib.suppress(ValueError, KeyError):
+            state = optimizer.init(params)
+            updated(optimizer, state, params, params, jnp.ones(()), lambda p: p["weight"].sum())
 
 
 def _stages(made: Any) -> Sequence[Any]:

@@ -38,9 +38,9 @@ def obstacle(arguments: Mapping[str, Any], members: list[Member]) -> str | None:
 
 def fit_together(arguments: Mapping[str, Any], members: list[Member]) -> list[Member]:
     """A member that has stopped or failed is carried along, and what it computes is dropped."""
-    left_out = (*_SERIAL_ONLY, "checkpoint_seconds", "progress")
+    left_out = (*_SERIAL_ONLY, "checkpoint_seconds", "progress", "optimizer", "seed")
     shared = {name: value for name, value in arguments.items() if name not in left_out}
-    runs = [prepare(**shared | {"optimizer": m.optimizer, "seed": m.seed}) for m in members]
+    runs = [prepare(**shared, optimizer=m.optimizer, seed=m.seed) for m in members]
     plan, errors = runs[0][0], dict[int, str]()
     assert isinstance(plan.examples, Arrays)
     data, sizes, pace = jax.device_put(plan.examples.tree), plan.batch_sizes(), Pace(plan)
@@ -101,7 +101,7 @@ def _end_epoch(plan: Plan, standing: Standing, sizes: np.ndarray) -> None:
     if plan.validates(standing.epoch):
         scores |= plan.validation_scores(*standing.weights)
     standing.end_epoch(scores)
-    standing.ledger.reason = plan.stop and standing.judge(plan.stop)
+    standing.ledger.reason = standing.judge(plan.stop)
 
 
 def _finished(member: Member, standing: Standing, plan: Plan, error: str | None) -> Member:

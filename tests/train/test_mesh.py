@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import purenet as pn
-from tests.train.problems import stripes
+from tests.train.problems import SGD, output_as_loss, stripes
 from tests.train.program import finish, start, summary, train_with_sgd
 
 
@@ -50,6 +50,15 @@ def test_a_run_resumes_on_another_number_of_devices(alone, first, second, tmp_pa
 def test_data_that_is_already_sharded_is_taken_as_it_is(alone):
     data = jax.device_put(stripes(27), jax.NamedSharding(mesh_of(3), jax.P("data")))
     assert_close(summary(train_with_sgd(data)), alone)
+
+
+def test_without_a_mesh_weights_stay_on_the_automatic_axes_that_hold_them():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "model")
+    kernel = jax.device_put(np.ones((2, 4), "f"), jax.NamedSharding(mesh, jax.P(None, "model")))
+    model, data = pn.Dense(4, use_bias=False), (np.ones((2, 2), "f"), None)
+    options = {"params": {"kernel": kernel}, "batch_size": 2, "epochs": 2}
+    result = pn.fit(model, output_as_loss, SGD, data, **options)
+    assert result.params["kernel"].sharding == kernel.sharding
 
 
 def test_a_batch_that_does_not_divide_is_refused():

@@ -65,6 +65,13 @@ def test_a_last_epoch_between_checks_competes_but_leaves_no_mark_on_a_longer_run
     assert ["validation_loss" in record for record in longer.history] == [False] * 4 + [True]
 
 
+def test_a_run_cut_down_to_the_epochs_that_it_has_validates_the_last(tmp_path):
+    with pytest.raises(Interruption):
+        fit_clock(SCORES, pn.Stop(every=5), run_dir=tmp_path, on_epoch=interrupt_after(2))
+    result = fit_clock(SCORES, pn.Stop(every=5), epochs=2, run_dir=tmp_path, resume=True)
+    assert outcome(result) == (2, 2, "epochs")
+
+
 def test_a_ladder_goes_back_to_the_best_weights_with_a_fresh_optimizer():
     # With a count left over from the first stage, the second would take steps of 100.
     first, second = optax.sgd(lambda _: 1.0), optax.sgd(lambda n: 4.0 + 96 * (n > 2))

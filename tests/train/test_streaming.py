@@ -86,13 +86,19 @@ def test_a_run_on_arrays_resumes_on_a_source_of_the_same_rows(tmp_path):
         ((IMAGES[0], 0.5), r"data\[40\] is .*float64"),
         ((IMAGES[0], "cat"), r"data\[40\] holds 'cat'"),
         ({"x": IMAGES[0]}, r"data\[40\] must be a pair .* a dict of \['x'\]"),
-        ((IMAGES[0], 2), r"example 0 has label 2.*among the items \[40, 41"),
+        ((IMAGES[0], 2), r"has label 2.*this example is data\[40\]"),
     ],
 )
 def test_a_bad_item_is_refused_by_number_and_no_thread_is_left(odd, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fit(Source(lambda n: odd if n == 40 else (IMAGES[n], 0)), shuffle=False)
     assert not [thread for thread in threading.enumerate() if "prefetch" in thread.name]
+
+
+def test_a_source_with_randomness_of_its_own_gets_a_warning():
+    random = np.random.default_rng(0)
+    with pytest.warns(UserWarning, match="differs each time it is read"):
+        fit(Source(lambda n: (IMAGES[n] + random.random(1, np.float32), 0)), epochs=1)
 
 
 def test_an_empty_source_is_refused():

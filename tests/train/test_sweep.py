@@ -70,13 +70,22 @@ def test_it_compiles_once_and_a_member_that_blows_up_stops_no_other(serial, vect
 
 def test_hyper_parameters_that_python_must_see_work_with_a_warning():
     def make(rate, kind):
-        return kind(rate if rate > 0 else 0.0)
+        return kind(lambda _: rate if rate > 0 else 0.0)
 
     with pytest.warns(UserWarning, match="needs rate as a Python number"):
         found = sweep(make, seeds=[0], hyperparams={"rate": [-1.0], "kind": [optax.sgd]})
     start, _ = MODEL.init(jax.random.key(0), X)
     jax.tree.map(np.testing.assert_array_equal, found.members[0].result.params, start)
     assert str(found).splitlines()[1].startswith("-1.0  sgd")
+
+
+def test_values_with_no_name_of_their_own_go_by_their_place(tmp_path):
+    schedules = [optax.linear_schedule(rate, 0, 5) for rate in (0.1, 0.2)]
+    sweep(seeds=[0], hyperparams={"learning_rate": schedules}, run_dir=tmp_path, validation=None)
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "learning_rate-0_seed-0",
+        "learning_rate-1_seed-0",
+    ]
 
 
 def test_a_sweep_resumes_with_each_member_in_its_folder(serial, tmp_path):

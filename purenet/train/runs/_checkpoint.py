@@ -12,6 +12,7 @@ import numpy as np
 from purenet.train._plan import Plan
 from purenet.train._standing import Ledger, Standing
 from purenet.train._tree_file import TreeFile, encode
+from purenet.train.runs._fingerprint import have_same_floats
 from purenet.train.runs._folder import RunError
 from purenet.train.runs._identity import differences
 
@@ -58,14 +59,13 @@ def check_same_run(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any])
         *differences(old["data"], new["data"]),
     ]
     was, now = last_environment(old), new["environment"]
+    upgraded = any(was[name] != now[name] for name in ("jax", "optax", "purenet_source"))
     doubtful: list[str] = []
     # Other shapes give other programs, which would only hide the cause.
     for name in [] if changed else {**old["programs"], **new["programs"]}:
-        pair = [{name: head["programs"].get(name)} for head in (old, new)]
-        tracers = ["jax", "optax"] if name.startswith("optimizer") else ["jax", "purenet_source"]
-        upgraded = any(was[tracer] != now[tracer] for tracer in tracers)
-        in_both = all(part[name] for part in pair)
-        (doubtful if upgraded and in_both else changed).extend(differences(*pair))
+        before, after = old["programs"].get(name), new["programs"].get(name)
+        alike = upgraded and before and after and have_same_floats(before, after)
+        (doubtful if alike else changed).extend(differences({name: before}, {name: after}))
     if changed:
         raise RunError(
             f"cannot resume the run in {folder}, as {'; '.join(changed)}. "

@@ -66,40 +66,38 @@ class Folder:
             lock.release()
 
     def checkpoints(self) -> list[tuple[int, Path]]:
-        """With their serial numbers, the newest first."""
+        """With their serial numbers, the newest first. Users' own files do not count."""
         files = (self.path / "checkpoints").glob("*.safetensors")
-        numbered = [(int(file.stem), file) for file in files if re.fullmatch(r"\d+", file.stem)]
-        return sorted(numbered, reverse=True)
+        found = ((re.fullmatch(r"purenet-(\d+)", file.stem), file) for file in files)
+        return sorted(((int(name[1]), file) for name, file in found if name), reverse=True)
 
-    def add_checkpoint(self, content: bytes) -> Path:
+    def add_checkpoint(self, content: bytes) -> None:
         """Older ones go only once the new one is on the disk."""
         earlier = self.checkpoints()
-        path = self.path / "checkpoints" / f"{earlier[0][0] + 1 if earlier else 1:06}.safetensors"
-        write_atomically(path, content)
+        number = earlier[0][0] + 1 if earlier else 1
+        write_atomically(self.path / "checkpoints" / f"purenet-{number:06}.safetensors", content)
         for _, old in earlier[_KEPT_CHECKPOINTS - 1 :]:
             old.unlink()
-        return path
 
-    def whole_checkpoint(self) -> tuple[Path, bytes] | None:
+    def whole_checkpoint(self) -> TreeFile | None:
         """The newest one that is not damaged."""
         for _, path in self.checkpoints():
-            content = path.read_bytes()
             try:
-                notes = TreeFile.decode(content, str(path)).notes
+                file = TreeFile.decode(path.read_bytes(), str(path))
             except DamagedFileError:
-                notes = None
+                file = None
             except ValueError as error:
                 raise RunError(str(error)) from None
-            if notes is not None:
-                check_version(path, notes)
-                return path, content
+            if file is not None and file.notes is not None:
+                check_version(path, file.notes)
+                return file
             warnings.warn(f"the checkpoint {path} is damaged, and is passed over", stacklevel=2)
         return None
 
-    def set_aside_after(self, whole: Path | None) -> None:
+    def set_aside_after(self, whole: TreeFile | None) -> None:
         """Renames the damaged checkpoints, so that they never count among those kept."""
         for _, path in self.checkpoints():
-            if path == whole:
+            if whole is not None and str(path) == whole.source:
                 break
             path.replace(path.with_suffix(".damaged"))
 

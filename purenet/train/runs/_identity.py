@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -17,9 +18,10 @@ from purenet.train._reading import Examples, examples_sha256
 from purenet.train._step import TrainState, updated
 from purenet.train.runs._fingerprint import fingerprint
 
+_DIGEST = re.compile(r"[0-9a-f-]{64,}")
 
-def identity(plan: Plan, start: TrainState) -> dict[str, Any]:
-    """The manifest's "settings", "data" and "programs"."""
+
+def settings_and_data(plan: Plan, start: TrainState) -> dict[str, Any]:
     given = weights_sha256(start.params, start.state) if plan.start_is_given else None
     settings = {
         "seed": plan.seed,
@@ -34,7 +36,7 @@ def identity(plan: Plan, start: TrainState) -> dict[str, Any]:
         "deterministic": bool(plan.deterministic),
     }
     data = {"data": _data(plan.examples), "validation": plan.validation and _data(plan.validation)}
-    return as_json({"settings": settings, "data": data, "programs": _programs(plan, start)})
+    return as_json({"settings": settings, "data": data})
 
 
 def as_json(value: Any) -> Any:
@@ -57,7 +59,7 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = ""
         if isinstance(was, dict) and isinstance(now, dict):
             yield from differences(was, now, f"{prefix}{name}'s ")
         elif was != now:
-            opaque = any(isinstance(v, dict) or len(str(v)) == 64 for v in (was, now))
+            opaque = any(isinstance(v, dict) or _DIGEST.fullmatch(str(v)) for v in (was, now))
             change = "is new" if was is None else "is gone" if now is None else "changed"
             what = f"{prefix}{name}".replace("sha256", "content")
             yield f"the {what} {change}" if opaque else f"{what} was {was!r} and is {now!r}"
@@ -73,12 +75,12 @@ def _data(examples: Examples) -> dict[str, Any]:
     }
 
 
-def _programs(plan: Plan, start: TrainState) -> dict[str, str]:
+def fingerprints(plan: Plan, start: TrainState) -> dict[str, str]:
     inputs, targets = plan.examples.shapes(min(plan.batch_size, plan.examples.count))
     params, state, key = start.params, start.state, start.key
     programs = {}
     if plan.augment is not None:
-        programs["augment"] = fingerprint(lambda *a: plan.augment(*a), key, inputs)  # type: ignore[misc]
+        programs["augment"] = fingerprint(functools.partial(plan.augment), key, inputs)
         inputs = jax.eval_shape(plan.augment, key, inputs)
 
     def trained(params: Any, state: Any, key: Any, inputs: Any) -> Any:
@@ -86,22 +88,37 @@ def _programs(plan: Plan, start: TrainState) -> dict[str, str]:
 
     def model(key: Any, inputs: Any) -> Any:  # With its initializers, which decide the start.
         params, state = plan.model.init(key, inputs)
-        return trained(params, state, key, inputs), plan.model(params, inputs, state=state)
+        training = _with_gradient(trained, params, state, key, inputs)
+        return training, plan.model(params, inputs, state=state)
 
     programs["model"] = fingerprint(model, key, inputs)
     with kernels.implementation("xla"):
         outputs, _ = jax.eval_shape(trained, params, state, key, inputs)
-    for name, measure in plan.measures:
-        label = "loss" if name == "loss" else f"metric {name}"
-        programs[label] = fingerprint(functools.partial(measure), outputs, targets)
+    (_, loss), *metrics = plan.measures
+    programs["loss"] = fingerprint(functools.partial(_with_gradient, loss), outputs, targets)
+    for name, metric in metrics:  # A new wrapper, or JAX would answer with an earlier trace.
+        programs[f"metric {name}"] = fingerprint(functools.partial(metric), outputs, targets)
     for stage, optimizer in enumerate(plan.optimizers):
         label = f"optimizer {stage + 1}" if plan.is_ladder else "optimizer"
         programs[label] = fingerprint(functools.partial(_first_update, optimizer), params, params)
     return programs
 
 
-def _first_update(optimizer: Any, params: Any, gradients: Any) -> Any:
-    def stand_in(params: Any) -> jax.Array:  # The true loss would put the model in this digest.
-        return sum((leaf.sum() for leaf in jax.tree.leaves(params)), jnp.float32(0))
+def _with_gradient(function: Callable[..., Any], first: Any, *rest: Any) -> Any:
+    """A derivative rule of the user's own shows only in the gradient."""
 
-    return updated(optimizer, optimizer.init(params), params, gradients, stand_in(params), stand_in)
+    def total(first: Any) -> tuple[jax.Array, Any]:
+        outputs = function(first, *rest)
+        return _total(outputs), outputs
+
+    return jax.grad(total, has_aux=True, allow_int=True)(first)
+
+
+def _total(tree: Any) -> jax.Array:
+    floats = (a for a in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(a), jnp.floating))
+    return sum((jnp.sum(a, dtype=jnp.float32) for a in floats), jnp.float32(0))
+
+
+def _first_update(optimizer: Any, params: Any, gradients: Any) -> Any:
+    # The true loss would put the model in this digest.
+    return updated(optimizer, optimizer.init(params), params, gradients, _total(params), _total)

@@ -25,7 +25,7 @@ from purenet.train._save import save
 from purenet.train._standing import Standing
 from purenet.train.runs._checkpoint import checkpoint
 from purenet.train.runs._folder import Folder
-from purenet.train.runs._identity import as_json
+from purenet.train.runs._identity import as_json, fingerprints
 from purenet.train.runs._opening import note_choices, opened
 from purenet.train.runs._scores import Scores
 from purenet.train.runs._signals import HeldSignals
@@ -63,20 +63,26 @@ class Keeper:
     folder: Folder
     head: dict[str, Any]
     """The manifest without its epochs and result. Empty but in the process that writes."""
-    scores: Scores | None
-    signals: HeldSignals
     display: Progress
     seconds: float
     non_finite_at_start: int
 
     def __post_init__(self) -> None:
+        self.signals = HeldSignals()
         self.saved_at = self.seen_at = time.monotonic()
+
+    def begin(self, standing: Standing, files: contextlib.ExitStack, tensorboard: bool) -> None:
+        """Brings the other files in line with the checkpoint."""
+        if standing.goes_on(self.plan.epochs):
+            self._write_manifest(standing, None)
+        self.scores = Scores(self.folder, standing.ledger.history, tensorboard=tensorboard)
+        files.callback(self.scores.close)
 
     def note_kernels(self, choices: Callable[[], list[kernels.Choice]]) -> None:
         self.plan.devices.from_leader(lambda: note_choices(self.head, choices()))
         self.seen_at = time.monotonic()
 
-    def after_steps(self, standing: Standing) -> None:
+    def save_if_due(self, standing: Standing) -> None:
         """Saves if the next dispatch, taking as long as this one, would end too late."""
         now = time.monotonic()
         due, self.seen_at = 2 * now - self.seen_at - self.saved_at >= self.seconds, now
@@ -88,12 +94,11 @@ class Keeper:
 
     def after_epoch(self, standing: Standing, end: EpochEnd) -> None:
         def write() -> None:
-            assert self.scores is not None
             digest = weights_sha256(end.train_state.params, end.train_state.state)
             standing.ledger.digests.append(digest)
             self._save(standing)
             self.scores.add(end.record)
-            self.write_manifest(standing, None)
+            self._write_manifest(standing, None)
 
         self.plan.devices.from_leader(write)
 
@@ -107,11 +112,11 @@ class Keeper:
                 "turns": result.turns,
                 "weights_sha256": weights_sha256(result.params, result.state),
             }
-            self.write_manifest(standing, outcome)
+            self._write_manifest(standing, outcome)
 
         self.plan.devices.from_leader(write)
 
-    def write_manifest(self, standing: Standing, result: dict[str, Any] | None) -> None:
+    def _write_manifest(self, standing: Standing, result: dict[str, Any] | None) -> None:
         digests = enumerate(standing.ledger.digests, 1)
         epochs = [{"epoch": epoch, "weights_sha256": digest} for epoch, digest in digests]
         self.folder.write_manifest({**self.head, "result": result, "epochs": epochs})
@@ -125,10 +130,9 @@ class Keeper:
     def _give_way(self, standing: Standing, number: int) -> None:
         self.display.clear()
         if self.plan.devices.leads:
-            step = standing.steps_before + len(standing.open_values)
             print(
-                f"{signal.Signals(number).name} at step {step}; the run can be resumed from "
-                f"{self.folder.path}",
+                f"{signal.Signals(number).name} at step {standing.steps}; "
+                f"the run can be resumed from {self.folder.path}",
                 file=sys.stderr,
                 flush=True,
             )
@@ -144,34 +148,36 @@ def kept(
         yield None, start
         return
     folder = Folder(Path(keeping.run_dir).expanduser().absolute())
-    signals = HeldSignals()
+    programs = fingerprints(plan, start.train_state)
+    # Else a function whose closure has changed since an earlier run would get that run's program.
+    traced = tuple(digest for name, digest in programs.items() if not name.startswith("optimizer"))
+    plan = dataclasses.replace(plan, fingerprints=traced)
     with contextlib.ExitStack() as outer, contextlib.ExitStack() as files:
+        notes = as_json(keeping.notes)
         head, standing = opened(
-            folder, plan, start, files, resume=keeping.resume, notes=as_json(keeping.notes)
+            folder, plan, start, files, resume=keeping.resume, notes=notes, programs=programs
         )
         if standing is not start:
-            step = standing.steps_before + len(standing.open_values)
-            display.say(f"resuming {folder.path} after step {step}")
+            display.say(f"resuming {folder.path} after step {standing.steps}")
+            _validate_if_last(plan, standing)
         keeper = Keeper(
             plan=plan,
             folder=folder,
             head=head,
-            scores=None,
-            signals=signals,
             display=display,
             seconds=keeping.checkpoint_seconds,
             non_finite_at_start=_count_non_finite(start.train_state.params),
         )
-
-        def write() -> None:
-            if standing.goes_on(plan.epochs):
-                keeper.write_manifest(standing, None)
-            keeper.scores = Scores(folder, standing.ledger.history, tensorboard=keeping.tensorboard)
-            files.callback(keeper.scores.close)
-
-        plan.devices.from_leader(write)
-        outer.enter_context(signals)  # A last signal goes on only once the files are closed.
+        plan.devices.from_leader(lambda: keeper.begin(standing, files, keeping.tensorboard))
+        outer.enter_context(keeper.signals)  # A last signal goes on once the files are closed.
         yield keeper, standing
+
+
+def _validate_if_last(plan: Plan, standing: Standing) -> None:
+    """A run that is resumed with fewer epochs may now end between two checks."""
+    history = standing.ledger.history
+    if history and plan.validates(len(history)) and "validation_loss" not in history[-1]:
+        history[-1] |= plan.validation_scores(*standing.weights)
 
 
 def _count_non_finite(params: Variables) -> int:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import warnings
+from pathlib import Path
 from typing import Any
 
 from purenet import kernels
@@ -12,7 +13,7 @@ from purenet.train._tree_file import TreeFile
 from purenet.train.runs._checkpoint import check_same_run, last_environment, restored
 from purenet.train.runs._environment import environment
 from purenet.train.runs._folder import FORMAT_VERSION, Folder, RunError
-from purenet.train.runs._identity import differences, identity
+from purenet.train.runs._identity import differences, settings_and_data
 
 
 def opened(
@@ -23,11 +24,14 @@ def opened(
     *,
     resume: bool,
     notes: Any,
+    programs: dict[str, str],
 ) -> tuple[dict[str, Any], Standing]:
     """The head of the manifest, and where the run stands. `files` gets the lock."""
     head: dict[str, Any] = {}
+    standing = start
 
     def take_over() -> bytes | None:
+        nonlocal standing
         files.enter_context(folder.locked())
         if not resume and _holds_work(folder):
             raise RunError(
@@ -35,23 +39,23 @@ def opened(
                 "resume it, or use another folder"
             )
         head.update(format="purenet run", format_version=FORMAT_VERSION, notes=notes or {})
-        head.update(identity(plan, start.train_state))
+        head.update(settings_and_data(plan, start.train_state), programs=programs)
         head.update(environment=environment(plan.devices), kernels=[], resumes=[])
-        path, content = folder.whole_checkpoint() or (None, None)
-        if content is not None:
-            file = TreeFile.decode(content, str(path))
+        file = folder.whole_checkpoint()
+        if file is not None:
             check_same_run(folder.path, file.notes, head)
-            _go_on_from(head, file.notes, restored(file, plan, start), plan, notes)
-        elif _holds_work(folder):  # Training it again gives back all that it had.
-            check_same_run(folder.path, folder.read_manifest(), head)
-        folder.set_aside_after(path)
-        return content
+            standing = restored(file, plan, start)
+            _go_on_from(head, file.notes, standing, plan, notes)
+        elif _holds_work(folder):
+            _check_starting_over(folder, head, plan)
+        folder.set_aside_after(file)
+        # The other processes need not see the folder.
+        return Path(file.source).read_bytes() if file and plan.devices.processes > 1 else None
 
-    # The other processes need not see the folder.
     content = plan.devices.from_leader(take_over)
-    if not content:
-        return head, start
-    return head, restored(TreeFile.decode(content, "the checkpoint"), plan, start)
+    if content and not plan.devices.leads:
+        standing = restored(TreeFile.decode(content, "the checkpoint"), plan, start)
+    return head, standing
 
 
 def note_choices(head: dict[str, Any], choices: list[kernels.Choice]) -> None:
@@ -71,11 +75,27 @@ def note_choices(head: dict[str, Any], choices: list[kernels.Choice]) -> None:
 
 def _holds_work(folder: Folder) -> bool:
     """A run that ended before its first checkpoint has nothing to lose."""
-    if folder.checkpoints() or folder.weights.exists():
+    if folder.checkpoints():
         return True
     if folder.manifest.exists():
-        return bool(folder.read_manifest()["epochs"])
-    return folder.metrics.exists() or folder.step_losses.exists()
+        return bool(folder.read_manifest()["epochs"]) or folder.weights.exists()
+    for path in (folder.weights, folder.metrics, folder.step_losses):
+        if path.exists():
+            raise RunError(f"a run would overwrite {path}; move it, or use another folder")
+    return False
+
+
+def _check_starting_over(folder: Folder, head: dict[str, Any], plan: Plan) -> None:
+    """With no checkpoint left, a run may be trained again only if that gives back all it had."""
+    manifest = folder.read_manifest()
+    check_same_run(folder.path, manifest, head)
+    done = len(manifest["epochs"])
+    if folder.weights.exists() or (plan.epochs or done) < done:
+        raise RunError(
+            f"{folder.path} holds {done} epochs of a run but no whole checkpoint to go on from; "
+            "read it with pn.read_run, or train it again in another folder"
+        )
+    warnings.warn(f"{folder.path} has no whole checkpoint, so its run starts over", stacklevel=2)
 
 
 def _go_on_from(
@@ -89,8 +109,7 @@ def _go_on_from(
         head["programs"] = old["programs"]  # They go with the last environment.
         return
     changed = {name: value for name, value in now.items() if was.get(name) != value}
-    step = standing.steps_before + len(standing.open_values)
-    head["resumes"].append({"step": step, "environment": changed})
+    head["resumes"].append({"step": standing.steps, "environment": changed})
     if names := [name for name in changed if not name.startswith("git_")]:
         clauses = differences({n: was.get(n) for n in names}, {n: now[n] for n in names})
         warnings.warn(

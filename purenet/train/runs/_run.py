@@ -39,7 +39,7 @@ class Run:
 
     @property
     def step_losses(self) -> np.ndarray:
-        """The loss of every batch of the finished epochs."""
+        """The loss of every batch; until the run has finished, up to the last saved epoch."""
         if self.finished:
             return load(Folder(self.folder).step_losses)["step_losses"]
         return self._checkpoint().leaves["step_losses"] if self.history else np.zeros(0)
@@ -57,7 +57,7 @@ class Run:
         found = Folder(self.folder).whole_checkpoint()
         if found is None:
             raise RunError(f"the run in {self.folder} has no checkpoint yet; resume it first")
-        return TreeFile.decode(found[1], str(found[0]))
+        return found
 
 
 def read_run(run_dir: str | os.PathLike[str]) -> Run:

@@ -1,7 +1,9 @@
 """Holding back SIGINT and SIGTERM until a checkpoint is written."""
 
+import contextlib
 import signal
 import threading
+from collections.abc import Iterator
 from typing import Any, Self
 
 
@@ -25,6 +27,16 @@ class HeldSignals:
         number, self.pending = self.pending, 0
         if number:
             signal.raise_signal(number)
+
+    @contextlib.contextmanager
+    def released(self) -> Iterator[None]:
+        """For when nothing is unsaved. A signal that is already held stays so."""
+        if self.pending:
+            yield
+            return
+        self.__exit__()
+        yield
+        self.__enter__()
 
     def deliver(self, number: int) -> None:
         """Returns only if the program has a handler of its own that lets it go on."""

@@ -11,12 +11,15 @@ import pytest
 import purenet as pn
 from purenet.train._standing import Standing
 from tests.train.problems import (
+    IDENTITY,
     METRICS,
     MODEL,
+    SGD,
     Interruption,
     bits,
     fit_stripes,
     interrupt_after,
+    output_as_loss,
     stripes,
 )
 
@@ -50,7 +53,7 @@ def contents(folder):
 
 
 def checkpoints(folder):
-    return sorted((folder / "checkpoints").glob("*.safetensors"))
+    return sorted((folder / "checkpoints").glob("purenet-*.safetensors"))
 
 
 def at_step(monkeypatch, step, action):
@@ -145,6 +148,46 @@ def test_an_earlier_run_is_never_overwritten(run):
     assert contents(run) == before
 
 
+def test_a_finished_run_whose_checkpoints_are_gone_is_not_overwritten(run):
+    resume(run)
+    shutil.rmtree(run / "checkpoints")
+    with pytest.raises(pn.RunError, match="holds 3 epochs of a run but no whole checkpoint"):
+        resume(run)
+    assert pn.read_run(run).finished
+
+
+def test_users_own_files_are_left_alone(run, tmp_path):
+    own = [run / "checkpoints" / "000001.safetensors", run / ".thesis.partial"]
+    for path in [*own, tmp_path / "metrics.jsonl"]:
+        path.write_text("mine")
+    resume(run)
+    assert [path.read_text() for path in own] == ["mine", "mine"]
+    with pytest.raises(pn.RunError, match=r"would overwrite .*metrics\.jsonl"):
+        resume(tmp_path)
+
+
+def test_a_signal_waits_for_neither_validation_nor_on_epoch(tmp_path):
+    class Source(list):
+        def __getitem__(self, number):
+            if number == 9 and (tmp_path / "first" / "manifest.json").exists():
+                os.kill(os.getpid(), signal.SIGINT)
+            return super().__getitem__(number)
+
+    def on_epoch(_):
+        os.kill(os.getpid(), signal.SIGINT)
+        pytest.fail("the signal was held")
+
+    validation = Source(zip(*stripes(24), strict=True))
+    for name, options in ("first", {"validation": validation}), ("second", {"on_epoch": on_epoch}):
+        with pytest.raises(KeyboardInterrupt):
+            fit_stripes(run_dir=tmp_path / name, **options)
+        assert pn.load(checkpoints(tmp_path / name)[-1])["train_state"]["step"] == 8
+    validation = stripes(24)
+    assert resume(tmp_path / "first", validation=validation)[0] == bits(
+        fit_stripes(validation=validation)
+    )
+
+
 def test_a_folder_has_one_writer(run):
     with pytest.raises(pn.RunError, match="another run is writing"):
         resume(run, on_epoch=lambda _: resume(run))
@@ -200,6 +243,43 @@ def test_constants_inside_a_layer_count_as_its_program(tmp_path):
     fit(np.ones(500, np.float32))
     with pytest.raises(pn.RunError, match="the model changed"):
         fit(np.float32([1] * 250 + [2] + [1] * 249))
+
+
+def fit_scaled(folder, scale, backward=1.0):
+    @jax.custom_vjp
+    def scaled(x):
+        return scale(x)
+
+    scaled.defvjp(lambda x: (scale(x), None), lambda _, gradient: (backward * gradient,))
+    data, options = (np.ones((1, 1), np.float32), None), {"run_dir": folder, "resume": True}
+    model = pn.Sequential([pn.Bias(), scaled])
+    return pn.fit(model, output_as_loss, SGD, data, batch_size=1, epochs=1, **options)
+
+
+def test_a_derivative_rule_counts_as_the_program(tmp_path):
+    fit_scaled(tmp_path, abs)
+    with pytest.raises(pn.RunError, match="the model changed"):
+        fit_scaled(tmp_path, abs, backward=-1.0)
+
+
+def test_after_an_upgrade_other_ops_get_a_warning_and_other_floats_a_refusal(tmp_path, monkeypatch):
+    fit_scaled(tmp_path, lambda x: 3 * x)
+    monkeypatch.setattr(optax, "__version__", "99")
+    with pytest.raises(pn.RunError, match="the model changed"):
+        fit_scaled(tmp_path, lambda x: 4 * x)
+    with pytest.warns(UserWarning, match="the model changed, or else this version"):
+        fit_scaled(tmp_path, lambda x: x * 3)
+
+
+def test_a_run_computes_what_its_manifest_says_though_a_closure_has_changed(tmp_path):
+    def loss(outputs, _):
+        return weight * outputs
+
+    data = np.ones(1, np.float32), None
+    for weight in (3, 5):
+        options = {"validation": data, "run_dir": tmp_path / str(weight)}
+        [record] = pn.fit(IDENTITY, loss, SGD, data, batch_size=1, epochs=1, **options).history
+        assert record["loss"] == record["validation_loss"] == weight
 
 
 @pytest.mark.parametrize(
