@@ -7,6 +7,7 @@ exclude_docs: |
   *.py
   __pycache__/
 hooks: [docs/reference/_hooks.py]
+extra_css: [reference/_site.css]
 watch: [purenet]
 
 validation:
