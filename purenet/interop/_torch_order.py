@@ -17,6 +17,7 @@ from purenet.layers._tracing import Operation, Trace
 Orders = dict[tuple[str, str], np.ndarray]
 
 _ON_MAPS = (layers.Conv, layers.ConvTranspose, layers.MaxPool, layers.AvgPool)
+_ON_STEPS = (layers.MultiHeadAttention, layers.LSTM, layers.GRU)
 _IMAGE_RANK = 4
 
 
@@ -32,6 +33,7 @@ def feature_orders(traced: Trace) -> Orders:
         if isinstance(mark.run.layer, _ON_MAPS)
         or (not mark.run.path and len(_shapes(mark.equation.outvars)[0]) >= _IMAGE_RANK)
     }
+    sequences = _sequences(traced)
     orders: dict[int, np.ndarray] = {}
     for operation in traced.operations:
         equation, values = operation.equation, (*operation.inputs, *operation.outputs)
@@ -39,7 +41,8 @@ def feature_orders(traced: Trace) -> Orders:
         if equation.primitive.name == "reshape":
             ends = sorted(zip(shapes, values, strict=True), key=lambda end: len(end[0]))
             (flat, vector), (shape, source) = ends[0], ends[-1]
-            if groups.of(source) in maps and flat == (shape[0], math.prod(shape[1:])):
+            is_map = groups.of(source) in maps and source not in sequences
+            if is_map and flat == (shape[0], math.prod(shape[1:])):
                 channels_first = np.arange(flat[1]).reshape(shape[-1], -1)
                 orders[groups.of(vector)] = channels_first.T.ravel()
         elif equation.primitive.name == "concatenate" and _joins_features(equation):
@@ -54,6 +57,18 @@ def feature_orders(traced: Trace) -> Orders:
         for mark in marks
         if mark.mark and groups.of(mark.outputs[0]) in orders
     }
+
+
+def _sequences(traced: Trace) -> set[int]:
+    """What is (batch, steps, features) in PyTorch too, though a residual joins it to maps."""
+    found: set[int] = set()
+    for operation in traced.operations:
+        layer = operation.run.layer
+        follows = not found.isdisjoint(operation.inputs) and not isinstance(layer, _ON_MAPS)
+        if follows or isinstance(layer, _ON_STEPS):
+            results = zip(operation.outputs, _shapes(operation.equation.outvars), strict=True)
+            found.update(value for value, shape in results if len(shape) == _IMAGE_RANK - 1)
+    return found
 
 
 class _Groups:

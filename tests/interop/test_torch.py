@@ -128,3 +128,20 @@ def test_a_mistyped_path_and_a_pickle_are_refused(tmp_path):
         pn.load_torch(path, model, VECTORS, {"dense0": "fc"})
     with pytest.raises(ValueError, match=r"net\.pt is not a whole safetensors file.*save_file"):
         pn.load_torch(path, model, VECTORS)
+
+
+@pytest.mark.parametrize(
+    ("last", "order"),
+    [([], [0, 1, 2, 3]), ([pn.MaxPool((1,))], [0, 2, 1, 3])],
+    ids=["steps", "maps"],
+)
+def test_patches_that_attention_reads_are_flattened_as_a_sequence(last, order, tmp_path):
+    """PyTorch holds them as (batch, steps, features), until a pool needs the channels first."""
+    patches = [pn.AvgPool((2, 2)), pn.Reshape((-1, 2))]
+    attention = pn.Residual(pn.MultiHeadAttention(1, use_bias=False, name="a"), name="r")
+    head = pn.Dense(1, use_bias=False, name="fc")
+    model = pn.Sequential([*patches, attention, *last, pn.Flatten(), head])
+    tensors = {"r.a.in_proj_weight": np.eye(6, 2), "r.a.out_proj.weight": np.eye(2)}
+    save_file(tensors | {"fc.weight": np.arange(4.0)[None]}, path := tmp_path / "net.safetensors")
+    params, _ = pn.load_torch(path, model, jax.ShapeDtypeStruct((1, 2, 4, 2), "float32"))
+    assert np.ravel(params["fc"]["kernel"]).tolist() == order
