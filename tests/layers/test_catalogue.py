@@ -166,6 +166,7 @@ def test_flatten_keeps_the_batch_even_when_it_is_empty():
     assert pn.Flatten()({}, IMAGES[:0]).shape == (0, 120)
 
 
+@pytest.mark.slow
 def test_default_kernels_have_the_distribution_of_jaxs_lecun_normal():
     params, _ = pn.Conv(500, (5, 4)).init(KEY, jax.ShapeDtypeStruct((1, 5, 5, 20), jnp.float32))
     theirs = jax.nn.initializers.lecun_normal()(jax.random.key(1), (5, 4, 20, 500))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import purenet as pn
+from tests.layers.programs import params_for, quickly
 
 KEY = jax.random.key(0)
 IMAGES = np.random.default_rng(0).normal(size=(2, 7, 6, 2)).astype(np.float32)
@@ -42,7 +43,7 @@ def fused_windows(monkeypatch):
 )
 def test_fusion_changes_neither_outputs_nor_gradients(layers, windows, fused_windows):
     model = pn.Sequential(layers)
-    params, _ = model.init(KEY, IMAGES)
+    params = params_for(model, IMAGES)
 
     def one_by_one(params, x):
         for name, layer in model.children.items():
@@ -52,7 +53,7 @@ def test_fusion_changes_neither_outputs_nor_gradients(layers, windows, fused_win
     def results(function):
         score = jax.value_and_grad(lambda *a: jnp.square(function(*a)).mean(), argnums=(0, 1))
         with jax.default_matmul_precision("highest"):
-            return jax.tree.leaves(jax.jit(score)(params, IMAGES))
+            return jax.tree.leaves(quickly(score)(params, IMAGES))
 
     for got, expected in zip(results(model), results(one_by_one), strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-5, rtol=1e-5)
@@ -65,7 +66,7 @@ def test_a_window_that_is_too_large_is_blamed_on_the_pool():
     with pytest.raises(ValueError, match=r"^max_pool_0: .*3.*"):
         model.init(KEY, small)
     with pytest.raises(ValueError, match=r"^conv_0: .*fused with max_pool_0"):
-        model(model.init(KEY, IMAGES)[0], small)
+        model(params_for(model, IMAGES), small)
 
 
 def test_children_are_counted_by_kind_among_the_unnamed():

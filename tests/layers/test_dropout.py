@@ -93,6 +93,7 @@ print(y.sharding.shard_shape(y.shape), np.asarray(y).tolist())
 """
 
 
+@pytest.mark.slow
 def test_the_mask_is_the_same_on_two_devices():
     done = subprocess.run(
         [sys.executable, "-c", SHARDED],

@@ -41,7 +41,7 @@ def masks(key):
     "flag",
     [
         contextlib.nullcontext,
-        lambda: jax.enable_x64(True),
+        pytest.param(lambda: jax.enable_x64(True), marks=pytest.mark.slow),
         lambda: jax.threefry_partitionable(False),
         lambda: jax.default_prng_impl("rbg"),
     ],
