@@ -17,7 +17,7 @@ SET_UP = "$(or $(LAUNCHER),$(PYTHON),$(error purenet needs Python 3.11 or newer;
 VENV_PYTHON = .venvs/$(ENVIRONMENT)/bin/python
 SELECTION =
 
-.PHONY: run test slow lint benchmark gates constraints environment clean
+.PHONY: run test slow lint docs benchmark gates constraints environment clean
 .NOTPARALLEL:
 
 run: environment
@@ -39,6 +39,10 @@ lint:
 	$(VENV_PYTHON) -m ruff check .
 	$(VENV_PYTHON) -m ruff format --check .
 	$(VENV_PYTHON) -m mypy
+
+docs:
+	@$(SET_UP) $(ENVIRONMENT) --cuda $(CUDA) --extra docs
+	NO_MKDOCS_2_WARNING=1 $(VENV_PYTHON) -m mkdocs build
 
 benchmark:
 	@$(SET_UP) $(ENVIRONMENT) --cuda $(CUDA) --extra benchmark

@@ -16,8 +16,6 @@ from purenet.train._examples import count_examples, slices
 from purenet.train._measures import Measure, Measures, checked_targets, named_measures, per_example
 from purenet.train._reading import Arrays, Examples, as_examples
 
-_BATCH_SIZE = 256
-
 
 def evaluate(
     model: Layer,
@@ -26,7 +24,7 @@ def evaluate(
     *,
     metrics: Mapping[str, Measure],
     state: Variables | None = None,
-    batch_size: int = _BATCH_SIZE,
+    batch_size: int = 256,
     deterministic: bool = True,
 ) -> dict[str, float]:
     """The mean of each metric over `data`, which is as in `fit`, at inference. A loss is a metric.
@@ -55,7 +53,7 @@ def predict(
     inputs: Any,
     *,
     state: Variables | None = None,
-    batch_size: int = _BATCH_SIZE,
+    batch_size: int = 256,
     deterministic: bool = True,
 ) -> Any:
     """The model's outputs at inference, as NumPy arrays: logits stay logits."""

@@ -69,9 +69,11 @@ class Sweep:
     """Print it for the table."""
 
     members: list[Member]
+    """In the order of the grid, with the seeds changing fastest."""
 
     @property
     def table(self) -> list[Row]:
+        """A row for each combination of hyper-parameters."""
         groups = itertools.groupby(self.members, lambda member: member.labels)
         return [_row(list(members)) for _, members in groups]
 

@@ -23,6 +23,7 @@ class Comparison:
 
     @property
     def identical(self) -> bool:
+        """Whether both have the same epochs, with the same weights and scores after each."""
         return self.cause is None
 
     @property

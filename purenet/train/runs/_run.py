@@ -25,6 +25,7 @@ class Run:
 
     @property
     def finished(self) -> bool:
+        """Whether it has a result."""
         return self.manifest["result"] is not None
 
     @property
