@@ -25,7 +25,7 @@ from purenet.train.runs._keeper import kept
 
 _PARTS = {  # The keeper's method: the measure that its time goes to
     "note_kernels": "choices_seconds",
-    "after_steps": "in_epoch_seconds",
+    "save_if_due": "in_epoch_seconds",
     "after_epoch": "epoch_end_seconds",
     "finish": "closing_seconds",
 }
@@ -47,7 +47,8 @@ class _ClockedKeeper:
         self._keeper, self._clock = keeper, clock
 
     def __getattr__(self, name: str) -> Any:
-        return self._clock.on(_PARTS[name])(getattr(self._keeper, name))
+        found = getattr(self._keeper, name)
+        return self._clock.on(_PARTS[name])(found) if callable(found) else found
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ _RECIPE = "pooled"
 _PARTS = {  # The worker's measure: (its text, whether each epoch has it)
     "opening_seconds": ("opening: lock, digest of the data, fingerprints, environment", False),
     "choices_seconds": ("kernel choices", False),
-    "in_epoch_seconds": ("inside an epoch: signals, and a checkpoint a minute", True),
+    "in_epoch_seconds": ("between dispatches: signals, and a checkpoint a minute", True),
     "epoch_end_seconds": ("an epoch's end: checkpoint, metrics, manifest", True),
     "closing_seconds": ("final files, and closing", False),
 }

@@ -24,17 +24,20 @@ class _Turns(_worker.Turns):
 
 
 class _ThisProcess:
-    """Stands in for a worker. Every turn is its job's first."""
+    """Stands in for a worker. It takes a job's first turn, and repeats that reply."""
 
     is_running, jobs = True, 1
 
     def assign(self, *, module, settings, library):
         self._module, self._settings = module, json.loads(json.dumps(settings))
+        self._reply = None
 
     def take_turn(self, timeout_seconds):
-        with pytest.raises(_Reported) as reported:
-            importlib.import_module(self._module).run(_Turns(None), **self._settings)
-        return json.loads(json.dumps(reported.value.args[0]))
+        if self._reply is None:
+            with pytest.raises(_Reported) as reported:
+                importlib.import_module(self._module).run(_Turns(None), **self._settings)
+            self._reply = json.dumps(reported.value.args[0])
+        return json.loads(self._reply)
 
     def dismiss(self):
         pass

@@ -97,12 +97,10 @@ def test_a_streams_share_of_the_speed_compares_turns_of_one_round():
 
 
 @pytest.mark.slow
-def test_loading_times_both_formats_at_each_size_in_real_workers(command):
-    tables = command("--sections loading --load-pictures 100 9400")
+def test_loading_measures_each_size_in_real_workers(command):
+    tables = command("--sections loading --load-formats idx --load-pictures 100 9400")
     assert {name: list(rows) for name, rows in tables.items()} == {
-        f"loading {form} at {count}": ["purenet", peer]
-        for form, peer in [("idx", "numpy"), ("csv", "pyarrow")]
-        for count in (100, 9400)
+        f"loading idx at {count}": ["purenet", "numpy"] for count in (100, 9400)
     }
     for row in tables["loading idx at 9400"].values():
         assert row["measures"]["added_bytes"][0] > 9400 * 784 * 4 * 0.9

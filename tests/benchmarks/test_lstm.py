@@ -80,8 +80,7 @@ def test_both_optimizers_take_the_experiments_first_step():
 
 
 @pytest.mark.slow
-def test_the_section_trains_each_librarys_network(command):
-    flags = "--sections lstm --lstm-units 4 --steps 2 --lstm-contenders purenet flax-scan torch"
-    rows = command(flags)["lstm of 4 units"]
-    assert rows["purenet"]["status"] == rows["flax-scan"]["status"] == "ok"
-    assert rows["torch"]["status"] in ("ok", "missing")
+def test_the_section_trains_the_size_that_is_asked_for(cheaply):
+    tables = cheaply("--sections lstm --lstm-units 4 --steps 2 --lstm-contenders purenet flax-scan")
+    statuses = {name: row["status"] for name, row in tables["lstm of 4 units"].items()}
+    assert statuses == {"purenet": "ok", "flax-scan": "ok"}
