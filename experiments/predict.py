@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 import numpy as np
 import tyro
 
-from experiments import _command, _folder, _trained, _verdicts
+from experiments import _command, _earlier, _folder, _trained, _verdicts
 from experiments._command import UsageError
 from experiments._digit_form import to_digit_form
 from experiments._pictures import fitted
@@ -73,6 +73,8 @@ def run(options: Options) -> None:
         _folder.write(sheet, _verdicts.as_png(first))
         if len(first) < len(verdicts):
             _command.warn(f"{visible(str(sheet))} shows only the first {len(first):,} pictures")
+    if any(verdict.row for verdict in verdicts):
+        _warn_of_forgotten_flags(options, in_colour=trained.picture_shape[2] > 1)
     if faults:
         raise UsageError("\nerror: ".join(map(visible, faults)))
 
@@ -103,6 +105,17 @@ def _judged(
             likeliest = np.argsort(-row, kind="stable")[: 0 if blank else top]
             guesses = [(trained.classes[index], float(row[index])) for index in likeliest]
             yield dataclasses.replace(verdict, guesses=guesses)
+
+
+def _warn_of_forgotten_flags(options: Options, *, in_colour: bool) -> None:
+    """Without these a table still loads, but dark, mirrored or with its colours scrambled."""
+    had = _earlier.read_finished(options.run.expanduser()).flags
+    for name in ("scale", "transpose", *["shape"] * in_colour):
+        if had.get(name) is not None and getattr(options.reading, name) is None:
+            _command.warn(
+                f"the run read its data with --{name} {visible(str(had[name]))}; "
+                "pass that here too if these rows are stored alike"
+            )
 
 
 def _free(path: Path) -> Path:

@@ -10,6 +10,7 @@ from purenet.data._names import choose_set, name_of, warn_of_skipped
 from purenet.data._npy import npy_shape, read_npy
 from purenet.data._options import Options
 from purenet.data._part import Part
+from purenet.data._pixels import long_axes
 
 Shapes = dict[File, tuple[int, ...]]
 _CLASS_NAMES = {"classes", "class_names", "label_names", "target_names"}
@@ -21,6 +22,7 @@ def read_array_files(files: list[File], source: str, options: Options) -> dict[s
     classes = None
     for file in [file for file in files if _key(file).lower() in _CLASS_NAMES and len(files) > 2]:
         names = read_npy(file, options).ravel().tolist()
+        names = [n.decode(errors="replace") if isinstance(n, bytes) else n for n in names]
         if isinstance(names[0], str) and len(set(names)) == len(names):
             classes = tuple(names)
             files.remove(file)
@@ -33,6 +35,10 @@ def _key(file: File) -> str:
     return file.parts[-1].removesuffix(".npy")
 
 
+def _has(files: list[File], key: str) -> bool:
+    return any(_key(file) == key for file in files)
+
+
 def _pairs(
     files: list[File], shapes: Shapes, source: str, options: Options
 ) -> dict[str, dict[str, File]]:
@@ -40,12 +46,12 @@ def _pairs(
     splits = Counter(name_of(file).split for file in files)
     if options.subset or (not is_named and any(splits) and max(splits.values()) > 2):
         files = choose_set(files, source, options.subset)
-    groups = defaultdict(list)
+    groups: dict[str, list[File]] = defaultdict(list)
     for file in files:
         groups[name_of(file).split or "train"].append(file)
     if is_named:  # A name such as x_train picks its split too.
         wanted = options.inputs or options.label or ""
-        found = {split: group for split, group in groups.items() if wanted in map(_key, group)}
+        found = {split: group for split, group in groups.items() if _has(group, wanted)}
         if len(found) < 2:
             return {"train": _pair(next(iter(found.values()), files), shapes, source, options)}
     return {split: _pair(group, shapes, source, options) for split, group in groups.items()}
@@ -93,7 +99,7 @@ def _read(pair: dict[str, File], options: Options) -> Part:
     if labels_file is not None:
         labels = read_npy(labels_file, options)
         return Part(images=images, labels=labels, name=str(file), labels_name=str(labels_file))
-    if images.shape == options.shape:
+    if options.shape and long_axes(images.shape) == long_axes(options.shape):
         images = images[None]
     elif not options.shape and (
         images.shape == images.shape[:1] * 2 or (images.ndim == 3 and images.shape[2] in (1, 3))

@@ -13,6 +13,7 @@ from typing import IO
 from purenet.data._errors import DataError, quoted
 
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
+_UTF8_FLAG = 0x800
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,7 +70,7 @@ def files_in_zip(file: File, closing: contextlib.ExitStack) -> list[File]:
         raise DataError(f"{file}: the zip is damaged or cut short ({error}).") from error
     files = []
     for member in sorted(archive.infolist(), key=lambda member: member.filename):
-        path = member.filename.replace("\\", "/")
+        path = _spelt(member).replace("\\", "/")
         parts = tuple(part for part in path.split("/") if part not in ("", "."))
         if ".." in parts or path.startswith("/"):
             raise DataError(f"{file}: its member {quoted(path)} points outside the archive.")
@@ -79,6 +80,14 @@ def files_in_zip(file: File, closing: contextlib.ExitStack) -> list[File]:
             stored_size = min(member.compress_size, file.stored_size)
             files.append(File(name, parts, member.file_size, stored_size, open_member))
     return files
+
+
+def _spelt(member: zipfile.ZipInfo) -> str:
+    """macOS stores names as UTF-8 without saying so, and zipfile then reads them as DOS's."""
+    if not member.flag_bits & _UTF8_FLAG:
+        with contextlib.suppress(UnicodeError):
+            return member.filename.encode("cp437").decode()
+    return member.filename
 
 
 def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, name: str) -> IO[bytes]:

@@ -83,7 +83,6 @@ def load(
 
 def _assembled(parts: dict[str, Part], description: str, options: Options) -> Dataset:
     ordered = [parts[split] for split in ("train", "test", "validation") if split in parts]
-    notes = list(dict.fromkeys(note for part in ordered for note in part.notes))
     fields = {"train": ordered[0]}
     for part in ordered[1:]:
         if part.labels is not None:
@@ -97,13 +96,14 @@ def _assembled(parts: dict[str, Part], description: str, options: Options) -> Da
                 option="label",
             )
         fields[field] = part
+
+    labels, classes = to_labels(fields, options)
+    pictures = to_pictures(fields, options)
+    notes = list(dict.fromkeys(note for part in ordered for note in part.notes))
     if "test" in fields and fields["test"] is parts.get("validation"):
         notes.append("its validation split is the test split")
     if "unlabelled" in fields and ordered[0].labels is not None:
         notes.append(f"{len(fields['unlabelled'].images):,} more pictures have no labels")
-
-    labels, classes = to_labels(fields, options)
-    pictures = to_pictures(fields, options)
     examples = {field: (pictures[field], labels.get(field)) for field in fields}
     return Dataset(
         train=examples["train"],

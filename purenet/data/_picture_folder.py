@@ -3,12 +3,13 @@
 import itertools
 import math
 import unicodedata
+import warnings
 from collections import defaultdict
 
 import numpy as np
 from numpy.typing import NDArray
 
-from purenet.data._errors import DataError
+from purenet.data._errors import DataError, listed
 from purenet.data._files import File
 from purenet.data._labels import in_natural_order
 from purenet.data._names import split_of, warn_of_skipped
@@ -31,9 +32,10 @@ def read_picture_folder(files: list[File], source: str, options: Options) -> dic
     if options.without_labels:
         splits: dict[str, Folders] = {"train": dict.fromkeys(folders, ())}
     else:
-        splits = _by_split(_without_wrappers(folders, keep=0))
+        splits = _by_split(_without_previews(_without_wrappers(folders, keep=0)))
         trained = {path[0] for path in splits.get("train", {}).values() if path}
         splits = {split: _in_class_folders(inside, trained) for split, inside in splits.items()}
+        _warn_of_untrained(splits, source)
     classes = in_natural_order(
         {path[0] for inside in splits.values() for path in inside.values() if path}
     )
@@ -90,6 +92,17 @@ def _without_wrappers(folders: Folders, *, keep: int) -> Folders:
     return {file: path[shared:] for file, path in folders.items()}
 
 
+def _without_previews(folders: Folders) -> Folders:
+    """A picture beside the one folder that holds the set must not make that folder a class."""
+    inner = {file: path for file, path in folders.items() if path}
+    paths = set(inner.values())
+    is_one_set = len({path[0] for path in paths}) == 1 and max(map(len, paths)) > 1
+    if len(inner) == len(folders) or not is_one_set:
+        return folders
+    warn_of_skipped([file for file in folders if file not in inner], "in no class's folder")
+    return _without_previews(_without_wrappers(inner, keep=0))
+
+
 def _by_split(folders: Folders) -> dict[str, Folders]:
     paths = set(folders.values())
     if all(len(path) > 1 and split_of(path[1]) and not split_of(path[0]) for path in paths):
@@ -126,7 +139,37 @@ def _in_class_folders(folders: Folders, trained: set[str]) -> Folders:
     ):
         return dict.fromkeys(folders, ())
     warn_of_skipped([file for file, path in folders.items() if not path], "in no class's folder")
+    _warn_of_merged(folders)
     # macOS and Linux spell an accent differently in a folder's name.
     return {
         file: (unicodedata.normalize("NFC", path[0]),) for file, path in folders.items() if path
     }
+
+
+def _warn_of_merged(folders: Folders) -> None:
+    """The folders in a class's folder may be batches, or else the classes that were meant."""
+    inner: dict[str, dict[str, File]] = defaultdict(dict)
+    for file, path in folders.items():
+        if len(path) > 1:
+            inner[path[0]].setdefault("/".join(path[1:]), file)
+    for name, files in inner.items():
+        if len(files) > 1:
+            warnings.warn(
+                f"{next(iter(files.values()))}: took {name!r} as one class, with its folders "
+                f"{listed(files, 3)}. If those are the classes, load the folder that holds them.",
+                stacklevel=2,
+            )
+            return
+
+
+def _warn_of_untrained(splits: dict[str, Folders], source: str) -> None:
+    """`test/Cat` beside `train/cat` would score nothing, and move the other classes' numbers."""
+    names = {
+        split: {path[0] for path in inside.values() if path} for split, inside in splits.items()
+    }
+    if (trained := names.get("train")) and (others := set().union(*names.values()) - trained):
+        warnings.warn(
+            f"{source}: the training split has no folder for {listed(in_natural_order(others))}. "
+            f"If they stand for its classes ({listed(in_natural_order(trained))}), rename them.",
+            stacklevel=2,
+        )

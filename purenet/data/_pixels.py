@@ -12,12 +12,17 @@ from purenet.data._part import Part
 _CHANNEL_COUNTS = (1, 3, 4)
 _LUMA = np.array([0.299, 0.587, 0.114])  # ITU-R 601, as in Pillow.
 _VALUES_A_CHECK = 1 << 20
+_DARKEST_USUAL_WHITE = 32  # Sets of 4 bits, such as scikit-learn's digits, stop at 15 or 16.
 
 
 def fits_a_picture(count: int, options: Options) -> bool:
     if options.shape:
         return count == math.prod(options.shape)
     return count > 0 and math.isqrt(count) ** 2 == count
+
+
+def long_axes(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def shape_error(name: str, count: int, options: Options, advice: str = "") -> DataError:
@@ -104,6 +109,13 @@ def _shaped(part: Part, options: Options) -> np.ndarray:
     count = math.prod(stored)
     if (options.shape or len(stored) == 1) and not fits_a_picture(count, options):
         raise shape_error(part.name, count, options)
+    own, given = long_axes(stored), long_axes(options.shape or ())
+    if own != given and sorted(own) == sorted(given):  # Reshaping would scramble the pixels.
+        raise DataError(
+            f"{part.name}: an example is stored as {stored}, not as `shape={options.shape}`. "
+            "Leave that option off: channels come out last anyway.",
+            option="shape",
+        )
     shape = options.shape or (stored if len(stored) > 1 else (math.isqrt(count),) * 2)
     if len(shape) > 3 or (len(shape) == 3 and min(shape[0], shape[2]) > 4 and not options.shape):
         raise DataError(
@@ -114,7 +126,9 @@ def _shaped(part: Part, options: Options) -> np.ndarray:
     images = part.images.reshape(-1, *shape)
     if len(shape) == 2:
         images = images[..., None]
-    elif shape[2] not in _CHANNEL_COUNTS and shape[0] in _CHANNEL_COUNTS:
+    elif shape[2] not in _CHANNEL_COUNTS and (
+        shape[0] in _CHANNEL_COUNTS or shape[0] <= 4 < shape[2]
+    ):
         images = np.moveaxis(images, 1, -1)
     transpose = part.is_transposed if options.transpose is None else options.transpose
     return images.swapaxes(1, 2) if transpose else images
@@ -154,4 +168,6 @@ def _white(part: Part, options: Options) -> float | None:
                 "whole numbers nor within 0 to 1. Pass the value of white, as in `scale=255`.",
                 option="scale",
             )
+    if 1 < high < _DARKEST_USUAL_WHITE:
+        part.notes += (f"no pixel is above {high:g} of 255; if that is white, pass `scale=`",)
     return 255 if high > 1 else None

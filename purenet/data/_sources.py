@@ -35,11 +35,21 @@ def read_path(path: Path, options: Options) -> Found:
             files = _with_its_labels(path, file) if kind in ("IDX", "arrays") else [file]
             return _read(kind, files, path, options)
         kind = main_kind(files := without_papers(files), path)
-        if kind == "pictures":
-            others = [file for file in files if kind_by_name(file) != kind]
-            warn_of_skipped(others, "not named as pictures")
+        others = [file for file in files if kind_by_name(file) != kind]
         files = [file for file in files if kind_by_name(file) == kind]
-        return _read(kind, _with_members(files, ".npz", closing, options), path, options)
+        files = _with_members(files, ".npz", closing, options)
+        if kind == "pictures":
+            warn_of_skipped(others, "not named as pictures")
+        else:
+            warn_of_skipped(_of_missing_splits(others, files), "of a split in another form")
+        return _read(kind, files, path, options)
+
+
+def _of_missing_splits(others: list[File], chosen: list[File]) -> list[File]:
+    """Those of `others` that are not the chosen data again in another form."""
+    held = {None, *(name_of(file).split or "train" for file in chosen)}
+    data = (file for file in others if kind_by_name(file) or file.suffix == ".zip")
+    return [file for file in data if name_of(file).split not in held]
 
 
 def _read(kind: str, files: list[File], path: Path, options: Options) -> Found:

@@ -120,3 +120,32 @@ def test_a_changed_byte_or_a_short_file_is_refused(root):
     changed = path.read_bytes().replace(PIXELS.tobytes(), (PIXELS ^ 1).tobytes())
     assert "CRC" in refusal(write(path, changed))
     assert "cut short" in refusal(write(root / "a.npy", npy_bytes(PIXELS)[:-1]))
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_channels_that_come_first_are_moved_and_never_reshaped(root, count):
+    path = saved(root, {"x": np.moveaxis(COLOURS[..., :count], 3, 1), "y": LABELS})
+    assert_examples(load(path).train, COLOURS[..., :count], LABELS)
+    assert f"stored as ({count}, 5, 6)" in refusal(path, "shape", shape=(5, 6, count))
+
+
+def test_names_of_classes_may_be_bytes(root):
+    path = saved(root, {"x": PIXELS, "y": LABELS, "classes": [b"cat", b"dog", b"eel"]})
+    assert load(path).classes == ("cat", "dog", "eel")
+
+
+def test_pixels_far_below_white_are_pointed_out(root):
+    assert "`scale=`" not in load(saved(root, {"x": PIXELS, "y": LABELS})).source
+    path = saved(root, {"x": PIXELS % 17, "y": LABELS})
+    assert "no pixel is above 16 of 255" in load(path).source
+    assert "`scale=`" not in load(path, scale=16).source
+
+
+@pytest.mark.parametrize("other", ["test.csv", "test.csv.zip"])
+def test_a_split_that_is_only_in_another_form_is_named(root, other):
+    np.savez(root / "train.npz", x=PIXELS, y=LABELS)
+    write(root / "train.csv", "")
+    assert load(root).test is None
+    write(root / other, "")
+    with pytest.warns(UserWarning, match=f"Left out 1 file .*{other}"):
+        load(root)

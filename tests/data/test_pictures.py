@@ -161,3 +161,28 @@ def test_pictures_of_two_sizes_ask_for_one_and_shrink_to_their_average(root):
 def test_a_damaged_picture_in_a_folder_is_not_passed_over(root):
     write(folder_of(root, "a/x.png") / "b" / "y.jpg", b"")
     assert "y.jpg: not a picture" in refusal(root)
+
+
+def test_a_preview_beside_the_sets_folder_makes_it_no_class(root):
+    folder_of(root, "set/train/a/x.png", "set/train/b/x.png", "set/test/b/x.png", "preview.png")
+    with pytest.warns(UserWarning, match="Left out 1 file .*preview"):
+        data = load(root)
+    assert (data.classes, values(data.train[0]), values(data.test[0])) == (("a", "b"), [0, 1], [2])
+
+
+@pytest.mark.parametrize(
+    ("names", "doubt"),
+    [
+        (("docs", "set/0", "set/1"), "'set' as one class, with its folders 0, 1"),
+        (("train/cat", "train/dog", "test/Cat", "test/dog"), "has no folder for Cat"),
+    ],
+)
+def test_doubtful_classes_are_pointed_out(root, names, doubt):
+    with pytest.warns(UserWarning, match=doubt):
+        load(folder_of(root, *(f"{name}/x.png" for name in names)))
+
+
+def test_a_finder_zip_keeps_the_letters_of_its_names(root):
+    members = {"QQQ/x.png": picture_bytes(GREY), "é/x.png": picture_bytes(GREY)}
+    contents = zipped(members | {"__MACOSX/QQQ/._x.png": b""}).replace(b"QQQ", "あ".encode())
+    assert load(write(root / "a.zip", contents)).classes == ("é", "あ")

@@ -54,6 +54,7 @@ ORDINARY = {
     "label in German": "p0,p1,p2,p3,Ziffer\n0,255,0,9,7\n0,1,2,0,3\n",
     "numbered columns": "0,1,2,3,target\n0,255,0,9,7\n0,1,2,0,3\n",
     "columns sorted as text": "label,p10,p11,p8,p9\n7,0,9,0,255\n3,2,0,0,1\n",
+    "rows and columns sorted as text": "label,10x10,10x9,9x10,9x9\n7,9,0,255,0\n3,0,2,1,0\n",
     "0 to 1": HEADER + FRACTIONS,
     "decimal commas": FRACTIONS.replace(",", ";").replace(".", ","),
     "quoted decimal commas": each_line(lambda line: '"' + line.replace(",", ',0","') + ',0"', ROWS),

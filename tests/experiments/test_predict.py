@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import purenet as pn
-from experiments import _command, _trained, mnist_mlp, predict
+from experiments import _command, _earlier, _trained, mnist_mlp, predict
 from experiments._digit_form import to_digit_form
 from experiments._pictures import fitted
 from experiments.recipes import RECIPES
@@ -55,7 +55,8 @@ def trained(monkeypatch):
         return np.stack([means, 1 - means], 1)
 
     run = types.SimpleNamespace(classes=("light", "dark"), picture_shape=(2, 3, 1), seen=[])
-    run.mnist_form, run.probabilities = False, probabilities
+    run.mnist_form, run.probabilities, run.flags = False, probabilities, {}
+    monkeypatch.setattr(_earlier, "read_finished", lambda folder: run)
     monkeypatch.setattr(_trained, "load", lambda folder: run)
     return run
 
@@ -172,6 +173,30 @@ def test_a_table_takes_the_runs_shape_and_its_labels_are_passed_over(command, tr
     (tmp_path / "a.csv").write_text("label,a,b,c,d,e,f\n1,0,51,102,153,204,255\n")
     assert command("run", "a.csv")[0] == 0
     np.testing.assert_allclose(trained.seen[0][..., 0], [[0, 0.2, 0.4], [0.6, 0.8, 1]], atol=1e-6)
+
+
+def test_arrays_with_channels_first_or_of_one_picture_reach_the_model_whole(command, trained):
+    picture = np.random.default_rng(0).random((5, 6, 3), np.float32)
+    np.save("first.npy", np.moveaxis(picture, 2, 0)[None])
+    np.save("one.npy", picture[..., 0])
+    for file, expected in [("first.npy", picture), ("one.npy", picture[..., :1])]:
+        trained.picture_shape = expected.shape
+        assert command("run", file)[0] == 0
+        np.testing.assert_array_equal(trained.seen.pop(), expected)
+
+
+def test_a_flag_that_the_runs_table_needed_is_recalled(command, trained, tmp_path):
+    trained.flags = {"scale": 16}
+    (tmp_path / "a.csv").write_text("0,4,8,16,16,0\n")
+    assert "--scale 16" in command("run", "a.csv")[2]
+    assert command("run", "a.csv", "--scale", "16")[2] == ""
+
+
+def test_a_sheet_on_a_dark_table_gives_the_digit_and_not_the_sheet(sample):
+    for digit in sample.test[0][:3]:
+        sheet = 0.8 - 0.7 * np.pad(np.kron(digit[..., 0], np.ones((2, 2))), 30)
+        photo = np.pad(sheet, ((10, 30), (25, 15)), constant_values=0.2)[..., None]
+        assert np.corrcoef(to_digit_form(photo).ravel(), digit.ravel())[0, 1] > 0.8
 
 
 def test_what_the_model_saw_is_drawn_and_saved_but_over_no_file(command, trained):

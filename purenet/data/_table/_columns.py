@@ -5,6 +5,7 @@ import re
 
 from purenet.data._errors import DataError, listed, quoted
 from purenet.data._files import File
+from purenet.data._labels import in_natural_order
 from purenet.data._options import Options
 from purenet.data._pixels import fits_a_picture, shape_error
 from purenet.data._table._label_column import guess_label, named_unlike_the_rest
@@ -94,9 +95,13 @@ def _index_columns(layout: Layout, free: list[int], options: Options, has_label:
 
 
 def _in_order(pixels: list[int], names: list[str]) -> list[int]:
-    """Undoes a sorting of the columns as text: pixel1, pixel10, pixel2."""
+    """Undoes a sorting of the columns as text: pixel1, pixel10, pixel2, or 1x1, 1x10, 1x2."""
     matches = {c: re.fullmatch(r"([^0-9]*)([0-9]{1,9})", names[c].lower()) for c in pixels}
     keys = {c: (match[1], int(match[2])) for c, match in matches.items() if match}
     if len(set(keys.values())) == len(pixels) and len({stem for stem, _ in keys.values()}) == 1:
         return sorted(pixels, key=keys.__getitem__)
+    columns = {names[c]: c for c in pixels}
+    patterns = {re.sub(r"[0-9]+", "0", name) for name in columns}
+    if len(columns) == len(pixels) and len(patterns) == 1 and list(columns) == sorted(columns):
+        return [columns[name] for name in in_natural_order(set(columns))]
     return pixels
