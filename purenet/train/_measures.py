@@ -29,6 +29,8 @@ def named_measures(metrics: Mapping[str, Measure] | None) -> Measures:
             f"metrics must be a dict such as {{'accuracy': pn.losses.accuracy}}, got {metrics!r}"
         )
     for name, measure in metrics.items():
+        if isinstance(measure, type):
+            raise TypeError(f"{name} is a class; write {measure.__name__}(...)")
         if not callable(measure):
             raise TypeError(f"{name} must be a function f(outputs, targets), got {measure!r}")
     return tuple((name, hashable(measure)) for name, measure in metrics.items())

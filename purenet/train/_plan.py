@@ -12,10 +12,9 @@ from purenet.layers import Layer
 from purenet.layers._checks import check_count
 from purenet.layers._keys import check_seed
 from purenet.layers._layer import as_layer
-from purenet.layers._variables import Variables, as_paths
+from purenet.layers._variables import Variables, as_paths, check_frozen
 from purenet.train._device_loop import Task, steps_in_a_lap
 from purenet.train._devices import Devices, off_mesh
-from purenet.train._frozen import check_frozen
 from purenet.train._inference import mean_measures
 from purenet.train._measures import Measure, Measures, checked_targets, hashable, named_measures
 from purenet.train._order import in_blocks, shuffled

@@ -11,9 +11,9 @@ import optax
 from purenet.layers import Layer
 from purenet.layers._keys import fold_names, key_from_seed
 from purenet.layers._layer import as_layer
-from purenet.layers._variables import Variables, as_paths, leaves_by_path, near_paths
+from purenet.layers._variables import Variables, as_paths, is_under, leaves_by_path, near_paths
+from purenet.train._digests import leaf_name
 from purenet.train._examples import count_pairs
-from purenet.train._frozen import check_frozen, held
 from purenet.train._measures import Measure, named_measures, per_example
 
 Augment = Callable[[jax.Array, Any], Any]
@@ -90,11 +90,10 @@ def train_step(
     if augment is not None:
         inputs = augment(fold_names(key, "/augment"), inputs)
     paths = as_paths(frozen)
-    check_frozen(paths, train_state.params, train_state.state)
 
     def objective(params: Variables) -> tuple[jax.Array, tuple[Any, Variables]]:
         if paths:
-            params = held(paths, jax.lax.stop_gradient(params), params)
+            params = _held(paths, jax.lax.stop_gradient(params), params)
         outputs, state = as_layer(model).apply(
             params, train_state.state, inputs, train=True, key=key, frozen=paths
         )
@@ -114,8 +113,8 @@ def train_step(
     values = {name: per_example(name, f, outputs, targets, count).mean() for name, f in measures}
     return dataclasses.replace(
         train_state,
-        params=held(paths, train_state.params, params),  # Weight decay needs no gradient.
-        state=held(paths, train_state.state, state),
+        params=_held(paths, train_state.params, params),  # Weight decay needs no gradient.
+        state=_held(paths, train_state.state, state),
         opt_state=opt_state,
         step=train_state.step + 1,
     ), {"loss": value, **values}
@@ -141,6 +140,15 @@ def check_optimizer(optimizer: Any) -> None:
         raise TypeError(
             f"optimizer must be one optax optimizer, such as optax.adam(1e-3), got {optimizer!r}"
         )
+
+
+def _held(frozen: tuple[str, ...], old: Variables, new: Variables) -> Any:
+    """`new`, but with `old`'s leaves under the frozen paths."""
+    if not frozen:
+        return new
+    return jax.tree.map_with_path(
+        lambda path, old, new: old if is_under(leaf_name(path), frozen) else new, old, new
+    )
 
 
 def _like(what: str, given: Variables, expected: Variables) -> Variables:

@@ -236,6 +236,7 @@ def test_a_bad_label_is_refused_before_training(label, where):
         ({"validation": (IMAGES[:3], LABELS)}, r"validation\[0\] has 3"),
         ({"optimizer": optax.adam}, r"such as optax\.adam\(1e-3\)"),
         ({"loss": "cross_entropy"}, "loss must be a function"),
+        ({"loss": pn.losses.CrossEntropy}, r"loss is a class; write CrossEntropy\(\.\.\.\)"),
         ({"metrics": [pn.losses.accuracy]}, "metrics must be a dict"),
         ({"metrics": {"step": pn.losses.accuracy}}, "cannot be named 'step'"),
     ],
