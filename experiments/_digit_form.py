@@ -4,8 +4,9 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
-from experiments._ink import find_ink, sheet_alone
+from experiments._ink import find_ink
 from experiments._pictures import resized, to_grey
+from experiments._sheet import sheet_alone
 
 SIDE, _BOX, _MIDDLE = 28, 20, 14
 _LARGEST_SIDE, _FINE_SIDE = 768, 120  # Pictures are searched at the one, and redrawn at the other.
@@ -22,9 +23,10 @@ def to_digit_form(picture: np.ndarray) -> np.ndarray | None:
         return grey[..., None]
     if max(grey.shape) > _LARGEST_SIDE:
         grey = resized(grey, *_shape_within(grey, _LARGEST_SIDE))
-    paper = sheet_alone(grey)
-    ink = None if paper is None else find_ink(paper)
-    if ink is None and (ink := find_ink(grey)) is None:
+    ink = find_ink(grey)
+    if ink is not None and (paper := sheet_alone(grey, ink)) is not None:
+        ink = find_ink(paper)
+    if ink is None:
         return None
     ink = np.pad(_cropped(ink, 0), 1)
     if max(ink.shape) < _FINE_SIDE:

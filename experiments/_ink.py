@@ -1,7 +1,7 @@
 """Telling a digit's ink from its paper, whichever is the darker and however the paper is lit."""
 
 import numpy as np
-from scipy import ndimage, spatial
+from scipy import ndimage
 
 from experiments._pictures import resized
 
@@ -10,9 +10,6 @@ _LEAST_CONTRAST, _CLEAR_CONTRAST = 0.04, 0.25
 _FEWEST_PIXELS = 6
 _MARGIN = 0.2  # What reaches in from the edge and stays this near it is a frame or a table top.
 _SPECK, _STRAY = 0.02, 0.3  # The least ink in a near and in a far piece, beside the main one's.
-_SMALLEST_PHOTO = 64
-# No light digit is at once as broad, as convex and as free of holes as a sheet of paper.
-_SHEET_BREADTH, _SHEET_CONVEXITY, _SHEET_HOLES = 0.25, 0.95, 0.1
 
 
 def find_ink(grey: np.ndarray) -> np.ndarray | None:
@@ -32,31 +29,6 @@ def find_ink(grey: np.ndarray) -> np.ndarray | None:
         return None
     ink = np.clip(ink / np.percentile(ink[digit], 80), 0, 1)
     return np.where(ndimage.binary_dilation(digit, np.ones((3, 3))), ink, 0)
-
-
-def sheet_alone(grey: np.ndarray) -> np.ndarray | None:
-    """For a sheet on a darker table, the picture with paper all over; else None."""
-    if min(grey.shape) < _SMALLEST_PHOTO:
-        return None
-    smooth = ndimage.gaussian_filter(grey, 1)
-    table = np.median(np.concatenate([smooth[0], smooth[-1], smooth[:, 0], smooth[:, -1]]))
-    if (step := np.percentile(smooth, 95) - table) < _CLEAR_CONTRAST:
-        return None
-    pieces, _ = ndimage.label(smooth > table + 0.4 * step)
-    bright = pieces == 1 + np.bincount(pieces.ravel())[1:].argmax()
-    sheet = ndimage.binary_fill_holes(bright)
-    depth = ndimage.distance_transform_edt(np.pad(sheet, 1))[1:-1, 1:-1]
-    if (
-        2 * depth.max() < _SHEET_BREADTH * max(grey.shape)
-        or bright.sum() < (1 - _SHEET_HOLES) * sheet.sum()
-        or sheet.sum() < _SHEET_CONVEXITY * spatial.ConvexHull(np.argwhere(depth == 1)).volume
-    ):
-        return None
-    outside = depth < 2 + 0.05 * depth.max()  # The sheet's edge is blurred, or casts a shadow.
-    # A stroke that ends near the edge must not be drawn on outward.
-    paper = ndimage.grey_closing(smooth, int(0.2 * depth.max()) | 1)
-    nearest = ndimage.distance_transform_edt(outside, return_distances=False, return_indices=True)
-    return np.where(outside, paper[tuple(nearest)], grey)
 
 
 def _contrast(grey: np.ndarray) -> np.ndarray:
