@@ -22,7 +22,7 @@ def run(experiment: Any, options: RunOptions) -> Path:
     earlier, options = _earlier.settle(experiment.name, options)
     resumed, replayed = (earlier, None) if options.resume else (None, earlier)
     if options.tensorboard and importlib.util.find_spec("tensorboard") is None:
-        raise UsageError("--tensorboard needs an extra: pip install 'purenet[tensorboard]'")
+        raise UsageError("--tensorboard needs a package: pip install tensorboard")
     chosen, default = _places(experiment.name, options, earlier)
 
     with (

@@ -76,5 +76,5 @@ def _is_subclass(value: Any, base: type) -> bool:
 def _require_flax(function: str) -> None:
     if importlib.util.find_spec("flax") is None:
         raise ModuleNotFoundError(
-            f"{function} needs Flax; install it with: pip install 'purenet[flax]'", name="flax"
+            f"{function} needs Flax; install it with: pip install flax", name="flax"
         )

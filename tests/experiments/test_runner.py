@@ -230,7 +230,7 @@ def test_another_experiments_run_names_its_command(unbroken):
 
 def test_tensorboard_without_its_extra_says_how_to_get_it(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert "purenet[tensorboard]" in command(combine, "--tensorboard")[2]
+    assert "pip install tensorboard" in command(combine, "--tensorboard")[2]
 
 
 def test_a_folder_in_use_is_refused(copy):

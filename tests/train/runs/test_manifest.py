@@ -55,7 +55,7 @@ def test_the_manifest_names_the_commit_of_the_main_program(tmp_path, monkeypatch
     git("add", "train.py")
     git("commit", "-qm", "First")
     program.write_text("second")
-    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(program))
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(program), raising=False)
     fit_stored(tmp_path / "run", epochs=1)
     found = pn.read_run(tmp_path / "run").manifest["environment"]
     assert (found["git_commit"], found["git_has_changes"]) == (git("rev-parse", "HEAD"), True)
