@@ -76,7 +76,7 @@ def summary(result):
 def arrange_death(seed):
     """Even seeds die inside one of the next saves; odd ones, a random while after it."""
     chance, fsync = random.Random(seed), os.fsync
-    calls = iter(range(chance.randrange(8, 60), -(10**9), -1))
+    calls = iter(range(chance.randrange(8, 100), -(10**9), -1))
 
     def die():
         os.kill(os.getpid(), signal.SIGKILL)
