@@ -190,7 +190,7 @@ def test_what_is_no_flax_module_is_refused(wrong):
         pn.from_flax(wrong)
 
 
-def test_without_flax_the_error_names_the_extra(monkeypatch):
+def test_without_flax_the_error_says_how_to_get_it(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(ModuleNotFoundError, match=r"purenet\[flax\]"):
+    with pytest.raises(ModuleNotFoundError, match="pip install flax"):
         pn.to_linen(BLOCK)

@@ -166,7 +166,11 @@ def test_users_own_files_are_left_alone(run, tmp_path):
         resume(tmp_path)
 
 
-def test_a_signal_waits_for_neither_validation_nor_on_epoch(tmp_path):
+def test_a_signal_waits_for_neither_validation_nor_on_epoch(tmp_path, request):
+    # A job in the background starts with SIGINT ignored.
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
+
     class Source(list):
         def __getitem__(self, number):
             if number == 9 and (tmp_path / "first" / "manifest.json").exists():
