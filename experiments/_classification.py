@@ -54,6 +54,7 @@ class Classification(Job):
             shuffle=recipe.shuffle,
             drop_remainder=recipe.drop_remainder,
             augment=recipe.augment,
+            average=recipe.average,
             stop=recipe.stop,
         )
         self.flags["data"] = loaded.flag

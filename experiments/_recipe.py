@@ -46,6 +46,8 @@ class Recipe:
     shuffle: bool = True
     drop_remainder: bool = False
     augment: Callable[[jax.Array, Any], Any] | None = None
+    average: float | None = None
+    """The decay of a moving average of the weights, which is then the result."""
     stop: pn.Stop | None = None
     validation_share: float | None = None
     """The last part of the training set, held out to validate. `stop` needs one, since nothing

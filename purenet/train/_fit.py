@@ -37,6 +37,7 @@ def fit(
     drop_remainder: bool = False,
     augment: Augment | None = None,
     frozen: str | Sequence[str] = (),
+    average: float | None = None,
     stop: Stop | None = None,
     mesh: jax.sharding.Mesh | None = None,
     stream: bool | None = None,
@@ -67,6 +68,8 @@ def fit(
         drop_remainder: leave out the short last batch, which otherwise runs at its own shape.
         augment: `f(key, inputs) -> inputs`, applied on the device to each training batch.
         frozen: paths of layers or leaves that stay as they are, such as "block/conv_0".
+        average: a decay such as 0.99, for a moving average of the weights. Validation and the
+            result then have the averaged weights.
         stop: when to end early. The result then has the best epoch's weights.
         mesh: the devices that share each batch.
         stream: whether to read arrays in chunks. By default, memory maps are, and what would
@@ -107,6 +110,7 @@ def fit(
             drop_remainder=drop_remainder,
             augment=augment,
             frozen=frozen,
+            average=average,
             stop=stop,
             mesh=mesh,
             stream=stream,

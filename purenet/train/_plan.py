@@ -41,6 +41,7 @@ class Plan:
     drop_remainder: bool
     augment: Augment | None
     frozen: tuple[str, ...]
+    average: float | None
     stop: Stop | None
     devices: Devices
     stream: bool | None
@@ -142,6 +143,7 @@ def prepare(
         seed=plan.seed,
         params=off_mesh(params, any_mesh=mesh is not None),
         state=off_mesh(state, any_mesh=mesh is not None),
+        average=plan.average,
     )
     weights = train_state.params, train_state.state
     check_frozen(plan.frozen, *weights)

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from purenet.layers._variables import Variables, leaves_by_path
+from purenet.train._average import Average
 from purenet.train._result import NonFiniteLossError, Result
 from purenet.train._step import TrainState
 from purenet.train._stop import Stop
@@ -54,7 +55,7 @@ class Standing:
 
     @property
     def weights(self) -> tuple[Variables, Variables]:
-        return self.train_state.params, self.train_state.state
+        return self.train_state.weights
 
     @property
     def steps_before(self) -> int:
@@ -113,13 +114,14 @@ class Standing:
     def turn(self, optimizer: optax.GradientTransformation, reason: str) -> None:
         """Goes back to the best weights and to the start of the epoch, with the next optimizer."""
         assert self.best is not None
-        ledger, (params, state) = self.ledger, self.best
+        ledger, (params, state), average = self.ledger, self.best, self.train_state.average
         self.train_state = dataclasses.replace(
             self.train_state,
             params=params,
             state=state,
             opt_state=jax.tree.map(jnp.asarray, optimizer.init(params)),
             step=jnp.int32(self.steps_before),
+            average=average and Average.starting(params, state, average.rate),
         )
         self.open_values = self.open_values[:0]
         ledger.stage, ledger.patience_from = ledger.stage + 1, self.epoch - 1

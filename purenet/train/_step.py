@@ -12,6 +12,7 @@ from purenet.layers import Layer
 from purenet.layers._keys import fold_names, key_from_seed
 from purenet.layers._layer import as_layer
 from purenet.layers._variables import Variables, as_paths, is_under, leaves_by_path, near_paths
+from purenet.train._average import Average, check_decay, in_types_of
 from purenet.train._digests import leaf_name
 from purenet.train._examples import count_pairs
 from purenet.train._measures import Measure, named_measures, per_example
@@ -32,6 +33,16 @@ class TrainState:
     """How many steps have been taken."""
     key: jax.Array
     """The seed's key. It never changes: each step folds its number into it."""
+    average: Average | None = None
+    """The moving average of `params` and `state`, if one is kept."""
+
+    @property
+    def weights(self) -> tuple[Variables, Variables]:
+        """The `(params, state)` to evaluate and to keep: the averaged ones, if there are any."""
+        trained = self.params, self.state
+        if self.average is None:
+            return trained
+        return in_types_of(trained, (self.average.params, self.average.state))
 
 
 def init_train_state(
@@ -42,22 +53,27 @@ def init_train_state(
     seed: int,
     params: Variables | None = None,
     state: Variables | None = None,
+    average: float | None = None,
 ) -> TrainState:
     """The state before the first step, for inputs shaped like x.
 
     The weights are those of `model.init(jax.random.key(seed), x)`, unless `params` or `state`
-    gives others.
+    gives others. With `average`, a decay as in `fit`, each step also updates their moving average.
     """
     check_optimizer(optimizer)
+    if average is not None:
+        check_decay(average)
     key = key_from_seed(seed)
     new_params, new_state = as_layer(model).init(key, x)
     params = new_params if params is None else _like("params", params, new_params)
+    state = new_state if state is None else _like("state", state, new_state)
     return TrainState(
         params=params,
-        state=new_state if state is None else _like("state", state, new_state),
+        state=state,
         opt_state=optimizer.init(params),
         step=jnp.zeros((), jnp.int32),
         key=key,
+        average=None if average is None else Average.starting(params, state, 1 - float(average)),
     )
 
 
@@ -111,12 +127,15 @@ def train_step(
         lambda params: objective(params)[0],
     )
     values = {name: per_example(name, f, outputs, targets, count).mean() for name, f in measures}
+    params = _held(paths, train_state.params, params)  # Weight decay needs no gradient.
+    state = _held(paths, train_state.state, state)
     return dataclasses.replace(
         train_state,
-        params=_held(paths, train_state.params, params),  # Weight decay needs no gradient.
-        state=_held(paths, train_state.state, state),
+        params=params,
+        state=state,
         opt_state=opt_state,
         step=train_state.step + 1,
+        average=train_state.average and train_state.average.after(params, state),
     ), {"loss": value, **values}
 
 

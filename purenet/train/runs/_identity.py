@@ -30,6 +30,7 @@ def settings_and_data(plan: Plan, start: TrainState) -> dict[str, Any]:
         "shuffle": bool(plan.shuffle),
         "drop_remainder": bool(plan.drop_remainder),
         "frozen": sorted(plan.frozen),
+        "average": None if plan.average is None else float(plan.average),
         "stop": plan.stop and dataclasses.asdict(plan.stop),
         "starting_weights": given,
         "kernels": kernels.current_implementation(),

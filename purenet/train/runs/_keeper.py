@@ -94,8 +94,7 @@ class Keeper:
 
     def after_epoch(self, standing: Standing, end: EpochEnd) -> None:
         def write() -> None:
-            digest = weights_sha256(end.train_state.params, end.train_state.state)
-            standing.ledger.digests.append(digest)
+            standing.ledger.digests.append(weights_sha256(*end.train_state.weights))
             self._save(standing)
             self.scores.add(end.record)
             self._write_manifest(standing, None)

@@ -10,6 +10,7 @@ import numpy as np
 
 from purenet import kernels
 from purenet.layers._variables import Variables
+from purenet.train._average import in_types_of
 from purenet.train._save import load
 from purenet.train._tree_file import TreeFile
 from purenet.train.runs._folder import Folder, RunError
@@ -52,7 +53,10 @@ class Run:
         else:
             file = self._checkpoint()
             tree = file.tree()["best" if file.notes["ledger"]["best_epoch"] else "train_state"]
-        return tree["params"], tree["state"]
+        weights = tree["params"], tree["state"]
+        if average := tree.get("average"):
+            return in_types_of(weights, (average["params"], average["state"]))
+        return weights
 
     def _checkpoint(self) -> TreeFile:
         found = Folder(self.folder).whole_checkpoint()
