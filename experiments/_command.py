@@ -1,6 +1,8 @@
 """The command line: flags, the choice of kernels, and errors without a traceback."""
 
+import atexit
 import contextlib
+import gc
 import os
 import sys
 import warnings
@@ -12,8 +14,10 @@ import jax
 import tyro
 
 import purenet as pn
+from experiments import _compile_cache
 
 Options = TypeVar("Options")
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def optional(metavar: str) -> Any:
@@ -49,7 +53,7 @@ def main(
         )
         if hasattr(chosen, "remember_typed"):
             chosen.remember_typed(sys.argv[1:])
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _seldom_collecting(), _compile_cache.in_use(warn):
             warnings.showwarning = lambda message, *_, **__: warn(str(message))
             run(chosen)
     except (UsageError, pn.data.DataError, pn.RunError) as error:
@@ -89,6 +93,19 @@ def kernels(choice: str | None) -> Iterator[str]:
 
 def warn(message: str) -> None:
     print(f"WARNING: {message}\n", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """Imports and traces make many objects that last, which Python would search again and again."""
+    before = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.unregister(gc.freeze)
+    atexit.register(gc.freeze)  # Nor need it search them at exit: every file is closed by then.
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def _notes(error: BaseException) -> str:

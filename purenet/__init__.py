@@ -1,70 +1,76 @@
 """Neural networks on JAX: pure functions, plain pytrees, repeatable bits, own kernels."""
 
-from purenet import data, kernels, losses
-from purenet.inspection import (
-    CompiledStep,
-    Drawing,
-    NanOrigin,
-    Summary,
-    activations,
-    compile_step,
-    draw,
-    first_nan,
-    summary,
-)
-from purenet.interop import export, from_flax, load_exported, load_torch, to_linen, to_nnx
-from purenet.layers import (
-    GRU,
-    LSTM,
-    AvgPool,
-    BatchNorm,
-    Bias,
-    Branch,
-    Cast,
-    Combine,
-    Conv,
-    ConvTranspose,
-    Dense,
-    Dropout,
-    Embed,
-    Flatten,
-    GlobalAvgPool,
-    GroupNorm,
-    Layer,
-    LayerNorm,
-    MaxPool,
-    MultiHeadAttention,
-    Parallel,
-    Reshape,
-    Residual,
-    RMSNorm,
-    Scope,
-    Sequential,
-)
-from purenet.train import (
-    Comparison,
-    EpochEnd,
-    Member,
-    NonFiniteLossError,
-    Result,
-    Run,
-    RunError,
-    Stop,
-    Sweep,
-    TrainState,
-    compare_runs,
-    evaluate,
-    fit,
-    init_train_state,
-    load,
-    predict,
-    read_run,
-    save,
-    sweep,
-    train_step,
-    weights_sha256,
-    write_report,
-)
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from purenet import kernels
+
+if TYPE_CHECKING:
+    from purenet import data, losses
+    from purenet.inspection import (
+        CompiledStep,
+        Drawing,
+        NanOrigin,
+        Summary,
+        activations,
+        compile_step,
+        draw,
+        first_nan,
+        summary,
+    )
+    from purenet.interop import export, from_flax, load_exported, load_torch, to_linen, to_nnx
+    from purenet.layers import (
+        GRU,
+        LSTM,
+        AvgPool,
+        BatchNorm,
+        Bias,
+        Branch,
+        Cast,
+        Combine,
+        Conv,
+        ConvTranspose,
+        Dense,
+        Dropout,
+        Embed,
+        Flatten,
+        GlobalAvgPool,
+        GroupNorm,
+        Layer,
+        LayerNorm,
+        MaxPool,
+        MultiHeadAttention,
+        Parallel,
+        Reshape,
+        Residual,
+        RMSNorm,
+        Scope,
+        Sequential,
+    )
+    from purenet.train import (
+        Comparison,
+        EpochEnd,
+        Member,
+        NonFiniteLossError,
+        Result,
+        Run,
+        RunError,
+        Stop,
+        Sweep,
+        TrainState,
+        compare_runs,
+        evaluate,
+        fit,
+        init_train_state,
+        load,
+        predict,
+        read_run,
+        save,
+        sweep,
+        train_step,
+        weights_sha256,
+        write_report,
+    )
 
 __all__ = [
     "GRU",
@@ -134,3 +140,22 @@ __all__ = [
     "weights_sha256",
     "write_report",
 ]
+
+# Each is imported on first use. Those whose names are exported here stand after what they import.
+_EXPORTING = ("layers", "train", "inspection", "interop")
+_PARTS = ("data", "losses", *_EXPORTING)
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        if name in _PARTS:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name in __all__:
+            for part in map(__getattr__, _EXPORTING):
+                if name in part.__all__:
+                    return globals().setdefault(name, getattr(part, name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, *_PARTS})

@@ -14,7 +14,12 @@ import jax, optax
 options, environment, modules = dict(jax.config.values), dict(os.environ), set(sys.modules)
 import purenet
 
+at_first = [name for name in sys.modules if name.startswith("purenet.")]
+with jax.checking_leaks():  # A name may first be used inside a trace.
+    jax.eval_shape(lambda: [getattr(purenet, name) for name in purenet.__all__] and None)
+
 report = {
+    "at_first": at_first,
     "options": [name for name, value in options.items() if jax.config.values[name] != value],
     "environment": dict(os.environ) != environment,
     "packages": sorted({name.split(".")[0] for name in set(sys.modules) - modules}),
@@ -36,6 +41,13 @@ def report():
 def test_import_loads_no_package_but_jax_numpy_and_optax(report):
     others = set(report["packages"]) - sys.stdlib_module_names - {"jax", "jaxlib", "numpy", "optax"}
     assert others == {"purenet"}
+
+
+def test_the_parts_are_imported_on_first_use(report):
+    assert {name.split(".")[1] for name in report["at_first"]} <= {"kernels", "_files"}
+    assert all(hasattr(pn.kernels, name) for name in pn.kernels.__all__)
+    with pytest.raises(AttributeError, match="has no attribute 'Dence'"):
+        _ = pn.Dence
 
 
 def test_import_sets_no_option(report):

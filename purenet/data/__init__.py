@@ -1,6 +1,7 @@
 """Data sets as NumPy arrays: float32 NHWC pictures in [0, 1], and int32 labels."""
 
 from purenet.data import augment
+from purenet.data._cache import cache_folder
 from purenet.data._dataset import Dataset
 from purenet.data._errors import DataError, DataUnavailableError
 from purenet.data._load import load
@@ -15,6 +16,7 @@ __all__ = [
     "Dataset",
     "Normalization",
     "augment",
+    "cache_folder",
     "load",
     "mnist",
     "mnist_sample",

@@ -18,12 +18,17 @@ Maker = Callable[[Path], Path]
 Reader = Callable[[Path], dict[str, Any]]
 
 
-def cache_path(name: str) -> Path:
+def cache_folder() -> Path:
+    """The folder of purenet's caches: `$PURENET_CACHE`, or else the user's. It may not exist."""
     import platformdirs
 
     folder = os.environ.get("PURENET_CACHE") or platformdirs.user_cache_dir("purenet")
+    return Path(folder).expanduser()
+
+
+def cache_path(name: str) -> Path:
     # With the format in the name, two versions of purenet never replace each other's files.
-    return Path(folder).expanduser() / "data" / f"{name}-v{FORMAT_VERSION}.npz"
+    return cache_folder() / "data" / f"{name}-v{FORMAT_VERSION}.npz"
 
 
 def read_cache(path: Path, read: Reader = read_arrays) -> dict[str, Any] | None:

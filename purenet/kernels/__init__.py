@@ -4,8 +4,11 @@ Each op has a plain XLA reference, a tuned CPU path and Pallas GPU kernels, and 
 JAX transform. Nothing here needs the rest of purenet, so Flax and Equinox models can call it.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+# Never late: the settings join the key of JAX's caches, which is unsafe while a thread uses them.
 from purenet.kernels._choices import Choice, Choices
-from purenet.kernels._explain import explain
 from purenet.kernels._settings import (
     batch_axis,
     current_implementation,
@@ -13,10 +16,13 @@ from purenet.kernels._settings import (
     implementation,
     pin,
 )
-from purenet.kernels._tuning import tune
-from purenet.kernels.convolution.api import conv, conv_relu_pool, conv_transpose
-from purenet.kernels.fold.api import combine
-from purenet.kernels.pooling.api import avg_pool, max_pool
+
+if TYPE_CHECKING:
+    from purenet.kernels._explain import explain
+    from purenet.kernels._tuning import tune
+    from purenet.kernels.convolution.api import conv, conv_relu_pool, conv_transpose
+    from purenet.kernels.fold.api import combine
+    from purenet.kernels.pooling.api import avg_pool, max_pool
 
 __all__ = [
     "Choice",
@@ -35,3 +41,26 @@ __all__ = [
     "pin",
     "tune",
 ]
+
+_IMPORTED_ON_FIRST_USE = {
+    "avg_pool": "pooling.api",
+    "combine": "fold.api",
+    "conv": "convolution.api",
+    "conv_relu_pool": "convolution.api",
+    "conv_transpose": "convolution.api",
+    "explain": "_explain",
+    "max_pool": "pooling.api",
+    "tune": "_tuning",
+}
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _IMPORTED_ON_FIRST_USE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_IMPORTED_ON_FIRST_USE[name]}")
+        return globals().setdefault(name, getattr(module, name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

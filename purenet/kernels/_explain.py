@@ -60,6 +60,23 @@ def calls(function: Callable[..., Any], *args: Any) -> Iterator[Call]:
     return (_call(equation, program) for equation in equations if equation.primitive is primitive)
 
 
+def trace_for_both(function: Any, *args: Any) -> Any:
+    """`function.trace(*args)`, in the form that `explain` will find in JAX's cache, if it can run.
+
+    It cannot where it holds a mark, or an op whose refusal would be listed and not raised.
+    """
+    if _settings.current().implementation != "pallas":
+        with _settings.explaining():
+            traced = function.trace(*args)
+        if all(
+            equation.primitive is primitive
+            and equation.params["settings"].implementation != "pallas"
+            for equation in _walk(traced.jaxpr.jaxpr)
+        ):
+            return traced
+    return function.trace(*args)
+
+
 def _call(equation: Any, program: _program.Program) -> Call:
     op, settings = equation.params["op"], equation.params["settings"]
     types = [variable.aval for variable in equation.invars]

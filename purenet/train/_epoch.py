@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from purenet import kernels
+from purenet.kernels._explain import trace_for_both
 from purenet.train._compile import jitted
 from purenet.train._device_loop import run_steps
 from purenet.train._feed import Feed
@@ -57,12 +58,14 @@ class EpochRunner:
             chunk.size: (train_state, chunk.data, chunk.rows, zero, zero)
             for chunk in map(feed.blank, plan.blocks(None))
         }
+        # A run with a folder, which alone has fingerprints, goes on to ask for `choices`.
+        trace = functools.partial(trace_for_both, loop) if plan.fingerprints else loop.trace
         started = time.perf_counter()
         self._programs: dict[int, Any] = {
             # Under jax.disable_jit, a debugger can follow the steps one op at a time.
             size: functools.partial(run_steps, task)
             if jax.config.values["jax_disable_jit"]
-            else loop.lower(task, *arguments).compile()
+            else trace(task, *arguments).lower().compile()
             for size, arguments in self._arguments.items()
         }
         self.compile_seconds = time.perf_counter() - started
