@@ -32,6 +32,8 @@ class ReadingOptions(_Reading):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Question:
+    """One picture to classify. `row` counts from 1 in a table, and is None for a picture file."""
+
     file: str
     row: int | None
     picture: np.ndarray

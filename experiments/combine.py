@@ -26,10 +26,12 @@ def same(x: jax.Array) -> jax.Array:
 
 
 def unit(*functions: Any) -> pn.Layer:
+    """A dense layer of 8 features, and then these functions."""
     return pn.Sequential([pn.Dense(8), *functions])
 
 
 def at_least_one(x: jax.Array) -> jax.Array:
+    """Keeps a divisor away from 0."""
     return 1 + x * x
 
 

@@ -34,6 +34,7 @@ def two_flat_inputs(pictures: Any) -> tuple[Any, Any]:
 
 
 def ladder(recipe: Recipe, steps_per_epoch: int) -> list[optax.GradientTransformation]:
+    """Plain gradient descent at the recipe's rate, then at a tenth and a hundredth of it."""
     return [optax.sgd(recipe.learning_rate / divisor) for divisor in (1, 10, 100)]
 
 

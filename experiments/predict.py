@@ -67,9 +67,8 @@ def run(options: Options) -> None:
     elif verdicts:
         _print(_verdicts.as_table(verdicts, top, drawings=options.show))
     if sheet is not None and verdicts:
-        first = [
-            verdict.seen for verdict in verdicts[:_MOST_IN_A_SHEET] if verdict.seen is not None
-        ]
+        shown = verdicts[:_MOST_IN_A_SHEET]
+        first = [verdict.seen for verdict in shown if verdict.seen is not None]
         _folder.write(sheet, _verdicts.as_png(first))
         if len(first) < len(verdicts):
             _command.warn(f"{visible(str(sheet))} shows only the first {len(first):,} pictures")
@@ -86,6 +85,7 @@ def _judged(
     top: int,
     faults: list[str],
 ) -> Iterator[Verdict]:
+    """A verdict for each question. A picture with no digit gets no guess, and a fault."""
     as_digits = {"auto": trained.mnist_form, "always": True, "never": False}[options.digit_form]
 
     def prepared(question: Question) -> tuple[Verdict, np.ndarray, bool]:
@@ -119,7 +119,7 @@ def _warn_of_forgotten_flags(options: Options, *, in_colour: bool) -> None:
 
 
 def _free(path: Path) -> Path:
-    """`--seen *.png`, with the name forgotten, must not cost the first picture."""
+    """Refuses a path that exists: `--seen *.png` would overwrite the first picture."""
     if path.exists():
         raise UsageError(
             f"--seen never overwrites, and {visible(str(path))} exists; name a new file"

@@ -9,6 +9,7 @@ _QUERY = ["nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,
 
 
 def cuda_extra() -> str | None:
+    """ "cuda", "cuda12", or None where there is no card that JAX can use."""
     try:
         answer = subprocess.check_output(_QUERY, text=True, stderr=subprocess.DEVNULL, timeout=30)
         cards = [line.split(",") for line in answer.strip().splitlines()]

@@ -37,6 +37,7 @@ class Plan:
 
 
 def project_plan(extras: list[str], cuda: str | None) -> Plan:
+    """purenet itself, editable, with these extras."""
     return Plan(
         installs=[
             ["--editable", f"{ROOT}[{extra}]" if extra else str(ROOT)] for extra in [cuda, *extras]

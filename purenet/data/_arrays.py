@@ -32,6 +32,7 @@ def read_array_files(files: list[File], source: str, options: Options) -> dict[s
 
 
 def _key(file: File) -> str:
+    """The array's name, as `numpy.load` gives it."""
     return file.parts[-1].removesuffix(".npy")
 
 
@@ -42,6 +43,7 @@ def _has(files: list[File], key: str) -> bool:
 def _pairs(
     files: list[File], shapes: Shapes, source: str, options: Options
 ) -> dict[str, dict[str, File]]:
+    """{split: {"images": file, "labels": file}}."""
     is_named = options.inputs or (options.label and not options.without_labels)
     splits = Counter(name_of(file).split for file in files)
     if options.subset or (not is_named and any(splits) and max(splits.values()) > 2):
@@ -58,7 +60,10 @@ def _pairs(
 
 
 def _pair(files: list[File], shapes: Shapes, source: str, options: Options) -> dict[str, File]:
+    """One split's "images" and, if it has any, "labels": by option, else by name, else by shape."""
+
     def choose(option: str, wanted: str | None, *choices: list[File]) -> File:
+        """The file that is `wanted`, or else the first of `choices` that holds just one."""
         if wanted is not None:
             choices = ([file for file in files if wanted in (_key(file), file.parts[-1])],)
         for choice in choices:

@@ -1,23 +1,14 @@
-"""Downloads a set of IDX files through tfds, which runs in a process of its own.
-
-tfds's requests have no time-out, retry for minutes, and sit in threads that Python waits for at
-exit, so only the end of a process stops them. Its memory and global settings go the same way.
-"""
+"""Checks that a server of IDX files answers, and starts the job that downloads them with tfds."""
 
 import dataclasses
-import json
 import os
 import queue
-import subprocess
 import sys
 import threading
 from pathlib import Path
-from typing import Any, NoReturn
 
-from purenet.data._errors import DataError, DataUnavailableError
-
-ARRAYS_FILE = "arrays.npz"
-UNAVAILABLE_STATUS = 69  # EX_UNAVAILABLE of sysexits.h
+from purenet.data._errors import DataUnavailableError
+from purenet.data._jobs import run_job
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,38 +59,4 @@ def download(remote: Remote, workspace: Path) -> Path:
     """Downloads, checks and prepares in the empty `workspace`; returns a file of arrays there."""
     megabytes = sum(size for size, _ in remote.files.values()) / 1e6
     print(f"Downloading {megabytes:.1f} MB from {remote.url} and preparing it...", file=sys.stderr)
-    return run_job("_tfds_job", dataclasses.asdict(remote), workspace, subject=remote.url)
-
-
-def run_job(module: str, request: dict[str, Any], workspace: Path, *, subject: str) -> Path:
-    """Runs one of our modules that use tfds, and returns the file of arrays that it writes."""
-    job = subprocess.run(
-        [sys.executable, "-P", "-m", f"purenet.data.{module}", str(workspace)],
-        input=json.dumps(request),
-        env=os.environ
-        | {
-            "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
-            "TMPDIR": str(workspace),  # tfds leaves temporary folders behind.
-        },
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
-    if job.returncode == 0:
-        return workspace / ARRAYS_FILE
-    try:
-        message, option = json.loads(job.stdout.splitlines()[-1])
-    except (IndexError, TypeError, ValueError):
-        raise DataError(
-            f"tfds ended with status {job.returncode} on {subject}:\n{job.stderr[-2000:]}"
-        ) from None
-    kind = DataUnavailableError if job.returncode == UNAVAILABLE_STATUS else DataError
-    raise kind(message, option=option)
-
-
-def fail_job(message: str, status: int = 1, *, option: str | None = None) -> NoReturn:
-    """Ends a job, whose starter then raises `message`."""
-    try:
-        print(json.dumps([message, option]), file=sys.__stdout__, flush=True)
-    finally:
-        os._exit(status)  # An ordinary exit would wait for tfds's hung threads.
+    return run_job("_tfds._download_job", dataclasses.asdict(remote), workspace, subject=remote.url)

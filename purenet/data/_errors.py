@@ -30,5 +30,6 @@ def quoted(text: str) -> str:
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:
+    """Names for a message: the first `most`, and a count of the rest."""
     names = [name if name.isprintable() else repr(name) for name in names]
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")

@@ -18,6 +18,8 @@ _UTF8_FLAG = 0x800
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class File:
+    """A file on disk, in a zip or in memory. Readers take these, and so serve all three."""
+
     name: str  # For messages.
     parts: tuple[str, ...]  # Its path below the source.
     size: int

@@ -14,13 +14,14 @@ from purenet.data._stream import opened
 _PICTURE_START = re.compile(
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|BM....\0{4}|P[1-6]\r?\n", re.DOTALL
 )
-_PAPERS = re.compile(
+_DOCUMENTS = re.compile(
     r"(readme|licen[cs]e|notice|citation)(\.md|\.txt|\.cff)?$|.*submission.*\.csv", re.IGNORECASE
 )
 
 
-def without_papers(files: Iterable[File]) -> list[File]:
-    return [file for file in files if not _PAPERS.match(file.parts[-1])]
+def without_documents(files: Iterable[File]) -> list[File]:
+    """Leaves out READMEs, licences and Kaggle's sample submissions."""
+    return [file for file in files if not _DOCUMENTS.match(file.parts[-1])]
 
 
 def kind_by_name(file: File) -> str | None:
@@ -48,6 +49,7 @@ def kind_by_bytes(file: File, options: Options) -> str:
 
 
 def main_kind(files: list[File], path: Path) -> str:
+    """The kind to read, where a folder or a zip holds several."""
     kinds = [kind for kind in map(kind_by_name, files) if kind]
     if not kinds:
         if any(file.parts in (("xl", "workbook.xml"), ("content.xml",)) for file in files):

@@ -33,17 +33,18 @@ def to_labels(
     if are_indices and not classes and not any(map(_is_index, options.classes or ())):
         classes = options.classes  # They name the numbers.
     if not classes:
-        classes = _counting(max(map(int, names)) + 1) if are_indices else in_natural_order(names)
+        classes = _numerals(max(map(int, names)) + 1) if are_indices else in_natural_order(names)
     if not are_indices and not options.classes:
         _check_text(parts, found)
 
-    known = _counting(len(classes)) if are_indices else classes
+    known = _numerals(len(classes)) if are_indices else classes
     labels = {split: _indices(*found[split], known, parts[split]) for split in found}
     if not options.classes or options.classes == classes:
         return labels, classes
-    return {
+    renumbered = {
         split: _indices(classes, labels[split], options.classes, parts[split]) for split in found
-    }, options.classes
+    }
+    return renumbered, options.classes
 
 
 def _indices(
@@ -73,7 +74,7 @@ def in_natural_order(names: set[str]) -> tuple[str, ...]:
     return tuple(sorted(names, key=key))
 
 
-def _counting(count: int) -> tuple[str, ...]:
+def _numerals(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
 
 
@@ -111,6 +112,7 @@ def _distinct(part: Part, options: Options) -> tuple[list[str], np.ndarray]:
 
 
 def _flat(part: Part) -> np.ndarray:
+    """One label an example. One-hot rows become numbers, and give the part its classes."""
     labels, name = np.asarray(part.labels), part.labels_name or part.name
     if labels.shape[:1] != part.images.shape[:1]:
         raise DataError(
@@ -126,7 +128,7 @@ def _flat(part: Part) -> np.ndarray:
     if not is_one_hot.all():
         place = part.place_of_label(int(is_one_hot.argmin()))
         raise DataError(f"{place}: {labels.shape[1]} labels an example must be zeros with one 1.")
-    part.classes = part.classes or _counting(labels.shape[1])
+    part.classes = part.classes or _numerals(labels.shape[1])
     return labels.argmax(axis=1)
 
 

@@ -1,4 +1,8 @@
-"""Users' own data, from whatever form it has to a `Dataset`."""
+"""Users' own data, from whatever form it has to a `Dataset`.
+
+`_sources` (or `_tfds`) picks a reader, which returns each split as a `Part`: the values as they are
+stored. `_labels` and `_pixels` then bring all parts to one form.
+"""
 
 import os
 from collections.abc import Sequence
@@ -82,6 +86,7 @@ def load(
 
 
 def _assembled(parts: dict[str, Part], description: str, options: Options) -> Dataset:
+    """Gives each split its field of the `Dataset`, and converts its labels and pixels."""
     ordered = [parts[split] for split in ("train", "test", "validation") if split in parts]
     fields = {"train": ordered[0]}
     for part in ordered[1:]:

@@ -72,6 +72,8 @@ def mnist_sample() -> Dataset:
     """Loads the bundled sample of MNIST: 800 training and 200 test pictures of each digit.
 
     Its accuracies are not comparable with those on the full set. It needs no network.
+
+        images, labels = pn.data.mnist_sample().train  # (8000, 28, 28, 1) float32, (8000,) int32
     """
     source = "the bundled sample of MNIST (8,000 training and 2,000 test digits)"
     return to_dataset(read_arrays(SAMPLE_PATH), classes=DIGITS, source=source)
@@ -90,6 +92,7 @@ def is_published_mnist(splits: Splits) -> bool:
 
 
 def configured_folder(name: str) -> Path | None:
+    """`$PURENET_DATA/name`, which need not exist; None if the variable is not set."""
     root = os.environ.get("PURENET_DATA")
     return Path(root).expanduser() / name if root else None
 

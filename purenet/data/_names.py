@@ -20,7 +20,9 @@ _FILLERS = {"ubyte", "idx", "gz", "zip", "npy", "npz", "csv", "tsv", "raw", "set
 
 
 class Name(NamedTuple):
-    set: tuple[str, ...]  # The words that say nothing else.
+    """What a path says. `emnist-letters-test-labels` has the set ("emnist", "letters")."""
+
+    set: tuple[str, ...]  # The words that name no split, contents or format.
     split: str | None
     contents: str | None  # "images" or "labels"
 

@@ -42,9 +42,8 @@ def _parse_header(stream: Stream) -> tuple[tuple[int, ...], bool, np.dtype]:
         raise ValueError(f"not a NumPy file: {describe(start + stream.read(300))}.")
     is_first_version = start[6] == 1
     length = stream.read(2 if is_first_version else 4)
-    header = io.BytesIO(
-        length + stream.read(min(int.from_bytes(length, "little"), _LONGEST_HEADER))
-    )
+    header_bytes = min(int.from_bytes(length, "little"), _LONGEST_HEADER)
+    header = io.BytesIO(length + stream.read(header_bytes))
     forms = np.lib.format
     parse = forms.read_array_header_1_0 if is_first_version else forms.read_array_header_2_0
     try:

@@ -56,7 +56,8 @@ def checked_options(**given: Any) -> Options:
     return Options(**values)
 
 
-def _provided(holds: bool, value: Any) -> Any:
+def _only_if(holds: bool, value: Any) -> Any:
+    """`value`, if the condition `holds`. `checked_options` words the error."""
     if not holds:
         raise ValueError
     return value
@@ -69,7 +70,7 @@ def _name(value: Any) -> str:
 def _names(value: Any) -> tuple[str, ...]:
     items = str(value).split(",") if isinstance(value, str | int) else value
     names = tuple(map(_name, items))
-    return _provided(len(set(names)) == len(names), names)
+    return _only_if(len(set(names)) == len(names), names)
 
 
 def _sizes(value: Any) -> tuple[int, ...]:
@@ -77,15 +78,15 @@ def _sizes(value: Any) -> tuple[int, ...]:
         value = [int(size) for size in re.split(r"[x, ]+", value.strip("() ").lower())]
     sizes = tuple(map(operator.index, value if hasattr(value, "__len__") else [value]))
     sizes = sizes * 2 if len(sizes) == 1 else sizes
-    return _provided(min(sizes) > 0, sizes)
+    return _only_if(min(sizes) > 0, sizes)
 
 
 def _shape(value: Any) -> tuple[int, ...]:
-    return _provided(len(sizes := _sizes(value)) <= 3, sizes)
+    return _only_if(len(sizes := _sizes(value)) <= 3, sizes)
 
 
 def _size(value: Any) -> tuple[int, ...]:
-    return _provided(len(sizes := _sizes(value)) == 2, sizes)
+    return _only_if(len(sizes := _sizes(value)) == 2, sizes)
 
 
 def _encoding(value: Any) -> str:
@@ -94,20 +95,21 @@ def _encoding(value: Any) -> str:
 
 
 def _positive(value: Any) -> float:
-    return _provided(0 < value < math.inf, float(value))
+    return _only_if(0 < value < math.inf, float(value))
 
 
 def _limit(value: Any) -> int:
-    return _provided(value >= 1, int(min(value, 2**62)))
+    return _only_if(value >= 1, int(min(value, 2**62)))
 
 
-_YES_OR_NO = (lambda value: _provided(value in (True, False), bool(value)), "True or False")
+_YES_OR_NO = (lambda value: _only_if(value in (True, False), bool(value)), "True or False")
+# option: (its conversion, what the error says that it must be)
 _FORMS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "label": (_name, 'a name, a column\'s number, "first", "last" or "none"'),
     "inputs": (_name, "a name"),
     "ignore": (_names, "names or numbers of columns, each once"),
     "header": _YES_OR_NO,
-    "skip_lines": (lambda value: _provided(value >= 0, operator.index(value)), "0 or more"),
+    "skip_lines": (lambda value: _only_if(value >= 0, operator.index(value)), "0 or more"),
     "encoding": (_encoding, 'the name of a text encoding, such as "cp1252"'),
     "classes": (_names, "names of classes, each once"),
     "subset": (_name, "a name"),
@@ -115,7 +117,7 @@ _FORMS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "transpose": _YES_OR_NO,
     "scale": (_positive, "a number above 0"),
     "size": (_size, "one size or (height, width)"),
-    "channels": (lambda value: _provided(value in (1, 3), int(value)), "1 or 3"),
+    "channels": (lambda value: _only_if(value in (1, 3), int(value)), "1 or 3"),
     "max_bytes": (_limit, "a number above 0"),
     "max_ratio": (_limit, "a number above 0"),
     "max_pixels": (_limit, "a number above 0"),

@@ -35,19 +35,20 @@ def read_picture(
     The picture is turned as its EXIF data says. What is transparent lies on white, or on black
     where white would hide everything.
 
+        logits = model(params, pn.data.read_picture("digit.png")[None])
+
     Returns:
         (height, width, channels), float32 in [0, 1], with 1 channel for grey and 3 for colour.
 
     Raises:
         DataError: The file is no picture, is damaged, or has more than `max_pixels` (150 million).
     """
-    return read_picture_file(
-        file_at(Path(path).expanduser()), checked_options(max_pixels=max_pixels)
-    )
+    file = file_at(Path(path).expanduser())
+    return read_picture_file(file, checked_options(max_pixels=max_pixels))
 
 
 def read_picture_file(file: File, options: Options) -> NDArray[np.float32]:
-    """Also brings the picture to `options.size`."""
+    """`read_picture` for a `File`. It also brings the picture to `options.size`."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     with opened(file, options) as stream:
@@ -97,6 +98,7 @@ def _pillow_limit(pixels: int) -> Iterator[None]:
 
 
 def _seen(image: Any) -> NDArray[np.float32]:
+    """(height, width, 1 or 3) in [0, 1], with the palette and the transparency resolved."""
     alpha = None
     if image.mode.startswith(("I", "F")):  # Pillow's `convert` would cut these off at 255.
         values = np.asarray(image)[..., None]
@@ -115,8 +117,6 @@ def _seen(image: Any) -> NDArray[np.float32]:
     if alpha is None:
         return np.ascontiguousarray(colours)
     on_white = 1 - alpha * (1 - colours)
-    return (
-        alpha * colours
-        if on_white.min() == 1 and alpha.any()
-        else np.where(alpha == 1, colours, on_white)
-    )
+    if on_white.min() == 1 and alpha.any():  # White ink would vanish, so it goes on black.
+        return alpha * colours
+    return np.where(alpha == 1, colours, on_white)

@@ -18,7 +18,7 @@ from purenet.data._part import Part
 from purenet.data._picture import read_picture_file
 from purenet.data._pixels import with_channels
 
-# Each picture, with those of the folders above it that are still to be explained.
+# Each picture's folders, outermost first. Wrappers and splits are taken off until a class is left.
 Folders = dict[File, tuple[str, ...]]
 
 
@@ -57,7 +57,10 @@ def read_picture_folder(files: list[File], source: str, options: Options) -> dic
 
 
 def stacked(files: list[File], options: Options) -> NDArray[np.float32]:
-    """Colour if all the files are stored so, or if any shows a colour; else grey."""
+    """The files' pictures as (count, height, width, channels).
+
+    They are in colour if all the files are stored so, or if any shows a colour; else grey.
+    """
     pictures = np.empty((0, 0, 0, 0), np.float32)
     all_have_colours = True
     for index, file in enumerate(files):
@@ -69,11 +72,10 @@ def stacked(files: list[File], options: Options) -> NDArray[np.float32]:
                 option="size",
             )
         all_have_colours &= picture.shape[2] == 3
-        is_colour = (picture != picture[..., :1]).any() or (
-            all_have_colours and index == len(files) - 1
-        )
+        shows_colour = (picture != picture[..., :1]).any()
+        is_colour = shows_colour or (all_have_colours and index == len(files) - 1)
         channels = options.channels or (3 if is_colour else 1)
-        if channels > pictures.shape[3]:
+        if channels > pictures.shape[3]:  # The first picture, or the first in colour.
             shape = (len(files), *picture.shape[:2], channels)
             what = f"{file}: unless `size=` shrinks them, {len(files):,} such pictures take"
             options.check_bytes(4 * math.prod(shape), what)
@@ -104,6 +106,7 @@ def _without_previews(folders: Folders) -> Folders:
 
 
 def _by_split(folders: Folders) -> dict[str, Folders]:
+    """Takes off the folder of the split, from train/cat or cat/train. With none, all is train."""
     paths = set(folders.values())
     if all(len(path) > 1 and split_of(path[1]) and not split_of(path[0]) for path in paths):
         folders = {file: (path[1], path[0], *path[2:]) for file, path in folders.items()}
@@ -132,6 +135,7 @@ def _by_split(folders: Folders) -> dict[str, Folders]:
 
 
 def _in_class_folders(folders: Folders, trained: set[str]) -> Folders:
+    """Leaves each picture its class alone, or nothing where the split has no labels."""
     names = {path[0] for path in folders.values() if path}
     # The one folder of test/test/ or test/unknown/ is no class.
     if len(names) < 2 and all(

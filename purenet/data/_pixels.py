@@ -16,12 +16,14 @@ _DARKEST_USUAL_WHITE = 32  # Sets of 4 bits, such as scikit-learn's digits, stop
 
 
 def fits_a_picture(count: int, options: Options) -> bool:
+    """Whether `count` values fill `options.shape` or, with no shape given, a square."""
     if options.shape:
         return count == math.prod(options.shape)
     return count > 0 and math.isqrt(count) ** 2 == count
 
 
 def long_axes(shape: tuple[int, ...]) -> list[int]:
+    """The sizes above 1, by which (28, 28) and (28, 28, 1) compare equal."""
     return [size for size in shape if size != 1]
 
 
@@ -39,7 +41,7 @@ def shape_error(name: str, count: int, options: Options, advice: str = "") -> Da
 
 
 def to_pictures(parts: dict[str, Part], options: Options) -> dict[str, NDArray[np.float32]]:
-    """May use up the parts' arrays."""
+    """Each split as float32 (count, height, width, channels). It may overwrite a part's array."""
     shaped = {split: _shaped(part, options) for split, part in parts.items()}
     first, *_ = parts
     total = 0
@@ -140,6 +142,7 @@ def _white(part: Part, options: Options) -> float | None:
     low, high = float(values.min()), float(values.max())
 
     def first(is_wrong: np.ndarray, start: int = 0) -> str:
+        """The place and the value of the first wrong pixel, for a message."""
         example, pixel = divmod(int(is_wrong.argmax()), values.shape[1])
         value = str(values[start + example, pixel]).removesuffix(".0")
         return f"{part.place_of_pixel(start + example, pixel)} holds {value}"

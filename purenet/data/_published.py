@@ -25,7 +25,7 @@ _EMNIST = {
     "digits": DIGITS,
     "mnist": DIGITS,
 }
-# Of the four arrays' values, so packing does not matter.
+# The checksum is of the four arrays' values, so packing does not matter.
 _BY_CRC32 = {0x1939F699: ("MNIST", DIGITS), 0xC7A95B27: ("Fashion-MNIST", FASHION)}
 
 

@@ -9,7 +9,7 @@ from purenet.data._arrays import read_array_files
 from purenet.data._errors import DataError, listed
 from purenet.data._files import File, file_at, files_in_folder, files_in_zip
 from purenet.data._idx import read_idx
-from purenet.data._kinds import kind_by_bytes, kind_by_name, main_kind, without_papers
+from purenet.data._kinds import kind_by_bytes, kind_by_name, main_kind, without_documents
 from purenet.data._names import choose_set, name_of, pair_up, warn_of_skipped
 from purenet.data._options import Options
 from purenet.data._part import Part
@@ -24,7 +24,7 @@ Found = tuple[dict[str, Part], str]  # The splits, and a description.
 def read_path(path: Path, options: Options) -> Found:
     with contextlib.ExitStack() as closing:
         if os.path.isdir(path):
-            files = without_papers(files_in_folder(path))
+            files = without_documents(files_in_folder(path))
             if not any(map(kind_by_name, files)):
                 files = _with_members(files, ".zip", closing, options)
         elif (kind := kind_by_bytes(file := file_at(path), options)) == "zip":
@@ -34,7 +34,7 @@ def read_path(path: Path, options: Options) -> Found:
         else:
             files = _with_its_labels(path, file) if kind in ("IDX", "arrays") else [file]
             return _read(kind, files, path, options)
-        kind = main_kind(files := without_papers(files), path)
+        kind = main_kind(files := without_documents(files), path)
         others = [file for file in files if kind_by_name(file) != kind]
         files = [file for file in files if kind_by_name(file) == kind]
         files = _with_members(files, ".npz", closing, options)

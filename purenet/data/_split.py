@@ -39,12 +39,16 @@ def split(pair: Pair, share: float, *, seed: int = 0, stratify: bool = False) ->
     wanted = min(max(math.floor(float(share) * count + 0.5), 1), count - 1)
     order = permutation(count, f"split/{int(seed)}")
     held = np.zeros(count, bool)
-    held[order[_by_class(_labels(pair[1])[order], wanted) if stratify else slice(wanted)]] = True
+    places = _by_class(_labels(pair[1])[order], wanted) if stratify else slice(wanted)
+    held[order[places]] = True
     return _take(pair, ~held), _take(pair, held)
 
 
 def _by_class(labels: np.ndarray, wanted: int) -> np.ndarray:
-    """The places of the first few of each class. Seats are shared out by largest remainder."""
+    """The places of the first few of each class, at most `wanted` in all.
+
+    Each class gets its share rounded down, and those with the largest remainders get one more.
+    """
     _, first, classes, sizes = np.unique(
         labels, return_index=True, return_inverse=True, return_counts=True
     )

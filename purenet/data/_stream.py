@@ -37,6 +37,8 @@ _OTHER_FORMATS = {
 
 
 class Stream(io.BufferedReader):
+    """The unpacked bytes. `packed` is the file as stored, and `source` that or its gunzip."""
+
     def __init__(self, packed: Any, source: Any, file: File, options: Options) -> None:
         super().__init__(_Counted(source, packed, file, options), _BUFFER_BYTES)
         self._file, self._options = file, options
@@ -103,6 +105,7 @@ def foreign_format(start: bytes) -> str | None:
 
 
 def describe(start: bytes) -> str:
+    """A clause on a file that is not what it should be, from its first bytes."""
     return foreign_format(start) or f"it starts with {start[:24]!r}"
 
 

@@ -24,7 +24,7 @@ _MOST_PIXELS = 2**15  # Along a side, which deep models would pass.
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Drawing:
-    """Save it, or leave it as a notebook cell's value."""
+    """A model's graph, from `draw`. Save it, or leave it as a notebook cell's value."""
 
     nodes: tuple[Node, ...]
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import jax
 
-from purenet.kernels._op import plain
+from purenet.kernels._op import unsharded
 from purenet.kernels._primitive import primitive
 
 
 def flops(equation: Any) -> int:
     """Of one JAX equation. Our own ops count as their plain form, whichever path will run."""
     if equation.primitive is primitive:
-        operands = plain([variable.aval for variable in equation.invars])
+        operands = unsharded([variable.aval for variable in equation.invars])
         plain_form = jax.make_jaxpr(equation.params["op"].reference)(*operands)
         return sum(map(flops, plain_form.eqns))
     if equation.primitive.name not in ("dot_general", "conv_general_dilated"):

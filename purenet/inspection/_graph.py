@@ -41,7 +41,9 @@ class _Group:
 
 
 def nodes(traced: Trace) -> list[Node]:
+    """The inputs, a node for each group of operations, and the outputs, in that order."""
     groups = [_Group() for _ in traced.inputs]
+    # For each value, the place in `groups` of the one that makes it.
     maker = {value: place for place, value in enumerate(traced.inputs)}
     settled = len(groups)  # Operations join only the groups made since the last change of layer.
     previous: Run | None = None

@@ -106,11 +106,10 @@ def first_nan(
 
 
 def _place(sighting: _Sighting) -> str:
+    in_gradient = sighting.stage == "gradient"
     if sighting.path is None:
-        return (
-            "the gradient of the loss" if sighting.stage == "gradient" else f"the {sighting.stage}"
-        )
-    part = "gradient" if sighting.stage == "gradient" else "forward pass"
+        return "the gradient of the loss" if in_gradient else f"the {sighting.stage}"
+    part = "gradient" if in_gradient else "forward pass"
     return f"the {part} of {sighting.path or 'the model itself'}"
 
 

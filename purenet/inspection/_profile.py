@@ -30,7 +30,7 @@ _UNNAMED = ("(XLA's own)", "forward")
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Profile:
-    """Print it, or leave it as a notebook cell's value."""
+    """A step's time by layer. Print it, or leave it as a notebook cell's value."""
 
     trace: Path
     """The trace with paths, for Perfetto or chrome://tracing."""
@@ -62,6 +62,7 @@ def record(
     program: str,
     paths: Set[str],
 ) -> Profile:
+    """Traces `steps` calls into `folder`. `program` is the compiled step's text."""
     folder = Path(folder).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
     options = jax.profiler.ProfileOptions()

@@ -137,6 +137,8 @@ def compile_step(
 
 
 class _Lister(Watcher):
+    """Collects the layers' paths while the step is traced, for `profile`."""
+
     fuses = True
 
     def __init__(self) -> None:

@@ -30,7 +30,10 @@ class Row:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Summary:
-    """Print it, or leave it as a notebook cell's value. `rows` is by path; the model's is ""."""
+    """A model's layers and totals, from `summary`.
+
+    Print it, or leave it as a notebook cell's value. `rows` is by path; the model's own is "".
+    """
 
     rows: dict[str, Row]
     input: Any

@@ -67,7 +67,12 @@ def export(
 
 
 def load_exported(path: str | os.PathLike[str]) -> jax.export.Exported:
-    """The model that `export` wrote; run it with `.call(x)`. No Python in the file is run."""
+    """The model that `export` wrote. No Python in the file is run, and it has no gradient.
+
+    The batch may have any size.
+
+        logits = pn.load_exported("model.zip").call(images)
+    """
     return _exported.load(path)
 
 

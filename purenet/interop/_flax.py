@@ -46,6 +46,8 @@ def to_linen(model: LayerLike, *, name: str | None = None) -> Any:
 
     Its "params" are the model's params and its "batch_stats" the model's state, unchanged.
     Randomness comes from the "dropout" stream.
+
+        variables = pn.to_linen(model).init(key, x)
     """
     _require_flax("to_linen")
     from purenet.interop._linen import Purenet

@@ -1,4 +1,8 @@
-"""What a Linen and an NNX module need alike in order to run as a layer."""
+"""What a Linen and an NNX module need alike in order to run as a layer.
+
+A module makes its variables itself, all at once, which `Scope`'s public methods do not allow. So
+this file, alone in `interop`, reaches into a scope.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping

@@ -109,6 +109,7 @@ def _has_drawn(module: nnx.Module) -> bool:
 
 
 def _part(variable: Any) -> str | None:
+    """Where a variable is kept: "params", "state", or None for one that is not."""
     if isinstance(variable, nnx.RngState | nnx.Intermediate) or not jax.tree.leaves(variable):
         return None
     return "params" if isinstance(variable, nnx.Param) else "state"

@@ -49,6 +49,7 @@ class Source(Mapping[str, np.ndarray]):
         return np.zeros(shape, np.float32)
 
     def as_named(self, name: Any, shape: Shape) -> np.ndarray:
+        """A leaf that `names` gives itself: as a tensor's name, or as a function."""
         if isinstance(name, str):
             return self.take("", name, shape)
         return self._checked("the result of your function", np.asarray(name(self)), shape)
@@ -101,6 +102,7 @@ def convert(
 
 
 def _module(names: Mapping[str, Any], path: str) -> str:
+    """PyTorch's name for the layer at `path`."""
     if path in names or not path:
         return names.get(path, "")
     above, _, name = path.rpartition("/")

@@ -1,8 +1,7 @@
 """Finds the layers whose "SAME" padding is one that PyTorch's modules do not have."""
 
 from purenet import layers
-from purenet.kernels._window import per_axis, reach, sliding
-from purenet.kernels.convolution.api import _enlarging
+from purenet.kernels._window import per_axis, reach, sliding, transposed_padding
 from purenet.layers._tracing import Run
 
 
@@ -20,7 +19,7 @@ def padding_problem(run: Run) -> str | None:
     steps = per_axis(run.path, "strides", strides, len(size))
     extents = reach(size, per_axis(run.path, "dilation", dilation, len(size)))
     if isinstance(layer, layers.ConvTranspose):
-        ours = tuple(_enlarging("SAME", *axis) for axis in zip(extents, steps, strict=True))
+        ours = tuple(transposed_padding("SAME", *axis) for axis in zip(extents, steps, strict=True))
         # Its output_padding adds to the end only.
         theirs = tuple((min(pair), max(pair)) for pair in ours)
     else:

@@ -12,8 +12,8 @@ from purenet import kernels
 from purenet.kernels._cards import CARDS
 from purenet.kernels._tuning import tuning_target
 
-# A name, the op, the shape of one example, and the shapes of the weights.
 _fused = functools.partial(kernels.conv_relu_pool, window=(2, 2))
+# name: (the op, the shape of one example, the shapes of the weights)
 LAYERS: dict[str, tuple[Callable[..., jax.Array], tuple[int, ...], Sequence[tuple[int, ...]]]] = {
     "pooled-1": (_fused, (28, 28, 1), [(3, 3, 1, 32), (32,)]),
     "pooled-2": (_fused, (14, 14, 32), [(3, 3, 32, 64), (64,)]),
@@ -69,6 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _every_use(op: Callable[..., jax.Array], *arrays: jax.Array) -> Any:
+    """Inference, and training's forward and backward pass: each has ops of its own."""
     y, pull_back = jax.vjp(op, *arrays)
     return op(*arrays), y, pull_back(y)
 

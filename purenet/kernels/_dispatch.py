@@ -49,9 +49,8 @@ class Target:
             return cls("cuda", forced)
         card = card_of(device)
         runs = "compile_only" not in device.client.runtime_type
-        return cls(
-            card.architecture if card else device.device_kind, card, device if runs else None
-        )
+        name = card.architecture if card else device.device_kind
+        return cls(name, card, device if runs else None)
 
     def kernel(self, op: Op, tile: int) -> Callable[..., Arrays]:
         """The op's kernel for this card; on a CPU, the interpreter running it."""
@@ -71,6 +70,7 @@ class Target:
 
 
 def describe(op: Op | str, arrays: Sequence[Shaped]) -> str:
+    """The op with its operands' types. Pinned choices, tables and verdicts are keyed by it."""
     types = (f"{jnp.dtype(a.dtype).name}[{','.join(map(str, a.shape))}]" for a in arrays)
     return f"{op} of {' '.join(types)}"
 
@@ -127,12 +127,14 @@ def choose(
 
 
 def function(op: Op, choice: Choice, target: Target) -> Callable[..., Arrays]:
+    """The form of `op` that `choice` names."""
     if choice.tile is not None:
         return target.kernel(op, choice.tile)
     return op.cpu if choice.path == "cpu" else op.reference
 
 
 def _by_rule(op: Op, arrays: Sequence[Shaped], target: Target) -> Choice:
+    """Our kernel, unless the op has an objection to it."""
     assert target.card is not None
     choice = functools.partial(Choice, describe(op, arrays), target.name)
     if objection := op.objection(target.card, *arrays):

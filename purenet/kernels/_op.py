@@ -1,4 +1,8 @@
-"""What an op tells the primitive: how to compute it on each path, and how to differentiate it."""
+"""What an op tells the primitive: how to compute it on each path, and how to differentiate it.
+
+Start here. A public function (`convolution/api.py`, say) builds an `Op` and calls `_primitive.run`.
+When JAX lowers that call, `_dispatch` chooses one of the op's three forms: the "path".
+"""
 
 import dataclasses
 import functools
@@ -34,7 +38,7 @@ class Op:
 
     @property
     def pool_cells(self) -> int:
-        """How many cells an integer operand, which holds winners, can name."""
+        """The cells in a pool's window. An integer operand holds winners: numbers below this."""
         return 1
 
     def reference(self, *arrays: jax.Array) -> Arrays:
@@ -83,23 +87,24 @@ class Op:
         raise NotImplementedError(f"{self} is not linear, so it has no transpose")
 
 
-def plain(arrays: Sequence[Shaped]) -> tuple[jax.ShapeDtypeStruct, ...]:
+def unsharded(arrays: Sequence[Shaped]) -> tuple[jax.ShapeDtypeStruct, ...]:
     """Shapes and types alone, with no sharding."""
     return tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
 
 
 def total(terms: Iterable[jax.Array | None]) -> jax.Array | None:
-    """The sum of tangents."""
+    """The sum of tangents, or None if all are None."""
     present = [term for term in terms if term is not None]
     return functools.reduce(operator.add, present) if present else None
 
 
 def wide(dtype: Any) -> Any:
-    """The type in which values of `dtype` are summed."""
+    """The type for sums and statistics of values of `dtype`: float32 or wider."""
     return jnp.promote_types(dtype, jnp.float32)
 
 
 def dtype_refusal(dtype: Any) -> str | None:
+    """Why the GPU kernels cannot take this type, if they cannot."""
     if dtype in (jnp.float32, jnp.bfloat16):
         return None
     return f"the kernels take float32 and bfloat16, not {jnp.dtype(dtype).name}"

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 
 from purenet.kernels import _sharding
-from purenet.kernels._op import Op, Shaped, plain
+from purenet.kernels._op import Op, Shaped, unsharded
 from purenet.kernels._program import Argument, Program
 from purenet.kernels._settings import Settings
 
@@ -27,7 +27,8 @@ class Placement(NamedTuple):
 
 
 def place(op: Op, types: Sequence[Any], settings: Settings, program: Program) -> Placement:
-    mesh, arrays = _sharding.mesh_of(types), plain(types)
+    """Explicit axes decide first, then `batch_axis`, then what the program's arguments show."""
+    mesh, arrays = _sharding.mesh_of(types), unsharded(types)
     mesh = program.mesh if mesh.empty else mesh
     shares = _sharding.shares(op, types)
     if not shares and mesh.size > 1 and mesh.are_all_axes_auto and not settings.left_to_xla:

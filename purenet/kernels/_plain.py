@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from purenet.kernels import _settings
-from purenet.kernels._op import Shaped, plain
+from purenet.kernels._op import Shaped, unsharded
 
 mark = Primitive("purenet_plain")
 
@@ -21,7 +21,7 @@ def marked(result: Any, name: str, arrays: Sequence[Shaped], reason: str, refuse
     settings = _settings.current()
     if not settings.explaining:
         return result
-    note = {"name": name, "arrays": plain(arrays), "reason": reason, "refused": refused}
+    note = {"name": name, "arrays": unsharded(arrays), "reason": reason, "refused": refused}
     return jax.tree.map(lambda leaf: mark.bind(leaf, settings=settings, **note), result)
 
 

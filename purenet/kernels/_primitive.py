@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from purenet.kernels import _dispatch, _placement, _program, _settings, _sharding
 from purenet.kernels._cards import default_device
 from purenet.kernels._mapped import Mapped
-from purenet.kernels._op import Arrays, Op, plain
+from purenet.kernels._op import Arrays, Op, unsharded
 from purenet.kernels._settings import Settings
 
 primitive = Primitive("purenet")
@@ -34,7 +34,7 @@ def run(op: Op, *arrays: jax.Array) -> Arrays:
         # Refuse now, while the caller is on the stack.
         if settings.implementation == "pallas" and not settings.explaining:
             target = _dispatch.Target.of(default_device().platform, settings)
-            _dispatch.choose(op, plain(local), target, settings, partitioned=False)
+            _dispatch.choose(op, unsharded(local), target, settings, partitioned=False)
         return tuple(primitive.bind(*_sharding.vary_alike(local), op=op, settings=settings))
 
     return _sharding.prepared(op, bind, arrays)
@@ -42,7 +42,7 @@ def run(op: Op, *arrays: jax.Array) -> Arrays:
 
 @primitive.def_abstract_eval
 def _result_types(*operands: Any, op: Op, settings: Settings) -> list[Any]:
-    results = jax.eval_shape(op.reference, *plain(operands))
+    results = jax.eval_shape(op.reference, *unsharded(operands))
     return [_sharding.placed(op, operands, result) for result in results]
 
 

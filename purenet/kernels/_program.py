@@ -35,6 +35,7 @@ class Program(NamedTuple):
 
 
 def being_lowered(module_context: Any) -> Program:
+    """The program around the op that JAX is lowering in this context."""
     axes = module_context.axis_context
     if hasattr(axes, "manual_axes"):
         return Program(is_left_to_xla(axes.mesh, axes.manual_axes))
@@ -58,6 +59,7 @@ def traced(jaxpr: Any, shardings: Sequence[Any], used: Sequence[bool]) -> Progra
 
 
 def is_left_to_xla(mesh: Any, manual_axes: Any) -> bool:
+    """Whether the mesh has an axis of several devices that no `shard_map` has taken over."""
     return any(mesh.shape[name] > 1 for name in mesh.shape if name not in manual_axes)
 
 

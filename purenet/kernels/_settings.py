@@ -16,6 +16,8 @@ IMPLEMENTATIONS = ("auto", "pallas", "xla")
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """The state of the `with` blocks below. Each call of an op keeps the one that it saw."""
+
     implementation: str
     emulated: Card | None = None
     pinned: Choices | None = None
@@ -57,7 +59,13 @@ def implementation(name: str) -> contextlib.AbstractContextManager[None]:
 
 
 def emulate(card: str) -> contextlib.AbstractContextManager[None]:
-    """Makes a CPU choose as the card (such as "sm_90") would, and interpret that card's kernels."""
+    """Makes a CPU choose as the card would, and interpret that card's kernels, very slowly.
+
+    It is for testing.
+
+        with pn.kernels.emulate("sm_80"):
+            y = pn.kernels.max_pool(x, (2, 2))
+    """
     return _changed(emulated=card_named(card))
 
 
@@ -65,6 +73,9 @@ def pin(choices: Choices | str | os.PathLike[str]) -> contextlib.AbstractContext
     """Makes "auto" repeat `choices`, as `explain` returned them or as a file that holds them.
 
     Ops that are not listed follow the rule; the table that `tune` wrote is not consulted.
+
+        with pn.kernels.pin(pn.read_run("runs/first").choices):
+            result = pn.fit(...)
     """
     return _changed(pinned=choices if isinstance(choices, Choices) else Choices.load(choices))
 
@@ -81,7 +92,7 @@ def batch_axis(name: str | tuple[str, ...] | None) -> contextlib.AbstractContext
 
     Args:
         name: the mesh axis or axes that split the batch, or None if each device holds all of it.
-            So does a batch that the devices do not divide.
+            A batch that the devices do not divide is always held whole.
     """
     names = () if name is None else (name,) if isinstance(name, str) else name
     if not isinstance(names, tuple) or len(names) != len({n for n in names if isinstance(n, str)}):

@@ -9,7 +9,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from purenet.kernels._mapped import Mapped
-from purenet.kernels._op import Arrays, Op, Shaped, plain
+from purenet.kernels._op import Arrays, Op, Shaped, unsharded
 from purenet.kernels._program import axis_names
 
 
@@ -38,7 +38,7 @@ def prepared(op: Op, bind: Callable[..., Arrays], arrays: Arrays) -> Arrays:
     with jax.sharding.use_abstract_mesh(mesh):
         if found := shares(op, types):
             return bind(*jax.sharding.reshard(arrays, found.operands))
-        results = jax.eval_shape(op.reference, *plain(arrays))
+        results = jax.eval_shape(op.reference, *unsharded(arrays))
         placed = (_result_spec(op, types, mesh, results[0].shape),) * len(results)
         by_xla = functools.partial(bind, left_to_xla=True)
         return jax.sharding.auto_axes(by_xla, axes=mesh.explicit_axes, out_sharding=placed)(*arrays)
@@ -51,7 +51,7 @@ def mesh_of(types: Sequence[Any]) -> Any:
 
 def leading_axes(op: Op, arrays: Sequence[Shaped]) -> list[LeadingAxis]:
     """The axis of each `vmap`, from the outermost, and then the batch."""
-    shapes, axes = list(plain(arrays)), []
+    shapes, axes = list(unsharded(arrays)), []
     while True:
         having = [n for n, has in enumerate(op.split_operands(*shapes)) if has]
         places = {n: len(arrays[n].shape) - len(shapes[n].shape) for n in having}
@@ -91,6 +91,8 @@ def shares(op: Op, types: Sequence[Any]) -> Shares | None:
 
 
 def on_each_device(function: Callable[..., Arrays], how: Shares) -> Callable[..., Arrays]:
+    """`function` in a `shard_map`, with its results added up where the op sums over the batch."""
+
     def on_one(*arrays: jax.Array) -> Arrays:
         results = function(*arrays)
         return jax.lax.psum(results, how.summed) if how.summed else results
@@ -151,4 +153,5 @@ def placed(op: Op, operands: Sequence[Any], result: Any) -> Any:
 
 
 def unvarying(aval: Any) -> Any:
+    """The type without its mesh, and without the axes that it varies over."""
     return jax.core.ShapedArray(aval.shape, aval.dtype)

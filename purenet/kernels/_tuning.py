@@ -57,6 +57,7 @@ def tuning_target() -> _dispatch.Target:
 
 @_settings.for_kernels()
 def _fastest(op: Op, arrays: Sequence[Shaped], target: _dispatch.Target) -> Choice:
+    """The winner among XLA (under the tile None) and each tile size that passes its check."""
     name = _dispatch.describe(op, arrays)
     functions: dict[int | None, Callable[..., Arrays]] = {None: op.reference}
     for tile in op.tiles(*arrays):
@@ -65,9 +66,8 @@ def _fastest(op: Op, arrays: Sequence[Shaped], target: _dispatch.Target) -> Choi
             functions[tile] = kernel
     operands = jax.device_put(op.examples(jax.random.key(0), *arrays), target.device)
     launches = 1 if target.device.platform == "cpu" else LAUNCHES  # The interpreter is slow enough.
-    times = dict(
-        zip(functions, _seconds(list(functions.values()), operands, launches), strict=True)
-    )
+    seconds = _seconds(list(functions.values()), operands, launches)
+    times = dict(zip(functions, seconds, strict=True))
     best = min(times, key=times.__getitem__)
     measured = ", ".join(
         f"{f'tile {t}' if t else 'XLA'} {s * 1e6:.1f} us" for t, s in times.items()

@@ -62,10 +62,12 @@ class Window:
 
 
 def times(sizes: Sequence[int]) -> str:
+    """Sizes as text: `3x3`."""
     return "x".join(map(str, sizes))
 
 
 def reach(size: Sequence[int], dilation: Sequence[int]) -> tuple[int, ...]:
+    """The span of a window along each axis, with the gaps of dilation counted."""
     return tuple((n - 1) * gap + 1 for n, gap in zip(size, dilation, strict=True))
 
 
@@ -116,6 +118,15 @@ def padding_pairs(op: str, padding: Padding, rank: int) -> str | Pairs:
             f"none of them negative, but got {padding!r}"
         )
     return tuple((int(low), int(high)) for low, high in pairs)
+
+
+def transposed_padding(padding: str, extent: int, stride: int) -> tuple[int, int]:
+    """The (low, high) that "SAME" or "VALID" means on one axis of a transposed convolution."""
+    if padding == "VALID":
+        return extent - 1, max(extent, stride) - 1
+    both = extent + stride - 2
+    low = extent - 1 if stride >= extent else (both + 1) // 2
+    return low, both - low
 
 
 def is_count(value: Any) -> bool:

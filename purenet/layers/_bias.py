@@ -1,4 +1,4 @@
-"""Bias."""
+"""The layer `Bias`, and the sum that other layers add their own biases with."""
 
 import dataclasses
 from typing import Any

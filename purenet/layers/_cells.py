@@ -1,4 +1,8 @@
-"""The elementwise parts of an LSTM's and a GRU's step, each with its tangent."""
+"""The elementwise parts of an LSTM's and a GRU's step, each with its tangent.
+
+Gates are named for what they do: an LSTM's input, forget and output gates are `write`, `keep` and
+`show`, and a GRU's update gate is `keep`. `x_dot` is the tangent of `x`.
+"""
 
 from typing import Any
 

@@ -18,6 +18,7 @@ def check_name(name: Any) -> None:
 
 
 def check_count(what: str, value: Any) -> None:
+    """Refuses all but a whole number of at least 1."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{what} must be a whole number, got {value!r}")
     if int(value) < 1:
@@ -25,6 +26,7 @@ def check_count(what: str, value: Any) -> None:
 
 
 def check_share(what: str, value: Any) -> None:
+    """Refuses all but a number in [0, 1]."""
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{what} must be a number in [0, 1], got {value!r}")
     if not 0 <= float(value) <= 1:
@@ -110,5 +112,5 @@ def spatial_input(x: Any, window: tuple[int, ...]) -> jax.Array:
 
 
 def wide_type(x: jax.Array) -> jnp.dtype:
-    """The type for sums and statistics of x: float32 or wider."""
+    """The `wide` type of an array, for its sums and statistics: float32 or wider."""
     return wide(x.dtype)

@@ -51,14 +51,24 @@ class Sequential(_Container):
 
 
 class Branch(_Container):
-    """Gives one input to every layer, and returns the tuple of their outputs."""
+    """Gives one input to every layer, and returns the tuple of their outputs.
+
+    x -> (first(x), second(x), ...).
+
+        pn.Branch([pn.Dense(10, name="digit"), pn.Dense(2, name="parity")])
+    """
 
     def forward(self, scope: Scope, x: Any) -> tuple[Any, ...]:
         return tuple(scope.run(name, layer, x) for name, layer in self.children.items())
 
 
 class Parallel(_Container):
-    """Gives input i of a tuple to layer i, and returns the tuple of their outputs."""
+    """Gives input i of a tuple to layer i, and returns the tuple of their outputs.
+
+    (a, b, ...) -> (first(a), second(b), ...).
+
+        pn.Sequential([pn.Parallel([pn.Dense(8), pn.Embed(100, 8)]), pn.Combine("add")])
+    """
 
     def forward(self, scope: Scope, x: Any) -> tuple[Any, ...]:
         _check_tuple(x)
@@ -69,7 +79,12 @@ class Parallel(_Container):
 
 
 class Residual(Layer):
-    """`body(x) + x`, or `body(x) + shortcut(x)`. The two never broadcast: shapes must match."""
+    """`body(x) + x`, or `body(x) + shortcut(x)`. The two never broadcast: shapes must match.
+
+    A body that changes the shape needs a shortcut that does the same:
+
+        pn.Residual(pn.Conv(64, (3, 3), strides=2), shortcut=pn.Conv(64, (1, 1), strides=2))
+    """
 
     body: LayerLike
     _: dataclasses.KW_ONLY
@@ -112,6 +127,7 @@ class Combine(Layer):
 
 
 def _by_name(layers: Iterable[LayerLike]) -> dict[str, Layer]:
+    """Each layer under its `name`, or else `{kind}_{n}`."""
     children: dict[str, Layer] = {}
     unnamed: collections.Counter[str] = collections.Counter()
     for layer in map(as_layer, layers):

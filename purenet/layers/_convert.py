@@ -16,6 +16,8 @@ class Reshape(Layer):
     """Gives each example `shape`, row-major. Leave the batch out of it. One size may be -1.
 
     x: (batch, ...) -> (batch, *shape).
+
+        pn.Reshape((7, 7, -1))  # (8, 784) -> (8, 7, 7, 16)
     """
 
     shape: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""Embed."""
+"""`Embed`: a table of vectors, looked up by index."""
 
 import dataclasses
 from typing import Any

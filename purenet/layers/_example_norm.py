@@ -75,6 +75,8 @@ class GroupNorm(_Centered):
 
     Give `num_groups` or `group_size`; with neither there are 32 groups. `group_size=1` is
     instance normalization. x: (batch, ..., channels). scale, bias: (channels,).
+
+        pn.GroupNorm(8)
     """
 
     num_groups: int | None = None

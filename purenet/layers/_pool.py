@@ -27,7 +27,9 @@ class _Pool(Layer):
 class MaxPool(_Pool):
     """The largest value of each window. Strides default to the window, not to 1.
 
-    The first winner takes the gradient, and NaN passes on. x: (batch, *spatial, channels).
+    The first of ties takes the gradient, and NaN passes on. x: (batch, *spatial, channels).
+
+        pn.MaxPool((2, 2))  # (8, 28, 28, 3) -> (8, 14, 14, 3)
     """
 
     def forward(self, scope: Scope, x: Any) -> jax.Array:
@@ -39,6 +41,8 @@ class AvgPool(_Pool):
     """The mean of each window, padding left out. Strides default to the window, not to 1.
 
     x: (batch, *spatial, channels).
+
+        pn.AvgPool((3, 3), strides=1, padding="SAME")  # Keeps the shape.
     """
 
     def forward(self, scope: Scope, x: Any) -> jax.Array:

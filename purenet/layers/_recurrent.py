@@ -70,7 +70,8 @@ class _Recurrent(Layer):
         weights, extras = self._arranged(scope, weights, x)
         carry, outputs = recur(self._cell, self.reverse, weights, carry, x, extras, real)
         outputs = outputs if real is None else jnp.where(real, outputs, 0)
-        return carry if len(carry) > 1 else carry[0], outputs.astype(x.dtype).swapaxes(0, 1)
+        last = carry if len(carry) > 1 else carry[0]  # A GRU's is one array, not a tuple.
+        return last, outputs.astype(x.dtype).swapaxes(0, 1)
 
     def _fused(self, scope: Scope, name: str, rows: Sequence[int], init: Initializer) -> jax.Array:
         """The gates' parameters side by side. Each is drawn apart, at its own shape, as in Flax."""

@@ -52,6 +52,7 @@ def near_paths(path: str, known: Iterable[str]) -> str:
 
 
 def check_frozen(frozen: tuple[str, ...], params: Variables, state: Variables) -> None:
+    """Refuses a frozen path with no variable under it."""
     leaves = [*leaves_by_path(params), *leaves_by_path(state)] if frozen else []
     for path in frozen:
         if not any(is_under(leaf, [path]) for leaf in leaves):

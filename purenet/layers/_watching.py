@@ -39,6 +39,7 @@ class Watcher:
         raise NotImplementedError
 
     def lend(self, name: str, layer: LayerLike, params: Variables) -> None:
+        """Notes a child that `Scope.pure` hands out, so that `_root` knows it when it runs."""
         self._lent.append(((*self._running[-1][0], name), layer, params))
 
     def run(
@@ -55,6 +56,7 @@ class Watcher:
             self._running.pop()
 
     def _root(self, layer: Layer, params: Variables) -> Path:
+        """The full path of a layer that starts an `apply` of its own."""
         if not self._running:
             return ()
         parent = self._running[-1][0]

@@ -34,6 +34,8 @@ class BinaryCrossEntropy:
 
     `label_smoothing` moves that share of each label to 1/2. `positive_weight` multiplies the term
     of the label 1: one number, or one for each entry of the last axis.
+
+        pn.losses.BinaryCrossEntropy(positive_weight=3.0)
     """
 
     label_smoothing: float = 0.0

@@ -46,6 +46,8 @@ def cross_entropy(logits: Any, labels: Any) -> jax.Array:
     logits: (batch, ..., classes) -> (batch, ...). labels: class numbers of shape (batch, ...) or
     (batch, ..., 1), or one-hot rows or other probabilities shaped like the logits. A class number
     that names no class gives NaN. A logit of -inf rules its class out.
+
+        loss = pn.losses.cross_entropy(model(params, images), labels).mean()
     """
     distributions = _are_distributions(logits, labels)
     log_probabilities = jax.nn.log_softmax(widened(logits))
@@ -110,6 +112,8 @@ def accuracy(logits: Any, labels: Any) -> jax.Array:
     """1 where the first largest logit is the label's, else 0. Shapes are as in `cross_entropy`.
 
     NaN logits and class numbers that name no class give NaN, so they cannot pass for a score.
+
+        pn.evaluate(model, params, data.test, metrics={"accuracy": pn.losses.accuracy})
     """
     chosen = _labelled_class(logits, labels)
     right = (chosen & _class_mask(logits.shape, jnp.argmax(logits, -1))).any(-1)
@@ -121,6 +125,8 @@ class TopKAccuracy:
     """1 where the label's logit is among the `k` largest, else 0. The rest is as in `accuracy`.
 
     Ties go to the first classes, so equal logits cannot all pass.
+
+        metrics = {"top_5": pn.losses.TopKAccuracy(5)}
     """
 
     k: int = 5

@@ -25,7 +25,7 @@ def squared_error(outputs: Any, targets: Any) -> jax.Array:
 def absolute_error(outputs: Any, targets: Any) -> jax.Array:
     """The mean of `abs(outputs - targets)`. Shapes are as in `squared_error`."""
     error = _error(outputs, targets)
-    return example_means(error * jnp.sign(error))  # The gradient of abs is 1 at an exact fit.
+    return example_means(error * jnp.sign(error))  # Not abs, whose gradient at 0 is 1.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -27,6 +27,9 @@ def compiler_options(
 
 @functools.cache
 def jitted(function: Callable[..., Any], **wishes: bool) -> Any:
-    """`function` under `jit`, its first argument static. Made on first use: it starts a device."""
+    """`function` under `jit`, its first argument static. `wishes` go to `compiler_options`.
+
+    It is made on first use and not at import, because asking for the platform starts a device.
+    """
     options = compiler_options(jax.default_backend(), **wishes)
     return jax.jit(function, static_argnums=0, compiler_options=options or None)

@@ -17,6 +17,8 @@ _AXIS = "batch"
 
 @dataclasses.dataclass(frozen=True)
 class Devices:
+    """Where a run's arrays go. With no mesh, every method does what one device needs."""
+
     mesh: Mesh | None = None
     """One automatic axis, so that any layer works unchanged. None is JAX's default device."""
 
@@ -30,10 +32,8 @@ class Devices:
                 f"jax.make_mesh((jax.device_count(),), ('batch',)), got {type(mesh).__name__}"
             )
         devices = sorted(mesh.devices.flat, key=lambda device: (device.process_index, device.id))
-        if {d.process_index for d in devices} not in (
-            {jax.process_index()},
-            set(range(jax.process_count())),
-        ):
+        processes = {device.process_index for device in devices}
+        if processes not in ({jax.process_index()}, set(range(jax.process_count()))):
             raise ValueError("mesh must hold devices of every process, or of this one alone")
         return cls(Mesh(np.array(devices), (_AXIS,), axis_types=(jax.sharding.AxisType.Auto,)))
 
@@ -100,7 +100,7 @@ class Devices:
         return jax.tree.map(lambda leaf: _through_host(leaf, put), tree)
 
     def gathered(self, *numbers: int) -> np.ndarray:
-        """(processes, numbers). All processes must call it together."""
+        """Each process's `numbers`, as (processes, numbers). All must call it together."""
         if self.processes == 1:
             return np.array([numbers])
         from jax.experimental import multihost_utils
@@ -144,6 +144,6 @@ def off_mesh(tree: Any, *, any_mesh: bool = False) -> Any:
 
 def _through_host(leaf: Any, put: Callable[[np.ndarray], jax.Array]) -> jax.Array:
     array = put(on_host(leaf))
-    return (
-        jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if is_key(leaf) else array
-    )
+    if is_key(leaf):  # NumPy holds only a key's bits.
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
+    return array

@@ -11,7 +11,12 @@ from purenet.layers._variables import Variables
 
 
 def weights_sha256(params: Variables, state: Variables) -> str:
-    """Covers each leaf's path, type, shape and bytes, in the order of the keys."""
+    """A digest that is equal for two sets of weights just when every bit is.
+
+    It covers each leaf's path, type, shape and bytes, in the order of the keys.
+
+        pn.weights_sha256(result.params, result.state)
+    """
     leaves = jax.tree.leaves_with_path({"params": params, "state": state})
     return arrays_sha256((leaf_name(path), leaf) for path, leaf in leaves)
 

@@ -1,7 +1,8 @@
 """Bringing an epoch's batches to the device: all the data once, or a stream of chunks.
 
 Both give the device loop an array of examples and the row numbers of each batch, so it runs the
-same program on the same values whichever feeds it.
+same program on the same values whichever feeds it. A block is the row numbers of batches of one
+size, as (steps, batch): an epoch has one of full batches, and perhaps one of the short last batch.
 """
 
 import concurrent.futures
@@ -30,6 +31,8 @@ class Chunk(NamedTuple):
 
 
 class Resident:
+    """All the data lies on the device, and a chunk is a whole block."""
+
     def __init__(self, examples: Arrays) -> None:
         self._data = jax.block_until_ready(jax.device_put(jax.tree.map(_as_array, examples.tree)))
 
@@ -82,6 +85,7 @@ class Streamed:
                 dropped.set()
 
     def _capacity(self, block: np.ndarray) -> int:
+        """The steps that a chunk has room for."""
         step_bytes = max(1, self._example_bytes * block.shape[1])
         return max(1, min(self._room // step_bytes, len(block), _MOST_CHUNK_STEPS))
 
@@ -113,6 +117,7 @@ Feed = Resident | Streamed
 
 
 def feed_for(examples: Examples, devices: Devices, stream: bool | None) -> Feed:
+    """`stream` is that of `fit`. A source, and any data on a mesh, is always streamed."""
     whole = fits_on_the_device(examples) if stream is None else not stream
     if whole and isinstance(examples, Arrays) and devices.mesh is None:
         return Resident(examples)

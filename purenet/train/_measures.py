@@ -86,6 +86,7 @@ def checked_targets(
 
 
 def hashable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, or a wrapper that `jit` can take as a static argument."""
     try:
         hash(function)
     except TypeError:

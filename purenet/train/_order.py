@@ -6,6 +6,7 @@ from purenet.data._permutation import permutation
 
 
 def shuffled(count: int, *, seed: int, epoch: int) -> np.ndarray:
+    """The row numbers in this epoch's order."""
     return permutation(count, f"order/{seed}/{epoch}")
 
 

@@ -1,4 +1,4 @@
-"""`save` and `load`."""
+"""`save` and `load`: a pytree to and from a file. `_tree_file` has the format."""
 
 import os
 from pathlib import Path
@@ -22,6 +22,8 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
 
 def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
     """Reads what `save` wrote, bit for bit. Nothing in the file is ever run.
+
+        params = pn.load("weights.safetensors")["params"]
 
     Args:
         like: a pytree of arrays or `ShapeDtypeStruct`s. The file must have just its leaves, with

@@ -66,7 +66,7 @@ class Row:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Sweep:
-    """Print it for the table."""
+    """The members of a sweep. Print it for a table of their means over the seeds."""
 
     members: list[Member]
     """In the order of the grid, with the seeds changing fastest."""

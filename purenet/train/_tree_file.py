@@ -45,6 +45,8 @@ def encode(tree: Any, notes: Any = None) -> bytes:
 
 @dataclasses.dataclass(frozen=True)
 class TreeFile:
+    """A decoded file. `source` names it in messages, and `leaves` are by path."""
+
     source: str
     leaves: dict[str, Any]
     structure: Any
@@ -52,7 +54,7 @@ class TreeFile:
 
     @classmethod
     def decode(cls, content: bytes, source: str) -> Self:
-        """A safetensors file from another program gives a flat dict."""
+        """Checks and reads the bytes. A safetensors file from another program gives a flat dict."""
         import safetensors
 
         try:
@@ -60,12 +62,7 @@ class TreeFile:
             header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
             ours = json.loads((header.get("__metadata__") or {}).get("purenet", "null"))
             newer = ours is not None and ours["version"] > FORMAT_VERSION
-            arrays = {
-                name: np.frombuffer(tensor["data"], _TYPES[tensor["dtype"]]).reshape(
-                    tensor["shape"]
-                )
-                for name, tensor in ([] if newer else sorted(tensors))
-            }
+            arrays = {} if newer else {name: _array(tensor) for name, tensor in sorted(tensors)}
             whole = ours is None or newer or ours["sha256"] == _checksum(arrays, ours["content"])
         except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
             raise DamagedFileError(
@@ -90,6 +87,8 @@ class TreeFile:
         return cls(source, leaves, inner["structure"], inner["notes"])
 
     def tree(self) -> Any:
+        """The pytree in its stored structure: dicts, lists and tuples."""
+
         def build(node: Any) -> Any:
             if node is None:
                 return None
@@ -102,6 +101,7 @@ class TreeFile:
         return build(self.structure)
 
     def like(self, like: Any) -> Any:
+        """The pytree in the structure and the shardings of `like`, whose leaves must match."""
         wanted = _by_name(like)
         spare = [name for name in self.leaves if name not in wanted]
         for name, leaf in wanted.items():
@@ -114,6 +114,10 @@ class TreeFile:
             raise ValueError(f"{self.source} has leaves that `like` lacks: {', '.join(spare)}")
         placed = [_placed_like(self.leaves[name], leaf) for name, leaf in wanted.items()]
         return jax.tree.unflatten(jax.tree.structure(like), placed)
+
+
+def _array(tensor: Mapping[str, Any]) -> np.ndarray:
+    return np.frombuffer(tensor["data"], _TYPES[tensor["dtype"]]).reshape(tensor["shape"])
 
 
 def _by_name(tree: Any) -> dict[str, Any]:
@@ -139,6 +143,7 @@ def _storable(name: str, leaf: Any) -> np.ndarray:
 
 
 def _structure(node: Any, path: tuple[Any, ...]) -> Any:
+    """As JSON: None, {"leaf": path, "kind": ...}, or {"dict" | "list" | "tuple": pairs}."""
     children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
     if node is None:
         return None

@@ -80,6 +80,7 @@ class _Rule:
 
 
 def _try_out(make: Callable[..., Any], point: Mapping[str, Any], traced: Mapping[str, Any]) -> None:
+    """Takes a step with traced values. It raises if `make` needs them as Python numbers."""
     params = {"weight": jnp.ones((2, 2))}
     for optimizer in _stages(make(**{**point, **traced})):
         # A schedule looks at its values only in a step. A mask may not suit these stand-ins.
@@ -89,4 +90,5 @@ def _try_out(make: Callable[..., Any], point: Mapping[str, Any], traced: Mapping
 
 
 def _stages(made: Any) -> Sequence[Any]:
+    """A ladder's optimizers, or one optimizer as a list. An optax optimizer is a tuple too."""
     return made if isinstance(made, list | tuple) and not hasattr(made, "update") else [made]

@@ -1,6 +1,5 @@
 """What a key draws is API. A failure here means that published seeds would give other results."""
 
-import contextlib
 import json
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import numpy as np
 import pytest
 
 import purenet as pn
+from tests.random_flags import for_each_flag
 
 GOLDEN = Path(__file__).with_name("golden.json")
 MODEL = pn.Sequential(
@@ -37,16 +37,7 @@ def masks(key):
     return ["".join("01"[int(kept)] for kept in np.ravel(y) > 0) for y in outputs]
 
 
-@pytest.mark.parametrize(
-    "flag",
-    [
-        contextlib.nullcontext,
-        pytest.param(lambda: jax.enable_x64(True), marks=pytest.mark.slow),
-        lambda: jax.threefry_partitionable(False),
-        lambda: jax.default_prng_impl("rbg"),
-    ],
-    ids=["defaults", "x64", "old threefry", "rbg"],
-)
+@for_each_flag(slow=["x64"])
 def test_names_weights_and_masks_are_pinned_under_any_flag(flag):
     golden, key = json.loads(GOLDEN.read_text()), jax.random.key(7)
     with flag():

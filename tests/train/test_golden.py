@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import purenet as pn
+from tests.random_flags import FLAGS, for_each_flag
 from tests.train.problems import SGD, fit_losses, output_as_loss
 
 GOLDEN = Path(__file__).with_name("golden.json")
@@ -37,17 +38,7 @@ def seed_offset():
         jax.config.update("jax_random_seed_offset", 0)
 
 
-@pytest.mark.parametrize(
-    "flag",
-    [
-        contextlib.nullcontext,
-        lambda: jax.enable_x64(True),
-        lambda: jax.threefry_partitionable(False),
-        lambda: jax.default_prng_impl("rbg"),
-        seed_offset,
-    ],
-    ids=["defaults", "x64", "old threefry", "rbg", "seed offset"],
-)
+@for_each_flag(FLAGS | {"seed offset": seed_offset})
 def test_order_masks_and_weights_are_pinned_under_any_flag(flag):
     for seed, golden in json.loads(GOLDEN.read_text()).items():
         with flag():

@@ -9,16 +9,18 @@ from purenet.data._labels import in_natural_order
 from purenet.data._options import Options
 from purenet.data._pixels import fits_a_picture, shape_error
 from purenet.data._table._label_column import guess_label, named_unlike_the_rest
-from purenet.data._table._layout import INDEX_NAMES, Layout, plain
+from purenet.data._table._layout import INDEX_NAMES, Layout, bare_name, counts_up
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Columns:
+    """Column numbers, from 0."""
+
     pixels: list[int]
     label: int | None
     empty: list[int]  # Margins, which must stay empty.
     ignored: list[int]
-    guessed_by: str | None  # "name" or "position", where nothing said which is the label.
+    guessed_by: str | None  # "name", "text" or "position", where the label was guessed.
 
 
 def find_columns(layout: Layout, file: File, options: Options, *, may_lack_labels: bool) -> Columns:
@@ -26,7 +28,7 @@ def find_columns(layout: Layout, file: File, options: Options, *, may_lack_label
     names = layout.header or [""] * layout.width
     filled = [c for c, name in enumerate(names) if name or any(row[c] for row in layout.sample)]
     inside = range(min(filled, default=0), max(filled, default=0) + 1)
-    free = list(inside)
+    free = list(inside)  # The columns that may still be pixels or the label.
 
     def find(option: str, wanted: str) -> int | None:
         found = _matching(wanted, free, names)
@@ -85,13 +87,15 @@ def _matching(wanted: str, columns: list[int], names: list[str]) -> list[int]:
 
 
 def _index_columns(layout: Layout, free: list[int], options: Options, has_label: bool) -> list[int]:
+    """The columns that only number or name the rows."""
     if header := layout.header:
         # A nameless column is pandas's index only at the start.
-        return [c for c in free if plain(header[c]) in INDEX_NAMES and (header[c] or c == free[0])]
+        named_so = [c for c in free if bare_name(header[c]) in INDEX_NAMES]
+        return [c for c in named_so if header[c] or c == free[0]]
     cells = [row[free[0]] for row in layout.sample] if free else []
-    counts_rows = any(cells == [str(n + start) for n in range(len(cells))] for start in (0, 1))
     others = len(free) - 1 - (not has_label and not options.without_labels)
-    return free[:1] if counts_rows and len(cells) > 1 and fits_a_picture(others, options) else []
+    is_index = counts_up(cells) and len(cells) > 1 and fits_a_picture(others, options)
+    return free[:1] if is_index else []
 
 
 def _in_order(pixels: list[int], names: list[str]) -> list[int]:

@@ -9,7 +9,7 @@ from purenet.data._errors import DataError, listed
 from purenet.data._files import File
 from purenet.data._options import Options
 from purenet.data._pixels import fits_a_picture
-from purenet.data._table._layout import LABEL_NAMES, Layout, is_number, plain, title
+from purenet.data._table._layout import LABEL_NAMES, Layout, bare_name, column_title, is_number
 
 _WHERE = 'Pass `label="first"`, `label="last"`, a column\'s name or number, or `label="none"`.'
 _FEW_ROWS = 10  # Fewer say nothing about what a column holds.
@@ -19,16 +19,17 @@ def guess_label(
     layout: Layout, free: list[int], file: File, options: Options
 ) -> tuple[int | None, str | None]:
     """The column, and what a guess rests on: "name", "text" or "position"."""
-    named = [c for c in free if layout.header and plain(layout.header[c]) in LABEL_NAMES]
+    named = [c for c in free if layout.header and bare_name(layout.header[c]) in LABEL_NAMES]
     if len(named) == 1:
         return named[0], None
     if options.without_labels:
         return None, None
     odd = named_unlike_the_rest(layout.header, free) if layout.header else []
     if len(named or odd) > 1 or (odd and fits_a_picture(len(free), options)):
+        candidates = listed(column_title(c, layout) for c in named or odd)
         raise DataError(
             f"{file}: cannot tell which column holds the labels, since these are not named like "
-            f"the pixels: {listed(title(c, layout) for c in named or odd)}. Name it with `label=`.",
+            f"the pixels: {candidates}. Name it with `label=`.",
             option="label",
         )
     if odd:
@@ -41,15 +42,15 @@ def guess_label(
     has_margin = not any(row[-1] for row in layout.sample)
     if has_margin and not layout.header and fits_a_picture(len(free), options):
         raise DataError(
-            f"{file}: {title(layout.width - 1, layout)} is empty, so either it lacks its values or "
-            'the table has no labels. If it has none, pass `label="none"`.',
+            f"{file}: {column_title(layout.width - 1, layout)} is empty, so either it lacks its "
+            'values or the table has no labels. If it has none, pass `label="none"`.',
             option="label",
         )
     return None, None
 
 
 def named_unlike_the_rest(header: list[str], columns: list[int]) -> list[int]:
-    patterns = {c: re.sub(r"[0-9]+", "0", plain(header[c])) for c in columns}
+    patterns = {c: re.sub(r"[0-9]+", "0", bare_name(header[c])) for c in columns}
     for usual, count in Counter(patterns.values()).most_common(1):
         if 2 * count > len(columns):
             return [c for c in columns if patterns[c] != usual]
@@ -76,7 +77,7 @@ def check_guess(
     if problem:
         raise DataError(
             f"{file}: cannot tell which column holds the labels: "
-            f"{title(column, layout)} {problem}. {_WHERE}",
+            f"{column_title(column, layout)} {problem}. {_WHERE}",
             option="label",
         )
 

@@ -36,7 +36,8 @@ class Layout:
     sample: list[list[str]]  # The first examples that have the right width.
 
 
-def title(column: int, layout: Layout) -> str:
+def column_title(column: int, layout: Layout) -> str:
+    """A column as messages name it: `column 3 ('pixel2')`."""
     name = layout.header[column] if layout.header else ""
     return f"column {column + 1:,}" + (f" ({quoted(name)})" if name else "")
 
@@ -45,7 +46,8 @@ def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell))
 
 
-def plain(name: str) -> str:
+def bare_name(name: str) -> str:
+    """A column's name in lower case, with letters and digits only: "Class ID" is "classid"."""
     return re.sub(r"[\W_]", "", name.casefold())
 
 
@@ -70,14 +72,8 @@ def find_layout(lines: list[Line], file: File, options: Options) -> Layout:
     header = None if at is None else _fitted(rows[at], width, examples, file)
     sample = [cells for _, cells in examples if len(cells) == width]
     _refuse_thousands(examples, file, options)
-    marks = {
-        mark
-        for cells in sample
-        for cell in cells
-        if is_number(cell)
-        for mark in ".,"
-        if mark in cell
-    }
+    numbers = (cell for cells in sample for cell in cells if is_number(cell))
+    marks = {mark for number in numbers for mark in ".," if mark in number}
     return Layout(
         title_count=start if at is None else at,
         decimal_mark=min(marks, default=None),
@@ -109,7 +105,10 @@ def _is_example(cells: list[str]) -> bool:
 def _header_index(
     rows: list[Row], start: int, width: int, file: File, options: Options
 ) -> int | None:
-    """Rows above the header are titles. A damaged example must pass for neither."""
+    """The header's place in `rows`, or None if there is none.
+
+    Rows above it are titles. A damaged example must pass for neither.
+    """
     filled = [sum(map(bool, cells)) for _, cells in rows]
     named = [at for at in range(start) if filled[at] > 2 and _names_labels(rows[at][1])]
     wide = [
@@ -144,22 +143,24 @@ def _is_header(cells: list[str], example: list[str]) -> bool | None:
         are_names = not numbers and 2 * len(set(cells)) > sum(map(bool, cells))
         return True if are_names or _names_labels(cells) else None
     # pandas numbers nameless columns, and no row of pixels counts past 255.
-    if len(numbers) > 257 and any(map(_counts_up, (numbers[1:], numbers[:-1]))):
+    if len(numbers) > 257 and any(map(counts_up, (numbers[1:], numbers[:-1]))):
         return True
-    if len(numbers) < 3 or not _counts_up(numbers):
+    if len(numbers) < 3 or not counts_up(numbers):
         return False
     return True if _names_labels(cells) or (example[0] and not cells[0]) else None
 
 
 def _names_labels(cells: list[str]) -> bool:
-    return not LABEL_NAMES.isdisjoint(map(plain, cells))
+    return not LABEL_NAMES.isdisjoint(map(bare_name, cells))
 
 
-def _counts_up(cells: list[str]) -> bool:
+def counts_up(cells: list[str]) -> bool:
+    """Whether the cells are 0, 1, 2, ... or 1, 2, 3, ..."""
     return any(cells == [str(start + step) for step in range(len(cells))] for start in (0, 1))
 
 
 def _fitted(header: Row, width: int, examples: list[Row], file: File) -> list[str]:
+    """The header's names, one for each of the `width` columns."""
     line, names = header
     names = [names[0].lstrip("# "), *names[1:]]  # As `numpy.savetxt` writes it.
     if header[1][0] == "#" and len(names) == width + 1:
@@ -176,6 +177,7 @@ def _fitted(header: Row, width: int, examples: list[Row], file: File) -> list[st
 
 
 def _refuse_thousands(examples: list[Row], file: File, options: Options) -> None:
+    """Where white is 1000 or more, "1,024" could be a thousand or just over one."""
     if (options.scale or 0) < 1000:
         return
     marked = [

@@ -18,7 +18,7 @@ from purenet.data._part import Part
 from purenet.data._stream import opened
 from purenet.data._table._columns import Columns, find_columns
 from purenet.data._table._label_column import check_guess
-from purenet.data._table._layout import Layout, find_layout, is_number, title
+from purenet.data._table._layout import Layout, column_title, find_layout, is_number
 from purenet.data._table._lines import Line, blocks_of_lines, rows_of
 
 _WIDEST_FOR_ARROW = 20_000  # It spends kilobytes and microseconds on each column of each block.
@@ -49,7 +49,7 @@ def read_table(file: File, options: Options, *, may_lack_labels: bool = False) -
 
     def cell(example: int, pixel: int | None) -> str:
         column = columns.label if pixel is None else columns.pixels[pixel]
-        return f"line {line_numbers[example]:,}, {title(column or 0, layout)}"
+        return f"line {line_numbers[example]:,}, {column_title(column or 0, layout)}"
 
     part = Part(
         images=np.frombuffer(values, np.float32).reshape(-1, len(columns.pixels)),
@@ -63,13 +63,14 @@ def read_table(file: File, options: Options, *, may_lack_labels: bool = False) -
         check_guess(
             part.labels, part.images[:, -1], columns.label, columns.guessed_by, layout, file
         )
-        part.notes += (f"labels from {title(columns.label, layout)}",)
+        part.notes += (f"labels from {column_title(columns.label, layout)}",)
     if columns.ignored:
-        part.notes += (f"without {listed(title(c, layout) for c in columns.ignored)}",)
+        part.notes += (f"without {listed(column_title(c, layout) for c in columns.ignored)}",)
     return part
 
 
 def _with_arrow(lines: list[Line], layout: Layout, columns: Columns) -> _Block | None:
+    """None where pyarrow refuses the block, or might read it otherwise than `_with_csv`."""
     if layout.width > _WIDEST_FOR_ARROW:
         return None
     text = "".join(text for _, text in lines)
@@ -118,20 +119,20 @@ def _with_csv(lines: list[Line], layout: Layout, columns: Columns, file: File) -
     for line, cells in rows_of(lines, layout.delimiter, strict=True):
         if len(cells) < needed or any(cells[layout.width :]):
             is_first = not numbers and line == layout.first_line
+            advice = " If it is a title, pass `skip_lines=`." if is_first else ""
             raise DataError(
                 f"{file}, line {line:,}: the other rows have {layout.width:,} cells, but it "
                 f"has {len(cells):,}. It starts with {quoted(layout.delimiter.join(cells[:40]))}."
-                + " If it is a title, pass `skip_lines=`."
-                * is_first,
+                + advice,
                 option="skip_lines" if is_first else None,
             )
         for column in columns.empty:
             if any(cells[column : column + 1]):
-                place = f"{file}, line {line:,}, {title(column, layout)}"
+                place = f"{file}, line {line:,}, {column_title(column, layout)}"
                 raise DataError(f"{place}: holds {quoted(cells[column])}, but is empty above.")
         for column in columns.pixels:
             if not is_number(cell := cells[column]):
-                place = f"{file}, line {line:,}, {title(column, layout)}"
+                place = f"{file}, line {line:,}, {column_title(column, layout)}"
                 if not cell:
                     raise DataError(f"{place}: the cell is empty, and a pixel needs a number.")
                 raise DataError(

@@ -15,9 +15,9 @@ import numpy as np
 
 from purenet.data._array_file import opened_arrays
 from purenet.data._cache import cache_path, fill_cache, read_cache
-from purenet.data._download import run_job
 from purenet.data._errors import DataError, listed
 from purenet.data._files import files_in_folder
+from purenet.data._jobs import run_job
 from purenet.data._options import Options
 from purenet.data._part import Part
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from purenet.data._array_file import FORMAT_VERSION
-from purenet.data._download import ARRAYS_FILE, UNAVAILABLE_STATUS, fail_job
 from purenet.data._errors import DataError, listed
 from purenet.data._files import File
+from purenet.data._jobs import ARRAYS_FILE, UNAVAILABLE_STATUS, fail_job
 from purenet.data._names import split_of
 from purenet.data._options import Options, checked_options
 from purenet.data._picture_folder import stacked
@@ -22,10 +22,11 @@ _ROWS_A_CHECK = 1024
 
 
 def read_set(request: dict[str, Any]) -> dict[str, Any]:
+    """The arrays of the cache file: for each split its images, labels and value of white."""
     from tensorflow_datasets import public_api as tfds  # The top level swallows an ImportError.
     from tensorflow_datasets.core.utils import gcs_utils
 
-    gcs_utils._is_gcs_disabled = True
+    gcs_utils._is_gcs_disabled = True  # Else a builder may ask Google Cloud for metadata.
     split, source = request["split"], request["source"]
     options = checked_options(**request["options"])
     info = tfds.builder_from_directory(request["folder"]).info
@@ -71,15 +72,15 @@ def read_set(request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _choose_features(info: Any, source: str, options: Options) -> tuple[str, str | None]:
+    """The names of the features that hold the pictures and the labels."""
     kinds = {key: type(feature).__name__ for key, feature in info.features.items()}
 
     def choose(option: str, wanted: str | None, kind: str, usual: str) -> str | None:
         found = [key for key in kinds if key == wanted or (not wanted and kinds[key] == kind)]
         if not wanted and len(found) != 1:
             keys = info.supervised_keys or ()
-            found = [
-                key for key in kinds if key == usual or (key in found and key in keys)
-            ] or found
+            likely = [key for key in kinds if key == usual or (key in found and key in keys)]
+            found = likely or found
         if len(found) == 1 or (option == "label" and not found and not wanted):
             return next(iter(found), None)
         raise DataError(
@@ -89,12 +90,13 @@ def _choose_features(info: Any, source: str, options: Options) -> tuple[str, str
         )
 
     image = choose("inputs", options.inputs, "Image", "image") or ""
-    return image, None if options.without_labels else choose(
-        "label", options.label, "ClassLabel", "label"
-    )
+    if options.without_labels:
+        return image, None
+    return image, choose("label", options.label, "ClassLabel", "label")
 
 
 def _choose_splits(names: list[str], source: str) -> dict[str, str]:
+    """{our name for a split: the set's}."""
     if len(names) == 1:
         return {"train": names[0]}
     splits = {split: name for name in names if name.isalpha() and (split := split_of(name))}

@@ -37,6 +37,7 @@ FASHION_REMOTE = Remote(
     },
     class_count=len(FASHION),
 )
+# The sets that we download and prepare ourselves. name: (title, server, classes)
 OWN = {
     "mnist": ("MNIST", REMOTE, DIGITS),
     "fashion_mnist": ("Fashion-MNIST", FASHION_REMOTE, FASHION),
@@ -46,6 +47,7 @@ _SLICE = re.compile(r"(train|test|all)(?:\[(-?[0-9][0-9_]{0,12}%?)?:(-?[0-9][0-9
 
 
 def read_tfds(source: str, options: Options) -> tuple[dict[str, Part], str]:
+    """The splits, and a description for `Dataset.source`."""
     if not (match := _SOURCE.fullmatch(source)):
         raise DataError(f"{source}: expected tfds:NAME[/CONFIG][:VERSION][:SPLIT].")
     name, config, version, split = match.groups()
@@ -80,9 +82,8 @@ def _read_own(
     if (folder := configured_folder(name)) is not None and os.path.lexists(folder):
         stored = read_idx_folder(folder, class_count=len(classes))
         is_published = recognised(array for pair in stored.values() for array in pair)[0] == title
-        origin = f"from IDX files in {folder}" + f" (not the published {title})" * (
-            not is_published
-        )
+        caveat = "" if is_published else f" (not the published {title})"
+        origin = f"from IDX files in {folder}{caveat}"
     else:
         try:
             stored, origin = cached_or_downloaded(name, remote), "through tfds"

@@ -20,6 +20,7 @@ from purenet.kernels._window import (
     reach,
     sliding,
     times,
+    transposed_padding,
 )
 from purenet.kernels.convolution import ops, reference
 from purenet.kernels.convolution.geometry import Geometry
@@ -51,6 +52,9 @@ def conv(
         padding: "SAME", "VALID", an integer, or a (low, high) pair for each axis.
         dilation: the distance between taps; one for all axes, or one for each.
         groups: how many independent convolutions share the channels.
+
+    Returns:
+        (batch, *spatial, out). With "SAME", each spatial size is divided by its stride, rounded up.
     """
     x, kernel = _operands("conv", x, kernel, groups)
     window = sliding("conv", x.shape[1:-1], kernel.shape[:-2], strides, padding, dilation)
@@ -124,13 +128,11 @@ def conv_transpose(
     x, kernel = _operands(name, x, kernel, groups)
     size = kernel.shape[:-2]
     rank = len(size)
-    steps, gaps = (
-        per_axis(name, "strides", strides, rank),
-        per_axis(name, "dilation", dilation, rank),
-    )
+    steps = per_axis(name, "strides", strides, rank)
+    gaps = per_axis(name, "dilation", dilation, rank)
     extents, pairs = reach(size, gaps), padding_pairs(name, padding, rank)
     if isinstance(pairs, str):
-        pairs = tuple(_enlarging(pairs, *axis) for axis in zip(extents, steps, strict=True))
+        pairs = tuple(transposed_padding(pairs, *axis) for axis in zip(extents, steps, strict=True))
 
     # This is the input gradient of the convolution that shrinks the result back to x.
     axes = list(zip(x.shape[1:-1], steps, extents, pairs, strict=True))
@@ -145,18 +147,9 @@ def conv_transpose(
     return run(ops.InputGradient(_geometry(window, groups)), reference.turned(kernel, groups), x)[0]
 
 
-def _enlarging(padding: str, extent: int, stride: int) -> tuple[int, int]:
-    if padding == "VALID":
-        return extent - 1, max(extent, stride) - 1
-    both = extent + stride - 2
-    low = extent - 1 if stride >= extent else (both + 1) // 2
-    return low, both - low
-
-
 def _geometry(window: Window, groups: int) -> Geometry:
-    return Geometry(
-        window, int(groups), exact=jax.config.jax_default_matmul_precision not in _ROUNDING
-    )
+    exact = jax.config.jax_default_matmul_precision not in _ROUNDING
+    return Geometry(window, int(groups), exact=exact)
 
 
 def _operands(op: str, x: ArrayLike, kernel: ArrayLike, groups: int) -> tuple[jax.Array, jax.Array]:

@@ -1,4 +1,7 @@
-"""Sends each convolution op to the direct or the tensor-core kernel."""
+"""Sends each convolution op to the direct or the tensor-core kernel.
+
+`images` is the tile size: how many images a block takes at one position.
+"""
 
 from collections.abc import Sequence
 from typing import Any

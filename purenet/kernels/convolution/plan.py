@@ -19,7 +19,10 @@ LEAST_BATCH = 8  # A smaller batch would leave most of a tile's images as paddin
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """The sizes of one op. `reads_x` is false for the input gradient alone."""
+    """The sizes of one op. `reads_x` is false for the input gradient alone.
+
+    `ins` and `outs` count the input and the output channels.
+    """
 
     geometry: Geometry
     dtype: Any
@@ -34,6 +37,7 @@ class Problem:
 
 
 def refusal(card: Card, problem: Problem) -> str | None:
+    """Why no kernel can compute it, if none can."""
     geometry = problem.geometry
     if geometry.window.rank != 2 or geometry.groups != 1:
         return "the kernels take two spatial axes and one group"
@@ -50,6 +54,7 @@ def refusal(card: Card, problem: Problem) -> str | None:
 
 
 def objection(card: Card, problem: Problem) -> str | None:
+    """Why "auto" leaves it to XLA although a kernel fits, if it does."""
     window = problem.geometry.window
     if problem.batch < LEAST_BATCH and not problem.geometry.pool:
         return f"with under {LEAST_BATCH} images, most of each tile would be padding"

@@ -1,4 +1,4 @@
-"""`combine`."""
+"""`combine`: it checks the operands, and cuts a long fold into ops of a few inputs each."""
 
 import functools
 from typing import Any

@@ -26,6 +26,7 @@ def elementwise(
     arrays: Arrays,
     results: Sequence[jax.ShapeDtypeStruct],
 ) -> Arrays:
+    """`compute(*arrays)`, shaped and typed as `results`, in tiles of about `elements`."""
     if matrix_view([array.shape for array in arrays]) is None:
         arrays = tuple(a if a.size == 1 else jnp.broadcast_to(a, results[0].shape) for a in arrays)
     view = matrix_view([array.shape for array in arrays])

@@ -23,7 +23,7 @@ from purenet.kernels.fold.steps import Step
 PIECE = 16  # The most inputs of one op: a kernel holds them all in registers.
 RECOMPUTED = 4  # The most steps of a fold that a CPU may compute again for each gradient.
 LEAST_INPUTS = 3  # XLA fuses a shorter fold into its neighbours, which a kernel would prevent.
-LEAST_ELEMENTS = 2**16
+LEAST_ELEMENTS = 2**16  # Likewise for a smaller one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,9 +63,10 @@ class Elementwise(Op):
         return None
 
     def tiles(self, *arrays: Shaped) -> tuple[int, ...]:
-        return (
-            (1024, 512, 2048) if len(arrays) <= 6 else (512, 256) if len(arrays) <= 17 else (256,)
-        )
+        """Elements in a tile: fewer for many operands, since all are in registers at once."""
+        if len(arrays) <= 6:
+            return (1024, 512, 2048)
+        return (512, 256) if len(arrays) <= PIECE + 1 else (256,)
 
     def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
         return tuple(array.shape[:1] not in ((), (1,)) for array in arrays)
@@ -80,6 +81,7 @@ class Elementwise(Op):
         return jax.jvp(of_live, [primals[n] for n in live], [tangents[n] for n in live])
 
     def _inputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        """The operands that are the fold's own inputs, and not tangents or a gradient."""
         return arrays
 
     def _result_dtypes(self, arrays: Arrays) -> list[Any]:
@@ -90,6 +92,8 @@ class Elementwise(Op):
 
 
 class Fold(Elementwise):
+    """The inputs -> their left fold."""
+
     def __str__(self) -> str:
         return f"combine ({self.step.name}; to {self.dtype})"
 
@@ -191,5 +195,6 @@ class Gradient(Derivative):
 
 
 def _replaced(values: Sequence[Any], numbers: Sequence[int], new: Sequence[Any]) -> list[Any]:
+    """`values`, with `new` at the places `numbers`."""
     replacements = dict(zip(numbers, new, strict=True))
     return [replacements.get(n, value) for n, value in enumerate(values)]

@@ -1,7 +1,7 @@
 """Runs a kernel on the CPU, in Pallas's interpreter, and raises if it finds a race.
 
 The interpreter's effects cannot pass through a primitive, so it runs in a callback. This is the one
-file that uses private JAX modules.
+file that imports from `jax._src`.
 """
 
 import dataclasses

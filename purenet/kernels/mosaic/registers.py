@@ -101,7 +101,7 @@ def _copies(count: int) -> tuple[Any, ...]:
 
 
 def rows_for(width: int, elements: int) -> tuple[int, ...]:
-    """Falling heights for tiles of `width`, down to 1; the first gives each lane its `elements`."""
+    """Falling heights for tiles of `width`, down to 1; the first gives about `elements` a tile."""
     lanes_in_a_row = math.gcd(width, LANES * VECTOR)
     rows = max(1, 1 << (elements // width).bit_length() >> 1, LANES * WARPS // lanes_in_a_row)
     return tuple(sorted({rows, max(1, rows // 8), 1}, reverse=True))

@@ -36,7 +36,9 @@ def avg_pool(
 ) -> jax.Array:
     """The mean of each window. Padding is left out of the count, unlike in Flax and PyTorch.
 
-    The arguments are those of `max_pool`.
+    The arguments and shapes are those of `max_pool`.
+
+        y = pn.kernels.avg_pool(x, (2, 2))  # (8, 28, 28, 3) -> (8, 14, 14, 3)
     """
     x, pool = _checked("avg_pool", x, window, strides, padding)
     return run(ops.Average(pool), x)[0]
@@ -49,13 +51,15 @@ def pool_window(
     strides: Sizes | None,
     padding: Padding,
 ) -> Window:
+    """Checks a pool's arguments, and returns its window over an input of size `spatial`."""
     _require_sequence(op, window)
     size = per_axis(op, "window", window, len(spatial))
     pool = sliding(op, spatial, size, size if strides is None else strides, padding)
     axes = zip(pool.input, pool.size, pool.strides, pool.padding, pool.output, strict=True)
-    if any(
+    first_or_last_is_empty = (
         low >= n or (count - 1) * step >= low + length for length, n, step, (low, _), count in axes
-    ):
+    )
+    if any(first_or_last_is_empty):
         raise ValueError(
             f"{op}: with padding {pool.padding}, a {times(size)} window over a {times(spatial)} "
             "input would hold nothing but padding; pad by less than the window's size"

@@ -56,7 +56,8 @@ def scatter(
 
     Each input axis is written as (stride number, place in the stride), which needs no scattered
     writes. A window reaches into `overlap` strides along an axis, and each of those gives a term.
-    `settle` is applied to the arrays that go into the terms and to their sum.
+    `settle` is applied to the arrays that go into the terms and to their sum; the CPU path
+    passes an optimization barrier.
     """
     margins = [(0, 0), *((n - 1, n - 1) for n in pool.overlap), (0, 0)]
     padded = jnp.pad(values, margins), None if winners is None else jnp.pad(winners, margins)
@@ -67,9 +68,9 @@ def scatter(
         axes = zip(shift, pool.overlap, pool.output, strict=True)
         part = (slice(None), *(slice(n - 1 - s, count + 2 * n - 2 - s) for s, n, count in axes))
         cells = _cell_numbers(pool, shift)
-        wanted = (
-            cells >= 0 if padded[1] is None else jnp.expand_dims(padded[1][part], places) == cells
-        )
+        wanted: Any = cells >= 0
+        if padded[1] is not None:
+            wanted = jnp.expand_dims(padded[1][part], places) == cells
         terms.append(jnp.where(wanted, jnp.expand_dims(padded[0][part], places), 0))
     total = functools.reduce(operator.add, (term.astype(wide(values.dtype)) for term in terms))
     return join_strides(pool, settle(total.astype(values.dtype)))

@@ -13,15 +13,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from purenet.data._array_file import write_arrays
-from purenet.data._download import ARRAYS_FILE, UNAVAILABLE_STATUS, Remote, fail_job
+from purenet.data._download import Remote
 from purenet.data._errors import DataError, DataUnavailableError
+from purenet.data._jobs import ARRAYS_FILE, UNAVAILABLE_STATUS, fail_job
 
 _POLL_SECONDS = 0.1
 
 
 def main(remote: Remote, workspace: Path) -> None:
     try:
-        from purenet.data._tfds_builder import load_with_tfds
+        from purenet.data._tfds._idx_builder import load_with_tfds
 
         splits = load_with_tfds(remote, workspace, _ending_on_silence(remote, workspace))
     except ImportError as error:

@@ -1,6 +1,6 @@
-"""All our use of tfds: a builder for IDX files, because its own for MNIST needs TensorFlow.
+"""A tfds builder for IDX files, because tfds's own for MNIST needs TensorFlow.
 
-Only `_tfds_job` imports this. The workspace is new for each attempt, because tfds trusts whatever
+Only `_download_job` imports this. The workspace is new for each attempt, because tfds trusts what
 it finds: an empty version folder passes as prepared, and a damaged download is never replaced.
 """
 

@@ -1,0 +1,45 @@
+"""Who may import whom, as docs/architecture.md lists it."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+MAY_IMPORT = {
+    "kernels": set(),
+    "layers": {"kernels"},
+    "losses": set(),
+    "data": set(),
+    "train": {"layers", "kernels", "data"},
+    "inspection": {"layers", "kernels", "train"},
+    "interop": {"layers", "kernels"},
+}
+
+
+def imports_under(folder):
+    """(file, the parts of a dotted name) for each import, those inside functions too."""
+    for path in sorted((ROOT / folder).rglob("*.py")):
+        file = path.relative_to(ROOT).as_posix()
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                module = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((file, (module + alias.name).split(".")) for alias in node.names)
+
+
+@pytest.mark.parametrize("part", MAY_IMPORT)
+def test_a_part_imports_only_the_parts_below_it(part):
+    allowed = {part, "_files", *MAY_IMPORT[part]}
+    for file, name in imports_under(f"purenet/{part}"):
+        assert name[0] not in ("experiments", "benchmarks"), file
+        assert name[0] != "purenet" or (len(name) > 1 and name[1] in allowed), file
+
+
+def test_the_experiments_import_no_private_name_of_purenet():
+    for file, name in imports_under("experiments"):
+        assert name[0] != "purenet" or not any(part.startswith("_") for part in name), file
+
+
+def test_one_file_alone_imports_private_jax_modules():
+    files = {file for file, name in imports_under("purenet") if name[:2] == ["jax", "_src"]}
+    assert files == {"purenet/kernels/mosaic/interpreter.py"}
