@@ -1,6 +1,7 @@
 """Shapes large enough to reach each form of the tuned CPU path."""
 
 import jax
+import numpy as np
 import pytest
 
 from purenet import kernels
@@ -24,6 +25,9 @@ def fused(x, kernel, window, **options):
         fused((8, 15, 13, 16), (3, 3, 16, 16), (2, 2)),
         fused((8, 15, 13, 16), (3, 3, 16, 16), (2, 2), pool_padding="SAME"),
         fused((8, 12, 12, 16), (3, 3, 16, 16), None),
+        fused((3, 12, 13, 1), (5, 5, 1, 16), (2, 2), padding="VALID"),
+        fused((3, 9, 10, 3), (4, 3, 3, 8), (2, 2), padding=((3, 0), (1, 2))),
+        fused((3, 9, 8, 8), (2, 5, 8, 5), (2, 2)),
         case("max_pool", (2, 14, 14, 4), window=(12, 12), strides=3, padding="SAME"),
         case("combine", *[(5,)] * 40, op="mul"),
     ],
@@ -31,6 +35,29 @@ def fused(x, kernel, window, **options):
 )
 def test_a_form_matches_the_oracle(call, dtype):
     assert_matches_oracle(call.to(dtype), "auto")
+
+
+@pytest.mark.parametrize(("ins", "outs"), [(1, 8), (1, 17), (4, 32)])
+def test_a_spread_kernel_keeps_ties_and_infinities(ins, outs):
+    random = np.random.default_rng(0)
+    flat = np.broadcast_to(random.normal(size=(16, 1, 1, ins)), (16, 12, 12, ins)).astype("float32")
+    kernel, bias = random.normal(size=(5, 5, ins, outs)).astype("float32"), np.zeros(outs, "float32")
+
+    def result_and_gradient(x, path):
+        with kernels.implementation(path):
+            y, pull_back = jax.vjp(
+                lambda x: kernels.conv_relu_pool(x, kernel, bias, (2, 2), padding="VALID"), x
+            )
+            return y, pull_back(np.ones_like(y))[0]
+
+    # Every window is a tie, so the last row and column lie under no winner.
+    gradient = np.asarray(result_and_gradient(flat, "auto")[1])
+    assert gradient[:, :-1, :-1].any()
+    assert not gradient[:, -1].any()
+    assert not gradient[:, :, -1].any()
+    flat[0, 5, 5, 0] = np.inf
+    found, expected = (result_and_gradient(flat, path)[0] for path in ("auto", "xla"))
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4, equal_nan=False)
 
 
 @pytest.mark.parametrize("path", ["auto", "xla"])

@@ -8,6 +8,7 @@ All functions take and return float32 or wider, since a CPU has no faster arithm
 """
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +16,9 @@ import numpy as np
 from jax import lax
 from jax.lax import optimization_barrier as barrier
 
+from purenet.kernels._op import Arrays
 from purenet.kernels._window import Window
-from purenet.kernels.convolution import cpu_winograd, reference
+from purenet.kernels.convolution import cpu_spread, cpu_winograd, reference
 from purenet.kernels.convolution.geometry import Geometry
 from purenet.kernels.pooling import cpu as pooling
 from purenet.kernels.pooling.reference import join_strides
@@ -25,9 +27,29 @@ FEW_CHANNELS = 4  # So few input channels are too narrow a side for a product.
 MOST_PATCH_CELLS = 128  # Copying out larger windows would take too much memory.
 
 
+def pooled(
+    geometry: Geometry, x: jax.Array, kernel: jax.Array, pool: Callable[[jax.Array], Arrays]
+) -> Arrays:
+    """`pool` of the convolution: the maximum, and perhaps the winners."""
+
+    def directly() -> Arrays:
+        return tuple(pool(reference.forward(geometry, x, kernel)))
+
+    def spread() -> Arrays:
+        assert geometry.pool is not None
+        both = pooling.best_of_cells(geometry.pool, cpu_spread.cells(geometry, x, kernel))
+        return both[: len(jax.eval_shape(directly))]
+
+    if not cpu_spread.suits_forward(geometry, kernel):
+        return directly()
+    return lax.cond(jnp.isfinite(x.sum()), spread, directly)
+
+
 def input_gradient(geometry: Geometry, kernel: jax.Array, *gradient: jax.Array) -> jax.Array:
     """`gradient` is the output's, or behind a pool the pooled one and the winners."""
     window, groups = geometry.window, geometry.groups
+    if cpu_spread.suits_input_gradient(geometry, *kernel.shape[-2:]):
+        return cpu_spread.input_gradient(geometry, kernel, *gradient)
     full = _unpooled(geometry, *gradient)
     strided = set(window.strides) != {1} and set(window.dilation) == {1}
     if strided and groups == 1 and kernel.shape[-2] <= FEW_CHANNELS:
@@ -56,6 +78,11 @@ def kernel_gradient(geometry: Geometry, x: jax.Array, *gradient: jax.Array) -> j
     window, groups = geometry.window, geometry.groups
     if cpu_winograd.suits(geometry, x.shape, gradient[0].shape[-1]):
         return cpu_winograd.kernel_gradient(geometry, x, *gradient)
+    if cpu_spread.suits_kernel_gradient(geometry, x.shape[-1], gradient[0].shape[-1]):
+        window, wide = cpu_spread.strided(window), cpu_spread.side_by_side(*gradient)
+        by_window = _by_patches if x.shape[-1] <= FEW_CHANNELS else _by_rows
+        spread = by_window(window, x, wide).reshape(*window.size, x.shape[-1], wide.shape[-1])
+        return cpu_spread.gathered(spread)
     full = _unpooled(geometry, *gradient)
     shape = (*window.size, x.shape[-1] // groups, full.shape[-1])
     if groups == 1 and x.shape[-1] <= FEW_CHANNELS and window.cells <= MOST_PATCH_CELLS:
@@ -117,4 +144,11 @@ def _by_patches(window: Window, x: jax.Array, gradient: jax.Array) -> jax.Array:
     batch, positions = x.shape[0], math.prod(window.output)
     taps = [jnp.moveaxis(tap, -1, 1) for tap in pooling.cells(window, x, 0)]
     patches = jnp.concatenate(taps, 1).reshape(batch, window.cells * x.shape[-1], positions)
-    return (patches @ gradient.reshape(batch, positions, gradient.shape[-1])).sum(0)
+    # XLA's fusion of the product with the sum is slower than the two apart.
+    return barrier(patches @ gradient.reshape(batch, positions, gradient.shape[-1])).sum(0)
+
+
+def _by_rows(window: Window, x: jax.Array, gradient: jax.Array) -> jax.Array:
+    """One long product, with a row for each window. Its copies move whole runs of channels."""
+    rows = barrier(jnp.concatenate(list(pooling.cells(window, x, 0)), -1))
+    return lax.collapse(rows, 0, -1).T @ lax.collapse(gradient, 0, -1)

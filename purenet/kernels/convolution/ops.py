@@ -175,8 +175,9 @@ class ConvReluPool(Convolution):
         return reference.rectify(arrays[0].dtype, arrays[2], *self._max_pool.reference(y))
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
-        y = reference.forward(self.geometry, *_widened(arrays)[:2])
-        results = reference.rectify(arrays[0].dtype, arrays[2], *self._max_pool.cpu(y))
+        x, kernel, bias = _widened(arrays)
+        pooled = cpu.pooled(self.geometry, x, kernel, self._max_pool.cpu)
+        results = reference.rectify(arrays[0].dtype, bias, *pooled)
         # Else XLA pools again, from the full-size y, for each op that reads the results.
         return jax.lax.optimization_barrier(results)
 

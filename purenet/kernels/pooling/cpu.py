@@ -5,7 +5,7 @@ XLA leaves a loop scalar once a pad or a reshape is fused into it, so barriers k
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,11 @@ MOST_CELLS = 27  # Larger windows would unroll into programs that are slow to co
 def maximum_and_winners(pool: Window, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     if pool.cells > MOST_CELLS:
         return reference.maximum_and_winners(pool, x)
-    values = list(cells(pool, x, -np.inf))
+    return best_of_cells(pool, list(cells(pool, x, -np.inf)))
+
+
+def best_of_cells(pool: Window, values: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """The maximum and the winners, from each cell of all windows."""
     best = functools.reduce(jnp.maximum, values)
     real = np.pad(np.ones(pool.input, bool), pool.padding)
     winners = jnp.zeros(best.shape, jnp.int32)
