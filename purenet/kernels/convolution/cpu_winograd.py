@@ -79,12 +79,10 @@ def _transformed_x(window: Window, x: jax.Array) -> jax.Array:
     axes = zip(window.input, window.padding, tiles, strict=True)
     widths = [(low, 2 * count + 2 - length - low, 0) for length, (low, _), count in axes]
     x = barrier(lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *widths, (0, 0, 0)]))
-    for count in reversed(
-        tiles
-    ):  # Each pass adds an axis in front, so axis 2 is columns, then rows.
-        x = barrier(
-            _mix(FROM_X, [lax.slice_in_dim(x, n, n + 2 * count - 1, 2, 2) for n in range(4)])
-        )
+    # Each pass adds an axis in front, so axis 2 is columns, then rows.
+    for count in reversed(tiles):
+        lines = [lax.slice_in_dim(x, n, n + 2 * count - 1, 2, 2) for n in range(4)]
+        x = barrier(_mix(FROM_X, lines))
     return x
 
 
@@ -97,4 +95,5 @@ def _corners(geometry: Geometry, gradient: jax.Array, *winners: jax.Array) -> li
         return [jnp.where(winners[0] == corner, gradient, 0) for corner in range(4)]
     if pool:
         gradient = pooling.scatter(pool, gradient, *winners)
-    return list(pooling.cells(tiling, gradient, 0))
+    # Fused with the slice of the batch, the strided reads would leave the loop scalar.
+    return list(pooling.cells(tiling, barrier(gradient), 0))
