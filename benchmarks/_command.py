@@ -12,8 +12,9 @@ from benchmarks._contest import Schedule
 from benchmarks._report import Page, Table
 from benchmarks.files import loading, streaming
 from benchmarks.ops import check, fold, timings
-from benchmarks.runs import checkpoints, sweep
-from benchmarks.step import lstm, sections
+from benchmarks.runs import checkpoints, imports, sweep
+from benchmarks.sprint import section as sprint
+from benchmarks.step import lstm, parts, sections
 
 
 class _Section(NamedTuple):
@@ -27,6 +28,9 @@ _SECTIONS = {
     "ops": _Section(timings.pages, 4),
     "fold": _Section(fold.pages, 1),
     "batches": _Section(sections.batch_pages, 3),
+    "parts": _Section(parts.pages, 1),
+    "sprint": _Section(sprint.pages, 4),
+    "imports": _Section(imports.pages, 1),
     "lstm": _Section(lstm.pages, 3),
     "checkpoints": _Section(checkpoints.pages, 4),
     "streaming": _Section(streaming.pages, 4),
@@ -45,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     tables: list[Table] = []
     for name, deadline in _budget.deadlines(weights, _budget.end_of(options.time_limit, started)):
         schedule = Schedule(
-            rounds=options.cold_rounds.get(name, options.rounds),
+            rounds=options.own_rounds.get(name, options.rounds),
             timeout_seconds=options.timeout,
             deadline=deadline,
             compile_together=options.on_gpu and bool(options.time_limit),

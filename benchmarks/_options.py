@@ -15,7 +15,8 @@ from benchmarks.runs import sweep
 from benchmarks.step import contenders, lstm
 
 _GPU_SECTIONS = ["check", "step", "ops", "fold", "batches"]
-_COLD_ROUNDS = {"checkpoints": 3, "sweep": 2, "loading": 2}  # Their turns are long.
+# A round of sprint is a seed, and the others' turns are long.
+_OWN_ROUNDS = {"sprint": 10, "checkpoints": 3, "sweep": 2, "loading": 2}
 
 
 def parse(
@@ -28,12 +29,12 @@ def parse(
     )
     parser.set_defaults(on_gpu=on_gpu)
     _add_general(parser, sections, on_gpu)
-    _add_step(parser.add_argument_group("step and batches").add_argument, on_gpu)
+    _add_step(parser.add_argument_group("step, batches and parts").add_argument, on_gpu)
     _add_ops(parser.add_argument_group("check, ops and fold").add_argument, on_gpu)
-    _add_runs(parser.add_argument_group("lstm, checkpoints and sweep").add_argument)
+    _add_runs(parser.add_argument_group("sprint, lstm, checkpoints and sweep").add_argument)
     _add_files(parser.add_argument_group("streaming and loading").add_argument)
     options = parser.parse_args(arguments)
-    options.cold_rounds = {} if "rounds" in options else _COLD_ROUNDS
+    options.own_rounds = {} if "rounds" in options else _OWN_ROUNDS
     options.rounds = getattr(options, "rounds", _usual_rounds(on_gpu))
     if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
         parser.error(f"--json: {options.json} is not a file in an existing folder")
@@ -52,12 +53,12 @@ def _add_general(parser: argparse.ArgumentParser, sections: Sequence[str], on_gp
     default = _GPU_SECTIONS if on_gpu else ["step"]
     either("--sections", nargs="+", choices=sections, default=default, help="what to run")
     either("--all", action="store_true", help="every section; on a CPU, all but the check")
-    fewer = "".join(f", {rounds} for {name}" for name, rounds in _COLD_ROUNDS.items())
+    others = "".join(f", {rounds} for {name}" for name, rounds in _OWN_ROUNDS.items())
     add(
         "--rounds",
         type=_positive,
         default=argparse.SUPPRESS,
-        help=f"timed turns of a contender (default: {_usual_rounds(on_gpu)}{fewer})",
+        help=f"timed turns of a contender (default: {_usual_rounds(on_gpu)}{others})",
     )
     add("--kernels", choices=["auto", "pallas", "xla"], default="auto", help="purenet's kernels")
     add("--timeout", type=_positive, default=900, help="seconds after which a turn has failed")
@@ -123,6 +124,7 @@ def _add_ops(add: Callable[..., object], on_gpu: bool) -> None:
 
 
 def _add_runs(add: Callable[..., object]) -> None:
+    add("--sprint-data", choices=["mnist", "sample"], default="mnist", help="the digits to learn")
     _add_sizes(add, "--lstm-units", [lstm.EXPERIMENT_UNITS], "a table for each")
     add("--lstm-contenders", nargs="+", choices=lstm.NAMES, default=lstm.NAMES, help="who trains")
     add(

@@ -12,10 +12,12 @@ from experiments.recipes import CNN_RECIPES
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(DataOptions):
-    recipe: Literal["pooled", "wide", "pooled-original"] = "pooled"
+    recipe: Literal["pooled", "wide", "pooled-original", "sprint", "accurate"] = "pooled"
     """pooled: two blocks of convolution, pool and dropout; batch 128, 5 epochs.
     wide: two convolutions, a pool and two dense layers; batch 32, 2 epochs.
-    pooled-original: pooled as rust-autograd has it, with a bias for every position."""
+    pooled-original: pooled as rust-autograd has it, with a bias for every position.
+    sprint: the least time to 99%; a small network, 1 epoch.
+    accurate: BatchNorm, augmentation and averaged weights; 16 epochs."""
 
 
 class Experiment(Classification):

@@ -10,7 +10,7 @@ from benchmarks import _budget, _command, _machine
 from benchmarks.step.contenders import NAMES
 
 ROOT = Path(__file__).parents[2]
-LONG_SECTIONS = ("lstm", "checkpoints", "streaming", "sweep", "loading")
+LONG_SECTIONS = ("sprint", "lstm", "checkpoints", "streaming", "sweep", "loading")
 
 
 @pytest.fixture
@@ -47,9 +47,12 @@ def test_a_gpu_checks_first_lists_all_that_it_skips_and_fails_if_unchecked(out_o
 
 
 def test_all_adds_the_long_sections_and_those_that_cannot_write_their_files_say_so(out_of_time):
-    _, tables = out_of_time("--all", "--sweep-over", "seeds", "rates", on_gpu=False)
+    flags = "--all --sweep-over seeds rates --sprint-data sample"
+    _, tables = out_of_time(*flags.split(), on_gpu=False)
     sweeps = ["sweep-serial", "sweep-vectorized", "fit-new-optimizer"]
     assert {name: rows for name, rows in tables.items() if name.startswith(LONG_SECTIONS)} == {
+        "sprint, training": ["purenet", "torch-channels-last", "torch-nchw"],
+        "sprint, whole program": ["purenet", "purenet-cold", "torch"],
         "lstm of 96 units": ["purenet", "flax", "flax-scan", "flax-unrolled", "torch"],
         "checkpoints": ["with run_dir", "without"],
         "streaming speed": ["writing the files"],

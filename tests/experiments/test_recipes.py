@@ -40,6 +40,33 @@ def test_a_model_follows_size_channels_and_classes_and_its_run_predicts(experime
     assert probabilities.sum(1) == pytest.approx(1)
 
 
+@pytest.mark.parametrize("recipe", ["sprint", pytest.param("accurate", marks=pytest.mark.slow)])
+def test_a_scheduled_recipe_fits_small_pictures_predicts_and_refuses_more_epochs(recipe):
+    flags = ["--recipe", recipe, "--data", write_colors("colors.npz"), "--batch-size", 12]
+    succeed(mnist_cnn, *flags, "--epochs", 8, "--out", "run")
+    assert result_in(Path("run"))["test_accuracy"] == 1
+    pictures, labels = pn.data.load(write_colors("new.npz", count=12, seed=1)).train
+    assert _trained.load("run").probabilities(pictures).argmax(1).tolist() == labels.tolist()
+    status, _, errors = command(mnist_cnn, "--resume", "--out", "run", "--epochs", 9)
+    assert (status, "optimizer changed" in errors) == (2, True)
+
+
+def test_muon_gives_inner_kernels_orthogonal_updates_and_the_rest_adams():
+    recipe, random = recipes.CNN_RECIPES["sprint"], np.random.default_rng(0)
+    shapes = {"conv_0": {"kernel": (3, 3, 4, 8), "bias": (8,)}, "head": {"kernel": (8, 3)}}
+    gradients = {
+        layer: {name: np.float32(random.normal(size=shape)) for name, shape in leaves.items()}
+        for layer, leaves in shapes.items()
+    }
+    optimizer, params = recipe.optimizer(recipe, 100), jax.tree.map(np.zeros_like, gradients)
+    updates, _ = jax.jit(optimizer.update)(gradients, optimizer.init(params), params)
+    spectrum = np.linalg.svd(updates["conv_0"]["kernel"].reshape(36, 8), compute_uv=False)
+    assert spectrum == pytest.approx(recipe.learning_rate / 10, rel=0.35)
+    for layer, name in (("conv_0", "bias"), ("head", "kernel")):
+        assert (np.sign(updates[layer][name]) == -np.sign(gradients[layer][name])).all()
+        assert np.ptp(np.abs(updates[layer][name])) < 1e-7
+
+
 def test_pooled_original_has_a_bias_for_every_position_and_drops_the_remainder():
     image = jax.ShapeDtypeStruct((1, 28, 28, 1), np.float32)
     params, _ = jax.eval_shape(recipes.POOLED_ORIGINAL.init, jax.random.key(0), image)

@@ -41,7 +41,10 @@ def test_a_form_matches_the_oracle(call, dtype):
 def test_a_spread_kernel_keeps_ties_and_infinities(ins, outs):
     random = np.random.default_rng(0)
     flat = np.broadcast_to(random.normal(size=(16, 1, 1, ins)), (16, 12, 12, ins)).astype("float32")
-    kernel, bias = random.normal(size=(5, 5, ins, outs)).astype("float32"), np.zeros(outs, "float32")
+    kernel, bias = (
+        random.normal(size=(5, 5, ins, outs)).astype("float32"),
+        np.zeros(outs, "float32"),
+    )
 
     def result_and_gradient(x, path):
         with kernels.implementation(path):

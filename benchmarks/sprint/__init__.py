@@ -1,0 +1,1 @@
+"""The recipe `sprint` beside the fastest public PyTorch recipe that we found."""
