@@ -28,6 +28,7 @@ _SECTIONS = {
     "ops": _Section(timings.pages, 4),
     "fold": _Section(fold.pages, 1),
     "batches": _Section(sections.batch_pages, 3),
+    "examples": _Section(sections.example_pages, 2),
     "parts": _Section(parts.pages, 1),
     "sprint": _Section(sprint.pages, 4),
     "imports": _Section(imports.pages, 1),

@@ -29,7 +29,7 @@ def parse(
     )
     parser.set_defaults(on_gpu=on_gpu)
     _add_general(parser, sections, on_gpu)
-    _add_step(parser.add_argument_group("step, batches and parts").add_argument, on_gpu)
+    _add_step(parser.add_argument_group("step, batches, examples and parts").add_argument, on_gpu)
     _add_ops(parser.add_argument_group("check, ops and fold").add_argument, on_gpu)
     _add_runs(parser.add_argument_group("sprint, lstm, checkpoints and sweep").add_argument)
     _add_files(parser.add_argument_group("streaming and loading").add_argument)
@@ -96,7 +96,7 @@ def _add_step(add: Callable[..., object], on_gpu: bool) -> None:
         # The extremes come first where time may run out.
         default=[32, 4096, 256, 1024] if on_gpu else [32 << doubling for doubling in range(8)],
         metavar="N",
-        help="for the section batches",
+        help="for the sections batches and examples",
     )
 
 

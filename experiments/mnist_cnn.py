@@ -17,7 +17,7 @@ class Options(DataOptions):
     wide: two convolutions, a pool and two dense layers; batch 32, 2 epochs.
     pooled-original: pooled as rust-autograd has it, with a bias for every position.
     sprint: the least time to 99%; a small network, 1 epoch.
-    accurate: BatchNorm, augmentation and averaged weights; 16 epochs."""
+    accurate: BatchNorm, augmentation and averaged weights; 12 epochs."""
 
 
 class Experiment(Classification):

@@ -138,7 +138,7 @@ CNN_RECIPES = RECIPES | {
     "accurate": Recipe(
         model=ACCURATE,
         batch_size=125,
-        epochs=16,
+        epochs=12,
         learning_rate=0.03,
         optimizer=Muon(momentum=0.9, weight_decay=0.03, adam_rate=0.003, last_share=0.05),
         loss=pn.losses.CrossEntropy(label_smoothing=0.1),

@@ -11,7 +11,7 @@ MAY_IMPORT = {
     "layers": {"kernels"},
     "losses": set(),
     "data": set(),
-    "train": {"layers", "kernels", "data"},
+    "train": {"layers", "kernels"},
     "inspection": {"layers", "kernels", "train"},
     "interop": {"layers", "kernels"},
 }
@@ -29,7 +29,7 @@ def imports_under(folder):
 
 @pytest.mark.parametrize("part", MAY_IMPORT)
 def test_a_part_imports_only_the_parts_below_it(part):
-    allowed = {part, "_files", *MAY_IMPORT[part]}
+    allowed = {part, "_files", "_permutation", *MAY_IMPORT[part]}
     for file, name in imports_under(f"purenet/{part}"):
         assert name[0] not in ("experiments", "benchmarks"), file
         assert name[0] != "purenet" or (len(name) > 1 and name[1] in allowed), file

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from purenet.data._permutation import permutation
+from purenet._permutation import permutation
 
 Pair = tuple[Any, Any]
 

@@ -19,6 +19,9 @@ from purenet.train._step import TrainState
 
 # Long enough to hide the cost of a dispatch, short enough for the bar and for Ctrl-C.
 _DISPATCH_SECONDS = 1.0
+# On a CPU each dispatch gets its scratch memory anew from the system, which for a large batch costs
+# half a step. So slow steps go several at a time.
+_LEAST_STEPS, _LONGEST_SECONDS = 8, 4.0
 
 
 class Pace:
@@ -39,7 +42,9 @@ class Pace:
     def note(self, steps: int, seconds: float) -> None:
         # A dispatch cut short by its chunk's end would understate the pace.
         if not self._is_fixed and steps == self._stride:
-            stride = self._whole_laps(min(steps * _DISPATCH_SECONDS / max(seconds, 1e-6), 1e6))
+            rate = min(steps / max(seconds, 1e-6), 1e6)
+            wanted = max(rate * _DISPATCH_SECONDS, min(_LEAST_STEPS, rate * _LONGEST_SECONDS))
+            stride = self._whole_laps(wanted)
             self._stride = int(self._devices.gathered(stride).min())
 
     def _whole_laps(self, steps: float) -> int:

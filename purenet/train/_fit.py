@@ -84,7 +84,8 @@ def fit(
             False nothing.
         deterministic: on a GPU, compile with XLA's determinism option.
         cuda_graph: on a GPU, make each dispatch one CUDA graph. It has been compiled, never run.
-        steps_per_dispatch: by default about a second's worth. It never changes the result.
+        steps_per_dispatch: by default a second's worth, or up to four seconds' of slow steps. It
+            never changes the result.
 
     Raises:
         NonFiniteLossError: a batch's loss was NaN or infinite, or the last step left NaN weights.

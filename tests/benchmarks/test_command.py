@@ -70,6 +70,11 @@ def test_long_turns_get_fewer_rounds_unless_told(out_of_time, capsys, flags, rou
     assert re.findall(r"(\d+) rounds", capsys.readouterr().out) == rounds
 
 
+def test_the_time_for_an_example_has_all_batch_sizes_in_one_contest(out_of_time):
+    flags = "--sections examples --recipes wide --batch-sizes 64 8 64"
+    assert out_of_time(*flags.split(), on_gpu=False) == (0, {"an example of wide": ["8", "64"]})
+
+
 def test_ops_are_filtered_by_name_mode_and_pass(out_of_time):
     flags = "--sections ops --ops avg_pool --match padded --modes scan --passes forward"
     _, tables = out_of_time(*flags.split(), on_gpu=False)
