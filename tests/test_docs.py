@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import purenet as pn
+from scripts import make_speed_chart
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *sorted(p.relative_to(ROOT).as_posix() for p in ROOT.glob("docs/**/*.md"))]
@@ -110,3 +111,10 @@ def test_missing_files_and_anchors_are_found(tmp_path):
         '[a](#a-title) [b](page.md#comment) [c](#lost) ![d](lost.png) <img src="lost.svg">'
     )
     assert broken_links(page) == ["page.md#comment", "#lost", "lost.png", "lost.svg"]
+
+
+def test_the_readmes_picture_shows_the_figures_of_the_benchmarks():
+    shown = re.findall(r">([\d.]+)</text>", (ROOT / "docs/speed.svg").read_text())
+    panels = make_speed_chart.panels((ROOT / "docs/benchmarks.md").read_text())
+    assert len(panels) == 3
+    assert shown == [time for panel in panels.values() for time in panel.values()]
