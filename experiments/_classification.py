@@ -25,6 +25,8 @@ class Classification(Job):
 
     def __init__(self, options: DataOptions, earlier_notes: dict[str, Any]) -> None:
         recipe = self.recipes[options.recipe]
+        if recipe.fixed_epochs and earlier_notes:
+            _require_same_epochs(options, earlier_notes["flags"]["epochs"])
         loaded = _source.load(options)
         train, validation, source = loaded.train, None, loaded.source
         if recipe.validation_share is not None or not recipe.shuffle:
@@ -68,7 +70,8 @@ class Classification(Job):
             return super().summary()
         except ValueError as error:
             raise UsageError(
-                f"the model does not fit pictures of shape {self.profile.shape}: {error}"
+                f"the model does not fit pictures of shape {self.profile.shape}: {error}. "
+                "--size resizes the pictures"
             ) from None
 
     def assess(self, result: pn.Result) -> dict[str, Any]:
@@ -102,6 +105,14 @@ def predictions(logits: np.ndarray, labels: np.ndarray, classes: Sequence[str]) 
         }
         for row, label in zip(softmax(logits), labels, strict=True)
     ]
+
+
+def _require_same_epochs(options: DataOptions, had: int) -> None:
+    if options.epochs != had:
+        raise UsageError(
+            f"the run had --epochs {had}, and {options.recipe} plans its learning rate over "
+            f"all its epochs; leave off --epochs, or start a new run with --epochs {options.epochs}"
+        )
 
 
 def _split_off_the_end(

@@ -33,7 +33,8 @@ class RunOptions:
     Without it: a new folder under runs/."""
     resume: tyro.conf.FlagCreatePairsOff[bool] = False
     """Go on with the run in --out, or with the newest under runs/ that agrees with the other flags.
-    Flags left off keep the run's values, and --epochs may grow."""
+    Flags left off keep the run's values, and --epochs may grow,
+    unless the recipe plans its learning rate over them."""
     replay: Annotated[Path | None, _command.optional("RUN")] = None
     """Repeat the finished run in this folder, and say whether every bit is the same."""
     tensorboard: bool = False

@@ -42,6 +42,8 @@ class Recipe:
     learning_rate: float = 1e-3
     optimizer: Callable[["Recipe", int], Any] = _adam
     """From the recipe, after the flags, and the steps in an epoch: an optimizer or a ladder."""
+    fixed_epochs: bool = False
+    """Whether the optimizer's schedule spans the epochs, so that a resumed run must keep them."""
     loss: Callable[[Any, Any], jax.Array] = pn.losses.cross_entropy
     shuffle: bool = True
     drop_remainder: bool = False

@@ -158,4 +158,4 @@ if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt 
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__, *_PARTS})
+    return sorted({*__all__, *_PARTS})

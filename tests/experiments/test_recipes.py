@@ -48,7 +48,16 @@ def test_a_scheduled_recipe_fits_small_pictures_predicts_and_refuses_more_epochs
     pictures, labels = pn.data.load(write_colors("new.npz", count=12, seed=1)).train
     assert _trained.load("run").probabilities(pictures).argmax(1).tolist() == labels.tolist()
     status, _, errors = command(mnist_cnn, "--resume", "--out", "run", "--epochs", 9)
-    assert (status, "optimizer changed" in errors) == (2, True)
+    assert (status, "had --epochs 8" in errors, "leave off --epochs" in errors) == (2, True, True)
+    succeed(mnist_cnn, "--resume", "--out", "run", "--epochs", 8)
+
+
+@pytest.mark.slow
+def test_more_epochs_of_a_scheduled_recipe_are_refused_before_a_new_seed_trains():
+    flags = ["--recipe", "sprint", "--data", write_colors("colors.npz"), "--out", "run"]
+    succeed(mnist_cnn, *flags, "--seeds", 0, 1)
+    status, _, _ = command(mnist_cnn, *flags, "--resume", "--seeds", 2, 0, 1, "--epochs", 2)
+    assert (status, Path("run/seed-2").exists()) == (2, False)
 
 
 def test_muon_gives_inner_kernels_orthogonal_updates_and_the_rest_adams():
