@@ -179,7 +179,10 @@ class ConvReluPool(Convolution):
         pooled = cpu.pooled(self.geometry, x, kernel, self._max_pool.cpu)
         results = reference.rectify(arrays[0].dtype, bias, *pooled)
         # Else XLA pools again, from the full-size y, for each op that reads the results.
-        return jax.lax.optimization_barrier(results)
+        y, *winners = jax.lax.optimization_barrier(results)
+        if self.pool_cells == 1:  # Then y tells the winners, and they need not be stored.
+            winners = [jnp.where(y > 0, 0, -1).astype(stored.dtype) for stored in winners]
+        return y, *winners
 
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
         pool = self._max_pool.pool

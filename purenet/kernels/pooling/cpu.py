@@ -41,6 +41,9 @@ def best_of_cells(pool: Window, values: Sequence[jax.Array]) -> tuple[jax.Array,
 
 def scatter(pool: Window, values: jax.Array, winners: jax.Array) -> jax.Array:
     """Adds each of `values` to the input cell that won its window."""
+    if pool.output == pool.input and not any(map(any, pool.padding)):
+        # Each window is one cell. The general form's axes of length 1 would cost XLA a transpose.
+        return jnp.where(winners == 0, values, 0)
     return reference.scatter(pool, values, winners, barrier)
 
 
