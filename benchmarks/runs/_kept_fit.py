@@ -25,7 +25,8 @@ from purenet.train.runs._keeper import kept
 
 _PARTS = {  # The keeper's method: the measure that its time goes to
     "note_kernels": "choices_seconds",
-    "save_if_due": "in_epoch_seconds",
+    "is_due": "in_epoch_seconds",
+    "save": "in_epoch_seconds",
     "after_epoch": "epoch_end_seconds",
     "finish": "closing_seconds",
 }

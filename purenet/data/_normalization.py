@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from purenet.core import Examples, as_inputs, for_device, slices
 
 _VALUES_AT_ONCE = 2**20
 
@@ -42,28 +44,41 @@ class Normalization:
     def fit(cls, inputs: Any) -> "Normalization":
         """The statistics of inputs: (examples, ..., channels). A constant channel gets deviation 1.
 
-        Sums are float64, a few megabytes at a time, so a memory-mapped array may be of any size.
+        Sums are float64, a few megabytes at a time, so a memory map or a source may be of any size.
         """
-        if not hasattr(inputs, "shape"):
+        if isinstance(inputs, tuple | Mapping):
             raise TypeError(
                 f"Normalization.fit takes one array of inputs, such as data.train[0], "
                 f"got {type(inputs).__name__}"
             )
-        if len(inputs.shape) < 2 or 0 in inputs.shape:
+        inputs = as_inputs("inputs", inputs)
+        first = inputs.values(slice(1))
+        shape = (inputs.count, *np.shape(first)[1:])
+        if len(shape) < 2 or 0 in shape or not hasattr(first, "shape"):
             raise ValueError(
                 f"Normalization.fit needs inputs of shape (examples, ..., channels), none of them "
-                f"0, got {inputs.shape}; use x[..., None] for one channel"
+                f"0, got {shape}; use x[..., None] for one channel"
             )
-        count = math.prod(inputs.shape[:-1])
+        count = math.prod(shape[:-1])
         # Measured from the first value, a constant channel has no spread at all, not just little.
-        origin = next(_channels(inputs[:1]))[:, :1]
+        origin = next(_channels(inputs, shape))[:, :1]
         with np.errstate(invalid="ignore"):
-            offset = sum((part - origin).sum(1) for part in _channels(inputs)) / count
+            offset = sum((part - origin).sum(1) for part in _channels(inputs, shape)) / count
         if (bad := np.flatnonzero(~np.isfinite(offset))).size:
             raise ValueError(f"channel {bad[0]} holds NaN or infinity; mend or drop those examples")
         mean = origin[:, 0] + offset
-        variance = sum(np.square(part - mean[:, None]).sum(1) for part in _channels(inputs)) / count
-        return cls(tuple(mean), tuple(np.where(variance > 0, np.sqrt(variance), 1)))
+        squares = (np.square(part - mean[:, None]).sum(1) for part in _channels(inputs, shape))
+        deviation = np.sqrt(sum(squares) / count)
+        if not np.can_cast(first.dtype, jax.dtypes.canonicalize_dtype(float)):
+            gaps = np.spacing(np.abs(mean).astype(np.float32))
+            # Rounding would add an error of more than a hundredth of the deviation.
+            if (bad := np.flatnonzero((deviation > 0) & (deviation < 30 * gaps))).size:
+                raise ValueError(
+                    f"channel {bad[0]} varies by {deviation[bad[0]]:.3g} around "
+                    f"{mean[bad[0]]:.10g}, where JAX's float32 has steps of {gaps[bad[0]]:.3g}; "
+                    "subtract an offset from it first"
+                )
+        return cls(tuple(mean), tuple(np.where(deviation > 0, deviation, 1)))
 
     def __call__(self, x: Any) -> jax.Array:
         x, mean, deviation = self._operands(x)
@@ -75,7 +90,7 @@ class Normalization:
         return (x * deviation + mean).astype(x.dtype)
 
     def _operands(self, x: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-        x = jnp.asarray(x)
+        x = jnp.asarray(for_device("the input", x))
         if not jnp.issubdtype(x.dtype, jnp.floating):
             raise TypeError(
                 f"Normalization expects floating-point input, got {x.dtype}; "
@@ -90,9 +105,8 @@ class Normalization:
         return x, jnp.asarray(self.mean, wide), jnp.asarray(self.deviation, wide)
 
 
-def _channels(inputs: Any) -> Iterator[np.ndarray]:
+def _channels(inputs: Examples, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
     """Float64 pieces of shape (channels, values): NumPy sums a last axis fastest, and pairwise."""
-    step = max(_VALUES_AT_ONCE // math.prod(inputs.shape[1:]), 1)
-    for start in range(0, inputs.shape[0], step):
-        part = np.asarray(inputs[start : start + step]).reshape(-1, inputs.shape[-1])
+    for rows in slices(inputs.count, max(_VALUES_AT_ONCE // math.prod(shape[1:]), 1)):
+        part = np.asarray(inputs.values(rows)).reshape(-1, shape[-1])
         yield np.ascontiguousarray(part.T, np.float64)

@@ -32,4 +32,6 @@ def resample(
     down, across = (rows - top)[..., None].astype(wide), (columns - left)[..., None].astype(wide)
     a, b, c, d = (look_up(offset).astype(wide) for offset in (0, 1, stride, stride + 1))
     upper, lower = a + (b - a) * across, c + (d - c) * across
-    return (upper + (lower - upper) * down).astype(pictures.dtype)
+    values = upper + (lower - upper) * down
+    is_whole = jnp.issubdtype(pictures.dtype, jnp.integer)
+    return (jnp.round(values) if is_whole else values).astype(pictures.dtype)

@@ -4,24 +4,26 @@ import math
 import numbers
 from typing import Any
 
-import jax
 import numpy as np
 
 from purenet._permutation import permutation
+from purenet.core import as_examples, take
 
 Pair = tuple[Any, Any]
 
 
-def split(pair: Pair, share: float, *, seed: int = 0, stratify: bool = False) -> tuple[Pair, Pair]:
-    """`(rest, held_out)`, where `share` is the part of `pair = (inputs, targets)` held out.
+def split(pair: Any, share: float, *, seed: int = 0, stratify: bool = False) -> tuple[Pair, Pair]:
+    """`(rest, held_out)`, where `share` is the part held out of `(inputs, targets)` or a source.
 
-    Both keep the examples' order and have at least one. The choice depends on the arguments
-    alone, on any version of NumPy or JAX. With `stratify`, each class gives its own share, to
-    within one example, and never its last example.
+    Both are pairs of arrays, keep the examples' order and have at least one. The choice depends on
+    the arguments alone, on any version of NumPy or JAX. With `stratify`, each class gives its own
+    share, to within one example, and never its last example.
 
         train, validation = pn.data.split(data.train, 0.1, stratify=True)
     """
-    count = _count(pair)
+    examples = as_examples("pair", pair)
+    if (count := examples.count) < 2:
+        raise ValueError(f"split needs at least 2 examples, one for each part, got {count}")
     if isinstance(share, bool) or not isinstance(share, numbers.Real):
         raise TypeError(f"share must be a number between 0 and 1, such as 0.1, got {share!r}")
     if not 0 < float(share) < 1:
@@ -37,11 +39,12 @@ def split(pair: Pair, share: float, *, seed: int = 0, stratify: bool = False) ->
         )
 
     wanted = min(max(math.floor(float(share) * count + 0.5), 1), count - 1)
+    whole = examples.values(slice(None))
     order = permutation(count, f"split/{int(seed)}")
     held = np.zeros(count, bool)
-    places = _by_class(_labels(pair[1])[order], wanted) if stratify else slice(wanted)
+    places = _by_class(_labels(whole[1])[order], wanted) if stratify else slice(wanted)
     held[order[places]] = True
-    return _take(pair, ~held), _take(pair, held)
+    return take(whole, np.flatnonzero(~held)), take(whole, np.flatnonzero(held))
 
 
 def _by_class(labels: np.ndarray, wanted: int) -> np.ndarray:
@@ -85,28 +88,3 @@ def _labels(targets: Any) -> np.ndarray:
         "stratify=True needs class numbers, names or one-hot rows as the targets, and these "
         f"{labels.dtype} values of shape {targets.shape} are none of them; leave it out"
     )
-
-
-def _count(pair: Any) -> int:
-    if not isinstance(pair, tuple | list) or len(pair) != 2:
-        raise TypeError(
-            "split takes a pair (inputs, targets), such as a data set's .train, "
-            f"got {type(pair).__name__}"
-        )
-    leaves = jax.tree.leaves(pair)
-    if not leaves or not all(getattr(leaf, "shape", ()) for leaf in leaves):
-        raise TypeError(
-            "split takes arrays with the examples on their first axis; "
-            "convert a list with np.asarray"
-        )
-    lengths = [leaf.shape[0] for leaf in leaves]
-    if len(set(lengths)) > 1:
-        raise ValueError(f"all arrays in the pair must have as many examples, got {lengths}")
-    if lengths[0] < 2:
-        raise ValueError(f"split needs at least 2 examples, one for each part, got {lengths[0]}")
-    return lengths[0]
-
-
-def _take(pair: Pair, chosen: np.ndarray) -> Pair:
-    rows = np.flatnonzero(chosen)
-    return jax.tree.map(lambda leaf: leaf[rows], tuple(pair))

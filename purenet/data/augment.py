@@ -4,7 +4,7 @@
 
     pn.fit(..., augment=Compose([Rotate(10), Shift(2), Cutout(8)]))
 
-Pictures are (batch, height, width, channels) floats, and each gets its own draw.
+Pictures are (batch, height, width, channels) floats or integers, and each gets its own draw.
 """
 
 import dataclasses
@@ -17,6 +17,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from purenet.core import for_device
 from purenet.data._draws import named_keys, uniform_pairs, whole_below
 from purenet.data._resample import resample
 
@@ -145,26 +146,32 @@ class Compose:
                 "augmentation takes pictures of shape (batch, height, width, channels), got "
                 f"{pictures.shape}; use x[..., None] for one channel, x[None] for one picture"
             )
+        pictures = jnp.asarray(for_device("pictures", pictures))
         if not jnp.issubdtype(pictures.dtype, jnp.floating):
-            raise TypeError(
-                f"augmentation takes floating-point pictures, got {pictures.dtype}; "
-                "convert them with x.astype('float32'), and divide 8-bit pixels by 255"
-            )
-        return self._apply(keys, jnp.asarray(pictures))
+            integers = jnp.issubdtype(pictures.dtype, jnp.integer) and jnp.iinfo(pictures.dtype)
+            if not integers or self.fill % 1 or not integers.min <= self.fill <= integers.max:
+                raise TypeError(
+                    f"augmentation with fill={self.fill} cannot keep pictures of {pictures.dtype}; "
+                    "convert them with x.astype('float32'), or give a fill that they can hold"
+                )
+        return self._apply(keys, pictures)
 
     def _apply(self, keys: jax.Array, pictures: jax.Array) -> jax.Array:
         count, height, width, _ = pictures.shape
+        fill = self.fill if jnp.issubdtype(pictures.dtype, jnp.floating) else int(self.fill)
         rows = jnp.arange(height, dtype=jnp.float32)[:, None]
         columns = jnp.arange(width, dtype=jnp.float32)[None]
         steps = zip(self.parts, keys, uniform_pairs(keys, count), strict=True)
         for moves, run in itertools.groupby(steps, lambda step: isinstance(step[0], _Move)):
             if moves:
-                pictures = _moved(pictures, list(run), rows, columns, self.fill)
+                # By this name, `fit` refuses targets that would stay behind.
+                with jax.named_scope(f"moving {height}x{width}"):
+                    pictures = _moved(pictures, list(run), rows, columns, fill)
                 continue
             for part, key, draws in run:
                 if isinstance(part, Cutout):
                     blank = part._covers(draws[0], rows) & part._covers(draws[1], columns)
-                    pictures = jnp.where(blank[..., None], self.fill, pictures)
+                    pictures = jnp.where(blank[..., None], fill, pictures)
                 else:
                     pictures = part(key, pictures)
         return pictures

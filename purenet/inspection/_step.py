@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import optax
 
+from purenet.core import for_device
 from purenet.inspection._profile import Profile, record
 from purenet.inspection._text import rounded
 from purenet.layers._checks import check_count
@@ -118,6 +119,7 @@ def compile_step(
     """
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         raise TypeError(f"batch must be a pair (inputs, targets), got {type(batch).__name__}")
+    batch = for_device("batch", batch)
     if train_state is None:
         train_state = init_train_state(model, optimizer, batch[0], seed=0)
     step = jax.jit(

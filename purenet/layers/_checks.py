@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from purenet.core import as_values, for_device, is_array
 from purenet.kernels._op import wide
 
 
@@ -65,9 +66,9 @@ def array_input(x: Any) -> jax.Array:
             f"expected one array, got a {type(x).__name__} of {len(x)}; "
             "merge the inputs with Combine, or give each its own layer with Parallel"
         )
-    if not isinstance(x, jax.Array | np.ndarray | np.generic | float | int):
+    if not (is_array(x) or isinstance(x, float | int)):
         raise TypeError(f"expected an array, got {type(x).__name__}; convert it with jnp.asarray")
-    return jnp.asarray(x)
+    return jnp.asarray(for_device("the input", x))
 
 
 def float_input(x: Any) -> jax.Array:
@@ -91,7 +92,7 @@ def integer_input(what: str, x: Any) -> jax.Array:
 
 def known_values(x: Any) -> np.ndarray | None:
     """x's values, or None under a JAX transform that hides them."""
-    return None if isinstance(x, jax.core.Tracer) else np.asarray(x)
+    return None if isinstance(x, jax.core.Tracer) else np.asarray(as_values("the input", x))
 
 
 def spatial_input(x: Any, window: tuple[int, ...]) -> jax.Array:

@@ -15,7 +15,7 @@ from purenet.layers._scope import Scope
 
 
 class Embed(Layer):
-    """Looks up a row for each index. One out of range raises, or under `jit` gives a row of NaN.
+    """Looks up a row for each index. One out of range raises; under your own `jit` it gives NaN.
 
     Indices have no float type to follow, so `dtype` sets the output's. The table stays float32.
 

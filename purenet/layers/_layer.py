@@ -5,7 +5,6 @@ import functools
 import re
 import sys
 import typing
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -13,10 +12,11 @@ import jax
 import jax.numpy as jnp
 
 from purenet import kernels
+from purenet.core import Program, shapes_of
 from purenet.layers._checks import check_name
 from purenet.layers._keys import as_threefry
 from purenet.layers._scope import Call, Scope, run_forward
-from purenet.layers._variables import Variables, as_paths, check_frozen
+from purenet.layers._variables import FrozenState, Variables, as_paths, check_frozen
 from purenet.layers._watching import watched_by
 
 _FLAX = ("flax.linen", "flax.nnx")
@@ -58,7 +58,7 @@ class Layer:
     """The base of every layer and model. It holds settings, never weights.
 
     A subclass becomes a frozen dataclass without a decorator, so layers with equal fields are
-    equal and share a compiled program. Declare fields, and write `forward`:
+    equal. Declare fields, and write `forward`:
 
         class Scale(pn.Layer):
             start: float = 1.0
@@ -96,10 +96,10 @@ class Layer:
     def init(self, key: jax.Array, x: Any) -> tuple[Variables, Variables]:
         """New `(params, state)`. x holds arrays or `ShapeDtypeStruct`s; only shapes are read."""
         key = as_threefry(key)
-        shapes, structure = jax.tree.flatten(jax.eval_shape(lambda x: x, x))
+        shapes = jax.eval_shape(lambda x: x, shapes_of("x", x))
         # Weights must not depend on the caller's flags, nor on which kernels fit these shapes.
         with jax.threefry_partitionable(True), kernels.implementation("xla"), watched_by(None):
-            return _create(self, key, structure, tuple((s.shape, s.dtype) for s in shapes))
+            return Program(functools.partial(_create, self, shapes))(key)
 
     def apply(
         self,
@@ -127,8 +127,10 @@ class Layer:
         key = None if key is None else as_threefry(key)
         frozen = as_paths(frozen)
         check_frozen(frozen, *variables.values())
-        call = Call(variables=variables, key=key, train=bool(train), frozen=frozen)
-        return run_forward(call, (), self, x), call.variables["state"]
+        around = state.paths if isinstance(state, FrozenState) else ()
+        call = Call(variables=variables, key=key, train=bool(train), frozen=(*frozen, *around))
+        y = run_forward(call, (), self, x)
+        return y, FrozenState.of(call.variables["state"], around)
 
     def __call__(self, params: Variables, x: Any, *, state: Variables | None = None) -> Any:
         """The output at inference. `state` may be left out where it is empty."""
@@ -163,20 +165,16 @@ def as_layer(layer: LayerLike) -> Layer:
         raise TypeError(f"expected a layer or a function, got {layer!r}")
     # A module's class exists only once Flax is imported, which we must not do here.
     if isinstance(layer, tuple(getattr(sys.modules.get(name), "Module", ()) for name in _FLAX)):
-        warnings.warn(
-            f"the Flax module {type(layer).__name__} runs as a plain function, so its weights are "
-            "neither in params nor trained; wrap it in pn.from_flax",
-            stacklevel=1,  # From one place, so that Python shows it once.
+        raise TypeError(
+            f"the Flax module {type(layer).__name__} would run as a plain function, with weights "
+            "that are neither in params nor trained; wrap it in pn.from_flax"
         )
     return Function(layer)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2, 3))
-def _create(
-    model: Layer, key: jax.Array, structure: Any, shapes: tuple[Any, ...]
-) -> tuple[Variables, Variables]:
+def _create(model: Layer, shapes: Any, key: jax.Array) -> tuple[Variables, Variables]:
     # The output is dropped, so the compiler removes the forward pass and these zeros.
-    x = structure.unflatten([jnp.zeros(shape, dtype) for shape, dtype in shapes])
+    x = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
     call = Call(variables={"params": {}, "state": {}}, key=key, train=True, creating=True)
     run_forward(call, (), model, x)
     return call.variables["params"], call.variables["state"]

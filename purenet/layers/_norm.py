@@ -51,6 +51,9 @@ class BatchNorm(Layer):
                 for name, old, new in (("mean", old_mean, mean), ("var", old_var, var)):
                     kept = float(self.momentum)
                     scope.update(name, kept * old + (1 - kept) * new.astype(old.dtype))
+            else:
+                with jax.named_scope("statistics of a single value"):  # `fit` looks for this name.
+                    var = jnp.copy(var)
         else:
             centered, var = wide - spread(old_mean), old_var.astype(wide.dtype)
         gain = scale.astype(wide.dtype) * jax.lax.rsqrt(var + float(self.epsilon))

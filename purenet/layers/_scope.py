@@ -12,17 +12,20 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
+from purenet.core import for_device
 from purenet.layers import _watching
 from purenet.layers._checks import check_name
 from purenet.layers._initializers import Initializer
 from purenet.layers._keys import fold_names
 from purenet.layers._variables import (
+    FrozenState,
     Path,
     Variables,
     is_under,
     leaves_by_path,
     near_paths,
     read,
+    seen_from,
     written,
 )
 
@@ -81,6 +84,7 @@ class Scope:
         self._refuse_transform(f"updating {name!r}")
         variables, path = self._call.variables, (*self._path, name)
         old = read(variables["state"], path)
+        value = dict(value) if isinstance(value, FrozenState) else value
         if old is None:
             if isinstance(value, Mapping) and not value:
                 return  # The state of a child that has none.
@@ -120,7 +124,10 @@ class Scope:
     def pure(
         self, name: str, layer: Layer | Callable[[Any], Any], x: Any
     ) -> tuple[Variables, Variables]:
-        """A child's `(params, state)` for inputs like x, to apply it under a JAX transform."""
+        """A child's `(params, state)` for inputs like x, to apply it under a JAX transform.
+
+        The state knows what is frozen in the child, so pass it to `apply` even where it is empty.
+        """
         check_name(name)
         if self._call.creating:
             self.run(name, layer, x)
@@ -128,7 +135,7 @@ class Scope:
         params, state = (read(variables[part], path) or {} for part in ("params", "state"))
         if watcher := _watching.current.get():
             watcher.lend(name, layer, params)
-        return params, state
+        return params, FrozenState.of(state, seen_from("/".join(path), self._call.frozen))
 
     @property
     def _may_fuse(self) -> bool:
@@ -162,7 +169,7 @@ class Scope:
                 f"{label!r} has shape {jnp.shape(value)}, but this input needs {shape}; "
                 "give the model inputs shaped like those it was initialized with"
             )
-        return jnp.asarray(value)
+        return jnp.asarray(for_device(label, value))
 
     def _refuse_transform(self, action: str) -> None:
         # A value stored from inside a transform is a leaked tracer, and a key drawn inside a

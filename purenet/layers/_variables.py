@@ -4,8 +4,36 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import jax
+
 Variables = dict[str, Any]
 Path = tuple[str, ...]
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class FrozenState(dict[str, Any]):
+    """The state of a child from `Scope.pure`, which tells its `apply` what is frozen in it.
+
+    The paths are part of the pytree's structure, so they pass through every JAX transform.
+    """
+
+    paths: tuple[str, ...]
+
+    @classmethod
+    def of(cls, state: Variables, paths: tuple[str, ...]) -> Variables:
+        if not paths:
+            return state
+        marked = cls(state)
+        marked.paths = paths
+        return marked
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], Any]:
+        names = tuple(sorted(self))
+        return [(jax.tree_util.DictKey(name), self[name]) for name in names], (names, self.paths)
+
+    @classmethod
+    def tree_unflatten(cls, fixed: Any, values: Any) -> Variables:
+        return cls.of(dict(zip(fixed[0], values, strict=True)), fixed[1])
 
 
 def read(tree: Any, path: Path) -> Any:
@@ -41,8 +69,15 @@ def as_paths(paths: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def is_under(path: str, roots: Iterable[str]) -> bool:
-    """Whether `path` is one of `roots`, or lies inside one."""
-    return any(path == root or path.startswith(f"{root}/") for root in roots)
+    """Whether `path` is one of `roots`, or lies inside one. All lies inside the empty path."""
+    return any(root in (path, "") or path.startswith(f"{root}/") for root in roots)
+
+
+def seen_from(path: str, roots: Iterable[str]) -> tuple[str, ...]:
+    """Those of `roots` that concern the layer at `path`, as paths inside that layer."""
+    if is_under(path, roots):
+        return ("",)
+    return tuple(root.removeprefix(f"{path}/") for root in roots if root.startswith(f"{path}/"))
 
 
 def near_paths(path: str, known: Iterable[str]) -> str:
@@ -55,7 +90,7 @@ def check_frozen(frozen: tuple[str, ...], params: Variables, state: Variables) -
     """Refuses a frozen path with no variable under it."""
     leaves = [*leaves_by_path(params), *leaves_by_path(state)] if frozen else []
     for path in frozen:
-        if not any(is_under(leaf, [path]) for leaf in leaves):
+        if not path or not any(is_under(leaf, [path]) for leaf in leaves):
             parts = [leaf.split("/") for leaf in leaves]
             known = {"/".join(names[:n]) for names in parts for n in range(1, len(names) + 1)}
             raise ValueError(

@@ -11,6 +11,7 @@ from purenet.losses._operands import (
     check_same_shape,
     checked_by,
     example_means,
+    nan_unless,
     paired,
     weighted_surprise,
 )
@@ -51,11 +52,12 @@ class BinaryCrossEntropy:
         logits, labels = paired(logits, labels)
         self._check_weights(logits)
         weight = jnp.broadcast_to(jnp.asarray(self.positive_weight, logits.dtype), logits.shape)
-        smooth = labels * (1 - self.label_smoothing) + self.label_smoothing / 2
+        valid = _are_valid(labels)
+        smooth = jnp.where(valid, labels, 0) * (1 - self.label_smoothing) + self.label_smoothing / 2
         # Not optax's, which gives NaN for an infinite logit even on the right side.
         yes = weighted_surprise(weight * smooth, jax.nn.log_sigmoid(logits))
         no = weighted_surprise(1 - smooth, jax.nn.log_sigmoid(-logits))
-        return example_means(jnp.where(_are_valid(labels), yes + no, jnp.nan))
+        return example_means(nan_unless(valid, yes + no))
 
     def check(self, logits: Any, labels: Any) -> None:
         _check_labels(logits, labels)
@@ -72,7 +74,7 @@ class BinaryCrossEntropy:
 
 @checked_by(_check_labels)
 def binary_cross_entropy(logits: Any, labels: Any) -> jax.Array:
-    """Sigmoid cross-entropy, averaged over an example. Do not end the model with a sigmoid.
+    """Sigmoid cross-entropy of logits, averaged over an example.
 
     logits: (batch, ...) -> (batch,). labels have the same shape, give or take a last axis of 1, and
     hold booleans or numbers from 0 to 1. Any other label gives NaN.
@@ -87,8 +89,10 @@ def binary_accuracy(logits: Any, labels: Any) -> jax.Array:
     Shapes are as in `binary_cross_entropy`. NaN logits and labels outside [0, 1] give NaN.
     """
     logits, labels = paired(logits, labels)
-    right = ((logits > 0) == (labels > 0.5)).astype(jnp.float32)
-    return example_means(jnp.where(_are_valid(labels) & ~jnp.isnan(logits), right, jnp.nan))
+    with jax.named_scope("sign of logits"):  # By this name, `fit` refuses probabilities here.
+        yes = logits > 0
+    right = (yes == (labels > 0.5)).astype(jnp.float32)
+    return example_means(nan_unless(_are_valid(labels) & ~jnp.isnan(logits), right))
 
 
 def _are_valid(labels: jax.Array) -> jax.Array:

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.losses._operands import checked_by, shape_of, weighted_surprise, widened
+from purenet.core import for_device
+from purenet.losses._operands import checked_by, nan_unless, shape_of, weighted_surprise, widened
 from purenet.losses._settings import share, weights
 
 _SUM_TOLERANCE = 1e-2  # Probabilities stored as bfloat16 miss 1 by up to 2**-8.
@@ -41,7 +42,7 @@ def _check_labels(logits: Any, labels: Any) -> None:
 
 @checked_by(_check_labels)
 def cross_entropy(logits: Any, labels: Any) -> jax.Array:
-    """Softmax cross-entropy. It takes logits: do not end the model with a softmax.
+    """Softmax cross-entropy of logits.
 
     logits: (batch, ..., classes) -> (batch, ...). labels: class numbers of shape (batch, ...) or
     (batch, ..., 1), or one-hot rows or other probabilities shaped like the logits. A class number
@@ -53,10 +54,12 @@ def cross_entropy(logits: Any, labels: Any) -> jax.Array:
     log_probabilities = jax.nn.log_softmax(widened(logits))
     if distributions:
         rows = widened(labels).astype(log_probabilities.dtype)
-        return weighted_surprise(rows, log_probabilities).sum(-1)
+        known = ~jnp.isnan(rows)
+        surprise = weighted_surprise(jnp.where(known, rows, 0), log_probabilities).sum(-1)
+        return nan_unless(known.all(-1), surprise)
     # A mask and not a gather, whose gradient is a scatter and which clamps bad labels.
     chosen = _class_mask(logits.shape, labels)
-    return jnp.where(chosen.any(-1), -jnp.where(chosen, log_probabilities, 0).sum(-1), jnp.nan)
+    return nan_unless(chosen.any(-1), -jnp.where(chosen, log_probabilities, 0).sum(-1))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -158,19 +161,19 @@ class TopKAccuracy:
 
 def _score(right: jax.Array, logits: Any, chosen: jax.Array) -> jax.Array:
     valid = chosen.any(-1) & ~jnp.isnan(logits).any(-1)
-    return jnp.where(valid, right.astype(jnp.float32), jnp.nan)
+    return nan_unless(valid, right.astype(jnp.float32))
 
 
 def _labelled_class(logits: Any, labels: Any) -> jax.Array:
     """The `_class_mask` of class numbers, or of each row's most likely class."""
     if _are_distributions(logits, labels):
-        labels = jnp.argmax(jnp.asarray(labels), -1)
+        labels = jnp.argmax(widened(labels), -1)
     return _class_mask(logits.shape, labels)
 
 
 def _class_mask(shape: tuple[int, ...], labels: Any) -> jax.Array:
     """True at each label's class; all false in a row whose label is no class."""
-    labels = jnp.asarray(labels).reshape(*shape[:-1], 1)
+    labels = jnp.asarray(for_device("labels", labels)).reshape(*shape[:-1], 1)
     labels = widened(labels) if jnp.issubdtype(labels.dtype, jnp.floating) else labels.astype(int)
     return labels == jax.lax.broadcasted_iota(labels.dtype, shape, len(shape) - 1)
 

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
+from purenet.core import for_device
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -30,7 +32,7 @@ def shape_of(what: str, value: Any) -> tuple[int, ...]:
 
 def widened(value: Any) -> jax.Array:
     """As float32, or float64 where it is that already. Integers then cannot wrap around."""
-    array = jnp.asarray(value)
+    array = jnp.asarray(for_device("an operand", value))
     return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
 
 
@@ -47,6 +49,11 @@ def paired(outputs: Any, targets: Any) -> tuple[jax.Array, jax.Array]:
     """Both widened, at the shape of `outputs`. They may differ by a last axis of 1 and no more."""
     check_same_shape(outputs, targets)
     return widened(outputs), widened(targets).reshape(outputs.shape)
+
+
+def nan_unless(valid: jax.Array, values: jax.Array) -> jax.Array:
+    """NaN where a target is not valid. No gradient comes back from there, so it can be masked."""
+    return jnp.where(valid, values, jnp.nan)
 
 
 def example_means(values: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from purenet.losses._operands import check_same_shape, checked_by, example_means, paired
+from purenet.losses._operands import check_same_shape, checked_by, example_means, nan_unless, paired
 from purenet.losses._settings import number
 
 
@@ -56,4 +56,5 @@ def huber_error(outputs: Any, targets: Any) -> jax.Array:
 
 
 def _error(outputs: Any, targets: Any) -> jax.Array:
-    return jnp.subtract(*paired(outputs, targets))
+    outputs, targets = paired(outputs, targets)
+    return nan_unless(~jnp.isnan(targets), outputs - targets)

@@ -29,7 +29,7 @@ class Average:
 
     @classmethod
     def starting(cls, params: Variables, state: Variables, rate: Any) -> Self:
-        params, state = jax.tree.map(_widened, (params, state))
+        params, state = jax.tree.map(widened, (params, state))
         rate, count = jnp.asarray(rate, jnp.float32), jnp.zeros((), jnp.int32)
         return cls(params=params, state=state, rate=rate, count=count)
 
@@ -70,5 +70,6 @@ def _is_float(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
-def _widened(leaf: jax.Array) -> jax.Array:
+def widened(leaf: jax.Array) -> jax.Array:
+    """In float32, if it is a narrower float."""
     return leaf.astype(wide(leaf.dtype)) if _is_float(leaf) else leaf

@@ -1,10 +1,11 @@
-"""`jit` with the compiler options that a GPU needs, for repeatable bits and for few launches."""
+"""The compiler options that a GPU needs, for repeatable bits and for few launches."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+
+from purenet.core import Program
 
 # By default XLA keeps loops and cuDNN's convolutions out of its CUDA graphs.
 _CUDA_GRAPH = {
@@ -25,11 +26,6 @@ def compiler_options(
     return options | _CUDA_GRAPH if cuda_graph else options
 
 
-@functools.cache
-def jitted(function: Callable[..., Any], **wishes: bool) -> Any:
-    """`function` under `jit`, its first argument static. `wishes` go to `compiler_options`.
-
-    It is made on first use and not at import, because asking for the platform starts a device.
-    """
-    options = compiler_options(jax.default_backend(), **wishes)
-    return jax.jit(function, static_argnums=0, compiler_options=options or None)
+def program(function: Callable[..., Any], **wishes: bool) -> Program:
+    """`function` for the device at hand. `wishes` go to `compiler_options`."""
+    return Program(function, compiler_options(jax.default_backend(), **wishes))

@@ -11,18 +11,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from purenet.core import take
 from purenet.layers import Layer
 from purenet.train._devices import Devices
-from purenet.train._examples import take
 from purenet.train._measures import Measures
-from purenet.train._step import Augment, TrainState, train_step
+from purenet.train._step import Augment, TrainState, unchecked_step
 
 _GPU_LAP = 32
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """What is fixed at compile time. Equal tasks share their programs."""
+    """What is fixed at compile time."""
 
     model: Layer
     optimizer: optax.GradientTransformation
@@ -33,8 +33,6 @@ class Task:
     augment: Augment | None = None
     frozen: tuple[str, ...] = ()
     devices: Devices = dataclasses.field(default_factory=Devices)
-    fingerprints: tuple[str, ...] = ()
-    """They only keep apart the programs of functions whose closures have changed."""
 
 
 def steps_in_a_lap(platform: str, *, cuda_graph: bool) -> int:
@@ -50,19 +48,17 @@ def run_steps(
     rows: (steps, batch), or (steps,) where data holds whole batches. Returns the state and
     values: (steps, measures), of which the lines from start to stop hold each batch's means.
     """
-    (_, loss), *metrics = task.measures
 
     def step(index: jax.Array, carry: tuple[TrainState, jax.Array]) -> tuple[TrainState, jax.Array]:
         train_state, values = carry
         batch = take(data, rows[index])
         with task.devices.sharing(batch):
-            train_state, means = train_step(
+            train_state, means = unchecked_step(
                 task.model,
-                loss,
+                task.measures,
                 task.optimizer,
                 train_state,
                 batch,
-                metrics=dict(metrics),
                 augment=task.augment,
                 frozen=task.frozen,
             )

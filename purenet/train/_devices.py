@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from purenet import kernels
+from purenet.core import Arrays, Examples
 from purenet.train._digests import is_key, on_host
 
 _AXIS = "batch"
@@ -140,6 +141,12 @@ def off_mesh(tree: Any, *, any_mesh: bool = False) -> Any:
         return _through_host(leaf, jax.device_put) if moves else leaf
 
     return jax.tree.map(moved, tree)
+
+
+def examples_off_mesh(examples: Examples) -> Examples:
+    if isinstance(examples, Arrays):
+        return dataclasses.replace(examples, tree=off_mesh(examples.tree))
+    return examples
 
 
 def _through_host(leaf: Any, put: Callable[[np.ndarray], jax.Array]) -> jax.Array:

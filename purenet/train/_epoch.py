@@ -11,7 +11,7 @@ import numpy as np
 
 from purenet import kernels
 from purenet.kernels._explain import trace_for_both
-from purenet.train._compile import jitted
+from purenet.train._compile import program
 from purenet.train._device_loop import run_steps
 from purenet.train._feed import Feed
 from purenet.train._plan import Plan
@@ -54,31 +54,33 @@ class Pace:
 class EpochRunner:
     """One optimizer's compiled programs, one for each size of batch."""
 
-    def __init__(self, plan: Plan, stage: int, train_state: TrainState, feed: Feed) -> None:
+    def __init__(
+        self, plan: Plan, stage: int, train_state: TrainState, feed: Feed, *, explained: bool
+    ) -> None:
+        """`explained` says that `choices` will be called, which then needs no trace of its own."""
         self._devices, self._feed, self._pace = plan.devices, feed, Pace(plan)
-        self._task = task = plan.task(stage)
-        loop = jitted(run_steps, deterministic=plan.deterministic, cuda_graph=plan.cuda_graph)
+        steps = functools.partial(run_steps, plan.task(stage))
+        loop = program(steps, deterministic=plan.deterministic, cuda_graph=plan.cuda_graph)
+        self._jitted = loop.jitted
         train_state, zero = plan.devices.everywhere(train_state), np.int32(0)
         self._arguments = {
             chunk.size: (train_state, chunk.data, chunk.rows, zero, zero)
             for chunk in map(feed.blank, plan.blocks(None))
         }
-        # A run with a folder, which alone has fingerprints, goes on to ask for `choices`.
-        trace = functools.partial(trace_for_both, loop) if plan.fingerprints else loop.trace
+        trace = functools.partial(trace_for_both, loop.jitted) if explained else loop.jitted.trace
         started = time.perf_counter()
         self._programs: dict[int, Any] = {
             # Under jax.disable_jit, a debugger can follow the steps one op at a time.
-            size: functools.partial(run_steps, task)
+            size: steps
             if jax.config.values["jax_disable_jit"]
-            else trace(task, *arguments).lower().compile()
+            else loop.compile(trace(*arguments), *arguments)
             for size, arguments in self._arguments.items()
         }
         self.compile_seconds = time.perf_counter() - started
 
     def choices(self) -> list[kernels.Choice]:
         """The path that each op of the step takes."""
-        loop = functools.partial(jax.jit(run_steps, static_argnums=0), self._task)
-        explained = (kernels.explain(loop, *arguments) for arguments in self._arguments.values())
+        explained = (kernels.explain(self._jitted, *given) for given in self._arguments.values())
         return list(dict.fromkeys(choice for choices in explained for choice in choices))
 
     def dispatches(

@@ -6,6 +6,7 @@ size, as (steps, batch): an epoch has one of full batches, and perhaps one of th
 """
 
 import concurrent.futures
+import dataclasses
 import threading
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
@@ -13,8 +14,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from purenet.core import Arrays, Examples, example_bytes
 from purenet.train._devices import Devices
-from purenet.train._reading import Arrays, Examples, example_bytes
 
 # Two chunks are alive at a time. An accelerator needs more steps to hide the cost of a dispatch.
 _CPU_CHUNK_BYTES, _ACCELERATOR_CHUNK_BYTES = 2**23, 2**26
@@ -34,7 +35,7 @@ class Resident:
     """All the data lies on the device, and a chunk is a whole block."""
 
     def __init__(self, examples: Arrays) -> None:
-        self._data = jax.block_until_ready(jax.device_put(jax.tree.map(_as_array, examples.tree)))
+        self._data = jax.block_until_ready(jax.device_put(examples.read(slice(None))))
 
     def blank(self, block: np.ndarray) -> Chunk:
         """A chunk of the shapes that `block` will give, to compile for."""
@@ -55,7 +56,7 @@ class Streamed:
             tree = jax.tree.map(
                 lambda a: np.asarray(a) if isinstance(a, jax.Array) else a, examples.tree
             )
-            examples = Arrays(tree, examples.count)
+            examples = dataclasses.replace(examples, tree=tree)
         self._examples, self._devices = examples, devices
         self._one, self._example_bytes = examples.shapes(1), example_bytes(examples)
         self._room = (
@@ -128,10 +129,6 @@ def fits_on_the_device(examples: Examples) -> bool:
     """Whether it is in memory, and would leave half of the device's memory to the model."""
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", np.inf)
     return examples.in_memory and example_bytes(examples) * examples.count <= limit / 2
-
-
-def _as_array(leaf: Any) -> Any:
-    return leaf if isinstance(leaf, np.ndarray | jax.Array) else np.asarray(leaf[:])
 
 
 def _places(blocks: list[np.ndarray], done: int) -> Iterator[tuple[np.ndarray, int]]:

@@ -15,6 +15,7 @@ from purenet.train._measures import Measure
 from purenet.train._plan import prepare
 from purenet.train._progress import Progress
 from purenet.train._result import EpochEnd, Result
+from purenet.train._signals import HeldSignals
 from purenet.train._step import Augment
 from purenet.train._stop import Stop
 from purenet.train.runs._keeper import Keeping, kept
@@ -64,7 +65,8 @@ def fit(
         epochs: None leaves the end to `stop`.
         seed: in [0, 2**32). It decides the weights, the order of examples and all other draws.
         validation: more data, to evaluate after each epoch.
-        params: weights to start from, in place of the seed's; `state` likewise.
+        params: weights to start from, in place of the seed's. A model with state, such as
+            BatchNorm's statistics, then needs `state` too.
         drop_remainder: leave out the short last batch, which otherwise runs at its own shape.
         augment: `f(key, inputs) -> inputs`, applied on the device to each training batch.
         frozen: paths of layers or leaves that stay as they are, such as "block/conv_0".
@@ -83,12 +85,12 @@ def fit(
         progress: True shows a bar on a terminal and plain lines elsewhere, None only the bar,
             False nothing.
         deterministic: on a GPU, compile with XLA's determinism option.
-        cuda_graph: on a GPU, make each dispatch one CUDA graph. It has been compiled, never run.
+        cuda_graph: on a GPU, make each dispatch one CUDA graph. It was no faster on an H100.
         steps_per_dispatch: by default a second's worth, or up to four seconds' of slow steps. It
             never changes the result.
 
     Raises:
-        NonFiniteLossError: a batch's loss was NaN or infinite, or the last step left NaN weights.
+        NonFiniteLossError: a batch's loss, a validation score or a weight is NaN or infinite.
         RunError: `run_dir` is in use, or holds a run that this call would overwrite or change.
     """
     keeping = Keeping(run_dir, resume, checkpoint_seconds, notes, tensorboard)
@@ -121,9 +123,14 @@ def fit(
         )
         show = progress if plan.devices.leads else False
         display = stack.enter_context(Progress(show, epochs=epochs, sizes=plan.batch_sizes()))
+        signals = stack.enter_context(
+            HeldSignals()
+        )  # A last one goes on once the files are closed.
         keeper, standing = stack.enter_context(kept(keeping, plan, standing, display))
-        Loop(keeper.plan if keeper else plan, standing, keeper, display, on_epoch).run()
-        result = standing.result(stop)
+        if keeper or jax.distributed.is_initialized():
+            signals.hold()
+        Loop(plan, standing, keeper, signals, display, on_epoch).run()
+        result = standing.result(stop, plan.start)
         if keeper:
             keeper.finish(standing, result)
     return result

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import signal
+import sys
 import time
 from collections.abc import Callable
 
@@ -12,6 +14,7 @@ from purenet.train._feed import feed_for
 from purenet.train._plan import Plan
 from purenet.train._progress import Progress
 from purenet.train._result import EpochEnd, NonFiniteLossError
+from purenet.train._signals import HeldSignals
 from purenet.train._standing import Standing
 from purenet.train.runs._keeper import Keeper
 
@@ -21,6 +24,7 @@ class Loop:
     plan: Plan
     standing: Standing
     keeper: Keeper | None
+    signals: HeldSignals
     display: Progress
     on_epoch: Callable[[EpochEnd], object] | None
 
@@ -30,19 +34,21 @@ class Loop:
         while standing.goes_on(plan.epochs):
             stage = ledger.stage
             self.display.compiling()
-            with self._all_saved():
-                runner = EpochRunner(plan, stage, standing.train_state, feed)
+            with self.signals.released():
+                explained = self.keeper is not None
+                runner = EpochRunner(plan, stage, standing.train_state, feed, explained=explained)
             ledger.compile_seconds += runner.compile_seconds
             if self.keeper:
                 self.keeper.note_kernels(runner.choices)
             while standing.goes_on(plan.epochs) and ledger.stage == stage:
                 try:
                     self._train(runner, sizes)
+                    scores = self._scores(sizes)
                 except NonFiniteLossError as error:
                     if not self._turn(str(error).partition(";")[0]):
                         raise
                 else:
-                    self._end_epoch(sizes)
+                    self._end_epoch(scores)
 
     def _train(self, runner: EpochRunner, sizes: np.ndarray) -> None:
         standing, ledger = self.standing, self.standing.ledger
@@ -55,15 +61,19 @@ class Loop:
                 ledger.open_seconds = time.perf_counter() - started
                 standing.advance(train_state, values)
                 self.display.advance(len(standing.open_values), standing.means(sizes)[0])
-                self._save_if_due()
+                self._between_dispatches()
         standing.train_state = self.plan.devices.here(standing.train_state)
 
-    def _end_epoch(self, sizes: np.ndarray) -> None:
-        plan, standing, ledger = self.plan, self.standing, self.standing.ledger
+    def _scores(self, sizes: np.ndarray) -> dict[str, float]:
+        plan, standing = self.plan, self.standing
         scores = dict(zip(dict(plan.measures), standing.means(sizes), strict=True))
         if plan.validates(standing.epoch):
             self.display.validating()
-            scores |= plan.validation_scores(*standing.weights, between=self._save_if_due)
+            scores |= plan.validation_scores(*standing.weights, between=self._between_dispatches)
+        return scores
+
+    def _end_epoch(self, scores: dict[str, float]) -> None:
+        plan, standing, ledger = self.plan, self.standing, self.standing.ledger
         self.display.end_epoch(scores, ledger.open_seconds)
         record = standing.end_epoch({"stage": ledger.stage, **scores} if plan.is_ladder else scores)
         end = EpochEnd(
@@ -75,16 +85,22 @@ class Loop:
         if self.keeper:  # First, so that an error in on_epoch loses nothing.
             self.keeper.after_epoch(standing, end)
         if self.on_epoch is not None:
-            with self._all_saved():
+            with self.signals.released():
                 self.on_epoch(end)
 
-    def _save_if_due(self) -> None:
-        if self.keeper:
-            self.keeper.save_if_due(self.standing)
-
-    def _all_saved(self) -> contextlib.AbstractContextManager[None]:
-        """Lets signals through at once."""
-        return self.keeper.signals.released() if self.keeper else contextlib.nullcontext()
+    def _between_dispatches(self) -> None:
+        """Saves if it is time to, and gives way to a signal that any process has got."""
+        keeper, devices = self.keeper, self.plan.devices
+        number, due = devices.gathered(self.signals.poll(), bool(keeper and keeper.is_due())).max(0)
+        if keeper and (number or due):
+            keeper.save(self.standing)
+        if number:
+            self.display.clear()
+            if devices.leads:
+                way_on = f"; the run can be resumed from {keeper.folder.path}" if keeper else ""
+                name = signal.Signals(number).name
+                print(f"{name} at step {self.standing.steps}{way_on}", file=sys.stderr, flush=True)
+            self.signals.deliver(int(number))
 
     def _turn(self, reason: str) -> bool:
         """Moves down the ladder, if it goes on."""

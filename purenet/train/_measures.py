@@ -1,24 +1,20 @@
 """The contract of losses and metrics: one value for each example, and an optional `check`."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from purenet import kernels
-from purenet.layers import Layer
+from purenet.core import Arrays, Examples, shapes_at
 from purenet.layers._checks import wide_type
-from purenet.train._examples import shapes_at
-from purenet.train._reading import Arrays, Examples
 
 Measure = Callable[[Any, Any], Any]
 """A loss or a metric: `f(outputs, targets)`, an array with the batch first."""
 
 Measures = tuple[tuple[str, Measure], ...]
-"""Named measures in a form that `jit` takes as a static argument."""
+"""Each with its name."""
 
 
 def named_measures(metrics: Mapping[str, Measure] | None) -> Measures:
@@ -33,7 +29,7 @@ def named_measures(metrics: Mapping[str, Measure] | None) -> Measures:
             raise TypeError(f"{name} is a class; write {measure.__name__}(...)")
         if not callable(measure):
             raise TypeError(f"{name} must be a function f(outputs, targets), got {measure!r}")
-    return tuple((name, hashable(measure)) for name, measure in metrics.items())
+    return tuple(metrics.items())
 
 
 def per_example(name: str, measure: Measure, outputs: Any, targets: Any, count: int) -> jax.Array:
@@ -50,47 +46,27 @@ def per_example(name: str, measure: Measure, outputs: Any, targets: Any, count: 
     return values.astype(wide_type(values)).mean(tuple(range(1, values.ndim)))
 
 
-def checked_targets(
-    what: str, examples: Examples, model: Layer, weights: Any, measures: Measures, batch_size: int
-) -> Examples:
-    """Calls each measure's `check` with the shapes of the outputs for all the examples.
+def checked_targets(examples: Examples, measures: Measures, outputs: Any, rows: int) -> Examples:
+    """Calls each measure's `check`. `outputs` has the model's shapes for a batch of `rows`.
 
     A source is checked on its first batch now, and comes back set to check whatever is read.
     """
-    batch_size = min(batch_size, examples.count)
-    with kernels.implementation("xla"):  # Shapes are the same for all kernels.
-        outputs = jax.eval_shape(
-            lambda params, state, x: model(params, x, state=state),
-            *weights,
-            examples.shapes(batch_size)[0],
-        )
 
     def check_all(targets: Any, count: int) -> None:
         shapes = jax.tree.map(
-            lambda a: shapes_at(a, count) if a.shape[:1] == (batch_size,) else a, outputs
+            lambda a: shapes_at(a, count) if a.shape[:1] == (rows,) else a, outputs
         )
         for name, measure in measures:
             if (check := getattr(measure, "check", None)) is not None:
                 try:
                     check(shapes, targets)
                 except ValueError as error:
-                    error.args = (f"{what} does not suit {name}: {error}",)
+                    error.args = (f"{examples.what} does not suit {name}: {error}",)
                     raise
 
     if isinstance(examples, Arrays):
         check_all(examples.tree[1], examples.count)
         return examples
     examples = dataclasses.replace(examples, check=check_all)
-    examples.read(slice(batch_size))
+    examples.read(slice(rows))
     return examples
-
-
-def hashable(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function, or a wrapper that `jit` can take as a static argument."""
-    try:
-        hash(function)
-    except TypeError:
-        wrapper: Any = functools.partial(function)  # Hashed by identity.
-        wrapper.check = getattr(function, "check", None)
-        return wrapper
-    return function

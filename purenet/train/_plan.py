@@ -1,6 +1,8 @@
 """`fit`'s arguments, checked: all of a run that is settled before its first step."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,20 +10,22 @@ import jax
 import numpy as np
 import optax
 
+from purenet.core import Examples, Source, as_examples, check_precision
 from purenet.layers import Layer
 from purenet.layers._checks import check_count
 from purenet.layers._keys import check_seed
 from purenet.layers._layer import as_layer
 from purenet.layers._variables import Variables, as_paths, check_frozen
 from purenet.train._device_loop import Task, steps_in_a_lap
-from purenet.train._devices import Devices, off_mesh
-from purenet.train._inference import mean_measures
-from purenet.train._measures import Measure, Measures, checked_targets, hashable, named_measures
+from purenet.train._devices import Devices, examples_off_mesh, off_mesh
+from purenet.train._inference import Scorer, checked_for_inference
+from purenet.train._measures import Measure, Measures, checked_targets, named_measures
 from purenet.train._order import in_blocks, shuffled
-from purenet.train._reading import Examples, as_examples
+from purenet.train._result import NonFiniteLossError
 from purenet.train._standing import Standing
-from purenet.train._step import Augment, check_optimizer, init_train_state
+from purenet.train._step import Augment, first_state, starting_weights, training_pass
 from purenet.train._stop import Stop
+from purenet.train._update import check_optimizer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,24 +52,20 @@ class Plan:
     deterministic: bool
     cuda_graph: bool
     steps_per_dispatch: int | None
-    fingerprints: tuple[str, ...] = ()
+    start: tuple[Variables, Variables] = dataclasses.field(default_factory=lambda: ({}, {}))
+    """The first params and state, in the types that they came in."""
 
     def task(self, stage: int) -> Task:
-        optimizer = self.optimizers[stage]
-        if isinstance(optimizer, optax.GradientTransformation):
-            # A step never calls `init`, in which alone the members of a sweep differ.
-            optimizer = optimizer._replace(init=None)
         lap = steps_in_a_lap(jax.default_backend(), cuda_graph=self.cuda_graph)
+        optimizer = self.optimizers[stage]
         return Task(
-            self.model,
-            optimizer,
-            self.measures,
-            lap,
-            self.augment,
-            self.frozen,
-            self.devices,
-            self.fingerprints,
+            self.model, optimizer, self.measures, lap, self.augment, self.frozen, self.devices
         )
+
+    @property
+    def rows(self) -> int:
+        """The examples in the first batch."""
+        return min(self.batch_size, self.examples.count)
 
     def blocks(self, epoch: int | None) -> list[np.ndarray]:
         """The row numbers of an epoch's batches. For None, they are just of the right shapes."""
@@ -87,18 +87,19 @@ class Plan:
         self, params: Variables, state: Variables, between: Callable[[], None] = lambda: None
     ) -> dict[str, float]:
         assert self.validation is not None
-        means = mean_measures(
-            self.model,
-            (params, state),
-            self.validation,
-            self.measures,
-            batch_size=self.batch_size,
-            deterministic=self.deterministic,
-            devices=self.devices,
-            fingerprints=self.fingerprints,
-            between=between,
-        )
+        means = self._scorer.means((params, state), self.validation, between)
+        for name, mean in means.items():
+            if not math.isfinite(mean):
+                raise NonFiniteLossError(
+                    f"the validation {name} is {mean}; look for NaN or huge values in the "
+                    "validation data, or lower the learning rate; pn.first_nan names the layer"
+                )
         return {f"validation_{name}": mean for name, mean in means.items()}
+
+    @functools.cached_property
+    def _scorer(self) -> Scorer:
+        options: Any = {"batch_size": self.batch_size, "deterministic": self.deterministic}
+        return Scorer(self.model, self.measures, self.devices, **options)
 
 
 def prepare(
@@ -121,38 +122,46 @@ def prepare(
     is_ladder = isinstance(optimizer, list | tuple) and not hasattr(optimizer, "update")
     if augment is not None and not callable(augment):
         raise TypeError(f"augment must be a function f(key, inputs), got {augment!r}")
+    validation = None if validation is None else as_examples("validation", validation)
     plan = Plan(
         model=as_layer(model),
         measures=_loss_and_metrics(loss, metrics, is_ladder),
         optimizers=tuple(optimizer) if is_ladder else (optimizer,),
         is_ladder=is_ladder,
-        examples=as_examples("data", data),
-        validation=None if validation is None else as_examples("validation", validation),
+        examples=examples_off_mesh(as_examples("data", data)),
+        validation=validation and examples_off_mesh(validation),
         start_is_given=params is not None or state is not None,
-        augment=augment and hashable(augment),
+        augment=augment,
         frozen=as_paths(frozen),
         devices=Devices.of(mesh),
         **settings,
     )
     _check_stop(plan)
     _check_sizes(plan)
-    train_state = init_train_state(
-        plan.model,
-        plan.optimizers[0],
-        plan.examples.shapes(min(plan.batch_size, plan.examples.count))[0],
-        seed=plan.seed,
-        params=off_mesh(params, any_mesh=mesh is not None),
-        state=off_mesh(state, any_mesh=mesh is not None),
-        average=plan.average,
+    check_precision(plan.examples)
+    batch = plan.examples.shapes(plan.rows)
+    params, state = off_mesh((params, state), any_mesh=mesh is not None)
+    start = starting_weights(plan.model, batch[0], seed=plan.seed, params=params, state=state)
+    check_frozen(plan.frozen, *start)
+    train_state = first_state(
+        plan.optimizers[0], *start, seed=plan.seed, average=plan.average, frozen=plan.frozen
     )
     weights = train_state.params, train_state.state
-    check_frozen(plan.frozen, *weights)
-    against = plan.model, weights, plan.measures, plan.batch_size
-    plan = dataclasses.replace(
-        plan,
-        examples=checked_targets("data", plan.examples, *against),
-        validation=plan.validation and checked_targets("validation", plan.validation, *against),
+    forward = training_pass(
+        plan.model, train_state, batch, augment=plan.augment, frozen=plan.frozen
     )
+    examples = checked_targets(plan.examples, plan.measures, forward.outputs, plan.rows)
+    forward.check_measures(plan.measures)
+    forward.check_training()
+    if any("of a single value" in scope for scope in forward.scopes):
+        raise ValueError(
+            "BatchNorm gets a single value a channel in each batch, and turns it into 0; raise "
+            "batch_size, or use LayerNorm"
+        )
+    validation = plan.validation and checked_for_inference(
+        plan.validation, plan.model, weights, plan.measures, plan.batch_size
+    )
+    plan = dataclasses.replace(plan, examples=examples, validation=validation, start=start)
     return plan, Standing(
         train_state=train_state,
         best=None if plan.stop is None else weights,
@@ -214,6 +223,14 @@ def _check_sizes(plan: Plan) -> None:
             f"batch_size {plan.batch_size} does not divide among the mesh's {devices} devices; "
             f"use a multiple, such as {-(-plan.batch_size // devices) * devices}, or another mesh"
         )
+    if isinstance(plan.examples, Source) and isinstance(plan.examples.items, list):
+        shapes = [leaf.shape[1:] for leaf in jax.tree.leaves(plan.examples.first)]
+        if len(shapes[0]) > 1 and {shape[:1] for shape in shapes} == {(plan.batch_size,)} != {(1,)}:
+            raise ValueError(
+                f"data is a list whose items look like batches of {plan.batch_size}, but fit makes "
+                "the batches itself; pass (inputs, targets), joined with np.concatenate, or with "
+                "np.stack if each item is one example"
+            )
     told = plan.devices.gathered(plan.examples.count, plan.batch_size, plan.epochs or 0, plan.seed)
     if (told != told[0]).any():
         raise ValueError(

@@ -10,7 +10,7 @@ from purenet.train._step import TrainState
 
 
 class NonFiniteLossError(FloatingPointError):
-    """Training reached NaN or infinity. The message names the step, counted from 1."""
+    """A loss, a validation score or a weight is NaN or infinite. Steps count from 1."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

@@ -127,7 +127,7 @@ class Standing:
         ledger.stage, ledger.patience_from = ledger.stage + 1, self.epoch - 1
         ledger.turns.append({"stage": ledger.stage, "epoch": self.epoch, "reason": reason})
 
-    def result(self, stop: Stop | None) -> Result:
+    def result(self, stop: Stop | None, start: tuple[Variables, Variables]) -> Result:
         ledger, (params, state), best_epoch = self.ledger, self.weights, None
         # A last epoch between two checks competes here and not in `judge`, so that a run which is
         # later given more epochs goes on as if it had always had them.
@@ -135,13 +135,13 @@ class Standing:
             best_epoch = self.epoch - 1
         elif self.best is not None and ledger.best_epoch is not None:
             (params, state), best_epoch = self.best, ledger.best_epoch
-        for path, leaf in leaves_by_path(params).items():
-            # A NaN gradient shows in the next step's loss, but the last step has no next.
-            if np.isnan(np.asarray(leaf)).any():
-                raise NonFiniteLossError(
-                    f"{path!r} holds NaN after the last step, step {self.steps_before}, though the "
-                    "loss was finite; look for a NaN gradient, such as that of a square root at 0"
-                )
+        # A bad gradient shows in the next step's loss, but the last step has no next.
+        if found := blown_up(start, (params, state)):
+            raise NonFiniteLossError(
+                f"{found} after the last step, step {self.steps_before}, though the loss was "
+                "finite; lower the learning rate, or look for a NaN gradient, such as that of a "
+                "square root at 0"
+            )
         return Result(
             params=params,
             state=state,
@@ -156,3 +156,17 @@ class Standing:
 
     def _last_score(self, stop: Stop) -> float:
         return self.ledger.history[-1].get(f"validation_{stop.metric}", np.nan)
+
+
+def blown_up(start: tuple[Variables, Variables], now: tuple[Variables, Variables]) -> str | None:
+    """A clause on the first weight that has become NaN or infinite. A mask may start as -inf."""
+    for before, after in zip(map(leaves_by_path, start), map(leaves_by_path, now), strict=True):
+        for path, leaf in after.items():
+            if jnp.issubdtype(leaf.dtype, jnp.inexact):
+                values = np.asarray(leaf)
+                if not (finite := np.isfinite(values)).all():
+                    first = np.asarray(before[path])
+                    kept = (values == first) | (np.isnan(values) & np.isnan(first))
+                    if (~finite & ~kept).any():
+                        return f"{path!r} holds infinity or NaN"
+    return None

@@ -1,6 +1,7 @@
 """One step of training, as a pure function."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,14 +9,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from purenet.core import count_pairs, for_device
 from purenet.layers import Layer
 from purenet.layers._keys import fold_names, key_from_seed
 from purenet.layers._layer import as_layer
-from purenet.layers._variables import Variables, as_paths, is_under, leaves_by_path, near_paths
-from purenet.train._average import Average, check_decay, in_types_of
-from purenet.train._digests import leaf_name
-from purenet.train._examples import count_pairs
-from purenet.train._measures import Measure, named_measures, per_example
+from purenet.layers._variables import Variables, as_paths, leaves_by_path, near_paths
+from purenet.train._average import Average, check_decay, in_types_of, widened
+from purenet.train._contracts import Forward
+from purenet.train._measures import Measure, Measures, named_measures, per_example
+from purenet.train._update import check_optimizer, held, to_evaluate, updated
 
 Augment = Callable[[jax.Array, Any], Any]
 """`f(key, inputs) -> inputs`."""
@@ -39,7 +41,7 @@ class TrainState:
     @property
     def weights(self) -> tuple[Variables, Variables]:
         """The `(params, state)` to evaluate and to keep: the averaged ones, if there are any."""
-        trained = self.params, self.state
+        trained = to_evaluate(self.params, self.opt_state), self.state
         if self.average is None:
             return trained
         return in_types_of(trained, (self.average.params, self.average.state))
@@ -54,25 +56,55 @@ def init_train_state(
     params: Variables | None = None,
     state: Variables | None = None,
     average: float | None = None,
+    frozen: str | Sequence[str] = (),
 ) -> TrainState:
     """The state before the first step, for inputs shaped like x.
 
     The weights are those of `model.init(jax.random.key(seed), x)`, unless `params` or `state`
-    gives others. With `average`, a decay as in `fit`, each step also updates their moving average.
+    gives others. They become float32 if they are narrower, except the `frozen` ones. With
+    `average`, a decay as in `fit`, each step also updates their moving average.
     """
+    weights = starting_weights(model, x, seed=seed, params=params, state=state)
+    return first_state(optimizer, *weights, seed=seed, average=average, frozen=as_paths(frozen))
+
+
+def starting_weights(
+    model: Layer, x: Any, *, seed: int, params: Variables | None, state: Variables | None
+) -> tuple[Variables, Variables]:
+    """Those that are given, if they fit the model, and else the seed's."""
+    init = functools.partial(as_layer(model).init, key_from_seed(seed), x)
+    if params is None:
+        params, new_state = init()
+        return params, new_state if state is None else _like("state", state, new_state)
+    new_params, new_state = jax.eval_shape(init)
+    if state is None and (paths := list(leaves_by_path(new_state))):
+        raise ValueError(
+            f"params is given but state is not, so {paths[0]!r} would start anew; pass the state "
+            "that goes with these params, from the model's init or from fit"
+        )
+    return _like("params", params, new_params), _like("state", state or {}, new_state)
+
+
+def first_state(
+    optimizer: optax.GradientTransformation,
+    params: Variables,
+    state: Variables,
+    *,
+    seed: int,
+    average: float | None,
+    frozen: tuple[str, ...],
+) -> TrainState:
     check_optimizer(optimizer)
     if average is not None:
         check_decay(average)
-    key = key_from_seed(seed)
-    new_params, new_state = as_layer(model).init(key, x)
-    params = new_params if params is None else _like("params", params, new_params)
-    state = new_state if state is None else _like("state", state, new_state)
+    # In bfloat16, an update of less than a 256th of the weight is rounded away.
+    params, state = (held(frozen, tree, jax.tree.map(widened, tree)) for tree in (params, state))
     return TrainState(
         params=params,
         state=state,
-        opt_state=optimizer.init(params),
+        opt_state=jax.tree.map(jnp.asarray, optimizer.init(params)),
         step=jnp.zeros((), jnp.int32),
-        key=key,
+        key=key_from_seed(seed),
         average=None if average is None else Average.starting(params, state, 1 - float(average)),
     )
 
@@ -96,23 +128,34 @@ def train_step(
         step = jax.jit(functools.partial(pn.train_step, model, loss, optimizer))
         train_state, values = step(train_state, (images, labels))
     """
-    count = count_pairs("batch", batch)
-    inputs, targets = batch
-    measures = named_measures(metrics)
+    batch, paths, measures = for_device("batch", batch), as_paths(frozen), named_measures(metrics)
     if "loss" in dict(measures):
         raise ValueError("a metric cannot be named 'loss', which the loss has; rename it")
-    # No layer's name holds a slash, so no step shares a key with a weight.
-    key = jax.random.fold_in(fold_names(train_state.key, "/step"), train_state.step)
-    if augment is not None:
-        inputs = augment(fold_names(key, "/augment"), inputs)
-    paths = as_paths(frozen)
+    model, measures = as_layer(model), named_measures({"loss": loss}) + measures
+    options: dict[str, Any] = {"augment": augment, "frozen": paths}
+    results = unchecked_step(model, measures, optimizer, train_state, batch, **options)
+    forward = training_pass(model, train_state, batch, **options)
+    forward.check_measures(measures)
+    forward.check_training()
+    return results
+
+
+def unchecked_step(
+    model: Layer,
+    measures: Measures,
+    optimizer: optax.GradientTransformation,
+    train_state: TrainState,
+    batch: tuple[Any, Any],
+    *,
+    augment: Augment | None,
+    frozen: tuple[str, ...],
+) -> tuple[TrainState, dict[str, jax.Array]]:
+    """`train_step`, for a caller that has checked the `training_pass`. The loss is first."""
+    count, (inputs, targets), ((_, loss), *metrics) = count_pairs("batch", batch), batch, measures
+    inputs, apply = _prepared(model, train_state, inputs, augment, frozen)
 
     def objective(params: Variables) -> tuple[jax.Array, tuple[Any, Variables]]:
-        if paths:
-            params = _held(paths, jax.lax.stop_gradient(params), params)
-        outputs, state = as_layer(model).apply(
-            params, train_state.state, inputs, train=True, key=key, frozen=paths
-        )
+        outputs, state = apply(params, inputs)
         return per_example("loss", loss, outputs, targets, count).mean(), (outputs, state)
 
     (value, (outputs, state)), gradients = jax.value_and_grad(objective, has_aux=True)(
@@ -125,49 +168,53 @@ def train_step(
         gradients,
         value,
         lambda params: objective(params)[0],
+        frozen,
     )
-    values = {name: per_example(name, f, outputs, targets, count).mean() for name, f in measures}
-    params = _held(paths, train_state.params, params)  # Weight decay needs no gradient.
-    state = _held(paths, train_state.state, state)
+    values = {name: per_example(name, f, outputs, targets, count).mean() for name, f in metrics}
+    state, average = held(frozen, train_state.state, state), train_state.average
     return dataclasses.replace(
         train_state,
         params=params,
         state=state,
         opt_state=opt_state,
         step=train_state.step + 1,
-        average=train_state.average and train_state.average.after(params, state),
+        average=average and average.after(to_evaluate(params, opt_state), state),
     ), {"loss": value, **values}
 
 
-def updated(
-    optimizer: optax.GradientTransformation,
-    opt_state: Any,
-    params: Variables,
-    gradients: Variables,
-    value: jax.Array,
-    value_fn: Callable[[Variables], jax.Array],
-) -> tuple[Variables, Any]:
-    # Line searches and plateau schedules ask for the last three; other optimizers ignore them.
-    updates, opt_state = optax.with_extra_args_support(optimizer).update(
-        gradients, opt_state, params, value=value, grad=gradients, value_fn=value_fn
-    )
-    return optax.apply_updates(params, updates), opt_state
+def training_pass(
+    model: Layer,
+    train_state: TrainState,
+    batch: tuple[Any, Any],
+    *,
+    augment: Augment | None,
+    frozen: tuple[str, ...],
+) -> Forward:
+    """The step up to the model's outputs, to be checked."""
+
+    def outputs(params: Variables, inputs: Any) -> Any:
+        inputs, apply = _prepared(model, train_state, inputs, augment, frozen)
+        return apply(params, inputs)[0]
+
+    return Forward(outputs, train_state.params, batch, count_pairs("batch", batch))
 
 
-def check_optimizer(optimizer: Any) -> None:
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(
-            f"optimizer must be one optax optimizer, such as optax.adam(1e-3), got {optimizer!r}"
-        )
+def _prepared(
+    model: Layer,
+    train_state: TrainState,
+    inputs: Any,
+    augment: Augment | None,
+    frozen: tuple[str, ...],
+) -> tuple[Any, Callable[[Variables, Any], tuple[Any, Variables]]]:
+    """This step's augmented inputs, and the model as a function of the weights that train."""
+    # No layer's name holds a slash, so no step shares a key with a weight.
+    key = jax.random.fold_in(fold_names(train_state.key, "/step"), train_state.step)
 
+    def apply(params: Variables, inputs: Any) -> tuple[Any, Variables]:
+        params = held(frozen, train_state.params, params)
+        return model.apply(params, train_state.state, inputs, train=True, key=key, frozen=frozen)
 
-def _held(frozen: tuple[str, ...], old: Variables, new: Variables) -> Any:
-    """`new`, but with `old`'s leaves under the frozen paths."""
-    if not frozen:
-        return new
-    return jax.tree.map_with_path(
-        lambda path, old, new: old if is_under(leaf_name(path), frozen) else new, old, new
-    )
+    return inputs if augment is None else augment(fold_names(key, "/augment"), inputs), apply
 
 
 def _like(what: str, given: Variables, expected: Variables) -> Variables:
@@ -185,4 +232,11 @@ def _like(what: str, given: Variables, expected: Variables) -> Variables:
             )
     if unused := sorted(have.keys() - need.keys()):
         raise ValueError(f"{what} has leaves that the model does not: {', '.join(unused)}")
-    return jax.tree.map(jnp.asarray, given)
+
+    def as_model_has(leaf: Any, own: Any) -> jax.Array:
+        is_whole = not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
+        to_float = is_whole and jnp.issubdtype(own.dtype, jnp.floating)
+        return jnp.asarray(leaf, own.dtype if to_float else None)
+
+    leaves = map(as_model_has, jax.tree.leaves(for_device(what, given)), jax.tree.leaves(expected))
+    return jax.tree.unflatten(jax.tree.structure(given), list(leaves))

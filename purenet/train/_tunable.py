@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from purenet.train._step import check_optimizer, updated
+from purenet.train._update import check_optimizer, updated
 
 
 def tunable(make: Callable[..., Any], points: Sequence[Mapping[str, Any]]) -> list[Any]:
@@ -75,8 +75,7 @@ class _Rule:
         return updates, (values, jax.tree.map(lambda a, b: a.astype(b.dtype), new, inner))
 
     def _made(self, values: Mapping[str, Any]) -> Any:
-        made = _stages(self.make(**self.fixed, **values))[self.stage]
-        return optax.with_extra_args_support(made)
+        return _stages(self.make(**self.fixed, **values))[self.stage]
 
 
 def _try_out(make: Callable[..., Any], point: Mapping[str, Any], traced: Mapping[str, Any]) -> None:

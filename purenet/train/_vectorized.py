@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.train._compile import jitted
+from purenet.core import as_examples
+from purenet.train._compile import program
 from purenet.train._device_loop import Task, run_steps
 from purenet.train._epoch import Pace
 from purenet.train._feed import fits_on_the_device
 from purenet.train._plan import Plan, prepare
 from purenet.train._progress import Progress
-from purenet.train._reading import Arrays, as_examples
 from purenet.train._result import NonFiniteLossError
 from purenet.train._standing import Standing
 from purenet.train._sweep_table import Member
@@ -42,10 +42,11 @@ def fit_together(arguments: Mapping[str, Any], members: list[Member]) -> list[Me
     shared = {name: value for name, value in arguments.items() if name not in left_out}
     runs = [prepare(**shared, optimizer=m.optimizer, seed=m.seed) for m in members]
     plan, errors = runs[0][0], dict[int, str]()
-    assert isinstance(plan.examples, Arrays)
-    data, sizes, pace = jax.device_put(plan.examples.tree), plan.batch_sizes(), Pace(plan)
+    data = jax.device_put(plan.examples.read(slice(None)))
+    sizes, pace = plan.batch_sizes(), Pace(plan)
     states = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(s.train_state for _, s in runs))
-    loop = jitted(_run_all, deterministic=plan.deterministic, cuda_graph=plan.cuda_graph)
+    steps = functools.partial(_run_all, plan.task(0))
+    loop = program(steps, deterministic=plan.deterministic, cuda_graph=plan.cuda_graph)
 
     def going() -> dict[int, Standing]:
         standings = enumerate(standing for _, standing in runs)
@@ -54,18 +55,16 @@ def fit_together(arguments: Mapping[str, Any], members: list[Member]) -> list[Me
     with Progress(arguments["progress"], epochs=plan.epochs, sizes=sizes * len(runs)) as display:
         display.compiling()
         started, zero = time.perf_counter(), np.int32(0)
-        programs = [
-            loop.lower(plan.task(0), states, data, rows, zero, zero).compile()
-            for rows in _blocks(runs, None)
-        ]
+        blanks = [(states, data, rows, zero, zero) for rows in _blocks(runs, None)]
+        programs = [loop.compile(loop.jitted.trace(*blank), *blank) for blank in blanks]
         compile_seconds, epoch = time.perf_counter() - started, 0
         while active := going():
             display.start_epoch(epoch := epoch + 1, 0)
             started, pieces = time.perf_counter(), []
-            for program, rows in zip(programs, jax.device_put(_blocks(runs, epoch)), strict=True):
+            for run, rows in zip(programs, jax.device_put(_blocks(runs, epoch)), strict=True):
                 for start, stop in pace.spans(rows.shape[1]):
                     sent = time.perf_counter()
-                    states, values = program(states, data, rows, np.int32(start), np.int32(stop))
+                    states, values = run(states, data, rows, np.int32(start), np.int32(stop))
                     pieces.append(np.asarray(values)[:, start:stop].astype(np.float64))
                     pace.note(stop - start, time.perf_counter() - sent)
                     display.advance(sum(p.shape[1] for p in pieces), pieces[-1][..., 0].mean())
@@ -107,7 +106,7 @@ def _end_epoch(plan: Plan, standing: Standing, sizes: np.ndarray) -> None:
 def _finished(member: Member, standing: Standing, plan: Plan, error: str | None) -> Member:
     if error is None:
         try:
-            return dataclasses.replace(member, result=standing.result(plan.stop))
+            return dataclasses.replace(member, result=standing.result(plan.stop, plan.start))
         except NonFiniteLossError as late:
             error = str(late)
     return dataclasses.replace(member, error=error)

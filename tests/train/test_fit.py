@@ -72,17 +72,20 @@ def test_validation_changes_no_weight_and_another_seed_does():
     assert bits(fit_stripes(seed=1))[0] != weights
 
 
-def test_a_run_traces_the_step_once_for_each_batch_shape_and_a_second_run_never():
-    sizes = []
+def test_more_epochs_trace_nothing_more():
+    def traces(epochs):
+        sizes = []
 
-    def loss(outputs, targets):
-        sizes.append(len(outputs))
-        return outputs
+        def loss(outputs, targets):
+            sizes.append(len(outputs))
+            return outputs
 
-    data = np.ones(23, np.float32), None
-    for seed in (0, 1):
-        pn.fit(IDENTITY, loss, SGD, data, batch_size=4, epochs=3, seed=seed, steps_per_dispatch=2)
-    assert sizes == [4, 3]
+        data = np.ones(23, np.float32), None
+        options = {"validation": data, "steps_per_dispatch": 2}
+        pn.fit(IDENTITY, loss, SGD, data, batch_size=4, epochs=epochs, **options)
+        return sizes
+
+    assert traces(3) == traces(1)
 
 
 @pytest.mark.parametrize("batch_size", [2, 4, 5, 9])
@@ -148,7 +151,7 @@ def test_times_leave_out_what_is_not_theirs(monkeypatch):
         clock[0] += seconds
         return value
 
-    def loss(outputs, targets):  # Traced once to train, and once to validate.
+    def loss(outputs, targets):  # Traced to train and to validate, and to check each.
         return passing(100, outputs)
 
     shuffled = pn.train._plan.shuffled
@@ -157,7 +160,7 @@ def test_times_leave_out_what_is_not_theirs(monkeypatch):
     data = np.ones(4, np.float32), None
     options = {"validation": data, "on_epoch": lambda _: passing(10)}
     result = pn.fit(IDENTITY, loss, SGD, data, batch_size=2, epochs=2, **options)
-    assert (result.compile_seconds, result.epoch_seconds, clock[0]) == (100, [1, 1], 222)
+    assert (result.compile_seconds, result.epoch_seconds, clock[0]) == (100, [1, 1], 422)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])

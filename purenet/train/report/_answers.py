@@ -7,13 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from purenet.core import Examples
 from purenet.layers import Layer
-from purenet.train._examples import slices
-from purenet.train._inference import predict
-from purenet.train._reading import Examples, example_bytes
+from purenet.train._inference import predictions
 
 NO_ANSWER = -1
-_BYTES_AT_ONCE = 2**25
 _SUM_TOLERANCE = 1e-2  # As in the losses: bfloat16 probabilities miss 1 by up to 2**-8.
 
 
@@ -56,11 +54,9 @@ def answers_of(
         raise ValueError(f"classes has {len(classes)} names, but the model has {count} outputs")
 
     labels, guesses, odds_if_logits, odds_if_probabilities = [], [], [], []
-    at_once = max(_BYTES_AT_ONCE // (example_bytes(examples) + 8 * count) // 256, 1) * 256
-    for rows in slices(examples.count, at_once):
-        inputs, targets = examples.read(rows)
+    for (_, targets), scores in predictions(model, weights, examples):
         labels.append(_labels(np.asarray(targets, np.float64), count))
-        scores = predict(model, params, inputs, state=state).astype(np.float64)
+        scores = scores.astype(np.float64)
         logits = np.hstack([np.zeros_like(scores), scores]) if binary else scores
         shares = np.hstack([1 - scores, scores]) if binary else scores
         guesses.append(np.stack([_guesses(logits), _guesses(shares)]))

@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element
 import jax
 import numpy as np
 
-from purenet.train._reading import Examples
+from purenet.core import Examples
 from purenet.train.report import _plots
 from purenet.train.report._answers import NO_ANSWER, Answers
 from purenet.train.report._markup import counted, folded, note, picture, scrolling, table, tag

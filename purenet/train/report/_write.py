@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from purenet._files import write_atomically
+from purenet.core import as_examples
 from purenet.layers import Layer
 from purenet.layers._layer import as_layer
-from purenet.train._reading import as_examples
 from purenet.train.report._answers import NotAClassifierError, answers_of
 from purenet.train.report._classes import confusion_section, mistakes_section
 from purenet.train.report._history import curves_section

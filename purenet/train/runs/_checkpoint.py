@@ -9,12 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from purenet.train._average import widened
+from purenet.train._digests import leaf_name
 from purenet.train._plan import Plan
 from purenet.train._standing import Ledger, Standing
 from purenet.train._tree_file import TreeFile, encode
+from purenet.train.runs import _probes
 from purenet.train.runs._fingerprint import have_same_floats
 from purenet.train.runs._folder import RunError
-from purenet.train.runs._identity import differences
+from purenet.train.runs._identity import differences, stored_probe
 
 
 def checkpoint(standing: Standing, head: Mapping[str, Any]) -> bytes:
@@ -35,8 +38,12 @@ def restored(file: TreeFile, plan: Plan, start: Standing) -> Standing:
     optimizer = plan.optimizers[ledger.stage]
     fresh = jax.eval_shape(optimizer.init, start.train_state.params)
     like = dataclasses.replace(start.train_state, opt_state=fresh)
+    wanted = _tree(like, start.best, leaves["open_values"], leaves["step_losses"])
+    # The first release trained weights in the types that they came in.
+    wide = {leaf_name(p) for p, a in jax.tree.leaves_with_path(wanted) if a.dtype == np.float32}
+    leaves = {name: widened(leaf) if name in wide else leaf for name, leaf in leaves.items()}
     try:
-        tree = file.like(_tree(like, start.best, leaves["open_values"], leaves["step_losses"]))
+        tree = dataclasses.replace(file, leaves=leaves).like(wanted)
     except ValueError as error:
         raise RunError(f"cannot resume, as the model or the optimizer changed: {error}") from None
     if ledger.history and not plan.validates(len(ledger.history)):
@@ -64,8 +71,13 @@ def check_same_run(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any])
     # Other shapes give other programs, which would only hide the cause.
     for name in [] if changed else {**old["programs"], **new["programs"]}:
         before, after = old["programs"].get(name), new["programs"].get(name)
-        alike = upgraded and before and after and have_same_floats(before, after)
-        (doubtful if alike else changed).extend(differences({name: before}, {name: after}))
+        clauses = list(differences({name: before}, {name: after}))
+        if not (clauses and upgraded and before and after):
+            changed += clauses
+        elif "probes" not in old:  # The first release stored none.
+            (doubtful if have_same_floats(before, after) else changed).extend(clauses)
+        elif not _compute_alike(old, new, name):
+            changed += clauses
     if changed:
         raise RunError(
             f"cannot resume the run in {folder}, as {'; '.join(changed)}. "
@@ -77,6 +89,14 @@ def check_same_run(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any])
             f"otherwise; the run in {folder} resumes on the assumption that it is the same",
             stacklevel=2,
         )
+
+
+def _compute_alike(old: Mapping[str, Any], new: Mapping[str, Any], name: str) -> bool:
+    was, now = stored_probe(old, name), stored_probe(new, name)
+    # Other constants may be another setting, such as an epsilon, that shows only faintly.
+    same_floats = have_same_floats(old["programs"][name], new["programs"][name])
+    tolerance = _probes.ROUNDING if same_floats else _probes.LAST_BITS
+    return was is not None and now is not None and _probes.agree(was, now, tolerance)
 
 
 def last_environment(head: Mapping[str, Any]) -> dict[str, Any]:

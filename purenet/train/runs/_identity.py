@@ -1,28 +1,35 @@
 """What makes two runs the same run: settings, data and programs, each part apart."""
 
+import contextlib
 import dataclasses
 import functools
+import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from purenet import kernels
-from purenet.train._digests import leaf_name, weights_sha256
+from purenet.core import Examples, example_bytes, slices
+from purenet.layers import Layer
+from purenet.layers._keys import key_from_seed
+from purenet.train._average import widened
+from purenet.train._contracts import total
+from purenet.train._digests import leaf_name, on_host, raw_bytes, weights_sha256
 from purenet.train._plan import Plan
-from purenet.train._reading import Examples, examples_sha256
-from purenet.train._step import TrainState, updated
+from purenet.train._update import updated
+from purenet.train.runs import _probes
 from purenet.train.runs._fingerprint import fingerprint
 
+_DIGEST_BYTES = 2**23
 _DIGEST = re.compile(r"[0-9a-f-]{64,}")
 
 
-def settings_and_data(plan: Plan, start: TrainState) -> dict[str, Any]:
-    given = weights_sha256(start.params, start.state) if plan.start_is_given else None
+def settings_and_data(plan: Plan) -> dict[str, Any]:
+    given = weights_sha256(*plan.start) if plan.start_is_given else None
     settings = {
         "seed": plan.seed,
         "batch_size": plan.batch_size,
@@ -72,54 +79,124 @@ def _data(examples: Examples) -> dict[str, Any]:
     return {
         "examples": examples.count,
         **{leaf_name(path): f"{leaf.dtype}{list(leaf.shape[1:])}" for path, leaf in leaves},
-        "sha256": examples_sha256(examples),
+        "sha256": _examples_sha256(examples),
     }
 
 
-def fingerprints(plan: Plan, start: TrainState) -> dict[str, str]:
-    inputs, targets = plan.examples.shapes(min(plan.batch_size, plan.examples.count))
-    params, state, key = start.params, start.state, start.key
-    programs = {}
-    if plan.augment is not None:
-        programs["augment"] = fingerprint(functools.partial(plan.augment), key, inputs)
-        inputs = jax.eval_shape(plan.augment, key, inputs)
+def _examples_sha256(examples: Examples) -> str:
+    """A digest of the values that the device gets: equal for arrays and a source of their rows."""
+    shapes = jax.tree.leaves_with_path(examples.shapes(examples.count))
+    digests = [hashlib.sha256(f"{leaf_name(p)} {s.dtype} {s.shape}".encode()) for p, s in shapes]
+    for rows in slices(examples.count, max(1, _DIGEST_BYTES // max(1, example_bytes(examples)))):
+        for digest, leaf in zip(digests, jax.tree.leaves(examples.read(rows)), strict=True):
+            digest.update(raw_bytes(on_host(leaf)))
+    return hashlib.sha256(b"".join(digest.digest() for digest in digests)).hexdigest()
 
-    def trained(params: Any, state: Any, key: Any, inputs: Any) -> Any:
-        return plan.model.apply(params, state, inputs, train=True, key=key)
 
-    def model(key: Any, inputs: Any) -> Any:  # With its initializers, which decide the start.
-        params, state = plan.model.init(key, inputs)
-        training = _with_gradient(trained, params, state, key, inputs)
-        return training, plan.model(params, inputs, state=state)
+class Programs:
+    """A run's model, loss, metrics, optimizers and augmentation, under the manifest's names."""
 
-    programs["model"] = fingerprint(model, key, inputs)
-    with kernels.implementation("xla"):
-        outputs, _ = jax.eval_shape(trained, params, state, key, inputs)
-    (_, loss), *metrics = plan.measures
-    programs["loss"] = fingerprint(functools.partial(_with_gradient, loss), outputs, targets)
-    for name, metric in metrics:  # A new wrapper, or JAX would answer with an earlier trace.
-        programs[f"metric {name}"] = fingerprint(functools.partial(metric), outputs, targets)
-    for stage, optimizer in enumerate(plan.optimizers):
-        label = f"optimizer {stage + 1}" if plan.is_ladder else "optimizer"
-        programs[label] = fingerprint(functools.partial(_first_update, optimizer), params, params)
-    return programs
+    def __init__(self, plan: Plan) -> None:
+        (params, state), key = plan.start, key_from_seed(0)
+        raw, targets = plan.examples.shapes(plan.rows)
+        inputs = raw
+        self.digests: dict[str, str] = {}
+        self._probes: dict[str, Callable[[], np.ndarray]] = {}
+
+        def add(
+            name: str, digest: str, probe: Callable[..., Any], *given: Any, **named: Any
+        ) -> None:
+            self.digests[name] = digest
+            self._probes[name] = functools.partial(probe, *given, **named)
+
+        # New wrappers, here and below, or JAX would answer with an earlier trace.
+        if plan.augment is not None:
+            augment = functools.partial(plan.augment)
+            add("augment", fingerprint(augment, key, raw), _probes.of_augment, augment, raw)
+            inputs = jax.eval_shape(augment, key, raw)
+
+        def trained(params: Any, state: Any, key: Any, inputs: Any) -> Any:
+            return plan.model.apply(params, state, inputs, train=True, key=key)
+
+        def model(key: Any, inputs: Any) -> Any:  # With its initializers, which decide the start.
+            params, state = plan.model.init(key, inputs)
+            training = _with_gradient(trained, params, state, key, inputs)
+            return training, plan.model.apply(params, state, inputs, train=False, key=key)[0]
+
+        def model_probe() -> np.ndarray:
+            weights = _as_float32(plan.start)
+            training = _probes.of_training(plan.model, weights, inputs, plan.frozen)
+            return np.vstack([_probes.of_inference(plan.model, weights, raw), training])
+
+        add("model", fingerprint(model, key, inputs), model_probe)
+        with kernels.implementation("xla"):
+            outputs, _ = jax.eval_shape(trained, params, state, key, inputs)
+        for name, measure in plan.measures:
+            is_loss = name == "loss"
+            traced = functools.partial(_with_gradient, measure) if is_loss else measure
+            add(
+                name if is_loss else f"metric {name}",
+                fingerprint(functools.partial(traced), outputs, targets),
+                _probes.of_measure,
+                *(measure, outputs, plan.examples, plan.rows),
+                gradient=is_loss,
+            )
+        for stage, optimizer in enumerate(plan.optimizers):
+            add(
+                f"optimizer {stage + 1}" if plan.is_ladder else "optimizer",
+                fingerprint(functools.partial(_first_update, optimizer), params, params),
+                _probes.of_optimizer,
+                *(optimizer, _as_float32(params)),
+            )
+
+    @functools.cached_property
+    def probes(self) -> dict[str, Any]:
+        """As the manifest holds them. A program that refuses made-up values has none."""
+        values = {}
+        for name, probe in self._probes.items():
+            with contextlib.suppress(Exception):
+                values[name] = _probes.as_text(probe())
+        return {"version": _probes.VERSION, "values": values}
+
+
+def stored_probe(manifest: Mapping[str, Any], name: str) -> np.ndarray | None:
+    probes = manifest.get("probes", {"version": None})
+    text = probes["values"].get(name) if probes["version"] == _probes.VERSION else None
+    return None if text is None else _probes.from_text(text)
+
+
+def is_another_model(manifest: Mapping[str, Any], model: Layer, weights: Any, inputs: Any) -> bool:
+    """Whether `model` computes something else than the run's. `inputs` gives their structure."""
+    data = manifest["data"]["data"]
+    rows = min(manifest["settings"]["batch_size"], data["examples"])
+
+    def as_trained(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
+        dtype, bracket, sizes = data.get(leaf_name(path), "").partition("[")
+        if not bracket:
+            return jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype)
+        return jax.ShapeDtypeStruct((rows, *json.loads(bracket + sizes)), jax.numpy.dtype(dtype))
+
+    if (stored := stored_probe(manifest, "model")) is None:
+        return False
+    shapes = jax.tree.map_with_path(as_trained, {"inputs": inputs})["inputs"]
+    found = _probes.of_inference(model, _as_float32(weights), shapes)
+    return not _probes.agree(stored[:1], found, _probes.ROUNDING)
+
+
+def _as_float32(tree: Any) -> Any:
+    return jax.eval_shape(lambda tree: jax.tree.map(widened, tree), tree)
 
 
 def _with_gradient(function: Callable[..., Any], first: Any, *rest: Any) -> Any:
     """A derivative rule of the user's own shows only in the gradient."""
 
-    def total(first: Any) -> tuple[jax.Array, Any]:
+    def summed(first: Any) -> tuple[jax.Array, Any]:
         outputs = function(first, *rest)
-        return _total(outputs), outputs
+        return total(outputs), outputs
 
-    return jax.grad(total, has_aux=True, allow_int=True)(first)
-
-
-def _total(tree: Any) -> jax.Array:
-    floats = (a for a in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(a), jnp.floating))
-    return sum((jnp.sum(a, dtype=jnp.float32) for a in floats), jnp.float32(0))
+    return jax.grad(summed, has_aux=True, allow_int=True)(first)
 
 
 def _first_update(optimizer: Any, params: Any, gradients: Any) -> Any:
     # The true loss would put the model in this digest.
-    return updated(optimizer, optimizer.init(params), params, gradients, _total(params), _total)
+    return updated(optimizer, optimizer.init(params), params, gradients, total(params), total)

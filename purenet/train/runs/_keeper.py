@@ -5,30 +5,25 @@ import dataclasses
 import importlib.util
 import numbers
 import os
-import signal
-import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-
 from purenet import kernels
-from purenet.layers._variables import Variables
+from purenet.core import Source
 from purenet.train._digests import weights_sha256
 from purenet.train._plan import Plan
 from purenet.train._progress import Progress
 from purenet.train._result import EpochEnd, Result
 from purenet.train._save import save
-from purenet.train._standing import Standing
+from purenet.train._standing import Standing, blown_up
 from purenet.train.runs._checkpoint import checkpoint
 from purenet.train.runs._folder import Folder
-from purenet.train.runs._identity import as_json, fingerprints
+from purenet.train.runs._identity import as_json
 from purenet.train.runs._opening import note_choices, opened
 from purenet.train.runs._scores import Scores
-from purenet.train.runs._signals import HeldSignals
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,12 +58,9 @@ class Keeper:
     folder: Folder
     head: dict[str, Any]
     """The manifest without its epochs and result. Empty but in the process that writes."""
-    display: Progress
     seconds: float
-    non_finite_at_start: int
 
     def __post_init__(self) -> None:
-        self.signals = HeldSignals()
         self.saved_at = self.seen_at = time.monotonic()
 
     def begin(self, standing: Standing, files: contextlib.ExitStack, tensorboard: bool) -> None:
@@ -82,15 +74,14 @@ class Keeper:
         self.plan.devices.from_leader(lambda: note_choices(self.head, choices()))
         self.seen_at = time.monotonic()
 
-    def save_if_due(self, standing: Standing) -> None:
-        """Saves if the next dispatch, taking as long as this one, would end too late."""
+    def is_due(self) -> bool:
+        """Whether the next dispatch, taking as long as this one, would end too late to save."""
         now = time.monotonic()
         due, self.seen_at = 2 * now - self.seen_at - self.saved_at >= self.seconds, now
-        number, due = self.plan.devices.gathered(self.signals.pending, due).max(0)
-        if number or due:
-            self.plan.devices.from_leader(lambda: self._save(standing))
-        if number:
-            self._give_way(standing, int(number))
+        return due
+
+    def save(self, standing: Standing) -> None:
+        self.plan.devices.from_leader(lambda: self._save(standing))
 
     def after_epoch(self, standing: Standing, end: EpochEnd) -> None:
         def write() -> None:
@@ -122,20 +113,9 @@ class Keeper:
 
     def _save(self, standing: Standing) -> None:
         # Weights that have just blown up must not push out the last good checkpoint.
-        if _count_non_finite(standing.train_state.params) <= self.non_finite_at_start:
+        if not blown_up(self.plan.start, (standing.train_state.params, standing.train_state.state)):
             self.folder.add_checkpoint(checkpoint(standing, self.head))
         self.saved_at = self.seen_at = time.monotonic()
-
-    def _give_way(self, standing: Standing, number: int) -> None:
-        self.display.clear()
-        if self.plan.devices.leads:
-            print(
-                f"{signal.Signals(number).name} at step {standing.steps}; "
-                f"the run can be resumed from {self.folder.path}",
-                file=sys.stderr,
-                flush=True,
-            )
-        self.signals.deliver(number)
 
 
 @contextlib.contextmanager
@@ -143,32 +123,19 @@ def kept(
     keeping: Keeping, plan: Plan, start: Standing, display: Progress
 ) -> Iterator[tuple[Keeper | None, Standing]]:
     """Locks the folder, and yields its keeper with the standing to go on from."""
+    _check_sources(plan, keeping)
     if keeping.run_dir is None:
         yield None, start
         return
     folder = Folder(Path(keeping.run_dir).expanduser().absolute())
-    programs = fingerprints(plan, start.train_state)
-    # Else a function whose closure has changed since an earlier run would get that run's program.
-    traced = tuple(digest for name, digest in programs.items() if not name.startswith("optimizer"))
-    plan = dataclasses.replace(plan, fingerprints=traced)
-    with contextlib.ExitStack() as outer, contextlib.ExitStack() as files:
+    with contextlib.ExitStack() as files:
         notes = as_json(keeping.notes)
-        head, standing = opened(
-            folder, plan, start, files, resume=keeping.resume, notes=notes, programs=programs
-        )
+        head, standing = opened(folder, plan, start, files, resume=keeping.resume, notes=notes)
         if standing is not start:
             display.say(f"resuming {folder.path} after step {standing.steps}")
             _validate_if_last(plan, standing)
-        keeper = Keeper(
-            plan=plan,
-            folder=folder,
-            head=head,
-            display=display,
-            seconds=keeping.checkpoint_seconds,
-            non_finite_at_start=_count_non_finite(start.train_state.params),
-        )
+        keeper = Keeper(plan=plan, folder=folder, head=head, seconds=keeping.checkpoint_seconds)
         plan.devices.from_leader(lambda: keeper.begin(standing, files, keeping.tensorboard))
-        outer.enter_context(keeper.signals)  # A last signal goes on once the files are closed.
         yield keeper, standing
 
 
@@ -179,5 +146,13 @@ def _validate_if_last(plan: Plan, standing: Standing) -> None:
         history[-1] |= plan.validation_scores(*standing.weights)
 
 
-def _count_non_finite(params: Variables) -> int:
-    return sum(int((~np.isfinite(np.asarray(leaf))).sum()) for leaf in jax.tree.leaves(params))
+def _check_sources(plan: Plan, keeping: Keeping) -> None:
+    for examples in (plan.examples, plan.validation):
+        if isinstance(examples, Source) and not examples.repeats():
+            message = (
+                f"{examples.what}[0] differs each time it is read, so the run can be neither "
+                "repeated nor resumed; move the source's random changes to fit's augment"
+            )
+            if keeping.run_dir is not None:
+                raise ValueError(message)
+            warnings.warn(message, stacklevel=5)

@@ -13,7 +13,7 @@ from purenet.train._tree_file import TreeFile
 from purenet.train.runs._checkpoint import check_same_run, last_environment, restored
 from purenet.train.runs._environment import environment
 from purenet.train.runs._folder import FORMAT_VERSION, Folder, RunError
-from purenet.train.runs._identity import differences, settings_and_data
+from purenet.train.runs._identity import Programs, differences, settings_and_data
 
 
 def opened(
@@ -24,7 +24,6 @@ def opened(
     *,
     resume: bool,
     notes: Any,
-    programs: dict[str, str],
 ) -> tuple[dict[str, Any], Standing]:
     """The head of the manifest, and where the run stands. `files` gets the lock."""
     head: dict[str, Any] = {}
@@ -39,9 +38,12 @@ def opened(
                 "resume it, or use another folder"
             )
         head.update(format="purenet run", format_version=FORMAT_VERSION, notes=notes or {})
-        head.update(settings_and_data(plan, start.train_state), programs=programs)
+        programs = Programs(plan)
+        head.update(settings_and_data(plan), programs=programs.digests)
         head.update(environment=environment(plan.devices), kernels=[], resumes=[])
         file = folder.whole_checkpoint()
+        is_known = file is not None and file.notes["programs"] == programs.digests
+        head["probes"] = (file and is_known and file.notes.get("probes")) or programs.probes
         if file is not None:
             check_same_run(folder.path, file.notes, head)
             standing = restored(file, plan, start)
@@ -106,7 +108,8 @@ def _go_on_from(
     head.update({name: old[name] for name in ("environment", "kernels", "resumes")})
     head["notes"] = old["notes"] if notes is None else notes
     if not standing.goes_on(plan.epochs):
-        head["programs"] = old["programs"]  # They go with the last environment.
+        del head["probes"]  # The programs go with the last environment.
+        head.update({name: old[name] for name in ("programs", "probes") if name in old})
         return
     changed = {name: value for name, value in now.items() if was.get(name) != value}
     head["resumes"].append({"step": standing.steps, "environment": changed})

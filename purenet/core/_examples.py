@@ -1,0 +1,277 @@
+"""Examples by their numbers, from arrays, memory maps or random-access sources."""
+
+import dataclasses
+import mmap
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from purenet.core._arrays import as_array, as_values, for_device, is_array, shapes_at, shapes_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Arrays:
+    """A pytree of arrays with the examples first, wherever they lie."""
+
+    what: str
+    tree: Any
+    count: int
+
+    def shapes(self, count: int) -> Any:
+        return shapes_at(shapes_of(self.what, self.tree), count)
+
+    def values(self, rows: Any) -> Any:
+        """In their own types. rows: a slice, or an array of numbers."""
+        return jax.tree.map(lambda leaf: _rows_of(self.what, leaf, rows), self.tree)
+
+    def read(self, rows: Any) -> Any:
+        """As the device takes them."""
+        return for_device(self.what, self.values(rows))
+
+    @property
+    def in_memory(self) -> bool:
+        leaves = jax.tree.leaves(self.tree)
+        return all(isinstance(a, np.ndarray | jax.Array) and _map_of(a) is None for a in leaves)
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """An object with `__len__` and `__getitem__`. Each item must be shaped like the first."""
+
+    what: str
+    items: Any
+    count: int
+    pick: Callable[[str, Any], Any]
+    """From an item, the pytree that is wanted of it."""
+    first: Any
+    """The first example, as a batch of one."""
+    check: Callable[[Any, int], None] | None = None
+    """Refuses bad targets. It runs at each read, as a source may be too slow to read twice."""
+    in_memory = False
+
+    def shapes(self, count: int) -> Any:
+        return shapes_at(shapes_of(self.what, self.first), count)
+
+    def values(self, rows: Any) -> Any:
+        numbers = self._numbers(rows)
+        firsts, structure = _flatten(self.first)
+        batch = [np.empty((len(numbers), *a.shape[1:]), _roomy(a.dtype)) for a in firsts]
+        for place, (number, item) in enumerate(zip(numbers, self._items(numbers), strict=True)):
+            example = _as_example(f"{self.what}[{number}]", item, self.pick)
+            leaves, own_structure = _flatten(example)
+            if own_structure != structure or any(map(_unlike, leaves, firsts)):
+                for leaf in leaves:  # Text has a better message.
+                    for_device(f"{self.what}[{number}]", leaf)
+                raise ValueError(
+                    f"{self.what}[{number}] is {_describe(example)}, but {self.what}[0] is "
+                    f"{_describe(self.first)}; give all items one shape and type"
+                )
+            for whole, leaf in zip(batch, leaves, strict=True):
+                whole[place] = leaf[0]
+        return jax.tree.unflatten(structure, batch)
+
+    def read(self, rows: Any) -> Any:
+        return self._checked(self.values(rows), self._numbers(rows))
+
+    def repeats(self) -> bool:
+        """Whether the first item is the same when it is read again."""
+        pairs = zip(*map(jax.tree.leaves, (self.first, self.values(slice(1)))), strict=True)
+        return all(first.tobytes() == again.tobytes() for first, again in pairs)
+
+    def _numbers(self, rows: Any) -> list[int]:
+        return list(range(self.count)[rows]) if isinstance(rows, slice) else rows.tolist()
+
+    def _items(self, numbers: list[int]) -> Any:
+        # `__getitems__` is PyTorch's name for reading many at once. An inherited one knows nothing
+        # of what a subclass does in `__getitem__`.
+        names = {"__getitem__", "__getitems__"}
+        owner: Any = next((vars(c) for c in type(self.items).__mro__ if names & vars(c).keys()), {})
+        if "__getitems__" in owner and callable(self.items.__getitems__):
+            return self.items.__getitems__(list(numbers))
+        return (self.items[number] for number in numbers)
+
+    def _checked(self, values: Any, numbers: list[int]) -> Any:
+        try:
+            if self.check is not None:
+                self.check(values[1], len(numbers))
+            return for_device(self.what, values)
+        except ValueError as error:
+            if len(numbers) == 1:
+                error.args = (f"{error} (this example is {self.what}[{numbers[0]}])",)
+                raise
+            for place, number in enumerate(numbers):  # To name the item.
+                self._checked(take(values, slice(place, place + 1)), [number])
+            raise
+
+
+Examples = Arrays | Source
+
+
+def as_examples(what: str, data: Any) -> Examples:
+    """`(inputs, targets)`: a pair is arrays, and anything else with items is a source of pairs."""
+    if _is_source(data):
+        return _source(what, data, _pair)
+    _check_pair(what, data)
+    return _arrays(what, tuple(data))
+
+
+def as_inputs(what: str, inputs: Any) -> Examples:
+    """Inputs alone: a pytree of arrays, or a source, whose targets are left out if it has any."""
+    return _source(what, inputs, _input) if _is_source(inputs) else _arrays(what, inputs)
+
+
+def count_examples(what: str, tree: Any) -> int:
+    """The length that all leaves share."""
+    lengths = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        where = what + jax.tree_util.keystr(path)
+        if not getattr(leaf, "shape", ()):
+            got = "a scalar" if hasattr(leaf, "shape") else type(leaf).__name__
+            raise TypeError(
+                f"{where} must be an array with the examples on its first axis, got {got}; "
+                "convert a list with np.asarray"
+            )
+        lengths[where] = leaf.shape[0]
+    if len(set(lengths.values())) > 1:
+        found = ", ".join(f"{where} has {length}" for where, length in lengths.items())
+        raise ValueError(f"all arrays in {what} must have as many examples, but {found}")
+    if not any(lengths.values()):
+        raise ValueError(f"{what} has no examples")
+    return next(iter(lengths.values()))
+
+
+def count_pairs(what: str, data: Any) -> int:
+    """The number of examples in `(inputs, targets)`."""
+    _check_pair(what, data)
+    return count_examples(what, data)
+
+
+def check_precision(examples: Examples) -> None:
+    """Refuses float64 values, such as timestamps, whose differences float32 would round away."""
+    sample = examples.values(np.unique(np.linspace(0, examples.count - 1, 16).astype(int)))
+    for path, leaf in jax.tree.leaves_with_path(sample):
+        if leaf.dtype != np.float64 or jax.dtypes.canonicalize_dtype(leaf.dtype) == np.float64:
+            continue
+        columns = leaf.reshape(-1, leaf.shape[-1] if leaf.ndim > 1 else 1) if leaf.size else []
+        with np.errstate(all="ignore"):
+            for column in np.transpose(columns):
+                gap, span = np.spacing(np.float32(np.abs(column).max())), np.ptp(column)
+                # Where float32 still holds whole numbers, so small a span is only noise.
+                if gap > 1 and 1 <= span < 100 * gap:
+                    raise ValueError(
+                        f"{examples.what}{jax.tree_util.keystr(path)} has values that lie within "
+                        f"{span:.3g} of {column[0]:.10g}, where JAX's float32 has steps of "
+                        f"{gap:g}; subtract an offset first"
+                    )
+
+
+def example_bytes(examples: Examples) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(examples.shapes(1)))
+
+
+def take(tree: Any, rows: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[rows], tree)
+
+
+def slices(count: int, batch_size: int) -> Iterator[slice]:
+    for start in range(0, count, batch_size):
+        yield slice(start, min(start + batch_size, count))
+
+
+def _arrays(what: str, tree: Any) -> Arrays:
+    tree = jax.tree.map_with_path(
+        lambda path, leaf: as_array(what + jax.tree_util.keystr(path), leaf), tree
+    )
+    return Arrays(what, tree, count_examples(what, tree))
+
+
+def _source(what: str, items: Any, pick: Callable[[str, Any], Any]) -> Source:
+    if len(items) == 0:
+        raise ValueError(f"{what} has no examples")
+    return Source(what, items, len(items), pick, _as_example(f"{what}[0]", items[0], pick))
+
+
+def _check_pair(what: str, data: Any) -> None:
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        size = f" of {len(data)}" if isinstance(data, tuple | list) else ""
+        raise TypeError(
+            f"{what} must be a pair (inputs, targets), such as a data set's .train or .test, "
+            f"got {type(data).__name__}{size}"
+        )
+
+
+def _rows_of(what: str, leaf: Any, rows: Any) -> Any:
+    if isinstance(leaf, np.ndarray | jax.Array) or isinstance(rows, slice):
+        values = as_values(what, leaf[rows])
+    else:  # HDF5 wants sorted rows.
+        values = np.stack([as_values(what, leaf[row]) for row in rows.tolist()])
+    if (mapped := _map_of(leaf)) is not None:
+        values = values.copy() if isinstance(rows, slice) else values
+        # The pages stay in the system's cache, but stop counting as this process's memory.
+        if hasattr(mmap, "MADV_DONTNEED") and mapped.mode != "c":
+            mapped.base.madvise(mmap.MADV_DONTNEED)
+    return values
+
+
+def _map_of(leaf: Any) -> Any:
+    """The memory map that `leaf` is a view of, if it is one."""
+    while isinstance(leaf, np.ndarray):
+        if isinstance(leaf, np.memmap) and isinstance(leaf.base, mmap.mmap):
+            return leaf
+        leaf = leaf.base
+    return None
+
+
+def _is_source(data: Any) -> bool:
+    if isinstance(data, list):
+        return len(data) != 2 and all(map(_is_pair, data[:1]))
+    indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    return indexed and not is_array(data) and not isinstance(data, tuple | Mapping | str)
+
+
+def _is_pair(item: Any) -> bool:
+    if isinstance(item, Mapping):
+        return "image" in item and "label" in item
+    return isinstance(item, tuple | list) and len(item) == 2
+
+
+def _pair(what: str, item: Any) -> Any:
+    if not _is_pair(item):
+        got = f"a dict of {list(item)}" if isinstance(item, Mapping) else type(item).__name__
+        raise TypeError(
+            f"{what} must be a pair (input, target), or a dict with 'image' and 'label', got "
+            f"{got}; wrap the source in a class whose __getitem__ returns the pair"
+        )
+    return (item["image"], item["label"]) if isinstance(item, Mapping) else tuple(item)
+
+
+def _input(what: str, item: Any) -> Any:
+    return _pair(what, item)[0] if _is_pair(item) else item
+
+
+def _as_example(what: str, item: Any, pick: Callable[[str, Any], Any]) -> Any:
+    """An item as a batch of one. A list inside it is an array, as tokenizers give them."""
+    return jax.tree.map(
+        lambda leaf: np.array(as_values(what, leaf))[None],  # A source may fill the buffer again.
+        pick(what, item),
+        is_leaf=lambda node: isinstance(node, list),
+    )
+
+
+def _flatten(tree: Any) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(tree)
+
+
+def _roomy(dtype: np.dtype) -> np.dtype:
+    """Names, which only `split` takes, differ in length."""
+    return np.dtype(object) if dtype.kind in "SU" else dtype
+
+
+def _unlike(leaf: np.ndarray, first: np.ndarray) -> bool:
+    return leaf.shape != first.shape or _roomy(leaf.dtype) != _roomy(first.dtype)
+
+
+def _describe(example: Any) -> str:
+    return str(jax.tree.map(lambda a: f"{a.dtype}{list(a.shape[1:])}", example)).replace("'", "")

@@ -1,0 +1,116 @@
+"""`jit` whose compiled programs are found by what they compute.
+
+`jax.jit` finds a program by the identity of a function. So it compiles again for an equal closure,
+and misses a change to a global or an attribute that the function reads. A `Program` traces anew,
+which takes a small part of the time of compiling, and looks the trace up.
+"""
+
+import collections
+import functools
+import hashlib
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+_MOST_PROGRAMS = 64
+"""Each holds megabytes and hundreds of memory maps, of which a process may have 65,530."""
+
+_shared: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+_lock = threading.Lock()
+
+
+class Program:
+    """`function`, compiled. Make one for each job: it is traced once for each set of shapes."""
+
+    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any] = {}) -> None:
+        """`options` go to the compiler."""
+        self.jitted = jax.jit(functools.partial(function))  # New to JAX, so it has no old trace.
+        self._name = getattr(function, "func", function).__name__
+        self._options = dict(options)
+        self._by_shapes: dict[Hashable, tuple[Any, Any]] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return self.jitted(*arguments)
+        shapes = structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
+        if shapes not in self._by_shapes:
+            traced = self.jitted.trace(*arguments)
+            if len(traced.jaxpr.in_avals) > len(leaves) or _any_traced(leaves):
+                return self.jitted(*arguments)  # It is part of the caller's own transform.
+            self._by_shapes[shapes] = self._find(traced), traced.out_tree
+        program, results = self._by_shapes[shapes]
+        return results.unflatten(program(*leaves))
+
+    def compile(self, traced: Any, *arguments: Any) -> Callable[..., Any]:
+        """Compiles now. `traced` is from `self.jitted`, for these arguments."""
+        program = self._find(traced).lower(*jax.tree.leaves(arguments)).compile()
+        results = traced.out_tree
+        return lambda *arguments: results.unflatten(program(*jax.tree.leaves(arguments)))
+
+    def _find(self, traced: Any) -> Any:
+        """A jitted function of the leaves. JAX itself keeps devices and its flags apart."""
+        key = _Keys().of(traced.jaxpr), tuple(self._options.items())
+        with _lock:
+            if key not in _shared:
+                function: Any = functools.partial(core.jaxpr_as_fun(traced.jaxpr))
+                function.__name__ = self._name
+                _shared[key] = jax.jit(function, compiler_options=self._options or None)
+                if len(_shared) > _MOST_PROGRAMS:
+                    _shared.popitem(last=False)
+            _shared.move_to_end(key)
+            return _shared[key]
+
+
+class _Keys:
+    """Keys that are equal only for programs that compute the same. In doubt, they differ."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, Hashable] = {}  # jax.numpy's functions share their programs.
+
+    def of(self, value: Any) -> Hashable:
+        if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+            if id(value) not in self._seen:
+                constants = tuple(map(_content, getattr(value, "consts", ())))
+                self._seen[id(value)] = constants, self._equations(getattr(value, "jaxpr", value))
+            return self._seen[id(value)]
+        if isinstance(value, tuple | list):
+            return tuple(map(self.of, value))
+        if isinstance(value, np.ndarray | jax.Array | float):
+            return _content(value)
+        return value if isinstance(value, Hashable) else object()
+
+    def _equations(self, jaxpr: Any) -> Hashable:
+        numbers: dict[Any, int] = {}
+
+        def name(variable: Any) -> Hashable:
+            if isinstance(variable, core.Literal):
+                return variable.aval, _content(variable.val)
+            return variable.aval, numbers.setdefault(variable, len(numbers))
+
+        lines: list[Hashable] = [*map(name, [*jaxpr.constvars, *jaxpr.invars])]
+        for equation in jaxpr.eqns:
+            params = equation.params
+            # Their rules are new objects in every trace, and have been applied where needed.
+            if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+                params = {"call_jaxpr": params["call_jaxpr"]}
+            variables = map(name, [*equation.invars, *equation.outvars])
+            settings = ((key, self.of(value)) for key, value in params.items())
+            lines.append((equation.primitive, repr(equation.ctx), *variables, *settings))
+        return (*lines, *map(name, jaxpr.outvars))
+
+
+def _content(value: Any) -> Hashable:
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return value.dtype, _content(jax.random.key_data(value))
+    array = np.asarray(value, order="C")
+    content = array.reshape(-1).view(np.uint8)
+    return array.dtype, array.shape, hashlib.sha256(content.data).digest()
+
+
+def _any_traced(leaves: list[Any]) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)

@@ -1,0 +1,220 @@
+"""Mistakes that run without an error and give a wrong result, found in the traced programs."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from purenet import kernels
+from purenet.core import equations, flow, shapes_at
+from purenet.train._measures import Measure, Measures, per_example
+
+# These hand on the values of their operands.
+_MOVING = {
+    *("reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "dynamic_slice", "gather"),
+    *("rev", "convert_element_type", "copy", "name", "stop_gradient", "select_n", "max", "min"),
+}
+# How a softmax or a sigmoid comes about, and how a softmax is then taken of its result.
+_STAGES = {
+    ("reduce_sum", "odds"): "total",
+    ("add", "odds", "literal"): "total",
+    ("add", "literal", "odds"): "total",
+    ("div", "odds", "total"): "probability",
+    ("div", "literal", "total"): "probability",
+    ("exp", "logarithm"): "probability",
+    ("neg", "probability"): "probability",
+    ("reduce_max", "probability"): "peak",
+    ("sub", "probability", "peak"): "shifted",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Forward:
+    """`function(params, inputs) -> outputs`, traced for one batch."""
+
+    function: Callable[[Any, Any], Any]
+    params: Any
+    batch: tuple[Any, Any]
+    count: int
+
+    @functools.cached_property
+    def _traced(self) -> tuple[Any, Any]:
+        return _trace(self.function, self.params, self.batch[0])
+
+    @property
+    def outputs(self) -> Any:
+        """Their shapes."""
+        return self._traced[1]
+
+    def check_measures(self, measures: Measures) -> None:
+        marks = flow(self._traced[0], [], _stage)
+        marks = [mark if mark == "probability" else None for mark in marks]
+        for name, measure in measures:
+            self._check_batch_size(name, measure)
+            if any(marks):
+                program, _ = _trace(measure, self.outputs, self.batch[1])
+                unmarked = [None] * len(jax.tree.leaves(self.batch[1]))
+                flow(program, marks + unmarked, functools.partial(_refuse_as_logits, name))
+
+    def check_training(self) -> None:
+        if any(map(_underflows, (v.aval for e in equations(self._traced[0]) for v in e.outvars))):
+            flow(_trace(self._gradient, self.params, self.batch[0], 1.0)[0], [True], _refuse_half)
+        for found in filter(None, map(re.compile(r"moving (\d+)x(\d+)").search, self.scopes)):
+            for target in jax.tree.leaves(self.batch[1]):
+                _refuse_masks(target.shape, int(found[1]), int(found[2]))
+
+    @functools.cached_property
+    def scopes(self) -> set[str]:
+        """The stacks of `jax.named_scope`, by which layers and augmentations tell what they do."""
+        return {str(equation.source_info.name_stack) for equation in equations(self._traced[0])}
+
+    def _gradient(self, params: Any, inputs: Any, cotangent: Any) -> Any:
+        return jax.vjp(lambda params: total(self.function(params, inputs)), params)[1](
+            jnp.float32(cotangent)
+        )
+
+    def _check_batch_size(self, name: str, measure: Measure) -> None:
+        """At a batch size that no other axis has, the batch cannot pass for one of them."""
+        if self._larger is None:
+            return
+        count, operands = self._larger
+        try:
+            program, values = _trace(measure, *operands)
+        except Exception as error:
+            self._check_shape(name, measure)
+            if self.count not in _inner_sizes(operands):
+                return  # It is written for one batch size, and says so at any other.
+            raise ValueError(
+                f"{name} fails at a batch of {count}, so at {self.count} it takes another axis of "
+                f"that size for the batch: {error}"
+            ) from error
+        shape = getattr(values, "shape", ())
+        sides = [
+            side
+            for n, side in enumerate(("outputs", "targets"))
+            for _ in jax.tree.leaves(operands[n])
+        ]
+        if shape[:1] != (count,) or count in shape[1:]:
+            self._check_shape(name, measure)
+            raise ValueError(
+                f"{name} must return a value for each example, but for a batch of {count} it "
+                f"gives shape {shape}; give outputs and targets one shape, and reduce a table of "
+                "pairs to a value for each example"
+            )
+        flow(program, sides, functools.partial(_refuse_crossing, name, count))
+
+    def _check_shape(self, name: str, measure: Measure) -> None:
+        """Raises what the step would."""
+        checked = functools.partial(per_example, name, measure, count=self.count)
+        _trace(checked, self.outputs, self.batch[1])
+
+    @functools.cached_property
+    def _larger(self) -> tuple[int, tuple[Any, Any]] | None:
+        """Another batch size, with outputs and targets for it. None if the model takes no other."""
+        sizes = _inner_sizes((self.outputs, self.batch))
+        count = next(n for n in itertools.count(2 * self.count, self.count) if n not in sizes)
+        inputs, targets = shapes_at(self.batch, count)
+        if all(leaf.shape[:1] == (self.count,) for leaf in jax.tree.leaves(self.outputs)) and (
+            self.count not in _inner_sizes(self.outputs)
+        ):
+            return count, (shapes_at(self.outputs, count), targets)
+        with contextlib.suppress(Exception):
+            outputs = _trace(self.function, self.params, inputs)[1]
+            if all(
+                leaf.shape[:1] == (count,) or count not in leaf.shape
+                for leaf in jax.tree.leaves(outputs)
+            ):
+                return count, (outputs, targets)
+        return None
+
+
+def total(tree: Any) -> jax.Array:
+    """The sum of all its floats."""
+    floats = (a for a in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(a), jnp.floating))
+    return sum((jnp.sum(a, dtype=jnp.float32) for a in floats), jnp.float32(0))
+
+
+def _trace(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
+    # A new wrapper, or JAX would answer with an earlier trace. Shapes are the same for all kernels.
+    with kernels.implementation("xla"):
+        return jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
+
+
+def _inner_sizes(tree: Any) -> set[int]:
+    return {size for leaf in jax.tree.leaves(tree) for size in leaf.shape[1:]}
+
+
+def _stage(equation: Any, marks: list[Any]) -> str | None:
+    name = equation.primitive.name
+    if name in _MOVING:
+        found = set(filter(None, marks))
+        return found.pop() if len(found) == 1 else None
+    if name == "logistic":
+        return "probability"
+    if equation.params.get("name") == "log_softmax":
+        return "logarithm"
+    operands = zip(equation.invars, marks, strict=True)
+    stages = ("literal" if isinstance(v, core.Literal) else mark for v, mark in operands)
+    return _STAGES.get((name, *stages), "odds" if name == "exp" else None)  # type: ignore[arg-type]
+
+
+def _refuse_as_logits(name: str, equation: Any, marks: list[Any]) -> str | None:
+    takes_logits = equation.params.get("name") == "softplus" or "of logits" in str(
+        equation.source_info.name_stack
+    )
+    if (takes_logits and "probability" in marks) or (
+        equation.primitive.name == "exp" and marks == ["shifted"]
+    ):
+        raise ValueError(
+            f"{name} takes logits, but the model ends in a softmax or a sigmoid; leave that off, "
+            "and apply it to the predictions where you need probabilities"
+        )
+    return _stage(equation, marks)
+
+
+def _refuse_crossing(name: str, count: int, equation: Any, marks: list[Any]) -> str | None:
+    sides = set(filter(None, marks))
+    shapes = {getattr(variable.aval, "shape", None) for variable in equation.invars}
+    is_pairwise = sides == {"outputs", "targets"} and shapes == {(count, 1), (1, count)}
+    if is_pairwise and equation.primitive.name != "dot_general":
+        raise ValueError(
+            f"{name} must return a value for each example, but it broadcasts shapes (batch, 1) and "
+            "(batch,), which pairs each output with every target; give both one shape"
+        )
+    if next(core.jaxprs_in_params(equation.params), None) is not None:
+        return None  # Its body decides.
+    return "both" if len(sides) > 1 else next(iter(sides), None)
+
+
+def _underflows(aval: Any) -> bool:
+    dtype = getattr(aval, "dtype", None)
+    is_float = dtype is not None and jnp.issubdtype(dtype, jnp.floating)
+    return is_float and jnp.finfo(dtype).minexp > jnp.finfo(jnp.float32).minexp
+
+
+def _refuse_half(equation: Any, marks: list[Any]) -> bool:
+    for variable, mark in zip(equation.invars, marks, strict=True):
+        if mark and _underflows(variable.aval):
+            raise TypeError(
+                f"the gradient passes through {variable.aval.dtype}, where small values become 0; "
+                "train in bfloat16 or float32, as with pn.Cast('bfloat16') for the first layer"
+            )
+    return any(marks) and next(core.jaxprs_in_params(equation.params), None) is None
+
+
+def _refuse_masks(shape: tuple[int, ...], height: int, width: int) -> None:
+    for rows, columns in itertools.pairwise(shape[1:]):
+        scaled = rows * width == columns * height and not max(rows, height) % min(rows, height)
+        if scaled and rows * columns > 1:
+            raise ValueError(
+                f"augment moves the {height}x{width} pictures, but their targets of shape "
+                f"{shape[1:]} would stay behind; leave out Shift, Rotate, Scale and Flip, or move "
+                "pictures and targets with one key in a step of your own"
+            )

@@ -1,0 +1,131 @@
+"""What stands between the step and optax: its many signatures, its wrappers, and frozen weights."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from purenet.layers._variables import Variables, is_under
+from purenet.train._digests import leaf_name
+
+Objective = Callable[[Variables], jax.Array]
+
+
+def check_optimizer(optimizer: Any) -> None:
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            f"optimizer must be one optax optimizer, such as optax.adam(1e-3), got {optimizer!r}"
+        )
+
+
+def updated(
+    optimizer: optax.GradientTransformation,
+    opt_state: Any,
+    params: Variables,
+    gradients: Variables,
+    value: jax.Array,
+    objective: Objective,
+    frozen: tuple[str, ...] = (),
+) -> tuple[Variables, Any]:
+    """The next params and optimizer state.
+
+    The optimizer sees zeros for a frozen weight and for what it keeps about one. So neither can
+    reach the other weights, as through a decay and then a global norm.
+    """
+
+    def is_like_params(node: Any) -> bool:
+        return isinstance(node, Mapping) and node.keys() == params.keys()
+
+    def with_frozen_of(old: Any, new: Any) -> Any:
+        if not frozen:
+            return new
+        return jax.tree.map(
+            lambda old, new: held(frozen, old, new) if is_like_params(old) else new,
+            old,
+            new,
+            is_leaf=is_like_params,
+        )
+
+    seen = params, opt_state
+    seen_params, seen_state = with_frozen_of(jax.tree.map(_zeros, seen), seen) if frozen else seen
+    updates, new_state = updates_of(optimizer, seen_state, seen_params, gradients, value, objective)
+    return with_frozen_of(seen, (optax.apply_updates(params, updates), new_state))
+
+
+def updates_of(
+    optimizer: optax.GradientTransformation,
+    opt_state: Any,
+    params: Variables,
+    gradients: Variables,
+    value: jax.Array,
+    objective: Objective,
+) -> tuple[Variables, Any]:
+    """`optimizer.update`, with whatever it takes of what line searches, plateaus and SAM need."""
+    if _holds(opt_state, optax.LookaheadState):
+        raise TypeError(
+            "optax.lookahead trains a pair of fast and slow weights, and a model has one set; "
+            "use average= for slow weights, or write a step of your own"
+        )
+    # JAX's gradient of a complex weight is the conjugate of the way uphill.
+    gradients = jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, gradients)
+    extras = {"value": value, "grad": gradients, "value_fn": objective}
+    if _holds(opt_state, optax.contrib.SAMState):
+        extras["grad_fn"] = lambda params, _: jax.grad(objective)(params)
+    while True:
+        try:
+            updates, opt_state = optimizer.update(gradients, opt_state, params, **extras)
+            break
+        except TypeError as error:  # A wrapper's signature does not tell what is inside it.
+            unwanted = [n for n in extras if f"unexpected keyword argument {n!r}" in str(error)]
+            if not unwanted:
+                raise
+            del extras[unwanted[0]]
+    jax.tree.map_with_path(_check_shape, params, updates)
+    return updates, opt_state
+
+
+def to_evaluate(params: Variables, opt_state: Any) -> Variables:
+    """`params`, unless a schedule-free optimizer trains them, whose result is another point.
+
+    It goes by the names of the leaves, which a state that was loaded as dicts has too.
+    """
+    slots = {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(opt_state)}
+    roots = [name.removesuffix("weight_sum") for name in slots if name.endswith("weight_sum")]
+
+    def point(path: Any, y: jax.Array) -> jax.Array:
+        for root in roots:
+            z, b1 = slots.get(f"{root}z/{leaf_name(path)}"), slots.get(f"{root}b1")
+            if z is not None and b1 is not None:  # A frozen leaf equals its z, and keeps its bits.
+                return jnp.where(y == z, y, (y - (1 - b1) * z) / b1).astype(y.dtype)
+        return y
+
+    return jax.tree.map_with_path(point, params) if roots else params
+
+
+def held(frozen: tuple[str, ...], old: Variables, new: Variables) -> Any:
+    """`new`, but with `old`'s leaves under the frozen paths."""
+    if not frozen:
+        return new
+    return jax.tree.map_with_path(
+        lambda path, old, new: old if is_under(leaf_name(path), frozen) else new, old, new
+    )
+
+
+def _check_shape(path: Any, weight: jax.Array, update: Any) -> None:
+    if jnp.shape(update) != weight.shape:
+        raise ValueError(
+            f"the optimizer's update of {leaf_name(path)!r} has shape {jnp.shape(update)}, but the "
+            f"weight has {weight.shape}; one that needs a gradient for each example, such as "
+            "optax.contrib.dpsgd, needs a step of your own"
+        )
+
+
+def _holds(opt_state: Any, kind: type) -> bool:
+    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, kind))
+    return any(isinstance(node, kind) for node in nodes)
+
+
+def _zeros(leaf: Any) -> Any:
+    return jnp.zeros_like(leaf) if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) else leaf

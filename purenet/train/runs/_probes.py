@@ -1,0 +1,208 @@
+"""What each program of a run gives for fixed inputs.
+
+An upgrade changes how a program is traced, but not these values. They are API: stored runs hold
+them, so other inputs need another `VERSION`.
+
+A probe is rows of four numbers, a row for each group of results: a size that rounding is measured
+against, and three sums with fixed signs and weights.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from purenet import kernels
+from purenet.core import Examples, Program, equations
+from purenet.layers import Layer
+from purenet.layers._keys import key_from_seed
+from purenet.train._measures import Measure
+from purenet.train._update import updates_of
+
+VERSION = 1
+
+ROUNDING, LAST_BITS = 1e-3, 2e-6
+"""Shares of a row's size: what another order of sums may change, and what one rounding may."""
+
+_GRADIENT_ROOM = 30  # Rounding can switch a ReLU or a pool's winner.
+_HALF_ROOM = 50  # For a program with floats of 16 bits.
+_STEPS_A_ROW = 12
+_MOST_BATCHES = 32
+# Each runs a few times, so quick compiling matters more than quick code.
+_QUICKLY = {"xla_backend_optimization_level": 0}
+
+
+def agree(first: np.ndarray, second: np.ndarray, tolerance: float) -> bool:
+    if first.shape != second.shape:
+        return False
+    room = tolerance * np.maximum(first[:, :1], second[:, :1])
+    return bool(np.isclose(first[:, 1:], second[:, 1:], 0, room, equal_nan=True).all())
+
+
+def as_text(probe: np.ndarray) -> str:
+    return " ".join(f"{value:.9g}" for value in probe.ravel())
+
+
+def from_text(text: str) -> np.ndarray:
+    return np.array(text.split(), float).reshape(-1, 4)
+
+
+def of_inference(model: Layer, weights: Any, inputs: Any) -> np.ndarray:
+    """Only the shapes of `weights` and `inputs` are read, here and below."""
+
+    def inference() -> list[Any]:
+        params, state, x = _model_operands(weights, inputs)
+        return [_row(model.apply(params, state, x, train=False, key=key_from_seed(0))[0])]
+
+    return _values(inference)
+
+
+def of_training(model: Layer, weights: Any, inputs: Any, frozen: tuple[str, ...]) -> np.ndarray:
+    def training() -> list[Any]:
+        params, state, x = _model_operands(weights, inputs)
+
+        def passed(params: Any) -> Any:
+            return model.apply(params, state, x, train=True, key=key_from_seed(0), frozen=frozen)
+
+        return _rows_with_gradient(passed, params)
+
+    return _values(training)
+
+
+def of_augment(augment: Callable[..., Any], inputs: Any) -> np.ndarray:
+    return _values(lambda: [_row(augment(key_from_seed(0), _filled(inputs, 0.5, 0.5)))])
+
+
+def of_measure(
+    measure: Measure, outputs: Any, examples: Examples, rows: int, *, gradient: bool
+) -> np.ndarray:
+    """With the run's own targets. The outputs look like probabilities, then logits, then larger."""
+
+    def measured(middle: jax.Array, reach: jax.Array, targets: Any) -> list[Any]:
+        given = _filled(outputs, middle, reach)
+        if gradient:
+            return _rows_with_gradient(lambda given: [measure(given, targets)], given)
+        return [_row(measure(given, targets))]
+
+    batches = min(max(min(examples.count, 512) // rows, 1), _MOST_BATCHES)
+    spread = np.linspace(0, examples.count - 1, batches * rows).astype(int).reshape(rows, batches).T
+    targets = [examples.read(numbers)[1] for numbers in spread]
+    ranges = np.array([(0.5, 0.49), (0, 4), (0, 300)], np.float32)
+    found = _values(measured, [(*pair, own) for pair in ranges for own in targets])
+    return found.reshape(len(ranges), batches, -1, 4).sum(1).reshape(-1, 4)
+
+
+def of_optimizer(optimizer: Any, params: Any) -> np.ndarray:
+    """Its first steps on gradients of several sizes, and then single steps along its schedule."""
+    sizes = np.repeat(np.array([0, 1e-8, 1e-4, 1, 1e4], np.float32), _STEPS_A_ROW)
+    late = np.round(2 ** (np.arange(24 * _STEPS_A_ROW) / _STEPS_A_ROW)).astype(np.int32)
+    starts = np.r_[np.where(np.arange(len(sizes)) % _STEPS_A_ROW, -1, 0), late].astype(np.int32)
+    sizes = np.r_[sizes, np.ones(len(late), np.float32)]
+
+    def steps(shapes: Any) -> Any:
+        weights = _filled(shapes, 0, 1)
+        fresh = jax.tree.map(jnp.asarray, optimizer.init(weights))
+
+        def objective(weights: Any) -> jax.Array:
+            return _row(weights)[0] ** 2
+
+        def step(state: Any, given: Any) -> Any:
+            number, size, start = given
+
+            def restarted(old: jax.Array, new: jax.Array) -> jax.Array:
+                is_count = new.shape == () and jnp.issubdtype(new.dtype, jnp.integer)
+                return jax.lax.select(
+                    start < 0, old, new + start.astype(new.dtype) if is_count else new
+                )
+
+            state = jax.tree.map(restarted, state, fresh)
+            gradients = _filled(shapes, 0, size, number + 1)
+            updates, state = updates_of(
+                optimizer, state, weights, gradients, objective(weights), objective
+            )
+            return state, _row(updates)
+
+        rows = jax.lax.scan(step, fresh, (np.arange(len(sizes), dtype=np.uint32), sizes, starts))[1]
+        return rows.reshape(-1, _STEPS_A_ROW, 4).sum(1)
+
+    def shrunk(leaf: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct([min(size, 3) for size in leaf.shape], leaf.dtype)
+
+    try:
+        return _values(functools.partial(steps, jax.tree.map(shrunk, params)))
+    except (TypeError, ValueError):  # It holds arrays of the weights' shapes.
+        return _values(functools.partial(steps, params))
+
+
+def _values(function: Callable[..., Any], calls: Iterable[Any] = ((),)) -> np.ndarray:
+    """The rows of all calls, computed alike on every device."""
+    program, calls = Program(function, _QUICKLY), list(calls)
+    with kernels.implementation("xla"), jax.default_matmul_precision("highest"):
+        rows = np.vstack([np.asarray(program(*arguments), np.float64) for arguments in calls])
+        traced = program.jitted.trace(*calls[0]).jaxpr
+    types = {getattr(v.aval, "dtype", None) for e in equations(traced) for v in e.outvars}
+    rows[:, 0] *= _HALF_ROOM if types & {jnp.dtype("bfloat16"), jnp.dtype("float16")} else 1
+    return rows
+
+
+def _model_operands(weights: Any, inputs: Any) -> tuple[Any, Any, Any]:
+    """Not the seed's weights: those may change with an initializer, or hide layers behind zeros."""
+
+    def weight(number: int, leaf: Any) -> jax.Array:
+        if len(leaf.shape) < 2:
+            return _filled(leaf, 0.25, 0.5, number)
+        return _filled(leaf, 0, math.sqrt(3 / max(math.prod(leaf.shape[:-1]), 1)), number)
+
+    leaves, structure = jax.tree.flatten(weights[0])
+    params = jax.tree.unflatten(
+        structure, [weight(number, leaf) for number, leaf in enumerate(leaves, 1)]
+    )
+    return params, _filled(weights[1], 0.5, 0.25), _filled(inputs, 0.5, 0.5)
+
+
+def _rows_with_gradient(function: Callable[[Any], Any], operand: Any) -> list[Any]:
+    """A row for each of the function's results, and one for the gradient of the first."""
+
+    def first_sum(operand: Any) -> tuple[jax.Array, list[Any]]:
+        results = function(operand)
+        return _row(results[0])[1], list(map(_row, results))
+
+    gradient, rows = jax.grad(first_sum, has_aux=True, allow_int=True)(operand)
+    return [*rows, _row(gradient).at[0].multiply(_GRADIENT_ROOM)]
+
+
+def _row(tree: Any) -> jax.Array:
+    numeric = (jnp.floating, jnp.integer, jnp.bool_, jnp.complexfloating)
+    leaves = (a for a in jax.tree.leaves(tree) if any(jnp.issubdtype(a.dtype, t) for t in numeric))
+    flat = [jnp.ravel(a.real + a.imag if jnp.iscomplexobj(a) else a) for a in leaves]
+    values = jnp.concatenate([jnp.zeros(0, jnp.float32), *(a.astype(jnp.float32) for a in flat)])
+    values = jnp.where(jnp.isfinite(values), values, 0)
+    signs = _noise((3, values.size), 0)
+    return jnp.concatenate([jnp.linalg.norm(values)[None], (signs * values[None]).sum(1)])
+
+
+def _filled(shapes: Any, middle: Any, reach: Any, seed: Any = 0) -> Any:
+    """Floats within `reach` of `middle`. Integers are 0 or 1, which any index or length may be."""
+
+    def fill(number: int, leaf: Any) -> jax.Array:
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return jnp.broadcast_to(key_from_seed(0), leaf.shape)
+        noise = _noise(leaf.shape, seed * 1009 + number + 1)
+        if jnp.issubdtype(leaf.dtype, jnp.inexact):
+            return (middle + reach * noise).astype(leaf.dtype)
+        return (noise > -0.5).astype(leaf.dtype)
+
+    leaves, structure = jax.tree.flatten(shapes)
+    return jax.tree.unflatten(structure, [fill(number, leaf) for number, leaf in enumerate(leaves)])
+
+
+def _noise(shape: Any, seed: Any) -> jax.Array:
+    """In [-1, 1), from whole numbers alone, so that no version or flag of JAX changes it."""
+    bits = jax.lax.iota(jnp.uint32, math.prod(shape)) + jnp.uint32(seed) * np.uint32(0x9E3779B9)
+    for _ in range(2):
+        bits = (bits ^ (bits >> 15)) * np.uint32(0x2C1B3C6D)
+    return ((bits >> 8).astype(jnp.float32) / 2**23 - 1).reshape(shape)
