@@ -100,3 +100,4 @@ nav:
       - reference/augment.md
       - reference/losses.md
       - reference/kernels.md
+      - reference/text.md

@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TextIO, TypeVar
 
 import jax
 import tyro
@@ -91,8 +91,15 @@ def kernels(choice: str | None) -> Iterator[str]:
             raise UsageError(f"{error} Use --kernels auto.") from None
 
 
+def say(text: str, stream: TextIO | None = None) -> None:
+    """Prints lines that may hold names from the user's data, by default to standard output."""
+    stream = stream or sys.stdout
+    lines = (pn.text.printable(line, stream) for line in text.split("\n"))
+    print(*lines, sep="\n", file=stream, flush=True)
+
+
 def warn(message: str) -> None:
-    print(f"WARNING: {message}\n", file=sys.stderr, flush=True)
+    say(f"WARNING: {message}\n", sys.stderr)
 
 
 @contextlib.contextmanager
@@ -114,5 +121,5 @@ def _notes(error: BaseException) -> str:
 
 def _exit(message: str, status: int) -> None:
     sys.stdout.flush()
-    print(message, file=sys.stderr)
+    say(message, sys.stderr)
     sys.exit(status)

@@ -1,10 +1,12 @@
 """What an experiment prints before, during and after training."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 import jax
 
+import purenet as pn
 from experiments._folder import CURVES_FILE, REPORT_FILE, RESULT_FILE
 from experiments._job import Job
 
@@ -102,7 +104,9 @@ def _guesses(guesses: list[dict[str, Any]] | None) -> str:
     for index, guess in enumerate(guesses):
         label, predicted = guess["label"], guess["predicted"]
         mark = "" if predicted == label else "wrong"
-        rows.append((str(index), label, predicted, f"{guess['confidence']:.2%}", mark))
+        rows.append(
+            (str(index), _cell(label), _cell(predicted), f"{guess['confidence']:.2%}", mark)
+        )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.rjust, row, widths)).rstrip() for row in rows) + "\n\n"
 
@@ -121,4 +125,9 @@ def _tested_on(record: dict[str, Any]) -> str:
 
 
 def _pairs(values: dict[str, Any]) -> str:
-    return "\n".join(f"{name:<15}{value}" for name, value in values.items() if value is not None)
+    lines = (f"{name:<15}{_cell(value)}" for name, value in values.items() if value is not None)
+    return "\n".join(lines)
+
+
+def _cell(value: Any) -> str:
+    return pn.text.printable(str(value), sys.stdout)

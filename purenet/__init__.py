@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from purenet import kernels
 
 if TYPE_CHECKING:
-    from purenet import data, losses
+    from purenet import data, losses, text
     from purenet.inspection import (
         CompiledStep,
         Drawing,
@@ -134,6 +134,7 @@ __all__ = [
     "save",
     "summary",
     "sweep",
+    "text",
     "to_linen",
     "to_nnx",
     "train_step",
@@ -143,7 +144,7 @@ __all__ = [
 
 # Each is imported on first use. Those whose names are exported here stand after what they import.
 _EXPORTING = ("layers", "train", "inspection", "interop")
-_PARTS = ("data", "losses", *_EXPORTING)
+_PARTS = ("data", "losses", "text", *_EXPORTING)
 
 if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
 

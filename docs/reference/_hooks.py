@@ -9,7 +9,10 @@ import griffe
 from mkdocs.structure.files import File, Files, InclusionLevel
 
 ROOT = Path(__file__).parents[2]
-PUBLIC = ["purenet", "purenet.data", "purenet.data.augment", "purenet.losses", "purenet.kernels"]
+PUBLIC = [
+    "purenet",
+    *(f"purenet.{n}" for n in ("data", "data.augment", "losses", "kernels", "text")),
+]
 NOTICE = "purenet/data/sample/NOTICE.md"
 log = logging.getLogger("mkdocs.hooks")  # A strict build fails on its warnings.
 

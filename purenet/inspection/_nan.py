@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,10 +12,10 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from purenet.inspection._text import printable
 from purenet.layers._layer import Layer, LayerLike, as_layer
 from purenet.layers._variables import Variables, is_under, leaves_by_path
 from purenet.layers._watching import Watcher, watched_by
+from purenet.text import printable
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,7 +29,7 @@ class NanOrigin:
     message: str
 
     def __str__(self) -> str:
-        return self.message
+        return printable(self.message, sys.stdout)
 
 
 class _Sighting(NamedTuple):

@@ -12,6 +12,7 @@ import json
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Set
 from pathlib import Path
@@ -20,6 +21,7 @@ from typing import Any
 import jax
 
 from purenet.inspection import _text
+from purenet.text import printable
 
 _HEADER = ("Path", "Forward ms", "Backward ms", "Share")
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%?([\w.-]+) = .*? ([a-z][\w-]*)\((.*)$", re.MULTILINE)
@@ -38,7 +40,8 @@ class Profile:
     """`{path: {"forward": ..., "backward": ...}}` for one step, the costliest first."""
 
     def __repr__(self) -> str:
-        return f"{_text.text_table(_HEADER, self._cells(), 3)}\n\nTrace: {self.trace}"
+        trace = printable(f"Trace: {self.trace}", sys.stdout)
+        return f"{_text.text_table(_HEADER, self._cells(), 3)}\n\n{trace}"
 
     def _repr_html_(self) -> str:
         return _text.html_table(_HEADER, self._cells(), 3, [f"Trace: {self.trace}"])

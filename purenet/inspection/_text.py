@@ -2,17 +2,14 @@
 
 import html
 import io
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from purenet.layers._layer import Function, Layer
+from purenet.text import printable
 
 WIDTH = 80
-
-
-def printable(text: str) -> str:
-    """The text with its control characters written out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def layer_type(layer: Layer) -> str:
@@ -48,7 +45,7 @@ def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], numbers: in
     for title in header[-numbers:]:
         grid.add_column(title, justify="right", no_wrap=True)
     for row in rows:
-        grid.add_row(*(text.Text(printable(cell)) for cell in row))
+        grid.add_row(*(text.Text(printable(cell, sys.stdout)) for cell in row))
     page = io.StringIO()
     console.Console(
         file=page, width=WIDTH, height=25, color_system=None, force_jupyter=False

@@ -28,6 +28,7 @@ from purenet.layers._variables import (
     seen_from,
     written,
 )
+from purenet.text import printable
 
 if TYPE_CHECKING:
     from purenet.layers._layer import Layer
@@ -191,7 +192,7 @@ def run_forward(call: Call, path: Path, layer: Layer, x: Any) -> Any:
     except Exception as error:
         if call.located_error != id(error):
             call.located_error = id(error)
-            where = "/".join(path) or layer.name or layer.kind
+            where = printable("/".join(path) or layer.name or layer.kind)
             # The error itself goes on, so its type and traceback stay as they were.
             if error.args == (str(error),):
                 error.args = (f"{where}: {error}",)

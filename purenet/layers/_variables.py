@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+from purenet.text import printable
+
 Variables = dict[str, Any]
 Path = tuple[str, ...]
 
@@ -83,7 +85,7 @@ def seen_from(path: str, roots: Iterable[str]) -> tuple[str, ...]:
 def near_paths(path: str, known: Iterable[str]) -> str:
     """A clause that lists the known paths which resemble `path`, or nothing."""
     near = difflib.get_close_matches(path, list(known), n=3, cutoff=0.4)
-    return f" (nearest: {', '.join(near)})" if near else ""
+    return f" (nearest: {printable(', '.join(near))})" if near else ""
 
 
 def check_frozen(frozen: tuple[str, ...], params: Variables, state: Variables) -> None:

@@ -5,6 +5,8 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any, Self
 
+from purenet.text import printable
+
 if TYPE_CHECKING:
     from purenet.train._bar import Bar
 
@@ -99,7 +101,7 @@ class Progress:
 
     def _print(self, line: str) -> None:
         if self._show:
-            print(line, flush=True)
+            print(printable(line, sys.stdout), flush=True)
 
 
 def _is_terminal() -> bool:

@@ -3,12 +3,14 @@
 import dataclasses
 import itertools
 import math
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from purenet.text import printable
 from purenet.train._result import Result
 
 
@@ -88,9 +90,11 @@ class Sweep:
             ]
             for row in rows
         ]
+        lines = [[printable(cell, sys.stdout) for cell in line] for line in lines]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-        failures = [f"{m.title} failed: {m.error}" for m in self.members if m.error]
+        failed = (f"{m.title} failed: {m.error}" for m in self.members if m.error)
+        failures = [printable(line, sys.stdout) for line in failed]
         return "\n".join([*table, "(means over seeds, +/- their 95% intervals)", *failures])
 
 

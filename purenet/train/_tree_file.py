@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from purenet.layers._variables import near_paths
+from purenet.text import printable
 from purenet.train._digests import arrays_sha256, is_key, leaf_name, on_host
 
 FORMAT_VERSION = 1
@@ -111,7 +112,8 @@ class TreeFile:
             if (have := _type_of(self.leaves[name])) != (need := _type_of(leaf)):
                 raise ValueError(f"{self.source} has {name!r} as {have}, but `like` has {need}")
         if spare:
-            raise ValueError(f"{self.source} has leaves that `like` lacks: {', '.join(spare)}")
+            names = printable(", ".join(spare))
+            raise ValueError(f"{self.source} has leaves that `like` lacks: {names}")
         placed = [_placed_like(self.leaves[name], leaf) for name, leaf in wanted.items()]
         return jax.tree.unflatten(jax.tree.structure(like), placed)
 

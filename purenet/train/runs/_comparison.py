@@ -3,9 +3,12 @@
 import dataclasses
 import itertools
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
+from purenet.layers._checks import check_count
+from purenet.text import printable
 from purenet.train.runs._identity import differences
 from purenet.train.runs._run import Run, read_run
 
@@ -38,23 +41,43 @@ class Comparison:
         else:
             verdict = f"different from epoch {self.first_epoch} on: {self.cause}"
             lead = ". What else differs:" if self.differences else ". The manifests agree otherwise"
-        return "\n".join([verdict + lead, *(f"  {clause}" for clause in self.differences)])
+        lines = [verdict + lead, *(f"  {clause}" for clause in self.differences)]
+        return "\n".join(printable(line, sys.stdout) for line in lines)
 
 
-def compare_runs(run_dir: str | os.PathLike[str], other: str | os.PathLike[str]) -> Comparison:
-    """Compares the folders of two runs, such as a run and its replay."""
+def compare_runs(
+    run_dir: str | os.PathLike[str], other: str | os.PathLike[str], *, epochs: int | None = None
+) -> Comparison:
+    """Compares the folders of two runs, such as a run and its replay, or their first `epochs`."""
+    if epochs is not None:
+        check_count("epochs", epochs)
     first, second = read_run(run_dir), read_run(other)
+    if epochs is not None:
+        first, second = _cut(first, second, epochs), _cut(second, first, epochs)
     causes = itertools.starmap(_cause, itertools.zip_longest(_epochs(first), _epochs(second)))
     agreeing = next(((n, cause) for n, cause in enumerate(causes) if cause), None)
-    epochs, cause = agreeing or (len(first.history), None)
+    count, cause = agreeing or (len(first.history), None)
     if cause is None and not first.history:
         cause = "neither run has finished it"
-    return Comparison(epochs=epochs, cause=cause, differences=list(_differences(first, second)))
+    return Comparison(epochs=count, cause=cause, differences=list(_differences(first, second)))
+
+
+def _cut(run: Run, other: Run, epochs: int) -> Run:
+    history = run.history[:epochs]
+    if len(run.history) == epochs <= len(other.history):
+        # A run validates its last epoch even where a longer one, between two checks, does not.
+        theirs = other.history[epochs - 1]
+        history[-1] = {
+            name: value
+            for name, value in history[-1].items()
+            if name in theirs or not name.startswith("validation_")
+        }
+    return dataclasses.replace(run, history=history)
 
 
 def _epochs(run: Run) -> list[tuple[str, dict[str, Any]]]:
     digests = [entry["weights_sha256"] for entry in run.manifest["epochs"]]
-    return list(zip(digests, run.history, strict=True))
+    return list(zip(digests, run.history, strict=False))
 
 
 def _cause(first: Any, second: Any) -> str | None:
