@@ -5,6 +5,7 @@ import hashlib
 import os
 import platform
 import re
+import stat
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -33,15 +34,58 @@ def in_use(warn: Callable[[str], None]) -> Iterator[None]:
         # By default JAX keeps only what took a second to compile, and most programs take less.
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
             stack.enter_context(_option("jax_persistent_cache_min_compile_time_secs", 0.0))
-        if jax.config.values["jax_compilation_cache_dir"] is None:
-            store = Store(pn.data.cache_folder() / "programs" / machine(), warn)
-            stack.enter_context(_option("jax_compilation_cache_dir", str(store.folder)))
+        chosen = jax.config.values["jax_compilation_cache_dir"]
+        folder = _usable_folder(chosen, warn)
+        stack.enter_context(_option("jax_compilation_cache_dir", folder))
+        compilation_cache.reset_cache()
+        stack.callback(compilation_cache.reset_cache)
+        if folder is not None and chosen is None:
             # XLA would write these itself, with none of the store's care.
             stack.enter_context(_option("jax_persistent_cache_enable_xla_caches", "none"))
-            compilation_cache.reset_cache()
-            stack.callback(compilation_cache.reset_cache)
-            compilation_cache._cache = store  # type: ignore[assignment]
+            compilation_cache._cache = Store(Path(folder), warn)  # type: ignore[assignment]
         yield
+
+
+def _usable_folder(chosen: str | None, warn: Callable[[str], None]) -> str | None:
+    """Whoever can put a program in the folder can run code as this user, so nobody else may."""
+    try:
+        if chosen is None:
+            return str(_private(_private(pn.data.cache_folder() / "programs") / machine()))
+        return chosen if not chosen or "://" in chosen else str(_private(Path(chosen)))
+    except OSError as error:
+        warn(_not_kept(error, "PURENET_CACHE" if chosen is None else "JAX_COMPILATION_CACHE_DIR"))
+        return None
+
+
+def _private(folder: Path) -> Path:
+    """Makes the folder, and gives its path without links. Raises if others could change it."""
+    folder = Path(os.path.realpath(folder))
+    for path in [*reversed(folder.parents), folder]:
+        path.mkdir(mode=0o700, exist_ok=True)
+        if cause := _opening(path.lstat(), above=path != folder):
+            raise PermissionError(f"{path} {cause}")
+    return folder
+
+
+def _opening(status: os.stat_result, *, above: bool = False) -> str | None:
+    """How another user could change a file or folder, or with `above`, replace what is in it."""
+    if not hasattr(os, "geteuid"):  # Windows has no such owners and modes.
+        return None
+    if status.st_uid not in (os.geteuid(), 0):
+        return "belongs to another user"
+    # In a sticky folder, as the system's temporary one is, only an entry's owner can replace it.
+    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not (
+        above and status.st_mode & stat.S_ISVTX
+    ):
+        return "can be written by other users, which chmod go-w would end"
+    return None
+
+
+def _not_kept(error: OSError, variable: str = "PURENET_CACHE") -> str:
+    return (
+        f"cannot keep compiled programs ({error}), so the next start will be as slow as this. "
+        f"Set {variable} to a folder that you, and nobody else, can write to."
+    )
 
 
 def machine() -> str:
@@ -70,8 +114,10 @@ class Store:
         self._warn, self._has_warned = warn, False
 
     def get(self, key: str) -> bytes | None:
-        """None for a missing or a damaged file. JAX then compiles the program, and puts it."""
+        """None for a file that is missing, damaged or open to others. JAX then compiles it anew."""
         try:
+            if _opening(self._file(key).lstat()):
+                return None
             content = self._file(key).read_bytes()
         except OSError:
             return None
@@ -85,9 +131,8 @@ class Store:
     def put(self, key: str, value: bytes) -> None:
         partial = self.folder / f"{uuid.uuid4().hex}.partial"
         try:
-            # Whoever can write a program here can run code as this user.
-            self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.folder.mkdir(exist_ok=True)
+            _private(self.folder)  # The user may have cleared the cache meanwhile.
+            partial.touch(mode=0o600)
             partial.write_bytes(hashlib.sha256(value).digest() + value)
             partial.replace(self._file(key))
         except OSError as error:
@@ -95,10 +140,7 @@ class Store:
                 partial.unlink()
             if not self._has_warned:
                 self._has_warned = True
-                self._warn(
-                    f"cannot keep compiled programs ({error}), so the next start will be as slow "
-                    "as this. Set PURENET_CACHE to a folder that can be written."
-                )
+                self._warn(_not_kept(error))
         else:
             self._trim()
 
