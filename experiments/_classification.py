@@ -33,6 +33,11 @@ class Classification(Job):
             train, source = _source.mixed(loaded, options.split_seed)
         if recipe.validation_share is not None:
             train, validation = _split_off_the_end(train, recipe.validation_share)
+        typed = options.data
+        if typed and typed == earlier_notes.get("flags", {}).get("data"):
+            # The flag that a run keeps is absolute, so that it serves from any working folder.
+            typed = earlier_notes.get("data_as_typed") or typed
+            source = source.replace(loaded.flag, typed)
 
         self.profile, self.pictures = _profile.of(train[0], loaded.classes), loaded.test
         self.recipe = recipe = dataclasses.replace(
@@ -60,6 +65,7 @@ class Classification(Job):
             stop=recipe.stop,
         )
         self.flags["data"] = loaded.flag
+        self.notes["data_as_typed"] = typed
         self.notes["pictures"] = dataclasses.asdict(self.profile)
         self.notes["data_fallback"] = loaded.fallback
         if loaded.flag == "sample" and not loaded.fallback:

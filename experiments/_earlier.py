@@ -79,15 +79,21 @@ def read(folder: Path) -> Earlier | None:
 
 
 def read_finished(folder: Path) -> Earlier:
+    """The run as it last finished, with the `epochs` of that time if it was given more since."""
     if (earlier := read(folder)) is None:
         cause = "it has no manifest.json" if os.path.exists(folder) else "there is no such folder"
         raise UsageError(f"{folder} is not a run: {cause}; name a folder such as those under runs/")
-    if not earlier.finished:
+    if earlier.finished:
+        return earlier
+    ends = [_finished_epochs(run_folder) for run_folder in earlier.run_folders]
+    if not ends[0] or ends != ends[:1] * len(earlier.flags["seeds"] or [None]):
+        done = [path for path, end in zip(earlier.run_folders, ends, strict=True) if end]
         raise UsageError(
-            f"the run in {folder} is not finished; to finish it: "
-            + resume_command(earlier.experiment, folder)
+            f"the run in {folder} is not finished"
+            + (f", though {done[0]} is, and can be named alone" if done else "")
+            + f"; to finish it: {resume_command(earlier.experiment, folder)}"
         )
-    return earlier
+    return dataclasses.replace(earlier, flags=earlier.flags | {"epochs": ends[0]})
 
 
 def settle(name: str, options: Options) -> tuple[Earlier | None, Options]:
@@ -120,6 +126,11 @@ def settle(name: str, options: Options) -> tuple[Earlier | None, Options]:
 def resume_command(name: str, folder: Path) -> str:
     path = str(folder.absolute()) if str(folder).startswith("-") else str(folder)
     return shlex.join(["python", "-m", f"experiments.{name}", "--resume", "--out", path])
+
+
+def _finished_epochs(run_folder: Path) -> int | None:
+    has_weights = (run_folder / _folder.WEIGHTS_FILE).exists()
+    return pn.read_run(run_folder).finished_epochs if has_weights else None
 
 
 def _newest(name: str, options: RunOptions) -> Earlier | None:

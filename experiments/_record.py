@@ -35,10 +35,10 @@ def keep(job: Job, seed: int, result: pn.Result, folder: Path) -> dict[str, Any]
     stored = _stored(folder)
     if all(stored.get(key) == record[key] for key in ("weights_sha256", "history")):
         record = record | stored  # Nothing was left to train, so the run's own account stands.
-    else:
-        _write(folder, record)
+    _write(folder, record)
     title, held_out = _text.title(record), "test" if job.validation is None else "validation"
-    curves = _curves.draw(result, f"{title}\n{job.source}", held_out)
+    source = pn.text.printable(pn.text.without_absolute_paths(job.source))
+    curves = _curves.draw(result, f"{title}\n{source}", held_out)
     _folder.write(folder / _folder.CURVES_FILE, curves)
     job.write_report(folder, title)
     return record
@@ -95,4 +95,7 @@ def _stored(folder: Path) -> dict[str, Any]:
 
 
 def _write(folder: Path, record: dict[str, Any]) -> None:
+    """The file is passed on like the report, so it says nothing of this machine's folders."""
+    places = {key: record[key] for key in ("data", "data_fallback") if record[key]}
+    record = record | {key: pn.text.without_absolute_paths(text) for key, text in places.items()}
     _folder.write(folder / _folder.RESULT_FILE, (json.dumps(record, indent=2) + "\n").encode())

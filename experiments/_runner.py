@@ -9,7 +9,7 @@ from typing import Any
 
 import purenet as pn
 from experiments import _command, _earlier, _folder, _record, _text
-from experiments._command import UsageError
+from experiments._command import UsageError, say
 from experiments._earlier import Earlier
 from experiments._job import Job
 from experiments._options import RunOptions
@@ -39,15 +39,14 @@ def run(experiment: Any, options: RunOptions) -> Path:
         job: Job = experiment(options, earlier.notes if earlier else {})
         summary = job.summary()
         action = "resuming" if resumed else f"replaying {replayed.folder}" if replayed else "new"
-        print(_text.heading(job, folder, action), summary, sep="\n\n")
-        print("\n" + _text.validation_note(job), flush=True)
+        say("\n\n".join([_text.heading(job, folder, action), summary, _text.validation_note(job)]))
 
         notes = _earlier.notes_for(job, resumed, replayed)
         if options.seeds is None:
             record = _train(job, options, options.seed, folder, notes)
-            print("\n" + _text.outcome(record, folder))
+            say("\n" + _text.outcome(record, folder))
         else:
-            print("\n" + _text.sweep_outcome(_train_each_seed(job, options, folder, notes), folder))
+            say("\n" + _text.sweep_outcome(_train_each_seed(job, options, folder, notes), folder))
     if replayed is not None:
         _compare(replayed, folder)
     return folder
@@ -60,10 +59,10 @@ def _train(
 
     def now_and_then(end: pn.EpochEnd) -> None:
         if job.epochs_a_line and end.record["epoch"] % job.epochs_a_line == 0:
-            print(_text.epoch_line(end.record, job.epochs), flush=True)
+            say(_text.epoch_line(end.record, job.epochs))
 
     if not _folder.manifests(folder) and (preface := job.preface(seed)):
-        print(f"\n{preface}\n", flush=True)
+        say(f"\n{preface}\n")
     result = pn.fit(
         job.model,
         job.loss,
@@ -87,7 +86,7 @@ def _train_each_seed(
     """In turn, so that each gives the bits of `--seed N`, and has its results once it is done."""
     records, failures, seeds = {}, [], options.seeds or ()
     for number, seed in enumerate(seeds, 1):
-        print(f"\nseed {seed} ({number} of {len(seeds)})", flush=True)
+        say(f"\nseed {seed} ({number} of {len(seeds)})")
         name = f"seed-{seed}"
         try:
             records[name] = _train(job, options, seed, folder / name, notes)
@@ -118,11 +117,12 @@ def _places(name: str, options: RunOptions, earlier: Earlier | None) -> tuple[Pa
 
 def _compare(earlier: Earlier, folder: Path) -> None:
     differing = 0
-    print()
+    say("")
     for original in earlier.run_folders:
         part = original.relative_to(earlier.folder)
-        comparison = pn.compare_runs(original, folder / part)
-        print(f"replay of {original}: {comparison}")
+        epochs = None if earlier.finished else earlier.flags["epochs"]
+        comparison = pn.compare_runs(original, folder / part, epochs=epochs)
+        say(f"replay of {original}: {comparison}")
         differing += not comparison.identical
     if differing:
         raise _command.RunsDifferError(f"the replay in {folder} differs from {earlier.folder}")

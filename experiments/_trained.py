@@ -10,7 +10,7 @@ import numpy as np
 import purenet as pn
 from experiments import _earlier, mnist_cnn, mnist_lstm, mnist_mlp
 from experiments._classification import Classification, softmax
-from experiments._command import UsageError
+from experiments._command import UsageError, warn
 from experiments._recipe import Profile
 
 _EXPERIMENTS: list[type[Classification]] = [
@@ -71,6 +71,11 @@ def load(run_folder: str | os.PathLike[str]) -> Trained:
         params, state = pn.read_run(earlier.folder).weights()
     except (ValueError, OSError) as error:
         raise UsageError(f"cannot read the weights of {earlier.folder}: {error}") from None
+    if not earlier.finished:
+        warn(
+            f"{earlier.folder} has not finished its further epochs, so the weights are those with "
+            f"which it finished {earlier.flags['epochs']}."
+        )
     return Trained(
         classes=profile.classes,
         picture_shape=profile.shape,

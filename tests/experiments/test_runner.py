@@ -14,8 +14,9 @@ import optax
 import pytest
 
 import purenet as pn
-from experiments import _earlier, _folder, _trained, combine, mnist_mlp
+from experiments import _earlier, _folder, _trained, combine, mnist_mlp, predict
 from experiments._command import UsageError
+from purenet.train import _loop
 from tests.experiments.running import (
     command,
     files_in,
@@ -86,6 +87,42 @@ def test_a_finished_run_takes_more_epochs_from_another_folder(flags, unbroken, m
     succeed(mnist_mlp, "--resume", "--out", ".", "--epochs", 4)
     assert outcome(Path()) == outcome(unbroken)
     assert _earlier.read(Path()).flags["epochs"] == 4
+
+
+@pytest.mark.parametrize("failure", ["a flag", "before the first step", "after further epochs"])
+def test_a_finished_run_whose_further_epochs_fail_still_predicts_and_replays(failure, copy, flags):
+    pictures = pn.data.load(flags[1]).train[0]
+    before, more = _trained.load(copy).probabilities(pictures), []
+    with pytest.MonkeyPatch.context() as patch:
+        if failure == "a flag":
+            (copy / "tensorboard").write_text("in the way")
+            more = ["--tensorboard"]
+        elif failure == "before the first step":
+            patch.setattr(_loop, "EpochRunner", raising(KeyboardInterrupt()))
+        else:
+            interrupt_after(patch, 6)
+        assert command(mnist_mlp, "--resume", "--out", copy, "--epochs", 8, *more)[0] in (1, 130)
+    np.testing.assert_array_equal(_trained.load(copy).probabilities(pictures), before)
+    status, _, errors = command(predict, copy, flags[1])
+    assert (status, "with which it finished 4" in errors) == (0, not more)
+    assert ": identical" in succeed(mnist_mlp, "--replay", copy, "--out", "again")
+    assert outcome(Path("again")) == outcome(copy)
+
+    succeed(mnist_mlp, "--resume", "--out", copy)
+    assert result_in(copy)["epochs"] == (4 if more else 8)
+
+
+def test_several_seeds_replay_as_they_finished_until_one_has_finished_more(flags):
+    succeed(mnist_mlp, *flags, "--seeds", 6, 7, "--out", "sweep")
+    with pytest.MonkeyPatch.context() as patch:
+        interrupt_after(patch, 5)
+        command(mnist_mlp, "--resume", "--out", "sweep", "--epochs", 6)
+    assert succeed(mnist_mlp, "--replay", "sweep").count(": identical") == 2
+    with pytest.MonkeyPatch.context() as patch:
+        interrupt_after(patch, 5)
+        command(mnist_mlp, "--resume", "--out", "sweep")
+    assert "sweep/seed-6 is, and can be named alone" in command(mnist_mlp, "--replay", "sweep")[2]
+    assert _earlier.read_finished(Path("sweep/seed-7")).flags["epochs"] == 4
 
 
 def test_resuming_a_finished_run_with_all_its_flags_changes_no_result(flags, copy):

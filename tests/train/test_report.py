@@ -5,6 +5,7 @@ import types
 from html.parser import HTMLParser
 from xml.etree.ElementTree import TreeBuilder
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -66,6 +67,7 @@ def report(tmp_path, monkeypatch):
             step_losses=np.array(step_losses),
             manifest=manifest or {},
             finished="result" in (manifest or {}),
+            finished_epochs=None,
             weights=lambda: ({}, {}),
         )
         monkeypatch.setattr(_write, "read_run", lambda folder: run)
@@ -243,3 +245,33 @@ def test_bad_arguments_are_refused_and_nothing_is_written(report, tmp_path, data
     with pytest.raises((TypeError, ValueError), match=message):
         report(data, **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_no_text_of_the_page_holds_an_absolute_path_or_a_control_character(report, drawn, tmp_path):
+    path = "/home/ada/secret/scans"
+    manifest = {
+        "notes": {"flags": {"data": path}, path: [path], "why": f"not in {path}.\nSo \x1b[2J"},
+        "environment": {"xla_flags": f"--xla_dump_to={path}"},
+        "resumes": [{"environment": {"xla_flags": f"--xla_dump_to={path}"}}],
+        "typed": "data/scans",
+    }
+    history = [{"epoch": 1, "step": 1, path: 1.0}]
+    page = report((PICTURES, LABELS), history, manifest=manifest, classes=[path] * 3, title=path)
+    assert not re.search("home/ada|secret|\x1b", (tmp_path / "report.html").read_text("utf-8"))
+    shown = text(section(page, "manifest"))
+    assert all(part in shown for part in ("=.../scans", r"So \x1b[2J", "typed data/scans"))
+
+
+@pytest.mark.parametrize(("last", "guess"), [([], "yes"), ([jax.nn.sigmoid], "no")])
+def test_a_lone_logit_between_0_and_1_is_not_taken_for_a_probability(last, guess, tmp_path, drawn):
+    """Both models give 0.25: as a logit that is a yes, and as a probability a no."""
+    model, bias = pn.Sequential([pn.Bias(), *last]), -np.log(3) if last else 0.25
+    data, params = (
+        (np.float32([[0]]), np.int32([guess == "no"])),
+        {"bias_0": {"bias": np.float32([bias])}},
+    )
+    options = {"batch_size": 1, "epochs": 1, "params": params, "run_dir": tmp_path}
+    pn.fit(model, lambda outputs, _: outputs[:, 0], optax.sgd(0), data, **options)
+    page = parsed(pn.write_report(tmp_path, model, data, classes=["no", "yes"]))
+    confidence = 0.75 if last else 1 / (1 + np.exp(-0.25))
+    assert rows(section(page, "mistakes"))[0][2:] == [guess, f"{confidence:.2%}"]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from purenet.core import Examples
@@ -65,6 +66,8 @@ def answers_of(
             with np.errstate(divide="ignore"):
                 odds_if_probabilities.append(_log_odds(np.log(shares)))
     probabilities = len(odds_if_probabilities) == len(odds_if_logits)
+    if probabilities and binary:  # Small logits lie in [0, 1] too, and their threshold is 0.
+        probabilities = _is_bounded(model, params, state, inputs)
     return Answers(
         classes=tuple(map(str, range(count)) if classes is None else classes),
         labels=np.concatenate(labels),
@@ -85,6 +88,19 @@ def _labels(targets: np.ndarray, count: int) -> np.ndarray:
 
 def _are_probabilities(rows: np.ndarray) -> bool:
     return bool((rows >= 0).all() and (np.abs(rows.sum(1) - 1) <= _SUM_TOLERANCE).all())
+
+
+def _is_bounded(model: Layer, params: Any, state: Any, inputs: Any) -> bool:
+    """Whether the output stays in [0, 1] under far other weights, as a sigmoid's does."""
+
+    def outputs(shift: int) -> np.ndarray:
+        moved = jax.tree.map(
+            lambda a: a + shift if jnp.issubdtype(a.dtype, jnp.floating) else a, params
+        )
+        return np.asarray(model(moved, first, state=state), np.float32)
+
+    first = jax.tree.map(lambda part: part[:1], inputs)
+    return not any((np.abs(outputs(shift) - 0.5) > 0.5).any() for shift in (-3, 3))
 
 
 def _guesses(scores: np.ndarray) -> np.ndarray:

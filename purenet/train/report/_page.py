@@ -3,6 +3,7 @@
 from importlib import resources
 from xml.etree.ElementTree import Element, tostring
 
+from purenet.text import printable, without_absolute_paths
 from purenet.train.report._answers import Answers
 from purenet.train.report._classes import percent
 from purenet.train.report._history import number
@@ -24,8 +25,8 @@ def page(title: str, sections: list[Element]) -> bytes:
         tag("style", resources.files(__package__).joinpath("page.css").read_text("utf-8")),
     )
     document = tag("html", head, tag("body", tag("h1", title), *sections), lang="en")
-    text = f"<!DOCTYPE html>\n{tostring(document, encoding='unicode', method='html')}\n"
-    return text.encode("utf-8", "backslashreplace")  # A file's name may be no valid Unicode.
+    _make_fit_to_share(document)
+    return f"<!DOCTYPE html>\n{tostring(document, encoding='unicode', method='html')}\n".encode()
 
 
 def headline(run: Run, answers: Answers | None) -> Element:
@@ -42,8 +43,24 @@ def headline(run: Run, answers: Answers | None) -> Element:
     return tag("header", tag("dl", *tiles, class_="tiles"), _remark(run), id="headline")
 
 
+def _make_fit_to_share(document: Element) -> None:
+    """Goes over the finished page, so that it does not matter by which way a text came in."""
+
+    def shown(text: str) -> str:
+        return "\n".join(map(printable, without_absolute_paths(text).split("\n")))
+
+    for element in document.iter():
+        if element.tag != "style":
+            element.text, element.tail = shown(element.text or ""), shown(element.tail or "")
+        for name in {"title", "alt"} & set(element.attrib):
+            element.set(name, shown(element.attrib[name]))
+
+
 def _remark(run: Run) -> Element | None:
     if not run.finished:
-        return note("The run has not finished: it is still training, or was broken off.")
+        remark = "The run has not finished: it is still training, or was broken off."
+        if epochs := run.finished_epochs:
+            remark += f" Its weights are those with which it finished {counted(epochs, 'epoch')}."
+        return note(remark)
     best = run.manifest["result"].get("best_epoch")
     return note(f"The run's weights are those of its best epoch, {best:,}.") if best else None

@@ -23,6 +23,7 @@ from purenet.train.runs._checkpoint import checkpoint
 from purenet.train.runs._folder import Folder
 from purenet.train.runs._identity import as_json
 from purenet.train.runs._opening import note_choices, opened
+from purenet.train.runs._run import check_not_shortened
 from purenet.train.runs._scores import Scores
 
 
@@ -64,11 +65,12 @@ class Keeper:
         self.saved_at = self.seen_at = time.monotonic()
 
     def begin(self, standing: Standing, files: contextlib.ExitStack, tensorboard: bool) -> None:
-        """Brings the other files in line with the checkpoint."""
-        if standing.goes_on(self.plan.epochs):
-            self._write_manifest(standing, None)
+        """Brings the other files in line with the checkpoint. Final weights stay as they are."""
+        check_not_shortened(self.folder, self.plan.epochs, len(self.plan.batch_sizes()))
         self.scores = Scores(self.folder, standing.ledger.history, tensorboard=tensorboard)
         files.callback(self.scores.close)
+        if standing.goes_on(self.plan.epochs):
+            self._write_manifest(standing, None)
 
     def note_kernels(self, choices: Callable[[], list[kernels.Choice]]) -> None:
         self.plan.devices.from_leader(lambda: note_choices(self.head, choices()))

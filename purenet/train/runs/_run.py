@@ -1,5 +1,6 @@
 """Reading a run's folder."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -12,7 +13,7 @@ from purenet import kernels
 from purenet.layers._variables import Variables
 from purenet.train._average import in_types_of
 from purenet.train._save import load
-from purenet.train._tree_file import TreeFile
+from purenet.train._tree_file import DamagedFileError, TreeFile
 from purenet.train.runs._folder import Folder, RunError
 
 
@@ -26,8 +27,16 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        """Whether it has a result."""
+        """Whether it has a result. A run that is given more epochs has none until their end."""
         return self.manifest["result"] is not None
+
+    @property
+    def finished_epochs(self) -> int | None:
+        """How many epochs it had when it last finished; None if it never has."""
+        if self.finished:
+            return len(self.history)
+        steps = _finished_steps(Folder(self.folder))
+        return steps // self.history[0]["step"] if steps and self.history else None
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -47,8 +56,11 @@ class Run:
         return self._checkpoint().leaves["step_losses"] if self.history else np.zeros(0)
 
     def weights(self) -> tuple[Variables, Variables]:
-        """The result's `(params, state)`. Until there is one: the best so far, else the newest."""
-        if self.finished:
+        """The `(params, state)` with which it last finished, even if it has trained on since.
+
+        For a run that has never finished: the best so far, else the newest.
+        """
+        if self.finished or _finished_steps(Folder(self.folder)):
             tree = load(Folder(self.folder).weights)
         else:
             file = self._checkpoint()
@@ -78,6 +90,24 @@ def read_run(run_dir: str | os.PathLike[str]) -> Run:
             f"{folder.metrics} is missing or damaged; resuming the run writes it again"
         ) from None
     return Run(folder=folder.path, manifest=manifest, history=history)
+
+
+def check_not_shortened(folder: Folder, epochs: int | None, steps_an_epoch: int) -> None:
+    """With its newest checkpoint gone, a run could otherwise end before its final weights."""
+    done = _finished_steps(folder) // steps_an_epoch
+    if epochs is not None and epochs < done:
+        raise RunError(
+            f"cannot resume with {epochs} epochs, as the run has finished {done}; "
+            "ask for that many or more"
+        )
+
+
+def _finished_steps(folder: Folder) -> int:
+    """The steps behind the folder's final weights, or 0. Only a run's next end replaces those."""
+    if folder.weights.exists():
+        with contextlib.suppress(FileNotFoundError, DamagedFileError):  # A resume mends these.
+            return len(load(folder.step_losses)["step_losses"])
+    return 0
 
 
 def _record(line: bytes) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The scores of each epoch, written as they come: as JSON Lines, and for TensorBoard."""
 
+import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,13 +19,15 @@ class Scores:
         self, folder: Folder, history: Sequence[Mapping[str, Any]], *, tensorboard: bool
     ) -> None:
         self._path = folder.metrics
-        write_atomically(self._path, b"".join(map(_line, history)))
         self._events = _open_events(folder.path / "tensorboard") if tensorboard else None
+        write_atomically(self._path, b"".join(map(_line, history)))
         self._add_events(history)
 
     def add(self, record: Mapping[str, Any]) -> None:
         with self._path.open("ab") as file:
             file.write(_line(record))
+            file.flush()
+            os.fsync(file.fileno())  # The manifest is about to count this line.
         self._add_events([record])
 
     def close(self) -> None:
@@ -40,7 +43,7 @@ class Scores:
             event = event_pb2.Event(wall_time=time.time(), step=record["step"])
             for name in [name for name in record if name != "step"]:
                 event.summary.value.add(tag=name, simple_value=record[name])
-            self._events.add_event(event)
+            self._events.write(event.SerializeToString())
         self._events.flush()
 
 
@@ -49,8 +52,18 @@ def _line(record: Mapping[str, Any]) -> bytes:
 
 
 def _open_events(folder: Path) -> Any:
-    from tensorboard.summary.writer.event_file_writer import EventFileWriter
+    """A new file of events, which takes the place of the earlier ones in an open reader too."""
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+    from tensorboard.summary.writer.record_writer import RecordWriter
 
+    folder.mkdir(exist_ok=True)
     for earlier in folder.glob(f"events.out.tfevents.*{_EVENTS_SUFFIX}"):
-        earlier.unlink()
-    return EventFileWriter(str(folder), filename_suffix=_EVENTS_SUFFIX)
+        earlier.write_bytes(b"")  # A reader whose file has gone never moves on to the next.
+    # Readers go by the order of names, which whole seconds would not settle.
+    path = folder / f"events.out.tfevents.{time.time_ns()}{_EVENTS_SUFFIX}"
+    events = RecordWriter(path.open("wb"))
+    # A start makes a reader forget what it has read. The server's passes over the first it meets.
+    start = Event(wall_time=time.time(), session_log=SessionLog(status=SessionLog.START))
+    for event in (Event(wall_time=time.time(), file_version="brain.Event:2"), start, start):
+        events.write(event.SerializeToString())
+    return events
