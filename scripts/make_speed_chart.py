@@ -39,7 +39,7 @@ def main() -> None:
         colours = [_OURS if name == "purenet" else _PEERS for name in panel]
         bars = axes.barh(list(panel), list(map(float, panel.values())), color=colours)
         axes.bar_label(bars, list(panel.values()), padding=3)
-        axes.set_title(f"{title}, on two CPU cores", loc="left", fontweight="bold", fontsize=9)
+        axes.set_title(f"{title}, on two Zen 5 cores", loc="left", fontweight="bold", fontsize=9)
         axes.invert_yaxis()
         axes.set(xticks=[], xmargin=0.08, frame_on=False)
         axes.tick_params(length=0)
