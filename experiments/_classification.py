@@ -87,8 +87,15 @@ class Classification(Job):
         return super().assess(result) | {"classes": self.profile.classes, "predictions": guesses}
 
     def write_report(self, folder: Path, title: str) -> None:
-        classifier, classes = self.recipe.classifier, self.profile.classes
-        pn.write_report(folder, classifier, self.pictures, classes=classes, title=title)
+        pn.write_report(
+            folder,
+            self.model,
+            self.pictures,
+            classes=self.profile.classes,
+            title=title,
+            inputs=self.recipe.inputs,
+            logits=self.recipe.logits,
+        )
 
     def _for_the_model(self, examples: _source.Examples) -> tuple[Any, Any]:
         pictures, labels = examples

@@ -5,7 +5,6 @@ and misses a change to a global or an attribute that the function reads. A `Prog
 which takes a small part of the time of compiling, and looks the trace up.
 """
 
-import collections
 import functools
 import hashlib
 import threading
@@ -19,7 +18,7 @@ from jax.extend import core
 _MOST_PROGRAMS = 64
 """Each holds megabytes and hundreds of memory maps, of which a process may have 65,530."""
 
-_shared: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+_shared: dict[Hashable, Any] = {}  # The one that was used longest ago is first.
 _lock = threading.Lock()
 
 
@@ -54,42 +53,53 @@ class Program:
 
     def _find(self, traced: Any) -> Any:
         """A jitted function of the leaves. JAX itself keeps devices and its flags apart."""
-        key = _Keys().of(traced.jaxpr), tuple(self._options.items())
+        keys = _Keys()
+        key = keys.of(traced.jaxpr), tuple(self._options.items())
         with _lock:
-            if key not in _shared:
+            entry = _shared.pop(key, None)
+            # A program may read its NumPy constants as it runs, and their owner may change them.
+            if entry is None or any(_content(array) != was for array, was in entry[1]):
                 function: Any = functools.partial(core.jaxpr_as_fun(traced.jaxpr))
                 function.__name__ = self._name
-                _shared[key] = jax.jit(function, compiler_options=self._options or None)
-                if len(_shared) > _MOST_PROGRAMS:
-                    _shared.popitem(last=False)
-            _shared.move_to_end(key)
-            return _shared[key]
+                entry = jax.jit(function, compiler_options=self._options or None), keys.arrays
+            _shared[key] = entry
+            if len(_shared) > _MOST_PROGRAMS:
+                del _shared[next(iter(_shared))]
+            return entry[0]
 
 
 class _Keys:
     """Keys that are equal only for programs that compute the same. In doubt, they differ."""
 
     def __init__(self) -> None:
+        self.arrays: list[tuple[Any, Hashable]] = []
+        """The constants that can be changed in place, each with its content."""
         self._seen: dict[int, Hashable] = {}  # jax.numpy's functions share their programs.
 
     def of(self, value: Any) -> Hashable:
         if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
             if id(value) not in self._seen:
-                constants = tuple(map(_content, getattr(value, "consts", ())))
+                constants = tuple(map(self._constant, getattr(value, "consts", ())))
                 self._seen[id(value)] = constants, self._equations(getattr(value, "jaxpr", value))
             return self._seen[id(value)]
         if isinstance(value, tuple | list):
             return tuple(map(self.of, value))
         if isinstance(value, np.ndarray | jax.Array | float):
-            return _content(value)
+            return self._constant(value)
         return value if isinstance(value, Hashable) else object()
+
+    def _constant(self, value: Any) -> Hashable:
+        content = _content(value)
+        if np.ndim(value) and not isinstance(value, jax.Array):
+            self.arrays.append((value, content))
+        return content
 
     def _equations(self, jaxpr: Any) -> Hashable:
         numbers: dict[Any, int] = {}
 
         def name(variable: Any) -> Hashable:
             if isinstance(variable, core.Literal):
-                return variable.aval, _content(variable.val)
+                return variable.aval, self._constant(variable.val)
             return variable.aval, numbers.setdefault(variable, len(numbers))
 
         lines: list[Hashable] = [*map(name, [*jaxpr.constvars, *jaxpr.invars])]

@@ -14,6 +14,7 @@ from jax.extend import core
 
 from purenet import kernels
 from purenet.core import equations, flow, shapes_at
+from purenet.text import printable
 from purenet.train._measures import Measure, Measures, per_example
 
 # These hand on the values of their operands.
@@ -56,7 +57,8 @@ class Forward:
     def check_measures(self, measures: Measures) -> None:
         marks = flow(self._traced[0], [], _stage)
         marks = [mark if mark == "probability" else None for mark in marks]
-        for name, measure in measures:
+        for given_name, measure in measures:
+            name = printable(given_name)
             self._check_batch_size(name, measure)
             if any(marks):
                 program, _ = _trace(measure, self.outputs, self.batch[1])

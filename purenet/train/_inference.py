@@ -1,7 +1,7 @@
 """`evaluate` and `predict`. Both send one batch at a time to the device, so memory stays flat."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -88,14 +88,6 @@ def predict(
         for whole, part in zip(jax.tree.leaves(outputs), jax.tree.leaves(found), strict=True):
             whole[rows] = part
     return outputs
-
-
-def predictions(model: Layer, weights: Weights, pairs: Examples) -> Iterator[tuple[Any, Any]]:
-    """Each batch with the model's outputs for it, NaN too."""
-    forward = program(functools.partial(_outputs, model), deterministic=True)
-    weights = _weights(*weights)
-    for batch in map(examples_off_mesh(pairs).read, slices(pairs.count, 256)):
-        yield batch, jax.device_get(forward(*weights, batch[0]))
 
 
 def checked_for_inference(

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from purenet.text import printable
 from purenet.train._epoch import EpochRunner
 from purenet.train._feed import feed_for
 from purenet.train._plan import Plan
@@ -99,7 +100,8 @@ class Loop:
             if devices.leads:
                 way_on = f"; the run can be resumed from {keeper.folder.path}" if keeper else ""
                 name = signal.Signals(number).name
-                print(f"{name} at step {self.standing.steps}{way_on}", file=sys.stderr, flush=True)
+                line = printable(f"{name} at step {self.standing.steps}{way_on}", sys.stderr)
+                print(line, file=sys.stderr, flush=True)
             self.signals.deliver(int(number))
 
     def _turn(self, reason: str) -> bool:
@@ -108,7 +110,7 @@ class Loop:
         if stage == len(self.plan.optimizers):
             return False
         standing.train_state = self.plan.devices.here(standing.train_state)
-        standing.turn(self.plan.optimizers[stage], reason)
+        standing.turn(self.plan.optimizers[stage], self.plan.frozen, reason)
         best = standing.ledger.best_epoch
         self.display.say(
             f"{reason}: on with optimizer {stage + 1} of {len(self.plan.optimizers)}, from "

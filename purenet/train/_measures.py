@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from purenet.core import Arrays, Examples, shapes_at
 from purenet.layers._checks import wide_type
+from purenet.text import printable
 
 Measure = Callable[[Any, Any], Any]
 """A loss or a metric: `f(outputs, targets)`, an array with the batch first."""
@@ -26,9 +27,11 @@ def named_measures(metrics: Mapping[str, Measure] | None) -> Measures:
         )
     for name, measure in metrics.items():
         if isinstance(measure, type):
-            raise TypeError(f"{name} is a class; write {measure.__name__}(...)")
+            raise TypeError(f"{printable(name)} is a class; write {measure.__name__}(...)")
         if not callable(measure):
-            raise TypeError(f"{name} must be a function f(outputs, targets), got {measure!r}")
+            raise TypeError(
+                f"{printable(name)} must be a function f(outputs, targets), got {measure!r}"
+            )
     return tuple(metrics.items())
 
 
@@ -39,7 +42,7 @@ def per_example(name: str, measure: Measure, outputs: Any, targets: Any, count: 
     if shape is None or shape[:1] != (count,):
         got = type(values).__name__ if shape is None else f"shape {shape}" if shape else "a scalar"
         raise ValueError(
-            f"{name} must return a value for each example, of shape ({count}, ...), got {got}; "
+            f"{printable(name)} must return a value for each example, of shape ({count}, ...), got {got}; "
             "leave the mean over the batch out"
         )
     values = jnp.asarray(values)
@@ -61,7 +64,7 @@ def checked_targets(examples: Examples, measures: Measures, outputs: Any, rows: 
                 try:
                     check(shapes, targets)
                 except ValueError as error:
-                    error.args = (f"{examples.what} does not suit {name}: {error}",)
+                    error.args = (f"{examples.what} does not suit {printable(name)}: {error}",)
                     raise
 
     if isinstance(examples, Arrays):

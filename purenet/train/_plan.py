@@ -16,6 +16,7 @@ from purenet.layers._checks import check_count
 from purenet.layers._keys import check_seed
 from purenet.layers._layer import as_layer
 from purenet.layers._variables import Variables, as_paths, check_frozen
+from purenet.text import printable
 from purenet.train._device_loop import Task, steps_in_a_lap
 from purenet.train._devices import Devices, examples_off_mesh, off_mesh
 from purenet.train._inference import Scorer, checked_for_inference
@@ -91,8 +92,8 @@ class Plan:
         for name, mean in means.items():
             if not math.isfinite(mean):
                 raise NonFiniteLossError(
-                    f"the validation {name} is {mean}; look for NaN or huge values in the "
-                    "validation data, or lower the learning rate; pn.first_nan names the layer"
+                    f"the validation {printable(name)} is {mean}; look for NaN or huge values in "
+                    "the validation data, or lower the learning rate; pn.first_nan names the layer"
                 )
         return {f"validation_{name}": mean for name, mean in means.items()}
 

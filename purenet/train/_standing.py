@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -14,6 +13,7 @@ from purenet.train._average import Average
 from purenet.train._result import NonFiniteLossError, Result
 from purenet.train._step import TrainState
 from purenet.train._stop import Stop
+from purenet.train._update import first_opt_state
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -111,7 +111,9 @@ class Standing:
         waited = stop.patience is not None and epoch - ledger.patience_from >= stop.patience
         return "plateau" if waited else None
 
-    def turn(self, optimizer: optax.GradientTransformation, reason: str) -> None:
+    def turn(
+        self, optimizer: optax.GradientTransformation, frozen: tuple[str, ...], reason: str
+    ) -> None:
         """Goes back to the best weights and to the start of the epoch, with the next optimizer."""
         assert self.best is not None
         ledger, (params, state), average = self.ledger, self.best, self.train_state.average
@@ -119,7 +121,7 @@ class Standing:
             self.train_state,
             params=params,
             state=state,
-            opt_state=jax.tree.map(jnp.asarray, optimizer.init(params)),
+            opt_state=first_opt_state(optimizer, params, frozen),
             step=jnp.int32(self.steps_before),
             average=average and Average.starting(params, state, average.rate),
         )

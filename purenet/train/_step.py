@@ -14,10 +14,11 @@ from purenet.layers import Layer
 from purenet.layers._keys import fold_names, key_from_seed
 from purenet.layers._layer import as_layer
 from purenet.layers._variables import Variables, as_paths, leaves_by_path, near_paths
+from purenet.text import printable
 from purenet.train._average import Average, check_decay, in_types_of, widened
 from purenet.train._contracts import Forward
 from purenet.train._measures import Measure, Measures, named_measures, per_example
-from purenet.train._update import check_optimizer, held, to_evaluate, updated
+from purenet.train._update import check_optimizer, first_opt_state, held, to_evaluate, updated
 
 Augment = Callable[[jax.Array, Any], Any]
 """`f(key, inputs) -> inputs`."""
@@ -102,7 +103,7 @@ def first_state(
     return TrainState(
         params=params,
         state=state,
-        opt_state=jax.tree.map(jnp.asarray, optimizer.init(params)),
+        opt_state=first_opt_state(optimizer, params, frozen),
         step=jnp.zeros((), jnp.int32),
         key=key_from_seed(seed),
         average=None if average is None else Average.starting(params, state, 1 - float(average)),
@@ -231,7 +232,9 @@ def _like(what: str, given: Variables, expected: Variables) -> Variables:
                 f"but the model needs {leaf.shape} for this input"
             )
     if unused := sorted(have.keys() - need.keys()):
-        raise ValueError(f"{what} has leaves that the model does not: {', '.join(unused)}")
+        raise ValueError(
+            f"{what} has leaves that the model does not: {printable(', '.join(unused))}"
+        )
 
     def as_model_has(leaf: Any, own: Any) -> jax.Array:
         is_whole = not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)

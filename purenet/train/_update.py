@@ -20,6 +20,16 @@ def check_optimizer(optimizer: Any) -> None:
         )
 
 
+def first_opt_state(
+    optimizer: optax.GradientTransformation, params: Variables, frozen: tuple[str, ...]
+) -> Any:
+    opt_state = optimizer.init(params)
+    if frozen:  # Some measure the starting weights as a whole.
+        seen = optimizer.init(held(frozen, jax.tree.map(_zeros, params), params))
+        opt_state = _held_throughout(frozen, params, opt_state, seen)
+    return jax.tree.map(jnp.asarray, opt_state)
+
+
 def updated(
     optimizer: optax.GradientTransformation,
     opt_state: Any,
@@ -34,24 +44,12 @@ def updated(
     The optimizer sees zeros for a frozen weight and for what it keeps about one. So neither can
     reach the other weights, as through a decay and then a global norm.
     """
-
-    def is_like_params(node: Any) -> bool:
-        return isinstance(node, Mapping) and node.keys() == params.keys()
-
-    def with_frozen_of(old: Any, new: Any) -> Any:
-        if not frozen:
-            return new
-        return jax.tree.map(
-            lambda old, new: held(frozen, old, new) if is_like_params(old) else new,
-            old,
-            new,
-            is_leaf=is_like_params,
-        )
-
-    seen = params, opt_state
-    seen_params, seen_state = with_frozen_of(jax.tree.map(_zeros, seen), seen) if frozen else seen
-    updates, new_state = updates_of(optimizer, seen_state, seen_params, gradients, value, objective)
-    return with_frozen_of(seen, (optax.apply_updates(params, updates), new_state))
+    seen = given = params, opt_state
+    if frozen:
+        seen = _held_throughout(frozen, params, jax.tree.map(_zeros, given), given)
+    updates, opt_state = updates_of(optimizer, seen[1], seen[0], gradients, value, objective)
+    results = optax.apply_updates(params, updates), opt_state
+    return _held_throughout(frozen, params, given, results) if frozen else results
 
 
 def updates_of(
@@ -110,6 +108,20 @@ def held(frozen: tuple[str, ...], old: Variables, new: Variables) -> Any:
         return new
     return jax.tree.map_with_path(
         lambda path, old, new: old if is_under(leaf_name(path), frozen) else new, old, new
+    )
+
+
+def _held_throughout(frozen: tuple[str, ...], params: Variables, old: Any, new: Any) -> Any:
+    """`held`, for each part of the trees that is laid out as `params` is."""
+
+    def is_like_params(node: Any) -> bool:
+        return isinstance(node, Mapping) and node.keys() == params.keys()
+
+    return jax.tree.map(
+        lambda old, new: held(frozen, old, new) if is_like_params(old) else new,
+        old,
+        new,
+        is_leaf=is_like_params,
     )
 
 

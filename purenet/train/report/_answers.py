@@ -1,16 +1,19 @@
 """What a classifier answers to each example."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.core import Examples
-from purenet.layers import Layer
-from purenet.train._inference import predictions
+from purenet.core import Examples, slices
+from purenet.train._compile import program
+from purenet.train._devices import examples_off_mesh
+
+Classifier = Callable[[Any, Any, Any], Any]
+"""`f(params, state, inputs) -> scores`."""
 
 NO_ANSWER = -1
 _SUM_TOLERANCE = 1e-2  # As in the losses: bfloat16 probabilities miss 1 by up to 2**-8.
@@ -39,11 +42,13 @@ class Answers:
 
 
 def answers_of(
-    model: Layer, weights: tuple[Any, Any], examples: Examples, classes: Sequence[str] | None
+    classifier: Classifier,
+    weights: tuple[Any, Any],
+    examples: Examples,
+    classes: Sequence[str] | None,
 ) -> Answers:
-    params, state = weights
     inputs, targets = examples.shapes(1)
-    outputs = jax.eval_shape(lambda x: model(params, x, state=state), inputs)
+    outputs = jax.eval_shape(classifier, *weights, inputs)
     if len(getattr(outputs, "shape", ())) != 2 or not hasattr(targets, "shape"):
         raise NotAClassifierError("the model does not give one row of scores for one label")
     # A lone output is more often a regression than a logit, so only two names make it one.
@@ -55,9 +60,10 @@ def answers_of(
         raise ValueError(f"classes has {len(classes)} names, but the model has {count} outputs")
 
     labels, guesses, odds_if_logits, odds_if_probabilities = [], [], [], []
-    for (_, targets), scores in predictions(model, weights, examples):
+    forward, weights = program(classifier, deterministic=True), jax.device_put(weights)
+    for inputs, targets in map(examples_off_mesh(examples).read, slices(examples.count, 256)):
         labels.append(_labels(np.asarray(targets, np.float64), count))
-        scores = scores.astype(np.float64)
+        scores = np.asarray(forward(*weights, inputs), np.float64)
         logits = np.hstack([np.zeros_like(scores), scores]) if binary else scores
         shares = np.hstack([1 - scores, scores]) if binary else scores
         guesses.append(np.stack([_guesses(logits), _guesses(shares)]))
@@ -67,7 +73,7 @@ def answers_of(
                 odds_if_probabilities.append(_log_odds(np.log(shares)))
     probabilities = len(odds_if_probabilities) == len(odds_if_logits)
     if probabilities and binary:  # Small logits lie in [0, 1] too, and their threshold is 0.
-        probabilities = _is_bounded(model, params, state, inputs)
+        probabilities = _is_bounded(forward, *weights, inputs)
     return Answers(
         classes=tuple(map(str, range(count)) if classes is None else classes),
         labels=np.concatenate(labels),
@@ -90,16 +96,15 @@ def _are_probabilities(rows: np.ndarray) -> bool:
     return bool((rows >= 0).all() and (np.abs(rows.sum(1) - 1) <= _SUM_TOLERANCE).all())
 
 
-def _is_bounded(model: Layer, params: Any, state: Any, inputs: Any) -> bool:
+def _is_bounded(classifier: Classifier, params: Any, state: Any, inputs: Any) -> bool:
     """Whether the output stays in [0, 1] under far other weights, as a sigmoid's does."""
 
     def outputs(shift: int) -> np.ndarray:
         moved = jax.tree.map(
             lambda a: a + shift if jnp.issubdtype(a.dtype, jnp.floating) else a, params
         )
-        return np.asarray(model(moved, first, state=state), np.float32)
+        return np.asarray(classifier(moved, state, inputs), np.float32)
 
-    first = jax.tree.map(lambda part: part[:1], inputs)
     return not any((np.abs(outputs(shift) - 0.5) > 0.5).any() for shift in (-3, 3))
 
 

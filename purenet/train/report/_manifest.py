@@ -1,4 +1,4 @@
-"""The section that shows the manifest. It knows no field, so it shows those of any version."""
+"""The section that shows the manifest. It goes by no list of fields, so it shows any version's."""
 
 import json
 from typing import Any
@@ -11,6 +11,7 @@ _MOST_OPEN_ROWS = 8
 
 def manifest_section(manifest: dict[str, Any]) -> Element:
     parts = [tag("h2", "Manifest")]
+    manifest = {name: value for name, value in manifest.items() if name != "probes"}  # Mere digits.
     for name, value in manifest.items():
         if _is_nested(value):
             parts += [tag("h3", name), tag("div", _shown(value))]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from purenet._files import PARTIAL_PATTERN, make_folder, write_atomically
+from purenet.text import printable
 from purenet.train._tree_file import DamagedFileError, TreeFile
 
 FORMAT_VERSION = 1
@@ -19,6 +20,9 @@ _KEPT_CHECKPOINTS = 2
 
 class RunError(ValueError):
     """A run's folder is in use, cannot be read, or holds another run than the one asked for."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # It names the user's folder.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,6 +16,7 @@ from purenet import kernels
 from purenet.core import Examples, example_bytes, slices
 from purenet.layers import Layer
 from purenet.layers._keys import key_from_seed
+from purenet.text import printable
 from purenet.train._average import widened
 from purenet.train._contracts import total
 from purenet.train._digests import leaf_name, on_host, raw_bytes, weights_sha256
@@ -69,7 +70,7 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = ""
         elif was != now:
             opaque = any(isinstance(v, dict) or _DIGEST.fullmatch(str(v)) for v in (was, now))
             change = "is new" if was is None else "is gone" if now is None else "changed"
-            what = f"{prefix}{name}".replace("sha256", "content")
+            what = printable(f"{prefix}{name}").replace("sha256", "content")
             yield f"the {what} {change}" if opaque else f"{what} was {was!r} and is {now!r}"
 
 

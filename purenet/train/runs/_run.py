@@ -14,6 +14,7 @@ from purenet.layers._variables import Variables
 from purenet.train._average import in_types_of
 from purenet.train._save import load
 from purenet.train._tree_file import DamagedFileError, TreeFile
+from purenet.train._update import to_evaluate
 from purenet.train.runs._folder import Folder, RunError
 
 
@@ -65,7 +66,7 @@ class Run:
         else:
             file = self._checkpoint()
             tree = file.tree()["best" if file.notes["ledger"]["best_epoch"] else "train_state"]
-        weights = tree["params"], tree["state"]
+        weights = to_evaluate(tree["params"], tree.get("opt_state")), tree["state"]
         if average := tree.get("average"):
             return in_types_of(weights, (average["params"], average["state"]))
         return weights

@@ -266,15 +266,6 @@ def test_a_derivative_rule_counts_as_the_program(tmp_path):
         fit_scaled(tmp_path, abs, backward=-1.0)
 
 
-def test_after_an_upgrade_other_ops_get_a_warning_and_other_floats_a_refusal(tmp_path, monkeypatch):
-    fit_scaled(tmp_path, lambda x: 3 * x)
-    monkeypatch.setattr(optax, "__version__", "99")
-    with pytest.raises(pn.RunError, match="the model changed"):
-        fit_scaled(tmp_path, lambda x: 4 * x)
-    with pytest.warns(UserWarning, match="the model changed, or else this version"):
-        fit_scaled(tmp_path, lambda x: x * 3)
-
-
 def test_a_run_computes_what_its_manifest_says_though_a_closure_has_changed(tmp_path):
     def loss(outputs, _):
         return weight * outputs

@@ -1,0 +1,250 @@
+"""Users' arrays, of any library, layout and type, give the right values or a refusal."""
+
+import tempfile
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import purenet as pn
+from tests.train.line import LINE, PARAMS, SGD, X, Y, fit_line, weight
+from tests.train.problems import IDENTITY, bits, output_as_loss
+
+COUNTING = np.float32([[1], [2], [3], [4]])
+SQUARED = {"loss": pn.losses.squared_error}
+
+
+class Rows:
+    def __init__(self, *arrays):
+        self.arrays = arrays
+
+    def __len__(self):
+        return len(self.arrays[0])
+
+    def __getitem__(self, number):
+        item = tuple(array[number] for array in self.arrays)
+        return item if len(item) > 1 else item[0]
+
+
+def swapped(array):
+    return array.astype(array.dtype.newbyteorder())
+
+
+def labelled(array, index):
+    return (pd.DataFrame if array.ndim == 2 else pd.Series)(array, index=index)
+
+
+def mapped(array, folder):
+    np.save(path := Path(tempfile.mkdtemp(dir=folder), "array.npy"), array)
+    return np.load(path, mmap_mode="r")
+
+
+COUNT = 10
+FORMS = {
+    "columns first": lambda a, *_: np.asfortranarray(a),
+    "every other row": lambda a, *_: np.repeat(a, 2, 0)[::2],
+    "backwards": lambda a, *_: a[::-1].copy()[::-1],
+    "other byte order": lambda a, *_: swapped(a),
+    "64 bits": lambda a, *_: a.astype(f"{a.dtype.kind}8"),
+    "nothing masked": lambda a, *_: np.ma.array(a),
+    "jax": lambda a, *_: jnp.asarray(a),
+    "pandas": lambda a, index, _: labelled(a, index),
+    "pandas, nullable": lambda a, index, _: labelled(a, index).astype(a.dtype.name.title()),
+    "memory map": lambda a, _, folder: mapped(a, folder),
+    "memory map, other byte order": lambda a, _, folder: mapped(swapped(a), folder),
+}
+INDEXES = st.one_of(
+    st.permutations(range(COUNT)),
+    st.lists(st.integers(-3, 3) | st.text(max_size=2), min_size=COUNT, max_size=COUNT),
+)
+MODEL = pn.Sequential([pn.Dense(4), jax.nn.tanh, pn.Dense(2)])
+
+
+def outcomes(data, inputs, stream=None):
+    options = {"batch_size": 5, "epochs": 2, "validation": data, "stream": stream}
+    result = pn.fit(MODEL, pn.losses.cross_entropy, SGD, data, **options)
+    scores = pn.evaluate(MODEL, result.params, data, metrics={"loss": pn.losses.cross_entropy})
+    parts = jax.tree.leaves(pn.data.split(data, 0.3, stratify=True))
+    return (
+        bits(result),
+        scores,
+        pn.predict(MODEL, result.params, inputs).tobytes(),
+        [np.asarray(jnp.asarray(part)).tobytes() for part in parts],
+        pn.data.Normalization.fit(inputs),
+    )
+
+
+@pytest.mark.parametrize("form", [*FORMS, "source"])
+@settings(max_examples=2)
+@given(st.integers(0, 99), st.sampled_from(list(FORMS)), INDEXES, st.booleans())
+def test_every_form_of_the_same_values_gives_the_same_bits(form, seed, other, index, stream):
+    random = np.random.default_rng(seed)
+    x = random.normal(size=(COUNT, 3)).astype(np.float32)
+    y = random.permutation(COUNT).astype(np.int32) % 2
+    with tempfile.TemporaryDirectory() as folder:
+        if form == "source":
+            data = inputs = Rows(swapped(x), y)
+        else:
+            data = FORMS[form](x, index, folder), FORMS[other](y, index[::-1], folder)
+            inputs = data[0]
+        assert outcomes(data, inputs, stream) == outcomes((x, y), x)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_pandas_rows_go_by_position(stream):
+    data = COUNTING, pd.Series([1.0, 2, 3, 4], index=[3, 2, 1, 0])
+    assert fit_line(data=data, stream=stream).history[0]["loss"] == 0
+
+
+@pytest.mark.parametrize("vectorize", [False, True])
+def test_a_sweep_takes_pandas_and_any_byte_order(vectorize):
+    data = swapped(COUNTING), pd.Series([1.0, 2, 3, 4], index=[3, 2, 1, 0])
+    options = {"batch_size": 4, "epochs": 1, "params": PARAMS, "vectorize": vectorize}
+    sweep = pn.sweep(LINE, pn.losses.squared_error, lambda: SGD, data, seeds=[0], **options)
+    assert sweep.members[0].result.history[0]["loss"] == 0
+
+
+def test_a_frame_is_split_by_rows():
+    values = np.arange(24.0).reshape(4, 6)
+    (rest, numbers), _ = pn.data.split((pd.DataFrame(values), np.arange(4)), 0.5)
+    assert rest.shape == (2, 6)
+    assert (rest == values[numbers]).all()
+
+
+def test_a_frame_may_mix_numbers_and_booleans_but_not_hold_text():
+    frame = pd.DataFrame({"age": [30, 40], "smokes": [True, False], "size": [1.5, 2.0]})
+    assert pn.predict(IDENTITY, {}, frame).tolist() == [[30, 1, 1.5], [40, 0, 2]]
+    with pytest.raises(TypeError, match="holds 'Oslo', which is no number"):
+        pn.predict(IDENTITY, {}, frame.assign(town=["Oslo", "Rome"]))
+
+
+def test_the_model_the_step_and_the_losses_take_the_same_arrays_as_fit():
+    x, y = pd.DataFrame(X, index=[5, 6, 7, 8]), swapped(Y)
+    assert jax.tree.map(np.shape, LINE.init(jax.random.key(0), x)[0]) == {"kernel": (1, 1)}
+    params = {"kernel": swapped(PARAMS["kernel"])}
+    assert pn.losses.squared_error(LINE(params, x), y).tolist() == [1] * 4
+    start = pn.init_train_state(LINE, SGD, x, seed=0, params=params)
+    after, _ = pn.train_step(LINE, pn.losses.squared_error, SGD, start, (x, y))
+    assert weight(after) == pytest.approx(0.8)
+
+
+MASKED = np.ma.masked_equal(np.float32([[1], [2], [3], [-999]]), -999)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: fit_line(data=(MASKED, Y), stream=True),
+        lambda: fit_line(data=(X, MASKED)),
+        lambda: fit_line(data=Rows(MASKED, Y)),
+        lambda: fit_line(validation=(MASKED, Y)),
+        lambda: pn.evaluate(LINE, PARAMS, (MASKED, Y), metrics=SQUARED),
+        lambda: [pn.predict(LINE, PARAMS, x) for x in (X, MASKED)],
+        lambda: pn.data.Normalization.fit(MASKED),
+        lambda: pn.data.split((MASKED, Y), 0.5),
+        lambda: LINE(PARAMS, MASKED),
+    ],
+)
+def test_masked_values_are_refused(call):
+    with pytest.raises(ValueError, match="has masked values"):
+        call()
+
+
+LARGE = np.array([[0], [0], [0], [3_000_000_000]])
+EMBED, TABLE = pn.Embed(5, 1), {"embedding": np.ones((5, 1), np.float32)}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: fit_line(data=(X, LARGE)),
+        lambda: fit_line(data=(X, LARGE), stream=True),
+        lambda: fit_line(data=Rows(X, LARGE.astype(np.uint64) * 2)),
+        lambda: fit_line(data=(LARGE * 1e40, Y)),
+        lambda: pn.evaluate(LINE, PARAMS, (X, LARGE), metrics=SQUARED),
+        lambda: pn.predict(EMBED, TABLE, np.array([2**32 + 3])),
+        lambda: pn.Sequential([pn.Flatten(), EMBED])({"embed_0": TABLE}, np.array([[2**32 + 3]])),
+        lambda: pn.losses.squared_error(X, LARGE),
+        lambda: pn.losses.cross_entropy(np.zeros((1, 5)), np.array([2**32 + 3])),
+    ],
+)
+def test_a_value_that_32_bits_cannot_hold_is_refused(call):
+    with pytest.raises(ValueError, match=r"does not fit JAX's \w+32.*jax_enable_x64"):
+        call()
+
+
+def test_with_64_bits_turned_on_large_values_are_right():
+    with jax.enable_x64():
+        assert pn.predict(IDENTITY, {}, LARGE).tolist() == LARGE.tolist()
+
+
+def test_timestamps_that_float32_would_merge_are_refused():
+    seconds = np.arange(4.0)[:, None]
+    with pytest.raises(
+        ValueError, match=r"channel 0 varies by 1\.12 around 17.*subtract an offset"
+    ):
+        pn.data.Normalization.fit(1.7e9 + seconds)
+    with pytest.raises(ValueError, match=r"data\[0\] has values that lie within 3 of 17.*offset"):
+        fit_line(data=(1.7e9 + seconds, Y))
+    months = 1.7e9 + seconds * 2.6e6
+    assert np.std(pn.data.Normalization.fit(months)(months)) == pytest.approx(1, rel=1e-4)
+
+
+class Batched(Rows):
+    def __getitems__(self, numbers):
+        self.batched = True
+        return [Rows.__getitem__(self, number) for number in numbers]
+
+
+class Doubled(Batched):
+    def __getitem__(self, number):
+        x, y = super().__getitem__(number)
+        return 2 * x, y
+
+
+class Unbatched(Batched):
+    __getitems__ = None
+
+
+@pytest.mark.parametrize(("kind", "loss"), [(Batched, 1), (Doubled, 4), (Unbatched, 1)])
+def test_a_source_gives_what_its_getitem_gives(kind, loss):
+    source = kind(X, Y)
+    assert fit_line(data=source).history[0]["loss"] == loss
+    assert hasattr(source, "batched") == (kind is Batched)
+
+
+def test_a_list_of_batches_is_refused_and_a_list_of_sequences_is_not():
+    items = [(np.ones((16, 1), np.float32), np.zeros(16, np.float32))] * 8
+    with pytest.raises(ValueError, match=r"look like batches of 16.*np\.concatenate"):
+        fit_line(data=items, batch_size=16)
+    assert fit_line(data=items, batch_size=4).history[0]["step"] == 2
+
+
+@pytest.mark.parametrize(
+    "source", [Rows(COUNTING, Y), Rows(COUNTING), [{"image": x, "label": "cat"} for x in COUNTING]]
+)
+def test_predict_takes_a_source_with_or_without_targets(source):
+    assert pn.predict(LINE, PARAMS, source, batch_size=3).tolist() == COUNTING.tolist()
+
+
+def test_split_keeps_a_sources_names_whole():
+    names = ["cat", "elephant", "cat", "elephant"]
+    (_, rest), (_, held) = pn.data.split(Rows(COUNTING, names), 0.5, stratify=True)
+    assert sorted(rest) == sorted(held) == ["cat", "elephant"]
+
+
+@pytest.mark.parametrize("part", [pn.data.augment.Flip(), pn.data.augment.Rotate(20)])
+def test_integer_pixels_are_augmented_like_floats(part):
+    pixels = np.random.default_rng(0).integers(0, 256, (4, 5, 5, 1), np.uint8)
+
+    def losses(pictures):
+        model = pn.Sequential([lambda x: x[:, 1, 0] / 255])
+        options = {"batch_size": 1, "epochs": 2, "augment": part}
+        return pn.fit(model, output_as_loss, SGD, (pictures, None), **options).step_losses
+
+    np.testing.assert_allclose(losses(pixels), losses(np.float32(pixels)), atol=0.501 / 255)

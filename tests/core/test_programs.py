@@ -1,0 +1,144 @@
+"""Compiled programs are found by what they compute."""
+
+import contextlib
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import purenet as pn
+from tests.train.line import LINE, PARAMS, X, Y, fit_line, followed_by, weight
+from tests.train.problems import MODEL, stripes
+
+FACTOR = 1
+
+
+@contextlib.contextmanager
+def counting_compilations():
+    names = []
+
+    def note(event, seconds, fun_name="", **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+
+
+def scaled_loss(outputs, targets):
+    return FACTOR * pn.losses.squared_error(outputs, targets)
+
+
+def scaled(x):
+    return FACTOR * x
+
+
+class Scaled(pn.Layer):
+    def forward(self, scope, x):
+        return x * scope.param("scale", (), lambda key, shape, dtype: jnp.full(shape, FACTOR))
+
+
+@jax.custom_vjp
+def scaled_backward(x):
+    return x
+
+
+scaled_backward.defvjp(lambda x: (x, None), lambda _, gradient: (FACTOR * gradient,))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        lambda: fit_line(loss=scaled_loss).history[0]["loss"],
+        lambda: fit_line(metrics={"m": scaled_loss}).history[0]["m"],
+        lambda: (
+            fit_line(loss=scaled_loss, validation=(X, Y + 1.8), optimizer=optax.sgd(0)).history[0][
+                "validation_loss"
+            ]
+            / 0.64
+        ),
+        lambda: fit_line(augment=lambda key, x: scaled(x)).history[0]["loss"] ** 0.5,
+        lambda: (1 - weight(fit_line(**followed_by(scaled_backward)))) / 0.2,
+        lambda: pn.predict(scaled, {}, X)[0, 0],
+        lambda: Scaled().init(jax.random.key(0), X)[0]["scale"],
+    ],
+    ids=["loss", "metric", "validation", "augment", "derivative", "predict", "init"],
+)
+def test_a_changed_global_is_seen(value, monkeypatch):
+    for factor in (1, 3, 1):
+        monkeypatch.setitem(globals(), "FACTOR", factor)
+        assert value() == pytest.approx(factor, rel=1e-5)
+
+
+def test_a_changed_attribute_and_an_array_changed_in_place_are_seen():
+    class Loss:
+        factor, table = 1, np.ones(500, np.float32)
+
+        def __call__(self, outputs, targets):
+            return self.factor * outputs * jnp.asarray(self.table).max()
+
+    def value():
+        return pn.evaluate(LINE, PARAMS, (X, Y), metrics={"loss": loss})["loss"]
+
+    loss = Loss()
+    assert value() == 1
+    loss.table[250] = 5
+    assert value() == 5
+    loss.table = np.ones(500, np.float32)
+    assert value() == 1
+    loss.factor = 3
+    assert value() == 3
+
+
+def test_another_callback_is_another_program():
+    def model(factor):
+        return lambda x: jax.pure_callback(lambda a: np.asarray(a) * factor, x, x)
+
+    assert [pn.predict(model(factor), {}, X)[0, 0] for factor in (2, 3)] == [2, 3]
+
+
+def test_equal_but_new_functions_compile_nothing_and_another_rate_does():
+    def fit(rate):
+        model = pn.Sequential([*MODEL.layers, lambda x: x * 2])
+        data = stripes(8)
+        loss = pn.losses.CrossEntropy(class_weights=np.array([1, 2]))
+        with counting_compilations() as names:
+            result = pn.fit(
+                model, loss, optax.adam(rate), data, batch_size=8, epochs=1, validation=data
+            )
+            pn.predict(model, result.params, data[0], state=result.state)
+        return names
+
+    fit(0.0123)
+    assert fit(0.0123) == []
+    assert len(fit(0.0124)) == 1
+
+
+def test_old_programs_are_freed(monkeypatch):
+    def live_after(factors):
+        for factor in factors:
+            pn.predict(lambda x, factor=factor: x * factor, {}, X)
+        gc.collect()
+        return len(jax.devices()[0].client.live_executables())
+
+    monkeypatch.setattr("purenet.core._programs._MOST_PROGRAMS", 4)
+    monkeypatch.setattr("purenet.core._programs._shared", {})
+    assert live_after(range(100, 106)) == live_after(range(106, 116))
+
+
+def test_init_works_under_the_callers_transforms():
+    keys = jax.random.split(jax.random.key(0), 2)
+    mapped = jax.vmap(lambda key: LINE.init(key, X)[0]["kernel"])(keys)
+    assert mapped[1] == pytest.approx(LINE.init(keys[1], X)[0]["kernel"])
+
+    def kernel(value):
+        layer = pn.Dense(1, kernel_init=lambda key, shape, dtype: jnp.full(shape, value))
+        return layer.init(keys[0], X)[0]["kernel"].sum()
+
+    assert jax.grad(kernel)(2.0) == 1
