@@ -42,8 +42,8 @@ def per_example(name: str, measure: Measure, outputs: Any, targets: Any, count: 
     if shape is None or shape[:1] != (count,):
         got = type(values).__name__ if shape is None else f"shape {shape}" if shape else "a scalar"
         raise ValueError(
-            f"{printable(name)} must return a value for each example, of shape ({count}, ...), got {got}; "
-            "leave the mean over the batch out"
+            f"{printable(name)} must return a value for each example, of shape ({count}, ...), "
+            f"got {got}; leave the mean over the batch out"
         )
     values = jnp.asarray(values)
     return values.astype(wide_type(values)).mean(tuple(range(1, values.ndim)))

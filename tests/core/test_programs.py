@@ -1,6 +1,5 @@
 """Compiled programs are found by what they compute."""
 
-import contextlib
 import gc
 
 import jax
@@ -11,24 +10,9 @@ import pytest
 
 import purenet as pn
 from tests.train.line import LINE, PARAMS, X, Y, fit_line, followed_by, weight
-from tests.train.problems import MODEL, stripes
+from tests.train.problems import MODEL, counting_compilations, stripes
 
 FACTOR = 1
-
-
-@contextlib.contextmanager
-def counting_compilations():
-    names = []
-
-    def note(event, seconds, fun_name="", **_):
-        if event.endswith("backend_compile_duration"):
-            names.append(fun_name)
-
-    jax.monitoring.register_event_duration_secs_listener(note)
-    try:
-        yield names
-    finally:
-        jax.monitoring.unregister_event_duration_listener(note)
 
 
 def scaled_loss(outputs, targets):

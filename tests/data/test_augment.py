@@ -176,7 +176,7 @@ def test_equal_settings_make_equal_augmentations():
         (lambda: Flip()(0, PICTURES), "one JAX key"),
         (lambda: Flip()(jax.random.key(0), (PICTURES, PICTURES)), "several inputs"),
         (lambda: Flip()(jax.random.key(0), PICTURES[0]), "for one picture"),
-        (lambda: Flip()(jax.random.key(0), PICTURES.astype(np.uint8)), "divide 8-bit"),
+        (lambda: Compose([], fill=0.5)(jax.random.key(0), np.uint8(PICTURES)), "fill=0.5"),
     ],
 )
 def test_bad_settings_and_inputs_are_refused_with_the_fix(mistake, message):

@@ -54,7 +54,7 @@ def test_bfloat16_stays_bfloat16_but_the_statistics_are_not_rounded_to_it():
     ("call", "message"),
     [
         (lambda: Normalization.fit((PICTURES, None)), r"data.train\[0\]"),
-        (lambda: Normalization.fit(PICTURES[:0]), "none of them 0"),
+        (lambda: Normalization.fit(PICTURES[:0]), "has no examples"),
         (lambda: Normalization.fit(np.ones(5)), "for one channel"),
         (lambda: Normalization.fit(np.array([[1, np.inf], [2, 3]])), "channel 1 holds NaN"),
         (lambda: Normalization((0, 0), (1,)), "2 channels"),

@@ -78,9 +78,9 @@ def test_every_form_of_labels_gives_the_same_strata():
 @pytest.mark.parametrize(
     ("pair", "share", "options", "message"),
     [
-        (ROWS, 0.1, {}, "takes a pair"),
+        (ROWS, 0.1, {}, "must be a pair"),
         (([1, 2], [3, 4]), 0.5, {}, "np.asarray"),
-        ((ROWS, ROWS[1:]), 0.1, {}, r"\[20, 19\]"),
+        ((ROWS, ROWS[1:]), 0.1, {}, r"has 20, pair\[1\] has 19"),
         ((ROWS[:1], None), 0.1, {}, "at least 2"),
         ((ROWS, ROWS), 10, {}, "between 0 and 1"),
         ((ROWS, ROWS), float("nan"), {}, "between 0 and 1"),

@@ -1,5 +1,7 @@
 """Small problems that many tests share, and with them their compiled programs."""
 
+import contextlib
+
 import jax
 import numpy as np
 import optax
@@ -52,6 +54,21 @@ def fit_losses(losses, **options):
 def bits(result):
     weights = jax.tree.leaves((result.params, result.state))
     return [np.asarray(a).tobytes() for a in [*weights, result.step_losses]], result.history
+
+
+@contextlib.contextmanager
+def counting_compilations():
+    names = []
+
+    def note(event, seconds, fun_name="", **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
 
 
 class Interruption(Exception):

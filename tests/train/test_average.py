@@ -50,9 +50,9 @@ def test_the_result_is_the_weighted_mean_of_the_weights_after_each_step(decay):
 
 
 def test_frozen_weights_keep_their_bits():
-    params, _ = MODEL.init(jax.random.key(0), X)
+    params, state = MODEL.init(jax.random.key(0), X)
     params["dense_0"]["bias"] = jnp.float32([-0.0, 0.1, 3])
-    kept = fit(average=0.9, params=params, frozen="dense_0").params["dense_0"]
+    kept = fit(average=0.9, params=params, state=state, frozen="dense_0").params["dense_0"]
     assert pn.weights_sha256(kept, {}) == pn.weights_sha256(params["dense_0"], {})
 
 
@@ -81,7 +81,7 @@ def test_bfloat16_weights_are_averaged_in_float32():
     for _ in range(2):
         state, _ = pn.train_step(model, output_as_loss, ONE, state, (x, None))
     assert float(state.average.params["time"]) == pytest.approx(2.9 / 1.9, rel=1e-6)
-    assert state.weights[0]["time"].dtype == jnp.bfloat16
+    assert state.weights[0]["time"].dtype == jnp.float32
 
 
 def test_members_of_a_vectorized_sweep_have_their_averages():

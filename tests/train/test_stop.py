@@ -3,7 +3,15 @@ import optax
 import pytest
 
 import purenet as pn
-from tests.train.problems import ONE, TEN, Interruption, fit_clock, interrupt_after, output_as_loss
+from tests.train.problems import (
+    ONE,
+    TEN,
+    Interruption,
+    fit_clock,
+    fit_losses,
+    interrupt_after,
+    output_as_loss,
+)
 
 NAN = float("nan")
 SCORES = (0.5, 0.3, 0.4, 0.45, 0.5, 0.2, 0.19, 0.18)
@@ -47,12 +55,17 @@ def test_the_patience_survives_an_interruption(tmp_path):
     assert outcome(result) == (4, 2, "plateau")
 
 
-def test_nan_is_never_best_on_disk_either(tmp_path):
-    assert outcome(fit_clock((0.5, 0.3, NAN), pn.Stop(), run_dir=tmp_path)) == (3, 2, "epochs")
+def test_a_validation_score_of_nan_raises_and_the_best_weights_stay_on_disk(tmp_path):
+    with pytest.raises(pn.NonFiniteLossError, match="the validation loss is nan"):
+        fit_clock((0.5, 0.3, NAN), pn.Stop(), run_dir=tmp_path)
     run = pn.read_run(tmp_path)
-    assert run.weights()[0]["time"] == 2
-    assert np.isnan(run.history[2]["validation_loss"])
-    assert '"validation_loss": "NaN"' in (tmp_path / "metrics.jsonl").read_text()
+    assert (len(run.history), run.weights()[0]["time"]) == (2, 2)
+
+
+def test_a_training_metric_of_nan_is_stored_as_text(tmp_path):
+    fit_losses([1], batch_size=1, metrics={"odd": lambda y, _: y * NAN}, run_dir=tmp_path)
+    assert np.isnan(pn.read_run(tmp_path).history[0]["odd"])
+    assert '"odd": "NaN"' in (tmp_path / "metrics.jsonl").read_text()
 
 
 def test_a_last_epoch_between_checks_competes_but_leaves_no_mark_on_a_longer_run(tmp_path):
@@ -89,8 +102,9 @@ def test_a_ladder_goes_back_to_the_best_weights_with_a_fresh_optimizer():
 
 
 def test_a_non_finite_loss_repeats_its_epoch_with_the_next_optimizer(capsys):
-    scores = (0.5, 0.3, *[9] * 7, NAN)
-    result = fit_clock(scores, pn.Stop(), [TEN, ONE], blows_up_at=10, epochs=3, progress=True)
+    scores = (0.5, 0.3, *[9] * 8)
+    stop = pn.Stop(every=2)  # So the first epoch's weights do not become the best.
+    result = fit_clock(scores, stop, [TEN, ONE], blows_up_at=10, epochs=3, progress=True)
     assert [(r["epoch"], r["step"], r["stage"]) for r in result.history] == [
         (1, 1, 0),
         (2, 2, 1),

@@ -4,7 +4,7 @@ import optax
 import pytest
 
 import purenet as pn
-from tests.train.problems import Interruption, bits, interrupt_after
+from tests.train.problems import Interruption, bits, counting_compilations, interrupt_after
 
 MODEL = pn.Sequential([pn.Dropout(0.25), pn.Dense(1)])
 X = np.random.default_rng(0).normal(size=(10, 3)).astype(np.float32)
@@ -49,15 +49,13 @@ def test_the_table_has_means_and_students_intervals(serial):
 
 @pytest.mark.parametrize("vectorize", [False, True])
 def test_it_compiles_once_and_a_member_that_blows_up_stops_no_other(serial, vectorize):
-    traced = []
-
-    def loss(outputs, targets):
-        traced.append(len(outputs))
-        return pn.losses.squared_error(outputs, targets)
+    def loss(outputs, targets):  # No other test has compiled this form.
+        return pn.losses.squared_error(-outputs, -targets)
 
     rates = {"learning_rate": [0.1, 0.01, 1e30]}
-    found = sweep(loss=loss, hyperparams=rates, vectorize=vectorize, stop=pn.Stop())
-    assert traced == [4, 2, 4, 2]  # Two shapes of batch, to train and to validate.
+    with counting_compilations() as names:
+        found = sweep(loss=loss, hyperparams=rates, vectorize=vectorize, stop=pn.Stop())
+    assert sum("run_" in name for name in names) == 2  # One for each shape of batch.
     for member, expected in zip(found.members, serial.members, strict=False):
         np.testing.assert_allclose(
             member.result.step_losses, expected.result.step_losses, rtol=1e-4

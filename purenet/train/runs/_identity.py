@@ -168,6 +168,8 @@ def stored_probe(manifest: Mapping[str, Any], name: str) -> np.ndarray | None:
 
 def is_another_model(manifest: Mapping[str, Any], model: Layer, weights: Any, inputs: Any) -> bool:
     """Whether `model` computes something else than the run's. `inputs` gives their structure."""
+    if (stored := stored_probe(manifest, "model")) is None:
+        return False
     data = manifest["data"]["data"]
     rows = min(manifest["settings"]["batch_size"], data["examples"])
 
@@ -177,8 +179,6 @@ def is_another_model(manifest: Mapping[str, Any], model: Layer, weights: Any, in
             return jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype)
         return jax.ShapeDtypeStruct((rows, *json.loads(bracket + sizes)), jax.numpy.dtype(dtype))
 
-    if (stored := stored_probe(manifest, "model")) is None:
-        return False
     shapes = jax.tree.map_with_path(as_trained, {"inputs": inputs})["inputs"]
     found = _probes.of_inference(model, _as_float32(weights), shapes)
     return not _probes.agree(stored[:1], found, _probes.ROUNDING)

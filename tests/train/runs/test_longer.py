@@ -38,7 +38,7 @@ def kept(folder):
 
 
 def test_a_step_that_does_not_compile_costs_no_weights(run, two_epochs, monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise Interruption
 
     monkeypatch.setattr(_loop, "EpochRunner", refuse)
