@@ -8,7 +8,7 @@ import numpy as np
 from purenet.data._array_file import write_arrays
 from purenet.data._dataset import StoredSplit
 from purenet.data._idx_folder import read_idx_folder
-from purenet.data._mnist import DIGITS, SAMPLE_PATH, is_published_mnist
+from purenet.data._mnist import DIGITS, SAMPLE_PATH, published_title
 
 PICTURES_A_DIGIT = {"train": 800, "test": 200}
 
@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="holds MNIST's four IDX files")
     folder = parser.parse_args().folder
     splits = read_idx_folder(folder, class_count=len(DIGITS))
-    if not is_published_mnist(splits):
+    if published_title(splits) != "MNIST":
         parser.error(f"the files in {folder} are not the published MNIST")
     sample = {name: balanced_sample(splits[name], n) for name, n in PICTURES_A_DIGIT.items()}
     with SAMPLE_PATH.open("wb") as file:

@@ -10,6 +10,8 @@ from pathlib import Path
 from purenet.data._errors import DataUnavailableError
 from purenet.data._jobs import run_job
 
+_BUSY = (429, 500, 502, 503, 504)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Remote:
@@ -44,9 +46,12 @@ def _probe(url: str, timeout: float) -> str | None:
     try:
         import requests  # tfds's own client, so proxies and certificates act the same on both.
 
-        with requests.get(url, stream=True, timeout=timeout) as response:
-            response.raise_for_status()
-            next(response.iter_content(1), None)
+        # A refused connection is final; a busy server or a dropped request may pass.
+        retry = requests.adapters.Retry(3, connect=0, backoff_factor=0.2, status_forcelist=_BUSY)
+        with requests.Session() as session:
+            session.get_adapter(url).max_retries = retry  # type: ignore[attr-defined]
+            with session.get(url, stream=True, timeout=timeout) as response:
+                response.raise_for_status()
     except Exception as error:
         cause: BaseException = error
         while deeper := cause.__cause__ or cause.__context__:

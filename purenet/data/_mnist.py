@@ -50,22 +50,10 @@ def mnist(path: str | os.PathLike[str] | None = None) -> Dataset:
         DataError: A file is missing, damaged or of the wrong kind.
         DataUnavailableError: MNIST is not on this machine and cannot be downloaded.
     """
-    folder = configured_folder("mnist") if path is None else Path(path).expanduser()
-    if folder is not None and (path is not None or os.path.lexists(folder)):
-        splits = read_idx_folder(folder, class_count=len(DIGITS))
-        # Fashion-MNIST and others use the same file names, and a report must not call them MNIST.
-        source = (
-            f"MNIST, from IDX files in {folder}"
-            if is_published_mnist(splits)
-            else f"IDX files in {folder} (not the published MNIST)"
-        )
-        return to_dataset(splits, classes=DIGITS, source=source)
-
-    try:
-        cached = cached_or_downloaded("mnist", REMOTE)
-    except DataUnavailableError as error:
-        raise DataUnavailableError(_how_to_supply(str(error), folder)) from None
-    return to_dataset(cached, classes=DIGITS, source="MNIST, through tfds")
+    hint = "\npn.data.mnist_sample() is a smaller set of real digits that needs no download."
+    splits, origin = own_copy("mnist", "MNIST", REMOTE, path, hint)
+    source = origin.removeprefix("from ") if "(not the published" in origin else f"MNIST, {origin}"
+    return to_dataset(splits, classes=DIGITS, source=source)
 
 
 def mnist_sample() -> Dataset:
@@ -79,32 +67,31 @@ def mnist_sample() -> Dataset:
     return to_dataset(read_arrays(SAMPLE_PATH), classes=DIGITS, source=source)
 
 
-def cached_or_downloaded(name: str, remote: Remote) -> Splits:
-    path = cache_path(name)
-    if (cached := read_cache(path)) is not None:
-        return cached
-    check_reachable(remote)
-    return fill_cache(path, functools.partial(download, remote))
+def own_copy(
+    name: str, title: str, remote: Remote, path: str | os.PathLike[str] | None, hint: str = ""
+) -> tuple[Splits, str]:
+    """The set from IDX files, the cache or a download; and the words that say which."""
+    root, absent = os.environ.get("PURENET_DATA"), ""
+    if path is not None or root:
+        folder = (Path(root or "", name) if path is None else Path(path)).expanduser()
+        if path is not None or os.path.lexists(folder):
+            splits = read_idx_folder(folder, class_count=remote.class_count)
+            # Many sets use the same file names, and a report must not mistake one for another.
+            caveat = "" if published_title(splits) == title else f" (not the published {title})"
+            return splits, f"from IDX files in {folder}{caveat}"
+        absent = f" (PURENET_DATA is set, but {folder} does not exist)"
+    try:
+        if (cached := read_cache(cache_path(name))) is None:
+            check_reachable(remote)
+            cached = fill_cache(cache_path(name), functools.partial(download, remote))
+    except DataUnavailableError as error:
+        urls = "".join(f"\n  {remote.url}{file}" for file in remote.files)
+        raise DataUnavailableError(
+            f"{title} is not on this machine{absent}, and {error}.\nTo supply it, put these files "
+            f"in a folder DIR/{name}, then set PURENET_DATA=DIR:{urls}{hint}"
+        ) from None
+    return cached, "through tfds"
 
 
-def is_published_mnist(splits: Splits) -> bool:
-    return recognised(array for name in SPLIT_NAMES for array in splits[name])[0] == "MNIST"
-
-
-def configured_folder(name: str) -> Path | None:
-    """`$PURENET_DATA/name`, which need not exist; None if the variable is not set."""
-    root = os.environ.get("PURENET_DATA")
-    return Path(root).expanduser() / name if root else None
-
-
-def _how_to_supply(reason: str, absent_folder: Path | None) -> str:
-    looked = f" (PURENET_DATA is set, but {absent_folder} does not exist)" if absent_folder else ""
-    return "\n".join(
-        [
-            f"MNIST is not on this machine{looked}, and {reason}.",
-            "To supply it, put these files in a folder DIR/mnist, then set PURENET_DATA=DIR "
-            'or call pn.data.mnist("DIR/mnist"):',
-            *(f"  {REMOTE.url}{name}" for name in REMOTE.files),
-            "pn.data.mnist_sample() is a smaller set of real digits that needs no download.",
-        ]
-    )
+def published_title(splits: Splits) -> str | None:
+    return recognised(array for name in SPLIT_NAMES for array in splits[name])[0]

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -24,7 +25,15 @@ SUFFIXES = {
 }
 # Pillow knows many more, and starts another program for some of them.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "PPM", "WEBP")
-_PILLOW_LIMIT = threading.Lock()
+_PILLOW_SETTINGS = threading.Lock()
+_BITS, _PHOTOMETRIC, _PLANAR, _SAMPLE_FORMAT = 258, 262, 284, 339  # TIFF's tags
+# Of a 16-bit colour, Pillow keeps the high byte. Told the other byte order, it keeps the low one.
+_LOW_BYTES = {"LA;16B": "BGRA"} | {
+    f"{bands};16{order}": f"{bands};16{other}"
+    for bands in ("RGB", "RGBA", "RGBX")
+    for order, other in [("B", "L"), ("L", "B"), ("N", "B" if sys.byteorder == "little" else "L")]
+}
+_PIXELS_A_BLOCK = 1 << 16
 
 
 def read_picture(
@@ -49,20 +58,13 @@ def read_picture(
 
 def read_picture_file(file: File, options: Options) -> NDArray[np.float32]:
     """`read_picture` for a `File`. It also brings the picture to `options.size`."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    from PIL import Image, UnidentifiedImageError
 
     with opened(file, options) as stream:
-        contents = io.BytesIO(stream.read())
+        contents = stream.read()
     try:
-        with _pillow_limit(options.max_pixels), Image.open(contents, formats=_FORMATS) as image:
-            # A camera's JPEG may carry previews as further frames.
-            if image.format != "MPO" and getattr(image, "is_animated", False):
-                raise DataError(f"{file}: holds several frames or pages. Save each as a picture.")
-            if options.size:  # A JPEG decodes much faster at a half, a quarter or an eighth.
-                image.draft(None, (2 * max(options.size),) * 2)
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            picture = _seen(image)
+        with _strict_pillow(options.max_pixels):
+            picture = _seen(*_stored(file, contents, options.size))
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise DataError(
             f"{file}: has more than the limit of {options.max_pixels:,} pixels. "
@@ -72,51 +74,117 @@ def read_picture_file(file: File, options: Options) -> NDArray[np.float32]:
     except UnidentifiedImageError:
         raise DataError(
             f"{file}: not a picture in a format that can be read ({', '.join(_FORMATS)}), "
-            f"or damaged: {describe(contents.getvalue()[:300])}."
+            f"or damaged: {describe(contents[:300])}."
         ) from None
     except (DataError, MemoryError):
         raise
     except Exception as error:  # On damage, Pillow raises a dozen unrelated types.
         raise DataError(f"{file}: the picture is damaged or cut short ({error}).") from error
     if not 0 <= picture.min() <= picture.max() <= 1:
-        raise DataError(f"{file}: its values do not fit 16 bits, or 0 to 1. Save it as a PNG.")
+        raise DataError(f"{file}: its values do not fit 0 to 1. Save it as a PNG.")
     return resized(picture, options.size) if options.size else picture
 
 
 @contextlib.contextmanager
-def _pillow_limit(pixels: int) -> Iterator[None]:
-    """Pillow's limit is a global, and only Pillow can check it before each allocation."""
-    from PIL import Image
+def _strict_pillow(pixels: int) -> Iterator[None]:
+    """Pillow's settings are globals, and only Pillow can check the limit before each allocation."""
+    from PIL import Image, ImageFile
 
-    with _PILLOW_LIMIT, warnings.catch_warnings():
+    with _PILLOW_SETTINGS, warnings.catch_warnings():
         warnings.simplefilter("error", Image.DecompressionBombWarning)
-        before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, pixels
+        before = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
+        Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = pixels, False
         try:
             yield
         finally:
-            Image.MAX_IMAGE_PIXELS = before
+            Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = before
 
 
-def _seen(image: Any) -> NDArray[np.float32]:
-    """(height, width, 1 or 3) in [0, 1], with the palette and the transparency resolved."""
-    alpha = None
-    if image.mode.startswith(("I", "F")):  # Pillow's `convert` would cut these off at 255.
-        values = np.asarray(image)[..., None]
-        colours = np.divide(values, 1 if image.mode == "F" else 65535, dtype=np.float32)
-        if "transparency" in image.info:
-            alpha = (values != image.info["transparency"]).astype(np.float32)
-    else:
-        mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
-        has_alpha = image.has_transparency_data
-        values = np.atleast_3d(image.convert(mode + "A" * has_alpha))
-        colours = np.divide(values, 255, dtype=np.float32)
-        if has_alpha:
-            colours, alpha = colours[..., :-1], colours[..., -1:]
-        if image.mode in ("P", "PA") and (colours == colours[..., :1]).all():
-            colours = colours[..., :1]
-    if alpha is None:
-        return np.ascontiguousarray(colours)
-    on_white = 1 - alpha * (1 - colours)
-    if on_white.min() == 1 and alpha.any():  # White ink would vanish, so it goes on black.
-        return alpha * colours
-    return np.where(alpha == 1, colours, on_white)
+def _stored(file: File, contents: bytes, size: tuple[int, int] | None) -> tuple[np.ndarray, int]:
+    """Upright (height, width, channels): grey or colour, then any alpha. And the value of white."""
+    from PIL import Image
+
+    image: Any = Image.open(io.BytesIO(contents), formats=_FORMATS)
+    # A camera's JPEG may carry previews as further frames.
+    if image.format != "MPO" and getattr(image, "is_animated", False):
+        raise DataError(f"{file}: holds several frames or pages. Save each as a picture.")
+    if size:  # A JPEG decodes much faster at a half, a quarter or an eighth.
+        image.draft(None, (2 * max(size),) * 2)
+    tags = getattr(image, "tag_v2", {})
+    bits = tags.get(_BITS, [{"I": 16, "F": 32}.get(image.mode, 8)])[0]
+    if tags.get(_SAMPLE_FORMAT, [1])[0] == 2 or (bits > 16 and image.mode != "F"):
+        raise DataError(f"{file}: signed or 32-bit integers have no white. Save it as a PNG.")
+    if image.format == "PNG":
+        Image.open(io.BytesIO(contents)).verify()  # Decoding skips the pixels' checksums.
+        bits = contents[24]
+    if image.format == "PPM" and image.mode == "RGB" and (tile := image.tile[0]).args != "RGB":
+        # Pillow rounds these colours to 8 bits, but not a grey picture three times as wide.
+        header = b"P%c %d %d %d " % (contents[1] - 1, 3 * image.width, image.height, tile.args[1])
+        values, white = _stored(file, header + contents[tile.offset :], None)
+        return values.reshape(image.height, -1, 3), white
+    if bits <= 8:
+        return _bytes(_upright(image), bits), 255
+    if (tile := image.tile[0]).codec_name == "libtiff" and image.mode == "F":
+        # libtiff gives this machine's byte order, and Pillow would take it for the file's.
+        image.tile = [tile._replace(args=("F;32NF", *tile.args[1:]))]
+    is_grey = len(image.getbands()) == 1
+    values = np.atleast_3d(_upright(image)) if is_grey else _deep_colours(file, contents, image)
+    white = 1 if image.mode == "F" else 2**bits - 1
+    if "transparency" in image.info:
+        is_opaque = (values != image.info["transparency"]).any(axis=-1)
+        values = np.dstack([values, is_opaque * np.uint16(white)])
+    # Pillow heeds a TIFF whose white is zero only up to 8 bits.
+    return (white - values if tags.get(_PHOTOMETRIC) == 0 else values), white
+
+
+def _upright(image: Any) -> Any:
+    from PIL import ExifTags, ImageOps
+
+    image.load()
+    exif = image.getexif()
+    for tag in set(exif) - {ExifTags.Base.Orientation}:
+        del exif[tag]  # Turning writes the others again, and fails on one of the wrong type.
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def _bytes(image: Any, bits: int) -> NDArray[np.uint8]:
+    """A picture of up to 8 bits, with its palette and its transparent colour resolved."""
+    mode = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
+    if image.mode in ("P", "PA"):
+        used = image.convert("RGBA").getcolors(1 << 16)
+        mode = "L" if all(red == green == blue for _, (red, green, blue, _) in used) else "RGB"
+    elif mode == "L" and "transparency" in image.info:  # Pillow scales the greys, but not this one.
+        white = 2**bits - 1
+        image.info["transparency"] = (image.info["transparency"] & white) * 255 // white
+    mode += "A" * image.has_transparency_data
+    return np.atleast_3d(image if image.mode == mode else image.convert(mode))
+
+
+def _deep_colours(file: File, contents: bytes, image: Any) -> NDArray[np.uint16]:
+    """Decodes twice: for the high byte of each value, and for the low."""
+    twin, tiles = type(image)(io.BytesIO(contents)), image.tile
+    # The first of a decoder's arguments, and a PNG's only one, is the layout of a pixel's bytes.
+    layout = tiles[0].args if image.format == "PNG" else tiles[0].args[0]
+    if not (low := _LOW_BYTES.get(layout)) or getattr(image, "tag_v2", {}).get(_PLANAR) == 2:
+        raise DataError(f"{file}: 16-bit colour cannot be read in this layout. Save it as a PNG.")
+    twin.tile = [t._replace(args=low if t.args == layout else (low, *t.args[1:])) for t in tiles]
+    values = np.left_shift(_upright(image), 8, dtype=np.uint16) | np.asarray(_upright(twin))
+    return values[..., 1::2] if layout == "LA;16B" else values
+
+
+def _seen(values: np.ndarray, white: int) -> NDArray[np.float32]:
+    """(height, width, 1 or 3) in [0, 1], with the transparency resolved."""
+    height, width, channels = values.shape
+    if channels in (1, 3):
+        return np.divide(values, white, dtype=np.float32)
+    pixels = values.reshape(-1, channels)
+    picture = np.empty((len(pixels), channels - 1), np.float32)
+    for start in range(0, len(pixels), _PIXELS_A_BLOCK):  # So that the temporaries stay small.
+        block = np.divide(pixels[start : start + _PIXELS_A_BLOCK], white, dtype=np.float32)
+        colours, alpha = block[:, :-1], block[:, -1:]
+        on_white = np.where(alpha == 1, colours, 1 - alpha * (1 - colours))
+        picture[start : start + _PIXELS_A_BLOCK] = on_white
+    if picture.min() == 1 and pixels[:, -1].any():  # White ink would vanish, so it goes on black.
+        np.divide(pixels[:, -1:], white, out=picture, dtype=np.float32)
+    return picture.reshape(height, width, -1)

@@ -11,6 +11,7 @@ class Server(http.server.ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/"
         self.files = {}
         self.faults = {}  # name: "silent", "stalls" (halfway) or "slow"
+        self.mishaps = {}  # name: for each next request a status, "drops" or "breaks" (halfway)
         self.requested = []
         self.closing = threading.Event()
 
@@ -30,8 +31,14 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         name = self.path.lstrip("/")
         self.server.requested.append(name)
         body, fault = self.server.files.get(name), self.server.faults.get(name)
+        if self.server.mishaps.get(name):
+            fault = self.server.mishaps[name].pop(0)
         if fault == "silent":
             self.server.closing.wait()
+        elif fault == "drops":
+            return
+        elif isinstance(fault, int):
+            self.send_error(fault)
         elif body is None:
             self.send_error(404)
         else:
@@ -46,6 +53,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         for count, start in enumerate(range(0, len(body), piece)):
             if fault == "stalls" and count == 5:
                 self.server.closing.wait()
+            if fault == "breaks" and count == 5:
+                return
             if fault == "slow":
                 self.server.closing.wait(0.4)
             self.wfile.write(body[start : start + piece])

@@ -8,6 +8,7 @@ import pytest
 from purenet.data import DataError, DataUnavailableError, mnist
 from tests.data.idx_files import (
     TEST_IMAGES,
+    TEST_LABELS,
     TRAIN_IMAGES,
     assert_holds,
     made_up_arrays,
@@ -52,6 +53,20 @@ def test_two_loads_at_once_over_a_killed_runs_remains_download_once(serve, array
             assert_holds(load.result(), arrays)
     assert server.requested.count(TRAIN_IMAGES) == 1
     assert kept_files(cache_folder) == ["mnist-v1.npz"]
+
+
+def test_a_passing_fault_of_the_server_is_tried_again(serve, arrays):
+    server = serve(arrays)
+    server.mishaps = {name: [503] for name in arrays}
+    server.mishaps[TEST_LABELS] += ["drops", 429]  # The smallest file is the first to be asked for.
+    server.mishaps[TRAIN_IMAGES] += ["breaks"]
+    assert_holds(mnist(), arrays)
+    assert not any(server.mishaps.values())
+
+
+def test_a_server_that_stays_busy_makes_mnist_unavailable(serve, arrays):
+    serve(arrays).faults = dict.fromkeys(arrays, 503)
+    assert_unavailable("cannot be reached.*503")
 
 
 def test_a_download_with_the_wrong_checksum_is_refused_and_not_kept(serve, arrays, cache_folder):

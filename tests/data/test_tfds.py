@@ -27,6 +27,7 @@ from tests.data.loading import assert_examples, picture_bytes, refusal
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (10, 4, 5, 3), np.uint8)
 LABELS = np.arange(10) % 3
+STORED = {"train": (TRAIN_IMAGES, TRAIN_LABELS), "test": (TEST_IMAGES, TEST_LABELS)}
 # Written by format 1, and never to be made again: users' caches hold this layout.
 FORMAT_1 = Path(__file__).with_name("tfds-cache-v1.npz")
 
@@ -102,6 +103,29 @@ def jobs(monkeypatch):
     return requests
 
 
+def prepare(tfds, folder, set_name, version, features, splits, **info):
+    """splits: {name: examples}. As in tfds's own MNIST, an example's key is its number."""
+
+    class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        name, VERSION = set_name, tfds.core.Version(version)
+
+        def _info(self):
+            kinds = tfds.features.FeaturesDict(features)
+            return tfds.core.DatasetInfo(builder=self, features=kinds, **info)
+
+        def _split_generators(self, manager):
+            return {split: self._generate_examples(rows) for split, rows in splits.items()}
+
+        def _generate_examples(self, rows):
+            yield from enumerate(rows)
+
+    builder = Builder(data_dir=folder, file_format="array_record")
+    builder.download_and_prepare(
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+    )
+    return builder
+
+
 def converted(folder, form, *, lost=0):
     """Stores the set's records in another of tfds's formats."""
     import pyarrow.parquet
@@ -116,11 +140,16 @@ def converted(folder, form, *, lost=0):
                 pyarrow.table({"data": pyarrow.array(records, "binary")}), path
             )
         else:
-            path.write_bytes(
-                b"".join(struct.pack("<QI", len(r), 0) + r + bytes(4) for r in records)
-            )
+            fields = [field for r in records for field in (struct.pack("<Q", len(r)), r)]
+            path.write_bytes(b"".join(field + masked_crc32c(field) for field in fields))
     info = folder / "dataset_info.json"
     info.write_text(info.read_text().replace("array_record", form))
+
+
+def masked_crc32c(data):
+    """By TensorBoard's own code for TFRecord files."""
+    writer = pytest.importorskip("tensorboard.summary.writer.record_writer")
+    return struct.pack("<I", writer.masked_crc32c(data))
 
 
 def test_a_prepared_set_loads_with_no_tensorflow_and_no_network(pets, site_folder):
@@ -152,6 +181,83 @@ def test_a_file_that_lost_rows_is_refused(pets, jobs, form):
     converted(pets, form, lost=1)
     with pytest.raises(DataError, match=f"pets-train.{form}.*fewer than the 10 examples"):
         load("tfds:pets")
+
+
+@pytest.mark.parametrize("place", [0, 7, 9, 40, -9, -1])
+def test_a_tfrecord_with_a_flipped_bit_is_refused(pets, jobs, place):
+    converted(pets, "tfrecord")
+    [path] = pets.glob("pets-train.*")
+    contents = bytearray(path.read_bytes())
+    contents[place] ^= 1
+    path.write_bytes(contents)
+    with pytest.raises(DataError, match=r"pets-train\.tfrecord.*checksum"):
+        load("tfds:pets:train", inputs="raw")
+
+
+def test_an_array_record_with_a_flipped_bit_is_refused(pets, jobs):
+    [path] = pets.glob("pets-train.*")
+    contents = bytearray(path.read_bytes())
+    contents[300] ^= 1
+    path.write_bytes(contents)
+    with pytest.raises(DataError, match=r"pets-train\.array_record.*damaged"):
+        load("tfds:pets:train", inputs="raw")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint16])
+def test_an_image_feature_of_a_wider_type_gives_its_values(tfds, root, jobs, monkeypatch, dtype):
+    white = 1 if dtype == np.float32 else 65535
+    pictures = (PIXELS[:2, ..., :1] / 256 * white).astype(dtype)
+    feature = tfds.features.Image(shape=(4, 5, 1), dtype=dtype)
+    # tfds would need TensorFlow to make these PNGs.
+    stored = [x.view(np.uint8) if dtype == np.float32 else x[..., 0] for x in pictures]
+    monkeypatch.setattr(feature, "encode_example", picture_bytes)
+    rows = {"train": [{"image": x} for x in stored]}
+    prepare(tfds, root, "depth", "1.0.0", {"image": feature}, rows, disable_shuffling=True)
+    np.testing.assert_allclose(load("tfds:depth").train[0], pictures / white, rtol=1e-6)
+
+
+@pytest.mark.parametrize("disable_shuffling", [False, True])
+def test_mnist_is_the_same_from_a_prepared_copy_and_from_ours(
+    tfds, root, jobs, monkeypatch, disable_shuffling
+):
+    arrays = made_up_arrays(train_count=20)
+    features = {
+        "image": tfds.features.Image(shape=(28, 28, 1)),
+        "label": tfds.features.ClassLabel(num_classes=10),
+    }
+    splits = {
+        split: [
+            {"image": picture_bytes(image), "label": int(label)}
+            for image, label in zip(arrays[images], arrays[labels], strict=True)
+        ]
+        for split, (images, labels) in STORED.items()
+    }
+
+    def check():
+        assert_holds(load("tfds:mnist"), arrays)
+        for source in ["tfds:mnist:train[:5]", "tfds:mnist:3.*.*:train[:25%]"]:
+            assert_examples(load(source).train, arrays[TRAIN_IMAGES][:5], arrays[TRAIN_LABELS][:5])
+        assert load("tfds:mnist:test", label="none").train[1] is None
+
+    prepare(tfds, root, "mnist", "3.0.1", features, splits, disable_shuffling=disable_shuffling)
+    check()
+    monkeypatch.setenv("PURENET_DATA", str(write_folder(root / "ours" / "mnist", arrays).parent))
+    check()
+    shutil.rmtree(root / "mnist")
+    check()
+
+
+@pytest.mark.parametrize("version", ["9.9.9", "1.*.*", "3.0.0"])
+def test_a_version_of_mnist_that_is_not_ours_is_refused(root, monkeypatch, arrays, version):
+    monkeypatch.setenv("PURENET_DATA", str(write_folder(root / "mnist", arrays).parent))
+    assert "at version 3.0.1" in refusal(f"tfds:mnist:{version}")
+
+
+def test_a_fraction_of_a_percent_counts(root, monkeypatch):
+    arrays = made_up_arrays(train_count=200)
+    monkeypatch.setenv("PURENET_DATA", str(write_folder(root / "mnist", arrays).parent))
+    examples = load("tfds:mnist:train[:2.5%]").train
+    assert_examples(examples, arrays[TRAIN_IMAGES][:5], arrays[TRAIN_LABELS][:5])
 
 
 def test_options_choose_the_features_and_the_size(pets, jobs):
@@ -209,18 +315,21 @@ def test_a_set_that_is_not_prepared_says_so_without_starting_tfds(root, monkeypa
 
 
 @pytest.mark.parametrize(
-    "split", ["test", "train[:10%]", "train[25%:75%]+test[-2:]", "train[-30%:]", "train[3:1_2]"]
+    "split",
+    [
+        *("test", "train[:10%]", "train[25%:75%]+test[-2:]", "train[-30%:]", "train[3:1_2]"),
+        *("train[12.5%:-33.3%]", "train[10:50%]"),
+    ],
 )
 def test_our_slices_of_mnist_are_those_of_tfds(tfds, root, monkeypatch, split):
     arrays = made_up_arrays(train_count=14)
     monkeypatch.setenv("PURENET_DATA", str(write_folder(root / "mnist", arrays).parent))
-    stored = {"train": (TRAIN_IMAGES, TRAIN_LABELS), "test": (TEST_IMAGES, TEST_LABELS)}
     infos = {
         name: tfds.core.SplitInfo(name=name, shard_lengths=[len(arrays[images])], num_bytes=0)
-        for name, (images, _) in stored.items()
+        for name, (images, _) in STORED.items()
     }
     pieces = [
-        [arrays[name][piece.from_ : piece.to] for name in stored[piece.splitname]]
+        [arrays[name][piece.from_ : piece.to] for name in STORED[piece.splitname]]
         for piece in tfds.core.ReadInstruction.from_spec(split).to_absolute(infos)
     ]
     assert_examples(
@@ -228,7 +337,9 @@ def test_our_slices_of_mnist_are_those_of_tfds(tfds, root, monkeypatch, split):
     )
 
 
-@pytest.mark.parametrize("split", ["validation", "train[:7]", "train[2:2]", "train[", "all[:1]"])
+@pytest.mark.parametrize(
+    "split", ["validation", "train[:7]", "train[2:2]", "train[", "all[:1]", "train[:2.5]"]
+)
 def test_a_slice_that_is_not_there_is_refused(root, monkeypatch, arrays, split):
     monkeypatch.setenv("PURENET_DATA", str(write_folder(root / "mnist", arrays).parent))
     refusal(f"tfds:mnist:{split}")

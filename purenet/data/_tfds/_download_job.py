@@ -1,11 +1,7 @@
-"""The process that `_download` starts: a `Remote` on stdin, a file of arrays in the workspace.
-
-On a failure that it understands, it prints one sentence for the user to stdout.
-"""
+"""The process that `_download` starts: a `Remote` on stdin, a file of arrays in the workspace."""
 
 import contextlib
 import json
-import os
 import sys
 import threading
 import time
@@ -27,10 +23,8 @@ def main(remote: Remote, workspace: Path) -> None:
         splits = load_with_tfds(remote, workspace, _ending_on_silence(remote, workspace))
     except ImportError as error:
         fail_job(f"tfds cannot run here ({error})", UNAVAILABLE_STATUS)
-    except DataUnavailableError as error:
-        fail_job(str(error), UNAVAILABLE_STATUS)
     except DataError as error:
-        fail_job(str(error))
+        fail_job(str(error), UNAVAILABLE_STATUS if isinstance(error, DataUnavailableError) else 1)
     with (workspace / ARRAYS_FILE).open("wb") as file:
         write_arrays(file, splits)
 
@@ -57,12 +51,9 @@ def _ending_on_silence(remote: Remote, workspace: Path) -> Iterator[None]:
 
 
 def _bytes_under(folder: Path) -> int:
-    total = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with contextlib.suppress(FileNotFoundError):  # tfds moves each finished file.
-                total += Path(parent, name).stat().st_size
-    return total
+    with contextlib.suppress(FileNotFoundError):  # tfds moves each finished file.
+        return sum(path.stat().st_size for path in folder.rglob("*"))
+    return 0
 
 
 if __name__ == "__main__":

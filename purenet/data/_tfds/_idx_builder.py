@@ -5,7 +5,7 @@ it finds: an empty version folder passes as prepared, and a damaged download is 
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,6 @@ from purenet.data._dataset import SPLIT_NAMES, Splits, StoredSplit
 from purenet.data._download import Remote
 from purenet.data._errors import DataError, DataUnavailableError
 from purenet.data._idx_folder import FILE_NAMES, read_idx_split
-
-_PICTURE_SHAPE = (28, 28, 1)
-_ROWS_A_READ = 2048
 
 
 def load_with_tfds(
@@ -60,7 +57,7 @@ class _IdxBuilder(tfds.core.GeneratorBasedBuilder):
 
     def _info(self) -> Any:
         # An `Image` feature would need TensorFlow to encode its PNGs.
-        image = tfds.features.Tensor(shape=_PICTURE_SHAPE, dtype=np.uint8, encoding="bytes")
+        image = tfds.features.Tensor(shape=(28, 28, 1), dtype=np.uint8, encoding="bytes")
         label = tfds.features.ClassLabel(num_classes=self._remote.class_count)
         return tfds.core.DatasetInfo(
             builder=self,
@@ -70,17 +67,16 @@ class _IdxBuilder(tfds.core.GeneratorBasedBuilder):
 
     def _split_generators(self, manager: Any) -> dict[str, Any]:
         url = self._remote.url
-        urls = {split: [url + name for name in names] for split, names in FILE_NAMES.items()}
         try:
             with self._while_downloading:
-                paths = manager.download(urls)  # Its extraction, too, would need TensorFlow.
+                paths = {name: _fetch(manager, url + name) for name in self._remote.files}
         except download_manager.NonMatchingChecksumError as error:
             raise DataError(
                 f"A file from {url} is not the published one; a proxy may have changed it. {error}"
             ) from error
         except (requests.RequestException, tfds.download.DownloadError) as error:
             raise DataUnavailableError(f"the download from {url} failed ({error})") from error
-        return {split: self._generate_examples(*map(Path, pair)) for split, pair in paths.items()}
+        return {k: self._generate_examples(paths[x], paths[y]) for k, (x, y) in FILE_NAMES.items()}
 
     def _generate_examples(self, images: Path, labels: Path) -> Iterator[tuple[int, Any]]:
         split = read_idx_split(images, labels, class_count=self._remote.class_count)
@@ -88,11 +84,14 @@ class _IdxBuilder(tfds.core.GeneratorBasedBuilder):
             yield index, {"image": image, "label": int(label)}
 
 
+def _fetch(manager: Any, url: str) -> Path:
+    """tfds asks a busy server again, but gives up on a file that breaks off halfway."""
+    with suppress(requests.exceptions.ChunkedEncodingError):
+        return Path(manager.download(url))  # Its extraction would need TensorFlow.
+    return Path(manager.download(tfds.download.Resource(url=url)))  # It remembers a failed `url`.
+
+
 def _read_split(source: Any) -> StoredSplit:
-    count = len(source)
-    split = StoredSplit(np.empty((count, *_PICTURE_SHAPE), np.uint8), np.empty(count, np.uint8))
-    for start in range(0, count, _ROWS_A_READ):
-        indices = list(range(start, min(start + _ROWS_A_READ, count)))
-        for index, row in zip(indices, source.__getitems__(indices), strict=True):
-            split.images[index], split.labels[index] = row["image"], row["label"]
-    return split
+    rows = source.__getitems__(list(range(len(source))))
+    images, labels = ([row[key] for row in rows] for key in ("image", "label"))
+    return StoredSplit(np.stack(images), np.array(labels, np.uint8))

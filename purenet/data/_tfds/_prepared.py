@@ -53,7 +53,10 @@ def read_prepared(
     files = [
         (file.parts, file.size, os.stat(file.name).st_mtime_ns) for file in files_in_folder(folder)
     ]
-    chosen = [options.label, options.inputs, options.size, options.channels]
+    chosen: list[object] = [options.label, options.inputs, options.size, options.channels]
+    # Pictures of these types were once cached as bytes, under the key that does not name them.
+    for features in folder.glob("features.json"):
+        chosen += re.findall(r'"dtype": "(float32|uint16)"', features.read_text(errors="replace"))
     key = hashlib.sha256(json.dumps([request, files, chosen]).encode()).hexdigest()
     path = cache_path(f"tfds-{key[:24]}")
 
@@ -74,6 +77,14 @@ def read_prepared(
         for name in ("train", "validation", "test")
         if f"{name}_images" in arrays
     }
+
+
+def unshuffled(folder: Path, split: str, count: int) -> np.ndarray:
+    """The rows in the order of their keys, 0 to `count`. tfds sorts them by a salted hash."""
+    if json.loads((folder / _INFO_FILE).read_bytes()).get("disableShuffling"):
+        return np.arange(count)
+    hashes = [hashlib.md5(f"{split}{key}".encode()).hexdigest() for key in range(count)]
+    return np.argsort(np.argsort(hashes))
 
 
 def _read_arrays(path: Path) -> dict[str, np.ndarray]:

@@ -1,6 +1,5 @@
 """The process that `_prepared` starts: a request on stdin, a file of arrays in the workspace."""
 
-import functools
 import io
 import json
 import sys
@@ -18,8 +17,6 @@ from purenet.data._options import Options, checked_options
 from purenet.data._picture_folder import stacked
 from purenet.data._tfds._records import records
 
-_ROWS_A_CHECK = 1024
-
 
 def read_set(request: dict[str, Any]) -> dict[str, Any]:
     """The arrays of the cache file: for each split its images, labels and value of white."""
@@ -31,7 +28,9 @@ def read_set(request: dict[str, Any]) -> dict[str, Any]:
     options = checked_options(**request["options"])
     info = tfds.builder_from_directory(request["folder"]).info
     image, label = _choose_features(info, source, options)
-    is_encoded = isinstance(info.features[image], tfds.features.Image)
+    feature = info.features[image]
+    # tfds stores a float's four bytes as the four channels of a PNG, which only it can read back.
+    is_encoded = isinstance(feature, tfds.features.Image) and feature.np_dtype != np.float32
     # Only these two are decoded: audio, video and the like would need TensorFlow.
     features = tfds.features.FeaturesDict(
         {key: info.features[key] for key in (image, label) if key}
@@ -48,8 +47,7 @@ def read_set(request: dict[str, Any]) -> dict[str, Any]:
         count = info.splits[wanted].num_examples
         if not count:
             raise DataError(f"{source}: the split {wanted!r} holds no examples.")
-        shape = info.features[image].shape
-        least = np.prod(options.size or [size or 1 for size in shape], dtype=object)
+        least = np.prod(options.size or [size or 1 for size in feature.shape], dtype=object)
         options.check_bytes(4 * count * least, f"{source}: as float32, {wanted!r} takes at least")
         images, labels, held = [], [], 0
         for record in records(info, wanted):
@@ -58,8 +56,8 @@ def read_set(request: dict[str, Any]) -> dict[str, Any]:
             images.append(row[image])
             labels.append(row.get(label))
         if is_encoded:
-            pictures = stacked(_as_files(images, f"{source}, {wanted} example"), options)
-            arrays[f"{name}_images"], arrays[f"{name}_white"] = _compact(pictures)
+            files = [_as_file(f"{source}, {wanted} example {i:,}", x) for i, x in enumerate(images)]
+            arrays[f"{name}_images"], arrays[f"{name}_white"] = _compact(stacked(files, options))
         else:
             arrays[f"{name}_images"], arrays[f"{name}_white"] = np.stack(images), 0
         # tfds gives -1 to an example with no label.
@@ -105,25 +103,15 @@ def _choose_splits(names: list[str], source: str) -> dict[str, str]:
     return splits
 
 
-def _as_files(pictures: list[bytes], name: str) -> list[File]:
-    def stream(contents: bytes) -> io.BufferedReader:
-        return io.BufferedReader(io.BytesIO(contents))
-
-    return [
-        File(f"{name} {index:,}", ("",), len(data), len(data), functools.partial(stream, data))
-        for index, data in enumerate(pictures)
-    ]
+def _as_file(name: str, data: bytes) -> File:
+    return File(name, ("",), len(data), len(data), lambda: io.BufferedReader(io.BytesIO(data)))
 
 
 def _compact(pictures: np.ndarray) -> tuple[np.ndarray, int]:
     """As bytes where that loses nothing; and the value of white."""
-    compact = np.empty(pictures.shape, np.uint8)
-    for start in range(0, len(pictures), _ROWS_A_CHECK):
-        rows = slice(start, start + _ROWS_A_CHECK)
-        compact[rows] = np.rint(pictures[rows] * 255)
-        if (np.divide(compact[rows], 255, dtype=np.float32) != pictures[rows]).any():
-            return pictures, 1
-    return compact, 255
+    compact = np.stack([np.rint(picture * 255).astype(np.uint8) for picture in pictures])
+    restored = (np.divide(picture, 255, dtype=np.float32) for picture in compact)
+    return (compact, 255) if all(map(np.array_equal, restored, pictures)) else (pictures, 1)
 
 
 def main(request: dict[str, Any], workspace: Path) -> None:

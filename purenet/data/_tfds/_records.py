@@ -3,8 +3,9 @@
 import itertools
 import struct
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
+
+import google_crc32c
 
 from purenet.data._errors import DataError
 
@@ -24,7 +25,7 @@ def records(info: Any, split: str) -> Iterator[bytes]:
             ):
                 count += 1
                 yield record
-        except (OSError, ValueError, RuntimeError, struct.error) as error:
+        except (OSError, ValueError, RuntimeError) as error:
             raise DataError(f"{shard.filename}: is missing or damaged ({error}).") from error
         if count != shard.take:  # tfds's Parquet writer loses rows, and reports success.
             raise DataError(
@@ -45,16 +46,21 @@ def _array_records(path: str) -> Iterator[bytes]:
 def _parquet_records(path: str) -> Iterator[bytes]:
     import pyarrow.parquet
 
-    for batch in pyarrow.parquet.ParquetFile(path).iter_batches(_ROWS_A_READ):
+    file = pyarrow.parquet.ParquetFile(path, page_checksum_verification=True)
+    for batch in file.iter_batches(_ROWS_A_READ):
         yield from batch.column(0).to_pylist()
 
 
 def _tfrecords(path: str) -> Iterator[bytes]:
     """tfds needs TensorFlow for these: a length, its checksum, the record, its checksum."""
-    size = Path(path).stat().st_size
     with open(path, "rb") as file:
-        while header := file.read(12):
-            length, _ = struct.unpack("<QI", header)
-            if file.tell() + length + 4 > size:
-                raise ValueError(f"the record at byte {file.tell() - 12:,} is cut short")
-            yield file.read(length + 4)[:-4]
+
+        def checked(length: int) -> bytes:
+            start, data, crc = file.tell(), file.read(length), file.read(4)
+            ours = google_crc32c.value(data)
+            if crc != struct.pack("<I", ((ours >> 15 | ours << 17) + 0xA282EAD8) % 2**32):
+                raise ValueError(f"from byte {start:,}, it is cut short or fails its checksum")
+            return data
+
+        while file.peek(1):
+            yield checked(int.from_bytes(checked(8), "little"))
