@@ -67,6 +67,7 @@ class Classification(Job):
         self.flags["data"] = loaded.flag
         self.notes["data_as_typed"] = typed
         self.notes["pictures"] = dataclasses.asdict(self.profile)
+        self.notes["scale"] = loaded.scale
         self.notes["data_fallback"] = loaded.fallback
         if loaded.flag == "sample" and not loaded.fallback:
             self.notes["data_fallback"] = earlier_notes.get("data_fallback")

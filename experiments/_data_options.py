@@ -26,7 +26,7 @@ class _Reading:
     inputs: Annotated[str | None, optional("NAME")] = None
     """The array or tfds feature that holds the pictures."""
     ignore: Annotated[str | None, optional("A,B")] = None
-    """Columns to leave out, by name or number."""
+    """Columns to leave out, by name or number; or files and folders."""
     header: _TrueOrFalse = None
     """Whether a table's first row names its columns."""
     skip_lines: _command.OptionalNumber = None
@@ -42,7 +42,7 @@ class _Reading:
     transpose: _TrueOrFalse = None
     """Whether to swap rows and columns. Without it: only for EMNIST."""
     scale: Annotated[float | None, optional("X")] = None
-    """The value of white."""
+    """The value of white in a table or an array."""
     size: Annotated[str | None, optional("HxW")] = None
     """Resize every picture; one number gives a square."""
     channels: Annotated[int | None, optional("{1,3}")] = None

@@ -1,7 +1,7 @@
 """The pictures in the files that `predict` is given."""
 
-import contextlib
 import dataclasses
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,8 @@ import tyro
 
 import purenet as pn
 from experiments._command import warn
-from experiments._data_options import _Reading, in_flags
+from experiments._data_options import BUILT_IN, _Reading, in_flags
+from experiments._earlier import Earlier
 from experiments._verdicts import visible
 
 _PICTURE_NAME = re.compile(r"\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|p[bgpn]m|hei[cf]|avif)$", re.I)
@@ -43,7 +44,11 @@ class Question:
 
 
 def questions_in(
-    files: Sequence[str], shape: tuple[int, int, int], options: ReadingOptions, faults: list[str]
+    files: Sequence[str],
+    shape: tuple[int, int, int],
+    options: ReadingOptions,
+    run: Earlier,
+    faults: list[str],
 ) -> Iterator[Question]:
     """Adds to `faults` for each file that cannot be read, and goes on with the next."""
     for given in files:
@@ -53,7 +58,7 @@ def questions_in(
                     picture = pn.data.read_picture(_path(file), max_pixels=options.max_pixels)
                     yield Question(file, None, picture)
                 else:
-                    pictures = _rows(_path(file), shape, options)
+                    pictures = _rows(_path(file), shape, options, run)
                     yield from (Question(file, row, p) for row, p in enumerate(pictures, 1))
             except pn.data.DataError as error:
                 faults.append(in_flags(str(error)))
@@ -66,11 +71,7 @@ def _path(name: str) -> Path:
 
 
 def _pictures_under(folder: Path, faults: list[str]) -> list[str]:
-    files = [
-        str(path)
-        for path in sorted(folder.rglob("*"))
-        if not path.is_dir() and not any(p.startswith(".") for p in path.relative_to(folder).parts)
-    ]
+    files = list(map(str, _files_under(folder, (), faults)))
     pictures = list(filter(_PICTURE_NAME.search, files))
     if not pictures:
         faults.append(f"{folder}: holds no pictures; name a table by its own file")
@@ -79,13 +80,74 @@ def _pictures_under(folder: Path, faults: list[str]) -> list[str]:
     return pictures
 
 
-def _rows(path: Path, shape: tuple[int, int, int], options: ReadingOptions) -> np.ndarray:
-    reading: dict[str, Any] = dataclasses.asdict(options) | {"label": options.label or "none"}
-    data = None
-    if options.shape is None:  # A flat row is likeliest to be a picture of the run's own shape.
-        with contextlib.suppress(pn.data.DataError):
-            data = pn.data.load(path, **dict[str, Any](reading, shape=shape))
-    data = data or pn.data.load(path, **reading)
+def _files_under(folder: Path, above: tuple[Path, ...], faults: list[str]) -> Iterator[Path]:
+    """Follows links, except those back to a folder whose files are already being listed."""
+    try:
+        paths = [] if folder.resolve() in above else sorted(folder.iterdir())
+    except OSError as error:
+        faults.append(f"{folder}: cannot be read ({error.strerror})")
+        return
+    for path in (path for path in paths if not path.name.startswith(".")):
+        if os.path.isdir(path):
+            yield from _files_under(path, (*above, folder.resolve()), faults)
+        else:
+            yield path
+
+
+def _rows(
+    path: Path, shape: tuple[int, int, int], options: ReadingOptions, run: Earlier
+) -> np.ndarray:
+    """At the run's scale, so that a row's answer does not depend on the rows beside it."""
+    usual = 255 if run.flags.get("data") in BUILT_IN else None
+    white = options.scale or run.flags.get("scale") or run.notes.get("scale", usual)
+    reading, data = _loaded(path, shape, dataclasses.replace(options, scale=white), run.flags)
     if data.test is not None or data.unlabelled is not None:
         raise pn.data.DataError(f"{path}: holds several splits. Save the one to predict by itself.")
-    return data.train[0]
+    pictures, stored_one = data.train[0], np.divide(1, data.scale, dtype=np.float32)
+    if options.scale or not 0 < pictures.max() <= stored_one:
+        return pictures
+    if ((pictures > 0) & (pictures < stored_one)).any():  # Fractions up to 1 state their own scale.
+        return pn.data.load(path, **reading | {"scale": 1}).train[0]
+    if white is None:
+        raise pn.data.DataError(
+            f"{path}: holds only zeros and ones, and the run does not say what its white was. "
+            "Pass `scale=1` or `scale=255`."
+        )
+    return pictures
+
+
+def _loaded(
+    path: Path, shape: tuple[int, int, int], options: ReadingOptions, had: dict[str, Any]
+) -> tuple[dict[str, Any], pn.data.Dataset]:
+    """The first reading that fits: with the run's columns or without, in its shape or another."""
+    typed = {key: value for key, value in dataclasses.asdict(options).items() if value is not None}
+    # What is skipped at the top of the run's own table might be a picture in another.
+    is_own = os.path.realpath(path) == os.path.realpath(had.get("data") or "")
+    layout = ["label", "ignore", "inputs", "encoding", *["header", "skip_lines"] * is_own]
+    # A flat row has the run's shape if it fits, but only --shape tells the order of its colours.
+    is_known = shape[2] == 1 or _is_one_picture(path, shape)
+    shapes = dict.fromkeys([*filter(None, [had.get("shape"), is_known and shape]), None])
+    errors = []
+    for stored_shape, columns in itertools.product(shapes, (layout, [])):
+        reading = {key: had.get(key) for key in ("transpose", *columns)} | {"shape": stored_shape}
+        reading = _without_labels(reading | typed)
+        try:
+            return reading, pn.data.load(path, **reading)
+        except pn.data.DataError as error:
+            errors.append(error)
+    # The others come of options that nobody gave for this file.
+    raise next((error for error in errors[1::2] if error.option != "shape"), errors[-1])
+
+
+def _is_one_picture(path: Path, shape: tuple[int, int, int]) -> bool:
+    try:
+        return np.lib.format.open_memmap(path, "r").shape == shape
+    except (OSError, ValueError):
+        return False
+
+
+def _without_labels(reading: dict[str, Any]) -> dict[str, Any]:
+    """The column of labels is left out unread, since it may be empty or hold anything."""
+    label = reading.get("label") or "none"
+    left_out = [name for name in (reading.get("ignore"), label) if name and name.lower() != "none"]
+    return reading | {"label": "none", "ignore": ",".join(left_out) or None}

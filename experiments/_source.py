@@ -20,6 +20,8 @@ class Loaded:
     train: Examples
     test: Examples
     classes: tuple[str, ...]
+    scale: float
+    """The value of white, by which `predict` reads tables."""
     source: str
     """A description, with all that was guessed or held out."""
     flag: str
@@ -49,6 +51,7 @@ def load(options: DataOptions) -> Loaded:
         train=_first(train, options.train_examples, "--train-examples"),
         test=_first(test, options.test_examples, "--test-examples"),
         classes=data.classes,
+        scale=data.scale,
         source=source,
         flag=options.stored()["data"] or ("sample" if fallback else "mnist"),
         fallback=fallback,

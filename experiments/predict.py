@@ -59,7 +59,8 @@ def run(options: Options) -> None:
     sheet = None if options.seen is None else _free(options.seen.expanduser())
     trained = _trained.load(options.run)
     top, faults = min(options.top, len(trained.classes)), list[str]()
-    questions = questions_in(options.files, trained.picture_shape, options.reading, faults)
+    earlier = _earlier.read_finished(options.run.expanduser())
+    questions = questions_in(options.files, trained.picture_shape, options.reading, earlier, faults)
     verdicts = list(_judged(questions, trained, options, top, faults))
 
     if verdicts and options.format == "csv":
@@ -72,8 +73,6 @@ def run(options: Options) -> None:
         _folder.write(sheet, _verdicts.as_png(first))
         if len(first) < len(verdicts):
             _command.warn(f"{visible(str(sheet))} shows only the first {len(first):,} pictures")
-    if any(verdict.row for verdict in verdicts):
-        _warn_of_forgotten_flags(options, in_colour=trained.picture_shape[2] > 1)
     if faults:
         raise UsageError("\nerror: ".join(map(visible, faults)))
 
@@ -105,17 +104,6 @@ def _judged(
             likeliest = np.argsort(-row, kind="stable")[: 0 if blank else top]
             guesses = [(trained.classes[index], float(row[index])) for index in likeliest]
             yield dataclasses.replace(verdict, guesses=guesses)
-
-
-def _warn_of_forgotten_flags(options: Options, *, in_colour: bool) -> None:
-    """Without these a table still loads, but dark, mirrored or with its colours scrambled."""
-    had = _earlier.read_finished(options.run.expanduser()).flags
-    for name in ("scale", "transpose", *["shape"] * in_colour):
-        if had.get(name) is not None and getattr(options.reading, name) is None:
-            _command.warn(
-                f"the run read its data with --{name} {visible(str(had[name]))}; "
-                "pass that here too if these rows are stored alike"
-            )
 
 
 def _free(path: Path) -> Path:

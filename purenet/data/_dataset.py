@@ -32,6 +32,7 @@ class Dataset:
         validation: The same, if the source has a validation split besides those two.
         unlabelled: The pictures of a test split that has no labels, as in Kaggle's contests.
         classes: The name of each class; a label is an index into it.
+        scale: The value of white in the training table or array; 255 for picture files.
         source: A short description of where the data came from.
     """
 
@@ -40,6 +41,7 @@ class Dataset:
     validation: Examples | None = dataclasses.field(default=None, repr=False)
     unlabelled: NDArray[np.float32] | None = dataclasses.field(default=None, repr=False)
     classes: tuple[str, ...]
+    scale: float = 255
     source: str
 
 

@@ -1,5 +1,6 @@
 """What loading data can raise."""
 
+import re
 from collections.abc import Iterable
 
 
@@ -7,13 +8,14 @@ class DataError(Exception):
     """A file is missing, damaged, or not what its name says. The message names it and the cause.
 
     Attributes:
-        option: The option of `load` that settles the matter, or None. The message spells each
-            option in backticks, as `label="first"`, so a command line can put its own flag there.
+        option: The option of `load` that settles the matter, or None: by default the first that
+            the message names. It spells each in backticks, as `label="first"`, so a command line
+            can put its own flag there.
     """
 
     def __init__(self, *message: object, option: str | None = None) -> None:
         super().__init__(*message)
-        self.option = option
+        self.option = option or next(iter(re.findall(r"`([a-z_]+)=", str(self))), None)
 
 
 class DataUnavailableError(DataError):

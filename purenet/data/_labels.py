@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from decimal import Decimal
 
@@ -14,7 +15,10 @@ from purenet.data._part import Part
 
 _LARGEST_INDEX = 2**16 - 1  # Larger numbers are codes, and a class for each one below is absurd.
 _NUMBER = re.compile(r"[+-]?([0-9]{1,30}([.,][0-9]*)?|[.,][0-9]+)([eE][+-][0-9]{1,2})?")
-_MAYBE_MISSING = {"na", "none", "?", "-", "-1"}
+_MAYBE_NO_CLASS = {
+    *("na", "n.a.", "<na>", "none", "missing", "?", "-", "--", "-1"),
+    *("total", "totals", "subtotal", "grand total", "sum", "mean", "average"),
+}
 _MISSING = {"", "nan", "n/a", "null", "inf", "-inf", "#n/a", "#ref!", "#value!", "#div/0!"}
 
 
@@ -28,14 +32,16 @@ def to_labels(
     if not found:
         return {}, ()
     names = {name for distinct, _ in found.values() for name in distinct}
-    classes = next(iter(parts.values())).classes
-    are_indices = all(map(_is_index, names))
+    first = next(iter(parts.values()))
+    classes = first.classes
+    are_indices = not first.has_folders and all(map(_is_index, names))
+    if not options.classes and not (classes and are_indices):
+        _check_classes(parts, found, are_indices)
     if are_indices and not classes and not any(map(_is_index, options.classes or ())):
         classes = options.classes  # They name the numbers.
-    if not classes:
-        classes = _numerals(max(map(int, names)) + 1) if are_indices else in_natural_order(names)
-    if not are_indices and not options.classes:
-        _check_text(parts, found)
+    if not classes and are_indices:
+        classes = _numerals(max(map(int, names)) + 1)
+    classes = classes or tuple(sorted(names, key=natural_key))
 
     known = _numerals(len(classes)) if are_indices else classes
     labels = {split: _indices(*found[split], known, parts[split]) for split in found}
@@ -56,22 +62,17 @@ def _indices(
     if labels[example := int(labels.argmin())] < 0:
         raise DataError(
             f"{part.place_of_label(example)}: the label {quoted(names[chosen[example]])} is none "
-            f"of {listed(known)}. `classes=` lists the labels that may occur.",
-            option="classes",
+            f"of {listed(known)}. `classes=` lists the labels that may occur."
         )
     return labels
 
 
-def in_natural_order(names: set[str]) -> tuple[str, ...]:
-    """Numbers by their value, also inside a name: 2 before 10."""
-
-    def key(name: str) -> tuple[object, ...]:
-        if re.fullmatch(r"-[0-9]{1,30}", name):
-            return ["", int(name), ""], name
-        pieces = re.split(r"([0-9]{1,30})", name)
-        return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
-
-    return tuple(sorted(names, key=key))
+def natural_key(name: str) -> tuple[object, ...]:
+    """Sorts numbers by their value, also inside a name: 2 before 10."""
+    if re.fullmatch(r"-[0-9]{1,30}", name):
+        return ["", int(name), ""], name
+    pieces = re.split(r"([0-9]{1,30})", name)
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
 
 
 def _numerals(count: int) -> tuple[str, ...]:
@@ -85,6 +86,8 @@ def _is_index(name: str) -> bool:
 def _distinct(part: Part, options: Options) -> tuple[list[str], np.ndarray]:
     """Each label once, with 7, 7.0 and " 07" all as "7"; and each example's index into those."""
     values, firsts, inverse = np.unique(_flat(part), return_index=True, return_inverse=True)
+    if part.has_folders:
+        return values.tolist(), inverse
     names = []
     for value, example in zip(values.tolist(), firsts.tolist(), strict=True):
         text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
@@ -96,15 +99,13 @@ def _distinct(part: Part, options: Options) -> tuple[list[str], np.ndarray]:
         elif re.search(r"[\ud800-\udfff]", name):
             raise DataError(
                 f"{part.place_of_label(example)}: the label {quoted(name)} is not UTF-8. "
-                'Name the encoding, as in `encoding="cp1252"` for Western Windows.',
-                option="encoding",
+                'Name the encoding, as in `encoding="cp1252"` for Western Windows.'
             )
         elif _NUMBER.fullmatch(name):
             if (number := Decimal(name.replace(",", "."))) != int(number):
                 raise DataError(
                     f"{part.place_of_label(example)}: the label {quoted(name)} is no whole number. "
-                    "If the labels are elsewhere, say where with `label=`.",
-                    option="label",
+                    "If the labels are elsewhere, say where with `label=`."
                 )
             name = str(int(number))
         names.append(name)
@@ -132,28 +133,44 @@ def _flat(part: Part) -> np.ndarray:
     return labels.argmax(axis=1)
 
 
-def _check_text(parts: dict[str, Part], found: dict[str, tuple[list[str], np.ndarray]]) -> None:
-    """A typo or a row of totals would become a class, and move the others' numbers."""
-    for split, (distinct, inverse) in found.items():
-        is_text = np.array([not _NUMBER.fullmatch(name) for name in distinct])[inverse]
-        # Two classes are often -1 and 1, and "na" is a syllable.
-        marks = set() if is_text.all() or set(distinct) <= {"-1", "1"} else _MAYBE_MISSING
-        is_stray = np.array([name.lower() in marks for name in distinct])[inverse]
-        if is_text.sum() <= max(1, len(is_text) // 10) and not is_text.all():
-            is_stray |= is_text
-        if is_stray[example := int(is_stray.argmax())]:
-            raise DataError(
-                f"{parts[split].place_of_label(example)}: the label "
-                f"{quoted(distinct[inverse[example]])} looks out of place among numbers of "
-                "classes. If it is a class, list them all in `classes=`.",
-                option="classes",
-            )
+def _check_classes(
+    parts: dict[str, Part], found: dict[str, tuple[list[str], np.ndarray]], are_indices: bool
+) -> None:
+    """A typo, a mark for "missing" or a row of totals would become a class of its own."""
+    counts = Counter(distinct[index] for distinct, inverse in found.values() for index in inverse)
+    doubts = {}
+    for name in [] if are_indices else set(counts) - set(found["train"][0]):
+        doubts[name] = f"is none of the training split's ({listed(found['train'][0])})"
     spellings: dict[str, str] = {}
-    for split, (distinct, _) in found.items():
-        for name in distinct:
-            if len(name) > 1 and (other := spellings.setdefault(name.casefold(), name)) != name:
-                raise DataError(
-                    f"{parts[split].name}: the labels {quoted(other)} and {quoted(name)} differ "
-                    "only in letter case. Spell them alike, or list all classes in `classes=`.",
-                    option="classes",
-                )
+    for name in counts:
+        bare = re.sub(r"[\s_]", "", name)
+        if (other := spellings.setdefault(bare.casefold() if bare[1:] else bare, name)) != name:
+            doubts[name] = f"differs from {quoted(other)} only in letter case or spaces"
+    for name in [] if parts["train"].has_folders else _strays(counts):
+        doubts[name] = "looks out of place, like a total or a mark for a missing label"
+    for split, (distinct, inverse) in found.items():
+        is_doubtful = np.array([name in doubts for name in distinct])[inverse]
+        if is_doubtful[example := int(is_doubtful.argmax())]:
+            name = distinct[inverse[example]]
+            raise DataError(
+                f"{parts[split].place_of_label(example)}: the label {quoted(name)} {doubts[name]}. "
+                "Mend it or, if it is a class, list all classes in `classes=`."
+            )
+
+
+def _strays(counts: Counter[str]) -> list[str]:
+    """The labels that are of another kind than the rest."""
+    numbers = sorted(int(name) for name in counts if _NUMBER.fullmatch(name))
+    words = [name for name in counts if not _NUMBER.fullmatch(name)]
+    if numbers and 0 < sum(map(counts.__getitem__, words)) <= max(1, counts.total() // 10):
+        return words
+    if len(numbers) > 2 and numbers[0] < 0 <= numbers[1]:
+        return [str(numbers[0])]
+    for at in range(len(numbers) - len(numbers) // 3, len(numbers)):  # The largest third.
+        if numbers[at] > 2 * max(numbers[at - 1], 9):
+            return [str(numbers[at])]
+    # Two classes are often -1 and 1. Among syllables or symbols, "na" and "?" are ones too.
+    others = [name for name in words if name.lower() not in _MAYBE_NO_CLASS]
+    marks = [name for name in counts if name.lower() in _MAYBE_NO_CLASS and numbers != [-1, 1]]
+    are_short = 2 * sum(len(name) < 3 for name in others) > len(others)
+    return [name for name in marks if not (are_short and name.lower() == name and len(name) < 3)]

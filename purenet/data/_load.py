@@ -6,7 +6,6 @@ stored. `_labels` and `_pixels` then bring all parts to one form.
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from purenet.data._dataset import Dataset
 from purenet.data._errors import DataError
@@ -52,7 +51,7 @@ def load(
         label: The column (its name, its number from 1, "first" or "last"), array or tfds feature
             that holds the labels. "none" loads the pictures alone.
         inputs: The array or tfds feature that holds the pictures.
-        ignore: Columns to leave out, by name or number.
+        ignore: Columns to leave out, by name or number; or files and folders, as "raw" or "*.txt".
         header: Whether a table's first row names its columns.
         skip_lines: How many lines to pass over at the top of a table.
         encoding: A table's encoding, if it is not UTF-8, UTF-16 or UTF-32.
@@ -61,7 +60,7 @@ def load(
         shape: How one example is stored: (height, width), (height, width, channels) or
             (channels, height, width). A flat row is otherwise a grey square.
         transpose: Whether to swap rows and columns. By default, only for EMNIST.
-        scale: The value of white. By default 255, or 1 if no value is larger.
+        scale: A table's or an array's value of white. By default 255, or 1 if no value is larger.
         size: Resizes every picture to this side, or (height, width).
         channels: Converts every picture to grey (1) or colour (3).
         max_bytes: The limit on a file once unpacked, and on the pictures as float32: 16 GiB.
@@ -72,21 +71,21 @@ def load(
         DataError: The source is missing, damaged, ambiguous or past a limit.
         DataUnavailableError: A tfds set is not on this machine and cannot be downloaded.
     """
-    options = checked_options(
-        **{name: value for name, value in locals().items() if name != "source"}
-    )
+    options = checked_options(**locals())
     try:
         if isinstance(source, str) and source.startswith("tfds:"):
             return _assembled(*read_tfds(source, options), options)
         if not os.fspath(source) or "://" in os.fspath(source):
             raise DataError(f"{source!r} is no path. Give a file or a folder on this machine.")
-        return _assembled(*read_path(Path(os.path.expanduser(source)), options), options)
+        return _assembled(*read_path(os.fspath(source), options), options)
     except MemoryError:
         raise DataError(f"{source}: too large for this machine's free memory.") from None
 
 
 def _assembled(parts: dict[str, Part], description: str, options: Options) -> Dataset:
     """Gives each split its field of the `Dataset`, and converts its labels and pixels."""
+    if len(parts) > 1 and "train" not in parts:
+        raise DataError(f"{description}: has two splits, but none to train on. Load one by itself.")
     ordered = [parts[split] for split in ("train", "test", "validation") if split in parts]
     fields = {"train": ordered[0]}
     for part in ordered[1:]:
@@ -97,13 +96,12 @@ def _assembled(parts: dict[str, Part], description: str, options: Options) -> Da
         if field in fields or (field != "unlabelled" and ordered[0].labels is None):
             raise DataError(
                 f"{ordered[0].name if field not in fields else part.name}: has no labels, and only "
-                "a test split may lack them. Say where they are with `label=`, or load one split.",
-                option="label",
+                "a test split may lack them. Say where they are with `label=`, or load one split."
             )
         fields[field] = part
 
     labels, classes = to_labels(fields, options)
-    pictures = to_pictures(fields, options)
+    pictures, scale = to_pictures(fields, options)
     notes = list(dict.fromkeys(note for part in ordered for note in part.notes))
     if "test" in fields and fields["test"] is parts.get("validation"):
         notes.append("its validation split is the test split")
@@ -116,5 +114,6 @@ def _assembled(parts: dict[str, Part], description: str, options: Options) -> Da
         validation=examples.get("validation"),
         unlabelled=pictures.get("unlabelled"),
         classes=classes,
+        scale=scale,
         source=description + (f" ({'; '.join(notes)})" if notes else ""),
     )

@@ -1,13 +1,16 @@
-"""What files' names say: the split, pictures or labels, and the set that they belong to."""
+"""What files' names say: their kind, their split, pictures or labels, and their set."""
 
+import hashlib
 import re
 import warnings
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from purenet.data._errors import DataError, listed
 from purenet.data._files import File
+from purenet.data._options import Options
+from purenet.data._picture import SUFFIXES
+from purenet.data._stream import opened
 
 _SPLITS = {
     **dict.fromkeys(["train", "training", "trainset", "trainingset"], "train"),
@@ -17,6 +20,18 @@ _SPLITS = {
 _LABELS = {"y", "label", "labels", "target", "targets", "idx1"}
 _IMAGES = {"x", "image", "images", "img", "imgs", "pictures", "inputs", "features", "data", "idx3"}
 _FILLERS = {"ubyte", "idx", "gz", "zip", "npy", "npz", "csv", "tsv", "raw", "set"}
+_KNOWN = {*_SPLITS, *_LABELS, *_IMAGES, *_FILLERS, "txt"}
+_ROLES = {
+    *("input", "output", "outputs", "mask", "masks", "annotation", "annotations", "gt", "ground"),
+    *("truth", "groundtruth", "seg", "segmentation", "segmentations", "depth", "noisy", "lr", "hr"),
+    *("unknown", "unlabeled", "unlabelled"),
+}
+_DOCUMENTS = re.compile(
+    r"(readme|licen[cs]e|notice|citation)(\.txt|\.cff)?|.*submission.*\.csv(\..*)?"
+    r"|.*\.(md|py|ipynb|r|sh|log|ya?ml)",
+    re.IGNORECASE,
+)
+_OF_A_RUN = {"manifest.json", "metrics.jsonl", "result.json", "curves.png", "report.html"}
 
 
 class Name(NamedTuple):
@@ -27,20 +42,44 @@ class Name(NamedTuple):
     contents: str | None  # "images" or "labels"
 
 
+def without_documents(files: list[File]) -> list[File]:
+    """Leaves out READMEs, licences, code, Kaggle's sample submissions, and the folders of runs."""
+    signs = Counter(file.parts[:-1] for file in files if file.parts[-1] in _OF_A_RUN)
+    runs = {folder for folder, count in signs.items() if folder and count > 1}
+    files = [file for file in files if file.parts[:-1] not in runs]
+    return [file for file in files if not _DOCUMENTS.fullmatch(file.parts[-1])]
+
+
+def kind_by_name(file: File) -> str | None:
+    if file.suffix in SUFFIXES:
+        return "pictures"
+    if file.suffix in (".npy", ".npz"):
+        return "arrays"
+    if file.suffix in (".csv", ".tsv"):
+        return "table"
+    is_idx = re.search(r"(ubyte|[-._]idx\d?)(\.gz)?$", file.parts[-1].lower())
+    return "IDX" if is_idx else None
+
+
 def split_of(name: str) -> str | None:
     return next((_SPLITS[word] for word in reversed(_words(name)) if word in _SPLITS), None)
 
 
-def name_of(file: File) -> Name:
-    words = [word for part in file.parts for word in _words(part)]
-    known = {*_SPLITS, *_LABELS, *_IMAGES, *_FILLERS}
+def is_role(name: str) -> bool:
+    """Whether a folder's name says what its pictures are for, and not what they show."""
+    return bool(_words(name)) and set(_words(name)) <= _KNOWN | _ROLES
+
+
+def name_of(path: File | str) -> Name:
+    parts = (path,) if isinstance(path, str) else path.parts
+    words = [word for part in parts for word in _words(part)]
     contents = None
-    for part in map(_words, file.parts):  # The innermost name that tells has the say.
+    for part in map(_words, parts):  # The innermost name that tells has the say.
         if _LABELS.intersection(part):
             contents = "labels"
         elif _IMAGES.intersection(part):
             contents = "images"
-    others = tuple(dict.fromkeys(word for word in words if word not in known))
+    others = tuple(dict.fromkeys(word for word in words if word not in _KNOWN))
     return Name(others, split_of(" ".join(words)), contents)
 
 
@@ -61,16 +100,16 @@ def choose_set(files: list[File], source: object, subset: str | None) -> list[Fi
         problem = "holds several sets" if found else f"has no set {subset!r}, only"
         names = [titles[words] for words in found or sets]
         raise DataError(
-            f'{source} {problem}: {listed(names)}. Choose one, as in `subset="{names[0]}"`.',
-            option="subset",
+            f'{source} {problem}: {listed(names)}. Choose one, as in `subset="{names[0]}"`.'
         )
     if subset is None:
-        others = (words for words in sets if words != found[0])
-        warn_of_skipped([file for words in others for file in sets[words]], "of another set")
+        others = [file for words in sets if words != found[0] for file in sets[words]]
+        check_no_split_is_lost(others, sets[found[0]])
+        warn_of_skipped(others, "of another set")
     return sets[found[0]]
 
 
-def pair_up(files: Iterable[File]) -> dict[str, dict[str, File]]:
+def pair_up(files: list[File], options: Options) -> dict[str, dict[str, File]]:
     """{split: {"images": file, "labels": file}}, for the files of one set."""
     splits: dict[str, dict[str, File]] = defaultdict(dict)
     # Of a file and its packed twin, the shorter name is the unpacked one, which reads faster.
@@ -78,12 +117,25 @@ def pair_up(files: Iterable[File]) -> dict[str, dict[str, File]]:
         name = name_of(file)
         split, contents = name.split or "train", name.contents or "images"
         first = splits[split].setdefault(contents, file)
-        if first is not file and not _are_twins(first, file):
-            raise DataError(
-                f"{first} and {file} could each be the {contents} of the {split} split. "
-                "Keep one in the folder, or load that file."
-            )
+        if first is not file and _digest(first, options) != _digest(file, options):
+            raise two_readings(first, file)
     return dict(splits)
+
+
+def check_no_split_is_lost(unread: list[File], chosen: list[File]) -> None:
+    names = set(map(name_of, chosen))
+    held = {None, *(name.split or "train" for name in names)}
+    for file in unread:
+        # A text file that is named just like a table may well be its newer form.
+        if (name := name_of(file)).split not in held or (file.suffix == ".txt" and name in names):
+            raise two_readings(chosen[0], file)
+
+
+def two_readings(one: File, other: File) -> DataError:
+    return DataError(
+        f"{one} and {other} could each be data, but are not the same, nor two splits in one form. "
+        f'Make them alike, or leave one out, as in `ignore="{"/".join(other.parts)}"`.'
+    )
 
 
 def warn_of_skipped(files: list[File], which: str) -> None:
@@ -92,13 +144,14 @@ def warn_of_skipped(files: list[File], which: str) -> None:
         warnings.warn(f"Left out {count} {which}: {listed(map(str, files), 3)}", stacklevel=2)
 
 
-def _are_twins(first: File, second: File) -> bool:
+def _digest(file: File, options: Options) -> bytes:
     """Downloads hold a file packed and unpacked, under two spellings, or again in a folder."""
-    one, other = _words(first.parts[-1]), _words(second.parts[-1])
-    same_size = one == other and first.size == second.size
-    return first.parts != second.parts and (same_size or [*one, "gz"] == other)
+    with opened(file, options) as stream:
+        return hashlib.file_digest(stream, "sha256").digest()
 
 
 def _words(name: str) -> list[str]:
+    """Also of names that run together: xTrain, xtrain, train2017."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
-    return re.findall(r"[^\W_]+", re.sub(r"\b([xy])(?=train|test|val)", r"\1 ", name))
+    name = re.sub(r"(\b[xy](?=train|test|val)|(train|test|val)(?=[0-9]))", r"\1 ", name)
+    return re.findall(r"[^\W_]+", name)

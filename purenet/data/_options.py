@@ -10,24 +10,64 @@ from typing import Any
 from purenet.data._errors import DataError
 
 
+def _only_if(holds: bool, value: Any) -> Any:
+    """`value`, if the condition `holds`. `checked_options` words the error."""
+    if not holds:
+        raise ValueError
+    return value
+
+
+def _name(value: Any) -> str:
+    return value.strip() if isinstance(value, str) else str(operator.index(value))
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    items = map(_name, str(value).split(",")) if isinstance(value, str | int) else value
+    names = tuple(str(item) if isinstance(item, str) else _name(item) for item in items)
+    return _only_if(len(set(names)) == len(names), names)
+
+
+def _sizes(value: Any, most: int = 3) -> tuple[int, ...]:
+    if isinstance(value, str):
+        value = [int(size) for size in re.split(r"[x, ]+", value.strip("() ").lower())]
+    sizes = tuple(map(operator.index, value if hasattr(value, "__len__") else [value]))
+    return _only_if(min(sizes) > 0 and len(sizes) <= most, sizes * 2 if len(sizes) == 1 else sizes)
+
+
+def _encoding(value: Any) -> str:
+    str.encode("", value)  # Refuses what is unknown, and codecs that are not for text.
+    return value
+
+
+def _option(convert: Callable[[Any], Any], expected: str, default: Any = None) -> Any:
+    """A field with its conversion, and what the error says that it must be."""
+    return dataclasses.field(default=default, metadata={"convert": convert, "expected": expected})
+
+
+_YES_OR_NO = (lambda value: _only_if(value in (True, False), bool(value)), "True or False")
+_POSITIVE = (lambda value: _only_if(0 < value < math.inf, float(value)), "a number above 0")
+_COUNT = (lambda value: _only_if(value >= 0, operator.index(value)), "0 or more")
+_LIMIT = (lambda value: _only_if(value >= 1, int(min(value, 2**62))), "a number above 0")
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    label: str | None = None
-    inputs: str | None = None
-    ignore: tuple[str, ...] = ()
-    header: bool | None = None
-    skip_lines: int = 0
-    encoding: str | None = None
-    classes: tuple[str, ...] | None = None
-    subset: str | None = None
-    shape: tuple[int, ...] | None = None
-    transpose: bool | None = None
-    scale: float | None = None
-    size: tuple[int, int] | None = None
-    channels: int | None = None
-    max_bytes: int = 16 << 30  # All of EMNIST's largest set takes 2.4 GiB as float32.
-    max_ratio: float = 200  # MNIST as CSV packs to an eighth; zeros pack to a thousandth.
-    max_pixels: int = 150_000_000
+    label: str | None = _option(_name, 'a name, a column\'s number, "first", "last" or "none"')
+    inputs: str | None = _option(_name, "a name")
+    ignore: tuple[str, ...] = _option(_names, "columns or paths, each once", ())
+    header: bool | None = _option(*_YES_OR_NO)
+    skip_lines: int = _option(*_COUNT, 0)
+    encoding: str | None = _option(_encoding, 'the name of a text encoding, such as "cp1252"')
+    classes: tuple[str, ...] | None = _option(_names, "names of classes, each once")
+    subset: str | None = _option(_name, "a name")
+    shape: tuple[int, ...] | None = _option(_sizes, "(height, width), or that with channels")
+    transpose: bool | None = _option(*_YES_OR_NO)
+    scale: float | None = _option(*_POSITIVE)
+    size: tuple[int, int] | None = _option(lambda size: _sizes(size, 2), "one size or two")
+    channels: int | None = _option(lambda count: _only_if(count in (1, 3), int(count)), "1 or 3")
+    max_bytes: int = _option(*_LIMIT, 16 << 30)  # EMNIST's largest set takes 2.4 GiB as float32.
+    max_ratio: float = _option(*_LIMIT, 200)  # MNIST as CSV packs to 1/8, and zeros to 1/1000.
+    max_pixels: int = _option(*_LIMIT, 150_000_000)
 
     @property
     def without_labels(self) -> bool:
@@ -45,80 +85,11 @@ class Options:
 def checked_options(**given: Any) -> Options:
     """None stands for an option's default."""
     values = {}
-    for name, value in given.items():
-        if value is not None:
-            convert, expected = _FORMS[name]
-            try:
-                values[name] = convert(value)
-            except (TypeError, ValueError, LookupError, OverflowError):
-                message = f"`{name}=` must be {expected}, not {value!r}."
-                raise DataError(message, option=name) from None
+    for field in dataclasses.fields(Options):
+        try:
+            if (value := given.get(field.name)) is not None:
+                values[field.name] = field.metadata["convert"](value)
+        except (TypeError, ValueError, LookupError, OverflowError):
+            message = f"`{field.name}=` must be {field.metadata['expected']}, not {value!r}."
+            raise DataError(message) from None
     return Options(**values)
-
-
-def _only_if(holds: bool, value: Any) -> Any:
-    """`value`, if the condition `holds`. `checked_options` words the error."""
-    if not holds:
-        raise ValueError
-    return value
-
-
-def _name(value: Any) -> str:
-    return value.strip() if isinstance(value, str) else str(operator.index(value))
-
-
-def _names(value: Any) -> tuple[str, ...]:
-    items = str(value).split(",") if isinstance(value, str | int) else value
-    names = tuple(map(_name, items))
-    return _only_if(len(set(names)) == len(names), names)
-
-
-def _sizes(value: Any) -> tuple[int, ...]:
-    if isinstance(value, str):
-        value = [int(size) for size in re.split(r"[x, ]+", value.strip("() ").lower())]
-    sizes = tuple(map(operator.index, value if hasattr(value, "__len__") else [value]))
-    sizes = sizes * 2 if len(sizes) == 1 else sizes
-    return _only_if(min(sizes) > 0, sizes)
-
-
-def _shape(value: Any) -> tuple[int, ...]:
-    return _only_if(len(sizes := _sizes(value)) <= 3, sizes)
-
-
-def _size(value: Any) -> tuple[int, ...]:
-    return _only_if(len(sizes := _sizes(value)) == 2, sizes)
-
-
-def _encoding(value: Any) -> str:
-    str.encode("", value)  # Refuses what is unknown, and codecs that are not for text.
-    return value
-
-
-def _positive(value: Any) -> float:
-    return _only_if(0 < value < math.inf, float(value))
-
-
-def _limit(value: Any) -> int:
-    return _only_if(value >= 1, int(min(value, 2**62)))
-
-
-_YES_OR_NO = (lambda value: _only_if(value in (True, False), bool(value)), "True or False")
-# option: (its conversion, what the error says that it must be)
-_FORMS: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "label": (_name, 'a name, a column\'s number, "first", "last" or "none"'),
-    "inputs": (_name, "a name"),
-    "ignore": (_names, "names or numbers of columns, each once"),
-    "header": _YES_OR_NO,
-    "skip_lines": (lambda value: _only_if(value >= 0, operator.index(value)), "0 or more"),
-    "encoding": (_encoding, 'the name of a text encoding, such as "cp1252"'),
-    "classes": (_names, "names of classes, each once"),
-    "subset": (_name, "a name"),
-    "shape": (_shape, "(height, width), (height, width, channels) or (channels, height, width)"),
-    "transpose": _YES_OR_NO,
-    "scale": (_positive, "a number above 0"),
-    "size": (_size, "one size or (height, width)"),
-    "channels": (lambda value: _only_if(value in (1, 3), int(value)), "1 or 3"),
-    "max_bytes": (_limit, "a number above 0"),
-    "max_ratio": (_limit, "a number above 0"),
-    "max_pixels": (_limit, "a number above 0"),
-}

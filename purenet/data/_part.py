@@ -14,6 +14,7 @@ class Part:
     labels_name: str = ""
     white: float | None = None  # Where the format says what value white has.
     classes: tuple[str, ...] | None = None  # Where the source names the classes of its numbers.
+    has_folders: bool = False  # The labels name folders, and stand as they are spelt.
     is_transposed: bool = False
     notes: tuple[str, ...] = ()  # What the reader worked out, for `Dataset.source`.
     # Where a table holds an example's pixel or, given None, its label.

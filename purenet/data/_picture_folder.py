@@ -1,18 +1,17 @@
 """Folders of pictures: one a class, with or without a folder for each split above them."""
 
-import itertools
 import math
 import unicodedata
-import warnings
 from collections import defaultdict
+from collections.abc import Collection
 
 import numpy as np
 from numpy.typing import NDArray
 
 from purenet.data._errors import DataError, listed
 from purenet.data._files import File
-from purenet.data._labels import in_natural_order
-from purenet.data._names import split_of, warn_of_skipped
+from purenet.data._labels import natural_key
+from purenet.data._names import is_role, name_of, split_of, warn_of_skipped
 from purenet.data._options import Options
 from purenet.data._part import Part
 from purenet.data._picture import read_picture_file
@@ -23,34 +22,30 @@ Folders = dict[File, tuple[str, ...]]
 
 
 def read_picture_folder(files: list[File], source: str, options: Options) -> dict[str, Part]:
-    by_path: dict[str, list[File]] = defaultdict(list)
-    for file in files:
-        by_path["/".join(file.parts)].append(file)
-    folders = {
-        file: file.parts[:-1] for path in in_natural_order(set(by_path)) for file in by_path[path]
-    }
-    if options.without_labels:
-        splits: dict[str, Folders] = {"train": dict.fromkeys(folders, ())}
-    else:
-        splits = _by_split(_without_previews(_without_wrappers(folders, keep=0)))
-        trained = {path[0] for path in splits.get("train", {}).values() if path}
-        splits = {split: _in_class_folders(inside, trained) for split, inside in splits.items()}
-        _warn_of_untrained(splits, source)
-    classes = in_natural_order(
-        {path[0] for inside in splits.values() for path in inside.values() if path}
+    if options.scale:
+        raise DataError(f"{source}: pictures state their white. Drop `scale=`, and multiply them.")
+    files = sorted(files, key=lambda file: natural_key("/".join(file.parts)))
+    # macOS and Linux spell an accent differently in a folder's name.
+    folders = _unwrapped(
+        {f: tuple(unicodedata.normalize("NFC", name) for name in f.parts[:-1]) for f in files}
     )
+    if options.without_labels or len(_by_top(folders)) < 2:
+        splits: dict[str, Folders] = {"train": dict.fromkeys(files, ())}
+    else:
+        splits = _by_split(folders, source, options)
+        trained = _by_top(_unwrapped(splits.get("train", {})))
+        for split, inside in splits.items():
+            splits[split] = _in_class_folders(_unwrapped(inside, trained), source, options)
     pictures = stacked([file for inside in splits.values() for file in inside], options)
-    # The folders' names are the classes as they stand, even where they look like numbers.
-    indices = {name: index for index, name in enumerate(classes)}
     parts, start = {}, 0
     for split, inside in splits.items():
-        labels = [indices[path[0]] for path in inside.values() if path]
+        labels = [path[0] for path in inside.values() if path]
         parts[split] = Part(
             images=pictures[start : start + len(inside)],
-            labels=np.array(labels) if labels else None,
-            name=source,
+            labels=np.array(labels, object) if labels else None,
+            name=source if len(splits) == 1 else f"{source} ({split})",
             white=1,
-            classes=classes,
+            has_folders=True,
         )
         start += len(inside)
     return parts
@@ -68,8 +63,7 @@ def stacked(files: list[File], options: Options) -> NDArray[np.float32]:
         if index and picture.shape[:2] != pictures.shape[1:3]:
             raise DataError(
                 f"{file} has size {picture.shape[:2]}, but {files[0]} has {pictures.shape[1:3]}. "
-                f"Give one size for all, as in `size={pictures.shape[1:3]}`.",
-                option="size",
+                f"Give one size for all, as in `size={pictures.shape[1:3]}`."
             )
         all_have_colours &= picture.shape[2] == 3
         shows_colour = (picture != picture[..., :1]).any()
@@ -86,94 +80,84 @@ def stacked(files: list[File], options: Options) -> NDArray[np.float32]:
     return pictures
 
 
-def _without_wrappers(folders: Folders, *, keep: int) -> Folders:
-    """Drops the folders that hold everything, but leaves each picture at least `keep`."""
-    levels = [set(names) for names in zip(*set(folders.values()), strict=False)]
-    shared = len(list(itertools.takewhile(lambda names: len(names) == 1, levels)))
-    shared = max(0, min(shared, len(levels) - keep))
-    return {file: path[shared:] for file, path in folders.items()}
-
-
-def _without_previews(folders: Folders) -> Folders:
-    """A picture beside the one folder that holds the set must not make that folder a class."""
-    inner = {file: path for file, path in folders.items() if path}
-    paths = set(inner.values())
-    is_one_set = len({path[0] for path in paths}) == 1 and max(map(len, paths)) > 1
-    if len(inner) == len(folders) or not is_one_set:
-        return folders
-    warn_of_skipped([file for file in folders if file not in inner], "in no class's folder")
-    return _without_previews(_without_wrappers(inner, keep=0))
-
-
-def _by_split(folders: Folders) -> dict[str, Folders]:
-    """Takes off the folder of the split, from train/cat or cat/train. With none, all is train."""
-    paths = set(folders.values())
-    if all(len(path) > 1 and split_of(path[1]) and not split_of(path[0]) for path in paths):
-        folders = {file: (path[1], path[0], *path[2:]) for file, path in folders.items()}
-        paths = set(folders.values())
-    tops = {path[0]: split_of(path[0]) for path in paths if path}
-    # A folder "train" with pictures in it, beside "car" and "ship", is a class.
-    has_classes = any(len(path) > 1 and tops[path[0]] == "train" for path in paths)
-    if not has_classes and not (all(tops.values()) and len(set(tops.values())) > 1):
-        return {"train": folders}
-    names: dict[str, str] = {}
-    for top, split in sorted(tops.items()):
-        if split and names.setdefault(split, top) != top:
-            file = next(file for file, path in folders.items() if path[:1] == (top,))
-            raise DataError(
-                f"{file}: the folders {names[split]!r} and {top!r} could each be the {split} "
-                "split. Rename or merge them."
-            )
-    outside = [file for file, path in folders.items() if not path or not tops[path[0]]]
-    warn_of_skipped(outside, "outside the folders of the splits")
-    return {
-        split: _without_wrappers(
-            {file: path[1:] for file, path in folders.items() if path[:1] == (top,)}, keep=1
-        )
-        for split, top in names.items()
-    }
-
-
-def _in_class_folders(folders: Folders, trained: set[str]) -> Folders:
-    """Leaves each picture its class alone, or nothing where the split has no labels."""
-    names = {path[0] for path in folders.values() if path}
-    # The one folder of test/test/ or test/unknown/ is no class.
-    if len(names) < 2 and all(
-        name not in trained or (split_of(name) and len(trained) == 1) for name in names
-    ):
-        return dict.fromkeys(folders, ())
-    warn_of_skipped([file for file, path in folders.items() if not path], "in no class's folder")
-    _warn_of_merged(folders)
-    # macOS and Linux spell an accent differently in a folder's name.
-    return {
-        file: (unicodedata.normalize("NFC", path[0]),) for file, path in folders.items() if path
-    }
-
-
-def _warn_of_merged(folders: Folders) -> None:
-    """The folders in a class's folder may be batches, or else the classes that were meant."""
-    inner: dict[str, dict[str, File]] = defaultdict(dict)
+def _by_top(folders: Folders) -> dict[str, Folders]:
+    """What each outermost folder holds."""
+    tops: dict[str, Folders] = defaultdict(dict)
     for file, path in folders.items():
-        if len(path) > 1:
-            inner[path[0]].setdefault("/".join(path[1:]), file)
-    for name, files in inner.items():
-        if len(files) > 1:
-            warnings.warn(
-                f"{next(iter(files.values()))}: took {name!r} as one class, with its folders "
-                f"{listed(files, 3)}. If those are the classes, load the folder that holds them.",
-                stacklevel=2,
-            )
-            return
+        if path:
+            tops[path[0]][file] = path[1:]
+    return tops
 
 
-def _warn_of_untrained(splits: dict[str, Folders], source: str) -> None:
-    """`test/Cat` beside `train/cat` would score nothing, and move the other classes' numbers."""
-    names = {
-        split: {path[0] for path in inside.values() if path} for split, inside in splits.items()
-    }
-    if (trained := names.get("train")) and (others := set().union(*names.values()) - trained):
-        warnings.warn(
-            f"{source}: the training split has no folder for {listed(in_natural_order(others))}. "
-            f"If they stand for its classes ({listed(in_natural_order(trained))}), rename them.",
-            stacklevel=2,
+def _unwrapped(folders: Folders, classes: Collection[str] = ()) -> Folders:
+    """Takes off each folder that holds all the others, unless it is one of `classes`."""
+    while len(tops := _by_top(folders)) == 1 and max(map(len, folders.values())) > 1:
+        if next(iter(tops)) in classes:
+            break
+        folders = {file: path[1:] for file, path in folders.items()}
+    return folders
+
+
+def _by_split(folders: Folders, source: str, options: Options) -> dict[str, Folders]:
+    """Takes off the folder of the split, from train/cat or cat/train. With none, all is train."""
+    paths = set(folders.values()) - {()}
+    is_second = all(len(path) > 1 and split_of(path[1]) for path in paths)
+    if is_second and not all(split_of(path[0]) for path in paths):
+        folders = {file: (*path[1:2], *path[:1], *path[2:]) for file, path in folders.items()}
+    elif {path[0] for path in paths} <= set(options.classes or ()):
+        return {"train": folders}
+    tops = _by_top(folders)
+    named = {top: split for top in tops if (split := split_of(top))}
+    splits = {split: tops[top] for top, split in named.items()}
+    sets = {name_of(top).set for top in named}  # seg_train and seg_test are of one set.
+    is_split_twice = len(splits) < len(named)
+    if any(len(_by_top(_unwrapped(inside))) > 1 for inside in splits.values()):
+        # They hold classes. Beside two splits, another folder is an extra; beside one, who knows.
+        is_clear = len(sets - {()}) < 2 and (len(splits) > 1 or len(named) == len(tops))
+    elif len(splits) < 2 or (len(sets) > 1 and len(named) < len(tops)):
+        return {"train": folders}  # Such as "train" beside "car" and "ship".
+    else:
+        is_clear = len(sets) == 1 and len(named) == len(tops)
+    if is_split_twice or not is_clear:
+        raise DataError(
+            f"{source}: cannot tell which of the folders {listed(tops)} are splits, and which "
+            "classes. If all are classes, list them in `classes=`. Else name the splits train, "
+            "val and test, and leave other folders out with `ignore=`."
         )
+    outside = [file for file, path in folders.items() if not path or path[0] not in named]
+    warn_of_skipped(outside, "outside the folders of the splits")
+    return splits
+
+
+def _in_class_folders(folders: Folders, source: str, options: Options) -> Folders:
+    """The pictures that are in a class's folder; or, if none is, all of them with no folder."""
+    tops = _by_top(folders)
+    # The one folder of test/test/, test/images/ or test/unknown/ is no class.
+    if len(tops) < 2 and all(map(is_role, tops)) and not set(tops) & set(options.classes or ()):
+        return dict.fromkeys(folders, ())
+    loose = [file for file, path in folders.items() if not path]
+    if not options.classes and (doubt := _doubt_about(tops, loose)):
+        message = f"{source}: {doubt}. If {listed(tops)} are the classes, list them in `classes=`."
+        raise DataError(f"{message} `ignore=` leaves files and folders out.")
+    warn_of_skipped(loose, "in no class's folder")
+    return {file: path for file, path in folders.items() if path}
+
+
+def _doubt_about(tops: dict[str, Folders], loose: list[File]) -> str | None:
+    """Why these folders might not be the classes."""
+    if len(loose) > min(map(len, tops.values())):  # Too many for previews.
+        return f"{listed(map(str, loose), 3)} lie in no class's folder"
+    for top, inside in tops.items():
+        if len(inner := _by_top(_unwrapped(inside))) > 1:
+            return f"the folder {top!r} could be one class, or hold the classes {listed(inner, 3)}"
+    roles = [top for top in tops if is_role(top) and not split_of(top)]
+    if 2 * len(roles) < len(tops):  # As x and y are, among the letters.
+        return None
+    stems = {top: {file.parts[-1].split(".")[0] for file in tops[top]} for top in tops}
+    # "mask" and "no_mask" are classes, even if both count their files from 0.
+    if len(roles) > 1 or any(stems[top] == stems[roles[0]] and roles[0] not in top for top in tops):
+        return (
+            "its folders seem to hold pairs, such as pictures and their masks, and not classes. "
+            "Read pairs with `pn.data.read_picture`, and give `fit` the two arrays"
+        )
+    return None

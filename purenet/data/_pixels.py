@@ -12,14 +12,15 @@ from purenet.data._part import Part
 _CHANNEL_COUNTS = (1, 3, 4)
 _LUMA = np.array([0.299, 0.587, 0.114])  # ITU-R 601, as in Pillow.
 _VALUES_A_CHECK = 1 << 20
-_DARKEST_USUAL_WHITE = 32  # Sets of 4 bits, such as scikit-learn's digits, stop at 15 or 16.
+_DARK_WHITES = (3, 7, 15, 16, 31)  # Of sets of a few bits, such as scikit-learn's digits.
+_FEW_VALUES = 256  # Fewer may be dark by chance.
 
 
 def fits_a_picture(count: int, options: Options) -> bool:
     """Whether `count` values fill `options.shape` or, with no shape given, a square."""
     if options.shape:
         return count == math.prod(options.shape)
-    return count > 0 and math.isqrt(count) ** 2 == count
+    return count > 1 and math.isqrt(count) ** 2 == count
 
 
 def long_axes(shape: tuple[int, ...]) -> list[int]:
@@ -37,11 +38,14 @@ def shape_error(name: str, count: int, options: Options, advice: str = "") -> Da
         )
     else:
         problem = "which make no square picture. Pass `shape=(height, width)`."
-    return DataError(f"{name}: an example has {count:,} values, {problem}{advice}", option="shape")
+    return DataError(f"{name}: an example has {count:,} values, {problem}{advice}")
 
 
-def to_pictures(parts: dict[str, Part], options: Options) -> dict[str, NDArray[np.float32]]:
-    """Each split as float32 (count, height, width, channels). It may overwrite a part's array."""
+def to_pictures(parts: dict[str, Part], options: Options) -> tuple[dict[str, np.ndarray], float]:
+    """Each split as float32 (count, height, width, channels), and `Dataset.scale`.
+
+    It may overwrite a part's array.
+    """
     shaped = {split: _shaped(part, options) for split, part in parts.items()}
     first, *_ = parts
     total = 0
@@ -50,22 +54,25 @@ def to_pictures(parts: dict[str, Part], options: Options) -> dict[str, NDArray[n
             option = "size" if images.shape[3] == shaped[first].shape[3] else "channels"
             raise DataError(
                 f"{parts[split].name}: its pictures have shape {images.shape[1:]}, but those of "
-                f"{parts[first].name} have {shaped[first].shape[1:]}. `{option}=` evens them.",
-                option=option,
+                f"{parts[first].name} have {shaped[first].shape[1:]}. `{option}=` evens them."
             )
         total += 4 * len(images) * math.prod(_final_shape(images, options))
         options.check_bytes(total, f"{parts[split].name}: as float32, the pictures take")
 
     whites = {split: _white(part, options) for split, part in parts.items()}
-    # Zeros and ones alone may be black and white, or dark bytes; another split can tell.
-    usual = max(white or 1 for white in whites.values())
+    unsure = [parts[split] for split, white in whites.items() if white is None]
+    if 255 in whites.values() and (part := next((p for p in unsure if p.images.any()), None)):
+        raise DataError(
+            f"{part.name}: holds only zeros and ones beside a split of bytes, so it could be black "
+            "and white, or dark. If it is dark, pass `scale=255`; else load it by itself."
+        )
     pictures = {}
     for split, images in shaped.items():
         in_place = images.dtype == np.float32 and images.flags.c_contiguous
         scaled = images if in_place else np.empty(images.shape, np.float32)
-        np.divide(images, whites[split] or usual, out=scaled, dtype=np.float32)
+        np.divide(images, whites[split] or 1, out=scaled, dtype=np.float32)
         pictures[split] = _converted(scaled, parts[split].name, options)
-    return pictures
+    return pictures, 255 if parts[first].white == 1 else whites[first] or 1
 
 
 def resized(picture: NDArray[np.float32], size: tuple[int, int]) -> NDArray[np.float32]:
@@ -95,8 +102,7 @@ def _final_shape(images: np.ndarray, options: Options) -> tuple[int, ...]:
 
 def _converted(pictures: NDArray[np.float32], name: str, options: Options) -> NDArray[np.float32]:
     if options.channels and pictures.shape[3] not in (1, 3):
-        message = f"{name}: has {pictures.shape[3]} channels; `channels=` converts only 1 or 3."
-        raise DataError(message, option="channels")
+        raise DataError(f"{name}: `channels=` converts 1 or 3 channels, not {pictures.shape[3]}.")
     if options.size and options.size != pictures.shape[1:3]:
         result = np.empty((len(pictures), *options.size, pictures.shape[3]), np.float32)
         for index, picture in enumerate(pictures):
@@ -115,15 +121,13 @@ def _shaped(part: Part, options: Options) -> np.ndarray:
     if own != given and sorted(own) == sorted(given):  # Reshaping would scramble the pixels.
         raise DataError(
             f"{part.name}: an example is stored as {stored}, not as `shape={options.shape}`. "
-            "Leave that option off: channels come out last anyway.",
-            option="shape",
+            "Leave that option off: channels come out last anyway."
         )
     shape = options.shape or (stored if len(stored) > 1 else (math.isqrt(count),) * 2)
     if len(shape) > 3 or (len(shape) == 3 and min(shape[0], shape[2]) > 4 and not options.shape):
         raise DataError(
             f"{part.name}: an example has shape {stored}, which is no picture. "
-            "Pass `shape=(height, width, channels)`.",
-            option="shape",
+            "Pass `shape=(height, width, channels)`."
         )
     images = part.images.reshape(-1, *shape)
     if len(shape) == 2:
@@ -138,39 +142,40 @@ def _shaped(part: Part, options: Options) -> np.ndarray:
 
 def _white(part: Part, options: Options) -> float | None:
     """The value of white, once every value is known to be in range. None for zeros and ones."""
+    if part.images.dtype == bool or part.white == 1:
+        return 1
     values = part.images.reshape(len(part.images), -1)
     low, high = float(values.min()), float(values.max())
 
-    def first(is_wrong: np.ndarray, start: int = 0) -> str:
+    def first(is_wrong: np.ndarray) -> str:
         """The place and the value of the first wrong pixel, for a message."""
         example, pixel = divmod(int(is_wrong.argmax()), values.shape[1])
-        value = str(values[start + example, pixel]).removesuffix(".0")
-        return f"{part.place_of_pixel(start + example, pixel)} holds {value}"
+        value = str(values[example, pixel]).removesuffix(".0")
+        return f"{part.place_of_pixel(example, pixel)} holds {value}"
 
     if not math.isfinite(low + high):
         raise DataError(f"{first(~np.isfinite(values))}, which is no pixel.")
     if low < 0:
         raise DataError(f"{first(values < 0)}, but pixels start at 0. Were they normalised?")
-    given = part.white if part.white == 1 else options.scale or part.white
+    given = options.scale or part.white
     if high > (white := given or 255) and (values > white).any():
         raise DataError(
             f"{first(values > white)}, but pixels go up to {white:g}. "
-            "If white is a larger number, pass it as `scale=`.",
-            option="scale",
+            "If white is a larger number, pass it as `scale=`."
         )
     if given:
         return given
-    rows = max(1, _VALUES_A_CHECK // values.shape[1])
-    for start in range(0, len(values) if values.dtype.kind == "f" else 0, rows):
-        block = values[start : start + rows]
-        if (is_fraction := block != np.rint(block)).any():
-            if high <= 1:
-                return 1
-            raise DataError(
-                f"{first(is_fraction, start)} and {first(values > 1)}, so the pixels are neither "
-                "whole numbers nor within 0 to 1. Pass the value of white, as in `scale=255`.",
-                option="scale",
-            )
-    if 1 < high < _DARKEST_USUAL_WHITE:
-        part.notes += (f"no pixel is above {high:g} of 255; if that is white, pass `scale=`",)
+    blocks = np.array_split(values, 1 + values.size // _VALUES_A_CHECK)
+    if values.dtype.kind == "f" and any((block != np.rint(block)).any() for block in blocks):
+        if high <= 1:
+            return 1
+        raise DataError(
+            f"{first(values != np.rint(values))} and {first(values > 1)}, so the pixels are "
+            "neither whole numbers nor within 0 to 1. Pass the value of white, as in `scale=255`."
+        )
+    if high in _DARK_WHITES and values.size >= _FEW_VALUES:
+        raise DataError(
+            f"{part.name}: no pixel is above {high:g}, so that could be white, or a dark grey. "
+            f"Pass `scale={high:g}` or `scale=255`."
+        )
     return 255 if high > 1 else None

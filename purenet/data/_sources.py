@@ -3,64 +3,137 @@
 import contextlib
 import dataclasses
 import os
+import re
+from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+
+from purenet.data import _names
 from purenet.data._arrays import read_array_files
 from purenet.data._errors import DataError, listed
 from purenet.data._files import File, file_at, files_in_folder, files_in_zip
 from purenet.data._idx import read_idx
-from purenet.data._kinds import kind_by_bytes, kind_by_name, main_kind, without_documents
-from purenet.data._names import choose_set, name_of, pair_up, warn_of_skipped
+from purenet.data._names import kind_by_name, name_of, warn_of_skipped, without_documents
 from purenet.data._options import Options
 from purenet.data._part import Part
 from purenet.data._picture_folder import read_picture_folder
 from purenet.data._published import KMNIST, emnist_set, mark_as_emnist, recognised
-from purenet.data._stream import check_ratio
-from purenet.data._table import read_table
+from purenet.data._stream import check_unpacked, opened
+from purenet.data._table._read import read_table
 
 Found = tuple[dict[str, Part], str]  # The splits, and a description.
+# With the formats that cannot be read: HEIC, AVIF, JPEG 2000, JPEG XL and DICOM.
+_PICTURE_START = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|BM....\0{4}|P[1-6]\r?\n"
+    rb"|....ftyp(hei|mif|avi)|\0\0\0\x0c(jP|JXL)|\xff\x0a|.{128}DICM",
+    re.DOTALL,
+)
 
 
-def read_path(path: Path, options: Options) -> Found:
+def read_path(source: str, options: Options) -> Found:
+    """The description has the path as it was typed, since reports show it."""
+    path = Path(os.path.expanduser(source))
     with contextlib.ExitStack() as closing:
         if os.path.isdir(path):
-            files = without_documents(files_in_folder(path))
-            if not any(map(kind_by_name, files)):
+            files = list(files_in_folder(path))
+            if not any(map(kind_by_name, without_documents(files))):
                 files = _with_members(files, ".zip", closing, options)
-        elif (kind := kind_by_bytes(file := file_at(path), options)) == "zip":
+        elif (kind := _kind_by_bytes(file := file_at(path), options)) == "zip":
             files = _members(file, closing, options)
             if file.suffix == ".npz" and len(files) == 1:  # As KMNIST's, with labels beside it.
                 files = _with_its_labels(path, file)
         else:
             files = _with_its_labels(path, file) if kind in ("IDX", "arrays") else [file]
-            return _read(kind, files, path, options)
-        kind = main_kind(files := without_documents(files), path)
-        others = [file for file in files if kind_by_name(file) != kind]
-        files = [file for file in files if kind_by_name(file) == kind]
-        files = _with_members(files, ".npz", closing, options)
-        if kind == "pictures":
-            warn_of_skipped(others, "not named as pictures")
-        else:
-            warn_of_skipped(_of_missing_splits(others, files), "of a split in another form")
-        return _read(kind, files, path, options)
+            return _read(kind, files, source, options)
+        wanted, options = _without_ignored(without_documents(files), options)
+        if not any(map(kind_by_name, wanted)):
+            if any(file.parts in (("xl", "workbook.xml"), ("content.xml",)) for file in files):
+                raise DataError(f"{source}: is a spreadsheet's own file. Save it as CSV.")
+            held = f"only {listed('/'.join(file.parts) for file in files)}" if files else "no files"
+            raise DataError(f"{source}: has no IDX, NumPy, CSV or picture files; it holds {held}.")
+        return _read_folder(_with_members(wanted, ".npz", closing, options), source, options)
 
 
-def _of_missing_splits(others: list[File], chosen: list[File]) -> list[File]:
-    """Those of `others` that are not the chosen data again in another form."""
-    held = {None, *(name_of(file).split or "train" for file in chosen)}
-    data = (file for file in others if kind_by_name(file) or file.suffix == ".zip")
-    return [file for file in data if name_of(file).split not in held]
+def _kind_by_bytes(file: File, options: Options) -> str:
+    with opened(file, options) as stream:
+        start = stream.read(132)
+    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return "zip"
+    if start.startswith(b"\x93NUMPY"):
+        return "arrays"
+    if re.match(rb"\0\0[\x08-\x0e][\x01-\x04]", start):
+        return "IDX"
+    # A damaged file goes to the reader that its name asks for, whose message will fit best.
+    return kind_by_name(file) or ("pictures" if _PICTURE_START.match(start) else "table")
 
 
-def _read(kind: str, files: list[File], path: Path, options: Options) -> Found:
+def _without_ignored(files: list[File], options: Options) -> tuple[list[File], Options]:
+    """What `ignore` does not match among the files and folders is left to name columns."""
+    columns = []
+    for name in options.ignore:
+        is_ignored = re.compile(re.escape(name.rstrip("/")).replace(r"\*", ".*") + "(/|$)").match
+        kept = [file for file in files if not is_ignored("/".join(file.parts))]
+        columns += [name] * (kept == files)
+        files = kept
+    return files, dataclasses.replace(options, ignore=tuple(columns))
+
+
+def _read_folder(files: list[File], source: str, options: Options) -> Found:
+    """Tables come with a few previews, and pictures with a table of notes, but not both as data."""
+    pictures = [file for file in files if kind_by_name(file) == "pictures"]
+    others = [file for file in files if kind_by_name(file) != "pictures"]
+    data = list(filter(kind_by_name, others))
+    outweigh = sum(file.size for file in pictures) > sum(file.size for file in data)
+    are_most = len(pictures) > len(data) * (1 if outweigh else 10)
+    folders = {"/".join(file.parts[:-1]) for file in pictures}
+    if data and (not are_most or _if_readable(_read_forms, others, source, options)):
+        if are_most or len(folders) > 1 or any(map(_names.split_of, folders)):
+            raise _names.two_readings(pictures[0], data[0])
+        return _read_forms(others, source, options)
+    # A picture under another name is read, or refused: without it a class might be missing.
+    unnamed = {file for file in others if _kind_by_bytes(file, options) == "pictures"}
+    _names.check_no_split_is_lost([file for file in others if file.suffix == ".zip"], pictures)
+    warn_of_skipped([file for file in others if file not in unnamed], "not named as pictures")
+    return _read("pictures", [*pictures, *unnamed], source, options)
+
+
+def _read_forms(files: list[File], source: str, options: Options) -> Found:
+    """Kaggle offers one set in several forms at once. They must agree, since one may be stale."""
+    forms = {k: [f for f in files if kind_by_name(f) == k] for k in ("IDX", "arrays", "table")}
+    # Beside the files of splits, a form that names none is a list of classes or the like.
+    kinds = [kind for kind in forms if any(name_of(file).split for file in forms[kind])]
+    kind, *others = kinds or [kind for kind in forms if forms[kind]]
+    _names.check_no_split_is_lost([file for file in files if not kind_by_name(file)], forms[kind])
+    parts, description = _read(kind, forms[kind], source, options)
+    for other in others:
+        again = _if_readable(_read, other, forms[other], source, options)
+        if not again or not all(_agree(part, parts.get(split)) for split, part in again[0].items()):
+            raise _names.two_readings(forms[kind][0], forms[other][0])
+    return parts, description
+
+
+def _if_readable(read: Callable[..., Found], *arguments: object) -> Found | None:
+    with contextlib.suppress(DataError):
+        return read(*arguments)
+    return None
+
+
+def _agree(one: Part, other: Part | None) -> bool:
+    if other is None or not np.array_equal(one.images.ravel(), other.images.ravel()):
+        return False
+    return np.array_equal(*(np.asarray(part.labels).astype(str).ravel() for part in (one, other)))
+
+
+def _read(kind: str, files: list[File], source: str, options: Options) -> Found:
     if kind == "pictures":
-        return read_picture_folder(files, str(path), options), f"pictures in {path}"
+        return read_picture_folder(files, source, options), f"pictures in {source}"
     if kind == "arrays":
-        return read_array_files(files, str(path), options), f"arrays in {path}"
+        return read_array_files(files, source, options), f"arrays in {source}"
     if len(files) == 1:
-        pairs = {"train": {"images": files[0]}}
+        pairs = {name_of(files[0]).split or "train": {"images": files[0]}}
     else:
-        pairs = pair_up(choose_set(files, path, options.subset))
+        pairs = _names.pair_up(_names.choose_set(files, source, options.subset), options)
     parts = {}
     for split, pair in pairs.items():
         file = pair.get("images") or pair["labels"]  # A table may be "with labels".
@@ -72,14 +145,15 @@ def _read(kind: str, files: list[File], path: Path, options: Options) -> Found:
                 "their own. Join the two, or load the one file that holds both."
             )
         else:
-            parts[split] = read_table(file, options, may_lack_labels=split != "train")
+            is_further = split != "train" and len(pairs) > 1
+            parts[split] = read_table(file, options, may_lack_labels=is_further)
         if which := emnist_set(file.parts[-1]):
             mark_as_emnist(parts[split], which)
             parts[split].notes += (f"EMNIST {which}",)
     if kind == "IDX":
-        return parts, _name_idx_set(parts) + f"IDX files in {path}"
+        return parts, _name_idx_set(parts) + f"IDX files in {source}"
     names = listed("/".join(file.parts) for pair in pairs.values() for file in pair.values())
-    return parts, str(path) if names == path.name else f"{names} in {path}"
+    return parts, source if names == Path(source).name else f"{names} in {source}"
 
 
 def _read_idx_pair(pair: dict[str, File], options: Options, *, needs_labels: bool) -> Part:
@@ -88,8 +162,7 @@ def _read_idx_pair(pair: dict[str, File], options: Options, *, needs_labels: boo
     images, labels = pair["images"], None if options.without_labels else pair.get("labels")
     if needs_labels and labels is None and not options.without_labels:
         raise DataError(
-            f'{images}: the file of its labels is missing. `label="none"` loads the images alone.',
-            option="label",
+            f'{images}: the file of its labels is missing. `label="none"` loads the images alone.'
         )
     return Part(
         images=read_idx(images, "images", options),
@@ -115,9 +188,7 @@ def _name_idx_set(parts: dict[str, Part]) -> str:
 
 def _members(file: File, closing: contextlib.ExitStack, options: Options) -> list[File]:
     members = files_in_zip(file, closing)
-    size = sum(member.size for member in members)
-    options.check_bytes(size, f"{file}: it unpacks to")
-    check_ratio(size, file.stored_size, file, options)
+    check_unpacked(sum(member.size for member in members), file, options)
     return members
 
 
@@ -139,12 +210,8 @@ def _with_members(
 
 
 def _with_its_labels(path: Path, file: File) -> list[File]:
-    """`file`, and the file beside it whose name differs only in saying "labels"."""
+    """`file`, and the files beside it whose names differ only in saying "labels"."""
     wanted = name_of(file)._replace(contents="labels")
-    with contextlib.suppress(OSError):
-        for other in sorted(path.parent.iterdir()):
-            beside = dataclasses.replace(file, parts=(other.name,))
-            same_kind = kind_by_name(beside) == kind_by_name(file) is not None
-            if same_kind and name_of(beside) == wanted != name_of(file) and other.is_file():
-                return [file, file_at(other)]
-    return [file]
+    beside = (p for p in sorted(path.parent.glob("[!.]*")) if name_of(p.name) == wanted)
+    found = (file_at(other) for other in beside if other.is_file() and other.name != path.name)
+    return [file, *(other for other in found if kind_by_name(other) == kind_by_name(file))]

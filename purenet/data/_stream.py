@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import io
 import math
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -51,7 +52,7 @@ class Stream(io.BufferedReader):
         promise = f"its header promises {promised:,} bytes, of shape {shape}"
         if promised > self._capacity:
             raise ValueError(f"cut short: {promise}, more than the file holds. Get it again.")
-        _check_unpacked(promised, self._file, self._options)
+        check_unpacked(promised, self._file, self._options)
         if len(shape) > 1:
             what = f"{self._file}: as float32, its values take"
             self._options.check_bytes(4 * math.prod(shape), what)
@@ -72,7 +73,7 @@ def opened(file: File, options: Options) -> Iterator[Stream]:
 
     The bytes tell whether it is packed, since browsers unpack files without renaming them.
     """
-    _check_unpacked(file.size, file, options)
+    check_unpacked(file.size, file, options)
     packing = "zip"
     try:
         with contextlib.ExitStack() as stack:
@@ -96,7 +97,7 @@ def foreign_format(start: bytes) -> str | None:
     """Says what a file that starts so is, if it is a known thing that holds no data for us."""
     if not start:
         return "it is empty"
-    if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
+    if re.match(rb"[\xef\xbb\xbf\s]*<([!?]|html|head|body)", start.lower()):
         return "it is an HTML or XML page, probably saved by a download that failed"
     if start[257:263] in (b"ustar\0", b"ustar "):
         return "it is a tar archive; unpack it"
@@ -124,21 +125,16 @@ class _Counted(io.RawIOBase):
         self._count += count
         # Against the packed bytes read so far, so that a long bomb ends as soon as a short one.
         stored = self._file.stored_size * self._packed.tell() // max(1, self._file.size)
-        _check_unpacked(self._count, self._file, self._options, stored)
+        check_unpacked(self._count, self._file, self._options, stored)
         return count
 
 
-def check_ratio(size: int, stored_size: int, name: object, options: Options) -> None:
+def check_unpacked(size: int, file: File, options: Options, stored_size: int = 0) -> None:
+    """`stored_size`: the bytes that gave `size`, if they are not the whole file."""
+    options.check_bytes(size, f"{file}: it holds at least")
+    stored_size = stored_size or file.stored_size
     if size > max(_BYTES_FREE_OF_RATIO, options.max_ratio * stored_size):
         raise DataError(
-            f"{name}: {stored_size:,} of its bytes unpack to {size:,} or more, past the limit of "
-            f"{options.max_ratio:g} times as many. If that is meant, raise `max_ratio=`.",
-            option="max_ratio",
+            f"{file}: {stored_size:,} of its bytes unpack to {size:,} or more, past the limit of "
+            f"{options.max_ratio:g} times as many. If that is meant, raise `max_ratio=`."
         )
-
-
-def _check_unpacked(
-    size: int, file: File, options: Options, stored_size: int | None = None
-) -> None:
-    options.check_bytes(size, f"{file}: it holds at least")
-    check_ratio(size, stored_size or file.stored_size, file, options)

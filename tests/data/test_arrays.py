@@ -134,18 +134,41 @@ def test_names_of_classes_may_be_bytes(root):
     assert load(path).classes == ("cat", "dog", "eel")
 
 
-def test_pixels_far_below_white_are_pointed_out(root):
-    assert "`scale=`" not in load(saved(root, {"x": PIXELS, "y": LABELS})).source
-    path = saved(root, {"x": PIXELS % 17, "y": LABELS})
-    assert "no pixel is above 16 of 255" in load(path).source
-    assert "`scale=`" not in load(path, scale=16).source
+def test_pixels_that_stop_at_a_usual_white_far_below_255_ask_for_it(root):
+    pixels = np.arange(4 * 64).reshape(4, 8, 8) % 17
+    path = saved(root, {"x": pixels, "y": [0, 1, 2, 3]})
+    assert "`scale=16`" in refusal(path, "scale")
+    np.testing.assert_array_equal(load(path, scale=16).train[0][..., 0], pixels / 16)
+    assert_examples(load(path, scale=255).train, pixels, [0, 1, 2, 3])
 
 
-@pytest.mark.parametrize("other", ["test.csv", "test.csv.zip"])
-def test_a_split_that_is_only_in_another_form_is_named(root, other):
-    np.savez(root / "train.npz", x=PIXELS, y=LABELS)
-    write(root / "train.csv", "")
-    assert load(root).test is None
-    write(root / other, "")
-    with pytest.warns(UserWarning, match=f"Left out 1 file .*{other}"):
-        load(root)
+@pytest.mark.parametrize("options", [{}, {"scale": 255}])
+def test_a_boolean_split_beside_bytes_has_white_at_one(root, options):
+    arrays = {"x_train": PIXELS, "y_train": LABELS, "x_test": PIXELS > 99, "y_test": LABELS}
+    data = load(saved(root, arrays), **options)
+    assert_examples(data.train, PIXELS, LABELS)
+    assert_examples(data.test, 255 * (PIXELS > 99), LABELS)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_a_split_of_zeros_and_ones_beside_bytes_asks_for_the_scale(root, dtype):
+    ones = (PIXELS > 99).astype(dtype)
+    path = saved(root, {"x_train": PIXELS, "y_train": LABELS, "x_test": ones, "y_test": LABELS})
+    assert "x_test" in refusal(path, "scale")
+    assert_examples(load(path, scale=255).test, ones, LABELS)
+
+
+@pytest.mark.parametrize(("pixels", "scale"), [(PIXELS, 255), (PIXELS / 255, 1), (PIXELS > 9, 1)])
+def test_the_data_set_tells_what_value_was_white(root, pixels, scale):
+    assert load(saved(root, {"x": pixels})).scale == scale
+
+
+def test_masks_beside_the_pictures_are_not_dropped_unasked(root):
+    path = saved(root, {"images": PIXELS, "masks": PIXELS > 99})
+    assert "masks (3, 5, 5)" in refusal(path, "label")
+    assert_examples(load(path, label="none").train, PIXELS, None)
+
+
+def test_a_test_split_is_not_trained_on_for_want_of_another(root):
+    arrays = {"x_val": PIXELS, "y_val": LABELS, "x_test": PIXELS, "y_test": LABELS}
+    assert "none to train on" in refusal(saved(root, arrays))

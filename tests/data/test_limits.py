@@ -18,7 +18,7 @@ from tests.data.idx_files import idx_bytes, idx_header
 from tests.data.loading import npy_bytes, peak_bytes, picture_bytes, refusal, write, zipped
 
 BLANK = np.zeros((2000, 28, 28), np.uint8)
-TABLE = "label,a,b,c,d\n" + "1,0,0,0,0\n" * 20_000
+TABLE = "label,0,1,2,3\n" + "1,0,0,0,0\n" * 20_000
 SOURCES = {
     "a-idx3-ubyte": idx_bytes(BLANK),
     "a-idx3-ubyte.gz": gzip.compress(idx_bytes(BLANK)),

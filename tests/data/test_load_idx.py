@@ -32,11 +32,10 @@ def test_idx_files_load_from_nested_folders_and_zips(root, arrays, naming, encod
     assert_holds(load(str(root)), arrays)
 
 
-def test_kaggles_copies_in_folders_and_other_forms_do_no_harm(root, arrays):
+def test_kaggles_copies_in_folders_do_no_harm(root, arrays):
     write_folder(root, arrays, rename=NAMINGS["dotted"], encode=idx_bytes)
     for name, array in arrays.items():
         write(root / name[:-3] / name[:-3], idx_bytes(array))
-    write(root / "mnist_train.csv", "")
     assert_holds(load(root), arrays)
 
 

@@ -126,10 +126,13 @@ def test_pictures_in_no_class_folder_have_no_labels(root):
     assert values(load(root, label="none").train[0]) == [2, 0, 1]
 
 
-@pytest.mark.parametrize("stray", ["train/a/x.heic", "train/preview.png", "extra/c/x.png"])
-def test_a_file_that_is_left_out_is_named(root, stray):
+@pytest.mark.parametrize(
+    ("stray", "contents"), [("train/a/x.txt", "notes"), ("train/preview.png", picture_bytes(GREY))]
+)
+def test_a_file_that_is_left_out_is_named(root, stray, contents):
+    write(root / stray, contents)
     with pytest.warns(UserWarning, match=f"Left out 1 file .*{stray}"):
-        data = load(folder_of(root, "train/a/x.png", "train/b/x.png", stray))
+        data = load(folder_of(root, "train/a/x.png", "train/b/x.png"))
     assert values(data.train[0]) == [0, 1]
 
 
@@ -168,18 +171,6 @@ def test_a_preview_beside_the_sets_folder_makes_it_no_class(root):
     with pytest.warns(UserWarning, match="Left out 1 file .*preview"):
         data = load(root)
     assert (data.classes, values(data.train[0]), values(data.test[0])) == (("a", "b"), [0, 1], [2])
-
-
-@pytest.mark.parametrize(
-    ("names", "doubt"),
-    [
-        (("docs", "set/0", "set/1"), "'set' as one class, with its folders 0, 1"),
-        (("train/cat", "train/dog", "test/Cat", "test/dog"), "has no folder for Cat"),
-    ],
-)
-def test_doubtful_classes_are_pointed_out(root, names, doubt):
-    with pytest.warns(UserWarning, match=doubt):
-        load(folder_of(root, *(f"{name}/x.png" for name in names)))
 
 
 def test_a_finder_zip_keeps_the_letters_of_its_names(root):

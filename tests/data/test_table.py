@@ -155,7 +155,77 @@ def test_a_table_with_no_labels_gives_inputs_only(root, text):
     assert data.classes == ()
 
 
+@pytest.mark.parametrize("header", [HEADER, "label,0,1,2,3\n", ",label,p0,p1,p2,p3\n"])
+@pytest.mark.parametrize(
+    "title",
+    [
+        *("2024", "Export,2024,12", "2024,,,", "Export,2024,12,,", "2024\n12\n31\n1,2"),
+        *("Handwriting study, Class, 4b", "Study, Class, 4b, Room 2, May", "1,2,3"),
+        *("<draft> digits", "<html> export", "P1", "PAR1 study", "GIF89a", "a;b;c;d;e;f"),
+    ],
+)
+def test_a_title_above_the_header_changes_nothing(root, title, header):
+    rows = each_line(lambda line: "5," + line, ROWS) if header[0] == "," else ROWS
+    data = load(write(root / "digits.csv", f"{title}\n{header}{rows}"))
+    assert_examples(data.train, PIXELS, LABELS)
+
+
+def test_an_example_above_a_header_is_no_title(root):
+    assert "line 3" in refusal(write(root / "a.csv", ROWS + CLEAN), "ignore")
+
+
+@pytest.mark.parametrize(
+    "header", ["age,weight,height,pulse,target", "x1,x2,x3,x4,y", "age,bmi,s1,s2,outcome"]
+)
+def test_columns_that_are_not_named_as_pixels_are_pictures_only_with_a_shape(root, header):
+    path = write(root / "a.csv", f"{header}\n0,255,0,9,7\n0,1,2,0,3\n")
+    assert "arrays or pandas frames" in refusal(path, "shape")
+    assert "arrays or pandas frames" in refusal(path, "shape", label="last")
+    assert_examples(load(path, shape=2, label="last").train, PIXELS, LABELS)
+
+
+@pytest.mark.parametrize("name", ["V{}", "pixel_0_{}", "feature {}"])
+def test_a_long_numbered_series_is_pixels_whatever_its_name(root, name):
+    pixels = np.arange(128).reshape(2, 64)
+    text = table_of(["label"], [list(map(name.format, range(64)))]) + table_of(LABELS, pixels)
+    assert_examples(load(write(root / "a.csv", text)).train, pixels.reshape(2, 8, 8), LABELS)
+
+
+@pytest.mark.parametrize(
+    ("labels", "stray"),
+    [
+        *((["cat", "dog"], stray) for stray in ("NA", "na", "Total", "None", "?", "-1", "Cat")),
+        *((list("0123456789"), stray) for stray in ("9999", "99", "255", "99999", "-999")),
+        (["a", "b"], "NA"),
+        (["sea lion", "dog"], "sea_lion"),
+    ],
+)
+def test_a_label_unlike_the_rest_is_a_class_only_if_it_is_listed(root, labels, stray):
+    classes = [*labels, stray]
+    path = write(root / "a.csv", HEADER + "".join(f"{c},0,0,0,255\n" for c in labels * 3 + [stray]))
+    assert repr(stray) in refusal(path, "classes")
+    data = load(path, classes=classes)
+    assert [data.classes[label] for label in data.train[1]] == labels * 3 + [stray]
+
+
+@pytest.mark.parametrize(
+    "labels", ["ki na o su", "+ - 0 1 2 ? x", "A B a b", "0 255", "3 8", "65 66 67", "3 500 900"]
+)
+def test_syllables_symbols_and_sparse_numbers_are_classes(root, labels):
+    rows = "".join(f"{label},0,0,0,255\n" for label in labels.split())
+    data = load(write(root / "a.csv", HEADER + rows))
+    assert [data.classes[label] for label in data.train[1]] == labels.split()
+
+
+def test_a_name_that_only_the_test_table_has_is_refused(root):
+    write(root / "train.csv", HEADER + "cat,0,0,0,255\ndog,0,0,0,255\n")
+    write(root / "test.csv", HEADER + "dog,0,0,0,255\ncats,0,0,0,255\n")
+    assert "test.csv, line 3" in refusal(root, "classes")
+    assert load(root, classes="cat,dog,cats").test[1].tolist() == [1, 2]
+
+
 def test_labels_can_be_left_out(root):
+    assert_examples(load(write(root / "c.csv", ROWS), label="none").train, PIXELS, None)
     assert_examples(load(write(root / "a.csv", CLEAN), label="none").train, PIXELS, None)
     assert_examples(load(write(root / "b.csv", ROWS), label="none", ignore=1).train, PIXELS, None)
 
@@ -258,13 +328,13 @@ def test_a_kaggle_test_table_with_no_labels_is_kept_apart(root, as_zip, options)
     assert "2 more pictures have no labels" in data.source
 
 
-def test_two_tables_share_their_classes_and_a_dark_one_keeps_the_scale(root):
+def test_two_tables_share_their_classes(root):
     write(root / "mnist_train.csv", CLEAN)
-    write(root / "mnist_test.tsv", HEADER.replace(",", "\t") + "9\t0\t1\t0\t0\n")
+    write(root / "mnist_test.tsv", HEADER.replace(",", "\t") + "9\t0\t2\t0\t0\n")
     write(root / "other.csv", CLEAN)
     with pytest.warns(UserWarning, match="other.csv"):
         data = load(root)
-    assert_examples(data.test, [[[0, 1], [0, 0]]], [9])
+    assert_examples(data.test, [[[0, 2], [0, 0]]], [9])
     assert len(data.classes) == 10
 
 

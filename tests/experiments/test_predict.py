@@ -56,6 +56,7 @@ def trained(monkeypatch):
 
     run = types.SimpleNamespace(classes=("light", "dark"), picture_shape=(2, 3, 1), seen=[])
     run.mnist_form, run.probabilities, run.flags = False, probabilities, {}
+    run.notes = {"scale": 255}
     monkeypatch.setattr(_earlier, "read_finished", lambda folder: run)
     monkeypatch.setattr(_trained, "load", lambda folder: run)
     return run
@@ -185,11 +186,80 @@ def test_arrays_with_channels_first_or_of_one_picture_reach_the_model_whole(comm
         np.testing.assert_array_equal(trained.seen.pop(), expected)
 
 
-def test_a_flag_that_the_runs_table_needed_is_recalled(command, trained, tmp_path):
-    trained.flags = {"scale": 16}
-    (tmp_path / "a.csv").write_text("0,4,8,16,16,0\n")
-    assert "--scale 16" in command("run", "a.csv")[2]
-    assert command("run", "a.csv", "--scale", "16")[2] == ""
+@pytest.mark.parametrize(
+    ("flags", "notes", "white"),
+    [({}, {"scale": 255}, 255), ({"scale": 16}, {}, 16), ({"data": "mnist"}, {}, 255)],
+)
+def test_a_dark_row_has_the_runs_scale_alone_and_beside_a_bright_one(
+    command, trained, tmp_path, flags, notes, white
+):
+    trained.flags, trained.notes = flags, notes
+    (tmp_path / "alone.csv").write_text("0,1,0,1,1,0\n")
+    (tmp_path / "beside.csv").write_text(f"0,1,0,1,1,0\n0,{white},0,0,0,0\n")
+    assert command("run", "alone.csv", "beside.csv")[::2] == (0, "")
+    np.testing.assert_allclose([row.max() for row in trained.seen], [1 / white, 1 / white, 1])
+
+
+def test_rows_that_may_not_have_the_runs_scale_ask_for_theirs(command, trained, tmp_path):
+    (tmp_path / "ones.csv").write_text("0,1,0,1,1,0\n")
+    (tmp_path / "bytes.csv").write_text("0,1,0,1,1,255\n")
+    for trained.notes, file in [({}, "ones.csv"), ({"scale": 1}, "bytes.csv")]:
+        status, out, err = command("run", file)
+        assert (status, out, "--scale" in err) == (2, "", True)
+        assert command("run", file, "--scale", "255")[0] == 0
+        assert trained.seen.pop()[0, 1, 0] == pytest.approx(1 / 255)
+
+
+def test_a_flat_colour_row_is_read_as_the_runs_were_or_asks(command, trained, tmp_path):
+    trained.picture_shape, values = (2, 2, 3), np.arange(0, 240, 20)
+    np.savetxt("a.csv", values[None], "%d", ",")
+    assert "--shape 3x2x2" in command("run", "a.csv")[2]
+    trained.flags = {"shape": "3x2x2", "transpose": True}
+    assert command("run", "a.csv")[0] == 0
+    np.testing.assert_allclose(trained.seen[0], values.reshape(3, 2, 2).T / 255, atol=1e-6)
+    trained.flags = {}
+    np.save("one.npy", values.reshape(2, 2, 3))
+    assert command("run", "one.npy")[0] == 0
+    np.testing.assert_allclose(trained.seen[1], values.reshape(2, 2, 3) / 255, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("flags", "text"),
+    [
+        ({}, "1,0,51,0,0,0,0\n0,0,255,0,0,0,0\n"),
+        ({"label": "last"}, "0,51,0,0,0,0,1\n0,255,0,0,0,0,\n"),
+        ({"label": "last"}, "0,51,0,0,0,0\n0,255,0,0,0,0\n"),
+        ({"skip_lines": 1, "data": "a.csv"}, "2,6\n1,0,51,0,0,0,0\n0,0,255,0,0,0,0\n"),
+        ({"skip_lines": 1, "data": "b.csv"}, "0,51,0,0,0,0\n0,255,0,0,0,0\n"),
+    ],
+)
+def test_every_row_of_a_headerless_table_is_answered(command, trained, tmp_path, flags, text):
+    trained.flags = flags
+    (tmp_path / "a.csv").write_text(text)
+    assert command("run", "a.csv")[0] == 0
+    expected = [[0, 0.2, 0, 0, 0, 0], [0, 1, 0, 0, 0, 0]]
+    np.testing.assert_allclose(np.reshape(trained.seen, (-1, 6)), expected, atol=1e-6)
+
+
+def test_a_real_run_keeps_its_scale_and_answers_its_own_table(command, undrawn):
+    pixels = np.random.default_rng(0).integers(0, 2, (20, 16))
+    pixels[:, -1] = 0
+    np.savetxt("own.csv", np.column_stack([np.arange(20) % 2, pixels]), "%d", ",")
+    flags = ["--data", "own.csv", "--epochs", "1", "--batch-size", "14", "--out", "run"]
+    assert command(*flags, run=mnist_mlp.run, options=mnist_mlp.Options)[0] == 0
+    expected = _trained.load("run").probabilities(np.float32(pixels).reshape(20, 4, 4, 1))
+    rows = table(command("run", "own.csv", "--format", "csv")[1])[1:]
+    np.testing.assert_allclose([float(row[3]) for row in rows], expected.max(1), atol=1e-5)
+
+
+def test_links_to_folders_are_followed_but_not_in_circles(command, trained, tmp_path):
+    for name in ("scans", "more"):
+        (tmp_path / name).mkdir()
+        save(f"{name}/a.png", np.ones((2, 3)))
+    (tmp_path / "scans/link").symlink_to(tmp_path / "more")
+    (tmp_path / "more/back").symlink_to(tmp_path / "scans")
+    status, out, _ = command("run", "scans", "--format", "csv")
+    assert (status, [row[0] for row in table(out)[1:]]) == (0, ["scans/a.png", "scans/link/a.png"])
 
 
 def test_a_sheet_on_a_dark_table_gives_the_digit_and_not_the_sheet(sample):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import re
+import statistics
 from collections import Counter
 
 from purenet.data._errors import DataError, quoted
@@ -16,11 +17,8 @@ LABEL_NAMES = {
     *("label", "labels", "class", "classes", "target", "y", "category", "digit", "letter"),
     *("character", "classid", "labelid", "classlabel", "classname"),
 }
-INDEX_NAMES = {
-    *("", "id", "index", "idx", "row", "no", "nr", "imageid", "rowid", "level0"),
-    *("unnamed0", "unnamed01", "file", "filename", "path"),
-}
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?")
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
 _SAMPLE_LINES = 40
 _SAMPLE_CHARACTERS = 1 << 18
 
@@ -51,6 +49,14 @@ def bare_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
+def numbered_series(names: list[str]) -> list[int]:
+    """The places of the most names that differ only in their numbers, as pixel0 and pixel1 do."""
+    patterns = [re.sub(r"[0-9]+", "0", bare_name(name)) for name in names]
+    counts = Counter(pattern for pattern in patterns if "0" in pattern)
+    usual = max(counts, key=counts.__getitem__, default=None)
+    return [at for at, pattern in enumerate(patterns) if pattern == usual]
+
+
 def find_layout(lines: list[Line], file: File, options: Options) -> Layout:
     sizes = itertools.accumulate(len(text) for _, text in lines[:_SAMPLE_LINES])
     lines = lines[: 3 + sum(size < _SAMPLE_CHARACTERS for size in sizes)]
@@ -61,22 +67,25 @@ def find_layout(lines: list[Line], file: File, options: Options) -> Layout:
         raise DataError(
             f"{file}: has no rows of pixels"
             + (f" up to line {lines[-1][0]:,}, {quoted(lines[-1][1].strip())}" if lines else "")
-            + ". If the table starts further down, pass `skip_lines=`.",
-            option="skip_lines",
+            + ". If the table starts further down, pass `skip_lines=`."
         )
-    width = Counter(len(cells) for _, cells in rows[start:]).most_common(1)[0][0]
-    at = _header_index(rows, start, width, file, options)
+    # Titles are short and hold few numbers, so the table's width is where most numbers are.
+    width = statistics.mode(len(cells) for _, cells in rows for cell in cells if is_number(cell))
+    at = _header_index(rows, width, file, options)
     examples = rows[start if at is None else at + 1 :]
     if not examples:
         raise DataError(f"{file}: has a header, but no rows.")
     header = None if at is None else _fitted(rows[at], width, examples, file)
     sample = [cells for _, cells in examples if len(cells) == width]
-    _refuse_thousands(examples, file, options)
-    numbers = (cell for cells in sample for cell in cells if is_number(cell))
-    marks = {mark for number in numbers for mark in ".," if mark in number}
+    marked = [cell for row in sample for cell in row if re.search("[.,]", cell) and is_number(cell)]
+    if marked and (options.scale or 0) >= 1000 and all(map(_THOUSANDS.fullmatch, marked)):
+        raise DataError(
+            f"{file}: {marked[0]!r} could have a decimal mark or a thousands separator. "
+            "Save the numbers with no separator."
+        )
     return Layout(
         title_count=start if at is None else at,
-        decimal_mark=min(marks, default=None),
+        decimal_mark=min((mark for cell in marked for mark in ".," if mark in cell), default=None),
         delimiter=delimiter,
         width=width,
         header=header,
@@ -102,38 +111,33 @@ def _is_example(cells: list[str]) -> bool:
     return 2 * sum(map(is_number, filled)) > len(filled)
 
 
-def _header_index(
-    rows: list[Row], start: int, width: int, file: File, options: Options
-) -> int | None:
+def _header_index(rows: list[Row], width: int, file: File, options: Options) -> int | None:
     """The header's place in `rows`, or None if there is none.
 
-    Rows above it are titles. A damaged example must pass for neither.
+    Whatever stands above it is a title, short of a whole example.
     """
-    filled = [sum(map(bool, cells)) for _, cells in rows]
-    named = [at for at in range(start) if filled[at] > 2 and _names_labels(rows[at][1])]
-    wide = [
-        at
-        for at in range(start)
-        if len(rows[at][1]) >= width - 1 and filled[at] >= max(2, min(width, filled[start]) - 2)
-    ]
-    index = next(iter(named or wide), start)
-    line, cells = rows[index]
-    is_header = options.header
-    if is_header is None:
-        is_header = _is_header(cells, rows[-1][1])
+    counts = [sum(map(is_number, cells)) * (len(cells) == width) for _, cells in rows]
+    whole = statistics.median_high(count for count in counts for _ in range(count))
+    first = next(at for at, count in enumerate(counts) if count >= whole)
+    verdicts = {
+        at: _is_header(cells, rows[-1][1])
+        for at, (_, cells) in enumerate(rows[: first + 1])
+        if sum(map(bool, cells)) >= max(2, whole - 1)
+        or (_names_labels(cells) and len(numbered_series(cells)) > 1)
+    }
+    headers = [at for at, verdict in verdicts.items() if verdict is not False]
+    at = max(headers, key=lambda at: len(numbered_series(rows[at][1])), default=first)
+    is_header = verdicts.get(at, False) if options.header is None else options.header
     if is_header is None:
         raise DataError(
-            f"{file}, line {line:,}: {quoted(' '.join(cells))} could be a header or an example. "
-            "Pass `header=True` or `header=False`.",
-            option="header",
+            f"{file}, line {rows[at][0]:,}: {quoted(' '.join(rows[at][1]))} could be a header or "
+            "an example. Pass `header=True` or `header=False`."
         )
-    if not is_header and index < start:
+    if not is_header and not _is_example(rows[at][1]):
         raise DataError(
-            f"{file}, line {line:,}: is no row of pixels, though `header=False`. "
-            "`skip_lines=` passes over lines at the top.",
-            option="skip_lines",
+            f"{file}, line {rows[at][0]:,}: is no row of pixels. `skip_lines=` passes over it."
         )
-    return index if is_header else None
+    return at if is_header else None
 
 
 def _is_header(cells: list[str], example: list[str]) -> bool | None:
@@ -174,20 +178,3 @@ def _fitted(header: Row, width: int, examples: list[Row], file: File) -> list[st
             f"but the rows from line {examples[0][0]:,} have {width:,}."
         )
     return names[:width]
-
-
-def _refuse_thousands(examples: list[Row], file: File, options: Options) -> None:
-    """Where white is 1000 or more, "1,024" could be a thousand or just over one."""
-    if (options.scale or 0) < 1000:
-        return
-    marked = [
-        (line, cell)
-        for line, cells in examples
-        for cell in cells
-        if re.search("[.,]", cell) and is_number(cell)
-    ]
-    if marked and all(re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", cell) for _, cell in marked):
-        raise DataError(
-            f"{file}, line {marked[0][0]:,}: {marked[0][1]!r} could have a decimal mark or a "
-            "thousands separator. Save the numbers with no separator."
-        )

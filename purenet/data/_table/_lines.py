@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from purenet.data._errors import DataError
 from purenet.data._files import File
 from purenet.data._options import Options
-from purenet.data._stream import Stream, foreign_format
+from purenet.data._stream import Stream
 
 Line = tuple[int, str]  # Its number from 1, as an editor shows it, and its text.
 _BLANK = ' \t\n,;|"\xa0\x1a\ufeff'  # A spreadsheet saves an empty row as its separators.
@@ -19,11 +19,8 @@ _BLOCK_LINES = 50_000
 
 def blocks_of_lines(stream: Stream, file: File, options: Options) -> Iterator[list[Line]]:
     """Leaves out the empty rows."""
-    start = stream.peek(512)[:512]
-    if problem := foreign_format(start):
-        raise ValueError(f"not a table: {problem}.")
     # JSON's rule serves any text that starts in ASCII: a byte-order mark, else where the zeros are.
-    encoding = options.encoding or json.detect_encoding(start)
+    encoding = options.encoding or json.detect_encoding(stream.peek(4)[:4])
     # A stray byte in a title does no harm, and one in a cell is reported with its place.
     text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
     longest = max(1 << 20, options.max_bytes >> 10)
@@ -37,8 +34,7 @@ def blocks_of_lines(stream: Stream, file: File, options: Options) -> Iterator[li
             if len(line) == longest:
                 raise DataError(
                     f"{file}, line {number:,}: longer than the limit of {longest:,} characters, "
-                    "which is 1/1024 of `max_bytes=`.",
-                    option="max_bytes",
+                    "which is 1/1024 of `max_bytes=`."
                 )
             if number <= options.skip_lines or (not line.lstrip(_BLANK) and not quotes % 2):
                 continue
@@ -53,8 +49,7 @@ def blocks_of_lines(stream: Stream, file: File, options: Options) -> Iterator[li
     except UnicodeError as error:
         raise DataError(
             f"{file}: after line {number:,} it is not {encoding} text ({error}). "
-            "If it has another encoding, pass `encoding=`.",
-            option="encoding",
+            "If it has another encoding, pass `encoding=`."
         ) from None
     if block:
         yield block

@@ -5,6 +5,7 @@ it is ten times slower, but accepts more spellings, and tells the line and colum
 """
 
 import array
+import dataclasses
 import itertools
 from typing import Any, NamedTuple
 
@@ -15,9 +16,8 @@ from purenet.data._errors import DataError, listed, quoted
 from purenet.data._files import File
 from purenet.data._options import Options
 from purenet.data._part import Part
-from purenet.data._stream import opened
-from purenet.data._table._columns import Columns, find_columns
-from purenet.data._table._label_column import check_guess
+from purenet.data._stream import foreign_format, opened
+from purenet.data._table._columns import Columns, check_guess, find_columns
 from purenet.data._table._layout import Layout, column_title, find_layout, is_number
 from purenet.data._table._lines import Line, blocks_of_lines, rows_of
 
@@ -34,9 +34,14 @@ def read_table(file: File, options: Options, *, may_lack_labels: bool = False) -
     values, line_numbers = bytearray(), array.array("q")  # Both grow in place.
     labels: list[str] = []
     with opened(file, options) as stream:
+        problem = foreign_format(stream.peek(512)[:512])
         blocks = blocks_of_lines(stream, file, options)
-        first = next(blocks, [])
-        layout = find_layout(first, file, options)
+        try:
+            layout = find_layout(first := next(blocks, []), file, options)
+        except (ValueError, DataError):
+            if problem:  # Only now, since a title may start as another format does.
+                raise ValueError(f"not a table: {problem}.") from None
+            raise
         columns = find_columns(layout, file, options, may_lack_labels=may_lack_labels)
         first = [line for line in first if line[0] >= layout.first_line]
         for lines in itertools.chain([first], blocks):
@@ -60,13 +65,11 @@ def read_table(file: File, options: Options, *, may_lack_labels: bool = False) -
     if layout.title_count:
         part.notes += (f"rows from line {layout.first_line:,}, below a title",)
     if columns.guessed_by and part.labels is not None and columns.label is not None:
-        check_guess(
-            part.labels, part.images[:, -1], columns.label, columns.guessed_by, layout, file
-        )
+        check_guess(part.labels, part.images[:, -1], columns, layout, file)
         part.notes += (f"labels from {column_title(columns.label, layout)}",)
     if columns.ignored:
         part.notes += (f"without {listed(column_title(c, layout) for c in columns.ignored)}",)
-    return part
+    return dataclasses.replace(part, labels=None) if options.without_labels else part
 
 
 def _with_arrow(lines: list[Line], layout: Layout, columns: Columns) -> _Block | None:
@@ -123,8 +126,7 @@ def _with_csv(lines: list[Line], layout: Layout, columns: Columns, file: File) -
             raise DataError(
                 f"{file}, line {line:,}: the other rows have {layout.width:,} cells, but it "
                 f"has {len(cells):,}. It starts with {quoted(layout.delimiter.join(cells[:40]))}."
-                + advice,
-                option="skip_lines" if is_first else None,
+                + advice
             )
         for column in columns.empty:
             if any(cells[column : column + 1]):
@@ -137,8 +139,7 @@ def _with_csv(lines: list[Line], layout: Layout, columns: Columns, file: File) -
                     raise DataError(f"{place}: the cell is empty, and a pixel needs a number.")
                 raise DataError(
                     f"{place}: {quoted(cell)} is not a number. "
-                    "If the column holds no pixels, name it in `label=` or `ignore=`.",
-                    option="ignore",
+                    "If the column holds no pixels, name it in `ignore=` or `label=`."
                 )
             values.append(float(cell.replace(",", ".")))
         if columns.label is not None:

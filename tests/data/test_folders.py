@@ -1,0 +1,193 @@
+"""Which of a folder's files are the data, and which of its folders are splits and classes."""
+
+import gzip
+
+import numpy as np
+import pytest
+
+from purenet.data import load
+from tests.data.loading import assert_examples, picture_bytes, refusal, write, zipped
+
+pytestmark = pytest.mark.filterwarnings("error")
+TABLE = "label,p0,p1,p2,p3\n7,0,255,0,9\n3,0,1,2,0\n"
+PIXELS, LABELS = np.uint8([[[0, 255], [0, 9]], [[0, 1], [2, 0]]]), [7, 3]
+PICTURE = picture_bytes(PIXELS[0])
+
+
+def with_pictures(root, folders, count=2):
+    for folder in folders:
+        for index in range(count):
+            write(root / folder / f"{index}.png", PICTURE)
+    return root
+
+
+def names_of(data, examples):
+    return [data.classes[label] for label in examples[1]]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("raw/train.csv", TABLE.replace("7", "8")),
+        ("train.csv.gz", gzip.compress(TABLE.replace("7", "8").encode())),
+        *((name, TABLE) for name in ("test.txt", "train.txt", "test.dat", "test", "a_test.csv")),
+        ("test.csv.zip", zipped({"test.csv": TABLE})),
+        ("test/0.png", PICTURE),
+    ],
+)
+def test_a_file_that_could_be_data_too_is_refused_until_it_is_ignored(root, name, contents):
+    write(root / "train.csv", TABLE)
+    write(root / name, contents)
+    assert name in refusal(root, "ignore")
+    assert_examples(load(root, ignore=name).train, PIXELS, LABELS)
+
+
+@pytest.mark.parametrize("stem", ["train", "digits"])
+@pytest.mark.parametrize("stale", [{"x": PIXELS // 2}, {"y": [7, 4]}, {"x": PIXELS[:1], "y": [7]}])
+def test_two_forms_of_a_set_load_only_if_they_agree(root, stem, stale):
+    write(root / f"{stem}.csv", TABLE)
+    np.savez(root / f"{stem}.npz", x=PIXELS, y=LABELS)
+    assert_examples(load(root).train, PIXELS, LABELS)
+    np.savez(root / f"{stem}.npz", **{"x": PIXELS, "y": LABELS} | stale)
+    assert f"{stem}.npz" in refusal(root, "ignore")
+    assert_examples(load(root, ignore="*.npz").train, PIXELS, LABELS)
+
+
+def test_a_split_in_another_form_is_not_lost(root):
+    np.savez(root / "train.npz", x=PIXELS, y=LABELS)
+    write(root / "test.csv", TABLE)
+    assert "test.csv" in refusal(root, "ignore")
+
+
+def test_copies_code_notes_and_runs_beside_a_table_need_no_option(root):
+    for name in ("train.csv", "raw/train.csv", "test.py", "test.log", "notes.txt", "train.xlsx"):
+        write(root / name, TABLE)
+    write(root / "train.csv.gz", gzip.compress(TABLE.encode()))
+    for name in ("a/manifest.json", "a/curves.png", "b/result.json", "b/curves.png"):
+        write(root / "runs" / name, PICTURE)
+    assert_examples(load(root).train, PIXELS, LABELS)
+
+
+def test_ignore_takes_files_and_columns_together(root):
+    write(root / "train.csv", "a,label,p0,p1,p2,p3\n1,7,0,255,0,9\n2,3,0,1,2,0\n")
+    write(root / "old" / "train.csv", TABLE)
+    data = load(root, ignore="old/,a")
+    assert_examples(data.train, PIXELS, LABELS)
+
+
+def test_a_table_beside_class_folders_is_notes_unless_it_holds_pixels(root):
+    write(with_pictures(root, ["cat", "dog"]) / "labels.csv", "file,label\n0.png,cat\n")
+    with pytest.warns(UserWarning, match="labels.csv"):
+        assert load(root).classes == ("cat", "dog")
+    write(root / "labels.csv", TABLE)
+    assert "labels.csv" in refusal(root, "ignore")
+
+
+@pytest.mark.parametrize(
+    ("folders", "cause"),
+    [
+        (["images", "masks"], "pairs"),
+        (["scans", "ground_truth"], "pairs"),
+        (["clean", "noisy"], "pairs"),
+        (["X", "Y"], "pairs"),
+        (["bullet_train", "test_tube"], "are splits"),
+        (["car", "test", "train"], "are splits"),
+        (["Cat", "cat", "cat "], "letter case or spaces"),
+        (["cat", "cat ", "dog"], "letter case or spaces"),
+        (["docs", "set/0", "set/1"], "hold the classes 0, 1"),
+        (["car/a", "car/b", "train/a", "train/b"], "are splits"),
+        (["bullet_train/a", "bullet_train/b", "test_tube/a"], "are splits"),
+    ],
+)
+def test_folders_that_may_be_no_classes_are_refused_unless_they_are_listed(root, folders, cause):
+    assert cause in refusal(with_pictures(root, folders), "classes")
+    tops = [folder.split("/")[0] for folder in folders]
+    data = load(root, classes=list(dict.fromkeys(tops)))
+    assert (sorted(names_of(data, data.train)), data.test) == (sorted(tops * 2), None)
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["cat", "dog"],
+        ["car/images", "ship/images", "train/images"],
+        ["bullet_train", "cat", "test_tube"],
+        ["bullet_train", "freight_train"],
+        ["mask", "no_mask"],
+        ["cat_images", "dog_images"],
+        list("vwxyz"),
+    ],
+)
+def test_ordinary_class_folders_need_no_option(root, folders):
+    data = load(with_pictures(root, folders))
+    assert data.classes == tuple(folder.split("/")[0] for folder in folders)
+    assert (data.train[1].tolist(), data.test) == (sorted([*range(len(folders))] * 2), None)
+
+
+def test_pairs_are_refused_inside_the_splits_too(root):
+    with_pictures(root, ["train/images", "train/masks", "val/images", "val/masks"])
+    assert "pairs" in refusal(root, "classes")
+
+
+def test_a_class_named_train_keeps_its_splits(root):
+    data = load(with_pictures(root, ["car/train", "car/test", "train/train", "train/test"], 1))
+    assert names_of(data, data.train) == names_of(data, data.test) == ["car", "train"]
+
+
+@pytest.mark.parametrize("tested", [["cats", "dogs"], ["cats"], ["cat", "eel"]])
+def test_a_class_that_is_tested_but_not_trained_is_refused_unless_it_is_listed(root, tested):
+    with_pictures(root, ["train/cat", "train/dog", *(f"test/{name}" for name in tested)], 1)
+    assert "none of the training split's (cat, dog)" in refusal(root, "classes")
+    data = load(root, classes=sorted({"cat", "dog", *tested}))
+    assert names_of(data, data.test) == tested
+
+
+def test_another_folder_is_an_extra_beside_two_splits_but_not_beside_one(root):
+    with_pictures(root, ["train/a", "train/b", "eval/a"])
+    assert "eval, train" in refusal(root, "classes")
+    assert load(root, ignore="eval").classes == ("a", "b")
+    with pytest.warns(UserWarning, match="Left out 2 files .*eval"):
+        assert len(load(with_pictures(root, ["test/a"])).test[1]) == 2
+
+
+def test_numbered_splits_are_no_classes(root):
+    data = load(with_pictures(root, ["train2017", "val2017"]))
+    assert (data.classes, data.train[1], len(data.unlabelled)) == ((), None, 2)
+
+
+@pytest.mark.parametrize("run", ["run", "runs/first", "cat/run"])
+def test_a_runs_folder_is_no_class(root, run):
+    with_pictures(root, ["cat", "dog"])
+    for name in ("manifest.json", "curves.png", "weights.safetensors"):
+        write(root / run / name, PICTURE)
+    data = load(root)
+    assert names_of(data, data.train) == ["cat", "cat", "dog", "dog"]
+
+
+def test_many_pictures_outside_the_class_folders_are_refused(root):
+    with_pictures(with_pictures(root, ["cat", "dog"]), ["."], 3)
+    assert "lie in no class's folder" in refusal(root, "classes")
+    assert len(load(root, classes="cat,dog", ignore="0.png,1.png,2.png").train[1]) == 4
+
+
+def test_a_picture_under_another_name_is_read_or_refused_but_not_lost(root):
+    write(with_pictures(root, ["cat"]) / "dog" / "photo", PICTURE)
+    assert load(root).classes == ("cat", "dog")
+    write(root / "eel" / "a.heic", b"\0\0\0\x18ftypheic" + bytes(20))
+    assert "a.heic: not a picture in a format that can be read" in refusal(root)
+
+
+def test_a_scale_for_pictures_is_refused(root):
+    write(root / "a" / "0.png", picture_bytes(np.uint16([[0, 4095]])))
+    assert "state their white" in refusal(root, "scale", scale=4095)
+
+
+@pytest.mark.parametrize("typed", ["scans", "~/scans", "~/a.csv", "~/tables", "~/a.npz"])
+def test_the_source_has_the_path_as_it_was_typed(root, monkeypatch, typed):
+    monkeypatch.setenv("HOME", str(root))
+    monkeypatch.chdir(with_pictures(root, ["scans/cat", "scans/dog"]))
+    write(root / "a.csv", TABLE)
+    write(root / "tables" / "train.csv", TABLE)
+    np.savez("a.npz", x=PIXELS, y=LABELS)
+    source = load(typed).source
+    assert (source.endswith(typed), str(root) in source) == (True, False)
