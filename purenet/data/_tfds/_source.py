@@ -86,7 +86,7 @@ def _read_own(
         parts = read_prepared(folder, None, f"tfds:{name}", options)
         origin = f"prepared in {folder}"
         for key, part in parts.items():
-            parts[key] = _joined([(part, unshuffled(folder, key, len(part.images)))])
+            parts[key] = _joined((part, unshuffled(folder, key, len(part.images))))
     else:
         stored, origin = own_copy(name, title, remote, None)
         parts = {
@@ -95,7 +95,7 @@ def _read_own(
         }
     if split:
         pieces = [(parts[s[1]], _rows(s, len(parts[s[1]].images), source)) for s in slices]
-        parts = {"train": _joined(pieces)}
+        parts = {"train": _joined(*pieces)}
         if not len(parts["train"].images):
             raise DataError(f"{source}: that slice holds no examples.")
     for part in parts.values() if options.without_labels else ():
@@ -103,7 +103,7 @@ def _read_own(
     return parts, f"{source}, {origin}"
 
 
-def _joined(pieces: list[tuple[Part, slice | np.ndarray]]) -> Part:
+def _joined(*pieces: tuple[Part, slice | np.ndarray]) -> Part:
     images = np.concatenate([part.images[rows] for part, rows in pieces])
     labels = [part.labels[rows] for part, rows in pieces if part.labels is not None]
     joined = np.concatenate(labels) if labels else None
