@@ -80,7 +80,7 @@ def refusal(op: Op, arrays: Sequence[Shaped], target: Target) -> str | None:
     if not HAS_KERNELS:
         return f"the kernels need jax 0.11.2 or newer (Python 3.12), not jax {jax.__version__}"
     if target.card is None:
-        return "the kernels need an NVIDIA card from sm_80 to sm_120"
+        return "the kernels need an NVIDIA card from sm_80 to sm_121"
     sizes = [math.prod(a.shape) for a in (*arrays, *jax.eval_shape(op.reference, *arrays))]
     if not all(isinstance(size, int) and 0 < size < MOST_ELEMENTS for size in sizes):
         return "the kernels take arrays of a known size, from 1 to 2**31 elements"

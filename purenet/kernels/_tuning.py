@@ -49,7 +49,7 @@ def tuning_target() -> _dispatch.Target:
     target = _dispatch.Target.of(default_device().platform, _settings.current())
     if not _dispatch.HAS_KERNELS or target.card is None or target.device is None:
         raise RuntimeError(
-            "Tuning needs jax 0.11.2 or newer and an NVIDIA card from sm_80 to sm_120, but this is "
+            "Tuning needs jax 0.11.2 or newer and an NVIDIA card from sm_80 to sm_121, but this is "
             f"jax {jax.__version__} on {target.name}. If there is a card, install purenet[cuda]."
         )
     return target

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import types
 import warnings
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from experiments.recipes import RECIPES
 from purenet import kernels
 from purenet.kernels import __main__ as command
 from purenet.kernels import _dispatch, _tuning, _verdicts
+from purenet.kernels._cards import card_of
 from purenet.kernels._window import Window
 from purenet.kernels.pooling.ops import MaxPool, Scatter
 from tests.kernels.cases import case, needs_kernels
@@ -133,6 +135,19 @@ def test_the_rule_goes_by_card_op_shape_and_type(card, call, path, reason):
     [choice] = kernels.explain(call.function(), *arrays, card=card)
     assert (choice.path, choice.target) == (path, card)
     assert reason in choice.reason
+
+
+@needs_kernels
+@pytest.mark.parametrize("capability", ["8.7", "8.8", "10.1", "10.3", "11.0", "12.1"])
+def test_every_card_of_a_covered_family_gets_the_kernels(capability):
+    card = card_of(types.SimpleNamespace(compute_capability=capability))
+    [choice] = kernels.explain(pool, X, card=card.architecture)
+    assert (choice.path, choice.target) == ("pallas", "sm_" + capability.replace(".", ""))
+
+
+@pytest.mark.parametrize("capability", ["7.5", "13.0", "gfx90a", ""])
+def test_a_card_of_another_family_is_passed_over(capability):
+    assert card_of(types.SimpleNamespace(compute_capability=capability)) is None
 
 
 @needs_kernels
