@@ -50,12 +50,12 @@ benchmark:
 
 gates: $(addprefix gates-,$(GATE_JAX_VERSIONS))
 
-# `make test` runs the quick tests on the pinned jax, so they are left out on that version.
+# The pinned jax gets both gates. The interpreter is slow, so any other gets only the compiler.
 gates-%:
 	@$(SET_UP) $@ --gates $*
-	JAX_PLATFORMS=cpu PURENET_REQUIRE_GATES=1 .venvs/$@/bin/python -m pytest tests/kernels \
-		-m "$(if $(shell grep "^jax==$* " constraints.txt),slow)" --numprocesses 2 \
-		--dist loadgroup $(ARGS)
+	JAX_PLATFORMS=cpu PURENET_REQUIRE_GATES=1 .venvs/$@/bin/python -m pytest \
+		tests/kernels$(if $(shell grep "^jax==$* " constraints.txt),,/gpu/test_compiler.py) \
+		-m slow --numprocesses 2 --dist loadgroup $(ARGS)
 
 # Needs uv. Keeps the versions that are there, unless ARGS=--upgrade.
 constraints:

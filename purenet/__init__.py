@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from purenet import kernels
 
+__version__ = "0.2.0"  # pyproject.toml reads it from here.
+
 if TYPE_CHECKING:
     from purenet import data, losses, text
     from purenet.inspection import (
@@ -159,4 +161,4 @@ if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt 
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, *_PARTS})
+    return sorted({*__all__, *_PARTS, "__version__"})

@@ -121,3 +121,11 @@ def test_every_dependency_has_one_pin_that_fits_and_none_is_a_url(python_version
         for needed in map(Requirement, group):
             (version,) = [s.version for p in pins if p.name == needed.name for s in p.specifier]
             assert version in needed.specifier, needed
+
+
+def test_the_cuda12_extra_admits_no_cudnn_that_lacks_the_older_cards():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    [cudnn] = [needed for needed in map(Requirement, extras["cuda12"]) if "cudnn" in needed.name]
+    assert list(cudnn.specifier.filter(["9.10.2.21", "9.11.0.98", "9.29.0.40"])) == ["9.10.2.21"]
