@@ -107,7 +107,7 @@ def _rows(
     if options.scale or not 0 < pictures.max() <= stored_one:
         return pictures
     if ((pictures > 0) & (pictures < stored_one)).any():  # Fractions up to 1 state their own scale.
-        return pn.data.load(path, **reading | {"scale": 1}).train[0]
+        return pn.data.load(path, **dict[str, Any](reading, scale=1)).train[0]
     if white is None:
         raise pn.data.DataError(
             f"{path}: holds only zeros and ones, and the run does not say what its white was. "

@@ -16,7 +16,6 @@ from purenet.data._part import Part
 from purenet.data._pixels import long_axes
 from purenet.data._stream import Stream, describe, opened
 
-Shapes = dict[File, tuple[int, ...]]
 _CLASS_NAMES = {"classes", "class_names", "label_names", "target_names"}
 _LONGEST_HEADER = 10_000
 
@@ -61,7 +60,7 @@ def _by_split(files: list[File], source: str, options: Options) -> dict[str, lis
     return groups
 
 
-def _read(files: list[File], shapes: Shapes, source: str, options: Options) -> Part:
+def _read(files: list[File], shapes: dict[File, tuple], source: str, options: Options) -> Part:
     """One split's pictures and, if it has any, labels: by option, else by name, else by shape."""
 
     def choose(option: str, wanted: str | None, *choices: list[File]) -> File:

@@ -46,14 +46,9 @@ class Dataset:
 
 
 def to_dataset(splits: Splits, *, classes: tuple[str, ...], source: str) -> Dataset:
-    return Dataset(
-        train=_to_examples(splits["train"]),
-        test=_to_examples(splits["test"]),
-        classes=classes,
-        source=source,
-    )
-
-
-def _to_examples(split: StoredSplit) -> Examples:
     # One pass: `astype` followed by a division would hold two float copies at once.
-    return np.divide(split.images, 255, dtype=np.float32), split.labels.astype(np.int32)
+    train, test = (
+        (np.divide(images, 255, dtype=np.float32), labels.astype(np.int32))
+        for images, labels in map(splits.__getitem__, SPLIT_NAMES)
+    )
+    return Dataset(train=train, test=test, classes=classes, source=source)

@@ -98,10 +98,7 @@ def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, name: str) -
     # zipfile unpacks a block of the other methods whole, however large it turns out.
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise DataError(f"{name}: is not packed with Deflate. Unpack the zip, and load the folder.")
-    try:
-        return archive.open(member)
-    except (NotImplementedError, ValueError, OverflowError) as error:
-        raise zipfile.BadZipFile(error) from error
+    return archive.open(member)
 
 
 def _is_hidden(name: str) -> bool:

@@ -7,34 +7,26 @@ from numpy.typing import NDArray
 
 from purenet.data._files import File
 from purenet.data._options import Options
-from purenet.data._stream import Stream, describe, opened
+from purenet.data._stream import describe, opened
 
 _UNSIGNED_BYTE = 0x08
-_RANKS = {"labels": 1, "images": 3}
+_CONTENTS = {1: "labels", 3: "images"}  # By the number of axes.
 
 
 def read_idx(file: File, contents: str, options: Options) -> NDArray[np.uint8]:
     """Reads "images" (count, height, width) or "labels" (count,), packed or not."""
     with opened(file, options) as stream:
-        shape = _parse_header(stream, contents)
-        if 0 in shape:
+        if len(magic := stream.read(4)) < 4 or magic[:2] != b"\0\0":
+            raise ValueError(f"not an IDX file: {describe(magic + stream.read(60))}.")
+        kind, rank = magic[2:]
+        if kind != _UNSIGNED_BYTE:
+            raise ValueError(f"its values have IDX type {kind:#04x}, not 0x08 (unsigned bytes).")
+        if rank not in _CONTENTS:
+            raise ValueError(f"has {rank} axes, but labels have 1 and images 3.")
+        if _CONTENTS[rank] != contents:
+            raise ValueError(f"holds {_CONTENTS[rank]}, not {contents}. Are the two files swapped?")
+        if len(sizes := stream.read(4 * rank)) < 4 * rank:
+            raise ValueError("cut short inside its header. Get it again.")
+        if 0 in (shape := struct.unpack(f">{rank}I", sizes)):
             raise ValueError(f"holds no {contents}: its shape is {shape}.")
         return np.frombuffer(stream.read_rest(shape), np.uint8).reshape(shape)
-
-
-def _parse_header(stream: Stream, contents: str) -> tuple[int, ...]:
-    magic = stream.read(4)
-    if len(magic) < 4 or magic[:2] != b"\0\0":
-        raise ValueError(f"not an IDX file: {describe(magic + stream.read(60))}.")
-    value_type, rank = magic[2:]
-    if value_type != _UNSIGNED_BYTE:
-        raise ValueError(f"its values have IDX type {value_type:#04x}, not 0x08 (unsigned bytes).")
-    if rank != _RANKS[contents]:
-        for other, other_rank in _RANKS.items():
-            if rank == other_rank:
-                raise ValueError(f"holds {other}, not {contents}. Are the two files swapped?")
-        raise ValueError(f"has {rank} axes, but {contents} have {_RANKS[contents]}.")
-    sizes = stream.read(4 * rank)
-    if len(sizes) < 4 * rank:
-        raise ValueError("cut short inside its header. Get it again.")
-    return struct.unpack(f">{rank}I", sizes)

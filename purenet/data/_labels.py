@@ -138,14 +138,14 @@ def _check_classes(
 ) -> None:
     """A typo, a mark for "missing" or a row of totals would become a class of its own."""
     counts = Counter(distinct[index] for distinct, inverse in found.values() for index in inverse)
-    doubts = {}
-    for name in [] if are_indices else set(counts) - set(found["train"][0]):
-        doubts[name] = f"is none of the training split's ({listed(found['train'][0])})"
+    trained = found["train"][0]
+    untrained = set() if are_indices else set(counts) - set(trained)
+    doubts = dict.fromkeys(untrained, f"is none of the training split's ({listed(trained)})")
     spellings: dict[str, str] = {}
     for name in counts:
-        bare = re.sub(r"[\s_]", "", name)
+        bare = re.sub(r"[\s_]|(?<=\w\w)\.$", "", unicodedata.normalize("NFKC", name))
         if (other := spellings.setdefault(bare.casefold() if bare[1:] else bare, name)) != name:
-            doubts[name] = f"differs from {quoted(other)} only in letter case or spaces"
+            doubts[name] = f"differs from {quoted(other)} only in letter case or spacing"
     for name in [] if parts["train"].has_folders else _strays(counts):
         doubts[name] = "looks out of place, like a total or a mark for a missing label"
     for split, (distinct, inverse) in found.items():

@@ -89,10 +89,8 @@ def _assembled(parts: dict[str, Part], description: str, options: Options) -> Da
     ordered = [parts[split] for split in ("train", "test", "validation") if split in parts]
     fields = {"train": ordered[0]}
     for part in ordered[1:]:
-        if part.labels is not None:
-            field = "validation" if "test" in fields else "test"
-        else:
-            field = "unlabelled"
+        next_field = "validation" if "test" in fields else "test"
+        field = "unlabelled" if part.labels is None else next_field
         if field in fields or (field != "unlabelled" and ordered[0].labels is None):
             raise DataError(
                 f"{ordered[0].name if field not in fields else part.name}: has no labels, and only "

@@ -24,7 +24,6 @@ _KNOWN = {*_SPLITS, *_LABELS, *_IMAGES, *_FILLERS, "txt"}
 _ROLES = {
     *("input", "output", "outputs", "mask", "masks", "annotation", "annotations", "gt", "ground"),
     *("truth", "groundtruth", "seg", "segmentation", "segmentations", "depth", "noisy", "lr", "hr"),
-    *("unknown", "unlabeled", "unlabelled"),
 }
 _DOCUMENTS = re.compile(
     r"(readme|licen[cs]e|notice|citation)(\.txt|\.cff)?|.*submission.*\.csv(\..*)?"
@@ -91,8 +90,7 @@ def choose_set(files: list[File], source: object, subset: str | None) -> list[Fi
     titles = {words: "-".join(words) or group[0].parts[-1] for words, group in sets.items()}
     if subset is not None:
         found = [words for words in sets if set(_words(subset)) <= set(words)]
-        exact = [words for words in sets if titles[words].lower() == subset.lower()]
-        found = exact or found
+        found = [words for words in sets if titles[words].lower() == subset.lower()] or found
     else:
         trained = {name.set for name in map(name_of, files) if name.split == "train"}
         found = [words for words in sets if words in trained or not trained]
@@ -132,9 +130,10 @@ def check_no_split_is_lost(unread: list[File], chosen: list[File]) -> None:
 
 
 def two_readings(one: File, other: File) -> DataError:
+    path = re.sub(r"(?<=\.npz)/.*", "", "/".join(other.parts))
     return DataError(
         f"{one} and {other} could each be data, but are not the same, nor two splits in one form. "
-        f'Make them alike, or leave one out, as in `ignore="{"/".join(other.parts)}"`.'
+        f'Make them alike, or leave one out, as in `ignore="{path}"`.'
     )
 
 

@@ -37,17 +37,17 @@ def read_picture_folder(files: list[File], source: str, options: Options) -> dic
         for split, inside in splits.items():
             splits[split] = _in_class_folders(_unwrapped(inside, trained), source, options)
     pictures = stacked([file for inside in splits.values() for file in inside], options)
-    parts, start = {}, 0
+    parts = {}
     for split, inside in splits.items():
         labels = [path[0] for path in inside.values() if path]
         parts[split] = Part(
-            images=pictures[start : start + len(inside)],
+            images=pictures[: len(inside)],
             labels=np.array(labels, object) if labels else None,
             name=source if len(splits) == 1 else f"{source} ({split})",
             white=1,
             has_folders=True,
         )
-        start += len(inside)
+        pictures = pictures[len(inside) :]
     return parts
 
 
@@ -110,7 +110,6 @@ def _by_split(folders: Folders, source: str, options: Options) -> dict[str, Fold
     named = {top: split for top in tops if (split := split_of(top))}
     splits = {split: tops[top] for top, split in named.items()}
     sets = {name_of(top).set for top in named}  # seg_train and seg_test are of one set.
-    is_split_twice = len(splits) < len(named)
     if any(len(_by_top(_unwrapped(inside))) > 1 for inside in splits.values()):
         # They hold classes. Beside two splits, another folder is an extra; beside one, who knows.
         is_clear = len(sets - {()}) < 2 and (len(splits) > 1 or len(named) == len(tops))
@@ -118,7 +117,7 @@ def _by_split(folders: Folders, source: str, options: Options) -> dict[str, Fold
         return {"train": folders}  # Such as "train" beside "car" and "ship".
     else:
         is_clear = len(sets) == 1 and len(named) == len(tops)
-    if is_split_twice or not is_clear:
+    if not is_clear or len(splits) < len(named):  # Or two folders name one split.
         raise DataError(
             f"{source}: cannot tell which of the folders {listed(tops)} are splits, and which "
             "classes. If all are classes, list them in `classes=`. Else name the splits train, "
@@ -133,7 +132,8 @@ def _in_class_folders(folders: Folders, source: str, options: Options) -> Folder
     """The pictures that are in a class's folder; or, if none is, all of them with no folder."""
     tops = _by_top(folders)
     # The one folder of test/test/, test/images/ or test/unknown/ is no class.
-    if len(tops) < 2 and all(map(is_role, tops)) and not set(tops) & set(options.classes or ()):
+    strange = [top for top in tops if is_role(top) or top.lower().startswith(("unknown", "unlab"))]
+    if len(tops) == len(strange) < 2 and not set(tops) & set(options.classes or ()):
         return dict.fromkeys(folders, ())
     loose = [file for file, path in folders.items() if not path]
     if not options.classes and (doubt := _doubt_about(tops, loose)):
@@ -148,16 +148,15 @@ def _doubt_about(tops: dict[str, Folders], loose: list[File]) -> str | None:
     if len(loose) > min(map(len, tops.values())):  # Too many for previews.
         return f"{listed(map(str, loose), 3)} lie in no class's folder"
     for top, inside in tops.items():
-        if len(inner := _by_top(_unwrapped(inside))) > 1:
-            return f"the folder {top!r} could be one class, or hold the classes {listed(inner, 3)}"
+        inner = _by_top(_unwrapped(inside))
+        if len(inner) > 1 or (() in inside.values() and any(map(is_role, inner))):
+            return f"the folder {top!r} may be no single class, since it holds {listed(inner, 3)}"
     roles = [top for top in tops if is_role(top) and not split_of(top)]
     if 2 * len(roles) < len(tops):  # As x and y are, among the letters.
         return None
     stems = {top: {file.parts[-1].split(".")[0] for file in tops[top]} for top in tops}
-    # "mask" and "no_mask" are classes, even if both count their files from 0.
-    if len(roles) > 1 or any(stems[top] == stems[roles[0]] and roles[0] not in top for top in tops):
-        return (
-            "its folders seem to hold pairs, such as pictures and their masks, and not classes. "
-            "Read pairs with `pn.data.read_picture`, and give `fit` the two arrays"
-        )
+    # "mask" and "no_mask", or "x" and "o", are classes even if both count their files from 0.
+    others = [top for top in tops if len(roles[0]) > 1 and roles[0] not in top]
+    if len(roles) > 1 or any(stems[top] == stems[roles[0]] for top in others):
+        return "its folders seem to hold pairs, such as pictures and masks; give `fit` arrays"
     return None

@@ -42,10 +42,7 @@ def shape_error(name: str, count: int, options: Options, advice: str = "") -> Da
 
 
 def to_pictures(parts: dict[str, Part], options: Options) -> tuple[dict[str, np.ndarray], float]:
-    """Each split as float32 (count, height, width, channels), and `Dataset.scale`.
-
-    It may overwrite a part's array.
-    """
+    """Each split as float32 NHWC, and `Dataset.scale`. It may overwrite a part's array."""
     shaped = {split: _shaped(part, options) for split, part in parts.items()}
     first, *_ = parts
     total = 0
@@ -60,11 +57,11 @@ def to_pictures(parts: dict[str, Part], options: Options) -> tuple[dict[str, np.
         options.check_bytes(total, f"{parts[split].name}: as float32, the pictures take")
 
     whites = {split: _white(part, options) for split, part in parts.items()}
-    unsure = [parts[split] for split, white in whites.items() if white is None]
-    if 255 in whites.values() and (part := next((p for p in unsure if p.images.any()), None)):
+    unsure = [parts[split] for split in parts if not whites[split] and parts[split].images.any()]
+    if unsure and 255 in whites.values():
         raise DataError(
-            f"{part.name}: holds only zeros and ones beside a split of bytes, so it could be black "
-            "and white, or dark. If it is dark, pass `scale=255`; else load it by itself."
+            f"{unsure[0].name}: holds only zeros and ones beside a split of bytes, so it could be "
+            "black and white, or dark. If it is dark, pass `scale=255`; else load it alone."
         )
     pictures = {}
     for split, images in shaped.items():
@@ -132,9 +129,7 @@ def _shaped(part: Part, options: Options) -> np.ndarray:
     images = part.images.reshape(-1, *shape)
     if len(shape) == 2:
         images = images[..., None]
-    elif shape[2] not in _CHANNEL_COUNTS and (
-        shape[0] in _CHANNEL_COUNTS or shape[0] <= 4 < shape[2]
-    ):
+    elif shape[2] not in _CHANNEL_COUNTS and shape[0] <= 4 and shape[::2] != (2, 2):
         images = np.moveaxis(images, 1, -1)
     transpose = part.is_transposed if options.transpose is None else options.transpose
     return images.swapaxes(1, 2) if transpose else images

@@ -122,7 +122,7 @@ def _if_readable(read: Callable[..., Found], *arguments: object) -> Found | None
 def _agree(one: Part, other: Part | None) -> bool:
     if other is None or not np.array_equal(one.images.ravel(), other.images.ravel()):
         return False
-    return np.array_equal(*(np.asarray(part.labels).astype(str).ravel() for part in (one, other)))
+    return np.array_equal(np.array(one.labels, str).ravel(), np.array(other.labels, str).ravel())
 
 
 def _read(kind: str, files: list[File], source: str, options: Options) -> Found:
@@ -130,9 +130,8 @@ def _read(kind: str, files: list[File], source: str, options: Options) -> Found:
         return read_picture_folder(files, source, options), f"pictures in {source}"
     if kind == "arrays":
         return read_array_files(files, source, options), f"arrays in {source}"
-    if len(files) == 1:
-        pairs = {name_of(files[0]).split or "train": {"images": files[0]}}
-    else:
+    pairs = {name_of(files[0]).split or "train": {"images": files[0]}}
+    if len(files) > 1:
         pairs = _names.pair_up(_names.choose_set(files, source, options.subset), options)
     parts = {}
     for split, pair in pairs.items():
@@ -196,13 +195,9 @@ def _with_members(
     files: list[File], suffix: str, closing: contextlib.ExitStack, options: Options
 ) -> list[File]:
     """Puts its members in the place of each archive."""
-    result = []
-    for file in files:
-        if file.suffix != suffix:
-            result.append(file)
-            continue
-        members = _members(file, closing, options)
-        for member in members:
+    result = [file for file in files if file.suffix != suffix]
+    for file in (file for file in files if file.suffix == suffix):
+        for member in (members := _members(file, closing, options)):
             # NumPy's name for a nameless array says nothing, but the archive's may.
             inner = () if len(members) == 1 and member.parts == ("arr_0.npy",) else member.parts
             result.append(dataclasses.replace(member, parts=(*file.parts, *inner)))

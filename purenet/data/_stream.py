@@ -19,6 +19,7 @@ _LARGEST_DEFLATE_RATIO = 1032
 _BYTES_FREE_OF_RATIO = 64 << 20
 _CHUNK_BYTES = 1 << 20
 _BUFFER_BYTES = 1 << 16
+_DAMAGE = (gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, NotImplementedError, OverflowError)
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip",
     b"\xd0\xcf\x11\xe0": "an Excel file; save it as CSV",
@@ -87,7 +88,7 @@ def opened(file: File, options: Options) -> Iterator[Stream]:
         raise DataError(f"{file}: {error}") from None
     except EOFError:
         raise DataError(f"{file}: the {packing} data is cut short. Get the file again.") from None
-    except (gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
+    except _DAMAGE as error:
         raise DataError(f"{file}: the {packing} data is damaged ({error}). Get it again.") from None
     except OSError as error:
         raise DataError(f"{file}: cannot be read ({error.strerror}).") from error

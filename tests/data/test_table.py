@@ -170,6 +170,11 @@ def test_a_title_above_the_header_changes_nothing(root, title, header):
     assert_examples(data.train, PIXELS, LABELS)
 
 
+def test_a_title_is_not_taken_for_a_header_of_plain_names(root):
+    path = write(root / "a.csv", "Study, Class, 4b,,\nlabel,a,b,c,d\ncat,0,255,0,9\ndog,0,1,2,0\n")
+    assert_examples(load(path, shape=2).train, PIXELS, [0, 1])
+
+
 def test_an_example_above_a_header_is_no_title(root):
     assert "line 3" in refusal(write(root / "a.csv", ROWS + CLEAN), "ignore")
 
@@ -194,7 +199,10 @@ def test_a_long_numbered_series_is_pixels_whatever_its_name(root, name):
 @pytest.mark.parametrize(
     ("labels", "stray"),
     [
-        *((["cat", "dog"], stray) for stray in ("NA", "na", "Total", "None", "?", "-1", "Cat")),
+        *(
+            (["cat", "dog"], stray)
+            for stray in ("NA", "na", "Total", "None", "?", "-1", "Cat", "cat.")
+        ),
         *((list("0123456789"), stray) for stray in ("9999", "99", "255", "99999", "-999")),
         (["a", "b"], "NA"),
         (["sea lion", "dog"], "sea_lion"),

@@ -28,7 +28,7 @@ class Layout:
     delimiter: str
     width: int
     header: list[str] | None
-    title_count: int  # Rows above the table.
+    has_title: bool
     first_line: int  # Of the examples.
     decimal_mark: str | None  # None if the first examples have only whole numbers.
     sample: list[list[str]]  # The first examples that have the right width.
@@ -84,7 +84,7 @@ def find_layout(lines: list[Line], file: File, options: Options) -> Layout:
             "Save the numbers with no separator."
         )
     return Layout(
-        title_count=start if at is None else at,
+        has_title=(start if at is None else at) > 0,
         decimal_mark=min((mark for cell in marked for mark in ".," if mark in cell), default=None),
         delimiter=delimiter,
         width=width,
@@ -125,8 +125,9 @@ def _header_index(rows: list[Row], width: int, file: File, options: Options) -> 
         if sum(map(bool, cells)) >= max(2, whole - 1)
         or (_names_labels(cells) and len(numbered_series(cells)) > 1)
     }
-    headers = [at for at, verdict in verdicts.items() if verdict is not False]
-    at = max(headers, key=lambda at: len(numbered_series(rows[at][1])), default=first)
+    headers = ((at, rows[at][1]) for at, verdict in verdicts.items() if verdict is not False)
+    likeness = {at: len({*cells} - {""}) + len(numbered_series(cells)) for at, cells in headers}
+    at = max(likeness, key=likeness.__getitem__, default=first)
     is_header = verdicts.get(at, False) if options.header is None else options.header
     if is_header is None:
         raise DataError(

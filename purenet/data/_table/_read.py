@@ -62,7 +62,7 @@ def read_table(file: File, options: Options, *, may_lack_labels: bool = False) -
         name=str(file),
         cell=cell,
     )
-    if layout.title_count:
+    if layout.has_title:
         part.notes += (f"rows from line {layout.first_line:,}, below a title",)
     if columns.guessed_by and part.labels is not None and columns.label is not None:
         check_guess(part.labels, part.images[:, -1], columns, layout, file)
@@ -115,6 +115,9 @@ def _arrow_table(data: bytes, pixel_type: str, layout: Layout, columns: Columns)
 
 
 def _with_csv(lines: list[Line], layout: Layout, columns: Columns, file: File) -> _Block:
+    def fault(line: int, column: int, problem: str) -> DataError:
+        return DataError(f"{file}, line {line:,}, {column_title(column, layout)}: {problem}")
+
     values = array.array("f")
     labels: list[str] = []
     numbers: list[int] = []
@@ -130,17 +133,13 @@ def _with_csv(lines: list[Line], layout: Layout, columns: Columns, file: File) -
             )
         for column in columns.empty:
             if any(cells[column : column + 1]):
-                place = f"{file}, line {line:,}, {column_title(column, layout)}"
-                raise DataError(f"{place}: holds {quoted(cells[column])}, but is empty above.")
+                raise fault(line, column, f"holds {quoted(cells[column])}, but is empty above.")
         for column in columns.pixels:
-            if not is_number(cell := cells[column]):
-                place = f"{file}, line {line:,}, {column_title(column, layout)}"
-                if not cell:
-                    raise DataError(f"{place}: the cell is empty, and a pixel needs a number.")
-                raise DataError(
-                    f"{place}: {quoted(cell)} is not a number. "
-                    "If the column holds no pixels, name it in `ignore=` or `label=`."
-                )
+            if not (cell := cells[column]):
+                raise fault(line, column, "the cell is empty, and a pixel needs a number.")
+            if not is_number(cell):
+                advice = "If the column holds no pixels, name it in `ignore=` or `label=`."
+                raise fault(line, column, f"{quoted(cell)} is not a number. {advice}")
             values.append(float(cell.replace(",", ".")))
         if columns.label is not None:
             labels.append(cells[columns.label])
