@@ -21,6 +21,8 @@ Options = TypeVar("Options", bound=RunOptions)
 
 _FREE_FLAGS = ("tensorboard", "max_bytes", "max_ratio", "max_pixels")
 """They change nothing that is computed."""
+_SETTLING_FLAGS = ("ignore", "classes", "shape", "scale", "label")
+"""They choose among the readings of files that have several."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -112,8 +114,9 @@ def settle(name: str, options: Options) -> tuple[Earlier | None, Options]:
             f"{earlier.folder} is a run of {earlier.experiment}; "
             f"use python -m experiments.{earlier.experiment}"
         )
-    # The data may have moved, so its digest decides, and not its path.
-    if conflicts := [key for key in _conflicts(options, earlier) if key != "data"]:
+    # The data may have moved, or need one more flag to be read as it was. Its digest decides.
+    free = ["data", *(key for key in _SETTLING_FLAGS if earlier.flags.get(key) is None)]
+    if conflicts := [key for key in _conflicts(options, earlier) if key not in free]:
         had = " and ".join(_describe(key, earlier.flags) for key in conflicts)
         raise UsageError(
             f"the run in {earlier.folder} had {had}; leave off "

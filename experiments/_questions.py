@@ -15,7 +15,7 @@ import purenet as pn
 from experiments._command import warn
 from experiments._data_options import BUILT_IN, _Reading, in_flags
 from experiments._earlier import Earlier
-from experiments._verdicts import visible
+from purenet.text import printable
 
 _PICTURE_NAME = re.compile(r"\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|p[bgpn]m|hei[cf]|avif)$", re.I)
 
@@ -76,7 +76,9 @@ def _pictures_under(folder: Path, faults: list[str]) -> list[str]:
     if not pictures:
         faults.append(f"{folder}: holds no pictures; name a table by its own file")
     elif others := len(files) - len(pictures):
-        warn(f"{visible(str(folder))}: passed over {others:,} of its files, not named as pictures")
+        warn(
+            f"{printable(str(folder))}: passed over {others:,} of its files, not named as pictures"
+        )
     return pictures
 
 

@@ -40,7 +40,10 @@ class Trained:
             raise UsageError(
                 f"this run takes pictures of shape {self.picture_shape}, not {pictures.shape[1:]}"
             )
-        return softmax(pn.predict(self.model, self.params, pictures, state=self.state))
+        try:
+            return softmax(pn.predict(self.model, self.params, pictures, state=self.state))
+        except ValueError as error:
+            raise UsageError(f"the run cannot answer: {error}") from None
 
 
 def load(run_folder: str | os.PathLike[str]) -> Trained:

@@ -4,7 +4,6 @@ import csv
 import dataclasses
 import io
 import re
-import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,13 +11,13 @@ from PIL import Image
 from rich.cells import cell_len
 
 from experiments._pictures import fitted
+from purenet.text import printable
 
 _SHADES = " .:-=+*#%@"
 _WIDEST_DRAWING, _TILE_SIDE, _TILES_ACROSS = 36, 84, 10
 # A formula starts a cell; where a spreadsheet splits at semicolons, so does what follows one.
 _FORMULA = re.compile(r"(^|;)(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 _NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
-_INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,20 +68,13 @@ def as_png(pictures: Sequence[np.ndarray]) -> bytes:
     return file.getvalue()
 
 
-def visible(text: str) -> str:
-    """Spells out what a terminal would act on or hide, as in `\\x1b`."""
-    if text.isprintable():
-        return text
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in _INVISIBLE else c for c in text)
-
-
 def _cells(verdicts: Sequence[Verdict], top: int, confidence: str) -> list[list[str]]:
     endings = ["", *(f"_{rank}" for rank in range(2, top + 1))]
     rows = [["file", "row", *(name + end for end in endings for name in ("class", "confidence"))]]
     for verdict in verdicts:
-        row = [visible(verdict.file), str(verdict.row or "")]
+        row = [printable(verdict.file), str(verdict.row or "")]
         for name, share in verdict.guesses:
-            row += [visible(name), confidence.format(share)]
+            row += [printable(name), confidence.format(share)]
         rows.append(row + [""] * (len(rows[0]) - len(row)))
     return rows
 

@@ -1,9 +1,7 @@
 """Give the class and the confidence of a finished run for your pictures, or for a CSV of pixels."""
 
 import dataclasses
-import io
 import itertools
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
@@ -16,7 +14,8 @@ from experiments._command import UsageError
 from experiments._digit_form import to_digit_form
 from experiments._pictures import fitted
 from experiments._questions import Question, ReadingOptions, questions_in
-from experiments._verdicts import Verdict, visible
+from experiments._verdicts import Verdict
+from purenet.text import printable
 
 _PICTURES_AT_ONCE, _MOST_IN_A_SHEET = 1024, 1000
 _Flag = tyro.conf.FlagCreatePairsOff[bool]
@@ -51,7 +50,7 @@ class Options:
         if self.show and self.format == "csv":
             raise UsageError("--show draws into the table; with --format csv, use --seen FILE.png")
         if self.seen is not None and self.seen.suffix.lower() != ".png":
-            raise UsageError(f"--seen must name a .png file, got {visible(str(self.seen))}")
+            raise UsageError(f"--seen must name a .png file, got {printable(str(self.seen))}")
 
 
 def run(options: Options) -> None:
@@ -72,9 +71,9 @@ def run(options: Options) -> None:
         first = [verdict.seen for verdict in shown if verdict.seen is not None]
         _folder.write(sheet, _verdicts.as_png(first))
         if len(first) < len(verdicts):
-            _command.warn(f"{visible(str(sheet))} shows only the first {len(first):,} pictures")
+            _command.warn(f"{printable(str(sheet))} shows only the first {len(first):,} pictures")
     if faults:
-        raise UsageError("\nerror: ".join(map(visible, faults)))
+        raise UsageError("\nerror: ".join(map(printable, faults)))
 
 
 def _judged(
@@ -99,8 +98,6 @@ def _judged(
     while batch := list(itertools.islice(pending, _PICTURES_AT_ONCE)):
         shares = trained.probabilities(np.array([picture for _, picture, _ in batch], np.float32))
         for (verdict, _, blank), row in zip(batch, shares, strict=True):
-            if np.isnan(row).any():
-                raise UsageError(f"the run's model gives NaN for {visible(verdict.file)}")
             likeliest = np.argsort(-row, kind="stable")[: 0 if blank else top]
             guesses = [(trained.classes[index], float(row[index])) for index in likeliest]
             yield dataclasses.replace(verdict, guesses=guesses)
@@ -110,19 +107,18 @@ def _free(path: Path) -> Path:
     """Refuses a path that exists: `--seen *.png` would overwrite the first picture."""
     if path.exists():
         raise UsageError(
-            f"--seen never overwrites, and {visible(str(path))} exists; name a new file"
+            f"--seen never overwrites, and {printable(str(path))} exists; name a new file"
         )
     if not path.parent.is_dir():
         raise UsageError(
-            f"--seen needs a folder that exists, and {visible(str(path.parent))} is none"
+            f"--seen needs a folder that exists, and {printable(str(path.parent))} is none"
         )
     return path
 
 
 def _print(text: str) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal has every letter.
-    print(text, end="", flush=True)
+    if text:
+        _command.say(text.removesuffix("\n"))
 
 
 if __name__ == "__main__":

@@ -12,8 +12,6 @@ from purenet.data._part import Part
 _CHANNEL_COUNTS = (1, 3, 4)
 _LUMA = np.array([0.299, 0.587, 0.114])  # ITU-R 601, as in Pillow.
 _VALUES_A_CHECK = 1 << 20
-_DARK_WHITES = (3, 7, 15, 16, 31)  # Of sets of a few bits, such as scikit-learn's digits.
-_FEW_VALUES = 256  # Fewer may be dark by chance.
 
 
 def fits_a_picture(count: int, options: Options) -> bool:
@@ -167,10 +165,5 @@ def _white(part: Part, options: Options) -> float | None:
         raise DataError(
             f"{first(values != np.rint(values))} and {first(values > 1)}, so the pixels are "
             "neither whole numbers nor within 0 to 1. Pass the value of white, as in `scale=255`."
-        )
-    if high in _DARK_WHITES and values.size >= _FEW_VALUES:
-        raise DataError(
-            f"{part.name}: no pixel is above {high:g}, so that could be white, or a dark grey. "
-            f"Pass `scale={high:g}` or `scale=255`."
         )
     return 255 if high > 1 else None

@@ -91,8 +91,11 @@ def integer_input(what: str, x: Any) -> jax.Array:
 
 
 def known_values(x: Any) -> np.ndarray | None:
-    """x's values, or None under a JAX transform that hides them."""
-    return None if isinstance(x, jax.core.Tracer) else np.asarray(as_values("the input", x))
+    """x's values, or None if they are no integers, or a JAX transform hides them."""
+    if isinstance(x, jax.core.Tracer) or not (is_array(x) or isinstance(x, int)):
+        return None
+    values = np.asarray(as_values("the input", x))
+    return values if values.dtype.kind in "iu" else None
 
 
 def spatial_input(x: Any, window: tuple[int, ...]) -> jax.Array:

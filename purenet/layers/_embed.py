@@ -36,12 +36,13 @@ class Embed(Layer):
         object.__setattr__(self, "dtype", float_type("Embed's dtype", self.dtype))
 
     def forward(self, scope: Scope, x: Any) -> jax.Array:
-        indices, known, rows = integer_input("indices", x), known_values(x), self.num_embeddings
+        known, rows = known_values(x), self.num_embeddings
         if known is not None and (bad := known[(known < 0) | (known >= rows)]).size:
             raise ValueError(
                 f"indices must be from 0 to {rows - 1}, got {bad[0]}; raise num_embeddings, "
                 "and give padding an index of its own"
             )
+        indices = integer_input("indices", x)
         table = scope.param("embedding", (rows, self.features), self.embedding_init)
         split = jax.typeof(indices).sharding
         if explicit := any(split.spec):  # The gather and its gradient must be told about the mesh.

@@ -134,12 +134,11 @@ def test_names_of_classes_may_be_bytes(root):
     assert load(path).classes == ("cat", "dog", "eel")
 
 
-def test_pixels_that_stop_at_a_usual_white_far_below_255_ask_for_it(root):
+def test_white_is_255_unless_scale_gives_another(root):
     pixels = np.arange(4 * 64).reshape(4, 8, 8) % 17
     path = saved(root, {"x": pixels, "y": [0, 1, 2, 3]})
-    assert "`scale=16`" in refusal(path, "scale")
     np.testing.assert_array_equal(load(path, scale=16).train[0][..., 0], pixels / 16)
-    assert_examples(load(path, scale=255).train, pixels, [0, 1, 2, 3])
+    assert_examples(load(path).train, pixels, [0, 1, 2, 3])
 
 
 @pytest.mark.parametrize("options", [{}, {"scale": 255}])

@@ -16,6 +16,7 @@ import jaxlib.version
 import numpy as np
 import optax
 
+from purenet import __version__
 from purenet.train._devices import Devices
 
 
@@ -23,13 +24,13 @@ def environment(devices: Devices) -> dict[str, Any]:
     device = jax.local_devices()[0] if devices.mesh is None else devices.mesh.local_devices[0]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return {
-        "purenet": _version(),
+        "purenet": __version__,
         "purenet_source": _source_digest(),
         "jax": jax.__version__,
         "jaxlib": jaxlib.version.__version__,
         "optax": optax.__version__,
         "numpy": np.__version__,
-        "python": platform.python_version(),
+        "python": platform.python__version__,
         "system": f"{platform.system()} {platform.machine()}",
         "processor": _processor(),
         "cores": cores,
@@ -42,16 +43,6 @@ def environment(devices: Devices) -> dict[str, Any]:
         "matmul_precision": jax.config.values["jax_default_matmul_precision"],
         **_git(),
     }
-
-
-@functools.cache
-def _version() -> str | None:
-    from importlib import metadata
-
-    try:
-        return metadata.version("purenet")
-    except metadata.PackageNotFoundError:  # It runs from a checkout.
-        return None
 
 
 @functools.cache
