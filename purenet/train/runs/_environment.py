@@ -30,7 +30,7 @@ def environment(devices: Devices) -> dict[str, Any]:
         "jaxlib": jaxlib.version.__version__,
         "optax": optax.__version__,
         "numpy": np.__version__,
-        "python": platform.python__version__,
+        "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
         "processor": _processor(),
         "cores": cores,
