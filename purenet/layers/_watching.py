@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
@@ -21,49 +23,87 @@ _number: Any = jax.make_user_context(None)
 _numbers = itertools.count()
 
 
+@dataclasses.dataclass
+class _Loan:
+    """A child that `Scope.pure` has handed out."""
+
+    path: Path
+    layer: LayerLike
+    params: Variables
+    has_run: bool = False  # Under a transform that replaced its params.
+
+
+class _Frame(NamedTuple):
+    """A running layer: the full paths that it may have, and those of its `apply`."""
+
+    paths: list[Path]
+    roots: list[Path]
+    until_done: contextlib.ExitStack
+
+
 class Watcher:
     """Stands around every layer's `forward`. Subclasses write `around`.
 
     A child from `Scope.pure` runs in an `apply` of its own, which knows nothing of the model
-    around it. The watcher gives it its full path back.
+    around it. The watcher gives it its full path back. One run can stand for several equal
+    children, as under a `scan` over their stacked params. It then counts as the code of the layer
+    around them.
     """
 
     fuses = False  # Whether Sequential may fuse layers, which then show as one.
+    every_path = False  # Whether a run that stands for several children shows as each of them.
 
     def __init__(self) -> None:
-        self._running: list[tuple[Path, Path]] = []  # The full path, and that of its apply.
-        self._lent: list[tuple[Path, LayerLike, Variables]] = []
+        self._running: list[_Frame] = []
+        self._lent: list[_Loan] = []
 
     def around(self, path: str, layer: Layer, forward: Callable[[Any], Any], x: Any) -> Any:
         """Returns `forward(x)`. The model's own path is empty."""
         raise NotImplementedError
 
     def lend(self, name: str, layer: LayerLike, params: Variables) -> None:
-        """Notes a child that `Scope.pure` hands out, so that `_root` knows it when it runs."""
-        self._lent.append(((*self._running[-1][0], name), layer, params))
+        """Notes a child that `Scope.pure` hands out, so that `_roots` knows it when it runs."""
+        frame = self._running[-1]
+        self._lent += [_Loan((*parent, name), layer, params) for parent in frame.paths]
+        # Else JAX would reuse its trace of an equal child, with that child's path in it.
+        frame.until_done.enter_context(_number(next(_numbers)))
 
     def run(
         self, path: Path, layer: Layer, params: Variables, forward: Callable[[Any], Any], x: Any
     ) -> Any:
-        root = self._running[-1][1] if path else self._root(layer, params)
-        self._running.append(((*root, *path), root))
-        try:
-            if path:
-                return self.around("/".join((*root, *path)), layer, forward, x)
-            with jax.named_scope(root[-1] if root else "model"):
-                return self.around("/".join(root), layer, forward, x)
-        finally:
-            self._running.pop()
+        roots = self._running[-1].roots if path else self._roots(layer, params)
+        paths = [(*root, *path) for root in roots]
+        for full in paths if len(paths) == 1 or self.every_path else ():
+            forward = functools.partial(self.around, "/".join(full), layer, forward)
+        if not path and len(roots) == 1:
+            forward = jax.named_scope(roots[0][-1] if roots[0] else "model")(forward)
+        with contextlib.ExitStack() as until_done:
+            self._running.append(_Frame(paths, roots, until_done))
+            until_done.callback(self._running.pop)
+            return forward(x)
 
-    def _root(self, layer: Layer, params: Variables) -> Path:
-        """The full path of a layer that starts an `apply` of its own."""
+    def _roots(self, layer: Layer, params: Variables) -> list[Path]:
+        """The full paths that a layer which starts an `apply` of its own may have."""
         if not self._running:
-            return ()
-        parent = self._running[-1][0]
-        lent = [e for e in reversed(self._lent) if e[1] == layer and e[0][: len(parent)] == parent]
-        # Equal layers are told apart by their params, unless a transform has replaced those.
-        lent.sort(key=lambda entry: (entry[2] is not params, entry[1] is not layer))
-        return lent[0][0] if lent else (*parent, layer.name or layer.kind)
+            return [()]
+        parents = self._running[-1].paths
+        own = (loan for loan in self._lent if loan.path[:-1] in parents)
+        alike = [loan for loan in own if _unnamed(loan.layer) == _unnamed(layer)]
+        # Equal layers are told apart by their params, or else by being lent and run in turn.
+        found = [loan for loan in alike if loan.params is params]
+        if not found and any(loan.layer == layer for loan in alike):
+            found = [loan for loan in alike if not loan.has_run] or alike
+            for loan in found:
+                loan.has_run = True
+        paths = list(dict.fromkeys(loan.path for loan in found))
+        return paths or [(*parent, layer.name or layer.kind) for parent in parents]
+
+
+def _unnamed(layer: LayerLike) -> Any:
+    if not dataclasses.is_dataclass(layer):
+        return layer
+    fields = (field.name for field in dataclasses.fields(layer) if field.name != "name")
+    return type(layer), [getattr(layer, name) for name in fields]
 
 
 @contextlib.contextmanager

@@ -38,6 +38,17 @@ class Scanned(pn.Layer):
         return jax.lax.scan(lambda x, _: (self.cell(params, x), None), x, length=self.times)[0]
 
 
+class Stacked(pn.Layer):
+    """One scan over the stacked params of its blocks."""
+
+    blocks: tuple[pn.Layer, ...]
+
+    def forward(self, scope, x):
+        each = [scope.pure(f"block_{n}", block, x)[0] for n, block in enumerate(self.blocks)]
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *each)
+        return jax.lax.scan(lambda x, params: (self.blocks[0](params, x), None), x, stacked)[0]
+
+
 def drawn(model, x):
     """Weights and an input from NumPy, which spares the tests a compilation of init."""
     generator = np.random.default_rng(0)

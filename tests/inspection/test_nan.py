@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import purenet as pn
-from tests.inspection.models import Scanned
+from tests.inspection.models import Scanned, Stacked
 
 X = np.array([[0.0, 1.0]], "f")
 IDENTITY = {"dense_0": {"kernel": np.eye(2, dtype="f"), "bias": np.zeros(2, "f")}}
@@ -89,3 +89,14 @@ def test_an_index_out_of_range_is_named():
     found = pn.first_nan(pn.Sequential([pn.Embed(3, 2)]), params, np.int32([[1, 7]]))
     assert (found.stage, found.path) == ("forward", "embed_0")
     assert "indices must be from 0 to 2, got 7" in found.message
+
+
+@pytest.mark.parametrize("names", [(None,) * 3, "abc"], ids=["equal", "named"])
+@pytest.mark.parametrize("spoiled", [0, 2])
+def test_a_nan_in_one_of_the_blocks_that_a_scan_stacks_is_put_on_the_layer_around(names, spoiled):
+    stack = Stacked([pn.Sequential([pn.Dense(2)], name=name) for name in names], name="stack")
+    blocks = {f"block_{n}": IDENTITY for n in range(3)}
+    blocks[f"block_{spoiled}"] = jax.tree.map(lambda leaf: leaf * np.nan, IDENTITY)
+    found = origin(stack, params=IDENTITY | {"stack": blocks})
+    assert (found.stage, found.path) == ("forward", "stack")
+    assert f"not finite in params: stack/block_{spoiled}/dense_0/bias" in found.message

@@ -5,7 +5,16 @@ import jax.numpy as jnp
 import pytest
 
 import purenet as pn
-from tests.inspection.models import CNN, IMAGES, RESIDUAL, TWO_INPUTS, VECTORS, Scanned, Twice
+from tests.inspection.models import (
+    CNN,
+    IMAGES,
+    RESIDUAL,
+    TWO_INPUTS,
+    VECTORS,
+    Scanned,
+    Stacked,
+    Twice,
+)
 
 DENSE_FLOPS = 2 * 2 * 4 * 4  # Of Dense(4) on VECTORS.
 
@@ -52,6 +61,25 @@ def test_equal_children_under_a_transform_keep_their_own_paths():
 
     rows = pn.summary(Pair(), VECTORS).rows
     assert (rows["a"].flops, rows["b"].flops) == (2 * DENSE_FLOPS, DENSE_FLOPS)
+
+
+def test_equal_blocks_that_a_scan_stacks_count_for_the_layer_around_them():
+    model = pn.Sequential([Stacked([pn.Sequential([pn.Dense(4)])] * 3, name="stack")])
+    rows = pn.summary(model, VECTORS).rows
+    assert list(rows) == ["", "stack"]
+    assert (rows["stack"].parameters, rows["stack"].flops) == (60, 3 * DENSE_FLOPS)
+
+
+def test_equal_blocks_that_are_taken_and_run_in_turn_keep_their_own_paths():
+    class Rematerialized(pn.Layer):
+        def forward(self, scope, x):
+            cell = pn.Dense(4)
+            for name in "abc":
+                x = jax.checkpoint(cell)(scope.pure(name, cell, x)[0], x)
+            return x
+
+    rows = pn.summary(Rematerialized(), VECTORS).rows
+    assert [rows[name].flops for name in "abc"] == [DENSE_FLOPS] * 3
 
 
 @pytest.mark.parametrize("transform", [jax.jit, jax.checkpoint])
