@@ -34,7 +34,7 @@ def load(path: str | os.PathLike[str]) -> jax.export.Exported:
 
     with jax.enable_x64(True):  # So that the signature is the stored one, whatever the flag.
         stand_in = jax.export.export(jax.jit(model), platforms=signature["platforms"])(inputs)
-    return dataclasses.replace(
+    exported = dataclasses.replace(
         stand_in,
         mlir_module_serialized=program,
         calling_convention_version=signature["calling_convention"],
@@ -42,6 +42,14 @@ def load(path: str | os.PathLike[str]) -> jax.export.Exported:
         uses_global_constants=signature["uses_global_constants"],
         _get_vjp=None,  # The stand-in's gradient would be a silent zero.
     )
+    try:
+        exported.mlir_module()  # Else a program that is too new or too old fails only when called.
+    except jax.errors.JaxRuntimeError as error:
+        raise ValueError(
+            f"{path} was exported with jax {signature['jax']}, and jax {jax.__version__} cannot "
+            f"read its program; install jax=={signature['jax']}, or export it with this version"
+        ) from error
+    return exported
 
 
 def _read(path: str) -> tuple[dict[str, Any], bytes]:

@@ -66,7 +66,8 @@ def test_the_file_runs_at_another_batch_size_in_a_process_with_only_jax(stored):
     np.savez(path.parent / "x.npz", **x)
     (packages := path.parent / "packages").mkdir()
     for name in JAX_AND_ITS_REQUIREMENTS:
-        (packages / name).symlink_to(Path(importlib.util.find_spec(name).origin).parent)
+        if spec := importlib.util.find_spec(name):  # Not every jax needs them all.
+            (packages / name).symlink_to(Path(spec.origin).parent)
     command = [sys.executable, "-I", "-S", "-c", PROGRAM]  # With no site-packages.
     done = subprocess.run(command, cwd=path.parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -98,6 +99,19 @@ def test_a_cut_file_and_a_newer_one_are_refused(stored, tmp_path):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("signature.json", json.dumps({"format": "purenet export", "version": 2}))
     with pytest.raises(ValueError, match="format version 2"):
+        pn.load_exported(path)
+
+
+def test_a_program_that_this_jax_cannot_read_is_refused_with_both_versions(stored, tmp_path):
+    with zipfile.ZipFile(stored[0]) as archive:
+        signature, program = (
+            json.loads(archive.read("signature.json")),
+            archive.read("model.mlirbc"),
+        )
+    with zipfile.ZipFile(path := tmp_path / "model.zip", "w") as archive:
+        archive.writestr("signature.json", json.dumps(signature | {"jax": "9.0.1"}))
+        archive.writestr("model.mlirbc", program.replace(b"vhlo", b"whlo"))  # An unknown dialect.
+    with pytest.raises(ValueError, match=rf"with jax 9\.0\.1, and jax {jax.__version__} cannot"):
         pn.load_exported(path)
 
 
