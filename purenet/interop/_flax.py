@@ -1,8 +1,12 @@
 """Flax modules as layers, and purenet models as Flax modules. Flax is imported on first use."""
 
+import importlib.metadata
 import importlib.util
+import sys
 from collections.abc import Callable
 from typing import Any
+
+import jax
 
 from purenet.layers._layer import Layer, LayerLike, as_layer
 from purenet.layers._variables import Variables
@@ -23,22 +27,27 @@ def from_flax(
             the mode goes to whichever of `train`, `training`, `is_training`, `deterministic` and
             `use_running_average` the module's `__call__` has.
     """
-    _require_flax("from_flax")
-    from flax import linen, nnx
-
-    from purenet.interop._linen import FlaxLinen, hashable
-    from purenet.interop._nnx import FlaxNnx, Snapshot
-
+    linen = _import_flax("linen", "from_flax")
     if isinstance(module, linen.Module):
+        from purenet.interop._linen import FlaxLinen, check_mode, hashable
+
+        if call is None:
+            check_mode(module)
         return FlaxLinen(hashable(module), call, name=name)
-    if isinstance(module, nnx.Module):
-        return FlaxNnx(Snapshot(module), call, name=name)
-    if isinstance(module, Layer) or not callable(module) or _is_subclass(module, linen.Module):
+    # An NNX module needs no `__call__` if `call` is given. If one exists, NNX has been imported.
+    is_nnx = isinstance(module, getattr(sys.modules.get("flax.nnx"), "Module", ()))
+    builds = callable(module) and not (
+        isinstance(module, Layer) or _is_subclass(module, linen.Module)
+    )
+    if not (is_nnx or builds):
         raise TypeError(
             "expected a Flax module, such as nn.Dense(8), or a function from nnx.Rngs to an NNX "
             f"module, got {module!r}"
         )
-    return FlaxNnx(module, call, name=name)
+    _import_flax("nnx", "from_flax")
+    from purenet.interop._nnx import FlaxNnx, Snapshot
+
+    return FlaxNnx(Snapshot(module) if is_nnx else module, call, name=name)
 
 
 def to_linen(model: LayerLike, *, name: str | None = None) -> Any:
@@ -49,7 +58,7 @@ def to_linen(model: LayerLike, *, name: str | None = None) -> Any:
 
         variables = pn.to_linen(model).init(key, x)
     """
-    _require_flax("to_linen")
+    _import_flax("linen", "to_linen")
     from purenet.interop._linen import Purenet
 
     return Purenet(as_layer(model), name=name)
@@ -65,7 +74,7 @@ def to_nnx(
 
         module = pn.to_nnx(model, *model.init(key, x), rngs=nnx.Rngs(0))
     """
-    _require_flax("to_nnx")
+    _import_flax("nnx", "to_nnx")
     from purenet.interop._nnx import Purenet
 
     return Purenet(as_layer(model), params, {} if state is None else state, rngs)
@@ -75,8 +84,17 @@ def _is_subclass(value: Any, base: type) -> bool:
     return isinstance(value, type) and issubclass(value, base)
 
 
-def _require_flax(function: str) -> None:
+def _import_flax(part: str, function: str) -> Any:
     if importlib.util.find_spec("flax") is None:
         raise ModuleNotFoundError(
             f"{function} needs Flax; install it with: pip install flax", name="flax"
         )
+    try:
+        return importlib.import_module(f"flax.{part}")
+    except (ImportError, AttributeError) as error:  # Flax uses private parts of jax, which move.
+        raise ImportError(
+            f"{function} needs flax.{part}, which Flax {importlib.metadata.version('flax')} cannot "
+            f"import with jax {jax.__version__} ({error}); install a newer Flax, or the jax that "
+            "this Flax was released for",
+            name=f"flax.{part}",
+        ) from error

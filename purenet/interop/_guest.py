@@ -16,7 +16,7 @@ from purenet.layers._variables import Variables, is_under, leaves_by_path, read,
 Caller = Callable[[Any, Any, bool], Any]
 
 # Flax has no one name for the mode. Each of these has this value in training.
-_MODES = {
+MODES = {
     "train": True,
     "training": True,
     "is_training": True,
@@ -26,10 +26,10 @@ _MODES = {
 
 
 def call_in_mode(module: Any, x: Any, train: bool) -> Any:
-    """A mode that the module already holds as a setting is left to it."""
+    """A mode that an NNX module holds as a setting is left to its `train` and `eval`."""
     accepted = inspect.signature(type(module).__call__).parameters
-    wanted = [n for n in _MODES if n in accepted and not isinstance(getattr(module, n, None), bool)]
-    return module(x, **{name: _MODES[name] == train for name in wanted})
+    wanted = [n for n in MODES if n in accepted and not isinstance(getattr(module, n, None), bool)]
+    return module(x, **{name: MODES[name] == train for name in wanted})
 
 
 def is_new(scope: Scope) -> bool:

@@ -29,6 +29,17 @@ def hashable(module: linen.Module) -> linen.Module | _ByIdentity:
     return module
 
 
+def check_mode(module: linen.Module) -> None:
+    """A field cannot follow `train`, so the module would train at inference, or never."""
+    for name in _guest.MODES:
+        if isinstance(mode := getattr(module, name, None), bool):
+            raise ValueError(
+                f"{type(module).__name__} holds {name}={mode}, so it would run alike in training "
+                f"and at inference; leave that field None and take {name} in its __call__, or "
+                "pass call=lambda module, x, train: module(x) to keep the one mode"
+            )
+
+
 def _renamed(tree: Any, rename: Callable[[str], str]) -> Any:
     if not isinstance(tree, Mapping):
         return tree

@@ -6,10 +6,11 @@ import numpy as np
 import optax
 import pytest
 from flax import linen as nn
-from flax import nnx
 
 import purenet as pn
 from tests.layers.programs import quickly, random_params
+
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(16, 3)).astype("f")
@@ -194,3 +195,12 @@ def test_without_flax_the_error_says_how_to_get_it(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(ModuleNotFoundError, match="pip install flax"):
         pn.to_linen(BLOCK)
+
+
+def test_a_linen_module_that_holds_its_mode_is_refused_unless_call_keeps_it():
+    module = nn.BatchNorm(use_running_average=False)
+    with pytest.raises(ValueError, match=r"holds use_running_average=False.*pass call="):
+        pn.from_flax(module)
+    layer = pn.from_flax(module, call=lambda module, x, train: module(x))
+    params, state = layer.init(KEY, X)
+    close(jax.jit(layer)(params, X, state=state), (X - X.mean(0)) / np.sqrt(X.var(0) + 1e-5))
