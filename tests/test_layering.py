@@ -30,7 +30,8 @@ def imports_under(folder):
 
 @pytest.mark.parametrize("part", MAY_IMPORT)
 def test_a_part_imports_only_the_parts_below_it(part):
-    allowed = {part, "core", "_files", "_permutation", "text", "__version__", *MAY_IMPORT[part]}
+    shared = {"core", "_files", "_permutation", "_safetensors", "text", "__version__"}
+    allowed = {part, *shared, *MAY_IMPORT[part]}
     for file, name in imports_under(f"purenet/{part}"):
         assert name[0] not in ("experiments", "benchmarks"), file
         assert name[0] != "purenet" or (len(name) > 1 and name[1] in allowed), file

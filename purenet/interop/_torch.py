@@ -1,17 +1,18 @@
-"""`load_torch`: a model's weights from a safetensors file that PyTorch wrote."""
+"""`load_torch`: a model's weights from the safetensors files that PyTorch wrote."""
 
 import fnmatch
 import os
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from purenet.interop._torch_files import read_tensors
 from purenet.interop._torch_layers import Source, convert
-from purenet.interop._torch_order import feature_orders
-from purenet.interop._torch_padding import padding_problem
+from purenet.interop._torch_order import FeatureOrders
+from purenet.interop._torch_settings import setting_problems
 from purenet.layers._layer import LayerLike
 from purenet.layers._tracing import trace
 from purenet.layers._variables import Variables, as_paths, leaves_by_path, near_paths, written
@@ -27,26 +28,34 @@ def load_torch(
     names: Names | None = None,
     *,
     ignore: str | Iterable[str] = (),
+    channels: Mapping[str, Literal["first", "last"]] | None = None,
 ) -> tuple[Variables, Variables]:
     """`(params, state)` for inputs shaped like x, from PyTorch's `state_dict` in safetensors.
 
-    Layouts are converted. One error lists whatever is missing, misshapen or unused, and each
-    padding that would shift the result.
+    Layouts are converted. One error lists whatever is missing, misshapen or unused, and whatever
+    in the model would make its result differ from PyTorch's.
 
         params, state = pn.load_torch("net.safetensors", model, x, {"conv_0": "features.0"})
 
     Args:
+        path: a safetensors file, the `.index.json` of its shards, or the folder of either.
         names: our paths to PyTorch's names. A layer's path gives its module, and serves for the
             layers inside it too; a path that is left out is its own name, with dots. A leaf's
-            path gives a tensor, taken as it is, or a function from the file's tensors to the leaf.
+            path gives a tensor of its shape, or a function from the file's tensors to the leaf.
         ignore: tensors or modules of the file that may stay unused; `*` matches anything.
+        channels: for the path of a layer that flattens maps or shapes a vector into them, whether
+            PyTorch's model has the channels "first" or "last" there. An error asks for it.
     """
-    names, traced = dict(names or {}), trace(model, x)
+    names, channels = dict(names or {}), dict(channels or {})
+    traced = trace(model, x, every_path=True)
     runs = {run.path: run for run in reversed(traced.runs)}
     _check_names(names, runs, leaves_by_path(traced.params) | leaves_by_path(traced.state))
-    source, orders = Source(_read(path)), feature_orders(traced)
+    _check_channels(channels, runs)
+    tensors = read_tensors(path)
+    source = Source(tensors)
+    orders = FeatureOrders(traced, channels, {label for label in names if callable(names[label])})
     loaded: list[Variables] = []
-    for shapes in (traced.params, traced.state):
+    for shapes, numbers in zip((traced.params, traced.state), traced.numbers, strict=True):
         tree: Variables = {}
         for owner, leaves in traced.variables_by_layer(shapes).items():
             for name, leaf in leaves.items():
@@ -54,18 +63,20 @@ def load_torch(
                 if label in names:
                     value = source.as_named(names[label], leaf.shape)
                 else:
-                    value = convert(source, runs, names, owner, name, leaf.shape, orders)
+                    value = convert(source, runs, names, owner, name, leaf.shape)
+                if not callable(names.get(label)):
+                    value = orders.reordered(numbers[label], value)
                 tree = written(tree, tuple(label.split("/")), jnp.asarray(value, leaf.dtype))
         loaded.append(jax.tree.map(lambda leaf: leaf, tree))  # In the order that init has.
 
     patterns = [f"{p}{end}" for p in as_paths(ignore) for end in ("", ".*")]
     unused = [
         f"{name!r} is unused; map a layer to it in names, or pass it in ignore"
-        for name in sorted(source.keys() - source.used)
+        for name in sorted({tensor.name for tensor in tensors.values()} - source.used)
         if not any(fnmatch.fnmatchcase(name, p) for p in (*patterns, "*num_batches_tracked"))
     ]
-    paddings = filter(None, map(padding_problem, traced.runs))
-    if problems := list(dict.fromkeys([*paddings, *source.problems, *unused])):
+    settings = [problem for run in traced.runs for problem in setting_problems(run)]
+    if problems := list(dict.fromkeys([*orders.problems, *settings, *source.problems, *unused])):
         more = len(problems) - _MOST_PROBLEMS
         lines = problems[:_MOST_PROBLEMS] + [f"... and {more} more"] * (more > 0)
         raise ValueError("\n  ".join([f"{path} does not fit the model:", *lines]))
@@ -86,13 +97,11 @@ def _check_names(names: Names, layers: Iterable[str], leaves: Iterable[str]) -> 
             )
 
 
-def _read(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    import safetensors.numpy  # Late: importing purenet loads only jax, numpy and optax.
-
-    try:
-        return safetensors.numpy.load_file(os.path.expanduser(path))
-    except safetensors.SafetensorError as error:
-        raise ValueError(
-            f"{path} is not a whole safetensors file ({error}); a .pt or .pth file is never "
-            "unpickled, so write one with safetensors.torch.save_file(net.state_dict(), path)"
-        ) from None
+def _check_channels(channels: Mapping[str, str], layers: Collection[str]) -> None:
+    for path, place in channels.items():
+        if path not in layers:
+            raise ValueError(
+                f"channels has {path!r}, which is no layer's path{near_paths(str(path), layers)}"
+            )
+        if place not in ("first", "last"):
+            raise ValueError(f'channels[{path!r}] must be "first" or "last", got {place!r}')

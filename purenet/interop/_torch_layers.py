@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from purenet import layers
-from purenet.interop._torch_order import Orders
+from purenet.interop._torch_files import Tensors
 from purenet.layers._tracing import Run
 from purenet.layers._variables import near_paths
 
@@ -21,15 +21,15 @@ _NORM_NAMES = {"scale": "weight", "mean": "running_mean", "var": "running_var"}
 class Source(Mapping[str, np.ndarray]):
     """A file's tensors. It notes which are read, and gathers problems so that all are told."""
 
-    def __init__(self, tensors: dict[str, np.ndarray]) -> None:
+    def __init__(self, tensors: Tensors) -> None:
         self._tensors = tensors
         self.used: set[str] = set()
         self.problems: list[str] = []
         self.wanted_by = ""
 
     def __getitem__(self, name: str) -> np.ndarray:
-        self.used.add(name)
-        return self._tensors[name]
+        self.used.add(self._tensors[name].name)
+        return self._tensors[name].array()
 
     def __contains__(self, name: object) -> bool:
         return name in self._tensors
@@ -69,9 +69,8 @@ def convert(
     path: str,
     name: str,
     shape: Shape,
-    orders: Orders,
 ) -> np.ndarray:
-    """The leaf `name` of the layer at `path`, in our layout."""
+    """The leaf `name` of the layer at `path`, in our layout and PyTorch's order of features."""
     layer, module = runs[path].layer, _module(names, path)
     above, _, child = path.rpartition("/")
     parent = runs[above].layer if path and above in runs else None
@@ -84,11 +83,8 @@ def convert(
         if path in names:
             return _projection(source, module, child, name, shape)
         return _attention(source, _module(names, above), child, name, shape)
-    inputs, outputs = (orders.get((path, side), slice(None)) for side in ("in", "out"))
-    if isinstance(layer, layers.Dense):
-        if name == "kernel":
-            return source.take(module, "weight", shape[::-1]).T[inputs][:, outputs]
-        return source.take(module, name, shape)[outputs]
+    if isinstance(layer, layers.Dense) and name == "kernel":
+        return source.take(module, "weight", shape[::-1]).T
     if isinstance(layer, layers.Conv) and name == "kernel":
         weight = source.take(module, "weight", (shape[-1], shape[-2], *shape[:-2]))
         return np.moveaxis(weight, (0, 1), (-1, -2))
@@ -96,8 +92,8 @@ def convert(
         return _transposed_kernel(source, module, layer.groups, shape)
     if isinstance(layer, layers.Embed):
         return source.take(module, "weight", shape)
-    if isinstance(layer, (*_NORMS, layers.Bias)):
-        return source.take(module, _NORM_NAMES.get(name, name), shape)[inputs]
+    if isinstance(layer, _NORMS):
+        return source.take(module, _NORM_NAMES.get(name, name), shape)
     return source.take(module, name.replace("/", "."), shape)
 
 

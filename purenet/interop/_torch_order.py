@@ -1,110 +1,168 @@
-"""Where a model flattens feature maps, or shapes a vector into them, PyTorch's order differs.
+"""Reorders weights, so that features which we flatten in another order meet the right ones.
 
-PyTorch flattens (channels, *spatial) and we flatten (*spatial, channels), so the layers that read
-or write such a vector need their weights reordered. They are found in the traced operations, which
-show a user's own `reshape` as well as `Flatten`.
+PyTorch flattens (channels, *spatial) and we flatten (*spatial, channels). From each reshape that
+differs so, the vector's order is followed through the traced operations in both directions, until
+it ends at weights, which can take any order. If it reaches anything that cannot, such as the
+model's output, a constant or an unknown operation, no weights give PyTorch's result.
+
+An order is kept as shifts: our feature i is PyTorch's feature `i + shifts[i]`. Slices and
+concatenations leave shifts as they are.
 """
 
-import math
-from typing import Any
+import collections
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
-from purenet import layers
-from purenet.layers._tracing import Operation, Trace
+from purenet.interop._torch_axes import Axis, Line, Span, lines
+from purenet.interop._torch_maps import Crossing, Layouts
+from purenet.layers._tracing import Trace
+from purenet.layers._variables import leaves_by_path
 
-# By a layer's path and "in" or "out": our feature i is PyTorch's feature order[i].
-Orders = dict[tuple[str, str], np.ndarray]
-
-_ON_MAPS = (layers.Conv, layers.ConvTranspose, layers.MaxPool, layers.AvgPool)
-_ON_STEPS = (layers.MultiHeadAttention, layers.LSTM, layers.GRU)
-_IMAGE_RANK = 4
+_OPEN = np.iinfo(np.int64).min  # The shift of a feature that nothing has decided.
 
 
-def feature_orders(traced: Trace) -> Orders:
-    groups = _Groups()
-    for operation in traced.operations:
-        if operation.equation.primitive.name not in ("dot_general", "transpose"):
-            _join_same_layout(groups, operation)
-    marks = [operation for operation in traced.operations if operation.mark]
-    maps = {
-        groups.of(mark.outputs[0])
-        for mark in marks
-        if isinstance(mark.run.layer, _ON_MAPS)
-        or (not mark.run.path and len(_shapes(mark.equation.outvars)[0]) >= _IMAGE_RANK)
-    }
-    sequences = _sequences(traced)
-    orders: dict[int, np.ndarray] = {}
-    for operation in traced.operations:
-        equation, values = operation.equation, (*operation.inputs, *operation.outputs)
-        shapes = _shapes([*equation.invars, *equation.outvars])
-        if equation.primitive.name == "reshape":
-            ends = sorted(zip(shapes, values, strict=True), key=lambda end: len(end[0]))
-            (flat, vector), (shape, source) = ends[0], ends[-1]
-            is_map = groups.of(source) in maps and source not in sequences
-            if is_map and flat == (shape[0], math.prod(shape[1:])):
-                channels_first = np.arange(flat[1]).reshape(shape[-1], -1)
-                orders[groups.of(vector)] = channels_first.T.ravel()
-        elif equation.primitive.name == "concatenate" and _joins_features(equation):
-            parts, start = [], 0
-            for value, (_, size) in zip(operation.inputs, shapes, strict=False):
-                parts.append(start + orders.get(groups.of(value), np.arange(size)))
-                start += size
-            if any(groups.of(value) in orders for value in operation.inputs):
-                orders[groups.of(operation.outputs[0])] = np.concatenate(parts)
-    return {
-        (mark.run.path, mark.mark[0]): orders[groups.of(mark.outputs[0])]
-        for mark in marks
-        if mark.mark and groups.of(mark.outputs[0]) in orders
-    }
+class FeatureOrders:
+    """The order of each variable's axes, and the `problems` for which there is none.
+
+    `stated` is `load_torch`'s `channels`. `computed` has the paths of the leaves that the user's
+    functions give, in an order of the user's choice.
+    """
+
+    def __init__(self, traced: Trace, stated: Mapping[str, str], computed: Collection[str]) -> None:
+        steps = [(operation, lines(operation)) for operation in traced.operations]
+        loops = [line for loop in traced.loops for line in lines(loop)]
+        layouts = Layouts(traced, steps, stated)
+        crossings = list(layouts.crossings())
+        self._shifts: dict[Axis, np.ndarray] = {}
+        self._lines: dict[Axis, list[tuple[Line, Span]]] = collections.defaultdict(list)
+        for line in [*(line for _, found in steps for line in found), *loops]:
+            for span in line.inputs + line.outputs:
+                self._lines[span.axis].append((line, span))
+        self._vectors = {(crossing.line, crossing.vector) for crossing in crossings}
+        self._leaves = {value: path for tree in traced.numbers for path, value in tree.items()}
+        self._made = {value for operation in traced.operations for value in operation.outputs}
+        self._ends = dict.fromkeys(traced.inputs, "the model's input")
+        self._ends |= dict.fromkeys(traced.outputs, "the model's output")
+
+        self.problems = [
+            *_unclear_statements(stated, crossings),
+            *filter(None, (self._problem(crossing, stated, computed) for crossing in crossings)),
+            *_unsure_leaves(traced, layouts, computed),
+        ]
+
+    def reordered(self, value: int, leaf: np.ndarray) -> np.ndarray:
+        """The variable of this number, from PyTorch's order to ours."""
+        for axis in range(-leaf.ndim, 0):
+            if (value, axis) in self._shifts and not self.problems:
+                leaf = leaf.take(self._order((value, axis)), axis)
+        return leaf
+
+    def _problem(
+        self, crossing: Crossing, stated: Mapping[str, str], computed: Collection[str]
+    ) -> str | None:
+        run = crossing.line.operation.run
+        if stated.get(run.path) == "last":
+            return None
+        where = run.path or run.layer.kind
+        does = "joins channels with positions" if crossing.joins else "shapes features into maps"
+        last = f'channels={{{run.path!r}: "last"}}'
+        reached: dict[Axis, Line] = {}
+        if obstacle := self._follow(crossing, reached):
+            move = (
+                "put `lambda x: jnp.moveaxis(x, -1, 1)` before it, and reshape as PyTorch does"
+                if crossing.joins
+                else "reshape as PyTorch does, and put `lambda x: jnp.moveaxis(x, 1, -1)` after it"
+            )
+            return (
+                f"{where} {does} in another order than PyTorch, which has the channels first, and "
+                f"{obstacle} depends on that order; {move}, or pass {last} if PyTorch's model has "
+                "them last there"
+            )
+        leaves = {self._leaves[value] for value, _ in reached if value in self._leaves}
+        if crossing.certain or run.path in stated or leaves <= set(computed):
+            return None
+        return (
+            f"{where} {does}, and PyTorch's model may have the channels first or last there; "
+            f'pass channels={{{run.path!r}: "first"}} or {last}'
+        )
+
+    def _follow(self, crossing: Crossing, reached: dict[Axis, Line]) -> str | None:
+        """Spreads the crossing's order, and returns what stands in its way, if anything does.
+
+        `reached` gets each axis that takes the order, with the line that brought it there.
+        """
+        if crossing.vector is None:
+            return "the shape that it gives"
+        size = len(crossing.order)
+        waiting = [
+            (crossing.line, Span(crossing.vector, 0, size), crossing.order - np.arange(size))
+        ]
+        while waiting:
+            line, span, given = waiting.pop()
+            known = self._shifts.setdefault(span.axis, np.full(span.size, _OPEN))
+            if ((known != given) & (known != _OPEN) & (given != _OPEN)).any():
+                return _owner(line)
+            if not (new := (known == _OPEN) & (given != _OPEN)).any():
+                continue
+            known[new], reached[span.axis] = given[new], line
+            moves = known[known != _OPEN].any()
+            if moves and (obstacle := self._obstacle(span.axis)):
+                return obstacle
+            for line, own in self._lines[span.axis]:
+                for other in [] if line.fixed else line.inputs + line.outputs:
+                    places = np.arange(other.size) + other.start - own.start
+                    inside = (places >= 0) & (places < own.size)
+                    waiting.append(
+                        (line, other, np.where(inside, known.take(places, mode="clip"), _OPEN))
+                    )
+        for axis, line in reached.items():  # A slice must hold the same features as PyTorch's.
+            if not np.array_equal(np.sort(order := self._order(axis)), np.arange(len(order))):
+                return _owner(line)
+        return None
+
+    def _obstacle(self, axis: Axis) -> str | None:
+        """What needs this axis in PyTorch's order."""
+        value = axis[0]
+        for line, _ in self._lines[axis]:
+            if line.fixed and (line, axis) not in self._vectors:
+                return _owner(line)
+        if value in self._ends:
+            return self._ends[value]
+        if value not in self._made and value not in self._leaves:
+            return f"a constant in {_owner(self._lines[axis][0][0])}"
+        return None
+
+    def _order(self, axis: Axis) -> np.ndarray:
+        shifts = self._shifts[axis]
+        return np.arange(len(shifts)) + np.where(shifts == _OPEN, 0, shifts)
 
 
-def _sequences(traced: Trace) -> set[int]:
-    """What is (batch, steps, features) in PyTorch too, though a residual joins it to maps."""
-    found: set[int] = set()
-    for operation in traced.operations:
-        layer = operation.run.layer
-        follows = not found.isdisjoint(operation.inputs) and not isinstance(layer, _ON_MAPS)
-        if follows or isinstance(layer, _ON_STEPS):
-            results = zip(operation.outputs, _shapes(operation.equation.outvars), strict=True)
-            found.update(value for value, shape in results if len(shape) == _IMAGE_RANK - 1)
-    return found
+def _owner(line: Line) -> str:
+    return line.operation.run.path or "the model's own code"
 
 
-class _Groups:
-    """Values that have one layout, as a union-find forest."""
-
-    def __init__(self) -> None:
-        self._parents: dict[int, int] = {}
-
-    def of(self, value: int) -> int:
-        while value in self._parents:
-            value = self._parents[value]
-        return value
-
-    def join(self, one: int, other: int) -> None:
-        first, last = sorted([self.of(one), self.of(other)])
-        if first != last:
-            self._parents[last] = first
+def _unclear_statements(stated: Mapping[str, str], crossings: list[Crossing]) -> Iterator[str]:
+    runs = collections.Counter(crossing.line.operation.run for crossing in crossings)
+    for path, place in stated.items():
+        count = max((count for run, count in runs.items() if run.path == path), default=0)
+        if count > 1 or (not count and place == "first"):
+            yield (
+                f"channels has {path!r}, whose own code reshapes maps {count} times; run the "
+                "reshape that you mean as a pn.Flatten or pn.Reshape, and give that layer's path"
+            )
 
 
-def _join_same_layout(groups: _Groups, operation: Operation) -> None:
-    """Maps stay maps, and a vector keeps its order while it keeps its shape."""
-    equation = operation.equation
-    if equation.primitive.name == "cond":  # Its inputs are the results of its branches.
-        count = len(operation.outputs)
-        for place, value in enumerate(operation.inputs[1:]):
-            groups.join(value, operation.outputs[place % count])
-        return
-    for value, shape in zip(operation.inputs, _shapes(equation.invars), strict=True):
-        for result, new in zip(operation.outputs, _shapes(equation.outvars), strict=True):
-            if min(len(shape), len(new)) > 2 or (len(shape) == 2 and shape == new):
-                groups.join(value, result)
-
-
-def _joins_features(equation: Any) -> bool:
-    return equation.outvars[0].aval.ndim == 2 and equation.params["dimension"] == 1
-
-
-def _shapes(variables: list[Any]) -> list[tuple[int, ...]]:
-    return [getattr(variable.aval, "shape", ()) for variable in variables]
+def _unsure_leaves(traced: Trace, layouts: Layouts, computed: Collection[str]) -> Iterator[str]:
+    """Weights for each channel and position, whose shape would fit with the channels first too."""
+    on_maps = layouts.weights_on_maps()
+    for tree, numbers in zip((traced.params, traced.state), traced.numbers, strict=True):
+        for path, leaf in leaves_by_path(tree).items():
+            sizes = np.trim_zeros(np.subtract(leaf.shape, 1), "f")
+            is_cube = len(sizes) > 1 and len(set(sizes)) == 1
+            if is_cube and numbers[path] in on_maps and path not in computed:
+                yield (
+                    f"{path} lies on maps, and its shape {leaf.shape} does not show whether "
+                    "PyTorch's has the channels first; give it in names as a function, such as "
+                    "`lambda tensors: np.moveaxis(tensors[name], 0, -1)`"
+                )

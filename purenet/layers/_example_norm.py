@@ -14,9 +14,13 @@ from purenet.layers._norm import statistics
 from purenet.layers._scope import Scope
 
 
+class Unstated(float):
+    """A default, which `load_torch` must tell from the same number written out."""
+
+
 class _Scaled(Layer):
     _: dataclasses.KW_ONLY
-    epsilon: float = 1e-6
+    epsilon: float = Unstated(1e-6)
     use_scale: bool = True
     scale_init: Initializer = dataclasses.field(default=jax.nn.initializers.ones, repr=False)
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from purenet import kernels
+from purenet.kernels.pooling.api import pool_window
 from purenet.layers._checks import check_window, float_input, spatial_input, wide_type
 from purenet.layers._layer import Layer
 from purenet.layers._scope import Scope
@@ -40,14 +41,23 @@ class MaxPool(_Pool):
 class AvgPool(_Pool):
     """The mean of each window, padding left out. Strides default to the window, not to 1.
 
+    `count_include_pad=True` counts the padding as zeros, as Flax and PyTorch do by default.
     x: (batch, *spatial, channels).
 
         pn.AvgPool((3, 3), strides=1, padding="SAME")  # Keeps the shape.
     """
 
+    _: dataclasses.KW_ONLY
+    count_include_pad: bool | None = None  # As False, but `load_torch` can tell it is unstated.
+
     def forward(self, scope: Scope, x: Any) -> jax.Array:
-        x = spatial_input(x, self.window)
-        return kernels.avg_pool(x, self.window, strides=self.strides, padding=self.padding)
+        x, padding = spatial_input(x, self.window), self.padding
+        if self.count_include_pad:
+            pairs = pool_window(
+                "avg_pool", x.shape[1:-1], self.window, self.strides, padding
+            ).padding
+            x, padding = jnp.pad(x, ((0, 0), *pairs, (0, 0))), "VALID"
+        return kernels.avg_pool(x, self.window, strides=self.strides, padding=padding)
 
 
 class GlobalAvgPool(Layer):

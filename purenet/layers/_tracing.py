@@ -49,7 +49,12 @@ class Operation:
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    """`runs` begins with the model's own. `inputs` and `outputs` number the leaves of its ends."""
+    """`runs` begins with the model's own. `inputs` and `outputs` number the leaves of its ends.
+
+    Attributes:
+        numbers: those of the params and of the state, each by path.
+        loops: the scans and while loops themselves; `operations` has only their bodies.
+    """
 
     params: Variables
     state: Variables
@@ -57,6 +62,8 @@ class Trace:
     operations: list[Operation]
     inputs: list[int]
     outputs: list[int]
+    numbers: list[dict[str, int]]
+    loops: list[Operation]
 
     def variables_by_layer(self, tree: Variables) -> dict[str, dict[str, Any]]:
         """`{layer's path: {name: leaf}}`, each leaf under the innermost layer that holds it."""
@@ -69,14 +76,17 @@ class Trace:
         return owned
 
 
-def trace(model: LayerLike, x: Any, *, fused: bool = False) -> Trace:
-    """Traces the model on inputs shaped like x. Nothing is computed or allocated."""
+def trace(model: LayerLike, x: Any, *, fused: bool = False, every_path: bool = False) -> Trace:
+    """Traces the model on inputs shaped like x. Nothing is computed or allocated.
+
+    `fused` and `every_path` are `Watcher`'s `fuses` and `every_path`.
+    """
     if isinstance(x, tuple | list) and x and all(type(size) is int for size in x):
         raise TypeError(
             f"x must be an input, not its shape; write jax.ShapeDtypeStruct({tuple(x)}, 'float32')"
         )
     layer, recorder = as_layer(model), _Recorder()
-    recorder.fuses = fused
+    recorder.fuses, recorder.every_path = fused, every_path
     params, state = jax.eval_shape(lambda x: layer.init(jax.random.key(0), x), x)
 
     def infer(x: Any, params: Variables, state: Variables) -> Any:
@@ -89,7 +99,11 @@ def trace(model: LayerLike, x: Any, *, fused: bool = False) -> Trace:
     operations = list(walk.through(jaxpr, inputs, outputs, recorder.runs[0], 1, False))
     seen = {operation.run for operation in operations}  # scan may trace its body twice.
     runs = [run for run in recorder.runs if run in seen or not run.path]
-    return Trace(params, state, runs, operations, inputs[: len(jax.tree.leaves(x))], outputs)
+    ends, *variables = jax.tree.unflatten(jax.tree.structure((x, params, state)), inputs)
+    numbers = list(map(leaves_by_path, variables))
+    return Trace(
+        params, state, runs, operations, jax.tree.leaves(ends), outputs, numbers, walk.loops
+    )
 
 
 class _Recorder(Watcher):
@@ -127,6 +141,7 @@ def _marked(side: str, tree: Any) -> Any:
 class _Walk:
     runs: list[Run]
     numbers: Iterator[int]
+    loops: list[Operation] = dataclasses.field(default_factory=list)
 
     def through(
         self, jaxpr: Any, given: list[int], results: list[int], outer: Run, times: int, vague: bool
@@ -155,6 +170,9 @@ class _Walk:
             for body, arguments in bodies:
                 ends.append([])
                 yield from self.through(body, arguments, ends[-1], run, repeats, uncertain)
+            if name in ("scan", "while"):
+                loop = Operation(equation, run, tuple(inputs), tuple(ends[0]), None, times, vague)
+                self.loops.append(loop)
             if len(ends) == 1:
                 known.update(zip(equation.outvars, ends[0], strict=True))
             else:  # The branches of a conditional meet again.

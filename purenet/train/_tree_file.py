@@ -10,22 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from purenet import _safetensors
 from purenet.layers._variables import near_paths
 from purenet.text import printable
 from purenet.train._digests import arrays_sha256, is_key, leaf_name, on_host
 
 FORMAT_VERSION = 1
 
-_TYPES: dict[str, Any] = {
-    "BOOL": np.bool_,
-    **{f"{kind[0].upper()}{n}": f"{kind}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)},
-    **{f"F{n}": f"float{n}" for n in (16, 32, 64)},
-    "BF16": jnp.bfloat16,
-    "F8_E4M3": jnp.float8_e4m3fn,
-    "F8_E5M2": jnp.float8_e5m2,
-    "C64": np.complex64,
-}
-_STORABLE = {np.dtype(dtype) for dtype in _TYPES.values()}
+_STORABLE = {np.dtype(dtype) for dtype in _safetensors.TYPES.values()}
 _PYTHON_NUMBERS = (bool, int, float)
 
 
@@ -59,11 +51,10 @@ class TreeFile:
         import safetensors
 
         try:
-            tensors = safetensors.deserialize(content)
-            header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-            ours = json.loads((header.get("__metadata__") or {}).get("purenet", "null"))
+            tensors, metadata = _safetensors.decode(content, source)
+            ours = json.loads(metadata.get("purenet", "null"))
             newer = ours is not None and ours["version"] > FORMAT_VERSION
-            arrays = {} if newer else {name: _array(tensor) for name, tensor in sorted(tensors)}
+            arrays = {} if newer or ours is None else _arrays(tensors)
             whole = ours is None or newer or ours["sha256"] == _checksum(arrays, ours["content"])
         except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
             raise DamagedFileError(
@@ -81,6 +72,7 @@ class TreeFile:
                 "copy it again, or use an earlier one"
             )
         if ours is None:
+            arrays = _arrays(tensors)  # Another program's file may have a type that we lack.
             return cls(source, arrays, {"dict": [[name, {"leaf": name}] for name in arrays]})
         inner = json.loads(ours["content"])
         kinds = _kinds(inner["structure"])
@@ -118,8 +110,8 @@ class TreeFile:
         return jax.tree.unflatten(jax.tree.structure(like), placed)
 
 
-def _array(tensor: Mapping[str, Any]) -> np.ndarray:
-    return np.frombuffer(tensor["data"], _TYPES[tensor["dtype"]]).reshape(tensor["shape"])
+def _arrays(tensors: Mapping[str, _safetensors.Tensor]) -> dict[str, np.ndarray]:
+    return {name: tensors[name].array() for name in sorted(tensors)}
 
 
 def _by_name(tree: Any) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """The oracle is PyTorch's own output, which make_torch_files.py stored beside the weights."""
 
+import functools
+import json
 from pathlib import Path
 
 import jax
@@ -60,7 +62,7 @@ class Reader(pn.Layer):
         x = scope.run("norm", pn.LayerNorm(epsilon=1e-5), scope.run("gru", pn.GRU(4), x))
         x += scope.run("attention", pn.MultiHeadAttention(2), x)
         x += scope.run("cross", pn.MultiHeadAttention(2), {"x": x, "context": embedded})
-        x = scope.run("rms", pn.RMSNorm(), x)
+        x = scope.run("rms", pn.RMSNorm(epsilon=1e-6), x)
         return scope.run("fc", pn.Dense(2), x.reshape(len(x), -1))
 
 
@@ -145,3 +147,133 @@ def test_patches_that_attention_reads_are_flattened_as_a_sequence(last, order, t
     save_file(tensors | {"fc.weight": np.arange(4.0)[None]}, path := tmp_path / "net.safetensors")
     params, _ = pn.load_torch(path, model, jax.ShapeDtypeStruct((1, 2, 4, 2), "float32"))
     assert np.ravel(params["fc"]["kernel"]).tolist() == order
+
+
+def single(layer, shape, tmp_path, **tensors):
+    """The output of one loaded layer, as a function of its input."""
+    save_file(tensors, path := tmp_path / "net.safetensors")
+    params, state = pn.load_torch(path, layer, jax.ShapeDtypeStruct(shape, "float32"))
+    return functools.partial(jax.jit(layer), params, state=state)
+
+
+@pytest.mark.parametrize("size", [4, 5, 6])
+@pytest.mark.parametrize("window", [(2, 2), (3, 3), (4, 4), (1, 3)])
+def test_same_padding_with_a_stride_is_refused_whatever_the_examples_size(size, window, tmp_path):
+    weights = {"weight": np.ones((1, 1, *window), "f"), "bias": np.zeros(1, "f")}
+    with pytest.raises(ValueError, match=r'"SAME" at this stride.*write padding='):
+        single(pn.Conv(1, window, strides=2), (1, size, size, 1), tmp_path, **weights)
+    with pytest.raises(ValueError, match='"SAME" at this stride'):
+        single(pn.MaxPool(window, strides=2, padding="SAME"), (1, size, size, 1), tmp_path)
+
+
+def test_a_stated_padding_gives_pytorchs_values_at_another_size(tmp_path):
+    layer = pn.Conv(1, (3, 3), strides=2, padding=1, use_bias=False)
+    conv = single(layer, (1, 5, 5, 1), tmp_path, weight=np.ones((1, 1, 3, 3), "f"))
+    assert conv(np.arange(16.0).reshape(1, 4, 4, 1)).squeeze().tolist() == [[10, 24], [51, 90]]
+
+
+@pytest.mark.parametrize(
+    ("layer", "way_on"),
+    [
+        (pn.LayerNorm(use_scale=False, use_bias=False), "write epsilon=1e-5"),
+        (pn.GroupNorm(1, use_scale=False, use_bias=False), "write epsilon=1e-5"),
+        (pn.RMSNorm(use_scale=False), "write epsilon=1.1920929e-7"),
+        (pn.AvgPool((3,), strides=1, padding=1), "write count_include_pad=True"),
+        (jax.nn.gelu, "approximate=False"),
+    ],
+)
+def test_a_default_that_is_not_pytorchs_is_refused(layer, way_on, tmp_path):
+    with pytest.raises(ValueError, match=way_on):
+        single(layer, (1, 3, 2), tmp_path)
+
+
+@pytest.mark.parametrize(("epsilon", "expected"), [(1e-5, 0.5345), (1e-6, 0.8944)])
+def test_a_stated_epsilon_is_taken_even_if_it_equals_the_default(epsilon, expected, tmp_path):
+    layer = pn.LayerNorm(epsilon=epsilon, use_bias=False)
+    norm = single(layer, (1, 2), tmp_path, weight=np.ones(2, "f"))
+    np.testing.assert_allclose(norm(np.float32([[2e-3, -2e-3]])), [[expected, -expected]], 1e-4)
+
+
+@pytest.mark.parametrize(("counted", "expected"), [(True, [3, 6, 5]), (False, [4.5, 6, 7.5])])
+def test_an_average_pool_counts_its_padding_as_stated(counted, expected, tmp_path):
+    layer = pn.AvgPool((3,), strides=1, padding=1, count_include_pad=counted)
+    pool = single(layer, (1, 3, 1), tmp_path)
+    np.testing.assert_allclose(pool(np.float32([[[3], [6], [9]]])).ravel(), expected, 1e-6)
+
+
+PAIR = pn.Sequential([pn.Dense(2, use_bias=False, name=name) for name in "ab"])
+A, B = np.float32([[1, 2], [3, 4]]), np.float32([[5, 6], [7, 8]])
+
+
+def kernels_in(path, **options):
+    params, _ = pn.load_torch(path, PAIR, VECTORS, **options)
+    return [params[name]["kernel"].T.tolist() for name in "ab"]
+
+
+def sharded(folder, second="two.safetensors"):
+    folder.mkdir(exist_ok=True)
+    save_file({"a.weight": A}, folder / "one.safetensors")
+    save_file({"b.weight": B}, folder / second)
+    index = folder / "model.safetensors.index.json"
+    shards = {"a.weight": "one.safetensors", "b.weight": str(second)}
+    index.write_text(json.dumps({"metadata": {}, "weight_map": shards}))
+    return index
+
+
+def test_a_tied_tensor_loads_under_each_of_its_names_and_needs_only_one(tmp_path):
+    ties = {"b.weight": "c.weight", "a.weight": "c.weight", "d.weight": "c.weight", "format": "pt"}
+    save_file({"c.weight": A}, tmp_path / "model.safetensors", ties)
+    assert kernels_in(tmp_path) == [A.tolist(), A.tolist()]
+
+
+def test_shards_load_from_their_index_and_their_folder_also_through_links(tmp_path):
+    index = sharded(folder := tmp_path / "snapshot")
+    (folder / "two.safetensors").rename(tmp_path / "blob")
+    (folder / "two.safetensors").symlink_to("../blob")
+    (folder / "._one.safetensors").write_bytes(b"left by macOS")
+    assert kernels_in(index) == kernels_in(folder) == [A.tolist(), B.tolist()]
+    index.unlink()
+    assert kernels_in(folder) == [A.tolist(), B.tolist()]
+
+
+def test_a_shard_outside_the_folder_of_its_index_is_refused(tmp_path):
+    for name in ("../two.safetensors", tmp_path / "two.safetensors"):
+        with pytest.raises(ValueError, match="outside its folder"):
+            kernels_in(sharded(tmp_path / "model", name))
+
+
+def test_a_folder_with_two_sets_of_weights_or_none_and_a_broken_index_are_refused(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"holds no \.safetensors file"):
+        kernels_in(tmp_path)
+    index = sharded(tmp_path)
+    save_file({"a.weight": B, "b.weight": A}, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"holds both .*json and model\.safetensors"):
+        kernels_in(tmp_path)
+    (tmp_path / "two.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match=r"'two\.safetensors', which is missing"):
+        kernels_in(index)
+    index.write_text("[]")
+    with pytest.raises(ValueError, match="is no index of shards"):
+        kernels_in(index)
+    index.unlink()
+    with pytest.raises(ValueError, match=r"both hold 'a\.weight'"):
+        kernels_in(tmp_path)
+
+
+def test_8_bit_floats_give_their_values_and_a_type_that_is_not_read_is_named(tmp_path):
+    def write(**types):
+        header = {
+            f"{name}.weight": {"dtype": dtype, "shape": [2, 2], "data_offsets": [4 * n, 4 * n + 4]}
+            for n, (name, dtype) in enumerate(types.items())
+        }
+        text, data = json.dumps(header).encode(), bytes([0x38, 0x40, 0x3C, 0xC4]) * len(types)
+        path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+    path, expected = tmp_path / "net.safetensors", [[[1, 2], [1.5, -3]], [[0.5, 2], [1, -4]]]
+    write(a="F8_E4M3", b="F8_E5M2")
+    assert kernels_in(path) == [a.astype("f").tolist() for a in pn.load(path).values()] == expected
+    write(a="F8_E4M3", b="F8_E5M2", c="F8_E8M0")
+    assert kernels_in(path, ignore="c") == expected
+    for read in (pn.load, functools.partial(kernels_in, names={"a": "c"})):
+        with pytest.raises(ValueError, match=r"holds 'c\.weight' as F8_E8M0, a type that"):
+            read(path)

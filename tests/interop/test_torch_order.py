@@ -1,0 +1,212 @@
+"""The oracle is PyTorch's computation, channels first, written in float64 NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import purenet as pn
+from tests.inspection.models import Stacked
+from tests.layers.programs import quickly
+
+X = np.arange(8.0).reshape(1, 2, 2, 2)  # As PyTorch holds it.
+W = np.arange(16.0).reshape(2, 8)
+V = np.random.default_rng(0).normal(size=(8, 8)) / 4
+CONV = pn.Conv(2, (1, 1), use_bias=False, name="conv")
+FLAT = [CONV, pn.Flatten()]
+TENSORS = {"conv.weight": np.eye(2).reshape(2, 2, 1, 1), "fc.weight": W, "v.weight": V}
+
+
+def dense(features=2, name="fc"):
+    return pn.Dense(features, use_bias=False, name=name)
+
+
+def channels_first(x):
+    return jnp.moveaxis(x, -1, 1)
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def close(ours, expected, atol=1e-4):
+    np.testing.assert_allclose(np.ravel(ours), np.ravel(expected), 1e-5, atol)
+
+
+@pytest.fixture
+def output(tmp_path):
+    """Loads the layers, and runs them on PyTorch's input with its channels moved last."""
+
+    def run(layers, tensors=None, x=X, **options):
+        model, x = pn.Sequential(layers), np.moveaxis(x, 1, -1).astype("f")
+        tensors = {name: a.copy() for name, a in (TENSORS | (tensors or {})).items()}
+        save_file(tensors, path := tmp_path / "net.safetensors")
+        params, state = pn.load_torch(path, model, x, ignore="*", **options)
+        with jax.default_matmul_precision("highest"):
+            return quickly(lambda p, s, x: model(p, x, state=s))(params, state, x)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [pn.Flatten()],
+        [*FLAT, pn.Reshape((1, 8))],
+        [CONV, pn.Reshape((1, 1, 8))],
+        [*FLAT, pn.Reshape((2, 2, 2)), pn.MaxPool((1, 1)), pn.Flatten()],
+        [CONV, channels_first, pn.Flatten()],
+        [*FLAT, lambda x: jnp.concatenate([jnp.ones((1, 3)), x], 1)[:, 3:]],
+        [*FLAT, lambda x: jnp.stack([x, -x], 1).max(1)],
+        [*FLAT, pn.Branch([jax.nn.relu, jnp.zeros_like]), pn.Combine("add")],
+        [*FLAT, lambda x: jax.lax.cond(x.sum() > 0, jnp.abs, jnp.sin, x)],
+        [CONV, lambda x: jnp.pad(x, ((0, 0), (1, 0), (0, 0), (0, 0)))[:, 1:], pn.Flatten()],
+        [CONV, lambda x: x.repeat(2, 1)[:, ::2], pn.Flatten()],
+        [CONV, lambda x: x.reshape(1, 4, 2).reshape(x.shape), pn.AvgPool((1, 1)), pn.Flatten()],
+    ],
+)
+def test_the_order_of_flattened_maps_is_followed_to_the_weights_that_read_them(layers, output):
+    close(output([*layers, dense()]), [140, 364])
+
+
+def test_an_lstm_and_attention_read_flattened_maps_in_pytorchs_order(output):
+    gates = {"rnn.weight_ih_l0": np.eye(8)[[1] * 4], "rnn.weight_hh_l0": np.zeros((4, 1))}
+    gates |= {f"rnn.bias_{side}_l0": np.zeros(4) for side in ("ih", "hh")}
+    steps = [*FLAT, pn.Reshape((1, 8))]
+    close(output([*steps, pn.LSTM(1, name="rnn")], gates), 0.3696)
+    attention = pn.Residual(pn.MultiHeadAttention(2, use_bias=False, name="a"), name="r")
+    tensors = {"r.a.in_proj_weight": np.tile(V, (3, 1)), "r.a.out_proj.weight": V.T}
+    x = X.ravel()  # With one step, attention gives that step's value.
+    close(output([*steps, attention, dense()], tensors), W @ (x + V.T @ V @ x))
+
+
+def test_a_batch_norm_on_three_axes_has_its_channels_first(output):
+    tensors = {f"norm.{name}": np.zeros(2) for name in ("bias", "running_mean")}
+    tensors |= {"norm.weight": np.ones(2), "norm.running_var": np.full(2, 1 - 1e-5)}
+    layers = [pn.BatchNorm(name="norm"), pn.Flatten(), dense()]
+    close(output(layers, tensors, X.reshape(1, 2, 4)), [140, 364])
+
+
+def test_the_order_that_maps_need_is_followed_back_through_a_gate(output):
+    gated = {"fc.weight": np.concatenate([np.eye(8), V])}
+    y = output([*FLAT, dense(16), jax.nn.glu, pn.Reshape((2, 2, 2))], gated)
+    close(y, (X.ravel() * sigmoid(V @ X.ravel()))[[0, 4, 1, 5, 2, 6, 3, 7]])
+
+
+def test_the_weights_of_your_own_layer_are_reordered_unless_a_function_gives_them(output):
+    class Scale(pn.Layer):
+        def forward(self, scope, x):
+            return x * scope.param("gain", x.shape[-1:], jax.nn.initializers.ones)
+
+    layers, tensors = [*FLAT, Scale(name="own"), dense()], {"own.gain": V[0], "gamma": V[1]}
+    close(output(layers, tensors), W @ (V[0] * X.ravel()))
+    close(output(layers, tensors, names={"own/gain": "gamma"}), W @ (V[1] * X.ravel()))
+    ours = {"own/gain": lambda tensors: tensors["gamma"].reshape(2, 4).T.ravel()}
+    close(output(layers, tensors, names=ours), W @ (V[1] * X.ravel()))
+
+
+def test_blocks_that_a_scan_stacks_are_converted_and_reordered(output):
+    stack = Stacked([dense(8)] * 2, name="s")
+    tensors = {"s.block_0.weight": V, "s.block_1.weight": V.T}
+    close(output([*FLAT, stack, dense()], tensors), W @ V.T @ V @ X.ravel())
+
+
+@pytest.mark.parametrize(
+    ("layers", "obstacle"),
+    [
+        ([jax.nn.glu, dense()], "glu_0"),
+        ([pn.GroupNorm(2, epsilon=1e-5, use_scale=False, use_bias=False), dense()], "group_norm_0"),
+        ([lambda x: x.cumsum(1), dense()], "lambda_0"),
+        ([lambda x: x[:, ::-1], dense()], "lambda_0"),
+        ([lambda x: x * np.arange(8), dense()], "lambda_0"),
+        ([lambda x: jax.lax.while_loop(lambda x: x[0, 1] < 3, jnp.exp, x), dense()], "lambda_0"),
+        ([pn.Reshape((8, 1)), pn.GRU(1), pn.Flatten(), dense()], "gru_0"),
+        ([pn.Reshape((2, 4)), dense()], "reshape_0"),
+        ([jnp.tanh], "the model's output"),
+    ],
+)
+def test_what_depends_on_the_order_and_has_no_weights_to_reorder_is_refused(
+    layers, obstacle, output
+):
+    with pytest.raises(ValueError, match=f"flatten_0 joins .*{obstacle} depends on .*moveaxis"):
+        output([*FLAT, *layers])
+
+
+def test_with_the_channels_moved_first_such_layers_give_pytorchs_values(output):
+    flat = [CONV, channels_first, pn.Flatten()]
+    close(output([*flat, jax.nn.glu, dense()], {"fc.weight": np.eye(2, 4)}), [0, 0.9933])
+    norm = pn.GroupNorm(2, epsilon=1e-5, use_scale=False, use_bias=False)
+    close(output([*flat, norm, dense()]), [8.9442, 8.9442])
+
+
+def test_an_input_vector_that_is_shaped_into_maps_is_refused_until_it_is_shaped_as_there(output):
+    with pytest.raises(ValueError, match=r"reshape_0 shapes .*the model's input depends"):
+        output([pn.Reshape((2, 2, 2)), *FLAT, dense()], x=X.reshape(1, 8))
+    maps = [pn.Reshape((2, 2, 2)), lambda x: jnp.moveaxis(x, 1, -1)]
+    close(output([*maps, *FLAT, dense()], x=X.reshape(1, 8)), [140, 364])
+
+
+def test_one_layer_that_reads_two_orders_is_refused(output):
+    class Shared(pn.Layer):
+        def forward(self, scope, x):
+            return [scope.run("fc", dense(), a.reshape(1, 8)) for a in (x, jnp.arange(8.0))]
+
+    with pytest.raises(ValueError, match="depends on that order"):
+        output([CONV, Shared()], names={"shared_0/fc": "fc"})
+
+
+LAST = X.transpose(0, 2, 3, 1)
+
+
+@pytest.mark.parametrize(
+    ("layers", "first", "last"),
+    [
+        ([CONV, dense(name="same"), pn.Flatten(name="it")], X.reshape(1, 8), LAST.reshape(1, 8)),
+        ([CONV, pn.Reshape((4, 2)), pn.Flatten(name="it")], X.reshape(1, 8), LAST.reshape(1, 8)),
+        (
+            [CONV, pn.Reshape((2, 4), name="it")],
+            X[0].swapaxes(0, 1).reshape(2, 4),
+            LAST.reshape(2, 4),
+        ),
+    ],
+    ids=["dense on maps", "patches", "rows as steps"],
+)
+def test_where_pytorch_may_have_either_layout_it_must_be_stated(layers, first, last, output):
+    weight = W[:, : first.shape[1]]
+    layers, tensors = [*layers, dense()], {"same.weight": np.eye(2), "fc.weight": weight}
+    with pytest.raises(ValueError, match=r"""it joins .* pass channels=\{'it': "first"\} or"""):
+        output(layers, tensors)
+    close(output(layers, tensors, channels={"it": "first"}), first @ weight.T)
+    close(output(layers, tensors, channels={"it": "last"}), last @ weight.T)
+    close(output(layers, tensors, names={"fc/kernel": lambda _: weight.T}), last @ weight.T)
+
+
+def test_a_statement_overrides_the_layers(output):
+    close(output([*FLAT, dense()], channels={"flatten_0": "last"}), [126, 350])
+    layers, signals = [pn.Flatten(), dense()], X.reshape(1, 2, 4)
+    close(output(layers, x=signals), [126, 350])
+    close(output(layers, x=signals, channels={"flatten_0": "first"}), [140, 364])
+
+
+@pytest.mark.parametrize(
+    ("channels", "message"),
+    [
+        ({"flatten": "last"}, "no layer's path .nearest: flatten_0"),
+        ({"flatten_0": True}, 'must be "first" or "last"'),
+        ({"conv": "first"}, "reshapes maps 0 times"),
+        ({"lambda_0": "last"}, "reshapes maps 2 times"),
+    ],
+)
+def test_a_statement_that_names_no_single_reshape_is_refused(channels, message, output):
+    layers = [CONV, lambda x: x.reshape(1, 8).reshape(x.shape), pn.MaxPool((1, 1)), pn.Flatten()]
+    with pytest.raises(ValueError, match=message):
+        output([*layers, dense()], channels=channels)
+
+
+def test_a_weight_over_maps_whose_shape_fits_both_layouts_must_be_given_by_a_function(output):
+    layers, tensors = [CONV, pn.Bias(3, name="b"), pn.Flatten(), dense()], {"b.bias": X[0]}
+    with pytest.raises(ValueError, match=r"b/bias lies on maps.*as a function"):
+        output(layers, tensors)
+    names = {"b/bias": lambda tensors: np.moveaxis(tensors["b.bias"], 0, -1)}
+    close(output(layers, tensors, names=names), [280, 728])
