@@ -20,6 +20,8 @@ def as_array(what: str, leaf: Any) -> Any:
         )
     if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.memmap) or not is_array(leaf):
         return leaf
+    if hasattr(leaf, "toarray"):
+        raise TypeError(f"{what} is a sparse matrix; make it dense with .toarray()")
     if hasattr(leaf, "iloc"):  # pandas, which indexes by label.
         array = np.asarray(leaf)
         if array.dtype == object and array.ndim == 2:  # It finds no type for booleans and floats.

@@ -36,7 +36,7 @@ class Program:
         leaves, structure = jax.tree.flatten(arguments)
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self.jitted(*arguments)
-        shapes = structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
+        shapes = structure, *((np.shape(a), getattr(a, "dtype", type(a))) for a in leaves)
         if shapes not in self._by_shapes:
             traced = self.jitted.trace(*arguments)
             if len(traced.jaxpr.in_avals) > len(leaves) or _any_traced(leaves):

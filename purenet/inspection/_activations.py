@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
+from purenet.core import Program, for_device
 from purenet.layers._layer import Layer, LayerLike, as_layer
 from purenet.layers._variables import Variables, as_paths, near_paths
 from purenet.layers._watching import Watcher, watched_by
@@ -42,8 +43,9 @@ def activations(
     ticket = next(_tickets) % 2**31
     received = _received[ticket] = collections.defaultdict(list)
     try:
-        arguments = (params, state, x, key, np.int32(ticket))
-        found, done = _collect(as_layer(model), wanted, bool(train), *arguments)
+        arguments = (params, state, for_device("x", x), key, np.int32(ticket))
+        collect = functools.partial(_collect, as_layer(model), wanted, bool(train))
+        found, done = Program(collect)(*arguments)
         if sent := [path for path, outputs in found.items() if outputs is None]:
             if isinstance(done, jax.core.Tracer):
                 raise ValueError(
@@ -57,7 +59,6 @@ def activations(
     return {path: each[0] if len(each) == 1 else each for path, each in runs.items()}
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _collect(
     model: Layer,
     wanted: tuple[str, ...] | None,

@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from purenet.core import for_device
 from purenet.layers._layer import Layer, LayerLike, as_layer
 from purenet.layers._variables import Variables, is_under, leaves_by_path
 from purenet.layers._watching import Watcher, watched_by
@@ -71,7 +72,7 @@ def first_nan(
         return value
 
     # On one device, since JAX keeps callbacks in order only there.
-    arguments = jax.device_get((params, state, x, targets))
+    arguments = jax.device_get((params, state, for_device("x", x), for_device("targets", targets)))
     with watched_by(lookout):
         value, gradient = jax.jit(jax.value_and_grad(objective))(*arguments)
         jax.effects_barrier()

@@ -14,6 +14,7 @@ import numpy as np
 
 from purenet import kernels
 from purenet._files import write_atomically
+from purenet.core import shapes_of
 from purenet.interop import _exported
 from purenet.layers._layer import LayerLike, as_layer
 from purenet.layers._variables import Variables
@@ -36,7 +37,7 @@ def export(
         pn.export(model, params, images[:1], "model.zip", state=state)
     """
     platforms = [platforms] if isinstance(platforms, str) else list(platforms)
-    shapes = jax.eval_shape(lambda x: x, x)
+    shapes = jax.eval_shape(lambda x: x, shapes_of("x", x))
     if len({leaf.shape[0] for leaf in jax.tree.leaves(shapes) if leaf.shape}) != 1:
         raise ValueError(
             "the arrays of x must share their first axis, the batch, got shapes "

@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from purenet import kernels
+from purenet.core import shapes_of
 from purenet.layers._layer import Layer, LayerLike, as_layer
 from purenet.layers._variables import Variables, leaves_by_path
 from purenet.layers._watching import Watcher, watched_by
@@ -85,7 +86,7 @@ def trace(model: LayerLike, x: Any, *, fused: bool = False, every_path: bool = F
         raise TypeError(
             f"x must be an input, not its shape; write jax.ShapeDtypeStruct({tuple(x)}, 'float32')"
         )
-    layer, recorder = as_layer(model), _Recorder()
+    layer, recorder, x = as_layer(model), _Recorder(), shapes_of("x", x)
     recorder.fuses, recorder.every_path = fused, every_path
     params, state = jax.eval_shape(lambda x: layer.init(jax.random.key(0), x), x)
 

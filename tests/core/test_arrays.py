@@ -133,6 +133,14 @@ def test_the_model_the_step_and_the_losses_take_the_same_arrays_as_fit():
     assert weight(after) == pytest.approx(0.8)
 
 
+def test_inspection_takes_the_same_arrays_as_fit():
+    x = pd.DataFrame(swapped(COUNTING), index=[3, 2, 1, 0])
+    assert pn.summary(LINE, x).parameters == 1
+    assert pn.first_nan(LINE, PARAMS, x) is None
+    found = pn.activations(pn.Sequential([LINE]), {"dense_0": PARAMS}, x, "dense_0")
+    assert found["dense_0"].tolist() == COUNTING.tolist()
+
+
 MASKED = np.ma.masked_equal(np.float32([[1], [2], [3], [-999]]), -999)
 
 

@@ -50,9 +50,10 @@ scaled_backward.defvjp(lambda x: (x, None), lambda _, gradient: (FACTOR * gradie
         lambda: fit_line(augment=lambda key, x: scaled(x)).history[0]["loss"] ** 0.5,
         lambda: (1 - weight(fit_line(**followed_by(scaled_backward)))) / 0.2,
         lambda: pn.predict(scaled, {}, X)[0, 0],
+        lambda: pn.activations(pn.Sequential([scaled]), {}, X)["scaled_0"].item(0),
         lambda: Scaled().init(jax.random.key(0), X)[0]["scale"],
     ],
-    ids=["loss", "metric", "validation", "augment", "derivative", "predict", "init"],
+    ids=["loss", "metric", "validation", "augment", "derivative", "predict", "activations", "init"],
 )
 def test_a_changed_global_is_seen(value, monkeypatch):
     for factor in (1, 3, 1):

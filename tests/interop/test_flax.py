@@ -142,8 +142,8 @@ def test_an_nnx_class_may_take_rngs_by_name_only():
 
 
 @pytest.mark.parametrize("module", [nn.Dense(2), nnx.Sequential()])
-def test_a_flax_module_that_is_not_wrapped_warns_that_it_is_not_trained(module):
-    with pytest.warns(UserWarning, match=r"nor trained; wrap it in pn\.from_flax"):
+def test_a_flax_module_that_is_not_wrapped_is_refused(module):
+    with pytest.raises(TypeError, match=r"nor trained; wrap it in pn\.from_flax"):
         pn.Sequential([module])
 
 
