@@ -29,7 +29,7 @@ def names_of(data, examples):
     ("name", "contents"),
     [
         ("raw/train.csv", TABLE.replace("7", "8")),
-        ("train.csv.gz", gzip.compress(TABLE.replace("7", "8").encode())),
+        ("train.csv.gz", gzip.compress(TABLE.replace("7", "8").encode(), mtime=0)),
         *((name, TABLE) for name in ("test.txt", "train.txt", "test.dat", "test", "a_test.csv")),
         ("test.csv.zip", zipped({"test.csv": TABLE})),
         ("test/0.png", PICTURE),
@@ -62,7 +62,7 @@ def test_a_split_in_another_form_is_not_lost(root):
 def test_copies_code_notes_and_runs_beside_a_table_need_no_option(root):
     for name in ("train.csv", "raw/train.csv", "test.py", "test.log", "notes.txt", "train.xlsx"):
         write(root / name, TABLE)
-    write(root / "train.csv.gz", gzip.compress(TABLE.encode()))
+    write(root / "train.csv.gz", gzip.compress(TABLE.encode(), mtime=0))
     for name in ("a/manifest.json", "a/curves.png", "b/result.json", "b/curves.png"):
         write(root / "runs" / name, PICTURE)
     assert_examples(load(root).train, PIXELS, LABELS)
