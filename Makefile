@@ -29,7 +29,12 @@ environment:
 # By default each worker would claim three quarters of a GPU's memory.
 test slow:
 	@$(SET_UP) $(ENVIRONMENT) --cuda $(CUDA) --extra test
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(VENV_PYTHON) -m pytest --numprocesses 2 $(SELECTION) $(ARGS)
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(VENV_PYTHON) -m pytest --numprocesses 2 --dist worksteal \
+		$(SELECTION) $(ARGS)
+
+# Compiling is most of these tests' time. UNOPTIMIZED=0 compiles as users do.
+UNOPTIMIZED = 1
+test: export JAX_DISABLE_MOST_OPTIMIZATIONS = $(UNOPTIMIZED)
 
 # `make gates` runs the slow tests of the kernels.
 slow: SELECTION = -m slow --ignore=tests/kernels

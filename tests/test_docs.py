@@ -10,8 +10,12 @@ import purenet as pn
 from scripts import make_speed_chart
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", *sorted(p.relative_to(ROOT).as_posix() for p in ROOT.glob("docs/**/*.md"))]
-QUICK = ["README.md", "docs/guide.md"]
+PAGES = [
+    "README.md",
+    "CHANGELOG.md",
+    *sorted(p.relative_to(ROOT).as_posix() for p in ROOT.glob("docs/**/*.md")),
+]
+QUICK = ["README.md"]
 BLOCK = re.compile(
     r"^(?P<excuse><!-- not run: .+ -->\n+)?"
     r"(?P<indent> *)```(?P<language>\w*).*\n(?P<code>(?s:.*?))^ *```$",
@@ -88,7 +92,7 @@ def test_the_links_of_a_page_lead_somewhere(name):
 
 
 def test_every_page_is_in_the_sites_menu_and_on_its_first_page():
-    pages = {name.removeprefix("docs/") for name in PAGES[1:]}
+    pages = {name.removeprefix("docs/") for name in PAGES[2:]}
     assert set(re.findall(r"[\w/-]+\.md", (ROOT / "mkdocs.yml").read_text())) == pages
     linked = re.findall(r"\]\(([\w/-]+\.md)", (ROOT / "docs/index.md").read_text())
     assert {"index.md", *linked} == pages

@@ -27,6 +27,7 @@ def kept_files(cache_folder):
     return [entry.name for entry in cache_folder.iterdir() if entry.suffix != ".lock"]
 
 
+@pytest.mark.slow
 def test_a_slow_download_gives_every_row_in_order_from_that_server_alone(serve, site_folder):
     # More rows than tfds's Parquet writer keeps, and a download that outlasts the patience.
     arrays = made_up_arrays(train_count=3500)

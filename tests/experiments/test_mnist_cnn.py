@@ -101,6 +101,7 @@ def test_a_seed_trains_as_it_did_in_the_first_release(first):
     assert result_in(first[0])["history"][0] == pytest.approx(sample["history"][0], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_new_process_repeats_the_weights(first, tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "experiments.mnist_cnn", "--replay", first[0]],

@@ -14,6 +14,7 @@ from tests.experiments.running import command, result_in, succeed, write_colors
 pytestmark = pytest.mark.usefixtures("sealed", "undrawn")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("experiment", "flags"),
     [
@@ -40,7 +41,8 @@ def test_a_model_follows_size_channels_and_classes_and_its_run_predicts(experime
     assert probabilities.sum(1) == pytest.approx(1)
 
 
-@pytest.mark.parametrize("recipe", ["sprint", pytest.param("accurate", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["sprint", "accurate"])
 def test_a_scheduled_recipe_fits_small_pictures_predicts_and_refuses_more_epochs(recipe):
     flags = ["--recipe", recipe, "--data", write_colors("colors.npz"), "--batch-size", 12]
     succeed(mnist_cnn, *flags, "--epochs", 8, "--out", "run")
@@ -121,6 +123,7 @@ def test_the_original_mlp_prints_the_loss_and_the_gradient_that_numpy_gives():
     assert [line[0:3:2] for line in lines[-10:]] == [[str(index), "0"] for index in range(10)]
 
 
+@pytest.mark.slow
 def test_the_original_mlp_walks_its_ladder_under_its_stop_rules():
     write_noise(250, 256)  # So bright that tanh is exactly 1 or -1, and nothing ever improves.
     output = succeed(mnist_mlp, "--recipe", "original", "--data", "d.npz", "--out", "run")
@@ -132,6 +135,7 @@ def test_the_original_mlp_walks_its_ladder_under_its_stop_rules():
     assert "stage 2        from epoch 211" in output
 
 
+@pytest.mark.slow
 def test_combine_prints_the_quotient_and_fits_one_flat_vector():
     rows = [line.split() for line in succeed(combine, "--epochs", 30, "--out", "run").splitlines()]
     start = rows.index(["a", "(a", "+", "a)", "/", "a", "gradient", "by", "a"]) + 1

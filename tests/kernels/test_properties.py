@@ -5,8 +5,12 @@ import jax.numpy as jnp
 import pytest
 from hypothesis import strategies as st
 
-from tests.kernels.cases import PALLAS, PATHS, assert_matches_oracle, case
+from tests.kernels.cases import PALLAS, assert_matches_oracle, case
 from tests.kernels.transforms import TRANSFORMS
+
+for_each_path = pytest.mark.parametrize(
+    "path", [pytest.param("xla", marks=pytest.mark.slow), "auto", PALLAS]
+)
 
 
 def gated(a, b):
@@ -80,7 +84,7 @@ SMALL = [
 ]
 
 
-@pytest.mark.parametrize("path", PATHS)
+@for_each_path
 @pytest.mark.parametrize("op", STRATEGIES)
 @hypothesis.settings(max_examples=8, phases=[hypothesis.Phase.generate])
 @hypothesis.given(data=st.data())
@@ -91,7 +95,7 @@ def test_a_path_matches_the_oracle_at_any_shape_type_and_transform(op, path, dat
     assert_matches_oracle(drawn, path, data.draw(st.sampled_from(TRANSFORMS)))
 
 
-@pytest.mark.parametrize("path", [pytest.param("xla", marks=pytest.mark.slow), "auto", PALLAS])
+@for_each_path
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize("small", SMALL, ids=lambda small: small.op)
 def test_every_op_works_under_every_transform(small, transform, path):

@@ -74,6 +74,7 @@ def test_each_item_is_read_once_an_epoch_by_another_thread():
     assert sorted(ahead) == list(range(57))
 
 
+@pytest.mark.slow
 def test_a_run_on_arrays_resumes_on_a_source_of_the_same_rows(tmp_path):
     fit((IMAGES, LABELS), epochs=1, run_dir=tmp_path)
     assert bits(fit(Source(), run_dir=tmp_path, resume=True)) == bits(fit_stripes())

@@ -7,6 +7,7 @@ A probe is rows of four numbers, a row for each group of results: a size that ro
 against, and three sums with fixed signs and weights.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable
@@ -120,7 +121,7 @@ def of_optimizer(optimizer: Any, params: Any) -> np.ndarray:
                 )
 
             state = jax.tree.map(restarted, state, fresh)
-            gradients = _filled(shapes, 0, size, number + 1)
+            gradients = _filled(shapes, 0, size, number + 2)
             updates, state = updates_of(
                 optimizer, state, weights, gradients, objective(weights), objective
             )
@@ -141,7 +142,10 @@ def of_optimizer(optimizer: Any, params: Any) -> np.ndarray:
 def _values(function: Callable[..., Any], calls: Iterable[Any] = ((),)) -> np.ndarray:
     """The rows of all calls, computed alike on every device."""
     program, calls = Program(function, _QUICKLY), list(calls)
-    with kernels.implementation("xla"), jax.default_matmul_precision("highest"):
+    # A CPU has one precision, and another setting would make JAX trace its own functions anew.
+    is_exact = jax.default_backend() == "cpu"
+    exactly = contextlib.nullcontext() if is_exact else jax.default_matmul_precision("highest")
+    with kernels.implementation("xla"), exactly:
         rows = np.vstack([np.asarray(program(*arguments), np.float64) for arguments in calls])
         traced = program.jitted.trace(*calls[0]).jaxpr
     types = {getattr(v.aval, "dtype", None) for e in equations(traced) for v in e.outvars}
@@ -152,15 +156,12 @@ def _values(function: Callable[..., Any], calls: Iterable[Any] = ((),)) -> np.nd
 def _model_operands(weights: Any, inputs: Any) -> tuple[Any, Any, Any]:
     """Not the seed's weights: those may change with an initializer, or hide layers behind zeros."""
 
-    def weight(number: int, leaf: Any) -> jax.Array:
+    def weight(leaf: Any, noise: jax.Array) -> jax.Array:
         if len(leaf.shape) < 2:
-            return _filled(leaf, 0.25, 0.5, number)
-        return _filled(leaf, 0, math.sqrt(3 / max(math.prod(leaf.shape[:-1]), 1)), number)
+            return _typed(leaf, 0.25 + 0.5 * noise)
+        return _typed(leaf, math.sqrt(3 / max(math.prod(leaf.shape[:-1]), 1)) * noise)
 
-    leaves, structure = jax.tree.flatten(weights[0])
-    params = jax.tree.unflatten(
-        structure, [weight(number, leaf) for number, leaf in enumerate(leaves, 1)]
-    )
+    params = jax.tree.map(weight, weights[0], _cut(_noise(_size(weights[0]), 2), weights[0]))
     return params, _filled(weights[1], 0.5, 0.25), _filled(inputs, 0.5, 0.5)
 
 
@@ -179,30 +180,44 @@ def _row(tree: Any) -> jax.Array:
     numeric = (jnp.floating, jnp.integer, jnp.bool_, jnp.complexfloating)
     leaves = (a for a in jax.tree.leaves(tree) if any(jnp.issubdtype(a.dtype, t) for t in numeric))
     flat = [jnp.ravel(a.real + a.imag if jnp.iscomplexobj(a) else a) for a in leaves]
-    values = jnp.concatenate([jnp.zeros(0, jnp.float32), *(a.astype(jnp.float32) for a in flat)])
+    return _sums(jnp.concatenate([np.zeros(0, np.float32), *flat], dtype=jnp.float32))
+
+
+@jax.jit
+def _sums(values: jax.Array) -> jax.Array:
     values = jnp.where(jnp.isfinite(values), values, 0)
-    signs = _noise((3, values.size), 0)
-    return jnp.concatenate([jnp.linalg.norm(values)[None], (signs * values[None]).sum(1)])
+    sums = [(values * _noise(values.size, seed)).sum() for seed in (1001, 1002, 1003)]
+    return jnp.stack([jnp.linalg.norm(values), *sums])
 
 
-def _filled(shapes: Any, middle: Any, reach: Any, seed: Any = 0) -> Any:
-    """Floats within `reach` of `middle`. Integers are 0 or 1, which any index or length may be."""
+def _filled(shapes: Any, middle: Any, reach: Any, seed: Any = 1) -> Any:
+    """Floats within `reach` of `middle`."""
+    values = middle + reach * _noise(_size(shapes), seed)
+    return jax.tree.map(_typed, shapes, _cut(values, shapes))
 
-    def fill(number: int, leaf: Any) -> jax.Array:
-        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            return jnp.broadcast_to(key_from_seed(0), leaf.shape)
-        noise = _noise(leaf.shape, seed * 1009 + number + 1)
-        if jnp.issubdtype(leaf.dtype, jnp.inexact):
-            return (middle + reach * noise).astype(leaf.dtype)
-        return (noise > -0.5).astype(leaf.dtype)
 
+def _typed(like: Any, values: jax.Array) -> jax.Array:
+    """Integers are 0 or 1, which any index or length may be."""
+    if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
+        return jnp.broadcast_to(key_from_seed(0), like.shape)
+    return (values if jnp.issubdtype(like.dtype, jnp.inexact) else values > 0.3).astype(like.dtype)
+
+
+def _size(shapes: Any) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(shapes))
+
+
+def _cut(values: jax.Array, shapes: Any) -> Any:
     leaves, structure = jax.tree.flatten(shapes)
-    return jax.tree.unflatten(structure, [fill(number, leaf) for number, leaf in enumerate(leaves)])
+    parts = jax.lax.split(values, [leaf.size for leaf in leaves]) if leaves else []
+    shaped = [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
+    return jax.tree.unflatten(structure, shaped)
 
 
-def _noise(shape: Any, seed: Any) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=0)
+def _noise(size: int, seed: Any) -> jax.Array:
     """In [-1, 1), from whole numbers alone, so that no version or flag of JAX changes it."""
-    bits = jax.lax.iota(jnp.uint32, math.prod(shape)) + jnp.uint32(seed) * np.uint32(0x9E3779B9)
+    bits = jax.lax.iota(jnp.uint32, size) + jnp.uint32(seed) * np.uint32(0x9E3779B9)
     for _ in range(2):
         bits = (bits ^ (bits >> 15)) * np.uint32(0x2C1B3C6D)
-    return ((bits >> 8).astype(jnp.float32) / 2**23 - 1).reshape(shape)
+    return (bits >> 8).astype(jnp.float32) / 2**23 - 1

@@ -61,6 +61,7 @@ def test_the_manifest_names_the_commit_of_the_main_program(tmp_path, monkeypatch
     assert (found["git_commit"], found["git_has_changes"]) == (git("rev-parse", "HEAD"), True)
 
 
+@pytest.mark.slow
 def test_a_repeat_is_identical(run, tmp_path):
     with pn.kernels.pin(pn.read_run(run[0]).choices):
         fit_stripes(run_dir=tmp_path)

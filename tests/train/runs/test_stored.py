@@ -38,5 +38,6 @@ def test_a_run_that_was_stopped_inside_an_epoch_resumes_to_its_result(stored, tm
     )
 
 
+@pytest.mark.slow
 def test_a_seed_trains_the_weights_that_the_first_release_trained():
     assert_ends_as(STORED[0], stored_cnn.fit(None))
