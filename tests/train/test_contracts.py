@@ -133,7 +133,7 @@ def test_a_child_under_a_transform_knows_what_is_frozen(model, frozen, loss):
 
 
 def test_an_update_of_another_shape_is_refused():
-    dpsgd = optax.contrib.dpsgd(0.1, l2_norm_clip=1e9, noise_multiplier=0, key=0)
+    dpsgd = optax.contrib.dpsgd(0.1, 1e9, 0, 0)  # No clipping and no noise.
     data, params = (np.float32([[1, 0]]), Y[:1]), {"kernel": np.ones((2, 1))}
     with pytest.raises(ValueError, match=r"update of 'kernel' has shape \(1,\).*dpsgd"):
         fit_line(dpsgd, data, params=params)

@@ -29,9 +29,12 @@ def assert_ends_as(stored, result):
 def test_a_run_that_was_stopped_inside_an_epoch_resumes_to_its_result(stored, tmp_path):
     folder, epochs = shutil.copytree(stored / "run", tmp_path / "run"), []
     assert [record["stage"] for record in pn.read_run(folder).history] == [0, 0, 0]
-    with warnings.catch_warnings(action="ignore"):  # It is from another machine.
+    with warnings.catch_warnings(record=True) as caught:  # It is from another machine.
+        warnings.simplefilter("always")
         result = stored_cnn.fit(folder, on_epoch=lambda end: epochs.append(end.record["epoch"]))
     assert epochs == [4, 5, 6, 7]
+    if "probes" in stored.name:  # They leave no doubt, on any version of JAX.
+        assert not [warning for warning in caught if "or else" in str(warning.message)]
     assert_ends_as(stored, result)
     assert pn.weights_sha256(*pn.read_run(folder).weights()) == pn.weights_sha256(
         result.params, result.state
