@@ -15,7 +15,7 @@ from purenet.core._examples import (
     take,
 )
 from purenet.core._flow import equations, flow
-from purenet.core._programs import Program
+from purenet.core._programs import Program, up_to_date
 
 __all__ = [
     "Arrays",
@@ -38,4 +38,5 @@ __all__ = [
     "shapes_of",
     "slices",
     "take",
+    "up_to_date",
 ]

@@ -7,6 +7,9 @@ which takes a small part of the time of compiling, and looks the trace up.
 
 import functools
 import hashlib
+import itertools
+import os
+import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -15,11 +18,31 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from purenet.core._flow import equations
+
 _MOST_PROGRAMS = 64
 """Each holds megabytes and hundreds of memory maps, of which a process may have 65,530."""
 
 _shared: dict[Hashable, Any] = {}  # The one that was used longest ago is first.
 _lock = threading.Lock()
+_numbers = itertools.count()
+_cache_key: Any = jax.make_user_context(None)  # It is part of the key of every JAX cache.
+_KEEP_TRACES = ("jit", "checkpoint", "remat2", "remat", "scan", "while", "cond", "shard_map")
+_LIBRARIES = ("jax", "optax", "purenet")
+
+
+def up_to_date(trace: Callable[..., Any], *arguments: Any) -> Any:
+    """`trace(*arguments)`, with code under the user's own `jit`, `scan` or the like read anew.
+
+    JAX keeps the first trace of such code. Hiding its caches is slow, so that is done only then.
+    """
+    traced = trace(*arguments)
+    calls = (e for e in equations(traced.jaxpr) if e.primitive.name in _KEEP_TRACES)
+    bodies = (body for call in calls for body in core.jaxprs_in_params(call.params))
+    if all(_is_a_librarys(body.debug_info.func_filename or "") for body in bodies):
+        return traced
+    with _cache_key(next(_numbers)):
+        return trace(*arguments)
 
 
 class Program:
@@ -38,7 +61,7 @@ class Program:
             return self.jitted(*arguments)
         shapes = structure, *((np.shape(a), getattr(a, "dtype", type(a))) for a in leaves)
         if shapes not in self._by_shapes:
-            traced = self.jitted.trace(*arguments)
+            traced = up_to_date(self.jitted.trace, *arguments)
             if len(traced.jaxpr.in_avals) > len(leaves) or _any_traced(leaves):
                 return self.jitted(*arguments)  # It is part of the caller's own transform.
             self._by_shapes[shapes] = self._find(traced), traced.out_tree
@@ -120,6 +143,12 @@ def _content(value: Any) -> Hashable:
     array = np.asarray(value, order="C")
     content = array.reshape(-1).view(np.uint8)
     return array.dtype, array.shape, hashlib.sha256(content.data).digest()
+
+
+def _is_a_librarys(file: str) -> bool:
+    """`Layer.apply` runs the user's code."""
+    roots = (sys.modules[name].__path__[0] + os.sep for name in _LIBRARIES if name in sys.modules)
+    return file.startswith(tuple(roots)) and not file.endswith(f"{os.sep}_layer.py")
 
 
 def _any_traced(leaves: list[Any]) -> bool:

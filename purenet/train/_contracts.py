@@ -31,6 +31,11 @@ _STAGES = {
     ("div", "literal", "total"): "probability",
     ("exp", "logarithm"): "probability",
     ("neg", "probability"): "probability",
+    ("add", "probability", "literal"): "probability",
+    ("add", "probability", "probability"): "probabilities",
+    ("add", "probabilities", "probability"): "probabilities",
+    ("reduce_sum", "probability"): "probabilities",
+    ("div", "probabilities", "literal"): "probability",
     ("reduce_max", "probability"): "peak",
     ("sub", "probability", "peak"): "shifted",
 }
@@ -91,7 +96,9 @@ class Forward:
             program, values = _trace(measure, *operands)
         except Exception as error:
             self._check_shape(name, measure)
-            if self.count not in _inner_sizes(operands):
+            try:
+                _trace(measure, *jax.tree.map(functools.partial(self._stretched, count), operands))
+            except Exception:
                 return  # It is written for one batch size, and says so at any other.
             raise ValueError(
                 f"{name} fails at a batch of {count}, so at {self.count} it takes another axis of "
@@ -112,6 +119,11 @@ class Forward:
             )
         flow(program, sides, functools.partial(_refuse_crossing, name, count))
 
+    def _stretched(self, count: int, leaf: Any) -> jax.ShapeDtypeStruct:
+        """With every axis that was as long as the batch still so."""
+        shape = [count if size == self.count else size for size in leaf.shape]
+        return jax.ShapeDtypeStruct(shape, leaf.dtype)
+
     def _check_shape(self, name: str, measure: Measure) -> None:
         """Raises what the step would."""
         checked = functools.partial(per_example, name, measure, count=self.count)
@@ -123,9 +135,8 @@ class Forward:
         sizes = _inner_sizes((self.outputs, self.batch))
         count = next(n for n in itertools.count(2 * self.count, self.count) if n not in sizes)
         inputs, targets = shapes_at(self.batch, count)
-        if all(leaf.shape[:1] == (self.count,) for leaf in jax.tree.leaves(self.outputs)) and (
-            self.count not in _inner_sizes(self.outputs)
-        ):
+        shape = getattr(self.outputs, "shape", ())
+        if shape[:1] == (self.count,) and self.count not in shape[1:]:  # That spares a trace.
             return count, (shapes_at(self.outputs, count), targets)
         with contextlib.suppress(Exception):
             outputs = _trace(self.function, self.params, inputs)[1]
@@ -158,7 +169,13 @@ def _stage(equation: Any, marks: list[Any]) -> str | None:
     if name in _MOVING:
         found = set(filter(None, marks))
         return found.pop() if len(found) == 1 else None
-    if name == "logistic":
+    if name == "logistic" or (name == "concatenate" and set(marks) == {"probability"}):
+        return "probability"
+    factors = [
+        v.val for v in equation.invars if isinstance(v, core.Literal) and not jnp.ndim(v.val)
+    ]
+    # Dropout and means scale a little. A larger factor makes bounded logits on purpose.
+    if name == "mul" and {"probability", "probabilities"} & set(marks) and 0 < sum(factors) <= 2:
         return "probability"
     if equation.params.get("name") == "log_softmax":
         return "logarithm"
@@ -184,7 +201,8 @@ def _refuse_as_logits(name: str, equation: Any, marks: list[Any]) -> str | None:
 def _refuse_crossing(name: str, count: int, equation: Any, marks: list[Any]) -> str | None:
     sides = set(filter(None, marks))
     shapes = {getattr(variable.aval, "shape", None) for variable in equation.invars}
-    is_pairwise = sides == {"outputs", "targets"} and shapes == {(count, 1), (1, count)}
+    is_pairwise = sides in ({"outputs", "targets"}, {"both", "targets"})
+    is_pairwise &= shapes == {(count, 1), (1, count)}
     if is_pairwise and equation.primitive.name != "dot_general":
         raise ValueError(
             f"{name} must return a value for each example, but it broadcasts shapes (batch, 1) and "
@@ -212,11 +230,17 @@ def _refuse_half(equation: Any, marks: list[Any]) -> bool:
 
 
 def _refuse_masks(shape: tuple[int, ...], height: int, width: int) -> None:
-    for rows, columns in itertools.pairwise(shape[1:]):
+    def is_a_map(rows: int, columns: int) -> bool:
+        """A few places might as well be a table of labels."""
+        is_large = 2 * rows >= height
+        cropped = is_large and 0 <= height - rows == width - columns
         scaled = rows * width == columns * height and not max(rows, height) % min(rows, height)
-        if scaled and rows * columns > 1:
-            raise ValueError(
-                f"augment moves the {height}x{width} pictures, but their targets of shape "
-                f"{shape[1:]} would stay behind; leave out Shift, Rotate, Scale and Flip, or move "
-                "pictures and targets with one key in a step of your own"
-            )
+        return rows * columns > 1 and (cropped or (scaled and (is_large or rows >= 4)))
+
+    is_flat = height * width >= 64 and height * width in shape[1:]
+    if is_flat or any(itertools.starmap(is_a_map, itertools.pairwise(shape[1:]))):
+        raise ValueError(
+            f"augment moves the {height}x{width} pictures, but their targets of shape {shape[1:]} "
+            "would stay behind; leave out Shift, Rotate, Scale and Flip, or move pictures and "
+            "targets with one key in a step of your own"
+        )

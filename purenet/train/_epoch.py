@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from purenet import kernels
+from purenet.core import up_to_date
 from purenet.kernels._explain import trace_for_both
 from purenet.train._compile import program
 from purenet.train._device_loop import run_steps
@@ -73,7 +74,7 @@ class EpochRunner:
             # Under jax.disable_jit, a debugger can follow the steps one op at a time.
             size: steps
             if jax.config.values["jax_disable_jit"]
-            else loop.compile(trace(*arguments), *arguments)
+            else loop.compile(up_to_date(trace, *arguments), *arguments)
             for size, arguments in self._arguments.items()
         }
         self.compile_seconds = time.perf_counter() - started

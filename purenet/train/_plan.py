@@ -224,11 +224,14 @@ def _check_sizes(plan: Plan) -> None:
             f"batch_size {plan.batch_size} does not divide among the mesh's {devices} devices; "
             f"use a multiple, such as {-(-plan.batch_size // devices) * devices}, or another mesh"
         )
-    if isinstance(plan.examples, Source) and isinstance(plan.examples.items, list):
+    # A longer source of such shapes is more likely of sequences or pictures with a target a place.
+    if isinstance(plan.examples, Source) and (
+        isinstance(plan.examples.items, list) or plan.examples.count <= plan.batch_size
+    ):
         shapes = [leaf.shape[1:] for leaf in jax.tree.leaves(plan.examples.first)]
         if len(shapes[0]) > 1 and {shape[:1] for shape in shapes} == {(plan.batch_size,)} != {(1,)}:
             raise ValueError(
-                f"data is a list whose items look like batches of {plan.batch_size}, but fit makes "
+                f"data's items look like batches of {plan.batch_size}, but fit makes "
                 "the batches itself; pass (inputs, targets), joined with np.concatenate, or with "
                 "np.stack if each item is one example"
             )

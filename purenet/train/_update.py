@@ -96,7 +96,7 @@ def to_evaluate(params: Variables, opt_state: Any) -> Variables:
         for root in roots:
             z, b1 = slots.get(f"{root}z/{leaf_name(path)}"), slots.get(f"{root}b1")
             if z is not None and b1 is not None:  # A frozen leaf equals its z, and keeps its bits.
-                return jnp.where(y == z, y, (y - (1 - b1) * z) / b1).astype(y.dtype)
+                return jnp.where(y.astype(z.dtype) == z, y, (y - (1 - b1) * z) / b1).astype(y.dtype)
         return y
 
     return jax.tree.map_with_path(point, params) if roots else params

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.core import as_examples
+from purenet.core import as_examples, up_to_date
 from purenet.train._compile import program
 from purenet.train._device_loop import Task, run_steps
 from purenet.train._epoch import Pace
@@ -56,7 +56,7 @@ def fit_together(arguments: Mapping[str, Any], members: list[Member]) -> list[Me
         display.compiling()
         started, zero = time.perf_counter(), np.int32(0)
         blanks = [(states, data, rows, zero, zero) for rows in _blocks(runs, None)]
-        programs = [loop.compile(loop.jitted.trace(*blank), *blank) for blank in blanks]
+        programs = [loop.compile(up_to_date(loop.jitted.trace, *b), *b) for b in blanks]
         compile_seconds, epoch = time.perf_counter() - started, 0
         while active := going():
             display.start_epoch(epoch := epoch + 1, 0)

@@ -19,8 +19,22 @@ def scaled_loss(outputs, targets):
     return FACTOR * pn.losses.squared_error(outputs, targets)
 
 
+JITTED_LOSS = jax.jit(scaled_loss)
+
+
 def scaled(x):
     return FACTOR * x
+
+
+def scaled_body(_, x):
+    return scaled(x)
+
+
+class Remat(pn.Layer):
+    cell: pn.Layer
+
+    def forward(self, scope, x):
+        return jax.checkpoint(self.cell)({}, x)
 
 
 class Scaled(pn.Layer):
@@ -49,11 +63,14 @@ scaled_backward.defvjp(lambda x: (x, None), lambda _, gradient: (FACTOR * gradie
         ),
         lambda: fit_line(augment=lambda key, x: scaled(x)).history[0]["loss"] ** 0.5,
         lambda: (1 - weight(fit_line(**followed_by(scaled_backward)))) / 0.2,
+        lambda: fit_line(loss=JITTED_LOSS).history[0]["loss"],
+        lambda: pn.predict(lambda x: jax.checkpoint(scaled)(x), {}, X)[0, 0],
+        lambda: pn.predict(lambda x: jax.lax.fori_loop(0, 1, scaled_body, x), {}, X)[0, 0],
+        lambda: fit_line(**followed_by(Remat(pn.Sequential([scaled])))).history[0]["loss"] ** 0.5,
         lambda: pn.predict(scaled, {}, X)[0, 0],
         lambda: pn.activations(pn.Sequential([scaled]), {}, X)["scaled_0"].item(0),
         lambda: Scaled().init(jax.random.key(0), X)[0]["scale"],
     ],
-    ids=["loss", "metric", "validation", "augment", "derivative", "predict", "activations", "init"],
 )
 def test_a_changed_global_is_seen(value, monkeypatch):
     for factor in (1, 3, 1):
@@ -108,7 +125,7 @@ def test_equal_but_new_functions_compile_nothing_and_another_rate_does():
 def test_old_programs_are_freed(monkeypatch):
     def live_after(factors):
         for factor in factors:
-            pn.predict(lambda x, factor=factor: x * factor, {}, X)
+            fit_line(optax.sgd(1 / factor))
         gc.collect()
         return len(jax.devices()[0].client.live_executables())
 

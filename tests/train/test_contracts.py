@@ -89,13 +89,14 @@ DECAY_THEN_CLIP = optax.chain(optax.add_decayed_weights(0.1), optax.clip_by_glob
         optax.chain(optax.adamw(0.1, weight_decay=0.1), optax.clip_by_global_norm(0.05)),
         optax.contrib.dog(),
         optax.contrib.schedule_free_adamw(0.1, weight_decay=0.1),
+        optax.contrib.schedule_free_sgd(0.1, state_dtype=jnp.bfloat16),
         optax.lbfgs(),
     ],
 )
 def test_frozen_weights_steer_nothing(optimizer):
-    params = PARAMS | {"other": np.float32(100)}
+    params = PARAMS | {"other": np.float32(100.1)}
     result = fit_line(optimizer, model=Beside(), params=params, frozen="other", epochs=3)
-    assert result.params["other"] == 100
+    assert result.params["other"] == np.float32(100.1)
     assert weight(result) == pytest.approx(weight(fit_line(optimizer, epochs=3)), abs=1e-6)
     assert optimizer is not DECAY_THEN_CLIP or weight(result) == pytest.approx(0.7)
 
@@ -202,6 +203,9 @@ def by_hand(x):
         (jax.nn.softmax, lambda y, t: 2 * pn.losses.cross_entropy(y, t), LABELS),
         (lambda x: jax.nn.sigmoid(x)[:, 0], pn.losses.binary_cross_entropy, LABELS),
         (lambda x: 1 / (1 + jnp.exp(-x)), optax.sigmoid_binary_cross_entropy, np.eye(4, 2)),
+        (lambda x: (jax.nn.softmax(x) + jax.nn.softmax(-x)) / 2, pn.losses.cross_entropy, LABELS),
+        (lambda x: jnp.hstack([jax.nn.sigmoid(x)] * 2) + 1e-8, pn.losses.cross_entropy, LABELS),
+        (pn.Sequential([jax.nn.softmax, pn.Dropout(0.1)]), pn.losses.cross_entropy, LABELS),
         (jax.nn.sigmoid, pn.losses.binary_accuracy, np.eye(4, 2)),
     ],
 )
@@ -245,8 +249,9 @@ COUNTING = np.float32([1, 2, 3, 4])
         (lambda y, t: jax.nn.one_hot(t.astype(int) - 1, 4).T @ y, np.eye(4)),
         (lambda y, t: (y - t) ** 2, COUNTING[:, None]),
         (lambda y, t: ((y - t) ** 2).mean(-1), COUNTING[:, None]),
+        (lambda y, t: ((y - t[:, None]) * t).mean(-1), COUNTING[:, None]),
     ],
-    ids=["confusion matrix", "broadcast", "broadcast and mean"],
+    ids=["confusion matrix", "broadcast", "broadcast and mean", "weights"],
 )
 def test_a_measure_that_mixes_examples_is_refused_at_any_batch_size(measure, inputs, batch_size):
     data, message = (inputs, COUNTING), "must return a value for each example"
@@ -269,8 +274,21 @@ def test_a_loss_that_takes_the_features_for_the_batch_is_refused():
         (pn.Sequential([jnp.transpose]), lambda y, t: y.sum(0)),
         (pn.Sequential([lambda x: (x, jnp.ones(4))]), lambda y, t: y[0] @ y[1]),
         (pn.Sequential([lambda x: x.sum(1).reshape(4)]), lambda y, t: y * np.ones(4)),
+        (IDENTITY, lambda y, t: y.sum(1) * np.ones(4)),
+        (
+            pn.Sequential([lambda x: (x[:, :3], jnp.ones((4, 3)))]),
+            lambda y, t: 1 + 0 * y[0] @ y[1].T,
+        ),
     ],
-    ids=["products", "pairs", "batch last", "an output without the batch", "one batch size"],
+    ids=[
+        "products",
+        "pairs",
+        "batch last",
+        "an output without the batch",
+        "one size",
+        "weights",
+        "codes",
+    ],
 )
 def test_a_loss_may_look_at_the_whole_batch(model, loss):
     assert pn.evaluate(model, {}, (np.eye(4), COUNTING), metrics={"m": loss}) == {"m": 1}
@@ -342,6 +360,7 @@ def fit_augmented(augment, targets):
     [
         (Flip(), PICTURES),
         (Shift(1), PICTURES[..., 0]),
+        (Shift(1), PICTURES[:, 1:-1, 1:-1]),
         (lambda key, x: Compose([Cutout(1), Flip()])(key, x), {"mask": PICTURES[:, ::2, ::2]}),
     ],
 )

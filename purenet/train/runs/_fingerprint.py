@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend import core
 
 from purenet import kernels
+from purenet.core import up_to_date
 from purenet.train._digests import arrays_sha256, on_host
 
 # These say what an op is called, or where and how it runs, but not what it computes.
@@ -26,7 +27,7 @@ def fingerprint(function: Callable[..., Any], *shapes: Any) -> str:
     Another version of a library may trace the same code to other ops, but seldom to other floats.
     """
     with kernels.implementation("xla"):
-        lines = list(_lines(jax.make_jaxpr(function)(*shapes)))
+        lines = list(_lines(up_to_date(jax.make_jaxpr(function), *shapes)))
     floats = sorted({line.partition("\0")[0] for line in lines if line.startswith(_FLOAT)})
     parts = (hashlib.sha256("\n".join(part).encode()).hexdigest() for part in (lines, floats))
     return "-".join(part[:32] for part in parts)

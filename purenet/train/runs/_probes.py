@@ -178,7 +178,8 @@ def _rows_with_gradient(function: Callable[[Any], Any], operand: Any) -> list[An
 
 def _row(tree: Any) -> jax.Array:
     numeric = (jnp.floating, jnp.integer, jnp.bool_, jnp.complexfloating)
-    leaves = (a for a in jax.tree.leaves(tree) if any(jnp.issubdtype(a.dtype, t) for t in numeric))
+    arrays = (a if hasattr(a, "dtype") else jnp.asarray(a) for a in jax.tree.leaves(tree))
+    leaves = (a for a in arrays if any(jnp.issubdtype(a.dtype, t) for t in numeric))
     flat = [jnp.ravel(a.real + a.imag if jnp.iscomplexobj(a) else a) for a in leaves]
     return _sums(jnp.concatenate([np.zeros(0, np.float32), *flat], dtype=jnp.float32))
 
