@@ -12,7 +12,7 @@ import numpy as np
 from purenet.interop._torch_files import read_tensors
 from purenet.interop._torch_layers import Source, convert
 from purenet.interop._torch_order import FeatureOrders
-from purenet.interop._torch_settings import setting_problems
+from purenet.interop._torch_settings import gelu_problems, setting_problems
 from purenet.layers._layer import LayerLike
 from purenet.layers._tracing import trace
 from purenet.layers._variables import Variables, as_paths, leaves_by_path, near_paths, written
@@ -29,6 +29,7 @@ def load_torch(
     *,
     ignore: str | Iterable[str] = (),
     channels: Mapping[str, Literal["first", "last"]] | None = None,
+    tanh_gelu: bool = False,
 ) -> tuple[Variables, Variables]:
     """`(params, state)` for inputs shaped like x, from PyTorch's `state_dict` in safetensors.
 
@@ -45,6 +46,7 @@ def load_torch(
         ignore: tensors or modules of the file that may stay unused; `*` matches anything.
         channels: for the path of a layer that flattens maps or shapes a vector into them, whether
             PyTorch's model has the channels "first" or "last" there. An error asks for it.
+        tanh_gelu: whether PyTorch's model has gelu's tanh form wherever this one has it.
     """
     names, channels = dict(names or {}), dict(channels or {})
     traced = trace(model, x, every_path=True)
@@ -76,6 +78,7 @@ def load_torch(
         if not any(fnmatch.fnmatchcase(name, p) for p in (*patterns, "*num_batches_tracked"))
     ]
     settings = [problem for run in traced.runs for problem in setting_problems(run)]
+    settings += [] if tanh_gelu else gelu_problems(traced)
     if problems := list(dict.fromkeys([*orders.problems, *settings, *source.problems, *unused])):
         more = len(problems) - _MOST_PROBLEMS
         lines = problems[:_MOST_PROBLEMS] + [f"... and {more} more"] * (more > 0)

@@ -1,7 +1,8 @@
 """Where PyTorch holds an array channels first, and which reshapes therefore differ from ours.
 
 The layers tell. An array that is flattened has the layout of the layers before it, and a vector
-that is shaped into maps has that of the layers after it.
+that is shaped into maps has that of the layers after it. Where no layer tells, only a picture, or
+an output that is shaped like the model's other maps, is known to have its channels first.
 """
 
 import collections
@@ -20,6 +21,7 @@ from purenet.layers._tracing import Operation, Trace
 
 Steps = Sequence[tuple[Operation, list[Line]]]
 _SEQUENCE_RANK, _PICTURE_RANK = 3, 4
+_PICTURE_CHANNELS = (1, 3, 4)
 _RESHAPES = (layers.Flatten, layers.Reshape)
 
 
@@ -27,13 +29,15 @@ class _Kind(enum.IntEnum):
     """What an axis of features is to PyTorch. Where two meet, as in a residual, the later holds."""
 
     FEATURES = enum.auto()  # Last, as here: of a Dense, a LayerNorm or an Embed.
+    PRESUMED = enum.auto()  # First if these are maps, which only their rank suggests.
     CHANNELS = enum.auto()  # First: of a convolution, a pool or a picture.
     EITHER = enum.auto()  # PyTorch had to move it, and may or may not have moved it back.
     STEPS = enum.auto()  # Last: of attention or a recurrent layer.
 
 
 _Kinds = dict[int, dict[int, _Kind]]  # By value and axis.
-_MAYBE_FIRST = (_Kind.CHANNELS, _Kind.EITHER)
+_OF_MAPS = (_Kind.PRESUMED, _Kind.CHANNELS)
+_MAYBE_FIRST = (*_OF_MAPS, _Kind.EITHER)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,15 +70,20 @@ class Layouts:
                 self._shapes.update(zip(operation.inputs, shapes(equation.invars), strict=True))
         self._after: _Kinds = collections.defaultdict(dict)  # By the layers after a value.
         self._before: _Kinds = collections.defaultdict(dict)
+        pictures, map_shapes = self._known_maps()
         for value in traced.outputs:
-            if len(self._shapes[value]) >= _PICTURE_RANK:
-                self._after[value][-1] = _Kind.CHANNELS
+            if len(shape := self._shapes[value]) >= _PICTURE_RANK:
+                is_rebuilt = shape[1:] in map_shapes  # As by an autoencoder.
+                self._after[value][-1] = _Kind.CHANNELS if is_rebuilt else _Kind.PRESUMED
         for operation, lines in reversed(steps):
             self._carry(self._after, operation, lines, forward=False)
         for value in traced.inputs:
             found = {axis: k for axis, k in self._after[value].items() if k in _MAYBE_FIRST}
-            is_picture = len(self._shapes[value]) >= _PICTURE_RANK
-            self._before[value] = {-1: _Kind.CHANNELS} if is_picture and len(found) != 1 else found
+            if len(self._shapes[value]) >= _PICTURE_RANK and len(found) != 1:
+                found = {-1: _Kind.PRESUMED}
+            if value in pictures and found == {-1: _Kind.PRESUMED}:
+                found = {-1: _Kind.CHANNELS}
+            self._before[value] = found
         for operation, lines in steps:
             self._carry(self._before, operation, lines, forward=True)
             if operation.equation.primitive.name == "reshape":
@@ -98,11 +107,22 @@ class Layouts:
             equation = operation.equation
             if is_elementwise(equation) or equation.primitive.name == "broadcast_in_dim":
                 sources = [origins[value] for value in operation.inputs if value in origins]
-                if self._before[operation.outputs[0]].get(-1) == _Kind.CHANNELS:
+                if self._before[operation.outputs[0]].get(-1) in _OF_MAPS:
                     found.update(sources)
                 elif sources:
                     origins[operation.outputs[0]] = sources[0]
         return found
+
+    def _known_maps(self) -> tuple[list[int], set[Shape]]:
+        """The inputs that are pictures, and the shapes of all maps, without the batch."""
+        ends = [end for operation, _ in self._steps for end in _channel_axes(operation) or ()]
+        maps = {self._shapes[value][1:] for value, axis in ends if axis == -1}
+        outputs = [self._shapes[value] for value in self._traced.outputs]
+        # A model from pictures to pictures shows how many channels they have.
+        made = [shape[-1] for shape in outputs if len(shape) == _PICTURE_RANK and shape[1:] in maps]
+        inputs = [v for v in self._traced.inputs if len(self._shapes[v]) == _PICTURE_RANK]
+        pictures = [v for v in inputs if self._shapes[v][-1] in (*_PICTURE_CHANNELS, *made)]
+        return pictures, maps | {self._shapes[value][1:] for value in pictures}
 
     def _crossing(self, line: Line, joins: bool) -> Crossing | None:
         operation = line.operation
@@ -120,15 +140,16 @@ class Layouts:
         first = sorted(range(len(parts)), key=lambda part: places[part] not in channels)
         if first == sorted(first) or not channels <= set(places):
             return None  # The channels are first already, or they stay an axis of their own.
-        sure = all(kinds.get(axis) == _Kind.CHANNELS for axis in channels)
         if not (joins or whole or is_stated):
             value, axis = other[-1].axis
-            if not sure or self._before[value].get(axis) == _Kind.CHANNELS:
+            are_maps = all(kinds.get(channel) in _OF_MAPS for channel in channels)
+            if not are_maps or self._before[value].get(axis) in _OF_MAPS:
                 return None  # Features or channels are split, as into heads.
         sizes = [parts[part].size for part in first]
         order = np.arange(math.prod(sizes)).reshape(sizes).transpose(np.argsort(first)).ravel()
         vector = other[0].axis if len(other) == 1 else None
-        return Crossing(line, joins, vector, order, sure and whole and channels == {-1})
+        certain = whole and channels == {-1} and kinds.get(-1) == _Kind.CHANNELS
+        return Crossing(line, joins, vector, order, certain)
 
     def _carry(self, kinds: _Kinds, operation: Operation, lines: list[Line], forward: bool) -> None:
         """Takes the kinds of axes from one side of an operation to the other."""
@@ -136,7 +157,7 @@ class Layouts:
         def note(axis: Axis, kind: _Kind) -> None:
             shape = self._shapes[axis[0]]
             # A vector has only one layout, and tells nothing about the maps that it is spread over.
-            is_spread = kind != _Kind.CHANNELS and len(shape) >= _PICTURE_RANK
+            is_spread = kind not in _OF_MAPS and len(shape) >= _PICTURE_RANK
             if len(shape) >= _SEQUENCE_RANK and not (is_spread and _is_example(shape, [axis[1]])):
                 kinds[axis[0]][axis[1]] = max(kind, kinds[axis[0]].get(axis[1], kind))
 
@@ -162,7 +183,7 @@ class Layouts:
                 continue
             for axis, _, _ in targets:
                 is_sequence = len(self._shapes[axis[0]]) == _SEQUENCE_RANK
-                if regroups and kind == (_Kind.CHANNELS if is_sequence else _Kind.STEPS):
+                if regroups and kind in (_OF_MAPS if is_sequence else (_Kind.STEPS,)):
                     note(axis, _Kind.EITHER)  # Maps become patches, or steps become maps.
                 else:
                     note(axis, kind)
@@ -204,9 +225,9 @@ def _through_layer(layer: layers.Layer, kind: _Kind | None) -> _Kind | None:
     if isinstance(layer, layers.LayerNorm | layers.RMSNorm | layers.Embed):
         return _on_last_axis(kind)
     if isinstance(layer, layers.BatchNorm | layers.GroupNorm):
-        return _Kind.CHANNELS if kind in (None, _Kind.CHANNELS) else _Kind.EITHER
+        return _Kind.CHANNELS if kind in (None, *_OF_MAPS) else _Kind.EITHER
     return None
 
 
 def _on_last_axis(kind: _Kind | None) -> _Kind:
-    return _Kind.EITHER if kind == _Kind.CHANNELS else kind or _Kind.FEATURES
+    return _Kind.EITHER if kind in _OF_MAPS else kind or _Kind.FEATURES

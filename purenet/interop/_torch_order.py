@@ -84,7 +84,8 @@ class FeatureOrders:
             return None
         return (
             f"{where} {does}, and PyTorch's model may have the channels first or last there; "
-            f'pass channels={{{run.path!r}: "first"}} or {last}'
+            f'pass channels={{{run.path!r}: "first"}} or {last}, which keeps the order as it is, '
+            "as for an array that holds no maps"
         )
 
     def _follow(self, crossing: Crossing, reached: dict[Axis, Line]) -> str | None:

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 
-import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
 
 from purenet import layers
 from purenet.kernels._window import Padding, Sizes, per_axis, reach, sliding, transposed_padding
 from purenet.layers._example_norm import Unstated
 from purenet.layers._layer import Function
-from purenet.layers._tracing import Run
+from purenet.layers._tracing import Operation, Run, Trace
+
+_GELU_CUBIC = 0.044715  # The factor of x ** 3 in gelu's tanh form.
 
 
 def setting_problems(run: Run) -> Iterator[str]:
@@ -19,17 +23,38 @@ def setting_problems(run: Run) -> Iterator[str]:
             f"{where} leaves epsilon at 1e-6, where PyTorch's default is {theirs}; "
             f"write epsilon={theirs}, or the value that the network was trained with"
         )
-    if isinstance(layer, Function) and layer.function is jax.nn.gelu:
-        yield (
-            f"{where} approximates with tanh, where PyTorch's default is exact; write "
-            "functools.partial(jax.nn.gelu, approximate=False), or True if it was trained so"
-        )
     if isinstance(layer, layers.ConvTranspose):
         yield from _transposed_padding(layer, where)
     elif isinstance(layer, layers.Conv):
         yield from _padding(run, layer.kernel_size, layer.strides, layer.padding, layer.dilation)
     elif isinstance(layer, layers.MaxPool | layers.AvgPool):
         yield from _padding(run, layer.window, layer.strides or layer.window, layer.padding, 1)
+
+
+def gelu_problems(traced: Trace) -> Iterator[str]:
+    """The tanh form is JAX's default, so its operations do not show that the user chose it."""
+    with_tanh = {op.run for op in traced.operations if op.equation.primitive.name == "tanh"}
+    for run in (op.run for op in traced.operations if op.run in with_tanh and _has_cubic(op)):
+        function = run.layer.function if isinstance(run.layer, Function) else None
+        if not getattr(function, "keywords", {}).get("approximate"):
+            yield (
+                f"{run.path or run.layer.kind} approximates gelu with tanh, where PyTorch's "
+                "default is exact; give jax.nn.gelu approximate=False, or pass tanh_gelu=True to "
+                "load_torch if the network was trained so"
+            )
+
+
+def _has_cubic(operation: Operation) -> bool:
+    """Whether it multiplies by gelu's constant, as the operands' type rounds it."""
+    equation = operation.equation
+    if equation.primitive.name != "mul":
+        return False
+    dtype = equation.outvars[0].aval.dtype
+    return jnp.issubdtype(dtype, jnp.floating) and any(
+        np.array_equal(np.asarray(operand.val, dtype), np.asarray(_GELU_CUBIC, dtype))
+        for operand in equation.invars
+        if isinstance(operand, core.Literal)
+    )
 
 
 def _padding(

@@ -179,12 +179,53 @@ def test_a_stated_padding_gives_pytorchs_values_at_another_size(tmp_path):
         (pn.GroupNorm(1, use_scale=False, use_bias=False), "write epsilon=1e-5"),
         (pn.RMSNorm(use_scale=False), "write epsilon=1.1920929e-7"),
         (pn.AvgPool((3,), strides=1, padding=1), "write count_include_pad=True"),
-        (jax.nn.gelu, "approximate=False"),
     ],
 )
 def test_a_default_that_is_not_pytorchs_is_refused(layer, way_on, tmp_path):
     with pytest.raises(ValueError, match=way_on):
         single(layer, (1, 3, 2), tmp_path)
+
+
+class Activation(pn.Layer):
+    def forward(self, scope, x):
+        return jax.nn.gelu(x)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        jax.nn.gelu,
+        lambda x: jax.nn.gelu(2 * x),
+        functools.partial(jax.nn.gelu),
+        jax.jit(jax.vmap(jax.nn.gelu)),
+        Activation(),
+    ],
+)
+def test_the_tanh_form_of_gelu_is_refused_wherever_it_runs_until_it_is_stated(
+    layer, dtype, tmp_path
+):
+    save_file({}, path := tmp_path / "net.safetensors")
+    model = pn.Sequential([functools.partial(jax.nn.gelu, approximate=True), layer])
+    x = jax.ShapeDtypeStruct((1, 2), dtype)
+    with pytest.raises(
+        ValueError, match=r"model:\n.* approximates gelu .*False.*tanh_gelu=True.*$"
+    ):
+        pn.load_torch(path, model, x)
+    assert pn.load_torch(path, model, x, tanh_gelu=True) == ({}, {})
+
+
+@pytest.mark.parametrize(
+    ("layer", "expected"),
+    [
+        (functools.partial(jax.nn.gelu, approximate=True), 0.841192),
+        (lambda x: jax.nn.gelu(x, approximate=False), 0.841345),
+        (lambda x: jnp.tanh(x * 500**-0.5), 0.044692),
+    ],
+)
+def test_a_stated_gelu_and_another_use_of_tanh_need_no_option(layer, expected, tmp_path):
+    y = single(pn.Sequential([layer]), (1, 1), tmp_path)(np.ones((1, 1), "f"))
+    np.testing.assert_allclose(y, [[expected]], atol=1e-5)
 
 
 @pytest.mark.parametrize(("epsilon", "expected"), [(1e-5, 0.5345), (1e-6, 0.8944)])

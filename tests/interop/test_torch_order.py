@@ -1,5 +1,7 @@
 """The oracle is PyTorch's computation, channels first, written in float64 NumPy."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -52,7 +54,6 @@ def output(tmp_path):
 @pytest.mark.parametrize(
     "layers",
     [
-        [pn.Flatten()],
         [*FLAT, pn.Reshape((1, 8))],
         [CONV, pn.Reshape((1, 1, 8))],
         [*FLAT, pn.Reshape((2, 2, 2)), pn.MaxPool((1, 1)), pn.Flatten()],
@@ -180,6 +181,46 @@ def test_where_pytorch_may_have_either_layout_it_must_be_stated(layers, first, l
     close(output(layers, tensors, channels={"it": "first"}), first @ weight.T)
     close(output(layers, tensors, channels={"it": "last"}), last @ weight.T)
     close(output(layers, tensors, names={"fc/kernel": lambda _: weight.T}), last @ weight.T)
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 6), (2, 4, 3), (2, 2, 2, 3)])
+@pytest.mark.parametrize("before", [[], FLAT], ids=["alone", "after maps"])
+def test_an_output_that_only_its_rank_makes_maps_must_be_stated(before, shape, output):
+    weight, x = np.arange(192.0).reshape(24, 8), X if before else X.reshape(1, 8)
+    layers, y = [*before, dense(24), pn.Reshape(shape, name="it")], weight @ X.ravel()
+    load = functools.partial(output, layers, {"fc.weight": weight}, x)
+    with pytest.raises(ValueError, match=r"it shapes .* pass channels="):
+        load()
+    close(load(channels={"it": "last"}), y)
+    close(load(channels={"it": "first"}), y.reshape(shape[-1], -1).T)
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 3, 4), (1, 6, 2, 2), (1, 3, 2, 2, 2)])
+def test_an_input_that_only_its_rank_makes_maps_must_be_stated(shape, output):
+    x, weight = np.arange(24.0).reshape(shape), np.tile(W, 3)
+    load = functools.partial(output, [pn.Flatten(name="it"), dense()], {"fc.weight": weight}, x)
+    with pytest.raises(ValueError, match=r"it joins .* pass channels="):
+        load()
+    close(load(channels={"it": "last"}), weight @ np.moveaxis(x, 1, -1).ravel())
+    close(load(channels={"it": "first"}), weight @ x.ravel())
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_an_autoencoder_of_pictures_needs_no_statement(channels, output):
+    x, weight = np.arange(24.0).reshape(1, channels, 2, -1), np.kron(V, V[:3, :3])
+    layers = [pn.Flatten(), dense(24), pn.Reshape((2, x.shape[-1], channels))]
+    y = (weight @ x.ravel()).reshape(x.shape)
+    close(output(layers, {"fc.weight": weight}, x), np.moveaxis(y, 1, -1))
+
+
+def test_a_decoder_needs_no_statement_with_one_channel_or_a_convolution(output):
+    load, y = functools.partial(output, x=X.reshape(1, 8)), V @ X.ravel()
+    close(load([dense(8, "v"), pn.Reshape((2, 4, 1))]), y)
+    up = pn.ConvTranspose(2, (1, 1), use_bias=False, name="conv")
+    close(
+        load([dense(8, "v"), pn.Reshape((2, 2, 2)), pn.Residual(up, name="r")], names={"r": ""}),
+        2 * y.reshape(2, 4).T,
+    )
 
 
 def test_a_statement_overrides_the_layers(output):
