@@ -48,7 +48,7 @@ def _by_split(files: list[File], source: str, options: Options) -> dict[str, lis
     is_named = options.inputs or (options.label and not options.without_labels)
     splits = Counter(name_of(file).split for file in files)
     if options.subset or (not is_named and any(splits) and max(splits.values()) > 2):
-        files = choose_set(files, source, options.subset)
+        files = choose_set(files, source, options)
     groups: dict[str, list[File]] = defaultdict(list)
     for file in files:
         groups[name_of(file).split or "train"].append(file)

@@ -15,10 +15,8 @@ from purenet.data._part import Part
 
 _LARGEST_INDEX = 2**16 - 1  # Larger numbers are codes, and a class for each one below is absurd.
 _NUMBER = re.compile(r"[+-]?([0-9]{1,30}([.,][0-9]*)?|[.,][0-9]+)([eE][+-][0-9]{1,2})?")
-_MAYBE_NO_CLASS = {
-    *("na", "n.a.", "<na>", "none", "missing", "?", "-", "--", "-1"),
-    *("total", "totals", "subtotal", "grand total", "sum", "mean", "average"),
-}
+_MARK = re.compile(r"n\.?a\.?|<na>|\\n|missing|\?|--?|-1|(totals|subtotal|grand total)\W*", re.I)
+_MARK_IF_RARE = re.compile(r"none|(total|sum|mean|average)\b.*", re.I)
 _MISSING = {"", "nan", "n/a", "null", "inf", "-inf", "#n/a", "#ref!", "#value!", "#div/0!"}
 
 
@@ -170,7 +168,10 @@ def _strays(counts: Counter[str]) -> list[str]:
         if numbers[at] > 2 * max(numbers[at - 1], 9):
             return [str(numbers[at])]
     # Two classes are often -1 and 1. Among syllables or symbols, "na" and "?" are ones too.
-    others = [name for name in words if name.lower() not in _MAYBE_NO_CLASS]
-    marks = [name for name in counts if name.lower() in _MAYBE_NO_CLASS and numbers != [-1, 1]]
+    others = [w for w in words if not (_MARK.fullmatch(w) or _MARK_IF_RARE.fullmatch(w))]
+    marks = [name for name in counts if _MARK.fullmatch(name) and numbers != [-1, 1]]
+    # Beside "good" and "bad", "average" is a class if it has at least half of an even share.
+    few = max(2, counts.total() / len(counts) / 2) if others else counts.total() + 1
+    marks += [name for name in words if _MARK_IF_RARE.fullmatch(name) and counts[name] < few]
     are_short = 2 * sum(len(name) < 3 for name in others) > len(others)
     return [name for name in marks if not (are_short and name.lower() == name and len(name) < 3)]

@@ -11,6 +11,8 @@ from purenet.data._files import File
 from purenet.data._options import Options
 from purenet.data._picture import SUFFIXES
 from purenet.data._stream import opened
+from purenet.data._table._layout import find_layout, numbered_series
+from purenet.data._table._lines import blocks_of_lines
 
 _SPLITS = {
     **dict.fromkeys(["train", "training", "trainset", "trainingset"], "train"),
@@ -21,14 +23,13 @@ _LABELS = {"y", "label", "labels", "target", "targets", "idx1"}
 _IMAGES = {"x", "image", "images", "img", "imgs", "pictures", "inputs", "features", "data", "idx3"}
 _FILLERS = {"ubyte", "idx", "gz", "zip", "npy", "npz", "csv", "tsv", "raw", "set"}
 _KNOWN = {*_SPLITS, *_LABELS, *_IMAGES, *_FILLERS, "txt"}
-_ROLES = {
-    *("input", "output", "outputs", "mask", "masks", "annotation", "annotations", "gt", "ground"),
-    *("truth", "groundtruth", "seg", "segmentation", "segmentations", "depth", "noisy", "lr", "hr"),
-}
+_PAIRED = re.compile(  # Words for what a picture is paired with.
+    r"(mask|label|annotation|gt|(?:ground)?truth|seg|segmentation|depth|noisy|lr|hr|input|output)s?"
+)
+_PACKED = {".zip", ".tar", ".7z", ".rar", ".parquet", ".h5", ".mat", ".pkl", ".xls", ".xlsx"}
 _DOCUMENTS = re.compile(
-    r"(readme|licen[cs]e|notice|citation)(\.txt|\.cff)?|.*submission.*\.csv(\..*)?"
-    r"|.*\.(md|py|ipynb|r|sh|log|ya?ml)",
-    re.IGNORECASE,
+    r"(?i)(readme|licen[cs]e|notice|citation)(\.txt|\.cff)?|.*submission.*\.csv(\..*)?"
+    r"|.*\.(md|py|ipynb|r|sh|log|ya?ml)"
 )
 _OF_A_RUN = {"manifest.json", "metrics.jsonl", "result.json", "curves.png", "report.html"}
 
@@ -66,7 +67,28 @@ def split_of(name: str) -> str | None:
 
 def is_role(name: str) -> bool:
     """Whether a folder's name says what its pictures are for, and not what they show."""
-    return bool(_words(name)) and set(_words(name)) <= _KNOWN | _ROLES
+    words = _words(name)
+    return bool(words) and all(w in _KNOWN or w == "ground" or _PAIRED.fullmatch(w) for w in words)
+
+
+def pairing_words(folder: str) -> list[str]:
+    """What in a name hints at pairs: "mask" in `Lung masks`, or a bare `images`."""
+    words = [found[1] for found in map(_PAIRED.fullmatch, _words(folder)) if found]
+    return words or re.findall(r"^(img|image)s?$", folder.lower())
+
+
+def could_be_data(file: File, options: Options) -> bool:
+    """Not notes, logs or code. A table named just for a split counts, since it may be damaged."""
+    kind, name = kind_by_name(file), name_of(file)
+    if (kind != "table" or (name.split and not name.set)) if kind else file.suffix in _PACKED:
+        return True
+    try:
+        with opened(file, options) as stream:
+            table = find_layout(next(blocks_of_lines(stream, file, options), []), file, options)
+    except DataError as error:
+        return error.option != "skip_lines"  # Which is the advice for text with no rows of numbers.
+    is_series = not table.header or 2 * len(numbered_series(table.header)) > table.width
+    return table.width >= (4 if is_series or options.shape else 64)
 
 
 def name_of(path: File | str) -> Name:
@@ -82,9 +104,9 @@ def name_of(path: File | str) -> Name:
     return Name(others, split_of(" ".join(words)), contents)
 
 
-def choose_set(files: list[File], source: object, subset: str | None) -> list[File]:
+def choose_set(files: list[File], source: object, options: Options) -> list[File]:
     """The files of the one set that is meant, such as one of EMNIST's six."""
-    sets = defaultdict(list)
+    sets, subset = defaultdict(list), options.subset
     for file in files:
         sets[name_of(file).set].append(file)
     titles = {words: "-".join(words) or group[0].parts[-1] for words, group in sets.items()}
@@ -102,7 +124,7 @@ def choose_set(files: list[File], source: object, subset: str | None) -> list[Fi
         )
     if subset is None:
         others = [file for words in sets if words != found[0] for file in sets[words]]
-        check_no_split_is_lost(others, sets[found[0]])
+        check_no_split_is_lost(others, sets[found[0]], options)
         warn_of_skipped(others, "of another set")
     return sets[found[0]]
 
@@ -120,17 +142,20 @@ def pair_up(files: list[File], options: Options) -> dict[str, dict[str, File]]:
     return dict(splits)
 
 
-def check_no_split_is_lost(unread: list[File], chosen: list[File]) -> None:
+def check_no_split_is_lost(unread: list[File], chosen: list[File], options: Options) -> None:
     names = set(map(name_of, chosen))
     held = {None, *(name.split or "train" for name in names)}
     for file in unread:
         # A text file that is named just like a table may well be its newer form.
-        if (name := name_of(file)).split not in held or (file.suffix == ".txt" and name in names):
+        is_lost = (name := name_of(file)).split not in held
+        if (is_lost or (file.suffix == ".txt" and name in names)) and could_be_data(file, options):
             raise two_readings(chosen[0], file)
 
 
 def two_readings(one: File, other: File) -> DataError:
     path = re.sub(r"(?<=\.npz)/.*", "", "/".join(other.parts))
+    if kind_by_name(other) == "pictures":  # They come in numbers.
+        path = "/".join(other.parts[:-1]) or f"*{other.suffix}"
     return DataError(
         f"{one} and {other} could each be data, but are not the same, nor two splits in one form. "
         f'Make them alike, or leave one out, as in `ignore="{path}"`.'

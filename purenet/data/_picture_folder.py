@@ -1,6 +1,7 @@
 """Folders of pictures: one a class, with or without a folder for each split above them."""
 
 import math
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from purenet.data._errors import DataError, listed
 from purenet.data._files import File
 from purenet.data._labels import natural_key
-from purenet.data._names import is_role, name_of, split_of, warn_of_skipped
+from purenet.data._names import is_role, name_of, pairing_words, split_of, warn_of_skipped
 from purenet.data._options import Options
 from purenet.data._part import Part
 from purenet.data._picture import read_picture_file
@@ -151,12 +152,19 @@ def _doubt_about(tops: dict[str, Folders], loose: list[File]) -> str | None:
         inner = _by_top(_unwrapped(inside))
         if len(inner) > 1 or (() in inside.values() and any(map(is_role, inner))):
             return f"the folder {top!r} may be no single class, since it holds {listed(inner, 3)}"
-    roles = [top for top in tops if is_role(top) and not split_of(top)]
-    if 2 * len(roles) < len(tops):  # As x and y are, among the letters.
-        return None
-    stems = {top: {file.parts[-1].split(".")[0] for file in tops[top]} for top in tops}
-    # "mask" and "no_mask", or "x" and "o", are classes even if both count their files from 0.
-    others = [top for top in tops if len(roles[0]) > 1 and roles[0] not in top]
-    if len(roles) > 1 or any(stems[top] == stems[roles[0]] for top in others):
+    roles = {top for top in tops if is_role(top) and not split_of(top)}
+    # A word that several folders share tells classes apart, as in "mask" and "no_mask".
+    names = [top.lower() for top in tops]
+    marked = {t for t in tops if any(sum(w in n for n in names) == 1 for w in pairing_words(t))}
+    is_few = len(tops) <= 3 * len(marked) + 1  # Among many folders, "mask" is a class.
+    stems = {top: set(map(_bare_stem, tops[top])) for top in tops if is_few}
+    both = [(stems[one], stems[other]) for one in marked for other in stems if other != one]
+    are_paired = len(roles & marked) > 1 or any(len(a & b) > 3 * len(a ^ b) for a, b in both)
+    if roles == set(tops) or (is_few and are_paired):
         return "its folders seem to hold pairs, such as pictures and masks; give `fit` arrays"
     return None
+
+
+def _bare_stem(file: File) -> str:
+    """The same for `7.jpg`, `img_7.png` and `7_mask.png`."""
+    return " ".join(w for w in re.split(r"[\W_]", file.parts[-1])[:-1] if not pairing_words(w))

@@ -86,14 +86,15 @@ def _read_folder(files: list[File], source: str, options: Options) -> Found:
     data = list(filter(kind_by_name, others))
     outweigh = sum(file.size for file in pictures) > sum(file.size for file in data)
     are_most = len(pictures) > len(data) * (1 if outweigh else 10)
-    folders = {"/".join(file.parts[:-1]) for file in pictures}
+    folders = {"/".join(file.parts[:-1]): file for file in pictures if file.parts[1:]}
     if data and (not are_most or _if_readable(_read_forms, others, source, options)):
-        if are_most or len(folders) > 1 or any(map(_names.split_of, folders)):
-            raise _names.two_readings(pictures[0], data[0])
+        in_splits = [file for folder, file in folders.items() if _names.split_of(folder)]
+        if in_splits or len(folders) > 1 or len(pictures) > 10 * len(data):
+            raise _names.two_readings(data[0], (in_splits or pictures)[-1])
         return _read_forms(others, source, options)
     # A picture under another name is read, or refused: without it a class might be missing.
     unnamed = {file for file in others if _kind_by_bytes(file, options) == "pictures"}
-    _names.check_no_split_is_lost([file for file in others if file.suffix == ".zip"], pictures)
+    _names.check_no_split_is_lost([f for f in others if f.suffix == ".zip"], pictures, options)
     warn_of_skipped([file for file in others if file not in unnamed], "not named as pictures")
     return _read("pictures", [*pictures, *unnamed], source, options)
 
@@ -101,15 +102,29 @@ def _read_folder(files: list[File], source: str, options: Options) -> Found:
 def _read_forms(files: list[File], source: str, options: Options) -> Found:
     """Kaggle offers one set in several forms at once. They must agree, since one may be stale."""
     forms = {k: [f for f in files if kind_by_name(f) == k] for k in ("IDX", "arrays", "table")}
-    # Beside the files of splits, a form that names none is a list of classes or the like.
-    kinds = [kind for kind in forms if any(name_of(file).split for file in forms[kind])]
-    kind, *others = kinds or [kind for kind in forms if forms[kind]]
-    _names.check_no_split_is_lost([file for file in files if not kind_by_name(file)], forms[kind])
+    named = {kind: {name_of(file).split for file in forms[kind]} for kind in forms}
+    contents = {kind: {name_of(file).contents for file in forms[kind]} for kind in forms}
+    kinds = [kind for kind in forms if forms[kind]]
+    if kinds[1:] and not any(_names.could_be_data(file, options) for file in forms["table"]):
+        kinds = [kind for kind in kinds if kind != "table"]  # A list of classes, or a log.
+    is_trained = any(named[kind] & {None, "train"} for kind in kinds if kind != "arrays")
+    if is_trained and named["arrays"] == {None} and not {"images", "labels"} <= contents["arrays"]:
+        found = _if_readable(_read, "arrays", forms["arrays"], source, options)
+        part = found[0]["train"] if found else None
+        if part is None or part.labels is None or part.labels.shape[:1] != part.images.shape[:1]:
+            kinds.remove("arrays")  # A mean picture, or weights.
+    rank = {k: (bool(named[k] & {None, "train"}), len(named[k] - {None})) for k in kinds}
+    kind, *others = sorted(kinds, key=rank.__getitem__, reverse=True)
+    _names.check_no_split_is_lost([f for f in files if not kind_by_name(f)], forms[kind], options)
     parts, description = _read(kind, forms[kind], source, options)
+    if not options.without_labels and all(part.labels is None for part in parts.values()):
+        others += [k for k in forms if k != kind and "labels" in contents[k]]
     for other in others:
         again = _if_readable(_read, other, forms[other], source, options)
         if not again or not all(_agree(part, parts.get(split)) for split, part in again[0].items()):
-            raise _names.two_readings(forms[kind][0], forms[other][0])
+            pair = forms[kind][0], forms[other][0]  # Of two equals, arrays are the likelier copy.
+            is_copy = kind == "arrays" and rank[kind] == rank.get(other)
+            raise _names.two_readings(*(pair[::-1] if is_copy else pair))
     return parts, description
 
 
@@ -132,7 +147,7 @@ def _read(kind: str, files: list[File], source: str, options: Options) -> Found:
         return read_array_files(files, source, options), f"arrays in {source}"
     pairs = {name_of(files[0]).split or "train": {"images": files[0]}}
     if len(files) > 1:
-        pairs = _names.pair_up(_names.choose_set(files, source, options.subset), options)
+        pairs = _names.pair_up(_names.choose_set(files, source, options), options)
     parts = {}
     for split, pair in pairs.items():
         file = pair.get("images") or pair["labels"]  # A table may be "with labels".

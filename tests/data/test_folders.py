@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from purenet.data import load
-from tests.data.loading import assert_examples, picture_bytes, refusal, write, zipped
+from tests.data.loading import assert_examples, npy_bytes, picture_bytes, refusal, write, zipped
 
 pytestmark = pytest.mark.filterwarnings("error")
 TABLE = "label,p0,p1,p2,p3\n7,0,255,0,9\n3,0,1,2,0\n"
@@ -59,6 +59,67 @@ def test_a_split_in_another_form_is_not_lost(root):
     assert "test.csv" in refusal(root, "ignore")
 
 
+def with_sets(root, names, pixels=PIXELS):
+    for name in names.split():
+        if name.endswith(".npz"):
+            np.savez(root / name, x=pixels, y=LABELS)
+        else:
+            arrays = {"x.npy": npy_bytes(pixels), "y.npy": npy_bytes(LABELS)}
+            write(root / name, arrays.get(name, TABLE))
+    return root
+
+
+@pytest.mark.parametrize(
+    ("names", "stray"),
+    [
+        ("digits.npz", "test.csv"),
+        ("x.npy y.npy", "test.csv"),
+        ("data.csv", "test.npz"),
+        ("train.csv", "data.npz"),
+        ("train.csv", "train.npz"),
+        ("train.csv test.csv", "train.npz"),
+    ],
+)
+def test_a_form_with_other_examples_is_refused_and_the_advice_names_it(root, names, stray):
+    with_sets(with_sets(root, names), stray, PIXELS // 2)
+    assert f'`ignore="{stray}"`' in refusal(root, "ignore")
+    assert_examples(load(root, ignore=stray).train, PIXELS, LABELS)
+
+
+@pytest.mark.parametrize(
+    ("names", "strays"),
+    [
+        ("digits.npz", "classes.csv history.csv train_log.csv"),
+        ("x.npy y.npy", "classes.csv history.csv"),
+        ("train.csv", "requirements-dev.txt val_results.json dev.env test_model.cpp"),
+        ("train.csv test.csv", "plots/a.png plots/b.png plots/c.png d.png"),
+        ("digits.csv", "mean.npy"),
+    ],
+)
+def test_files_that_hold_no_examples_need_no_option(root, names, strays):
+    contents = {
+        "csv": "epoch,loss,accuracy,val_loss,val_accuracy\n1,0.5,0.7,0.6,0.6\n",
+        "txt": "numpy>=2.0\n",
+        "json": '{"loss": 0.5, "accuracy": 0.9}',
+        "png": PICTURE,
+        "npy": npy_bytes(PIXELS[:1]),
+    }
+    for name in strays.split():
+        text = "id,name\n0,a\n1,b\n" if name == "classes.csv" else "count = 1;\n"
+        write(root / name, text if "classes" in name else contents.get(name.split(".")[1], text))
+    assert_examples(load(with_sets(root, names)).train, PIXELS, LABELS)
+
+
+def test_labels_in_another_form_are_not_lost(root):
+    write(with_sets(root, "x.npy") / "y.csv", "7\n3\n")
+    assert "y.csv" in refusal(root, "ignore")
+
+
+def test_the_advice_names_a_folder_of_pictures_beside_the_tables(root):
+    with_pictures(with_sets(root, "train.csv test.csv"), ["val"], 3)
+    assert '`ignore="val"`' in refusal(root, "ignore")
+
+
 def test_copies_code_notes_and_runs_beside_a_table_need_no_option(root):
     for name in ("train.csv", "raw/train.csv", "test.py", "test.log", "notes.txt", "train.xlsx"):
         write(root / name, TABLE)
@@ -90,6 +151,12 @@ def test_a_table_beside_class_folders_is_notes_unless_it_holds_pixels(root):
         (["scans", "ground_truth"], "pairs"),
         (["clean", "noisy"], "pairs"),
         (["X", "Y"], "pairs"),
+        (["train_images", "train_masks"], "pairs"),
+        (["imagesTr", "labelsTr"], "pairs"),
+        (["JPEGImages", "SegmentationClass"], "pairs"),
+        (["images_png", "masks_png"], "pairs"),
+        (["Lung images", "Lung masks"], "pairs"),
+        (["A", "B", "label"], "pairs"),
         (["bullet_train", "test_tube"], "are splits"),
         (["car", "test", "train"], "are splits"),
         (["Cat", "cat", "cat "], "letter case or spacing"),
@@ -116,6 +183,13 @@ def test_folders_that_may_be_no_classes_are_refused_unless_they_are_listed(root,
         ["bullet_train", "cat", "test_tube"],
         ["bullet_train", "freight_train"],
         ["mask", "no_mask"],
+        ["with_mask", "without_mask"],
+        ["cat", "dog", "eel", "gas mask", "hat"],
+        ["cooked", "raw"],
+        ["background", "target"],
+        ["ground", "sky"],
+        ["rise", "set"],
+        ["x", "y", "z"],
         ["o", "x"],
         ["known", "unknown"],
         ["cat_images", "dog_images"],
@@ -126,6 +200,12 @@ def test_ordinary_class_folders_need_no_option(root, folders):
     data = load(with_pictures(root, folders))
     assert data.classes == tuple(folder.split("/")[0] for folder in folders)
     assert (data.train[1].tolist(), data.test) == (sorted([*range(len(folders))] * 2), None)
+
+
+def test_masks_pair_up_under_a_longer_name(root):
+    for index in range(2):
+        write(root / "masks" / f"{index}_mask.png", PICTURE)
+    assert "pairs" in refusal(with_pictures(root, ["photos"]), "classes")
 
 
 def test_pairs_are_refused_inside_the_splits_too(root):

@@ -53,6 +53,7 @@ ORDINARY = {
     "label last": "p0,p1,p2,p3,Class\n0,255,0,9,7\n0,1,2,0,3\n",
     "label in German": "p0,p1,p2,p3,Ziffer\n0,255,0,9,7\n0,1,2,0,3\n",
     "numbered columns": "0,1,2,3,target\n0,255,0,9,7\n0,1,2,0,3\n",
+    "columns numbered in steps": "target,10,20,30,40\n" + ROWS,
     "columns sorted as text": "label,p10,p11,p8,p9\n7,0,9,0,255\n3,2,0,0,1\n",
     "rows and columns sorted as text": "label,10x10,10x9,9x10,9x9\n7,9,0,255,0\n3,0,2,1,0\n",
     "0 to 1": HEADER + FRACTIONS,
@@ -204,6 +205,7 @@ def test_a_long_numbered_series_is_pixels_whatever_its_name(root, name):
             for stray in ("NA", "na", "Total", "None", "?", "-1", "Cat", "cat.")
         ),
         *((list("0123456789"), stray) for stray in ("9999", "99", "255", "99999", "-999")),
+        *((["cat", "dog"], stray) for stray in ("Total:", "Mean value", "N.A", "\\N")),
         (["a", "b"], "NA"),
         (["sea lion", "dog"], "sea_lion"),
     ],
@@ -223,6 +225,15 @@ def test_syllables_symbols_and_sparse_numbers_are_classes(root, labels):
     rows = "".join(f"{label},0,0,0,255\n" for label in labels.split())
     data = load(write(root / "a.csv", HEADER + rows))
     assert [data.classes[label] for label in data.train[1]] == labels.split()
+
+
+@pytest.mark.parametrize("labels", ["good average bad", "none mild severe", "target background"])
+@pytest.mark.parametrize("header", [HEADER, ""])
+def test_a_word_that_labels_its_share_of_the_rows_is_a_class(root, labels, header):
+    rows = "".join(f"{label},0,0,0,255\n" for label in labels.split() * 4)
+    data = load(write(root / "a.csv", header + rows))
+    assert [data.classes[label] for label in data.train[1]] == labels.split() * 4
+    assert "'NA'" in refusal(write(root / "a.csv", header + rows + "NA,0,0,0,0\n" * 4), "classes")
 
 
 def test_a_name_that_only_the_test_table_has_is_refused(root):

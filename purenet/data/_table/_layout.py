@@ -151,7 +151,8 @@ def _is_header(cells: list[str], example: list[str]) -> bool | None:
     if len(numbers) > 257 and any(map(counts_up, (numbers[1:], numbers[:-1]))):
         return True
     if len(numbers) < 3 or not counts_up(numbers):
-        return False
+        values = [float(number.replace(",", ".")) for number in numbers]  # As 10, 20, 30.
+        return len(values) > 2 and _names_labels(cells) and values == sorted(set(values))
     return True if _names_labels(cells) or (example[0] and not cells[0]) else None
 
 
