@@ -3,14 +3,38 @@
 Every key is Threefry and is made by `fold_in` alone, which none of JAX's global flags changes.
 """
 
+import contextlib
+import contextvars
+import dataclasses
 import hashlib
 import numbers
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 _THREEFRY = "threefry2x32"
+_in_use: contextvars.ContextVar["Keyring | None"] = contextvars.ContextVar("keyring", default=None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Keyring:
+    """A key, with the keys of some of its paths derived beforehand."""
+
+    key: jax.Array
+    ready: Mapping[tuple[str, ...], jax.Array] = dataclasses.field(default_factory=dict)
+    missed: set[tuple[str, ...]] = dataclasses.field(default_factory=set)
+    """The paths that were asked for while it was in use, and were not ready."""
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[jax.Array]:
+        """Gives the key, whose paths `fold_names` now looks up first."""
+        token = _in_use.set(self)
+        try:
+            yield self.key
+        finally:
+            _in_use.reset(token)
 
 
 def check_seed(seed: int) -> int:
@@ -45,6 +69,10 @@ def as_threefry(key: Any) -> jax.Array:
 
 def fold_names(key: jax.Array, *names: str) -> jax.Array:
     """The key of a path. It depends on no other path, and on no order of calls."""
+    if (ring := _in_use.get()) and key is ring.key:
+        if names in ring.ready:
+            return ring.ready[names]
+        ring.missed.add(names)
     for name in names:
         word = int.from_bytes(hashlib.sha256(name.encode()).digest()[:4], "big")
         key = jax.random.fold_in(key, jnp.uint32(word))

@@ -1,11 +1,19 @@
-"""The compiler options that a GPU needs, for repeatable bits and for few launches."""
+"""How a step is compiled for a GPU: for repeatable bits, and a small one for few launches."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.extend import core
 
 from purenet.core import Program
+
+INNER_STEPS = 16
+# The most that a small step's forward pass has. Beyond, launches no longer decide its speed,
+# unrolling is slow to set up, and kernels that run side by side cannot share their memory.
+_SMALL_OPERATIONS, _SMALL_ELEMENTS = 1000, 2**27
 
 # By default XLA keeps loops and cuDNN's convolutions out of its CUDA graphs.
 _CUDA_GRAPH = {
@@ -13,7 +21,17 @@ _CUDA_GRAPH = {
         "FUSION,CUSTOM_CALL,CUBLAS,CUBLASLT,CUDNN,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE,CONVOLUTION"
     ),
     "xla_disable_hlo_passes": "dynamic-slice-annotator",
+    "xla_gpu_command_buffer_unroll_loops": True,
+    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
 }
+
+
+def inner_steps(platform: str, forward: Any) -> int:
+    """The length of the device's inner loop, for a step with this traced forward pass."""
+    if platform != "gpu":
+        return 1
+    operations, elements = _size(forward)
+    return INNER_STEPS if operations <= _SMALL_OPERATIONS and elements <= _SMALL_ELEMENTS else 1
 
 
 def compiler_options(
@@ -23,9 +41,35 @@ def compiler_options(
         return {}
     # Only on a GPU does XLA time kernels to choose among them, or sum with atomics.
     options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if deterministic else {}
-    return options | _CUDA_GRAPH if cuda_graph else options
+    if cuda_graph:
+        options.update(option for option in _CUDA_GRAPH.items() if _is_accepted(*option))
+    return options
 
 
 def program(function: Callable[..., Any], **wishes: bool) -> Program:
     """`function` for the device at hand. `wishes` go to `compiler_options`."""
     return Program(function, compiler_options(jax.default_backend(), **wishes))
+
+
+@functools.cache
+def _is_accepted(name: str, value: Any) -> bool:
+    """XLA renames and drops its options between versions."""
+    try:
+        jax.jit(lambda: None).lower().compile({name: value})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def _size(jaxpr: Any) -> tuple[float, float]:
+    """The operations of a program with its loops unrolled, and the elements that they touch."""
+    operations = elements = 0.0
+    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        if equation.primitive.name == "while":
+            return math.inf, math.inf
+        arrays = (variable.aval for variable in (*equation.invars, *equation.outvars))
+        own = 1, max((getattr(array, "size", 0) for array in arrays), default=0)
+        times = equation.params["length"] if equation.primitive.name == "scan" else 1
+        for size in [*map(_size, core.jaxprs_in_params(equation.params))] or [own]:
+            operations, elements = operations + times * size[0], elements + times * size[1]
+    return operations, elements

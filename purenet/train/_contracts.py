@@ -55,12 +55,16 @@ class Forward:
         return _trace(self.function, self.params, self.batch[0])
 
     @property
+    def program(self) -> Any:
+        return self._traced[0]
+
+    @property
     def outputs(self) -> Any:
         """Their shapes."""
         return self._traced[1]
 
     def check_measures(self, measures: Measures) -> None:
-        marks = flow(self._traced[0], [], _stage)
+        marks = flow(self.program, [], _stage)
         marks = [mark if mark == "probability" else None for mark in marks]
         for given_name, measure in measures:
             name = printable(given_name)
@@ -71,7 +75,7 @@ class Forward:
                 flow(program, marks + unmarked, functools.partial(_refuse_as_logits, name))
 
     def check_training(self) -> None:
-        if any(map(_underflows, (v.aval for e in equations(self._traced[0]) for v in e.outvars))):
+        if any(map(_underflows, (v.aval for e in equations(self.program) for v in e.outvars))):
             flow(_trace(self._gradient, self.params, self.batch[0], 1.0)[0], [True], _refuse_half)
         for found in filter(None, map(re.compile(r"moving (\d+)x(\d+)").search, self.scopes)):
             for target in jax.tree.leaves(self.batch[1]):
@@ -80,7 +84,7 @@ class Forward:
     @functools.cached_property
     def scopes(self) -> set[str]:
         """The stacks of `jax.named_scope`, by which layers and augmentations tell what they do."""
-        return {str(equation.source_info.name_stack) for equation in equations(self._traced[0])}
+        return {str(equation.source_info.name_stack) for equation in equations(self.program)}
 
     def _gradient(self, params: Any, inputs: Any, cotangent: Any) -> Any:
         return jax.vjp(lambda params: total(self.function(params, inputs)), params)[1](

@@ -12,7 +12,6 @@ import numpy as np
 from purenet import kernels
 from purenet.core import up_to_date
 from purenet.kernels._explain import trace_for_both
-from purenet.train._compile import program
 from purenet.train._device_loop import run_steps
 from purenet.train._feed import Feed
 from purenet.train._plan import Plan
@@ -29,9 +28,9 @@ class Pace:
     """How many steps to take in one dispatch."""
 
     def __init__(self, plan: Plan) -> None:
-        self._devices, self._lap = plan.devices, plan.task(0).lap
+        self._devices, self._inner_steps = plan.devices, plan.inner_steps
         self._is_fixed = plan.steps_per_dispatch is not None
-        self._stride = self._whole_laps(plan.steps_per_dispatch or 1)
+        self._stride = plan.steps_per_dispatch or plan.inner_steps
 
     def spans(self, steps: int) -> Generator[tuple[int, int], None, None]:
         start = 0
@@ -45,11 +44,8 @@ class Pace:
         if not self._is_fixed and steps == self._stride:
             rate = min(steps / max(seconds, 1e-6), 1e6)
             wanted = max(rate * _DISPATCH_SECONDS, min(_LEAST_STEPS, rate * _LONGEST_SECONDS))
-            stride = self._whole_laps(wanted)
+            stride = max(1, int(wanted / self._inner_steps)) * self._inner_steps
             self._stride = int(self._devices.gathered(stride).min())
-
-    def _whole_laps(self, steps: float) -> int:
-        return max(1, int(steps / self._lap)) * self._lap
 
 
 class EpochRunner:
@@ -61,7 +57,7 @@ class EpochRunner:
         """`explained` says that `choices` will be called, which then needs no trace of its own."""
         self._devices, self._feed, self._pace = plan.devices, feed, Pace(plan)
         steps = functools.partial(run_steps, plan.task(stage))
-        loop = program(steps, deterministic=plan.deterministic, cuda_graph=plan.cuda_graph)
+        loop = plan.loop(steps)
         self._jitted = loop.jitted
         train_state, zero = plan.devices.everywhere(train_state), np.int32(0)
         self._arguments = {

@@ -50,7 +50,7 @@ def fit(
     on_epoch: Callable[[EpochEnd], object] | None = None,
     progress: bool | None = None,
     deterministic: bool = True,
-    cuda_graph: bool = False,
+    cuda_graph: bool = True,
     steps_per_dispatch: int | None = None,
 ) -> Result:
     """Trains `model` on `data`. The caller's arrays are never changed.
@@ -85,7 +85,7 @@ def fit(
         progress: True shows a bar on a terminal and plain lines elsewhere, None only the bar,
             False nothing.
         deterministic: on a GPU, compile with XLA's determinism option.
-        cuda_graph: on a GPU, make each dispatch one CUDA graph. It was no faster on an H100.
+        cuda_graph: on a GPU, make each dispatch of small steps one CUDA graph.
         steps_per_dispatch: by default a second's worth, or up to four seconds' of slow steps. It
             never changes the result.
 

@@ -10,14 +10,15 @@ import jax
 import numpy as np
 import optax
 
-from purenet.core import Examples, Source, as_examples, check_precision
+from purenet.core import Examples, Program, Source, as_examples, check_precision
 from purenet.layers import Layer
 from purenet.layers._checks import check_count
 from purenet.layers._keys import check_seed
 from purenet.layers._layer import as_layer
 from purenet.layers._variables import Variables, as_paths, check_frozen
 from purenet.text import printable
-from purenet.train._device_loop import Task, steps_in_a_lap
+from purenet.train._compile import inner_steps, program
+from purenet.train._device_loop import Task
 from purenet.train._devices import Devices, examples_off_mesh, off_mesh
 from purenet.train._inference import Scorer, checked_for_inference
 from purenet.train._measures import Measure, Measures, checked_targets, named_measures
@@ -55,13 +56,16 @@ class Plan:
     steps_per_dispatch: int | None
     start: tuple[Variables, Variables] = dataclasses.field(default_factory=lambda: ({}, {}))
     """The first params and state, in the types that they came in."""
+    inner_steps: int = 1
 
     def task(self, stage: int) -> Task:
-        lap = steps_in_a_lap(jax.default_backend(), cuda_graph=self.cuda_graph)
-        optimizer = self.optimizers[stage]
-        return Task(
-            self.model, optimizer, self.measures, lap, self.augment, self.frozen, self.devices
-        )
+        options = self.inner_steps, self.augment, self.frozen, self.devices
+        return Task(self.model, self.optimizers[stage], self.measures, *options)
+
+    def loop(self, steps: Callable[..., Any]) -> Program:
+        """The program of a function that runs a `task`."""
+        as_graph = self.cuda_graph and self.inner_steps > 1
+        return program(steps, deterministic=self.deterministic, cuda_graph=as_graph)
 
     @property
     def rows(self) -> int:
@@ -162,7 +166,10 @@ def prepare(
     validation = plan.validation and checked_for_inference(
         plan.validation, plan.model, weights, plan.measures, plan.batch_size
     )
-    plan = dataclasses.replace(plan, examples=examples, validation=validation, start=start)
+    length = inner_steps(jax.default_backend(), forward.program)
+    plan = dataclasses.replace(
+        plan, examples=examples, validation=validation, start=start, inner_steps=length
+    )
     return plan, Standing(
         train_state=train_state,
         best=None if plan.stop is None else weights,

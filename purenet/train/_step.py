@@ -11,7 +11,7 @@ import optax
 
 from purenet.core import count_pairs, for_device
 from purenet.layers import Layer
-from purenet.layers._keys import fold_names, key_from_seed
+from purenet.layers._keys import Keyring, fold_names, key_from_seed
 from purenet.layers._layer import as_layer
 from purenet.layers._variables import Variables, as_paths, leaves_by_path, near_paths
 from purenet.text import printable
@@ -150,10 +150,14 @@ def unchecked_step(
     *,
     augment: Augment | None,
     frozen: tuple[str, ...],
+    keys: Keyring | None = None,
 ) -> tuple[TrainState, dict[str, jax.Array]]:
-    """`train_step`, for a caller that has checked the `training_pass`. The loss is first."""
+    """`train_step`, for a caller that has checked the `training_pass`. The loss is first.
+
+    `keys` holds this step's `step_key`, if the caller has derived it.
+    """
     count, (inputs, targets), ((_, loss), *metrics) = count_pairs("batch", batch), batch, measures
-    inputs, apply = _prepared(model, train_state, inputs, augment, frozen)
+    inputs, apply = _prepared(model, train_state, inputs, augment, frozen, keys)
 
     def objective(params: Variables) -> tuple[jax.Array, tuple[Any, Variables]]:
         outputs, state = apply(params, inputs)
@@ -190,14 +194,21 @@ def training_pass(
     *,
     augment: Augment | None,
     frozen: tuple[str, ...],
+    keys: Keyring | None = None,
 ) -> Forward:
     """The step up to the model's outputs, to be checked."""
 
     def outputs(params: Variables, inputs: Any) -> Any:
-        inputs, apply = _prepared(model, train_state, inputs, augment, frozen)
+        inputs, apply = _prepared(model, train_state, inputs, augment, frozen, keys)
         return apply(params, inputs)[0]
 
     return Forward(outputs, train_state.params, batch, count_pairs("batch", batch))
+
+
+def step_key(seed_key: jax.Array, step: jax.Array) -> jax.Array:
+    """The key from which all draws of one step come."""
+    # No layer's name holds a slash, so no step shares a key with a weight.
+    return jax.random.fold_in(fold_names(seed_key, "/step"), step)
 
 
 def _prepared(
@@ -206,16 +217,18 @@ def _prepared(
     inputs: Any,
     augment: Augment | None,
     frozen: tuple[str, ...],
+    keys: Keyring | None,
 ) -> tuple[Any, Callable[[Variables, Any], tuple[Any, Variables]]]:
     """This step's augmented inputs, and the model as a function of the weights that train."""
-    # No layer's name holds a slash, so no step shares a key with a weight.
-    key = jax.random.fold_in(fold_names(train_state.key, "/step"), train_state.step)
+    ring, state = keys or Keyring(step_key(train_state.key, train_state.step)), train_state.state
 
     def apply(params: Variables, inputs: Any) -> tuple[Any, Variables]:
         params = held(frozen, train_state.params, params)
-        return model.apply(params, train_state.state, inputs, train=True, key=key, frozen=frozen)
+        with ring.in_use() as key:
+            return model.apply(params, state, inputs, train=True, key=key, frozen=frozen)
 
-    return inputs if augment is None else augment(fold_names(key, "/augment"), inputs), apply
+    with ring.in_use() as key:
+        return inputs if augment is None else augment(fold_names(key, "/augment"), inputs), apply
 
 
 def _like(what: str, given: Variables, expected: Variables) -> Variables:

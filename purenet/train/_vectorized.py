@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from purenet.core import as_examples, up_to_date
-from purenet.train._compile import program
 from purenet.train._device_loop import Task, run_steps
 from purenet.train._epoch import Pace
 from purenet.train._feed import fits_on_the_device
@@ -45,8 +44,7 @@ def fit_together(arguments: Mapping[str, Any], members: list[Member]) -> list[Me
     data = jax.device_put(plan.examples.read(slice(None)))
     sizes, pace = plan.batch_sizes(), Pace(plan)
     states = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(s.train_state for _, s in runs))
-    steps = functools.partial(_run_all, plan.task(0))
-    loop = program(steps, deterministic=plan.deterministic, cuda_graph=plan.cuda_graph)
+    loop = plan.loop(functools.partial(_run_all, plan.task(0)))
 
     def going() -> dict[int, Standing]:
         standings = enumerate(standing for _, standing in runs)

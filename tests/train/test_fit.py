@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import purenet as pn
-from purenet.train import _compile
+from purenet.train._device_loop import Task, run_steps
 from tests.train.problems import (
     ADAM,
     IDENTITY,
@@ -56,14 +56,29 @@ def test_the_steps_in_a_dispatch_never_show_in_the_bits(steps_per_dispatch):
     assert bits(fit_stripes(steps_per_dispatch=steps_per_dispatch)) == bits(fit_stripes())
 
 
-@pytest.mark.parametrize("steps_per_dispatch", [None, 1, 7])
-def test_the_laps_that_a_gpu_runs_take_every_step_once(steps_per_dispatch, monkeypatch):
-    monkeypatch.setattr("purenet.train._plan.steps_in_a_lap", lambda *_, **__: 3)
-    result = fit_losses(
-        range(20), batch_size=1, shuffle=False, steps_per_dispatch=steps_per_dispatch
-    )
-    assert result.step_losses.tolist() == [*range(20)]
-    assert result.history[0]["step"] == 20
+@pytest.mark.parametrize("steps_per_dispatch", [None, 1, 4, 7])
+def test_the_inner_loop_of_a_gpu_never_shows_in_the_bits(steps_per_dispatch, monkeypatch):
+    options = {"augment": pn.data.augment.Shift(1), "average": 0.9}
+    expected = bits(fit_stripes(**options))
+    monkeypatch.setattr("purenet.train._plan.inner_steps", lambda *_: 3)
+    assert bits(fit_stripes(steps_per_dispatch=steps_per_dispatch, **options)) == expected
+
+
+def test_the_inner_loop_of_a_gpu_derives_no_key():
+    def keys_derived_in_loops(inner_steps):
+        images, labels = stripes(8)
+        task = Task(MODEL, SGD, (("loss", pn.losses.cross_entropy),), inner_steps)
+        start, rows = pn.init_train_state(MODEL, SGD, images, seed=0), np.arange(8).reshape(4, 2)
+        program = jax.make_jaxpr(functools.partial(run_steps, task))
+        loops = [
+            str(equation)
+            for equation in program(start, (images, labels), rows, 0, 4).eqns
+            if equation.primitive.name == "while"
+        ]
+        return [loop.count("random_fold_in") for loop in loops]
+
+    assert keys_derived_in_loops(1) == [4]
+    assert keys_derived_in_loops(2) == [0, 0]
 
 
 def test_validation_changes_no_weight_and_another_seed_does():
@@ -201,14 +216,6 @@ def test_it_runs_one_op_at_a_time_for_a_debugger():
     with jax.disable_jit():
         pn.fit(model, output_as_loss, SGD, (np.float32([7]), None), batch_size=1, epochs=1)
     assert np.asarray(seen[-1]) == 7
-
-
-def test_the_determinism_option_is_for_gpus_and_xla_knows_it():
-    assert _compile.compiler_options("cpu", deterministic=True) == {}
-    assert _compile.compiler_options("gpu", deterministic=False) == {}
-    options = _compile.compiler_options("gpu", deterministic=True)
-    assert options == {"xla_gpu_deterministic_ops": True}
-    assert jax.jit(lambda x: -x, compiler_options=options)(1) == -1
 
 
 IMAGES, LABELS = stripes(4)

@@ -10,7 +10,7 @@ from purenet.train._epoch import Pace
 def test_a_dispatch_lasts_a_second_or_up_to_four_for_slow_steps(step_seconds, steps):
     plan = SimpleNamespace(
         devices=SimpleNamespace(gathered=np.atleast_1d),
-        task=lambda stage: SimpleNamespace(lap=1),
+        inner_steps=1,
         steps_per_dispatch=None,
     )
     pace = Pace(plan)

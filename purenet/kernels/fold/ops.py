@@ -17,13 +17,10 @@ from jax import lax
 from purenet.kernels._cards import Card
 from purenet.kernels._op import Arrays, Op, Shaped, Tangents, dtype_refusal, wide
 from purenet.kernels._primitive import run
-from purenet.kernels.fold.matrix_view import matrix_view
 from purenet.kernels.fold.steps import Step
 
 PIECE = 16  # The most inputs of one op: a kernel holds them all in registers.
 RECOMPUTED = 4  # The most steps of a fold that a CPU may compute again for each gradient.
-LEAST_INPUTS = 3  # XLA fuses a shorter fold into its neighbours, which a kernel would prevent.
-LEAST_ELEMENTS = 2**16  # Likewise for a smaller one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,14 +50,7 @@ class Elementwise(Op):
         return self.step.refusal or dtype_refusal(arrays[-1].dtype)
 
     def objection(self, card: Card, *arrays: Shaped) -> str | None:
-        view = matrix_view([array.shape for array in arrays])
-        if view is None:
-            return "a broadcast that is not of a scalar, a row or a column would be copied out"
-        if len(self._inputs(arrays)) < LEAST_INPUTS or view.rows * view.columns < LEAST_ELEMENTS:
-            return "XLA fuses so small a fold into the ops around it"
-        if view.rows > 1 and view.columns % 8:
-            return "rows of this length would be read in pieces"
-        return None
+        return "XLA fuses a fold into the ops around it, and is faster even without them"
 
     def tiles(self, *arrays: Shaped) -> tuple[int, ...]:
         """Elements in a tile: fewer for many operands, since all are in registers at once."""
