@@ -14,7 +14,7 @@ class Card:
 
     architecture: str
     shared_memory: int
-    has_tf32: bool = True  # The interpreter multiplies in full float32.
+    interpreted: bool = False  # The interpreter multiplies in full float32.
 
     @property
     def has_wgmma(self) -> bool:

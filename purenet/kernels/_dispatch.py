@@ -71,6 +71,7 @@ class Target:
 
 def describe(op: Op | str, arrays: Sequence[Shaped]) -> str:
     """The op with its operands' types. Pinned choices, tables and verdicts are keyed by it."""
+    arrays = arrays[op.named_by] if isinstance(op, Op) else arrays
     types = (f"{jnp.dtype(a.dtype).name}[{','.join(map(str, a.shape))}]" for a in arrays)
     return f"{op} of {' '.join(types)}"
 
@@ -113,10 +114,11 @@ def choose(
             return choice("xla", "pinned")
         return choice("cpu", "the tuned path for a CPU")
 
-    if settings.implementation == "pallas":
-        return choice("pallas", 'the implementation is "pallas"', op.tiles(*arrays)[0])
     if refused := refusal(op, arrays, target):
         return choice("xla", refused)
+    assert target.card is not None
+    if settings.implementation == "pallas":
+        return choice("pallas", 'the implementation is "pallas"', op.tiles(target.card, *arrays)[0])
 
     wanted = _listed(op, arrays, target, settings) or _by_rule(op, arrays, target)
     if wanted.tile is not None and target.device is not None:
@@ -139,7 +141,7 @@ def _by_rule(op: Op, arrays: Sequence[Shaped], target: Target) -> Choice:
     choice = functools.partial(Choice, describe(op, arrays), target.name)
     if objection := op.objection(target.card, *arrays):
         return choice("xla", objection)
-    return choice("pallas", "launches and memory decide its speed", op.tiles(*arrays)[0])
+    return choice("pallas", "launches and memory decide its speed", op.tiles(target.card, *arrays)[0])
 
 
 def _listed(op: Op, arrays: Sequence[Shaped], target: Target, settings: Settings) -> Choice | None:
@@ -155,9 +157,10 @@ def _listed(op: Op, arrays: Sequence[Shaped], target: Target, settings: Settings
         return None
     if choice.path != "pallas":
         return Choice(choice.op, choice.target, "xla", source)
-    if choice.tile not in op.tiles(*arrays):
+    assert target.card is not None
+    if choice.tile not in (tiles := op.tiles(target.card, *arrays)):
         raise ValueError(
             f"Tile {choice.tile!r} is {source} for {choice.op}, but its kernel takes "
-            f"{op.tiles(*arrays)}; correct the entry, or remove it"
+            f"{tiles}; correct the entry, or remove it"
         )
     return dataclasses.replace(choice, reason=source)

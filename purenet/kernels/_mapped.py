@@ -19,7 +19,15 @@ class Mapped(Op):
     mapped: tuple[bool, ...]
 
     def __str__(self) -> str:
-        return f"vmap[{''.join(str(int(flag)) for flag in self.mapped)}] {self.op}"
+        return f"vmap[{''.join(str(int(flag)) for flag in self.mapped[self.named_by])}] {self.op}"
+
+    @property
+    def named_by(self) -> slice:
+        return self.op.named_by
+
+    @property
+    def variant(self) -> str:
+        return f"{self.mapped} {self.op.variant}"
 
     @property
     def channel_source(self) -> tuple[int, int] | None:
@@ -54,8 +62,8 @@ class Mapped(Op):
     def objection(self, card: Card, *arrays: Shaped) -> str | None:
         return self.op.objection(card, *self._seen(arrays))
 
-    def tiles(self, *arrays: Shaped) -> tuple[int, ...]:
-        return self.op.tiles(*self._seen(arrays))
+    def tiles(self, card: Card, *arrays: Shaped) -> tuple[int, ...]:
+        return self.op.tiles(card, *self._seen(arrays))
 
     def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
         return self.mapped

@@ -37,8 +37,18 @@ class Op:
         return None
 
     @property
+    def named_by(self) -> slice:
+        """The operands whose types are in the op's name, by which choices are stored."""
+        return slice(None)
+
+    @property
+    def variant(self) -> str:
+        """What tells this op from others of its name. They share a choice, but not a verdict."""
+        return ""
+
+    @property
     def pool_cells(self) -> int:
-        """The cells in a pool's window. An integer operand holds winners: numbers below this."""
+        """The cells in a pool's window. A signed operand holds winners: numbers below this."""
         return 1
 
     def reference(self, *arrays: jax.Array) -> Arrays:
@@ -61,7 +71,7 @@ class Op:
         """Why "auto" should leave this to XLA although a kernel fits, if it should."""
         return None
 
-    def tiles(self, *arrays: Shaped) -> tuple[int, ...]:
+    def tiles(self, card: Card, *arrays: Shaped) -> tuple[int, ...]:
         """The tile sizes that the kernel accepts, with the default first."""
         raise NotImplementedError
 
@@ -96,6 +106,10 @@ def total(terms: Iterable[jax.Array | None]) -> jax.Array | None:
     """The sum of tangents, or None if all are None."""
     present = [term for term in terms if term is not None]
     return functools.reduce(operator.add, present) if present else None
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
 
 
 def wide(dtype: Any) -> Any:

@@ -39,7 +39,7 @@ def prepared(op: Op, bind: Callable[..., Arrays], arrays: Arrays) -> Arrays:
         if found := shares(op, types):
             return bind(*jax.sharding.reshard(arrays, found.operands))
         results = jax.eval_shape(op.reference, *unsharded(arrays))
-        placed = (_result_spec(op, types, mesh, results[0].shape),) * len(results)
+        placed = tuple(_result_spec(op, types, mesh, result.shape) for result in results)
         by_xla = functools.partial(bind, left_to_xla=True)
         return jax.sharding.auto_axes(by_xla, axes=mesh.explicit_axes, out_sharding=placed)(*arrays)
 
@@ -114,6 +114,8 @@ def _result_spec(op: Op, types: Sequence[Any], mesh: Any, shape: tuple[int, ...]
     """Splits each axis of the result as the operands split it, where its size allows that."""
     specs = [t.sharding.spec for t in types]
     sources = list(specs) if op.elementwise else [specs[op.split_operands(*types).index(True)]]
+    if op.sums_batch:
+        sources = []
     if op.channel_source:
         operand, axis = op.channel_source
         sources.insert(0, (*[None] * (len(shape) - 1), specs[operand][axis]))

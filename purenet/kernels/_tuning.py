@@ -60,7 +60,8 @@ def _fastest(op: Op, arrays: Sequence[Shaped], target: _dispatch.Target) -> Choi
     """The winner among XLA (under the tile None) and each tile size that passes its check."""
     name = _dispatch.describe(op, arrays)
     functions: dict[int | None, Callable[..., Arrays]] = {None: op.reference}
-    for tile in op.tiles(*arrays):
+    assert target.card is not None
+    for tile in op.tiles(target.card, *arrays):
         kernel, candidate = target.kernel(op, tile), Choice(name, target.name, "pallas", "", tile)
         if not _verdicts.failure(candidate, op, arrays, kernel, target.device):
             functions[tile] = kernel

@@ -27,7 +27,7 @@ def failure(
     choice: Choice, op: Op, arrays: Sequence[Shaped], kernel: Callable[..., Arrays], device: Any
 ) -> str | None:
     """How the chosen kernel fails on this kind of device, if it does. Warns once a process."""
-    subject = (choice.op, choice.target, choice.tile, device.device_kind)
+    subject = (choice.op, op.variant, choice.target, choice.tile, device.device_kind)
     software = (jax.__version__, device.client.platform_version, _source_digest())
     name = hashlib.sha256(repr((subject, software)).encode()).hexdigest()[:32]
     path = _files.folder() / "verdicts" / f"{name}.json"

@@ -38,13 +38,14 @@ class Sequential(_Container):
     """Runs layers in turn. Any function of one argument is a layer.
 
     A `Conv` followed by `jax.nn.relu`, with or without a `MaxPool` on either side of the ReLU,
-    runs as one fused op. Params stay the same, and results the same within rounding.
+    runs as one fused op, together with a `Dropout` behind them. Params and masks stay the same,
+    and results the same within rounding.
 
         pn.Sequential([pn.Conv(32, (3, 3)), jax.nn.relu, pn.MaxPool((2, 2))])
     """
 
     def forward(self, scope: Scope, x: Any) -> Any:
-        steps = fused(self.children) if scope._may_fuse else self.children.items()
+        steps = fused(self.children, scope) if scope._may_fuse else self.children.items()
         for name, layer in steps:
             x = scope.run(name, layer, x)
         return x

@@ -7,57 +7,69 @@ import jax
 
 from purenet import kernels
 from purenet.layers._conv import Conv
+from purenet.layers._dropout import Dropout
 from purenet.layers._layer import Function, Layer
 from purenet.layers._pool import MaxPool
 from purenet.layers._scope import Scope
 
 
 class ConvReluPool(Layer):
-    """A Conv, a ReLU and perhaps a MaxPool. It runs under the Conv's name, with its params."""
+    """A Conv and a ReLU, perhaps with a MaxPool and a Dropout. It runs under the Conv's name."""
 
     conv: Conv
     names: tuple[str, ...]  # Of the layers that it stands for.
     pool: MaxPool | None = None
     pool_name: str | None = None
+    dropout: Dropout | None = None  # It has the last name.
 
     def forward(self, scope: Scope, x: Any) -> jax.Array:
-        operands, geometry, pool = self.conv._operands(scope, x), self.conv._geometry, self.pool
+        operands, options, pool = self.conv._operands(scope, x), self.conv._geometry, self.pool
+        if self.dropout is not None:
+            key = scope._beside(self.names[-1]).key()
+            options = {**options, "dropout": (self.dropout.rate, key)}
         if pool is None:
-            return kernels.conv_relu_pool(*operands, None, **geometry)
+            return kernels.conv_relu_pool(*operands, None, **options)
         try:
             return kernels.conv_relu_pool(
                 *operands,
                 pool.window,
                 pool_strides=pool.strides,
                 pool_padding=pool.padding,
-                **geometry,
+                **options,
             )
         except (ValueError, TypeError) as error:
             error.args = (f"{error} (this layer is fused with {self.pool_name})",)
             raise
 
 
-def fused(children: dict[str, Layer]) -> Iterator[tuple[str, Layer]]:
+def fused(children: dict[str, Layer], scope: Scope) -> Iterator[tuple[str, Layer]]:
     """The children in order, with each run that can be fused replaced by one layer."""
-    names, layers = list(children), list(children.values())
-    start = 0
-    while start < len(layers):
-        layer: Any = layers[start]
-        length, ahead = 1, tuple(names[start : start + 3])
-        match [_role(children[name]) for name in ahead]:
+    # A run's fingerprint is traced under "xla", and must find a Dropout's scale among the floats.
+    is_plain = kernels.current_implementation() == "xla"
+    drops, names = scope.train and scope._call.key is not None and not is_plain, tuple(children)
+    while names:
+        roles = [_role(children[name]) for name in names[:4]]
+        match roles:
             # ReLU never changes which value is largest, so it commutes with the pool.
-            case ["conv", "relu", "pool"] | ["conv", "pool", "relu"] as roles:
-                pool_name = names[start + roles.index("pool")]
-                pool: Any = children[pool_name]
-                layer, length = ConvReluPool(layer, ahead, pool, pool_name), 3
+            case ["conv", "relu", "pool", *_] | ["conv", "pool", "relu", *_]:
+                length = 3
             case ["conv", "relu", *_]:
-                layer, length = ConvReluPool(layer, ahead[:2]), 2
-        yield names[start], layer
-        start += length
+                length = 2
+            case _:
+                yield names[0], children[names[0]]
+                names = names[1:]
+                continue
+        length += drops and roles[length : length + 1] == ["dropout"]
+        run, names = names[:length], names[length:]
+        named = dict(zip(roles, run, strict=False))
+        parts: Any = {role: children[named[role]] for role in named if role != "relu"}
+        yield run[0], ConvReluPool(names=run, pool_name=named.get("pool"), **parts)
 
 
 def _role(layer: Layer) -> str | None:
     if isinstance(layer, Function) and layer.function is jax.nn.relu:
         return "relu"
+    if type(layer) is Dropout and 0 < layer.rate < 1:
+        return "dropout"
     # By exact type: a subclass may compute something else.
     return {Conv: "conv", MaxPool: "pool"}.get(type(layer))

@@ -138,6 +138,9 @@ class Scope:
             watcher.lend(name, layer, params)
         return params, FrozenState.of(state, seen_from("/".join(path), self._call.frozen))
 
+    def _beside(self, name: str) -> Scope:
+        return Scope(self._call, (*self._path[:-1], name))
+
     @property
     def _may_fuse(self) -> bool:
         # Most mistakes in shapes show at init, where unfused layers each report their own.

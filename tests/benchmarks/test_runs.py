@@ -46,7 +46,7 @@ def test_each_piece_of_work_for_the_folder_is_on_the_clock_in_its_own_part(cheap
 
         monkeypatch.setattr(owner, name, slowed)
 
-    takes(1000, _identity, "examples_sha256")
+    takes(1000, _identity, "_examples_sha256")
     takes(100, _epoch.EpochRunner, "choices")
     takes(10, _folder.Folder, "add_checkpoint")
     takes(1, _keeper, "save")

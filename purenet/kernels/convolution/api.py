@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.random import key_data
 from jax.typing import ArrayLike
 
+from purenet.kernels._dropout import Drop, draws_for
 from purenet.kernels._op import wide
 from purenet.kernels._operands import channels_last, floats
 from purenet.kernels._primitive import run
@@ -73,6 +75,7 @@ def conv_relu_pool(
     groups: int = 1,
     pool_strides: Sizes | None = None,
     pool_padding: Padding = "VALID",
+    dropout: tuple[float, jax.Array] | None = None,
 ) -> jax.Array:
     """`max_pool(relu(conv(x, kernel) + bias), window)` as one op.
 
@@ -84,6 +87,7 @@ def conv_relu_pool(
         bias: (out,), or None for no bias.
         window: the pool's size for each spatial axis, or None for no pool.
         pool_strides, pool_padding: the `strides` and `padding` of `max_pool`.
+        dropout: `(rate, key)`, to zero that share of the results and scale up the rest.
 
     The other arguments are those of `conv`.
     """
@@ -102,7 +106,18 @@ def conv_relu_pool(
             f"channel, but it has shape {bias.shape}"
         )
     geometry = dataclasses.replace(_geometry(taps, groups), pool=pool)
-    return run(ops.ConvReluPool(geometry), x, kernel, bias.astype(wide(x.dtype)))[0]
+    operands = [x, kernel, bias.astype(wide(x.dtype))]
+    if dropout is not None:
+        match dropout:
+            case (rate, jax.Array() as key) if 0 <= rate < 1 and key_data(key).shape == (2,):
+                geometry = dataclasses.replace(geometry, drop=Drop.at(rate))
+                operands.append(draws_for(key, (x.shape[0], *pool.output, kernel.shape[-1])))
+            case _:
+                raise ValueError(
+                    f"{name}: dropout must be a rate in [0, 1) and one Threefry key, such as "
+                    f"(0.25, jax.random.key(0)), but got {dropout!r}"
+                )
+    return run(ops.ConvReluPool(geometry), *operands)[0]
 
 
 def conv_transpose(

@@ -2,12 +2,13 @@
 
 import dataclasses
 
+from purenet.kernels._dropout import Drop
 from purenet.kernels._window import Window
 
 
 @dataclasses.dataclass(frozen=True)
 class Geometry:
-    """A convolution, and the pool behind it if there is one.
+    """A convolution, and the pool and the dropout behind it if there are any.
 
     `exact` asks for full float32 products, where a GPU would otherwise round to tf32.
     """
@@ -16,6 +17,7 @@ class Geometry:
     groups: int = 1
     exact: bool = False
     pool: Window | None = None
+    drop: Drop | None = None
 
     def __str__(self) -> str:
         parts = [str(self.window)]

@@ -1,107 +1,175 @@
-"""Convolution of a few input channels and its weight gradient, on plain multiply-adds.
+"""Convolution of a few input channels and its weights' gradients, on plain multiply-adds.
 
 So few channels cannot fill a tensor core. Each tap and channel instead adds an outer product, of
 some images' values at one position and the tap's weights, in full float32. Everything stays in
-registers. Blocks that share a weight gradient's sum write one part each, and XLA adds the parts.
-Limits: two spatial axes and one group; the batch is padded to whole tiles.
+registers, and up to 5x5 taps all loads of a channel start before the first product. Blocks that
+share a gradient's sum write one part each, and XLA adds the parts.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from purenet.kernels._op import Arrays
 from purenet.kernels._window import Window
-from purenet.kernels.convolution.gpu_parts import Pixels, channel_tile, load_gradient, shares
+from purenet.kernels.convolution.geometry import Geometry
+from purenet.kernels.convolution.gpu_parts import (
+    Batch,
+    Patches,
+    Result,
+    channel_tile,
+    load_cells,
+    shares,
+)
 from purenet.kernels.mosaic.blocks import Index, Ref, clamp, crop, launch, pad_to, span, unravel
 from purenet.kernels.mosaic.registers import Tile, store
 from purenet.kernels.mosaic.windows import Position, cell_of
 
 CHANNELS = 32  # The most output channels a block computes.
+TAPS = 25  # The most that are taken at once. Of a larger window, one row is.
+REGISTERS = 100  # Of a lane's 255: the most for a gradient's sums, and again for its loads.
+BLOCKS = 400  # What a gradient aims at. They are light, so three fit a multiprocessor.
 
 
-def forward(
-    images: int, window: Window, pool: Window | None, operands: Arrays, dtypes: Sequence[Any]
-) -> Arrays:
-    """operands: x (batch, height, width, in), kernel (rows, columns, in, out), and maybe a bias."""
-    x, kernel, *bias = operands
-    pixels = Pixels(window.output, pool)
-    shape = (len(x), *pixels.stored, kernel.shape[-1])
-    height, width, ins, _ = kernel.shape
-    outs = channel_tile(shape[-1], 8, CHANNELS)
-    x = pad_to(x, {0: images})
-    kernel, *bias = (pad_to(array, {-1: outs}) for array in (kernel, *bias))
+def forward(images: int, window: Window, x: jax.Array, kernel: jax.Array, result: Result) -> Arrays:
+    (height, width), ins = window.size, x.shape[-1]
+    batch, patches = Batch(len(x), images), Patches(window.output, result.pool)
+    outs = channel_tile(kernel.shape[-1], 8, CHANNELS)
+    rows = height if window.cells <= TAPS else 1
+    kernel = pad_to(kernel, {-1: outs})
 
-    def body(block: Any, inputs: Sequence[Ref], outputs: Sequence[Ref], _: Any) -> None:
-        these, group, channels = span(block[0], images), block[1], span(block[2], outs)
-        tile, positions = Tile(images, outs), pixels.positions(group)
+    def body(block: Any, inputs: Sequence[Ref], outputs: Sequence[Ref], scratch: Any) -> None:
+        these, patch, channels = batch.span(block[0]), block[1], span(block[2], outs)
+        tile = Tile(images, outs)
+        put = result.writer(batch, block[0], channels, inputs[2:], outputs)
 
-        def add_row(step: Index, totals: list[jax.Array]) -> list[jax.Array]:
-            row, channel = unravel(step, (height, ins))
-            for column in range(width):
-                weights = tile.load_along(1, inputs[1].at[row, column, channel, channels])
-                cells = [cell_of(window, at, row * width + column) for at, _ in positions]
-                totals = [
-                    total
-                    + _pixel(tile, inputs[0], these, cell, channel) * weights.astype("float32")
-                    for total, cell in zip(totals, cells, strict=True)
-                ]
+        def add_taps(step: Index, totals: list[jax.Array]) -> list[jax.Array]:
+            channel, part = unravel(step, (ins, height // rows))
+            corner = cell_of(window, patches.origin(patch), part * rows * width)
+            under = _load_patch(tile, inputs[0], (these, corner, channel), window, patches, rows)
+            taps = [(part * rows + row, column) for row in range(rows) for column in range(width)]
+            weights = [tile.load_along(1, inputs[1].at[(*tap, channel, channels)]) for tap in taps]
+            for pixels, weight in zip(under(), weights, strict=True):
+                wide = weight.astype(jnp.float32)
+                totals = [total + pixel * wide for total, pixel in zip(totals, pixels, strict=True)]
             return totals
 
-        values = lax.fori_loop(0, height * ins, add_row, [tile.full(0)] * pixels.count)
-        pixels.finish(tile, values, (these, group, channels), inputs[2:], outputs)
+        zeros = [tile.full(0)] * len(patches.offsets)
+        values = lax.fori_loop(0, ins * height // rows, add_taps, zeros)
+        for ref, value in zip(scratch, values, strict=False):
+            store(ref, value)
+        for position, cells in patches.by_window(patch, scratch or values):
+            put(position, cells)
 
-    grid = (len(x) // images, pixels.groups, kernel.shape[-1] // outs)
-    outputs = pixels.outputs(len(x), kernel.shape[-1], dtypes)
-    results = launch("direct_conv", body, grid, [x, kernel, *bias], outputs)
-    return tuple(crop(result, shape) for result in results)
+    grid = (batch.tiles, patches.count, kernel.shape[-1] // outs)
+    inputs = [batch.padded(x), kernel, *result.inputs(batch, outs)]
+    # Only through shared memory can a tile be cut down to its own images.
+    scratch = [plgpu.SMEM((images, outs), jnp.float32) for _ in patches.offsets if batch.rest]
+    outputs = result.outputs(batch, kernel.shape[-1])
+    results = launch("direct_conv", body, grid, inputs, outputs, scratch)
+    return tuple(crop(array, result.shape) for array in results)
 
 
-def kernel_gradient(images: int, window: Window, pool: Window | None, operands: Arrays) -> Arrays:
-    """operands: x, the output's gradient, and behind a pool the winners."""
-    x, *gradient = operands
-    shape = (*window.size, x.shape[-1], gradient[0].shape[-1])
-    height, width, ins, _ = shape
-    outs = channel_tile(shape[-1], 8, CHANNELS)
-    x = pad_to(x, {0: images})
-    gradient = [pad_to(array, {0: images, -1: outs}) for array in gradient]
-    channels = gradient[0].shape[-1]
-    tiles = (height, ins, channels // outs)
-    terms = (len(x) // images, *window.output)
-    # These blocks are light, so several fit a multiprocessor: count only the channel tiles.
-    parts, steps = shares(math.prod(terms), math.prod(tiles[1:]))
+def weight_gradients(
+    images: int, geometry: Geometry, x: jax.Array, gradient: Sequence[jax.Array]
+) -> Arrays:
+    window, (height, width), ins = geometry.window, geometry.window.size, x.shape[-1]
+    batch, patches = Batch(len(x), images), Patches(window.output, geometry.pool)
+    count = gradient[0].shape[-1]
+    outs = channel_tile(count, 8, CHANNELS)
+    gradient = [batch.padded(array, outs) for array in gradient]
+    registers = Tile(images, outs).registers
+    rows = height if window.cells <= min(TAPS, REGISTERS // registers) else 1
+    tiles = (ins, height // rows, gradient[0].shape[-1] // outs)
+    terms = (batch.tiles, patches.count)
+    _, each = shares(math.prod(terms), BLOCKS // math.prod(tiles))
+    pixels = len({at for tap in _offsets(window, patches, rows) for at in tap})
+    loaded = pixels * images // 16 + len(patches.stored(0)) * (registers + 1)
+    together = min(each, max(1, REGISTERS // loaded))  # Patches whose loads share one wait.
+    steps = pl.cdiv(each, together)
+    parts = pl.cdiv(math.prod(terms), steps * together)
 
     def body(block: Any, inputs: Sequence[Ref], outputs: Sequence[Ref], _: Any) -> None:
-        part, row, channel = block[:3]
-        tile, these_outs = Tile(images, outs), span(block[3], outs)
+        part, channel, first_tap = block[0], block[1], block[2] * rows * width
+        tile, channels = Tile(images, outs), span(block[3], outs)
 
-        def add_position(step: Index, totals: list[jax.Array]) -> list[jax.Array]:
-            (image_tile, *at), exists = clamp(unravel(part * steps + step, terms), terms)
-            these = span(image_tile, images)
-            value = load_gradient(pool, tile, inputs[1:], (these, at, these_outs)).astype("float32")
-            cells = [cell_of(window, at, row * width + column) for column in range(width)]
-            return [
-                total + tile.keep(exists, _pixel(tile, inputs[0], these, cell, channel) * value)
-                for total, cell in zip(totals, cells, strict=True)
+        def load(term: Index) -> Callable[[list[jax.Array]], list[jax.Array]]:
+            (number, patch), exists = clamp(unravel(term, terms), terms)
+            these, corner = batch.span(number), cell_of(window, patches.origin(patch), first_tap)
+            under = _load_patch(tile, inputs[0], (these, corner, channel), window, patches, rows)
+            windows = [
+                (load_cells(tile, inputs[1:], (these, position, channels)), cells)
+                for position, cells in patches.by_window(patch, patches.offsets)
             ]
 
-        totals = lax.fori_loop(0, steps, add_position, [tile.full(0)] * width)
-        for column, total in enumerate(totals):
-            store(outputs[0].at[part, row, column, channel, these_outs], total.sum(0))
+            def add(totals: list[jax.Array]) -> list[jax.Array]:
+                values = [
+                    batch.once(number, tile, 0, tile.keep(exists & inside, reaching(cell)))
+                    for reaching, cells in windows
+                    for cell, (_, inside) in enumerate(cells)
+                ]
+                for n, value in enumerate(value.astype(jnp.float32) for value in values):
+                    products = [*(pixels[n] * value for pixels in under()), value]
+                    totals = list(map(jnp.add, totals, products))
+                return totals
 
-    output = jax.ShapeDtypeStruct((parts, height, width, ins, channels), jnp.float32)
-    [partial] = launch(
-        "direct_conv_kernel_gradient", body, (parts, *tiles), [x, *gradient], [output]
-    )
-    return (crop(partial.sum(0), shape).astype(x.dtype),)
+            return add
+
+        def add_patches(step: Index, totals: list[jax.Array]) -> list[jax.Array]:
+            for add in [load((part * steps + step) * together + n) for n in range(together)]:
+                totals = add(totals)
+            return totals
+
+        *sums, bias = lax.fori_loop(0, steps, add_patches, [tile.full(0)] * (rows * width + 1))
+        for tap, total in enumerate(sums):
+            store(outputs[0].at[part, (first_tap + tap) * ins + channel, channels], total.sum(0))
+
+        @pl.when(block[1] + block[2] == 0)
+        def _() -> None:
+            store(outputs[0].at[part, window.cells * ins, channels], bias.sum(0))
+
+    shape = (parts, window.cells * ins + 1, gradient[0].shape[-1])
+    inputs, output = [batch.padded(x), *gradient], jax.ShapeDtypeStruct(shape, jnp.float32)
+    [partial] = launch("direct_conv_weight_gradients", body, (parts, *tiles), inputs, [output])
+    total = partial.sum(0)[:, :count]
+    return total[:-1].reshape(height, width, ins, count), total[-1]
 
 
-def _pixel(tile: Tile, x: Ref, images: Index, position: Position, channel: Index) -> jax.Array:
-    """One channel of some images at one position, repeated along the tile's columns."""
-    nearest, inside = clamp(position, x.shape[1:-1])
-    value = tile.load_along(0, x.at[(images, *nearest, channel)])
-    return tile.keep(inside, value.astype(jnp.float32))
+def _offsets(window: Window, patches: Patches, rows: int) -> list[list[tuple[int, int]]]:
+    """For each tap in `rows` rows, how far from its corner each position of a patch meets x."""
+    (down, right), (row_gap, column_gap) = window.strides, window.dilation
+    return [
+        [(r * down + row * row_gap, c * right + column * column_gap) for r, c in patches.offsets]
+        for row in range(rows)
+        for column in range(window.size[1])
+    ]
+
+
+def _load_patch(
+    tile: Tile,
+    x: Ref,
+    at: tuple[Index, Position, Index],
+    window: Window,
+    patches: Patches,
+    rows: int,
+) -> Callable[[], list[list[jax.Array]]]:
+    """Starts to load one channel at the `_offsets`, each pixel once. The result waits for them."""
+    (images, (top, left), channel), taps = at, _offsets(window, patches, rows)
+    loaded = {}
+    for row, column in sorted({offset for tap in taps for offset in tap}):
+        nearest, inside = clamp((top + row, left + column), x.shape[1:-1])
+        loaded[row, column] = inside, tile.load_along(0, x.at[(images, *nearest, channel)])
+
+    @functools.cache
+    def under() -> list[list[jax.Array]]:
+        pixels = {at: tile.keep(inside, v.astype(jnp.float32)) for at, (inside, v) in loaded.items()}
+        return [[pixels[offset] for offset in tap] for tap in taps]
+
+    return under

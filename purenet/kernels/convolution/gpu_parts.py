@@ -1,117 +1,223 @@
-"""What the direct and the tensor-core convolutions share.
+"""What the convolution kernels share.
 
-Both work on tiles of (images, channels) at one position. Strides, dilation and padding are then
-scalar arithmetic, and a pool is an elementwise maximum of tiles. The price is that the batch is
-padded to whole tiles.
+All work on tiles of (images, channels) at one position. Strides, dilation and padding are then
+scalar arithmetic, and a pool is an elementwise maximum of tiles.
 """
 
+import dataclasses
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from purenet.kernels._dropout import Drop
+from purenet.kernels._op import round_up
 from purenet.kernels._window import Window
-from purenet.kernels.mosaic.blocks import Index, Ref, clamp, unravel
+from purenet.kernels.mosaic.blocks import Index, Ref, clamp, pad_to, unravel
 from purenet.kernels.mosaic.registers import Tile, store
-from purenet.kernels.mosaic.windows import Position, cell_of, first_maximum, routed
+from purenet.kernels.mosaic.windows import NO_CELL, Position, cell_of, first_maximum
 
-PIXELS = 4  # Positions a block computes where no pool groups them.
 CHANNELS = 64  # The most channels of the result a block computes.
-BLOCKS = 256  # Blocks a weight gradient aims at. Not the card's count: that would change the bits.
+
+Cells = Sequence[tuple[Any, Index]]  # Each has a value, and whether it is no padding.
 
 
 def channel_tile(channels: int, multiple: int, most: int = CHANNELS) -> int:
     """The largest tile that divides `channels`, once they are padded to `multiple`."""
-    padded = -(-channels // multiple) * multiple
+    padded = round_up(channels, multiple)
     return max(size for size in range(multiple, most + 1, multiple) if padded % size == 0)
 
 
-def shares(work: int, other_blocks: int) -> tuple[int, int]:
-    """Splits a sum of `work` terms: (blocks that share it, terms for each)."""
-    steps = pl.cdiv(work, max(1, BLOCKS // other_blocks))
+def shares(work: int, blocks: int) -> tuple[int, int]:
+    """Splits a sum of `work` terms among about `blocks`: (how many share it, terms for each).
+
+    Callers do not take `blocks` from the card, as that would change the bits.
+    """
+    steps = pl.cdiv(work, max(1, blocks))
     return pl.cdiv(work, steps), steps
 
 
-class Pixels:
-    """Deals the positions of a result to blocks, and finishes and stores what they compute.
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """Cuts a batch into tiles. The last one overlaps its neighbour, so nothing is padded.
 
-    With a pool, a block gets the cells of one window; else a few neighbours.
+    It writes and sums only the images that are its own. A batch of less than one tile is copied.
     """
 
-    def __init__(self, shape: tuple[int, ...], pool: Window | None) -> None:
-        self._shape = shape
-        self._pool = pool if pool and pool.cells > 1 else None
-        self.stored = pool.output if pool else shape
-        self._strided = pool if pool and not self._pool else None
-        self.count = self._pool.cells if self._pool else PIXELS
-        self.groups = pl.cdiv(math.prod(self.stored), 1 if self._pool else PIXELS)
+    count: int
+    images: int
 
-    def positions(self, group: Index) -> list[tuple[Position, Index]]:
-        """The positions of a group, each with whether it exists."""
-        if self._pool:
-            output = unravel(group, self.stored)
-            wanted = [cell_of(self._pool, output, cell) for cell in range(self.count)]
-        else:
-            wanted = [unravel(group * PIXELS + n, self.stored) for n in range(PIXELS)]
-            if self._strided:
-                wanted = [cell_of(self._strided, output, 0) for output in wanted]
-        return [clamp(position, self._shape) for position in wanted]
+    @property
+    def tiles(self) -> int:
+        return pl.cdiv(self.count, self.images)
 
-    def outputs(self, batch: int, channels: int, dtypes: Sequence[Any]) -> list[Any]:
-        return [jax.ShapeDtypeStruct((batch, *self.stored, channels), dtype) for dtype in dtypes]
+    @property
+    def length(self) -> int:
+        return max(self.count, self.images)
 
-    def finish(
-        self,
-        tile: Tile,
-        values: Sequence[jax.Array],
-        at: tuple[Index, Index, Index],
-        bias: Sequence[Ref],
-        outputs: Sequence[Ref],
-    ) -> None:
-        """Stores `values`, one for each position of `at = (images, group, channels)`.
+    @property
+    def rest(self) -> int:
+        """The last tile's own images, if it overlaps."""
+        return self.length % self.images
 
-        With a bias they are pooled and rectified first, and a second output takes the winners.
+    def padded(self, array: jax.Array, channels: int = 1) -> jax.Array:
+        return pad_to(array, {0: self.length, -1: channels})
+
+    def span(self, number: Index) -> Any:
+        return pl.ds(jnp.minimum(number * self.images, self.length - self.images), self.images)
+
+    def once(self, number: Index, tile: Tile, axis: int, value: jax.Array) -> jax.Array:
+        """A term of a sum over images, with zeros for those that the tile before has too."""
+        if not self.rest:
+            return value
+        shared = (number + 1) * self.images - self.length
+        is_new = tile.iota(axis) >= tile.full(shared, jnp.int32)
+        return jnp.where(is_new, value, tile.full(0, value.dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """The last stage of a kernel that makes pictures.
+
+    With `operands`, the bias and perhaps dropout's draws, it pools, rectifies and drops, and a
+    second of `dtypes` takes the winners. Without, `drop` only scales, as a gradient needs.
+    """
+
+    full_shape: tuple[int, ...]
+    dtypes: Sequence[Any]
+    pool: Window | None = None
+    drop: Drop | None = None
+    operands: Sequence[jax.Array] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        batch, *sizes, channels = self.full_shape
+        return batch, *(self.pool.output if self.pool else sizes), channels
+
+    def inputs(self, batch: Batch, channels: int) -> list[jax.Array]:
+        bias = [pad_to(array, {0: channels}) for array in self.operands[:1]]
+        return [*bias, *map(batch.padded, self.operands[1:])]
+
+    def outputs(self, batch: Batch, channels: int) -> list[Any]:
+        shape = (batch.length, *self.shape[1:-1], channels)
+        return [jax.ShapeDtypeStruct(shape, dtype) for dtype in self.dtypes]
+
+    def writer(
+        self, batch: Batch, number: Index, channels: Any, inputs: Sequence[Ref], outputs: Any
+    ) -> Callable[[Position, Cells], None]:
+        """Starts the loads for a tile of the batch, and gives `put(position, cells)`.
+
+        A cell's value is a tile in shared memory or, where no tiles overlap, in registers.
         """
-        images, group, channels = at
-        inside = [exists for _, exists in self.positions(group)]
-        shift = tile.load_along(1, bias[0].at[channels]) if bias else None
 
-        def put(number: Index, exists: Index, value: jax.Array, winner: jax.Array) -> None:
-            results = [value]
-            if shift is not None:
-                value += shift
-                results = [
-                    jnp.where(value < 0, tile.full(0), value),
-                    jnp.where(value > 0, winner, tile.full(-1, jnp.int32)),
+        def for_last(count: int) -> Callable[[Position, Cells], None]:
+            tile, skipped = Tile(count, channels.size), batch.images - count
+            images = pl.ds(batch.span(number).start + skipped, count)
+            bias = [tile.load_along(1, ref.at[channels]) for ref in inputs[:1]]
+            draws = [tile.load_along(0, ref.at[images, n]) for ref in inputs[1:] for n in range(3)]
+
+            def write(position: Position, cells: Cells) -> None:
+                values = [
+                    (cell if isinstance(cell, jax.Array) else tile.load(cell.at[skipped:]), inside)
+                    for cell, inside in cells
                 ]
-
-            @pl.when(exists)
-            def _() -> None:
+                results = self._finished(tile, (*position, channels.start), values, bias, draws)
                 for output, result in zip(outputs, results, strict=False):
-                    store(output.at[(images, *unravel(number, self.stored), channels)], result)
+                    store(output.at[(images, *position, channels)], result)
 
-        if self._pool:
-            put(group, True, *first_maximum(tile, zip(values, inside, strict=True)))
-        else:
-            for n, value in enumerate(values):
-                put(group * PIXELS + n, inside[n], value, tile.full(0, jnp.int32))
+            return write
+
+        whole = for_last(batch.images)
+
+        def put(position: Position, cells: Cells) -> None:
+            _, exists = clamp(position, self.shape[1:-1])
+            if batch.rest:
+                overlaps = number == batch.tiles - 1
+                pl.when(exists & overlaps)(lambda: for_last(batch.rest)(position, cells))
+                exists &= ~overlaps
+            pl.when(exists)(lambda: whole(position, cells))
+
+        return put
+
+    def _finished(
+        self, tile: Tile, at: Position, cells: Cells, bias: Any, draws: Any
+    ) -> list[jax.Array]:
+        """What is stored at (row, column, first channel)."""
+        if not bias:
+            return [self.drop.scaled(cells[0][0]) if self.drop else cells[0][0]]
+        value, winner = first_maximum(tile, cells)
+        value += bias[0]
+        passes, value = value > 0, jnp.where(value < 0, tile.full(0), value)
+        if self.drop:
+            first = (at[0] * self.shape[2] + at[1]) * self.shape[3] + at[2]
+            within = (tile.iota(1) + tile.full(first, jnp.int32)).astype(jnp.uint32)
+            stays = self.drop.keeps(draws[0] + within, draws[1:])
+            scaled = self.drop.scaled(value.astype(self.dtypes[0]))
+            passes, value = passes & stays, jnp.where(stays, scaled, tile.full(0, scaled.dtype))
+        return [value, jnp.where(passes, winner, tile.full(-1, jnp.int32))]
 
 
-def load_padded(tile: Tile, x: Ref, at: tuple[Index, Position, Index]) -> jax.Array:
-    """`x` at `(images, position, channels)`, with zeros outside the picture."""
+class Patches:
+    """Deals the positions of a convolution's output to blocks, a patch to each.
+
+    A patch is a pool's window, or else four neighbours. `offsets` lead to its positions.
+    """
+
+    def __init__(self, shape: Sequence[int], pool: Window | None) -> None:
+        ones = (1, 1)
+        self._pool = pool or Window(tuple(shape), ones, ones, ((0, 0), (0, 0)), ones)
+        self._windows = ones if self._pool.cells > 1 else (2, 2) if shape[0] > 1 else (1, 4)
+        self._grid = tuple(map(pl.cdiv, self._pool.output, self._windows))
+        self.count = math.prod(self._grid)
+        cells = [self._cells(window) for window in itertools.product(*map(range, self._windows))]
+        first = cells[0][0]
+        self.offsets = [(r - first[0], c - first[1]) for window in cells for r, c in window]
+
+    def origin(self, patch: Index) -> Position:
+        return self._cells(self.stored(patch)[0])[0]
+
+    def positions(self, patch: Index) -> list[tuple[Position, Index]]:
+        """The nearest position to each of the patch's, and whether that is the very one."""
+        row, column = self.origin(patch)
+        return [clamp((row + r, column + c), self._pool.input) for r, c in self.offsets]
+
+    def stored(self, patch: Index) -> list[Position]:
+        """The patch's windows, as positions of the pooled picture. Some may lie past its end."""
+        (row, column), (rows, columns) = unravel(patch, self._grid), self._windows
+        return [(row * rows + r, column * columns + c) for r in range(rows) for c in range(columns)]
+
+    def by_window(self, patch: Index, items: Sequence[Any]) -> list[tuple[Position, list[Any]]]:
+        """Each window's position, with `(item, is no padding)` for each of its cells."""
+        cells, size = list(zip(items, self.positions(patch), strict=True)), self._pool.cells
+        return [
+            (window, [(item, inside) for item, (_, inside) in cells[n * size : (n + 1) * size]])
+            for n, window in enumerate(self.stored(patch))
+        ]
+
+    def _cells(self, window: Position) -> list[Position]:
+        return [cell_of(self._pool, window, cell) for cell in range(self._pool.cells)]
+
+
+def load_cells(
+    tile: Tile, refs: Sequence[Ref], at: tuple[Index, Position, Index]
+) -> Callable[[Index], jax.Array]:
+    """Starts to load `(picture,)` or `(pooled gradient, winners)` at (images, position, channels).
+
+    The function that it gives waits for them, and has what reaches one cell of that window. All
+    is zero outside the picture.
+    """
     images, position, channels = at
-    nearest, inside = clamp(position, x.shape[1:-1])
-    return tile.keep(inside, tile.load(x.at[(images, *nearest, channels)]))
+    nearest, inside = clamp(position, refs[0].shape[1:-1])
+    value, *winners = (tile.load(ref.at[(images, *nearest, channels)]) for ref in refs)
 
+    def reaching(cell: Index) -> jax.Array:
+        if not winners:
+            return tile.keep(inside, value)
+        wanted = tile.full(jnp.where(inside, cell, NO_CELL), jnp.int32)
+        return jnp.where(winners[0].astype(jnp.int32) == wanted, value, tile.full(0, value.dtype))
 
-def load_gradient(
-    pool: Window | None, tile: Tile, refs: Sequence[Ref], at: tuple[Index, Position, Index]
-) -> jax.Array:
-    """The gradient of the convolution's output, from `(gradient,)` or `(pooled, winners)`."""
-    if pool:
-        return routed(pool, tile, refs[0], refs[1], at)
-    images, position, channels = at
-    return tile.load(refs[0].at[(images, *position, channels)])
+    return reaching

@@ -3,10 +3,12 @@
 The number <conv(x, kernel), y> is linear in each of its three arrays. `Conv`, `InputGradient` and
 `KernelGradient` each take two of them and return the third, so each is a transpose of the others.
 That stays true with a pool's winners as a last, constant operand, which gives the fused op
-gradients that start from the pooled one.
+gradients that start from the pooled one. A dropped value has no winner, so of dropout they need
+only the scale. `Affine` and `WeightGradients` are the same pair with a bias beside the kernel.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -46,6 +48,14 @@ class Convolution(Op):
         return {(X, KERNEL): (1, -1), (KERNEL, Y): (0, -2), (X, Y): (1, -1)}[self.given]
 
     @property
+    def named_by(self) -> slice:
+        return slice(3)
+
+    @property
+    def variant(self) -> str:
+        return f"{type(self).__name__} {self.geometry.drop}"
+
+    @property
     def pool_cells(self) -> int:
         return self.geometry.pool.cells if self.geometry.pool else 1
 
@@ -55,11 +65,14 @@ class Convolution(Op):
     def objection(self, card: Card, *arrays: Shaped) -> str | None:
         return plan.objection(card, self._problem(arrays))
 
-    def tiles(self, *arrays: Shaped) -> tuple[int, ...]:
-        return plan.tiles(self._problem(arrays))
+    def tiles(self, card: Card, *arrays: Shaped) -> tuple[int, ...]:
+        return plan.tiles(card, self._problem(arrays))
 
     def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
         return *(role != KERNEL for role in self.given), *[True] * len(arrays[2:])
+
+    def _scaled(self, y: jax.Array) -> jax.Array:
+        return self.geometry.drop.scaled(y) if self.geometry.drop else y
 
     def _problem(self, arrays: tuple[Shaped, ...]) -> plan.Problem:
         shapes = {role: array.shape for role, array in zip(self.given, arrays, strict=False)}
@@ -69,7 +82,8 @@ class Convolution(Op):
             batch=shapes[X if X in shapes else Y][0],
             ins=shapes[X][-1] if X in shapes else shapes[KERNEL][-2],
             outs=shapes[Y if Y in shapes else KERNEL][-1],
-            reads_x=X in shapes,
+            makes_x=X not in shapes,
+            makes_kernel=KERNEL not in shapes,
         )
 
 
@@ -94,8 +108,12 @@ class Bilinear(Convolution):
         return [cotangent if n == linear else None for n in range(len(operands))]
 
     def _unpooled(self, gradient: jax.Array, *winners: jax.Array) -> jax.Array:
-        pool = self.geometry.pool
+        pool, gradient = self.geometry.pool, self._scaled(gradient)
         return pooling.Scatter(pool).reference(gradient, *winners)[0] if pool else gradient
+
+    def _on_a_cpu(self, form: Callable[..., jax.Array], arrays: Arrays) -> Arrays:
+        operands = _widened((arrays[0], self._scaled(arrays[1]), *arrays[2:]))
+        return (form(self.geometry, *operands).astype(arrays[0].dtype),)
 
 
 class Conv(Bilinear):
@@ -106,18 +124,49 @@ class Conv(Bilinear):
 
     def reference(self, *arrays: jax.Array) -> Arrays:
         y, pool = reference.forward(self.geometry, *arrays[:2]), self.geometry.pool
-        return pooling.Select(pool).reference(y, arrays[2]) if pool else (y,)
+        return self._finished(pooling.Select(pool).reference(y, arrays[2])[0] if pool else y, arrays)
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
         return (self.reference(*_widened(arrays))[0].astype(arrays[0].dtype),)
 
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
-        problem, pool = self._problem(arrays), self.geometry.pool
-        [y] = _gpu().forward(card, tile, problem, None, arrays[:2], [arrays[0].dtype])
-        if not pool:
-            return (y,)
-        select = pooling.Select(pool)
-        return select.gpu(card, select.tiles(y)[0], y, arrays[2])
+        [y] = _gpu().forward(card, tile, self._problem(arrays), arrays[:2], [arrays[0].dtype])
+        if pool := self.geometry.pool:
+            select = pooling.Select(pool)
+            [y] = select.gpu(card, select.tiles(card, y)[0], y, arrays[2])
+        return self._finished(y, arrays)
+
+    def _finished(self, y: jax.Array, arrays: Arrays) -> Arrays:
+        return (self._scaled(y),)
+
+
+class Affine(Conv):
+    """x, kernel, winners, bias -> y. It is linear in the kernel and the bias together."""
+
+    def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
+        return True, False, True, False
+
+    def tangent(self, primals: Arrays, tangents: Tangents) -> jax.Array | None:
+        (x, kernel, winners, _), (by_x, by_kernel, _, by_bias) = primals, tangents
+        if by_kernel is not None and by_bias is not None:
+            [by_weights] = run(self, x, by_kernel, winners, by_bias)
+            return total([Conv(self.geometry).tangent(primals[:3], (by_x, None)), by_weights])
+        if by_bias is not None:
+            by_bias = self._scaled(_where_won(winners, by_bias).astype(x.dtype))
+        return total([Conv(self.geometry).tangent((x, kernel, winners), tangents), by_bias])
+
+    def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
+        x, kernel, winners, bias = operands
+        assert x is not None and winners is not None
+        to_kernel, to_bias = run(WeightGradients(self.geometry), x, cotangents[0], winners)
+        return None, to_kernel if kernel is None else None, None, to_bias if bias is None else None
+
+    def _finished(self, y: jax.Array, arrays: Arrays) -> Arrays:
+        return (self._scaled(y + _where_won(*arrays[2:]).astype(y.dtype)),)
+
+
+def _where_won(winners: jax.Array, values: jax.Array) -> jax.Array:
+    return jnp.where(winners >= 0, jax.lax.broadcast_to_rank(values, winners.ndim), 0)
 
 
 class InputGradient(Bilinear):
@@ -134,7 +183,7 @@ class InputGradient(Bilinear):
         return (reference.input_gradient(self.geometry, arrays[0], self._unpooled(*arrays[1:])),)
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
-        return (cpu.input_gradient(self.geometry, *_widened(arrays)).astype(arrays[0].dtype),)
+        return self._on_a_cpu(cpu.input_gradient, arrays)
 
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
         return _gpu().input_gradient(card, tile, self._problem(arrays), arrays)
@@ -153,15 +202,43 @@ class KernelGradient(Bilinear):
         return (reference.kernel_gradient(self.geometry, arrays[0], self._unpooled(*arrays[1:])),)
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
-        return (cpu.kernel_gradient(self.geometry, *_widened(arrays)).astype(arrays[0].dtype),)
+        return self._on_a_cpu(cpu.kernel_gradient, arrays)
 
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
-        return _gpu().kernel_gradient(card, tile, self._problem(arrays), arrays)
+        return _gpu().weight_gradients(card, tile, self._problem(arrays), arrays)[:1]
+
+
+class WeightGradients(KernelGradient):
+    """x, y's gradient, winners -> the kernel's gradient, and the bias's in float32 or wider."""
+
+    def reference(self, *arrays: jax.Array) -> Arrays:
+        return *super().reference(*arrays), self._to_bias(*arrays[1:])
+
+    def cpu(self, *arrays: jax.Array) -> Arrays:
+        return *super().cpu(*arrays), self._to_bias(*arrays[1:])
+
+    def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
+        return _gpu().weight_gradients(card, tile, self._problem(arrays), arrays)
+
+    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+        by_x = KernelGradient(self.geometry).tangent(primals, (tangents[0], None))
+        if tangents[1] is None:
+            return run(self, *primals), (by_x, None)
+        of_kernel, of_bias = run(self, primals[0], tangents[1], primals[2])
+        return run(self, *primals), (total([by_x, of_kernel]), of_bias)
+
+    def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
+        x, _, winners = operands
+        assert x is not None and winners is not None
+        return None, *run(Affine(self.geometry), x, cotangents[0], winners, cotangents[1]), None
+
+    def _to_bias(self, gradient: jax.Array, winners: jax.Array) -> jax.Array:
+        return reference.bias_gradient(self._scaled(gradient), winners)
 
 
 @dataclasses.dataclass(frozen=True)
 class ConvReluPool(Convolution):
-    """x, kernel, bias -> y, and if `with_winners` (which only derivatives need) the winners."""
+    """x, kernel, bias[, dropout's draws] -> y, and for derivatives the winners."""
 
     with_winners: bool = False
 
@@ -172,14 +249,12 @@ class ConvReluPool(Convolution):
         # Rounding before a pool would make ties, and send gradients to the wrong cells.
         operands = _widened(arrays) if self._max_pool.pool.cells > 1 else arrays
         y = reference.forward(self.geometry, *operands[:2])
-        return reference.rectify(arrays[0].dtype, arrays[2], *self._max_pool.reference(y))
+        return self._finished(self._max_pool.reference(y), arrays)
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
-        x, kernel, bias = _widened(arrays)
-        pooled = cpu.pooled(self.geometry, x, kernel, self._max_pool.cpu)
-        results = reference.rectify(arrays[0].dtype, bias, *pooled)
+        pooled = cpu.pooled(self.geometry, *_widened(arrays)[:2], self._max_pool.cpu)
         # Else XLA pools again, from the full-size y, for each op that reads the results.
-        y, *winners = jax.lax.optimization_barrier(results)
+        y, *winners = jax.lax.optimization_barrier(self._finished(pooled, arrays))
         if self.pool_cells == 1:  # Then y tells the winners, and they need not be stored.
             winners = [jnp.where(y > 0, 0, -1).astype(stored.dtype) for stored in winners]
         return y, *winners
@@ -187,21 +262,23 @@ class ConvReluPool(Convolution):
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
         pool = self._max_pool.pool
         dtypes = [arrays[0].dtype, winner_dtype(pool)][: 1 + self.with_winners]
-        return _gpu().forward(card, tile, self._problem(arrays), pool, arrays, dtypes)
+        return _gpu().forward(card, tile, self._problem(arrays), arrays, dtypes)
 
     def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
-        return True, False, False
+        return (True, False, False, True)[: len(arrays)]
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
         y, winners = run(ConvReluPool(self.geometry, with_winners=True), *primals)
-        by_product = Conv(self.geometry).tangent((*primals[:2], winners), tangents)
-        by_bias = tangents[2]
-        if by_bias is not None:  # Cast last, so that the transpose sums in the bias's wider type.
-            by_bias = jnp.where(winners >= 0, jax.lax.broadcast_to_rank(by_bias, y.ndim), 0).astype(
-                y.dtype
-            )
-        tangent = total([by_product, by_bias])
+        operands = *primals[:2], winners, primals[2]
+        tangent = Affine(self.geometry).tangent(operands, (*tangents[:2], None, tangents[2]))
         return ((y, winners), (tangent, None)) if self.with_winners else ((y,), (tangent,))
+
+    def _finished(self, pooled: Arrays, arrays: Arrays) -> Arrays:
+        y, *winners = reference.rectify(arrays[0].dtype, arrays[2], *pooled)
+        if not (drop := self.geometry.drop):
+            return y, *winners
+        stays = drop.mask(arrays[3], y.shape)
+        return jnp.where(stays, drop.scaled(y), 0), *(jnp.where(stays, w, -1) for w in winners)
 
     @property
     def _max_pool(self) -> pooling.MaxPool:

@@ -1,25 +1,29 @@
 """Which convolutions the GPU kernels can compute, and which of those "auto" gives them."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax.numpy as jnp
 
 from purenet.kernels._cards import Card
 from purenet.kernels._op import dtype_refusal
+from purenet.kernels.convolution.bands import IMAGES, Band, band_within
 from purenet.kernels.convolution.geometry import Geometry
 
 DIRECT_CHANNELS = 4  # Up to here, input channels take multiply-adds and not the tensor cores.
+RESIDENT_CHANNELS, RESIDENT_TAPS = 64, {3, 5}
 MOST_WIDTH = 11  # A weight gradient holds one row of the kernel.
 MOST_POOL_CELLS = 9  # A block holds the convolution's result for a whole pool window.
 FEW_WEIGHTS = 3 * 3 * 32 * 64  # Up to here, memory and launches decide, and not arithmetic.
+FEW_PRODUCTS = 2**30  # The same for the multiplications of a whole op, on a resident kernel.
 SMALL_PATCH = 5 * 5 * 3  # The same for the values under a window, without tensor cores.
 LEAST_BATCH = 8  # A smaller batch would leave most of a tile's images as padding.
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """The sizes of one op. `reads_x` is false for the input gradient alone.
+    """The sizes of one op, which `makes_x` or `makes_kernel` if it is a gradient.
 
     `ins` and `outs` count the input and the output channels.
     """
@@ -29,11 +33,27 @@ class Problem:
     batch: int
     ins: int
     outs: int
-    reads_x: bool
+    makes_x: bool
+    makes_kernel: bool
 
     @property
     def direct(self) -> bool:
-        return self.reads_x and self.ins <= DIRECT_CHANNELS
+        return not self.makes_x and self.ins <= DIRECT_CHANNELS
+
+    def is_resident(self, card: Card) -> bool:
+        window, pool = self.geometry.window, self.geometry.pool
+        slides = {*window.strides, *window.dilation} == {1} and set(window.size) <= RESIDENT_TAPS
+        pools = not pool or (
+            {*pool.size, *pool.strides} in ({1}, {2}) and not any(map(any, pool.padding))
+        )
+        channels = not self.direct and max(self.ins, self.outs) <= RESIDENT_CHANNELS
+        suits = card.has_wgmma and slides and pools and channels
+        return suits and (self.makes_kernel or self.band(card) is not None)
+
+    def band(self, card: Card) -> Band | None:
+        window, channels = self.geometry.window, (self.ins, self.outs)
+        sizes = (window.input[1], *channels[::-1]) if self.makes_x else (window.output[1], *channels)
+        return band_within(card.shared_memory, self.dtype, window.size, *sizes)
 
 
 def refusal(card: Card, problem: Problem) -> str | None:
@@ -58,17 +78,19 @@ def objection(card: Card, problem: Problem) -> str | None:
     window = problem.geometry.window
     if problem.batch < LEAST_BATCH and not problem.geometry.pool:
         return f"with under {LEAST_BATCH} images, most of each tile would be padding"
-    patch = window.cells * problem.ins
-    if patch * problem.outs > FEW_WEIGHTS or (problem.direct and patch > SMALL_PATCH):
+    patch, is_resident = window.cells * problem.ins, problem.is_resident(card)
+    products = problem.batch * math.prod(window.output) * patch * problem.outs
+    is_small = patch * problem.outs <= FEW_WEIGHTS or (is_resident and products <= FEW_PRODUCTS)
+    if not is_small or (problem.direct and patch > SMALL_PATCH):
         return "arithmetic decides its speed, and no measurement has shown our kernel to be faster"
-    if not problem.reads_x and set(window.strides) != {1}:
-        return "with strides, most taps of our input gradient would multiply zeros"
+    if not problem.direct and (set(window.strides) != {1} or window.cells == 1):
+        return "with strides or a single tap, XLA is faster than our tensor-core kernels"
     return None
 
 
-def tiles(problem: Problem) -> tuple[int, ...]:
-    """The images that a block takes at one position."""
-    pool = problem.geometry.pool
+def tiles(card: Card, problem: Problem) -> tuple[int, ...]:
+    """The images that a block takes at one position. `IMAGES` stands for the resident kernels."""
+    pool, resident = problem.geometry.pool, (IMAGES,) * problem.is_resident(card)
     if problem.batch % 32 or (pool and pool.cells > 4) or max(problem.geometry.window.size) > 5:
-        return (16,)
-    return (32, 16)
+        return *resident, 16
+    return (16, 32) if problem.direct and problem.makes_kernel else (*resident, 32, 16)

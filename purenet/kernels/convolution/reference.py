@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from purenet.kernels._op import wide
 from purenet.kernels.convolution.geometry import Geometry
 
 
@@ -39,6 +40,11 @@ def kernel_gradient(geometry: Geometry, x: jax.Array, gradient: jax.Array) -> ja
     shape = (*geometry.window.size, x.shape[-1] // geometry.groups, gradient.shape[-1])
     kernel = jax.ShapeDtypeStruct(shape, gradient.dtype)
     return jax.linear_transpose(functools.partial(forward, geometry, x), kernel)(gradient)[0]
+
+
+def bias_gradient(gradient: jax.Array, winners: jax.Array) -> jax.Array:
+    passed = jnp.where(winners >= 0, gradient.astype(wide(gradient.dtype)), 0)
+    return passed.sum(range(gradient.ndim - 1))
 
 
 def turned(kernel: jax.Array, groups: int) -> jax.Array:

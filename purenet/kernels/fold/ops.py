@@ -52,7 +52,7 @@ class Elementwise(Op):
     def objection(self, card: Card, *arrays: Shaped) -> str | None:
         return "XLA fuses a fold into the ops around it, and is faster even without them"
 
-    def tiles(self, *arrays: Shaped) -> tuple[int, ...]:
+    def tiles(self, card: Card, *arrays: Shaped) -> tuple[int, ...]:
         """Elements in a tile: fewer for many operands, since all are in registers at once."""
         if len(arrays) <= 6:
             return (1024, 512, 2048)

@@ -1,6 +1,7 @@
 """Launching a kernel, and the integer arithmetic that tells a block what to work on.
 
-A block is one warpgroup: 128 lanes in 4 warps. All indices here are scalars, equal in every lane.
+A warpgroup is 128 lanes in 4 warps, and most blocks are one. All indices here are scalars, equal in
+every lane of a warpgroup.
 """
 
 import functools
@@ -25,8 +26,14 @@ def launch(
     inputs: Sequence[jax.Array],
     outputs: Sequence[jax.ShapeDtypeStruct],
     scratch: Sequence[Any] = (),
+    groups: int = 1,
 ) -> tuple[jax.Array, ...]:
-    """Runs `body(block, inputs, outputs, scratch)` for each index `block` of `grid`."""
+    """Runs `body(block, inputs, outputs, scratch)` for each index `block` of `grid`.
+
+    Each of several `groups` runs it, and has its number in the axis "group". Then Pallas adds no
+    barriers, and the scratch ends with one for `sync`.
+    """
+    team: dict[str, Any] = {"num_threads": groups, "thread_name": "group"} if groups > 1 else {}
 
     def kernel(*refs: Ref) -> None:
         first, second = len(inputs), len(inputs) + len(outputs)
@@ -36,20 +43,33 @@ def launch(
     call = plgpu.kernel(
         kernel,
         out_type=tuple(outputs),
-        scratch_types=tuple(scratch),
+        scratch_types=(*scratch, plgpu.Barrier(num_arrivals=groups)) if team else tuple(scratch),
         grid=(math.prod(grid),),  # Only CUDA's first grid axis may pass 65,535.
         grid_names=("block",),
         kernel_name=f"purenet_{name}",
         # Lane semantics take our layouts as they are, where the default would infer its own.
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=groups > 1
+        ),
+        **team,
     )
     return tuple(call(*inputs))
 
 
-def unknown_to_compiler(count: int) -> Index:
-    """`count`, as a loop bound that ptxas cannot unroll whole, which would spill registers."""
-    block = lax.optimization_barrier(lax.axis_index("block"))  # LLVM knows the index's range.
-    return count + lax.div(block, 2**30)  # No grid has so many blocks.
+def sync(barrier: Ref) -> None:
+    """Waits until every lane of the block is here."""
+    plgpu.barrier_arrive(barrier)
+    plgpu.barrier_wait(barrier)
+
+
+def unknown_to_compiler(value: Index, index: Index) -> Index:
+    """`value`, which now seems to depend on a block's or a step's index.
+
+    So ptxas cannot unroll a loop up to it, nor lift what follows from it out of a loop. Either
+    would spill registers.
+    """
+    hidden = lax.optimization_barrier(index)  # LLVM knows the index's range.
+    return value + lax.div(hidden, 2**30)  # No index is so large.
 
 
 def divide(index: Index, size: int) -> tuple[Index, Index]:
@@ -88,10 +108,6 @@ def clamp(position: Sequence[Index], shape: Sequence[int]) -> tuple[tuple[Index,
 
 def every(conditions: Sequence[Index]) -> Index:
     return functools.reduce(jnp.logical_and, conditions)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def pad_to(array: jax.Array, multiples: dict[int, int]) -> jax.Array:

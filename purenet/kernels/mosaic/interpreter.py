@@ -9,28 +9,36 @@ import functools
 import threading
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src import dispatch
+from jax._src.pallas.mosaic.interpret import thread_map
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax._src.pallas.mosaic_gpu.primitives import mma_p
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.interpreters import mlir
+from jaxlib import xla_client
 
 from purenet.kernels._cards import Card
 from purenet.kernels._op import Arrays, Op
 from purenet.kernels._settings import for_kernels
 
 _one_at_a_time = threading.Lock()  # The interpreter keeps its simulated memory in globals.
+_compiling = threading.Lock()  # So that one warpgroup compiles, and the others find it done.
+_MOST_GROUPS = 8
+# The time goes to callbacks, so optimising the code between them would only slow compiling.
+_UNOPTIMISED = {"xla_backend_optimization_level": 0}
+_group = jax.jit(jax.core.eval_jaxpr, static_argnums=0, compiler_options=_UNOPTIMISED)
 
 
 def interpreted(op: Op, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
     """`op.gpu`, as a function that a CPU program can call."""
     results = jax.eval_shape(op.reference, *arrays)
     callback = functools.partial(
-        interpret, _jitted(op, dataclasses.replace(card, has_tf32=False), tile)
+        interpret, _jitted(op, dataclasses.replace(card, interpreted=True), tile)
     )
     return jax.pure_callback(callback, results, *arrays, vmap_method="sequential")
 
@@ -42,6 +50,7 @@ def interpret(kernel: Callable[..., Any], *arrays: Any) -> Any:
         _one_at_a_time,
         plgpu.force_gpu_interpret_mode(parameters),
         for_kernels(),
+        mock.patch.object(thread_map, "_run_jaxpr", functools.partial(_run_group, _own_device())),
         jax.default_device(jax.local_devices(backend="cpu")[0]),
     ):
         try:
@@ -58,9 +67,21 @@ def interpret(kernel: Callable[..., Any], *arrays: Any) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _jitted(op: Op, card: Card, tile: int) -> Callable[..., Arrays]:
-    # The time goes to callbacks, so optimising the code between them would only slow compiling.
-    unoptimised = {"xla_backend_optimization_level": 0}
-    return jax.jit(functools.partial(op.gpu, card, tile), compiler_options=unoptimised)
+    return jax.jit(functools.partial(op.gpu, card, tile), compiler_options=_UNOPTIMISED)
+
+
+def _run_group(device: Any, jaxpr: Any, constants: Any, *arguments: Any) -> None:
+    """A warpgroup that waits at a barrier holds one of XLA's threads, so each needs its own."""
+    operands = jax.device_get((constants, *arguments))
+    with _compiling, for_kernels(), jax.default_device(device):
+        program = _group.lower(jaxpr, *operands).compile()
+    jax.block_until_ready(program(*operands))
+
+
+@functools.cache
+def _own_device() -> Any:
+    """A client has a thread for each core, or for each of its devices if those are more."""
+    return xla_client.make_cpu_client(asynchronous=False, num_devices=_MOST_GROUPS).devices()[0]
 
 
 def _mma(total: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ on the way and works on every card. On Hopper one step's loads overlap the previ
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,6 +33,30 @@ def nearest_tf32(value: jax.Array) -> jax.Array:
     return jnp.where(value == value, lax.bitcast_convert_type(bits, jnp.float32), value)
 
 
+def as_operand(card: Card, value: jax.Array, dtype: Any) -> jax.Array:
+    """`value` as the tensor cores are to get it."""
+    rounds = not card.interpreted and value.dtype == dtype == jnp.float32
+    return nearest_tf32(value) if rounds else value.astype(dtype)
+
+
+def add_product(card: Card, total: Ref, left: Ref, right: Ref) -> None:
+    """Starts `total += left @ right.T` on Hopper."""
+    if card.interpreted:  # Its `wgmma` hides these reads from the search for races.
+        _ = left[...], right[...]
+    plgpu.wgmma(total, left, right.transpose((1, 0)))
+
+
+def swizzled(shape: tuple[int, int], dtype: Any) -> Any:
+    """Shared memory that the tensor cores can read, for rows of a multiple of 32 bytes."""
+    size = jnp.dtype(dtype).itemsize
+    width = math.gcd(shape[1], 128 // size)
+    transforms = (
+        plgpu.TilingTransform((SWIZZLE_ROWS, width)),  # type: ignore[abstract]
+        plgpu.SwizzleTransform(width * size),  # type: ignore[abstract]
+    )
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
 @dataclasses.dataclass(frozen=True)
 class Product:
     """`left @ right.T`, for left (rows, depth) and right (columns, depth) of 32 to 128 bytes."""
@@ -45,13 +70,9 @@ class Product:
     @property
     def scratch(self) -> tuple[Any, ...]:
         """Shared memory for left, right and the float32 result."""
-        transforms = (
-            plgpu.TilingTransform((SWIZZLE_ROWS, self.depth)),  # type: ignore[abstract]
-            plgpu.SwizzleTransform(self.depth * jnp.dtype(self.dtype).itemsize),  # type: ignore[abstract]
-        )
         return (
-            plgpu.SMEM((self.rows, self.depth), self.dtype, transforms=transforms),
-            plgpu.SMEM((self.columns, self.depth), self.dtype, transforms=transforms),
+            swizzled((self.rows, self.depth), self.dtype),
+            swizzled((self.columns, self.depth), self.dtype),
             plgpu.SMEM((self.rows, self.columns), jnp.float32),
         )
 
@@ -68,14 +89,12 @@ class Product:
         def accumulate(accumulator: Ref) -> jax.Array:
             @pl.loop(0, steps)
             def _(step: Index) -> None:
-                parts = fetch(step)
-                if self.dtype == jnp.float32 and self.card.has_tf32:
-                    parts = [(part, nearest_tf32(value)) for part, value in parts]
+                parts = [(part, as_operand(self.card, v, self.dtype)) for part, v in fetch(step)]
                 plgpu.wgmma_wait(0)  # The previous product still reads both operands.
                 for part, value in parts:
-                    part[...] = value.astype(self.dtype)
+                    part[...] = value
                 plgpu.commit_smem()
-                plgpu.wgmma(accumulator, left, right.transpose((1, 0)))
+                add_product(self.card, accumulator, left, right)
 
             return accumulator[...]
 
@@ -95,4 +114,5 @@ class Product:
 
         zeros = jnp.zeros((self.rows, self.columns), jnp.float32)
         zeros = plgpu.layout_cast(zeros, layouts.MMA_ACC(self.dtype))
-        return lax.fori_loop(0, unknown_to_compiler(steps), accumulate, zeros)
+        count = unknown_to_compiler(steps, lax.axis_index("block"))
+        return lax.fori_loop(0, count, accumulate, zeros)

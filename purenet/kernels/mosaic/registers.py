@@ -25,9 +25,12 @@ class Tile:
 
     A `transposed` tile is loaded from memory of shape (columns, rows). A warp holds 8 rows by 4
     columns of single elements: whole sectors there, and 32 different banks of swizzled memory.
+    With `whole_rows` no warps share a row, so that a sum along it needs no shared memory.
     """
 
-    def __init__(self, rows: int, columns: int, *, transposed: bool = False) -> None:
+    def __init__(
+        self, rows: int, columns: int, *, transposed: bool = False, whole_rows: bool = False
+    ) -> None:
         self.shape, self._transposed = (rows, columns), transposed
         left = [rows, columns]
 
@@ -41,7 +44,8 @@ class Tile:
         lane_columns = take(1, LANES // SECTOR if transposed else LANES)
         lane_rows = take(0, LANES // lane_columns)
         warp_rows = take(0, WARPS)
-        warp_columns = take(1, WARPS // warp_rows)
+        warp_columns = take(1, 1 if whole_rows else WARPS // warp_rows)
+        self.vectors, self.registers = math.prod(left), vector * math.prod(left)  # In each lane.
 
         warp = lane_rows, lane_columns * vector
         tiling = ((warp_rows * warp[0], warp_columns * warp[1]), warp, (1, vector))
@@ -71,6 +75,9 @@ class Tile:
 
     def full(self, value: Any, dtype: Any = jnp.float32) -> jax.Array:
         return self._cast(jnp.full(self.shape, value, dtype))
+
+    def iota(self, axis: int) -> jax.Array:
+        return self._cast(plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=self.layout))
 
     def _cast(self, value: jax.Array) -> jax.Array:
         # A single element stays a scalar: jax 0.11 can store it in no other layout.

@@ -40,7 +40,7 @@ class Pool(Op):
             return "so few images or such a number of channels would leave most lanes idle"
         return None
 
-    def tiles(self, *arrays: Shaped) -> tuple[int, ...]:
+    def tiles(self, card: Card, *arrays: Shaped) -> tuple[int, ...]:
         return (1024, 512, 2048) if self.pool.cells <= 9 else (128, 256)
 
 

@@ -6,6 +6,7 @@ each gets a process:  python -m tests.kernels.gpu.deviceless sm_90 report.json [
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import json
 import os
@@ -22,11 +23,11 @@ from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import core as mosaic
 
 import purenet as pn
-from experiments.recipes import RECIPES
+from experiments.recipes import CNN_RECIPES, RECIPES
 from purenet.kernels import _dispatch, _explain
 from purenet.kernels._cards import CARDS
-from purenet.train._compile import compiler_options
-from purenet.train._device_loop import Task, run_steps, steps_in_a_lap
+from purenet.train._compile import INNER_STEPS, compiler_options
+from purenet.train._device_loop import Task, run_steps
 from tests.kernels import oracles
 from tests.kernels.gpu.catalogue import cases_for
 
@@ -98,10 +99,7 @@ def report(device, function, *args, options=None):
         tempfile.TemporaryDirectory() as dumps,
     ):
         lowered = jax.jit(lambda *args: function(*args)).lower(*args)
-        if options is None:
-            lowered.compile()
-        else:
-            lowered.compile({**options, "xla_dump_to": dumps})
+        compiled = lowered.compile(None if options is None else {**options, "xla_dump_to": dumps})
         thunks = "".join(path.read_text() for path in Path(dumps).glob("*after_thunk_passes.txt"))
     return {
         "kernels": launch.call_count,
@@ -110,9 +108,25 @@ def report(device, function, *args, options=None):
         "spills": [int(n) for n in re.findall(r"(\d+) bytes spill", printed[0])],
         "registers": [int(n) for n in re.findall(r"Used (\d+) registers", printed[0])],
         "warnings": re.findall(r"Potential Performance Loss.*", printed[0]),
+        "launches": launches(compiled.as_text()),
         "thunks": re.findall(r"^ *\d+: (k[A-Z]\w+)", thunks, re.MULTILINE),
         "outermost_thunks": re.findall(r"^\d+: (k[A-Z]\w+)", thunks, re.MULTILINE),
     }
+
+
+def launches(program):
+    """For the entry and each loop's body: its fusions and custom calls, as (type, place in chain)."""
+    found = {}
+    for name in ["ENTRY", *re.findall(r"body=(%[\w.-]+)", program)]:
+        lines = re.search(rf"^{re.escape(name)} .*?\n(.*?)^}}", program, re.DOTALL | re.MULTILINE)[1]
+        places, found[name] = {}, []
+        pattern = r"(%[\w.-]+) = (.*?) ([a-z][\w-]*)\((.*)"
+        for result, kind, operation, rest in re.findall(pattern, lines):
+            is_launch = operation in ("fusion", "custom-call")
+            before = (places.get(operand, 0) for operand in re.findall(r"%[\w.-]+", rest))
+            places[result] = max(before, default=0) + is_launch
+            found[name] += [(kind, places[result])] * is_launch
+    return found
 
 
 def spy(function, results):
@@ -138,7 +152,7 @@ def every_kernel(device, architecture, case):
         return [
             call.op.gpu(card, tile, *these)
             for call, these in zip(calls, operands, strict=True)
-            for tile in call.op.tiles(*call.arrays)
+            for tile in call.op.tiles(card, *call.arrays)
         ]
 
     return report(device, launches, [call.arrays for call in calls])
@@ -167,29 +181,41 @@ def options_of_fit(**wishes):
     return options
 
 
-def start(model, batch):
-    x = jax.ShapeDtypeStruct((batch, 28, 28, 1), "float32")
-    state = jax.eval_shape(lambda: pn.init_train_state(model, ADAM, x, seed=0))
-    return state, (x, jax.ShapeDtypeStruct((batch,), "int32"))
+def start(model, optimizer, *shape):
+    x = jax.ShapeDtypeStruct(shape, "float32")
+    state = jax.eval_shape(lambda: pn.init_train_state(model, optimizer, x, seed=0))
+    return state, (x, jax.ShapeDtypeStruct(shape[:1], "int32"))
 
 
-def whole_step(device, recipe, path, batch=None, deterministic=True):
+def whole_step(device, recipe, path, batch=None, deterministic=True, picture=(28, 28, 1)):
     model = recipe.model
     if path == "lax":
         model, path = pn.Sequential(list(map(in_plain_lax, model.layers))), "xla"
     step = functools.partial(pn.train_step, model, pn.losses.cross_entropy, ADAM)
+    arguments = start(model, ADAM, batch or recipe.batch_size, *picture)
     with pn.kernels.implementation(path):
-        options = options_of_fit(deterministic=deterministic)
-        return report(device, step, *start(model, batch or recipe.batch_size), options=options)
+        return report(device, step, *arguments, options=options_of_fit(deterministic=deterministic))
 
 
-def whole_loop(device, recipe, cuda_graph):
-    lap = steps_in_a_lap("gpu", cuda_graph=cuda_graph)
-    task = Task(recipe.model, ADAM, (("loss", pn.losses.cross_entropy),), lap)
+def whole_loop(device, recipe, cuda_graph=True):
+    """As `mnist_cnn` trains it."""
+    optimizer = recipe.optimizer(recipe, 100)
+    task = Task(recipe.model, optimizer, (("loss", recipe.loss),), INNER_STEPS, recipe.augment)
     rows, bound = np.zeros((100, recipe.batch_size), "int32"), np.int32(0)
-    arguments = *start(recipe.model, rows.size), rows, bound, bound
+    arguments = *start(recipe.model, optimizer, rows.size, 28, 28, 1), rows, bound, bound
     options = options_of_fit(deterministic=True, cuda_graph=cuda_graph)
     return report(device, functools.partial(run_steps, task), *arguments, options=options)
+
+
+def like_pooled(device):
+    """Other channels, a batch that no tile divides, and pictures that are not square."""
+    features, recipe = iter([16, 48]), RECIPES["pooled"]
+    layers = [
+        pn.Conv(next(features), (3, 3)) if isinstance(layer, pn.Conv) else layer
+        for layer in recipe.model.layers
+    ]
+    recipe = dataclasses.replace(recipe, model=pn.Sequential(layers))
+    return whole_step(device, recipe, "auto", batch=100, picture=(24, 40, 3))
 
 
 PROGRAMS = {
@@ -200,11 +226,13 @@ PROGRAMS = {
         ("pallas at an odd batch", whole_step, {"path": "pallas", "batch": 97}),
         ("auto", whole_step, {"path": "auto"}),
         ("lax", whole_step, {"path": "lax"}),
-        ("auto without determinism", whole_step, {"path": "auto", "deterministic": False}),
-        ("lax without determinism", whole_step, {"path": "lax", "deterministic": False}),
-        ("loop", whole_loop, {"cuda_graph": False}),
-        ("loop as a graph", whole_loop, {"cuda_graph": True}),
+        ("loop", whole_loop, {}),
+        ("loop outside a graph", whole_loop, {"cuda_graph": False}),
     ]
+}
+PROGRAMS |= {
+    f"{name} loop": functools.partial(whole_loop, recipe=CNN_RECIPES[name])
+    for name in ("sprint", "accurate")
 }
 
 
@@ -228,7 +256,7 @@ def split_batch(device):
     return report(mesh.devices[0], gradient, x, kernel, options={})
 
 
-PROGRAMS.update({"vmap": mapped_weights, "split batch": split_batch})
+PROGRAMS.update({"like pooled": like_pooled, "vmap": mapped_weights, "split batch": split_batch})
 
 
 def main(architecture, output, wanted=""):

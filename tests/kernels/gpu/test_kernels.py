@@ -64,7 +64,7 @@ def test_every_tile_size_gives_the_same_values(case):
     with kernels_for("sm_90"):
         for op, shapes, *_ in _explain.calls(gradient, *arrays):
             operands = op.examples(jax.random.key(1), *shapes)
-            for tile in op.tiles(*shapes)[1:]:
+            for tile in op.tiles(HOPPER, *shapes)[1:]:
                 results = jax.jit(target.kernel(op, tile))(*operands)
                 with jax.default_device(cpu := jax.devices("cpu")[0]):
                     expected = jax.jit(op.reference)(*jax.device_put(operands, cpu))

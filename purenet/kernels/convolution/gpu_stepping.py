@@ -1,4 +1,4 @@
-"""Convolution and both of its gradients on the tensor cores, as products that are never stored.
+"""Any convolution and both of its gradients on the tensor cores of any card, a tap at a time.
 
 Forward and for the input gradient, a product's rows are some images at each of a few positions,
 its columns are channels of the result, and each step adds one tap for one run of channels. For the
@@ -8,7 +8,7 @@ one part each, and XLA adds the parts, so there are no atomics.
 
 Shared memory holds one step's operands and the result. Behind a pool, the gradient is routed from
 the winners as it is loaded, and never exists at full size. Limits: two spatial axes and one group;
-channels are padded to multiples of 32 bytes and the batch to whole tiles.
+channels are padded to multiples of 32 bytes.
 """
 
 import math
@@ -20,13 +20,15 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from purenet.kernels._cards import Card
-from purenet.kernels._op import Arrays
+from purenet.kernels._op import Arrays, round_up
 from purenet.kernels._window import Window
+from purenet.kernels.convolution.geometry import Geometry
 from purenet.kernels.convolution.gpu_parts import (
-    Pixels,
+    Batch,
+    Patches,
+    Result,
     channel_tile,
-    load_gradient,
-    load_padded,
+    load_cells,
     shares,
 )
 from purenet.kernels.mosaic.blocks import (
@@ -37,87 +39,76 @@ from purenet.kernels.mosaic.blocks import (
     divide,
     launch,
     pad_to,
-    round_up,
     span,
     unravel,
 )
 from purenet.kernels.mosaic.product import ROWS, Product
 from purenet.kernels.mosaic.registers import Tile, store
-from purenet.kernels.mosaic.windows import Position, cell_of, window_with
+from purenet.kernels.mosaic.windows import Position, cell_of, routed, window_with
 
 DEPTH = 32  # The most channels that one step contracts.
 # The most columns in a weight gradient's product. `mma` takes half, as a margin against spills: all
 # of them fit where that was tried, but take up to 70 more registers.
 COLUMNS = 128
+BLOCKS = 256  # What a kernel's gradient aims at.
 
 Source = Callable[[Tile, Sequence[Ref], tuple[Index, Position, Index], Index], jax.Array]
 
 
 def forward(
-    card: Card,
-    images: int,
-    window: Window,
-    pool: Window | None,
-    operands: Arrays,
-    dtypes: Sequence[Any],
+    card: Card, images: int, window: Window, x: jax.Array, kernel: jax.Array, result: Result
 ) -> Arrays:
-    """operands: x (batch, height, width, in), kernel (rows, columns, in, out), and maybe a bias."""
-    x, kernel, *bias = operands
-
     def source(tile: Tile, refs: Sequence[Ref], at: Any, tap: Index) -> jax.Array:
-        return load_padded(tile, refs[0], (at[0], cell_of(window, at[1], tap), at[2]))
+        return load_cells(tile, refs, (at[0], cell_of(window, at[1], tap), at[2]))(0)
 
-    pixels = Pixels(window.output, pool)
-    return _gather("conv", card, images, pixels, source, [x], kernel, -1, bias, dtypes)
+    return _gather("conv", card, images, source, [x], kernel, -1, result)
 
 
 def input_gradient(
-    card: Card, images: int, window: Window, pool: Window | None, operands: Arrays
+    card: Card,
+    images: int,
+    geometry: Geometry,
+    kernel: jax.Array,
+    gradient: Sequence[jax.Array],
+    result: Result,
 ) -> Arrays:
-    """operands: kernel, the output's gradient, and behind a pool the winners."""
-    kernel, *gradient = operands
-
     def source(tile: Tile, refs: Sequence[Ref], at: Any, tap: Index) -> jax.Array:
-        output, exists = window_with(window, at[1], tap)
-        return tile.keep(exists, load_gradient(pool, tile, refs, (at[0], output, at[2])))
+        output, exists = window_with(geometry.window, at[1], tap)
+        return tile.keep(exists, _load_gradient(geometry.pool, tile, refs, (at[0], output, at[2])))
 
-    name, pixels = "conv_input_gradient", Pixels(window.input, None)
-    return _gather(name, card, images, pixels, source, gradient, kernel, -2, [], [kernel.dtype])
+    return _gather("conv_input_gradient", card, images, source, gradient, kernel, -2, result)
 
 
 def _gather(
     name: str,
     card: Card,
     images: int,
-    pixels: Pixels,
     source: Source,
     sources: Sequence[jax.Array],
     kernel: jax.Array,
     kept_axis: int,
-    bias: Sequence[jax.Array],
-    dtypes: Sequence[Any],
+    result: Result,
 ) -> Arrays:
     """Sums `source(position, tap) @ kernel[tap]` over taps; the kernel's `kept_axis` remains."""
     summed_axis = -3 - kept_axis
-    shape = (len(sources[0]), *pixels.stored, kernel.shape[kept_axis])
+    batch, patches = Batch(len(sources[0]), images), Patches(result.full_shape[1:-1], result.pool)
     least_depth = 32 // kernel.dtype.itemsize
     depth = math.gcd(round_up(kernel.shape[summed_axis], least_depth), DEPTH)
-    columns = channel_tile(shape[-1], 8)
-    product = Product(card, kernel.dtype, round_up(pixels.count * images, ROWS), columns, depth)
+    columns, rows = channel_tile(result.shape[-1], 8), round_up(len(patches.offsets) * images, ROWS)
+    product = Product(card, kernel.dtype, rows, columns, depth)
 
-    sources = [pad_to(array, {0: images, -1: depth}) for array in sources]
+    sources = [batch.padded(array, depth) for array in sources]
     kernel = pad_to(
         kernel.reshape(-1, *kernel.shape[-2:]), {summed_axis: depth, kept_axis: columns}
     )
-    bias = [pad_to(array, {0: columns}) for array in bias]
-    batch, channels = len(sources[0]), kernel.shape[kept_axis]
+    channels = kernel.shape[kept_axis]
     runs = kernel.shape[summed_axis] // depth
 
     def body(block: Any, inputs: Sequence[Ref], outputs: Sequence[Ref], scratch: Any) -> None:
-        these, group, kept = span(block[0], images), block[1], span(block[2], columns)
+        these, patch, kept = batch.span(block[0]), block[1], span(block[2], columns)
         weights, source_refs = inputs[0], inputs[1 : 1 + len(sources)]
-        left, right, result = scratch
-        positions = pixels.positions(group)
+        left, right, sums = scratch
+        positions = patches.positions(patch)
 
         def fetch(step: Index) -> list[tuple[Ref, jax.Array]]:
             tap, run = divide(step, runs)
@@ -131,34 +122,34 @@ def _gather(
             turned = Tile(columns, depth, transposed=True).load(weights.at[tap, summed, kept])
             return [*parts, (right, turned)]
 
-        product.sum(len(kernel) * runs, fetch, left, right, result)
-        tile = Tile(images, columns)
-        values = [tile.load(result.at[span(n, images)]) for n in range(pixels.count)]
-        pixels.finish(tile, values, (these, group, kept), inputs[1 + len(sources) :], outputs)
+        product.sum(len(kernel) * runs, fetch, left, right, sums)
+        put = result.writer(batch, block[0], kept, inputs[1 + len(sources) :], outputs)
+        values = [sums.at[span(n, images)] for n in range(len(positions))]
+        for position, cells in patches.by_window(patch, values):
+            put(position, cells)
 
-    grid = (batch // images, pixels.groups, channels // columns)
-    outputs = pixels.outputs(batch, channels, dtypes)
-    results = launch(name, body, grid, [kernel, *sources, *bias], outputs, product.scratch)
-    return tuple(crop(result, shape) for result in results)
+    grid = (batch.tiles, patches.count, channels // columns)
+    inputs = [kernel, *sources, *result.inputs(batch, columns)]
+    results = launch(name, body, grid, inputs, result.outputs(batch, channels), product.scratch)
+    return tuple(crop(array, result.shape) for array in results)
 
 
 def kernel_gradient(
-    card: Card, images: int, window: Window, pool: Window | None, operands: Arrays
-) -> Arrays:
-    """operands: x, the output's gradient, and behind a pool the winners."""
-    x, *gradient = operands
+    card: Card, images: int, geometry: Geometry, x: jax.Array, gradient: Sequence[jax.Array]
+) -> jax.Array:
+    window, pool, batch = geometry.window, geometry.pool, Batch(len(x), images)
     shape = (*window.size, x.shape[-1], gradient[0].shape[-1])
     height, width = window.size
     ins = channel_tile(shape[-2], 8, max(8, (COLUMNS if card.has_wgmma else COLUMNS // 2) // width))
     outs = channel_tile(shape[-1], 8)
     product = Product(card, x.dtype, ROWS, width * ins, images)
 
-    x = pad_to(x, {0: images, -1: ins})
-    gradient = [pad_to(array, {0: images, -1: outs}) for array in gradient]
+    x = batch.padded(x, ins)
+    gradient = [batch.padded(array, outs) for array in gradient]
     channels = x.shape[-1], gradient[0].shape[-1]
     tiles = (height, channels[0] // ins, channels[1] // outs)
-    terms = (len(x) // images, *window.output)
-    parts, steps = shares(math.prod(terms), math.prod(tiles))
+    terms = (batch.tiles, *window.output)
+    parts, steps = shares(math.prod(terms), BLOCKS // math.prod(tiles))
 
     def body(block: Any, inputs: Sequence[Ref], outputs: Sequence[Ref], scratch: Any) -> None:
         part, row = block[:2]
@@ -169,12 +160,13 @@ def kernel_gradient(
 
         def fetch(step: Index) -> list[tuple[Ref, jax.Array]]:
             (image_tile, *at), exists = clamp(unravel(part * steps + step, terms), terms)
-            these = span(image_tile, images)
-            value = load_gradient(pool, gradient_tile, inputs[1:], (these, at, these_outs))
+            these = batch.span(image_tile)
+            value = _load_gradient(pool, gradient_tile, inputs[1:], (these, at, these_outs))
+            value = batch.once(image_tile, gradient_tile, 1, value)
             fetched = [(left.at[pl.ds(0, outs)], gradient_tile.keep(exists, value))]
             for column in range(width):
                 position = cell_of(window, at, row * width + column)
-                value = load_padded(x_tile, inputs[0], (these, position, these_ins))
+                value = load_cells(x_tile, inputs[:1], (these, position, these_ins))(0)
                 fetched.append((right.at[span(column, ins)], x_tile.keep(exists, value)))
             return fetched
 
@@ -188,4 +180,14 @@ def kernel_gradient(
     [partial] = launch(
         "conv_kernel_gradient", body, (parts, *tiles), [x, *gradient], [output], product.scratch
     )
-    return (crop(partial.sum(0), shape).astype(x.dtype),)
+    return crop(partial.sum(0), shape)
+
+
+def _load_gradient(
+    pool: Window | None, tile: Tile, refs: Sequence[Ref], at: tuple[Index, Position, Index]
+) -> jax.Array:
+    """The gradient of the convolution's output, from `(gradient,)` or `(pooled, winners)`."""
+    if pool:
+        return routed(pool, tile, refs[0], refs[1], at)
+    images, position, channels = at
+    return tile.load(refs[0].at[(images, *position, channels)])
