@@ -59,4 +59,5 @@ def draws_for(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """
     rows, column = (lax.broadcasted_iota(jnp.uint32, (shape[0], 3), axis) for axis in (0, 1))
     first = rows * jnp.asarray(math.prod(shape[1:]), jnp.uint32)
-    return lax.select_n(column, first, *(jnp.full_like(rows, w) for w in jax.random.key_data(key)))
+    # In this form XLA derives the keys of all layers in one launch.
+    return jnp.where(column == 0, first, jnp.pad(jax.random.key_data(key), (1, 0))[None])

@@ -50,16 +50,18 @@ def cross_entropy(logits: Any, labels: Any) -> jax.Array:
 
         loss = pn.losses.cross_entropy(model(params, images), labels).mean()
     """
-    distributions = _are_distributions(logits, labels)
-    log_probabilities = jax.nn.log_softmax(widened(logits))
+    distributions, logits = _are_distributions(logits, labels), widened(logits)
     if distributions:
-        rows = widened(labels).astype(log_probabilities.dtype)
+        rows = widened(labels).astype(logits.dtype)
         known = ~jnp.isnan(rows)
-        surprise = weighted_surprise(jnp.where(known, rows, 0), log_probabilities).sum(-1)
+        surprise = weighted_surprise(jnp.where(known, rows, 0), jax.nn.log_softmax(logits)).sum(-1)
         return nan_unless(known.all(-1), surprise)
     # A mask and not a gather, whose gradient is a scatter and which clamps bad labels.
     chosen = _class_mask(logits.shape, labels)
-    return nan_unless(chosen.any(-1), -jnp.where(chosen, log_probabilities, 0).sum(-1))
+    # The bits of `log_softmax`, whose gradient would sum over the classes once more.
+    shifted = logits - jax.lax.stop_gradient(logits.max(-1, initial=-jnp.inf, keepdims=True))
+    surprise = jnp.log(jnp.exp(shifted).sum(-1)) - jnp.where(chosen, shifted, 0).sum(-1)
+    return nan_unless(chosen.any(-1), surprise)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -27,6 +27,7 @@ from purenet.kernels.convolution.gpu_parts import (
     channel_tile,
     load_cells,
     shares,
+    sum_of_parts,
 )
 from purenet.kernels.mosaic.blocks import Index, Ref, clamp, crop, launch, pad_to, span, unravel
 from purenet.kernels.mosaic.registers import Tile, store
@@ -138,7 +139,7 @@ def weight_gradients(
     shape = (parts, window.cells * ins + 1, gradient[0].shape[-1])
     inputs, output = [batch.padded(x), *gradient], jax.ShapeDtypeStruct(shape, jnp.float32)
     [partial] = launch("direct_conv_weight_gradients", body, (parts, *tiles), inputs, [output])
-    total = partial.sum(0)[:, :count]
+    total = sum_of_parts(partial)[:, :count]
     return total[:-1].reshape(height, width, ins, count), total[-1]
 
 

@@ -41,6 +41,11 @@ def shares(work: int, blocks: int) -> tuple[int, int]:
     return pl.cdiv(work, steps), steps
 
 
+def sum_of_parts(parts: jax.Array) -> jax.Array:
+    """In one launch. Without the barrier, XLA would make one for each slice of the sum."""
+    return jax.lax.optimization_barrier(parts.sum(0))
+
+
 @dataclasses.dataclass(frozen=True)
 class Batch:
     """Cuts a batch into tiles. The last one overlaps its neighbour, so nothing is padded.
@@ -65,7 +70,7 @@ class Batch:
         return self.length % self.images
 
     def padded(self, array: jax.Array, channels: int = 1) -> jax.Array:
-        return pad_to(array, {0: self.length, -1: channels})
+        return pad_to(array, {-1: channels, 0: self.length})
 
     def span(self, number: Index) -> Any:
         return pl.ds(jnp.minimum(number * self.images, self.length - self.images), self.images)

@@ -22,7 +22,14 @@ from purenet.kernels._cards import Card
 from purenet.kernels._op import Arrays
 from purenet.kernels.convolution.bands import GROUPS, IMAGES, PAIRS, even_strip
 from purenet.kernels.convolution.geometry import Geometry
-from purenet.kernels.convolution.gpu_parts import Batch, Result, channel_tile, load_cells, shares
+from purenet.kernels.convolution.gpu_parts import (
+    Batch,
+    Result,
+    channel_tile,
+    load_cells,
+    shares,
+    sum_of_parts,
+)
 from purenet.kernels.convolution.plan import Problem
 from purenet.kernels.mosaic.blocks import (
     Index,
@@ -244,7 +251,7 @@ def weight_gradients(
     scratch = [swizzled((size, IMAGES), jnp.float32) for size in sizes]
     output = jax.ShapeDtypeStruct((parts, tiles, window.cells * ins + height, ROWS), jnp.float32)
     name, inputs = "resident_conv_weight_gradients", [x, *gradient]
-    total = launch(name, body, (parts, tiles), inputs, [output], scratch, height)[0].sum(0)
+    total = sum_of_parts(*launch(name, body, (parts, tiles), inputs, [output], scratch, height))
     kernel = jnp.moveaxis(total[:, :-height].reshape(tiles, height, width, ins, ROWS), 0, 2)
     bias = functools.reduce(jnp.add, total[0, -height:])  # As a reduction, it would be a launch.
     return crop(kernel.reshape(height, width, -1, ROWS), shape), bias[: shape[-1]]
