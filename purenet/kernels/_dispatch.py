@@ -89,9 +89,18 @@ def refusal(op: Op, arrays: Sequence[Shaped], target: Target) -> str | None:
 
 
 def choose(
-    op: Op, arrays: Sequence[Shaped], target: Target, settings: Settings, *, partitioned: bool
+    op: Op,
+    arrays: Sequence[Shaped],
+    target: Target,
+    settings: Settings,
+    *,
+    partitioned: bool,
+    wait: bool = True,
 ) -> Choice:
-    """Decides the path. `partitioned` says that XLA is to split the op between devices."""
+    """Decides the path. `partitioned` says that XLA is to split the op between devices.
+
+    Without `wait` it only starts the kernel's check, and takes it to pass.
+    """
     choice = functools.partial(Choice, describe(op, arrays), target.name)
     if settings.implementation == "xla":
         return choice("xla", 'the implementation is "xla"')
@@ -123,7 +132,9 @@ def choose(
     wanted = _listed(op, arrays, target, settings) or _by_rule(op, arrays, target)
     if wanted.tile is not None and target.device is not None:
         kernel = target.kernel(op, wanted.tile)
-        if failure := _verdicts.failure(wanted, op, arrays, kernel, target.device):
+        if not wait:
+            _verdicts.start(wanted, op, arrays, kernel, target.device)
+        elif failure := _verdicts.failure(wanted, op, arrays, kernel, target.device):
             return choice("xla", f"the kernel failed its check: {failure}")
     return wanted
 
@@ -141,7 +152,9 @@ def _by_rule(op: Op, arrays: Sequence[Shaped], target: Target) -> Choice:
     choice = functools.partial(Choice, describe(op, arrays), target.name)
     if objection := op.objection(target.card, *arrays):
         return choice("xla", objection)
-    return choice("pallas", "launches and memory decide its speed", op.tiles(target.card, *arrays)[0])
+    return choice(
+        "pallas", "launches and memory decide its speed", op.tiles(target.card, *arrays)[0]
+    )
 
 
 def _listed(op: Op, arrays: Sequence[Shaped], target: Target, settings: Settings) -> Choice | None:

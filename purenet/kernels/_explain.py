@@ -36,9 +36,9 @@ def explain(function: Callable[..., Any], /, *args: Any, card: str | None = None
         card: an architecture such as "sm_90" to ask about, in place of the device at hand. The
             answer then lacks what only that card can tell: its checks and its tuned table.
     """
-    choices = []
     equations, program = _trace(function, args)
-    for equation in equations:
+
+    def choice(equation: Any, wait: bool) -> Choice:
         params, settings = equation.params, equation.params["settings"]
         if card is None:
             target = _dispatch.Target.of(default_device().platform, settings)
@@ -47,11 +47,20 @@ def explain(function: Callable[..., Any], /, *args: Any, card: str | None = None
         if equation.primitive is mark:
             name = _dispatch.describe(params["name"], params["arrays"])
             path = "refused" if params["refused"] else "xla"
-            choices.append(Choice(name, target.name, path, params["reason"]))
-        else:
-            op, arrays, _, partitioned = _call(equation, program)
-            choices.append(_dispatch.choose(op, arrays, target, settings, partitioned=partitioned))
-    return Choices(tuple(choices))
+            return Choice(name, target.name, path, params["reason"])
+        op, arrays, _, partitioned = _call(equation, program)
+        return _dispatch.choose(op, arrays, target, settings, partitioned=partitioned, wait=wait)
+
+    for equation in equations:  # So that the kernels are checked side by side.
+        choice(equation, wait=False)
+    return Choices(tuple(choice(equation, wait=True) for equation in equations))
+
+
+def checks_kernels() -> bool:
+    """Whether an op that is compiled now may have to wait for its kernel's check."""
+    settings = _settings.current()
+    target = _dispatch.Target.of(default_device().platform, settings)
+    return settings.implementation == "auto" and target.card is not None
 
 
 def calls(function: Callable[..., Any], *args: Any) -> Iterator[Call]:

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from purenet.kernels._cards import Card
 
@@ -79,14 +80,17 @@ class Op:
         """Which operands have the batch as their first axis."""
         return (True,) * len(arrays)
 
-    def examples(self, key: jax.Array, *arrays: Shaped) -> Arrays:
+    def examples(self, *arrays: Shaped) -> tuple[np.ndarray, ...]:
         """Operands for checking the kernel: small integers, whose products no card rounds."""
-        keys = jax.random.split(key, len(arrays))
-        ends = [self.pool_cells if jnp.issubdtype(a.dtype, jnp.integer) else 3 for a in arrays]
-        return tuple(
-            jax.random.randint(k, a.shape, -1, end).astype(a.dtype)
-            for k, a, end in zip(keys, arrays, ends, strict=True)
-        )
+        random = np.random.default_rng(0)  # JAX would take a second to compile each shape's draw.
+
+        def like(array: Shaped) -> np.ndarray:
+            if array.dtype == np.uint32:
+                return random.integers(2**32, size=array.shape, dtype=np.uint32)
+            end = self.pool_cells if jnp.issubdtype(array.dtype, jnp.integer) else 3
+            return random.integers(-1, end, array.shape, np.int8).astype(array.dtype)
+
+        return tuple(map(like, arrays))
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
         """The results and their tangents."""

@@ -65,7 +65,7 @@ def _fastest(op: Op, arrays: Sequence[Shaped], target: _dispatch.Target) -> Choi
         kernel, candidate = target.kernel(op, tile), Choice(name, target.name, "pallas", "", tile)
         if not _verdicts.failure(candidate, op, arrays, kernel, target.device):
             functions[tile] = kernel
-    operands = jax.device_put(op.examples(jax.random.key(0), *arrays), target.device)
+    operands = jax.device_put(op.examples(*arrays), target.device)
     launches = 1 if target.device.platform == "cpu" else LAUNCHES  # The interpreter is slow enough.
     seconds = _seconds(list(functions.values()), operands, launches)
     times = dict(zip(functions, seconds, strict=True))

@@ -11,7 +11,7 @@ import numpy as np
 
 from purenet import kernels
 from purenet.core import up_to_date
-from purenet.kernels._explain import trace_for_both
+from purenet.kernels._explain import checks_kernels, trace_for_both
 from purenet.train._device_loop import run_steps
 from purenet.train._feed import Feed
 from purenet.train._plan import Plan
@@ -64,8 +64,11 @@ class EpochRunner:
             chunk.size: (train_state, chunk.data, chunk.rows, zero, zero)
             for chunk in map(feed.blank, plan.blocks(None))
         }
-        trace = functools.partial(trace_for_both, loop.jitted) if explained else loop.jitted.trace
         started = time.perf_counter()
+        if checks_kernels():  # All at once, where the compiler would come upon one after another.
+            self.choices()
+            explained = True
+        trace = functools.partial(trace_for_both, loop.jitted) if explained else loop.jitted.trace
         self._programs: dict[int, Any] = {
             # Under jax.disable_jit, a debugger can follow the steps one op at a time.
             size: steps

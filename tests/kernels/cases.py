@@ -39,6 +39,8 @@ class Case:
         function, options = getattr(module, self.op), dict(self.options)
         if self.op == "combine":
             return lambda *arrays: function(options["op"], *arrays)
+        if "dropout" in options:
+            options["dropout"] = options["dropout"], jax.random.key(7)
         return lambda *arrays: function(*arrays, **options)
 
     def arrays(self):

@@ -61,9 +61,21 @@ def avg_pool(x, window, strides=None, padding="VALID"):
     return sums / counts
 
 
-def conv_relu_pool(x, kernel, bias, window, pool_strides=None, pool_padding="VALID", **options):
+def conv_relu_pool(
+    x, kernel, bias, window, pool_strides=None, pool_padding="VALID", dropout=None, **options
+):
     y = jax.nn.relu(conv(x, kernel, **options) + bias)
-    return y if window is None else max_pool(y, window, pool_strides, pool_padding)
+    y = y if window is None else max_pool(y, window, pool_strides, pool_padding)
+    return y if dropout is None else _dropped(y, *dropout)
+
+
+def _dropped(x, rate, key):
+    bits = jnp.arange(x.size, dtype="uint32").reshape(x.shape)
+    for word in jax.random.key_data(key):
+        bits ^= word
+        for shift, factor in [(16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)]:
+            bits = (bits ^ bits >> shift) * jnp.uint32(factor)
+    return jnp.where(bits >> 16 >= int(rate * 2**16), x / (1 - rate), 0)
 
 
 def combine(op, *xs):

@@ -33,6 +33,8 @@ BYTES = np.array([200, 200, 200, 100], "uint8")
         (lambda: conv(X, KERNEL, padding=-1), "none of them negative"),
         (lambda: conv_transpose(X, KERNEL, padding=0), "leaves no result"),
         (lambda: conv_relu_pool(X, KERNEL, np.ones(4), (2, 2)), r"bias must have shape \(6,\)"),
+        (lambda: conv_relu_pool(X, KERNEL, None, None, dropout=0.5), "a rate .* and one .* key"),
+        (lambda: conv_relu_pool(X, KERNEL, None, None, dropout=(1, jax.random.key(0))), "a rate"),
         (lambda: combine("plus", X, X), "op must be one of 'add'"),
         (lambda: combine("add"), "at least one array"),
         (lambda: combine("add", [X, X]), "its own argument"),

@@ -1,10 +1,12 @@
 """How "auto" chooses on a GPU. A CPU plays the card, with the interpreter running the kernels."""
 
 import dataclasses
+import functools
 import json
 import os
 import subprocess
 import sys
+import threading
 import types
 import warnings
 from pathlib import Path
@@ -12,11 +14,12 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_array_equal
 
 import purenet as pn
-from experiments.recipes import RECIPES
+from experiments.recipes import CNN_RECIPES, RECIPES
 from purenet import kernels
 from purenet.kernels import __main__ as command
 from purenet.kernels import _dispatch, _tuning, _verdicts
@@ -39,6 +42,7 @@ def paths(function, *args, **options):
 
 def as_in_a_new_process():
     _verdicts._known.clear()
+    _verdicts._warned.clear()
     jax.clear_caches()
     if _dispatch.HAS_KERNELS:
         from purenet.kernels.mosaic import interpreter
@@ -113,11 +117,27 @@ def test_hopper_runs_all_of_both_recipes_on_the_kernels(name, batch):
 
 @needs_kernels
 @pytest.mark.parametrize(
+    ("name", "tiles"),
+    [("sprint", [16, 8, 8, 8, 16]), ("accurate", [16, 8, 8, *[None] * 6, 8, 8, 8, 8, 16])],
+)
+def test_hopper_takes_the_resident_kernels_wherever_they_fit(name, tiles):
+    model, x = CNN_RECIPES[name].model, jax.ShapeDtypeStruct((125, 28, 28, 1), "float32")
+    params, state = jax.eval_shape(model.init, jax.random.key(0), x)
+    gradient = jax.grad(lambda params, state, x: model(params, x, state=state).sum())
+    choices = kernels.explain(gradient, params, state, x, card="sm_90")
+    assert [choice.tile for choice in choices if choice.op.startswith("conv")] == tiles
+
+
+@needs_kernels
+@pytest.mark.parametrize(
     ("card", "call", "path", "reason"),
     [
         ("sm_90", case("conv", (32, 14, 14, 256), (3, 3, 256, 256)), "xla", "arithmetic decides"),
         ("sm_90", case("conv", (32, 32, 32, 3), (3, 3, 3, 64)), "pallas", "launches and memory"),
         ("sm_90", case("conv", (1, 32, 32, 3), (3, 3, 3, 64)), "xla", "under 8 images"),
+        ("sm_90", case("conv", (125, 14, 14, 64), (3, 3, 64, 64)), "pallas", "launches"),
+        ("sm_90", case("conv", (128, 56, 56, 64), (3, 3, 64, 64)), "xla", "arithmetic decides"),
+        ("sm_90", case("conv", (128, 56, 56, 64), (1, 1, 64, 128), strides=2), "xla", "strides"),
         ("sm_90", case("conv", (32, 9, 8), (3, 8, 8)), "xla", "two spatial axes"),
         ("sm_80", case("conv", (32, 9, 9, 8), (3, 3, 8, 8)), "xla", "only on Hopper"),
         ("sm_80", case("conv", (32, 9, 9, 8), (3, 3, 8, 8)).to("bfloat16"), "pallas", "launches"),
@@ -202,6 +222,37 @@ def test_a_kernel_that_fails_is_passed_over_with_one_warning(hopper, monkeypatch
     assert choice.path == "xla"
     assert "failed its check" in choice.reason
     assert cause in choice.reason
+
+
+@needs_kernels
+def test_fit_checks_its_kernels_side_by_side_and_each_once(hopper, monkeypatch):
+    all_there, checked = threading.Barrier(2, timeout=60), []
+
+    def check(op, *_):
+        checked.append(type(op).__name__)
+        all_there.wait()
+        return "it is left out"
+
+    monkeypatch.setattr(_verdicts, "check", check)
+    model = pn.Sequential([pn.Conv(8, (3, 3)), jax.nn.relu, pn.Flatten(), pn.Dense(2)])
+    data = np.ones((8, 2, 2, 1), "float32"), np.zeros(8, "int32")
+    with pytest.warns(RuntimeWarning, match="it is left out"):
+        pn.fit(model, pn.losses.cross_entropy, optax.sgd(0.1), data, batch_size=8, epochs=1)
+    assert sorted(checked) == ["ConvReluPool", "WeightGradients"]
+
+
+@needs_kernels
+def test_a_kernel_with_dropout_shares_its_choice_but_has_a_verdict_of_its_own(hopper, monkeypatch):
+    monkeypatch.setattr(_verdicts, "check", lambda op, *_: op.geometry.drop and "a wrong mask")
+
+    def choice(dropout):
+        fused = functools.partial(kernels.conv_relu_pool, bias=None, window=None, dropout=dropout)
+        return kernels.explain(fused, X, jnp.ones((3, 3, 8, 8)))[0]
+
+    with pytest.warns(RuntimeWarning, match="a wrong mask"):
+        plain, dropping = choice(None), choice((0.5, jax.random.key(0)))
+    assert plain.op == dropping.op
+    assert (plain.path, dropping.path) == ("pallas", "xla")
 
 
 def test_the_check_reaches_the_last_cell_and_ignores_the_program_s_settings():

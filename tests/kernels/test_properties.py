@@ -77,7 +77,7 @@ STRATEGIES = {
 SMALL = [
     case("conv", (2, 2, 3, 5), (2, 2, 5, 3), strides=(1, 2)),
     case("conv_transpose", (2, 1, 2, 3), (2, 2, 3, 2), strides=2),
-    case("conv_relu_pool", (2, 2, 4, 2), (1, 2, 2, 3), (3,), window=(2, 2)),
+    case("conv_relu_pool", (2, 2, 4, 2), (1, 2, 2, 3), (3,), window=(2, 2), dropout=0.25),
     case("max_pool", (2, 2, 3, 3), window=(2, 2), strides=1, padding="SAME"),
     case("avg_pool", (2, 2, 3, 3), window=(2, 2), strides=1, padding="SAME"),
     case("combine", (2, 5), (5,), (), op="mul"),

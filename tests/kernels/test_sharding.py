@@ -63,6 +63,13 @@ def test_a_sharded_batch_keeps_the_path_on_each_device(case, path, kind):
     assert paths == {path.replace("auto", "cpu")}
 
 
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_each_device_drops_by_its_share_of_the_whole_mask(path, kind):
+    dropping = case("conv_relu_pool", *CASES[2].shapes, window=None, dropout=0.5)
+    assert paths_taken(dropping, path, mesh_of(kind), P("devices")) == {path.replace("auto", "cpu")}
+
+
 @needs_kernels
 def test_each_device_runs_the_kernel_on_an_automatic_axis():
     assert paths_taken(CASES[3], "pallas", mesh_of(AxisType.Auto), P("devices")) == {"pallas"}

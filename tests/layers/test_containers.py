@@ -60,6 +60,32 @@ def test_fusion_changes_neither_outputs_nor_gradients(layers, windows, fused_win
     assert fused_windows == windows
 
 
+@pytest.mark.parametrize("layers", [[CONV, jax.nn.relu], [CONV, ODD_POOL, jax.nn.relu]])
+def test_a_dropout_joins_the_fused_op_and_keeps_its_masks(layers):
+    model = pn.Sequential([pn.Sequential([*layers, pn.Dropout(0.3), pn.Dropout(0.5)])])
+    params = params_for(model, IMAGES)
+
+    def outputs(params, x):
+        return model.apply(params, {}, x, train=True, key=KEY)[0]
+
+    def results(path):
+        def both(*arguments):
+            y, pull_back = jax.vjp(outputs, *arguments)
+            return y, pull_back(y)
+
+        with pn.kernels.implementation(path), jax.default_matmul_precision("highest"):
+            scales = str(jax.make_jaxpr(outputs)(params, IMAGES)).count("1.42")
+            return scales, jax.tree.leaves(quickly(both)(params, IMAGES))
+
+    (unfused, got), (apart, expected) = results("auto"), results("xla")
+    assert (unfused, apart) == (0, 1)
+    np.testing.assert_array_equal(got[0] == 0, expected[0] == 0)
+    for result, wanted in zip(got, expected, strict=True):
+        np.testing.assert_allclose(result, wanted, atol=1e-4, rtol=1e-5)
+    with pytest.raises(ValueError, match="sequential_0/dropout_0: this layer needs randomness"):
+        model.apply(params, {}, IMAGES, train=True)
+
+
 def test_a_window_that_is_too_large_is_blamed_on_the_pool():
     model = pn.Sequential([CONV, jax.nn.relu, pn.MaxPool((3, 3))])
     small = IMAGES[:, :2, :2]

@@ -170,7 +170,9 @@ def _load_patch(
 
     @functools.cache
     def under() -> list[list[jax.Array]]:
-        pixels = {at: tile.keep(inside, v.astype(jnp.float32)) for at, (inside, v) in loaded.items()}
+        pixels = {
+            at: tile.keep(inside, v.astype(jnp.float32)) for at, (inside, v) in loaded.items()
+        }
         return [[pixels[offset] for offset in tap] for tap in taps]
 
     return under

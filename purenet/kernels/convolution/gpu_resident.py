@@ -130,7 +130,9 @@ def _slide(
             pl.when(group + GROUPS <= height)(lambda: _stage(row_of_pixels(group + GROUPS), GROUPS))
         plgpu.commit_smem()
         puts = {
-            start: result.writer(batch, block[0], pl.ds(first_out + start, band.run), fused, outputs)
+            start: result.writer(
+                batch, block[0], pl.ds(first_out + start, band.run), fused, outputs
+            )
             for start in range(0, band.outs, band.run)
         }
         sync(barrier)
@@ -155,7 +157,10 @@ def _slide(
                 if not pooled:
                     put((top + lower, 2 * (first_pair + pair) + right), [cell(group, pair)])
                     continue
-                position = block[1], jnp.where(pair + group < band.pairs, first_pair + pair + group, -1)
+                position = (
+                    block[1],
+                    jnp.where(pair + group < band.pairs, first_pair + pair + group, -1),
+                )
                 put(position, [cell(number, pair + group) for number in range(GROUPS)])
 
     rows, pairs = result.shape[1:3] if pooled else (pl.cdiv(n, 2) for n in result.shape[1:3])
@@ -205,7 +210,9 @@ def weight_gradients(
                 places = [(0, pixels.at[pl.ds(pixel(r, column), ins)])]
                 yield _load(card, x_tile, inputs[:1], (these, position, these_ins), places)
 
-        def own_gradients(group: Index, these: Any, row: Index, strip: Index, counted: Any) -> Iterator[Load]:
+        def own_gradients(
+            group: Index, these: Any, row: Index, strip: Index, counted: Any
+        ) -> Iterator[Load]:
             for n, r, c in itertools.product(range(own_pairs), *[range(2 // side)] * 2):
                 pair = group * own_pairs + n
                 first = jnp.where(pair < pairs, strip * pairs + pair, -1)
@@ -233,7 +240,9 @@ def weight_gradients(
             plgpu.commit_smem()
             sync(barrier)
             for place, pair in itertools.product(range(4), range(pairs)):
-                under = pixels.at[pl.ds(pixel(at[0] + place // 2, 2 * pair + place % 2), width * ins)]
+                under = pixels.at[
+                    pl.ds(pixel(at[0] + place // 2, 2 * pair + place % 2), width * ins)
+                ]
                 add_product(card, total, routed.at[pl.ds(cell(place, pair + zero), ROWS)], under)
             return bias
 

@@ -124,7 +124,9 @@ class Conv(Bilinear):
 
     def reference(self, *arrays: jax.Array) -> Arrays:
         y, pool = reference.forward(self.geometry, *arrays[:2]), self.geometry.pool
-        return self._finished(pooling.Select(pool).reference(y, arrays[2])[0] if pool else y, arrays)
+        return self._finished(
+            pooling.Select(pool).reference(y, arrays[2])[0] if pool else y, arrays
+        )
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
         return (self.reference(*_widened(arrays))[0].astype(arrays[0].dtype),)

@@ -52,7 +52,9 @@ class Problem:
 
     def band(self, card: Card) -> Band | None:
         window, channels = self.geometry.window, (self.ins, self.outs)
-        sizes = (window.input[1], *channels[::-1]) if self.makes_x else (window.output[1], *channels)
+        sizes = (
+            (window.input[1], *channels[::-1]) if self.makes_x else (window.output[1], *channels)
+        )
         return band_within(card.shared_memory, self.dtype, window.size, *sizes)
 
 

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 
 from tests.kernels.cases import case
 
+DROPOUT = 0.25
+
 
 def soft_gate(a, b):
     return jnp.where(a > b, jnp.tanh(a) * b, jnp.exp(-b) + jnp.sqrt(jnp.abs(a)))
@@ -32,9 +34,26 @@ RECIPE_LAYERS = [
     fused(32, 4, 1, 3, 32, (2, 2)),
     fused(32, 3, 1, 3, 32, None),
     fused(64, 2, 32, 3, 64, (2, 2)),
-    fused(19, 2, 32, 3, 64, (2, 2)),
+    fused(19, 2, 32, 3, 64, (2, 2), dropout=DROPOUT),
     case("max_pool", (100, 4, 4, 32), window=(2, 2)),
     case("combine", *[(37, 67)] * 4, op="mul"),
+    fused(18, 7, 1, 5, 8, (2, 2), padding="VALID"),
+]
+# Only Hopper has these kernels.
+RESIDENT = [
+    fused(9, 5, 8, 3, 32, (2, 2), padding="VALID"),
+    case("conv", (8, 2, 14, 64), (3, 3, 64, 64)),  # Shared memory holds half of the channels.
+    case("conv", (9, 5, 21, 8), (5, 5, 8, 24), padding=((0, 0), (3, 1))),  # Two strips.
+    case("conv_transpose", (3, 3, 2, 12), (3, 5, 12, 20), padding="VALID"),
+    case("conv_relu_pool", (13, 3, 5, 16), (3, 3, 16, 48), (48,), window=None, dropout=DROPOUT),
+    fused(8, 2, 32, 5, 64, (2, 2), dropout=DROPOUT).to("bfloat16"),
+    fused(10, 3, 24, 3, 8, None).to("bfloat16"),
+]
+# Too large to interpret. The weights' gradients add up several bands in each block.
+ONLY_COMPILED = [
+    conv(512, 32, 32, 3, 64),
+    fused(500, 32, 48, 5, 40, None, dropout=DROPOUT).to("bfloat16"),
+    fused(4096, 28, 1, 3, 32, (2, 2), dropout=DROPOUT),
 ]
 OTHERS = [
     conv(1, 3, 512, 1, 128),
@@ -47,6 +66,7 @@ OTHERS = [
     case("conv_transpose", (2, 2, 2, 24), (4, 4, 24, 3), strides=2),
     fused(32, 4, 3, 7, 32, (3, 3), strides=2, pool_strides=2, pool_padding=1),
     fused(32, 3, 24, 1, 48, None),
+    fused(17, 4, 8, 2, 8, (2, 2), dropout=DROPOUT),
     case("max_pool", (9, 5, 5, 64), window=(3, 3), strides=2, padding=1),
     case("max_pool", (33, 3, 3, 3), window=(2, 2), strides=1),
     case("max_pool", (2, 2, 4, 2, 512), window=(2, 2, 2)),
@@ -68,7 +88,7 @@ OTHERS = [
 ]
 # Each kernel once, with the case that takes the most shared memory.
 ONE_OF_EACH = [
-    fused(16, 2, 1, 3, 32, (2, 2)),
+    fused(17, 2, 1, 3, 32, (2, 2), dropout=DROPOUT),
     fused(4, 3, 48, 3, 64, (3, 3), pool_strides=2, pool_padding="SAME"),
     case("max_pool", (1, 3, 3, 64), window=(2, 2), strides=1),
     case("avg_pool", (1, 3, 3, 64), window=(2, 2), strides=1),
@@ -84,4 +104,8 @@ def cases_for(architecture):
         float32 += RECIPE_LAYERS + OTHERS
     if architecture == "sm_80":
         bfloat16 = bfloat16 + RECIPE_LAYERS + OTHERS
-    return float32 + [c.to("bfloat16") for c in bfloat16]
+    return float32 + [c.to("bfloat16") for c in bfloat16] + RESIDENT * (architecture == "sm_90")
+
+
+def compiled_for(architecture):
+    return cases_for(architecture) + ONLY_COMPILED * (architecture == "sm_90")

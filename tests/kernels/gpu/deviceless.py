@@ -24,12 +24,12 @@ from jax.experimental.mosaic.gpu import core as mosaic
 
 import purenet as pn
 from experiments.recipes import CNN_RECIPES, RECIPES
-from purenet.kernels import _dispatch, _explain
+from purenet.kernels import _explain
 from purenet.kernels._cards import CARDS
 from purenet.train._compile import INNER_STEPS, compiler_options
 from purenet.train._device_loop import Task, run_steps
 from tests.kernels import oracles
-from tests.kernels.gpu.catalogue import cases_for
+from tests.kernels.gpu.catalogue import compiled_for
 
 ADAM = optax.adam(1e-3)
 
@@ -118,7 +118,9 @@ def launches(program):
     """For the entry and each loop's body: its fusions and custom calls, as (type, place in chain)."""
     found = {}
     for name in ["ENTRY", *re.findall(r"body=(%[\w.-]+)", program)]:
-        lines = re.search(rf"^{re.escape(name)} .*?\n(.*?)^}}", program, re.DOTALL | re.MULTILINE)[1]
+        lines = re.search(rf"^{re.escape(name)} .*?\n(.*?)^}}", program, re.DOTALL | re.MULTILINE)[
+            1
+        ]
         places, found[name] = {}, []
         pattern = r"(%[\w.-]+) = (.*?) ([a-z][\w-]*)\((.*)"
         for result, kind, operation, rest in re.findall(pattern, lines):
@@ -146,7 +148,7 @@ def every_kernel(device, architecture, case):
         y, pull_back = jax.vjp(function, *arrays)
         return y, function(*arrays), pull_back(y), jax.jvp(function, arrays, arrays)
 
-    calls = {_dispatch.describe(c.op, c.arrays): c for c in _explain.calls(uses, *arrays)}.values()
+    calls = {(c.op, str(c.arrays)): c for c in _explain.calls(uses, *arrays)}.values()
 
     def launches(operands):
         return [
@@ -264,7 +266,7 @@ def main(architecture, output, wanted=""):
     [device] = devices_for(architecture)
     jobs = {
         str(case): functools.partial(every_kernel, architecture=architecture, case=case)
-        for case in cases_for(architecture)
+        for case in compiled_for(architecture)
     }
     reports = {}
     for name, job in {**jobs, **(PROGRAMS if architecture == "sm_90" else {})}.items():

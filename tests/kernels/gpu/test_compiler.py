@@ -14,7 +14,7 @@ import pytest
 from experiments.recipes import RECIPES
 from purenet.kernels._cards import CARDS
 from purenet.kernels._dispatch import HAS_KERNELS
-from tests.kernels.gpu.catalogue import cases_for
+from tests.kernels.gpu.catalogue import compiled_for
 
 CAN_COMPILE = HAS_KERNELS and importlib.util.find_spec("jax_cuda13_plugin") is not None
 pytestmark = [
@@ -67,7 +67,7 @@ def launches(found):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "case"), [on(a, case) for a in CARDS for case in cases_for(a)]
+    ("architecture", "case"), [on(a, case) for a in CARDS for case in compiled_for(a)]
 )
 def test_a_kernel_compiles_with_no_spills_inside_shared_memory(architecture, case):
     found = report(architecture, str(case))
@@ -107,15 +107,51 @@ class TestTheWholeStep:
         auto, pallas = (report(architecture, f"{recipe} {path}") for path in ("auto", "pallas"))
         assert auto["thunks"] == pallas["thunks"]
 
-    @pytest.mark.parametrize("variant", ["", " without determinism"])
-    def test_it_has_fewer_launches_than_plain_lax(self, architecture, recipe, variant):
-        ours, plain = (
-            report(architecture, f"{recipe} {path}{variant}") for path in ("auto", "lax")
-        )
+    def test_it_has_fewer_launches_than_plain_lax(self, architecture, recipe):
+        ours, plain = (report(architecture, f"{recipe} {path}") for path in ("auto", "lax"))
         assert launches(ours) < launches(plain)
 
-    def test_its_loop_is_one_cuda_graph_only_on_request(self, architecture, recipe):
-        graph = report(architecture, f"{recipe} loop as a graph")
+    def test_its_loop_is_one_cuda_graph_unless_that_is_turned_off(self, architecture, recipe):
+        graph = report(architecture, f"{recipe} loop")
         assert graph["outermost_thunks"] == ["kCommandBuffer"]
         assert "kWhile" in graph["thunks"]
-        assert "kWhile" in report(architecture, f"{recipe} loop")["outermost_thunks"]
+        assert (
+            "kWhile" in report(architecture, f"{recipe} loop outside a graph")["outermost_thunks"]
+        )
+
+
+@pytest.mark.parametrize(
+    ("architecture", "step"), [on("sm_90", name) for name in ("pooled pallas", "like pooled")]
+)
+def test_a_small_step_has_few_launches_in_a_short_chain(architecture, step):
+    found = report(architecture, step)
+    assert_fits(architecture, found)
+    assert found["kernels"] == 5
+    places = [place for _, place in found["launches"]["ENTRY"]]
+    assert len(places) <= 26
+    assert max(places) <= 11
+
+
+@pytest.mark.parametrize(
+    ("architecture", "recipe", "ours", "cudnn"),
+    [on("sm_90", "sprint", 5, 0), on("sm_90", "accurate", 10, 6)],
+)
+def test_the_fast_recipes_take_the_kernels_wherever_they_fit(architecture, recipe, ours, cudnn):
+    found = report(architecture, f"{recipe} loop")
+    assert_fits(architecture, found)
+    assert found["outermost_thunks"] == ["kCommandBuffer"]
+    assert found["kernels"] == ours
+    assert found["thunks"].count("kConvolution") == 2 * cudnn  # In the inner loop and in the rest.
+
+
+@pytest.mark.parametrize(
+    ("architecture", "recipe"), [on("sm_90", name) for name in (*RECIPES, "sprint", "accurate")]
+)
+def test_a_step_is_the_same_kernels_inside_the_inner_loop_and_after_it(architecture, recipe):
+    """Else the steps in a dispatch could show in the bits."""
+    bodies = report(architecture, f"{recipe} loop")["launches"].values()
+    inside, after = (
+        sorted(kind for kind, _ in body if "f32" in kind) for body in sorted(bodies, key=len)[-2:]
+    )
+    assert len(inside) > 15
+    assert inside == after

@@ -4,6 +4,7 @@ A CPU interprets them, and the interpreter raises at a race. A GPU runs them.
 """
 
 import contextlib
+import dataclasses
 import functools
 
 import jax
@@ -13,11 +14,12 @@ import optax
 import pytest
 
 import purenet as pn
-from experiments.recipes import RECIPES
+from experiments.recipes import CNN_RECIPES, RECIPES
 from purenet.kernels import _dispatch, _explain
 from purenet.kernels._cards import HOPPER, card_of
+from purenet.kernels.convolution import ops
 from tests.kernels.cases import ON_GPU, SLOW_ON_A_CPU, assert_matches_oracle, error, needs_kernels
-from tests.kernels.gpu.catalogue import RECIPE_LAYERS, cases_for, conv
+from tests.kernels.gpu.catalogue import RECIPE_LAYERS, cases_for, conv, fused
 
 pytestmark = needs_kernels
 # What `make test` interprets: `wgmma`, `mma` and a pool.
@@ -63,7 +65,7 @@ def test_every_tile_size_gives_the_same_values(case):
     target = _dispatch.Target("sm_90", HOPPER, jax.devices()[0])
     with kernels_for("sm_90"):
         for op, shapes, *_ in _explain.calls(gradient, *arrays):
-            operands = op.examples(jax.random.key(1), *shapes)
+            operands = op.examples(*shapes)
             for tile in op.tiles(HOPPER, *shapes)[1:]:
                 results = jax.jit(target.kernel(op, tile))(*operands)
                 with jax.default_device(cpu := jax.devices("cpu")[0]):
@@ -71,27 +73,105 @@ def test_every_tile_size_gives_the_same_values(case):
                 assert max(map(error, results, expected)) <= 1e-5
 
 
-@pytest.mark.parametrize("recipe", [pytest.param(name, marks=SLOW_ON_A_CPU) for name in RECIPES])
-def test_a_training_step_on_real_digits_matches_the_reference(recipe):
-    model = RECIPES[recipe].model
+def interpreted_gradients(call):
+    """Pairs of a kernel's result and the reference's, from the interpreter with nothing cached."""
+    from purenet.kernels.mosaic.interpreter import interpret
+
+    arrays = [jax.ShapeDtypeStruct(shape, call.dtype) for shape in call.shapes]
+    gradient = jax.grad(lambda *a: call.function()(*a).sum(), range(1, len(arrays)))
+    *_, (op, shapes, _, _) = _explain.calls(gradient, *arrays)
+    card, operands = dataclasses.replace(HOPPER, interpreted=True), op.examples(*shapes)
+    kernel = jax.jit(functools.partial(op.gpu, card, op.tiles(card, *shapes)[0]))
+    return zip(interpret(kernel, *operands), jax.jit(op.reference)(*operands), strict=True)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("on_the_cpu")
+@pytest.mark.parametrize(("family", "ins"), [("resident", 8), ("direct", 2)])
+def test_a_block_adds_up_several_shares_of_a_gradient(family, ins, monkeypatch):
+    monkeypatch.setattr(f"purenet.kernels.convolution.gpu_{family}.BLOCKS", 4)
+    for result, expected in interpreted_gradients(fused(19, 6, ins, 3, 16, (2, 2), dropout=0.25)):
+        assert error(result, expected) <= 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("on_the_cpu")
+def test_the_interpreter_sees_a_product_that_does_not_wait_for_its_band(monkeypatch):
+    monkeypatch.setattr("purenet.kernels.convolution.gpu_resident.sync", lambda barrier: None)
+    with pytest.raises(Exception, match="RACE DETECTED"):
+        interpreted_gradients(conv(8, 2, 8, 3, 8))
+
+
+def in_tf32(x):
+    from purenet.kernels.mosaic.product import nearest_tf32
+
+    return x + jax.lax.stop_gradient(nearest_tf32(x) - x)
+
+
+def step_on_real_digits(recipe, *, coarse):
+    """The loss and the gradients, as a function that follows the settings at each call.
+
+    Where tf32 rounds a product, a few windows get another winner and a few ReLUs another sign,
+    which moves the gradient by more than the rounding does. A `coarse` model leaves the forward
+    pass nothing to round, so it has the same winners on every path.
+    """
+    model = CNN_RECIPES[recipe].model
     batch = tuple(part[:13] for part in pn.data.mnist_sample().train)
+    params, state = model.init(jax.random.key(0), batch[0])
+    if coarse:
+        before = [[in_tf32] * isinstance(layer, pn.Conv | pn.Dense) for layer in model.layers]
+        pairs = zip(before, model.layers, strict=True)
+        model = pn.Sequential([layer for first, last in pairs for layer in (*first, last)])
+        params = jax.tree.map(in_tf32, params)
     # Momentum starts as the gradient, free of the weights' rounding.
     optimizer = optax.sgd(0.1, momentum=0.9)
-    start = pn.init_train_state(model, optimizer, batch[0], seed=0)
+    start = pn.init_train_state(model, optimizer, batch[0], seed=0, params=params, state=state)
 
     def step():
         function = functools.partial(pn.train_step, model, pn.losses.cross_entropy, optimizer)
         after, values = jax.jit(function)(start, batch)
         leaves = jax.tree.leaves(after.opt_state)
-        return values["loss"], *(
-            leaves if not ON_GPU else [jnp.concatenate(list(map(jnp.ravel, leaves)))]
-        )
+        return values["loss"], *([jnp.concatenate([*map(jnp.ravel, leaves)])] if coarse else leaves)
 
+    return step
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [pytest.param(name, marks=SLOW_ON_A_CPU) for name in (*RECIPES, "sprint", "accurate")],
+)
+def test_a_training_step_on_real_digits_matches_the_reference(recipe):
+    step = step_on_real_digits(recipe, coarse=ON_GPU)
     with kernels_for("sm_90"), pn.kernels.implementation("pallas"):
         results = step()
     with pn.kernels.implementation("xla"), jax.default_matmul_precision("highest"):
         expected = step()
     assert max(map(error, results, expected)) <= (2e-3 if ON_GPU else 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("on_the_cpu")
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_with_the_same_winners_tf32_keeps_a_step_within_a_card_s_tolerance(recipe, monkeypatch):
+    def rounding(op, first, second, *rest):
+        is_direct = first.shape[-1] == 1
+        return op.reference(
+            *((first, second) if is_direct else map(in_tf32, (first, second))), *rest
+        )
+
+    def distance(coarse):
+        step = step_on_real_digits(recipe, coarse=coarse)
+        with pn.kernels.implementation("xla"):
+            expected = step()
+        return error(*(np.concatenate([*map(np.ravel, each[1:])]) for each in (step(), expected)))
+
+    for op in (ops.ConvReluPool, ops.InputGradient, ops.WeightGradients):
+        monkeypatch.setattr(op, "cpu", rounding)
+    jax.clear_caches()
+    try:
+        assert distance(coarse=True) < 5e-4 < 2e-3 < distance(coarse=False)
+    finally:
+        jax.clear_caches()
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -145,6 +225,6 @@ def test_the_fused_gradient_never_makes_an_array_of_the_full_size():
     assert len(calls) == 3
     for op, arrays, *_ in calls:
         assert "f32[32,6,6,24]" in str(jax.make_jaxpr(op.reference)(*arrays))
-        assert "[32,6,6,24]" not in str(
-            jax.make_jaxpr(functools.partial(op.gpu, HOPPER, 32))(*arrays)
-        )
+        for tile in op.tiles(HOPPER, *arrays):
+            kernel = functools.partial(op.gpu, HOPPER, tile)
+            assert "[32,6,6,24]" not in str(jax.make_jaxpr(kernel)(*arrays))
