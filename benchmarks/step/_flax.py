@@ -53,7 +53,15 @@ def _layer(layer: dict[str, Any], unrolled: bool) -> Callable[..., Any]:
     raise ValueError(f"unknown layer {layer}")
 
 
-def run(turns: Turns, *, scanned: bool = False, unrolled: bool = False, **settings: Any) -> None:
+def run(
+    turns: Turns,
+    *,
+    scanned: bool = False,
+    unrolled: bool = False,
+    cuda_graph: bool = False,
+    **settings: Any,
+) -> None:
+    """With `cuda_graph`, the scan is unrolled and gets the compiler options of `fit`."""
     job = Job(**settings)
     data = jax.block_until_ready(jax.device_put(job.random_data()))
     model, optimizer = build(job.layers, unrolled=unrolled), job.optax_optimizer()
@@ -78,10 +86,16 @@ def run(turns: Turns, *, scanned: bool = False, unrolled: bool = False, **settin
         return (optax.apply_updates(params, updates), opt_state, count + 1), loss
 
     def scan(state: Any, data: Any, order: jax.Array) -> Any:
-        state, losses = jax.lax.scan(lambda s, _: step(s, data, order), state, length=job.steps)
+        loop: dict[str, Any] = {"length": job.steps, "unroll": 8 if cuda_graph else 1}
+        state, losses = jax.lax.scan(lambda s, _: step(s, data, order), state, **loop)
         return state, losses[-1]
 
-    options = {"xla_gpu_deterministic_ops": True} if job.deterministic else None
+    options = {"xla_gpu_deterministic_ops": True} if job.deterministic else {}
+    if cuda_graph:
+        from purenet.train._compile import compiler_options
+
+        options |= compiler_options("gpu", deterministic=False, cuda_graph=True)
+        options.pop("xla_gpu_command_buffer_unroll_loops", None)  # It would take the whole epoch.
     advance = jax.jit(scan if scanned else step, donate_argnums=0, compiler_options=options)
     random = np.random.default_rng(0)
     turns.start()

@@ -33,18 +33,17 @@ def check(job: Job, params: Any, loss: float) -> None:
     job.check(parameter_count=sum(leaf.size for leaf in jax.tree.leaves(params)), loss=loss)
 
 
-def run(turns: Turns, *, cuda_graph: bool = False, **settings: Any) -> None:
+def run(turns: Turns, *, cuda_graph: bool = True, **settings: Any) -> None:
     job = Job(**settings)
     take_turns(turns, job, job.random_data(), cuda_graph=cuda_graph)
 
 
-def take_turns(turns: Turns, job: Job, data: Any, *, cuda_graph: bool = False) -> None:
+def take_turns(turns: Turns, job: Job, data: Any, *, cuda_graph: bool = True) -> None:
     """Each turn is an epoch of `data`."""
     model = build(job)
     jax.devices()  # Starting the device is not compile time.
     # Asked after the first turn, whose time then includes the kernels' checks, as a user's does.
     paths = functools.cache(lambda: _paths.of_model(model, job.batch_size))
-    options: dict[str, Any] = {"cuda_graph": True} if cuda_graph else {}
 
     def pause(epoch: pn.EpochEnd) -> None:
         params = jax.block_until_ready(epoch.train_state).params
@@ -64,5 +63,5 @@ def take_turns(turns: Turns, job: Job, data: Any, *, cuda_graph: bool = False) -
             on_epoch=pause,
             progress=False,
             deterministic=job.deterministic,
-            **options,
+            cuda_graph=cuda_graph,
         )

@@ -16,16 +16,17 @@ from experiments.recipes import RECIPES
 RECIPE_NAMES = ["pooled", "wide"]
 _ENTRIES: dict[str, tuple[str, dict[str, Any]]] = {  # name: (library, options)
     "purenet": ("purenet", {}),
-    "purenet-cuda-graph": ("purenet", {"cuda_graph": True}),
+    "purenet-no-graph": ("purenet", {"cuda_graph": False}),
     "flax": ("flax", {}),
     "flax-scan": ("flax", {"scanned": True}),
+    "flax-cuda-graph": ("flax", {"scanned": True, "cuda_graph": True}),
     "torch-nchw": ("torch", {"channels_last": False}),
     "torch-channels-last": ("torch", {"channels_last": True}),
     "torch-compile": ("torch", {"channels_last": True, "mode": "default"}),
     "torch-cuda-graph": ("torch", {"channels_last": True, "mode": "reduce-overhead"}),
 }
 NAMES = list(_ENTRIES)
-GPU_ONLY = {"purenet-cuda-graph", "torch-cuda-graph"}
+GPU_ONLY = {"purenet-no-graph", "flax-cuda-graph", "torch-cuda-graph"}
 _SCANNED_STEPS_ON_A_CPU = 2  # Each takes over a second, and XLA would unroll a loop of one.
 
 

@@ -15,7 +15,7 @@ from purenet.kernels._op import round_up
 IMAGES = 8
 PAIRS = 8  # With the images, they are the 64 rows of a product.
 GROUPS = 4  # Warpgroups in a block: one for each cell of a 2x2 window.
-_LEAST_PAIRS, _LEAST_OUTS = 4, 16  # Below, most of the work would be loading the band again.
+_LEAST_PAIRS = 4  # With 8 channels made at a time, Hopper has room for so many of any band.
 _SLACK = 1024  # Bytes for a barrier and for alignment.
 
 
@@ -64,18 +64,17 @@ class Band:
 
 def band_within(
     memory: int, dtype: Any, size: tuple[int, ...], width: int, depth: int, outs: int
-) -> Band | None:
+) -> Band:
     """The largest band that fits, for a result of `width` columns and `outs` channels."""
     depth, outs = round_up(depth, 8), round_up(outs, 8)
     dtype = jnp.float32 if depth % 16 else dtype  # tf32 holds any bfloat16, and sums 8 at a time.
     bands = (
         Band(dtype, size, even_strip(width, most), depth, made, run)
         for made in _divisors(outs)
-        if made >= min(outs, _LEAST_OUTS)
         for most in range(PAIRS, _LEAST_PAIRS - 1, -1)
         for run in _divisors(made)
     )
-    return next((band for band in bands if band.bytes <= memory), None)
+    return next(band for band in bands if band.bytes <= memory)
 
 
 def even_strip(width: int, most: int = PAIRS) -> int:

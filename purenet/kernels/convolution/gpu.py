@@ -8,7 +8,13 @@ from typing import Any
 
 from purenet.kernels._cards import Card
 from purenet.kernels._op import Arrays
-from purenet.kernels.convolution import gpu_direct, gpu_resident, gpu_stepping, reference
+from purenet.kernels.convolution import (
+    gpu_direct,
+    gpu_resident,
+    gpu_resident_weights,
+    gpu_stepping,
+    reference,
+)
 from purenet.kernels.convolution.bands import IMAGES
 from purenet.kernels.convolution.gpu_parts import Result
 from purenet.kernels.convolution.plan import Problem
@@ -51,7 +57,7 @@ def weight_gradients(card: Card, tile: int, problem: Problem, operands: Arrays) 
     if problem.direct:
         kernel, bias = gpu_direct.weight_gradients(tile, geometry, x, gradient)
     elif tile == IMAGES:
-        kernel, bias = gpu_resident.weight_gradients(card, geometry, x, gradient)
+        kernel, bias = gpu_resident_weights.weight_gradients(card, geometry, x, gradient)
     else:
         kernel = gpu_stepping.kernel_gradient(card, tile, geometry, x, gradient)
         bias = reference.bias_gradient(*gradient) if geometry.pool else kernel

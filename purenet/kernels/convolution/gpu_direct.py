@@ -132,9 +132,8 @@ def weight_gradients(
         for tap, total in enumerate(sums):
             store(outputs[0].at[part, (first_tap + tap) * ins + channel, channels], total.sum(0))
 
-        @pl.when(block[1] + block[2] == 0)
-        def _() -> None:
-            store(outputs[0].at[part, window.cells * ins, channels], bias.sum(0))
+        last_row = outputs[0].at[part, window.cells * ins, channels]
+        pl.when(block[1] + block[2] == 0)(lambda: store(last_row, bias.sum(0)))
 
     shape = (parts, window.cells * ins + 1, gradient[0].shape[-1])
     inputs, output = [batch.padded(x), *gradient], jax.ShapeDtypeStruct(shape, jnp.float32)

@@ -1,4 +1,4 @@
-"""Convolution and its gradients on Hopper's tensor cores, from a band that is loaded once.
+"""Convolution and its input gradient on Hopper's tensor cores, from a band that is loaded once.
 
 A block starts all loads of the band that two rows of the result need, stores it in shared memory,
 waits once, and issues all its products. The band lies there with the images of each position side
@@ -8,8 +8,7 @@ on the way in. Pallas's own barriers are off: `sync` is all that orders the warp
 
 import functools
 import itertools
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,42 +19,25 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from purenet.kernels._cards import Card
 from purenet.kernels._op import Arrays
-from purenet.kernels.convolution.bands import GROUPS, IMAGES, PAIRS, even_strip
-from purenet.kernels.convolution.geometry import Geometry
+from purenet.kernels.convolution.bands import GROUPS, IMAGES, PAIRS
 from purenet.kernels.convolution.gpu_parts import (
     Batch,
     Result,
-    channel_tile,
-    load_cells,
-    shares,
-    sum_of_parts,
 )
+from purenet.kernels.convolution.gpu_staging import Load, load, pool_side, put_away, stage
 from purenet.kernels.convolution.plan import Problem
 from purenet.kernels.mosaic.blocks import (
     Index,
     Ref,
-    clamp,
     crop,
     divide,
     launch,
     pad_to,
     span,
     sync,
-    unknown_to_compiler,
-    unravel,
 )
-from purenet.kernels.mosaic.product import ROWS, add_product, as_operand, swizzled
+from purenet.kernels.mosaic.product import ROWS, add_product, swizzled
 from purenet.kernels.mosaic.registers import Tile, store
-from purenet.kernels.mosaic.windows import Position
-
-BLOCKS = 132  # What a gradient of the weights aims at: an H100 runs so many at once.
-COLUMNS = 96  # The most in the product that makes it, whose sums stay in registers.
-
-LANE_REGISTERS = 512  # What the lanes of one number in all warpgroups share.
-SPARE_REGISTERS = 44  # What a lane needs for addresses and masks.
-
-# A load under way: the registers that it holds, and what stores it in shared memory.
-Load = tuple[int, Callable[[], None]]
 
 
 def forward(
@@ -88,9 +70,8 @@ def _slide(
     one cell of 8 neighbouring 2x2 windows, and a pool is the maximum of the four products.
     """
     band, batch = problem.band(card), Batch(problem.batch, IMAGES)
-    assert band is not None
     (height, width), turned = band.size, problem.makes_x
-    side, pooled = _side(problem.geometry) if turned else 1, _side(result) > 1
+    side, pooled = pool_side(problem.geometry) if turned else 1, pool_side(result) > 1
     kernel = pad_to(kernel.reshape(-1, *kernel.shape[-2:]), {1: 8, 2: 8})
     channels = kernel.shape[1 if turned else 2]
 
@@ -114,7 +95,7 @@ def _slide(
                     (2 * lower + (c - before[1]) % side, pixels.at[pl.ds(at(row, c), IMAGES)])
                     for c in alike
                 ]
-                yield _load(card, tile, sources, (these, position, slice(None)), places)
+                yield load(card, tile, sources, (these, position, slice(None)), places)
 
         def share_of_weights() -> Iterator[Load]:
             tile, eighths = Tile(8, band.depth, transposed=not turned), band.outs // 8
@@ -123,11 +104,11 @@ def _slide(
                 outs, place = pl.ds(first_out + 8 * eighth, 8), weights.at[span(first + group, 8)]
                 index = (len(kernel) - 1 - tap, outs) if turned else (tap, slice(None), outs)
                 value = tile.load(inputs[0].at[index])
-                yield tile.registers, functools.partial(_store, card, place, value)
+                yield tile.registers, functools.partial(put_away, card, place, value)
 
-        _stage(itertools.chain(share_of_weights(), row_of_pixels(group)), GROUPS)
+        stage(itertools.chain(share_of_weights(), row_of_pixels(group)), GROUPS)
         if height >= GROUPS:
-            pl.when(group + GROUPS <= height)(lambda: _stage(row_of_pixels(group + GROUPS), GROUPS))
+            pl.when(group + GROUPS <= height)(lambda: stage(row_of_pixels(group + GROUPS), GROUPS))
         plgpu.commit_smem()
         puts = {
             start: result.writer(
@@ -153,15 +134,13 @@ def _slide(
                 sync(barrier)
             store(products.at[span(group, ROWS), : band.run], total[:, start : start + band.run])
             sync(barrier)
-            for pair in range(0, band.pairs, GROUPS if pooled else 1):
-                if not pooled:
+            if pooled:
+                for pair in (group + first for first in range(0, band.pairs, GROUPS)):
+                    column = jnp.where(pair < band.pairs, first_pair + pair, -1)
+                    put((block[1], column), [cell(number, pair) for number in range(GROUPS)])
+            else:
+                for pair in range(band.pairs):
                     put((top + lower, 2 * (first_pair + pair) + right), [cell(group, pair)])
-                    continue
-                position = (
-                    block[1],
-                    jnp.where(pair + group < band.pairs, first_pair + pair + group, -1),
-                )
-                put(position, [cell(number, pair + group) for number in range(GROUPS)])
 
     rows, pairs = result.shape[1:3] if pooled else (pl.cdiv(n, 2) for n in result.shape[1:3])
     grid = (batch.tiles, rows, pl.cdiv(pairs, band.pairs), channels // band.outs)
@@ -170,136 +149,3 @@ def _slide(
     scratch = [*(swizzled(shape, band.dtype) for shape in operands), plgpu.SMEM(sums, jnp.float32)]
     results = launch(name, body, grid, inputs, result.outputs(batch, channels), scratch, GROUPS)
     return tuple(crop(array, result.shape) for array in results)
-
-
-def weight_gradients(
-    card: Card, geometry: Geometry, x: jax.Array, gradient: Sequence[jax.Array]
-) -> Arrays:
-    """A product sums over the images at one position, and each warpgroup has a row of the kernel.
-
-    The band is [row][column][channel][image], so that the taps of a row are one slice. Blocks
-    write one part of the sum each, with the bias's share below the kernel's, and XLA adds them.
-    """
-    window, side = geometry.window, _side(geometry)
-    (height, width), (above, beside) = window.size, (low for low, _ in window.padding)
-    shape = (height, width, x.shape[-1], gradient[0].shape[-1])
-    batch, ins = Batch(len(x), IMAGES), channel_tile(shape[2], 8, COLUMNS // width)
-    x, *gradient = (batch.padded(array, 8) for array in (x, *gradient))
-    outs, tiles = gradient[0].shape[-1], x.shape[-1] // ins
-    rows, columns = (side * size for size in gradient[0].shape[1:3])
-    pairs = even_strip(columns)
-    own_pairs, own_columns = pl.cdiv(pairs, height), pl.cdiv(2 * pairs + width - 1, height)
-    terms = (batch.tiles, pl.cdiv(rows, 2), pl.cdiv(columns, 2 * pairs))
-    parts, steps = shares(math.prod(terms), BLOCKS // tiles)
-
-    def body(block: Any, inputs: Sequence[Ref], outputs: Sequence[Ref], scratch: Any) -> None:
-        pixels, routed, barrier = scratch
-        group, these_ins = lax.axis_index("group"), span(block[1], ins)
-        x_tile, tile = (Tile(n, IMAGES, transposed=True, whole_rows=True) for n in (ins, outs))
-
-        def pixel(row: Index, column: Index) -> Index:
-            return (row * height * own_columns + column) * ins
-
-        def cell(number: int, pair: Index) -> Index:
-            return (number * height * own_pairs + pair) * outs
-
-        def own_pixels(group: Index, these: Any, row: Index, strip: Index) -> Iterator[Load]:
-            for r, c in itertools.product(range(height + 1), range(own_columns)):
-                column = group * own_columns + c
-                position = 2 * row + r - above, 2 * strip * pairs + column - beside
-                places = [(0, pixels.at[pl.ds(pixel(r, column), ins)])]
-                yield _load(card, x_tile, inputs[:1], (these, position, these_ins), places)
-
-        def own_gradients(
-            group: Index, these: Any, row: Index, strip: Index, counted: Any
-        ) -> Iterator[Load]:
-            for n, r, c in itertools.product(range(own_pairs), *[range(2 // side)] * 2):
-                pair = group * own_pairs + n
-                first = jnp.where(pair < pairs, strip * pairs + pair, -1)
-                position = row * (2 // side) + r, first * (2 // side) + c
-                cells = range(side * side)
-                places = [(k, routed.at[pl.ds(cell(2 * r + c + k, pair), outs)]) for k in cells]
-                yield _load(card, tile, inputs[1:], (these, position, slice(None)), places, counted)
-
-        def add_band(total: Ref, step: Index, bias: jax.Array) -> jax.Array:
-            (number, row, strip), exists = clamp(unravel(block[0] * steps + step, terms), terms)
-            zero = unknown_to_compiler(0, step) if steps > 1 else 0
-            at = group + zero, batch.span(number), jnp.where(exists, row, -height), strip
-
-            def counted(value: jax.Array) -> jax.Array:
-                nonlocal bias
-                value = batch.once(number, tile, 1, value)
-                bias += value.astype(jnp.float32)
-                return value
-
-            if steps > 1:
-                plgpu.wgmma_wait(0)
-                sync(barrier)
-            loads = itertools.chain(own_pixels(*at), own_gradients(*at, counted))
-            _stage(loads, height, held=width * ins // 2 * (steps > 1))
-            plgpu.commit_smem()
-            sync(barrier)
-            for place, pair in itertools.product(range(4), range(pairs)):
-                under = pixels.at[
-                    pl.ds(pixel(at[0] + place // 2, 2 * pair + place % 2), width * ins)
-                ]
-                add_product(card, total, routed.at[pl.ds(cell(place, pair + zero), ROWS)], under)
-            return bias
-
-        def add_up(total: Ref) -> tuple[jax.Array, jax.Array]:
-            bias = lax.fori_loop(0, steps, functools.partial(add_band, total), tile.full(0))
-            return total[...], bias
-
-        total, bias = pl.run_scoped(add_up, plgpu.ACC((ROWS, width * ins), jnp.float32))
-        part, turned = outputs[0].at[block], plgpu.layout_cast(total, plgpu.Layout.WGMMA_TRANSPOSED)
-        store(part.at[span(group, width * ins)].transpose((1, 0)), turned)
-        store(part.at[window.cells * ins + group, :outs], bias.sum(1))
-
-    # A product has 64 rows, so with fewer channels it reads on, and makes rows that are cut off.
-    sizes = (height + 1) * height * own_columns * ins, 4 * height * own_pairs * outs + ROWS - outs
-    scratch = [swizzled((size, IMAGES), jnp.float32) for size in sizes]
-    output = jax.ShapeDtypeStruct((parts, tiles, window.cells * ins + height, ROWS), jnp.float32)
-    name, inputs = "resident_conv_weight_gradients", [x, *gradient]
-    total = sum_of_parts(*launch(name, body, (parts, tiles), inputs, [output], scratch, height))
-    kernel = jnp.moveaxis(total[:, :-height].reshape(tiles, height, width, ins, ROWS), 0, 2)
-    bias = functools.reduce(jnp.add, total[0, -height:])  # As a reduction, it would be a launch.
-    return crop(kernel.reshape(height, width, -1, ROWS), shape), bias[: shape[-1]]
-
-
-def _side(pooling: Geometry | Result) -> int:
-    return pooling.pool.size[0] if pooling.pool else 1
-
-
-def _load(
-    card: Card,
-    tile: Tile,
-    refs: Sequence[Ref],
-    at: tuple[Index, Position, Index],
-    places: Sequence[tuple[Index, Ref]],
-    on_the_way: Callable[[jax.Array], jax.Array] = lambda value: value,
-) -> Load:
-    """Starts `load_cells`, for some cells of the window, each with its place."""
-    reaching = load_cells(tile, refs, at)
-
-    def put_away() -> None:
-        for cell, place in places:
-            _store(card, place, on_the_way(reaching(cell)))
-
-    return tile.registers + sum(tile.vectors for _ in refs[1:]), put_away
-
-
-def _store(card: Card, place: Ref, value: jax.Array) -> None:
-    place[...] = as_operand(card, value, place.dtype)
-
-
-def _stage(loads: Iterable[Load], groups: int, held: int = 0) -> None:
-    """Starts all loads before the first store, or else as many at a time as the registers hold."""
-    room = LANE_REGISTERS // groups - SPARE_REGISTERS - held
-    wave: list[Load] = []
-    for load in loads:
-        wave.append(load)
-        if sum(registers for registers, _ in wave) > room:
-            while wave:
-                wave.pop(0)[1]()
-    for _, put_away in wave:
-        put_away()

@@ -158,8 +158,8 @@ class Affine(Conv):
         return total([Conv(self.geometry).tangent((x, kernel, winners), tangents), by_bias])
 
     def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
-        x, kernel, winners, bias = operands
-        assert x is not None and winners is not None
+        given: Any = operands
+        x, kernel, winners, bias = given
         to_kernel, to_bias = run(WeightGradients(self.geometry), x, cotangents[0], winners)
         return None, to_kernel if kernel is None else None, None, to_bias if bias is None else None
 
@@ -230,8 +230,8 @@ class WeightGradients(KernelGradient):
         return run(self, *primals), (total([by_x, of_kernel]), of_bias)
 
     def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
-        x, _, winners = operands
-        assert x is not None and winners is not None
+        given: Any = operands
+        x, _, winners = given
         return None, *run(Affine(self.geometry), x, cotangents[0], winners, cotangents[1]), None
 
     def _to_bias(self, gradient: jax.Array, winners: jax.Array) -> jax.Array:
@@ -254,7 +254,8 @@ class ConvReluPool(Convolution):
         return self._finished(self._max_pool.reference(y), arrays)
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
-        pooled = cpu.pooled(self.geometry, *_widened(arrays)[:2], self._max_pool.cpu)
+        x, kernel, *_ = _widened(arrays)
+        pooled = cpu.pooled(self.geometry, x, kernel, self._max_pool.cpu)
         # Else XLA pools again, from the full-size y, for each op that reads the results.
         y, *winners = jax.lax.optimization_barrier(self._finished(pooled, arrays))
         if self.pool_cells == 1:  # Then y tells the winners, and they need not be stored.

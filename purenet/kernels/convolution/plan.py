@@ -16,7 +16,7 @@ RESIDENT_CHANNELS, RESIDENT_TAPS = 64, {3, 5}
 MOST_WIDTH = 11  # A weight gradient holds one row of the kernel.
 MOST_POOL_CELLS = 9  # A block holds the convolution's result for a whole pool window.
 FEW_WEIGHTS = 3 * 3 * 32 * 64  # Up to here, memory and launches decide, and not arithmetic.
-FEW_PRODUCTS = 2**30  # The same for the multiplications of a whole op, on a resident kernel.
+FEW_PRODUCTS = 2**30  # The same for the multiplications of a whole resident 3x3 op.
 SMALL_PATCH = 5 * 5 * 3  # The same for the values under a window, without tensor cores.
 LEAST_BATCH = 8  # A smaller batch would leave most of a tile's images as padding.
 
@@ -47,10 +47,9 @@ class Problem:
             {*pool.size, *pool.strides} in ({1}, {2}) and not any(map(any, pool.padding))
         )
         channels = not self.direct and max(self.ins, self.outs) <= RESIDENT_CHANNELS
-        suits = card.has_wgmma and slides and pools and channels
-        return suits and (self.makes_kernel or self.band(card) is not None)
+        return card.has_wgmma and slides and pools and channels
 
-    def band(self, card: Card) -> Band | None:
+    def band(self, card: Card) -> Band:
         window, channels = self.geometry.window, (self.ins, self.outs)
         sizes = (
             (window.input[1], *channels[::-1]) if self.makes_x else (window.output[1], *channels)
@@ -80,9 +79,10 @@ def objection(card: Card, problem: Problem) -> str | None:
     window = problem.geometry.window
     if problem.batch < LEAST_BATCH and not problem.geometry.pool:
         return f"with under {LEAST_BATCH} images, most of each tile would be padding"
-    patch, is_resident = window.cells * problem.ins, problem.is_resident(card)
+    patch = window.cells * problem.ins
     products = problem.batch * math.prod(window.output) * patch * problem.outs
-    is_small = patch * problem.outs <= FEW_WEIGHTS or (is_resident and products <= FEW_PRODUCTS)
+    is_brief = problem.is_resident(card) and window.size == (3, 3) and products <= FEW_PRODUCTS
+    is_small = is_brief or patch * problem.outs <= FEW_WEIGHTS
     if not is_small or (problem.direct and patch > SMALL_PATCH):
         return "arithmetic decides its speed, and no measurement has shown our kernel to be faster"
     if not problem.direct and (set(window.strides) != {1} or window.cells == 1):

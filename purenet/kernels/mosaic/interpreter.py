@@ -81,7 +81,8 @@ def _run_group(device: Any, jaxpr: Any, constants: Any, *arguments: Any) -> None
 @functools.cache
 def _own_device() -> Any:
     """A client has a thread for each core, or for each of its devices if those are more."""
-    return xla_client.make_cpu_client(asynchronous=False, num_devices=_MOST_GROUPS).devices()[0]
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=_MOST_GROUPS)
+    return client.devices()[0]
 
 
 def _mma(total: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:

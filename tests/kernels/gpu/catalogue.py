@@ -59,7 +59,7 @@ OTHERS = [
     conv(1, 3, 512, 1, 128),
     conv(32, 2, 64, 1, 512, strides=2),
     conv(3, 4, 24, 3, 48, strides=2),
-    conv(32, 2, 48, 5, 24),
+    conv(32, 2, 72, 5, 24),
     conv(2, 3, 3, 7, 64, strides=2, padding=3),
     conv(2, 2, 16, 7, 5),
     conv(5, 5, 7, 2, 1, dilation=2, padding="VALID"),

@@ -115,7 +115,7 @@ def report(device, function, *args, options=None):
 
 
 def launches(program):
-    """For the entry and each loop's body: its fusions and custom calls, as (type, place in chain)."""
+    """The fusions and custom calls of the entry and of each loop, as (type, place in chain)."""
     found = {}
     for name in ["ENTRY", *re.findall(r"body=(%[\w.-]+)", program)]:
         lines = re.search(rf"^{re.escape(name)} .*?\n(.*?)^}}", program, re.DOTALL | re.MULTILINE)[

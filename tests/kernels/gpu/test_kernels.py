@@ -6,6 +6,7 @@ A CPU interprets them, and the interpreter raises at a race. A GPU runs them.
 import contextlib
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from experiments.recipes import CNN_RECIPES, RECIPES
 from purenet.kernels import _dispatch, _explain
 from purenet.kernels._cards import HOPPER, card_of
 from purenet.kernels.convolution import ops
+from purenet.kernels.convolution.bands import band_within
 from tests.kernels.cases import ON_GPU, SLOW_ON_A_CPU, assert_matches_oracle, error, needs_kernels
 from tests.kernels.gpu.catalogue import RECIPE_LAYERS, cases_for, conv, fused
 
@@ -87,7 +89,7 @@ def interpreted_gradients(call):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("on_the_cpu")
-@pytest.mark.parametrize(("family", "ins"), [("resident", 8), ("direct", 2)])
+@pytest.mark.parametrize(("family", "ins"), [("resident_weights", 8), ("direct", 2)])
 def test_a_block_adds_up_several_shares_of_a_gradient(family, ins, monkeypatch):
     monkeypatch.setattr(f"purenet.kernels.convolution.gpu_{family}.BLOCKS", 4)
     for result, expected in interpreted_gradients(fused(19, 6, ins, 3, 16, (2, 2), dropout=0.25)):
@@ -97,7 +99,9 @@ def test_a_block_adds_up_several_shares_of_a_gradient(family, ins, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.usefixtures("on_the_cpu")
 def test_the_interpreter_sees_a_product_that_does_not_wait_for_its_band(monkeypatch):
-    monkeypatch.setattr("purenet.kernels.convolution.gpu_resident.sync", lambda barrier: None)
+    monkeypatch.setattr(
+        "purenet.kernels.convolution.gpu_resident_weights.sync", lambda barrier: None
+    )
     with pytest.raises(Exception, match="RACE DETECTED"):
         interpreted_gradients(conv(8, 2, 8, 3, 8))
 
@@ -207,6 +211,13 @@ def test_the_interpreter_raises_at_a_race_and_works_afterwards(callbacks):
     with pytest.raises(Exception, match="RACE DETECTED"):
         copy(threads=2)
     assert copy(threads=1).sum() == 128
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_every_band_fits_hopper_s_shared_memory(dtype):
+    channels = range(8, 65, 8)
+    for sizes in itertools.product([(3, 3), (5, 5)], [1, 9, 16, 999], channels, channels):
+        assert band_within(HOPPER.shared_memory, dtype, *sizes).bytes <= HOPPER.shared_memory
 
 
 def test_float32_is_rounded_to_the_nearest_tf32():

@@ -85,6 +85,7 @@ def test_a_long_epoch_is_saved_as_it_goes(tmp_path, unbroken, monkeypatch, strea
     def crash():
         raise Interruption
 
+    monkeypatch.setattr("purenet.train._plan.inner_steps", lambda *_: 3)  # As on a GPU.
     # Each dispatch seems to take 25 s, so a save after the third would be too late.
     clock = [0.0]
     with monkeypatch.context() as patch:
@@ -104,6 +105,7 @@ def test_a_signal_writes_a_checkpoint_and_then_takes_its_course(
     def handler(*_):
         raise Interruption
 
+    monkeypatch.setattr("purenet.train._plan.inner_steps", lambda *_: 3)  # As on a GPU.
     usual = signal.signal(number, handler)
     try:
         with monkeypatch.context() as patch:
