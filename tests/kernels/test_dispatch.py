@@ -22,7 +22,7 @@ import purenet as pn
 from experiments.recipes import CNN_RECIPES, RECIPES
 from purenet import kernels
 from purenet.kernels import __main__ as command
-from purenet.kernels import _dispatch, _tuning, _verdicts
+from purenet.kernels import _dispatch, _explain, _tuning, _verdicts
 from purenet.kernels._cards import card_of
 from purenet.kernels._window import Window
 from purenet.kernels.pooling.ops import MaxPool, Scatter
@@ -253,6 +253,21 @@ def test_a_kernel_with_dropout_shares_its_choice_but_has_a_verdict_of_its_own(ho
         plain, dropping = choice(None), choice((0.5, jax.random.key(0)))
     assert plain.op == dropping.op
     assert (plain.path, dropping.path) == ("pallas", "xla")
+
+
+def test_the_check_passes_a_long_sum_that_dropout_scales_at_its_end():
+    def loss(x, kernel):
+        return kernels.conv_relu_pool(x, kernel, None, None, dropout=(0.1, jax.random.key(0))).sum()
+
+    shapes = [jax.ShapeDtypeStruct(s, "float32") for s in [(32, 96, 96, 1), (3, 3, 1, 8)]]
+    _, (op, arrays, _, _) = _explain.calls(jax.grad(loss, 1), *shapes)
+    unscaled = dataclasses.replace(op, geometry=dataclasses.replace(op.geometry, drop=None))
+
+    def kernel(*operands):
+        return (unscaled.reference(*operands)[0] * op.geometry.drop.scale,)
+
+    assert _verdicts.check(op, arrays, kernel, jax.devices("cpu")[0]) is None
+    assert _verdicts.check(op, arrays, unscaled.reference, jax.devices("cpu")[0])
 
 
 def test_the_check_reaches_the_last_cell_and_ignores_the_program_s_settings():

@@ -18,7 +18,7 @@ from purenet.kernels._dropout import Drop
 from purenet.kernels._op import round_up
 from purenet.kernels._window import Window
 from purenet.kernels.mosaic.blocks import Index, Ref, clamp, pad_to, unravel
-from purenet.kernels.mosaic.registers import Tile, store
+from purenet.kernels.mosaic.registers import Tile, powers_of_two, store
 from purenet.kernels.mosaic.windows import NO_CELL, Position, cell_of, first_maximum
 
 CHANNELS = 64  # The most channels of the result a block computes.
@@ -119,15 +119,15 @@ class Result:
         A cell's value is a tile in shared memory or, where no tiles overlap, in registers.
         """
 
-        def for_last(count: int) -> Callable[[Position, Cells], None]:
-            tile, skipped = Tile(count, channels.size), batch.images - count
-            images = pl.ds(batch.span(number).start + skipped, count)
+        def for_images(first: int, count: int) -> Callable[[Position, Cells], None]:
+            tile, rows = Tile(count, channels.size), pl.ds(first, count)
+            images = pl.ds(batch.span(number).start + first, count)
             bias = [tile.load_along(1, ref.at[channels]) for ref in inputs[:1]]
             draws = [tile.load_along(0, ref.at[images, n]) for ref in inputs[1:] for n in range(3)]
 
             def write(position: Position, cells: Cells) -> None:
                 values = [
-                    (cell if isinstance(cell, jax.Array) else tile.load(cell.at[skipped:]), inside)
+                    (cell if isinstance(cell, jax.Array) else tile.load(cell.at[rows]), inside)
                     for cell, inside in cells
                 ]
                 results = self._finished(tile, (*position, channels.start), values, bias, draws)
@@ -136,13 +136,19 @@ class Result:
 
             return write
 
-        whole = for_last(batch.images)
+        whole, pieces = for_images(0, batch.images), [(0, batch.rest)]
+        if batch.rest and Tile(batch.rest, channels.size).registers > 16:
+            pieces = powers_of_two(batch.rest)
+
+        def only_own(position: Position, cells: Cells) -> None:
+            for first, count in pieces:
+                for_images(batch.images - batch.rest + first, count)(position, cells)
 
         def put(position: Position, cells: Cells) -> None:
             _, exists = clamp(position, self.shape[1:-1])
             if batch.rest:
                 overlaps = number == batch.tiles - 1
-                pl.when(exists & overlaps)(lambda: for_last(batch.rest)(position, cells))
+                pl.when(exists & overlaps)(lambda: only_own(position, cells))
                 exists &= ~overlaps
             pl.when(exists)(lambda: whole(position, cells))
 

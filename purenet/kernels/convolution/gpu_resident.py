@@ -135,9 +135,9 @@ def _slide(
             store(products.at[span(group, ROWS), : band.run], total[:, start : start + band.run])
             sync(barrier)
             if pooled:
-                for pair in (group + first for first in range(0, band.pairs, GROUPS)):
-                    column = jnp.where(pair < band.pairs, first_pair + pair, -1)
-                    put((block[1], column), [cell(number, pair) for number in range(GROUPS)])
+                for own in (group + first for first in range(0, band.pairs, GROUPS)):
+                    column = jnp.where(own < band.pairs, first_pair + own, -1)
+                    put((block[1], column), [cell(number, own) for number in range(GROUPS)])
             else:
                 for pair in range(band.pairs):
                     put((top + lower, 2 * (first_pair + pair) + right), [cell(group, pair)])

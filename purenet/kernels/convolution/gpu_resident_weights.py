@@ -40,7 +40,7 @@ from purenet.kernels.mosaic.blocks import (
     unravel,
 )
 from purenet.kernels.mosaic.product import ROWS, add_product, swizzled
-from purenet.kernels.mosaic.registers import Tile, store
+from purenet.kernels.mosaic.registers import Tile, powers_of_two, store
 
 BLOCKS = 132  # What a gradient of the weights aims at: an H100 runs so many at once.
 COLUMNS = 96  # The most in the product that makes it, whose sums stay in registers.
@@ -64,7 +64,8 @@ def weight_gradients(
     def body(block: Any, inputs: Sequence[Ref], outputs: Sequence[Ref], scratch: Any) -> None:
         pixels, routed, barrier = scratch
         group, these_ins = lax.axis_index("group"), span(block[1], ins)
-        x_tile, tile = (Tile(n, IMAGES, transposed=True, whole_rows=True) for n in (ins, outs))
+        x_tile, pieces = Tile(ins, IMAGES, transposed=True), powers_of_two(outs)
+        tile_at = {at: Tile(size, IMAGES, transposed=True, whole_rows=True) for at, size in pieces}
 
         def pixel(row: Index, column: Index) -> Index:
             return (row * height * own_columns + column) * ins
@@ -86,27 +87,32 @@ def weight_gradients(
                 pair = group * own_pairs + n
                 first = jnp.where(pair < pairs, strip * pairs + pair, -1)
                 position = row * (2 // side) + r, first * (2 // side) + c
-                cells = range(side * side)
-                places = [(k, routed.at[pl.ds(cell(2 * r + c + k, pair), outs)]) for k in cells]
-                yield load(card, tile, inputs[1:], (these, position, slice(None)), places, counted)
+                for start, size in pieces:
+                    rows = [cell(2 * r + c + k, pair) + start for k in range(side * side)]
+                    places = [(k, routed.at[pl.ds(at, size)]) for k, at in enumerate(rows)]
+                    where, count = (
+                        (these, position, pl.ds(start, size)),
+                        functools.partial(counted, start),
+                    )
+                    yield load(card, tile_at[start], inputs[1:], where, places, count)
 
-        def add_band(total: Ref, step: Index, bias: jax.Array) -> jax.Array:
+        def add_band(total: Ref, step: Index, bias: dict[int, jax.Array]) -> Any:
             (number, row, strip), exists = clamp(unravel(block[0] * steps + step, terms), terms)
             zero = unknown_to_compiler(0, step) if steps > 1 else 0
             # A step past the last term loads from above the picture, and so adds zeros.
             at = group + zero, batch.span(number), jnp.where(exists, row, -height), strip
 
-            def counted(value: jax.Array) -> jax.Array:
-                nonlocal bias
-                value = batch.once(number, tile, 1, value)
-                bias += value.astype(jnp.float32)
+            def counted(start: int, value: jax.Array) -> jax.Array:
+                value = batch.once(number, tile_at[start], 1, value)
+                bias[start] += value.astype(jnp.float32)
                 return value
 
             if steps > 1:
                 plgpu.wgmma_wait(0)
                 sync(barrier)
             loads = itertools.chain(own_pixels(*at), own_gradients(*at, counted))
-            stage(loads, height, held=width * ins // 2 * (steps > 1))
+            # Across steps a lane keeps its sums, and for each piece a bias and some addresses.
+            stage(loads, height, held=(width * ins // 2 + 12 * len(pieces)) * (steps > 1))
             plgpu.commit_smem()
             sync(barrier)
             for place, pair in itertools.product(range(4), range(pairs)):
@@ -115,14 +121,16 @@ def weight_gradients(
                 add_product(card, total, gradients, pixels.at[pl.ds(first, width * ins)])
             return bias
 
-        def add_up(total: Ref) -> tuple[jax.Array, jax.Array]:
-            bias = lax.fori_loop(0, steps, functools.partial(add_band, total), tile.full(0))
+        def add_up(total: Ref) -> Any:
+            zeros = {start: tile.full(0) for start, tile in tile_at.items()}
+            bias = lax.fori_loop(0, steps, functools.partial(add_band, total), zeros)
             return total[...], bias
 
         total, bias = pl.run_scoped(add_up, plgpu.ACC((ROWS, width * ins), jnp.float32))
         part, turned = outputs[0].at[block], plgpu.layout_cast(total, plgpu.Layout.WGMMA_TRANSPOSED)
         store(part.at[span(group, width * ins)].transpose((1, 0)), turned)
-        store(part.at[window.cells * ins + group, :outs], bias.sum(1))
+        for start, size in pieces:
+            store(part.at[window.cells * ins + group, pl.ds(start, size)], bias[start].sum(1))
 
     # A product has 64 rows, so with fewer channels it reads on, and makes rows that are cut off.
     sizes = (height + 1) * height * own_columns * ins, 4 * height * own_pairs * outs + ROWS - outs

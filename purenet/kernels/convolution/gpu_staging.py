@@ -3,17 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 
 import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from purenet.kernels._cards import Card
 from purenet.kernels.convolution.geometry import Geometry
-from purenet.kernels.convolution.gpu_parts import (
-    Result,
-    load_cells,
-)
-from purenet.kernels.mosaic.blocks import (
-    Index,
-    Ref,
-)
+from purenet.kernels.convolution.gpu_parts import Result, load_cells
+from purenet.kernels.mosaic.blocks import Index, Ref
 from purenet.kernels.mosaic.product import as_operand
 from purenet.kernels.mosaic.registers import Tile
 from purenet.kernels.mosaic.windows import Position
@@ -60,5 +55,6 @@ def stage(loads: Iterable[Load], groups: int, held: int = 0) -> None:
         if sum(registers for registers, _ in wave) > room:
             while wave:
                 wave.pop(0)[1]()
+            plgpu.commit_smem()  # Else ptxas would start the next loads early, and spill.
     for _, finish in wave:
         finish()

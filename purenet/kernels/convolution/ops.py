@@ -108,10 +108,11 @@ class Bilinear(Convolution):
         return [cotangent if n == linear else None for n in range(len(operands))]
 
     def _unpooled(self, gradient: jax.Array, *winners: jax.Array) -> jax.Array:
-        pool, gradient = self.geometry.pool, self._scaled(gradient)
+        pool = self.geometry.pool
         return pooling.Scatter(pool).reference(gradient, *winners)[0] if pool else gradient
 
     def _on_a_cpu(self, form: Callable[..., jax.Array], arrays: Arrays) -> Arrays:
+        """Scales first, and so has the bits of a Dropout that is not fused."""
         operands = _widened((arrays[0], self._scaled(arrays[1]), *arrays[2:]))
         return (form(self.geometry, *operands).astype(arrays[0].dtype),)
 
@@ -182,7 +183,8 @@ class InputGradient(Bilinear):
         return f"conv{fused} input gradient ({self.geometry}; to {sizes})"
 
     def reference(self, *arrays: jax.Array) -> Arrays:
-        return (reference.input_gradient(self.geometry, arrays[0], self._unpooled(*arrays[1:])),)
+        full = self._unpooled(*arrays[1:])
+        return (self._scaled(reference.input_gradient(self.geometry, arrays[0], full)),)
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
         return self._on_a_cpu(cpu.input_gradient, arrays)
@@ -201,7 +203,8 @@ class KernelGradient(Bilinear):
         return f"conv{'_relu_pool' if self.geometry.pool else ''} kernel gradient ({self.geometry})"
 
     def reference(self, *arrays: jax.Array) -> Arrays:
-        return (reference.kernel_gradient(self.geometry, arrays[0], self._unpooled(*arrays[1:])),)
+        full = self._unpooled(*arrays[1:])  # Scaled last, so that a check's sums stay exact.
+        return (self._scaled(reference.kernel_gradient(self.geometry, arrays[0], full)),)
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
         return self._on_a_cpu(cpu.kernel_gradient, arrays)
@@ -214,10 +217,10 @@ class WeightGradients(KernelGradient):
     """x, y's gradient, winners -> the kernel's gradient, and the bias's in float32 or wider."""
 
     def reference(self, *arrays: jax.Array) -> Arrays:
-        return *super().reference(*arrays), self._to_bias(*arrays[1:])
+        return *super().reference(*arrays), self._scaled(reference.bias_gradient(*arrays[1:]))
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
-        return *super().cpu(*arrays), self._to_bias(*arrays[1:])
+        return *super().cpu(*arrays), reference.bias_gradient(self._scaled(arrays[1]), arrays[2])
 
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
         return _gpu().weight_gradients(card, tile, self._problem(arrays), arrays)
@@ -233,9 +236,6 @@ class WeightGradients(KernelGradient):
         given: Any = operands
         x, _, winners = given
         return None, *run(Affine(self.geometry), x, cotangents[0], winners, cotangents[1]), None
-
-    def _to_bias(self, gradient: jax.Array, winners: jax.Array) -> jax.Array:
-        return reference.bias_gradient(self._scaled(gradient), winners)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -103,6 +103,12 @@ def width_for(columns: int) -> int:
     return even * odd[-1]
 
 
+def powers_of_two(length: int) -> list[tuple[int, int]]:
+    """(start, size) of pieces that cover `length`. Odd factors would leave lanes holding copies."""
+    sizes = [1 << bit for bit in reversed(range(length.bit_length())) if length >> bit & 1]
+    return [(sum(sizes[:n]), size) for n, size in enumerate(sizes)]
+
+
 def _copies(count: int) -> tuple[Any, ...]:
     return (plgpu.Replicated(count),) if count > 1 else ()
 

@@ -53,6 +53,8 @@ RESIDENT = [
 ONLY_COMPILED = [
     conv(512, 32, 32, 3, 64),
     fused(500, 32, 48, 5, 40, None, dropout=DROPOUT).to("bfloat16"),
+    fused(100, 32, 32, 3, 56, None, dropout=DROPOUT),
+    fused(127, 28, 3, 5, 24, (2, 2), dropout=DROPOUT),
     fused(4096, 28, 1, 3, 32, (2, 2), dropout=DROPOUT),
 ]
 OTHERS = [

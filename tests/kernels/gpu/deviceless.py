@@ -2,6 +2,7 @@
 
 It needs jax's CUDA plugin and ptxas. Mosaic GPU keeps to the first architecture that it sees, so
 each gets a process:  python -m tests.kernels.gpu.deviceless sm_90 report.json [part of a name]
+Whole steps and loops have names that start with "program", and single ops with "case".
 """
 
 import contextlib
@@ -29,7 +30,7 @@ from purenet.kernels._cards import CARDS
 from purenet.train._compile import INNER_STEPS, compiler_options
 from purenet.train._device_loop import Task, run_steps
 from tests.kernels import oracles
-from tests.kernels.gpu.catalogue import compiled_for
+from tests.kernels.gpu.catalogue import ONLY_COMPILED, RESIDENT, compiled_for
 
 ADAM = optax.adam(1e-3)
 
@@ -144,6 +145,8 @@ def every_kernel(device, architecture, case):
     function, card = case.function(), CARDS[architecture]
     arrays = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
 
+    tiles = 1 if case in RESIDENT + ONLY_COMPILED else None  # Their other tiles bring nothing new.
+
     def uses(*arrays):
         y, pull_back = jax.vjp(function, *arrays)
         return y, function(*arrays), pull_back(y), jax.jvp(function, arrays, arrays)
@@ -154,7 +157,7 @@ def every_kernel(device, architecture, case):
         return [
             call.op.gpu(card, tile, *these)
             for call, these in zip(calls, operands, strict=True)
-            for tile in call.op.tiles(card, *call.arrays)
+            for tile in call.op.tiles(card, *call.arrays)[:tiles]
         ]
 
     return report(device, launches, [call.arrays for call in calls])
@@ -265,11 +268,13 @@ def main(architecture, output, wanted=""):
     os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
     [device] = devices_for(architecture)
     jobs = {
-        str(case): functools.partial(every_kernel, architecture=architecture, case=case)
+        f"case {case}": functools.partial(every_kernel, architecture=architecture, case=case)
         for case in compiled_for(architecture)
     }
+    if architecture == "sm_90":
+        jobs |= {f"program {name}": job for name, job in PROGRAMS.items()}
     reports = {}
-    for name, job in {**jobs, **(PROGRAMS if architecture == "sm_90" else {})}.items():
+    for name, job in jobs.items():
         if wanted in name:
             try:
                 reports[name] = job(device)

@@ -26,20 +26,20 @@ pytestmark = [
 ]
 
 
-def on(architecture, *values):
+def on(architecture, *values, kind="program"):
     """Parameters that keep to one worker, which then compiles for the card just once."""
-    marks = pytest.mark.xdist_group(architecture)
+    marks = pytest.mark.xdist_group(f"{architecture}-{kind}")
     return pytest.param(
         architecture, *values, marks=marks, id="-".join([architecture, *map(str, values)])
     )
 
 
 @functools.cache
-def reports(architecture):
+def reports(architecture, kind):
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "reports.json")
         finished = subprocess.run(
-            [sys.executable, "-m", "tests.kernels.gpu.deviceless", architecture, output],
+            [sys.executable, "-m", "tests.kernels.gpu.deviceless", architecture, output, kind],
             cwd=Path(__file__).parents[3],
             env={**os.environ, "JAX_PLATFORMS": "cpu"},
             capture_output=True,
@@ -48,9 +48,9 @@ def reports(architecture):
         return finished.stderr[-3000:] if finished.returncode else json.loads(output.read_text())
 
 
-def report(architecture, name):
-    assert isinstance(reports(architecture), dict), reports(architecture)
-    found = reports(architecture)[name]
+def report(architecture, name, kind="program"):
+    assert isinstance(reports(architecture, kind), dict), reports(architecture, kind)
+    found = reports(architecture, kind)[f"{kind} {name}"]
     assert "error" not in found, found["error"]
     return found
 
@@ -67,10 +67,10 @@ def launches(found):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "case"), [on(a, case) for a in CARDS for case in compiled_for(a)]
+    ("architecture", "case"), [on(a, case, kind="case") for a in CARDS for case in compiled_for(a)]
 )
 def test_a_kernel_compiles_with_no_spills_inside_shared_memory(architecture, case):
-    found = report(architecture, str(case))
+    found = report(architecture, case, "case")
     assert_fits(architecture, found)
     assert (found["shared_memory"] > 0) == case.op.startswith("conv")
 

@@ -144,9 +144,10 @@ def step_on_real_digits(recipe, *, coarse):
     "recipe",
     [pytest.param(name, marks=SLOW_ON_A_CPU) for name in (*RECIPES, "sprint", "accurate")],
 )
-def test_a_training_step_on_real_digits_matches_the_reference(recipe):
+def test_a_training_step_on_real_digits_matches_the_reference(recipe, monkeypatch):
+    monkeypatch.setattr("purenet.kernels._verdicts.failure", lambda *_: None)  # No way out to XLA.
     step = step_on_real_digits(recipe, coarse=ON_GPU)
-    with kernels_for("sm_90"), pn.kernels.implementation("pallas"):
+    with kernels_for("sm_90"), pn.kernels.implementation("auto"):
         results = step()
     with pn.kernels.implementation("xla"), jax.default_matmul_precision("highest"):
         expected = step()
