@@ -8,7 +8,7 @@ only the scale. `Affine` and `WeightGradients` are the same pair with a bias bes
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -251,13 +251,16 @@ class ConvReluPool(Convolution):
         # Rounding before a pool would make ties, and send gradients to the wrong cells.
         operands = _widened(arrays) if self._max_pool.pool.cells > 1 else arrays
         y = reference.forward(self.geometry, *operands[:2])
-        return self._finished(self._max_pool.reference(y), arrays)
+        y, *winners = reference.rectify(arrays[0].dtype, arrays[2], *self._max_pool.reference(y))
+        return self._dropped(y, winners, arrays[3:])
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
-        x, kernel, *_ = _widened(arrays)
+        x, kernel, bias, *draws = _widened(arrays)
         pooled = cpu.pooled(self.geometry, x, kernel, self._max_pool.cpu)
+        results = reference.rectify(arrays[0].dtype, bias, *pooled)
         # Else XLA pools again, from the full-size y, for each op that reads the results.
-        y, *winners = jax.lax.optimization_barrier(self._finished(pooled, arrays))
+        y, *winners = jax.lax.optimization_barrier(results)
+        y, *winners = self._dropped(y, winners, draws)
         if self.pool_cells == 1:  # Then y tells the winners, and they need not be stored.
             winners = [jnp.where(y > 0, 0, -1).astype(stored.dtype) for stored in winners]
         return y, *winners
@@ -276,12 +279,14 @@ class ConvReluPool(Convolution):
         tangent = Affine(self.geometry).tangent(operands, (*tangents[:2], None, tangents[2]))
         return ((y, winners), (tangent, None)) if self.with_winners else ((y,), (tangent,))
 
-    def _finished(self, pooled: Arrays, arrays: Arrays) -> Arrays:
-        y, *winners = reference.rectify(arrays[0].dtype, arrays[2], *pooled)
+    def _dropped(
+        self, y: jax.Array, winners: Sequence[jax.Array], draws: Sequence[jax.Array]
+    ) -> Arrays:
         if not (drop := self.geometry.drop):
             return y, *winners
-        stays = drop.mask(arrays[3], y.shape)
-        return jnp.where(stays, drop.scaled(y), 0), *(jnp.where(stays, w, -1) for w in winners)
+        # Behind the barrier, the winners follow from y, and the mask is computed only once.
+        y = jax.lax.optimization_barrier(jnp.where(drop.mask(draws[0], y.shape), drop.scaled(y), 0))
+        return y, *(jnp.where(y > 0, winner, -1) for winner in winners)
 
     @property
     def _max_pool(self) -> pooling.MaxPool:
