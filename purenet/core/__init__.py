@@ -15,6 +15,7 @@ from purenet.core._examples import (
     take,
 )
 from purenet.core._flow import equations, flow
+from purenet.core._pieces import run_in_pieces
 from purenet.core._programs import Program, up_to_date
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "flow",
     "for_device",
     "is_array",
+    "run_in_pieces",
     "shapes_at",
     "shapes_of",
     "slices",

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from purenet import kernels
-from purenet.core import Program, shapes_of
+from purenet.core import run_in_pieces, shapes_of
 from purenet.layers._checks import check_name
 from purenet.layers._keys import as_threefry
 from purenet.layers._scope import Call, Scope, run_forward
@@ -99,7 +99,7 @@ class Layer:
         shapes = jax.eval_shape(lambda x: x, shapes_of("x", x))
         # Weights must not depend on the caller's flags, nor on which kernels fit these shapes.
         with jax.threefry_partitionable(True), kernels.implementation("xla"), watched_by(None):
-            return Program(functools.partial(_create, self, shapes))(key)
+            return run_in_pieces(functools.partial(_create, self, shapes), key)
 
     def apply(
         self,
@@ -173,7 +173,7 @@ def as_layer(layer: LayerLike) -> Layer:
 
 
 def _create(model: Layer, shapes: Any, key: jax.Array) -> tuple[Variables, Variables]:
-    # The output is dropped, so the compiler removes the forward pass and these zeros.
+    # The output is dropped, so neither the forward pass nor these zeros are computed.
     x = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
     call = Call(variables={"params": {}, "state": {}}, key=key, train=True, creating=True)
     run_forward(call, (), model, x)

@@ -1,4 +1,4 @@
-"""The sections `sprint`, `parts`, `imports` and `refit`."""
+"""The sections `sprint`, `parts`, `imports`, `refit` and `init`."""
 
 import pytest
 
@@ -25,12 +25,12 @@ def test_sprint_without_mnist_says_so_and_names_the_way_out(command, monkeypatch
 
 @pytest.mark.slow
 def test_every_part_with_a_floor_is_in_the_profile_and_imports_start_fresh(command):
-    tables = command("--sections parts imports refit --recipes pooled")
+    tables = command("--sections parts imports refit init --recipes pooled")
     measures = tables["parts of pooled"]["purenet"]["measures"]
     for part in parts.least_work(contenders.make_job("pooled", steps=1, kernels="auto")):
         assert measures[part][0] > 0
-    assert {row["status"] for row in tables["imports"].values()} == {"ok"}
-    assert {row["status"] for row in tables["refit"].values()} == {"ok"}
+    for section in ("imports", "refit", "init"):
+        assert {row["status"] for row in tables[section].values()} == {"ok"}
 
 
 @pytest.mark.slow

@@ -134,6 +134,33 @@ def test_old_programs_are_freed(monkeypatch):
     assert live_after(range(100, 106)) == live_after(range(106, 116))
 
 
+def test_init_compiles_nothing_more_for_more_layers_of_a_kind():
+    def weights(count):
+        return pn.Sequential([pn.Dense(3)] * count).init(jax.random.key(0), np.ones((1, 3)))[0]
+
+    few = weights(2)
+    with counting_compilations() as compiled:
+        many = weights(20)
+    assert not compiled
+    np.testing.assert_array_equal(many["dense_1"]["kernel"], few["dense_1"]["kernel"])
+    assert len({np.asarray(layer["kernel"]).tobytes() for layer in many.values()}) == 20
+
+
+def test_an_initializer_may_use_earlier_weights_and_draw_keys():
+    class Normed(pn.Layer):
+        def forward(self, scope, x):
+            direction = scope.param("direction", (4,), jax.nn.initializers.normal(1.0))
+            norm = jnp.linalg.norm(direction)
+            scope.param("noise", (), lambda *_: jax.random.uniform(scope.key(), minval=1, maxval=2))
+            scope.param("fixed", (), lambda *_: 3.0)
+            return x * scope.param("length", (), lambda *_: norm)
+
+    params, _ = Normed().init(jax.random.key(0), X)
+    assert params["length"] == pytest.approx(np.linalg.norm(params["direction"]))
+    assert 1 <= params["noise"] < 2
+    assert (params["fixed"], jax.typeof(params["fixed"]).weak_type) == (3, False)
+
+
 def test_init_works_under_the_callers_transforms():
     keys = jax.random.split(jax.random.key(0), 2)
     mapped = jax.vmap(lambda key: LINE.init(key, X)[0]["kernel"])(keys)
