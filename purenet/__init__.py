@@ -9,6 +9,7 @@ __version__ = "0.2.0"  # pyproject.toml reads it from here.
 
 if TYPE_CHECKING:
     from purenet import data, losses, text
+    from purenet.core import load, save, weights_sha256
     from purenet.inspection import (
         CompiledStep,
         Drawing,
@@ -64,13 +65,10 @@ if TYPE_CHECKING:
         evaluate,
         fit,
         init_train_state,
-        load,
         predict,
         read_run,
-        save,
         sweep,
         train_step,
-        weights_sha256,
         write_report,
     )
 
@@ -145,7 +143,7 @@ __all__ = [
 ]
 
 # Each is imported on first use. Those whose names are exported here stand after what they import.
-_EXPORTING = ("layers", "train", "inspection", "interop")
+_EXPORTING = ("core", "layers", "train", "inspection", "interop")
 _PARTS = ("data", "losses", "text", *_EXPORTING)
 
 if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.

@@ -30,11 +30,18 @@ def imports_under(folder):
 
 @pytest.mark.parametrize("part", MAY_IMPORT)
 def test_a_part_imports_only_the_parts_below_it(part):
-    shared = {"core", "_files", "_permutation", "_safetensors", "text", "__version__"}
+    shared = {"core", "text", "__version__"}
     allowed = {part, *shared, *MAY_IMPORT[part]}
     for file, name in imports_under(f"purenet/{part}"):
         assert name[0] not in ("experiments", "benchmarks"), file
         assert name[0] != "purenet" or (len(name) > 1 and name[1] in allowed), file
+
+
+@pytest.mark.parametrize("part", MAY_IMPORT)
+def test_a_part_imports_no_private_name_of_another(part):
+    for file, name in imports_under(f"purenet/{part}"):
+        if name[0] == "purenet" and name[1] not in (part, "__version__"):
+            assert not any(piece.startswith("_") for piece in name), file
 
 
 def test_the_experiments_import_no_private_name_of_purenet():

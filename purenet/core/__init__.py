@@ -1,6 +1,16 @@
-"""What every part stands on: the way in for users' arrays, and the handling of traced programs."""
+"""What every part stands on: paths, keys, checks, users' arrays, programs and files."""
 
 from purenet.core._arrays import as_array, as_values, for_device, is_array, shapes_at, shapes_of
+from purenet.core._checks import check_count, check_share
+from purenet.core._digests import (
+    arrays_sha256,
+    is_key,
+    leaf_name,
+    on_host,
+    raw_bytes,
+    weights_sha256,
+)
+from purenet.core._dropout import Drop, draws_for
 from purenet.core._examples import (
     Arrays,
     Examples,
@@ -14,31 +24,91 @@ from purenet.core._examples import (
     slices,
     take,
 )
+from purenet.core._files import PARTIAL_PATTERN, make_folder, write_atomically
 from purenet.core._flow import equations, flow
+from purenet.core._keys import Keyring, as_threefry, check_seed, fold_names, key_from_seed
+from purenet.core._permutation import permutation
 from purenet.core._pieces import run_in_pieces
 from purenet.core._programs import Program, up_to_date
+from purenet.core._safetensors import Tensor, decode
+from purenet.core._save import load, save
+from purenet.core._tree_file import DamagedFileError, TreeFile, encode
+from purenet.core._types import unsharded, wide, wide_type
+from purenet.core._variables import (
+    FrozenState,
+    Path,
+    Variables,
+    as_paths,
+    check_frozen,
+    is_under,
+    leaves_by_path,
+    near_paths,
+    read,
+    seen_from,
+    written,
+)
 
 __all__ = [
+    "PARTIAL_PATTERN",
     "Arrays",
+    "DamagedFileError",
+    "Drop",
     "Examples",
+    "FrozenState",
+    "Keyring",
+    "Path",
     "Program",
     "Source",
+    "Tensor",
+    "TreeFile",
+    "Variables",
+    "arrays_sha256",
     "as_array",
     "as_examples",
     "as_inputs",
+    "as_paths",
+    "as_threefry",
     "as_values",
+    "check_count",
+    "check_frozen",
     "check_precision",
+    "check_seed",
+    "check_share",
     "count_examples",
     "count_pairs",
+    "decode",
+    "draws_for",
+    "encode",
     "equations",
     "example_bytes",
     "flow",
+    "fold_names",
     "for_device",
     "is_array",
+    "is_key",
+    "is_under",
+    "key_from_seed",
+    "leaf_name",
+    "leaves_by_path",
+    "load",
+    "make_folder",
+    "near_paths",
+    "on_host",
+    "permutation",
+    "raw_bytes",
+    "read",
     "run_in_pieces",
+    "save",
+    "seen_from",
     "shapes_at",
     "shapes_of",
     "slices",
     "take",
+    "unsharded",
     "up_to_date",
+    "weights_sha256",
+    "wide",
+    "wide_type",
+    "write_atomically",
+    "written",
 ]

@@ -11,6 +11,8 @@ from jax.interpreters import partial_eval
 
 from purenet.core._programs import Program, up_to_date
 
+_FEW_PIECES = 32  # Up to here one program compiles sooner, since XLA shares it among the cores.
+
 
 def run_in_pieces(function: Callable[[jax.Array], Any], key: jax.Array) -> Any:
     """`function(key)`, cut wherever it folds a number into a key.
@@ -18,14 +20,16 @@ def run_in_pieces(function: Callable[[jax.Array], Any], key: jax.Array) -> Any:
     Pieces that differ only in their keys, as the initializers of like layers do, are compiled once.
     What the results do not need is left out.
     """
-    jitted = jax.jit(functools.partial(function))
-    traced = up_to_date(jitted.trace, key)
+    program = Program(function)
+    traced = up_to_date(program.jitted.trace, key)
     if isinstance(key, jax.core.Tracer) or len(traced.jaxpr.in_avals) > 1:
-        return jitted(key)  # It is part of the caller's own transform.
+        return program.jitted(key)  # It is part of the caller's own transform.
     whole = traced.jaxpr.jaxpr
     jaxpr, _ = partial_eval.dce_jaxpr(whole, [True] * len(whole.outvars), instantiate=True)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.jaxpr.consts, key], strict=True))
     pieces = [list(piece) for _, piece in itertools.groupby(jaxpr.eqns, _folds)]
+    if len(pieces) <= _FEW_PIECES:
+        return program(key)
     needed = {*_variables(jaxpr.outvars), *(v for piece in pieces for v in _inputs(piece))}
     origin = jaxpr.debug_info.with_unknown_names()
     for piece in pieces:

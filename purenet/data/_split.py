@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from purenet._permutation import permutation
-from purenet.core import as_examples, take
+from purenet.core import as_examples, permutation, take
 
 Pair = tuple[Any, Any]
 

@@ -10,10 +10,9 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from purenet.core import Program, for_device
-from purenet.layers._layer import Layer, LayerLike, as_layer
-from purenet.layers._variables import Variables, as_paths, near_paths
-from purenet.layers._watching import Watcher, watched_by
+from purenet.core import Program, Variables, as_paths, for_device, near_paths
+from purenet.layers import Layer
+from purenet.layers.extend import LayerLike, Watcher, as_layer, watched_by
 
 # A value cannot be returned from inside a scan, so a callback sends it to the host. The compiled
 # program is reused, and a ticket tells the callback which call it serves.

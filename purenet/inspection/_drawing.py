@@ -8,11 +8,10 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-from purenet._files import write_atomically
+from purenet.core import write_atomically
 from purenet.inspection._graph import Node, nodes
 from purenet.inspection._layout import Slot, layout
-from purenet.layers._layer import LayerLike
-from purenet.layers._tracing import trace
+from purenet.layers.extend import LayerLike, trace
 
 _FORMATS = ("svg", "png", "pdf")
 _COLOURS = {"layer": "#dbe9f6", "fused": "#fde3b8", "operations": "#e2f0d9"}

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from purenet.kernels._op import unsharded
-from purenet.kernels._primitive import primitive
+from purenet.core import unsharded
+from purenet.kernels.extend import primitive
 
 
 def flops(equation: Any) -> int:

@@ -6,8 +6,7 @@ from typing import Any
 import jax
 
 from purenet.inspection._text import layer_type, shapes
-from purenet.layers._fusion import ConvReluPool
-from purenet.layers._tracing import Operation, Run, Trace
+from purenet.layers.extend import ConvReluPool, Operation, Run, Trace
 from purenet.text import printable
 
 _MOST_NAMES = 4  # Of operations in a node's label.

@@ -12,10 +12,9 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from purenet.core import for_device
-from purenet.layers._layer import Layer, LayerLike, as_layer
-from purenet.layers._variables import Variables, is_under, leaves_by_path
-from purenet.layers._watching import Watcher, watched_by
+from purenet.core import Variables, for_device, is_under, leaves_by_path
+from purenet.layers import Layer
+from purenet.layers.extend import LayerLike, Watcher, as_layer, watched_by
 from purenet.text import printable
 
 

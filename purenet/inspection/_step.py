@@ -11,14 +11,13 @@ from typing import Any
 import jax
 import optax
 
-from purenet.core import for_device
+from purenet.core import check_count, for_device
 from purenet.inspection._profile import Profile, record
 from purenet.inspection._text import rounded
-from purenet.layers._checks import check_count
-from purenet.layers._layer import Layer
-from purenet.layers._watching import Watcher, watched_by
-from purenet.train._compile import compiler_options
-from purenet.train._step import TrainState, init_train_state, train_step
+from purenet.layers import Layer
+from purenet.layers.extend import Watcher, watched_by
+from purenet.train import TrainState, init_train_state, train_step
+from purenet.train.extend import compiler_options
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

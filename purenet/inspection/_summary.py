@@ -9,8 +9,7 @@ import jax
 
 from purenet.inspection import _text
 from purenet.inspection._flops import flops
-from purenet.layers._layer import LayerLike
-from purenet.layers._tracing import Run, trace
+from purenet.layers.extend import LayerLike, Run, trace
 
 _HEADER = ("Path", "Layer", "Output", "Params", "FLOPs")
 

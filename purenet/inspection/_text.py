@@ -6,7 +6,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from purenet.layers._layer import Function, Layer
+from purenet.layers import Layer
+from purenet.layers.extend import Function
 from purenet.text import printable
 
 WIDTH = 80

@@ -13,11 +13,9 @@ import jax
 import numpy as np
 
 from purenet import kernels
-from purenet._files import write_atomically
-from purenet.core import shapes_of
+from purenet.core import Variables, shapes_of, write_atomically
 from purenet.interop import _exported
-from purenet.layers._layer import LayerLike, as_layer
-from purenet.layers._variables import Variables
+from purenet.layers.extend import LayerLike, as_layer
 
 
 def export(

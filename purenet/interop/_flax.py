@@ -8,8 +8,9 @@ from typing import Any
 
 import jax
 
-from purenet.layers._layer import Layer, LayerLike, as_layer
-from purenet.layers._variables import Variables
+from purenet.core import Variables
+from purenet.layers import Layer
+from purenet.layers.extend import LayerLike, as_layer
 
 
 def from_flax(

@@ -10,8 +10,8 @@ from typing import Any
 
 import jax
 
-from purenet.layers._scope import Scope
-from purenet.layers._variables import Variables, is_under, leaves_by_path, read, written
+from purenet.core import Variables, is_under, leaves_by_path, read, written
+from purenet.layers import Scope
 
 Caller = Callable[[Any, Any, bool], Any]
 

@@ -8,10 +8,9 @@ from typing import Any
 import jax
 from flax import linen
 
+from purenet.core import leaves_by_path
 from purenet.interop import _guest
-from purenet.layers._layer import Layer
-from purenet.layers._scope import Scope
-from purenet.layers._variables import leaves_by_path
+from purenet.layers import Layer, Scope
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

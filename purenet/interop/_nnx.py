@@ -10,11 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from purenet.core import Variables, fold_names, leaves_by_path, near_paths
 from purenet.interop import _guest
-from purenet.layers._keys import fold_names
-from purenet.layers._layer import Layer
-from purenet.layers._scope import Scope
-from purenet.layers._variables import Variables, leaves_by_path, near_paths
+from purenet.layers import Layer, Scope
 
 
 class Snapshot:

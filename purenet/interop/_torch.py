@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from purenet.core import Variables, as_paths, leaves_by_path, near_paths, written
 from purenet.interop._torch_files import read_tensors
 from purenet.interop._torch_layers import Source, convert
 from purenet.interop._torch_order import FeatureOrders
 from purenet.interop._torch_settings import gelu_problems, setting_problems
-from purenet.layers._layer import LayerLike
-from purenet.layers._tracing import trace
-from purenet.layers._variables import Variables, as_paths, leaves_by_path, near_paths, written
+from purenet.layers.extend import LayerLike, trace
 
 Names = Mapping[str, str | Callable[[Mapping[str, np.ndarray]], Any]]
 _MOST_PROBLEMS = 20

@@ -11,7 +11,7 @@ import math
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from purenet.layers._tracing import Operation
+from purenet.layers.extend import Operation
 
 Shape = tuple[int, ...]
 # A value's number, and a place counted from the end, which stays the same inside a scan.

@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from purenet._safetensors import Tensor, decode
+from purenet.core import Tensor, decode
 
 Tensors = dict[str, Tensor]  # A tied tensor is there under each of its names.
 _INDEX = ".index.json"

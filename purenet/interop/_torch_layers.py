@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from purenet import layers
+from purenet.core import near_paths
 from purenet.interop._torch_files import Tensors
-from purenet.layers._tracing import Run
-from purenet.layers._variables import near_paths
+from purenet.layers.extend import Run
 
 Shape = tuple[int, ...]
 

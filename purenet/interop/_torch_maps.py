@@ -15,9 +15,9 @@ import numpy as np
 
 from purenet import layers
 from purenet.interop._torch_axes import Axis, Line, Shape, is_elementwise, shapes
-from purenet.kernels._op import Op
 from purenet.kernels.convolution.ops import InputGradient
-from purenet.layers._tracing import Operation, Trace
+from purenet.kernels.extend import Op
+from purenet.layers.extend import Operation, Trace
 
 Steps = Sequence[tuple[Operation, list[Line]]]
 _SEQUENCE_RANK, _PICTURE_RANK = 3, 4

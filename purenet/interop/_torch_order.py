@@ -14,10 +14,10 @@ from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
+from purenet.core import leaves_by_path
 from purenet.interop._torch_axes import Axis, Line, Span, lines
 from purenet.interop._torch_maps import Crossing, Layouts
-from purenet.layers._tracing import Trace
-from purenet.layers._variables import leaves_by_path
+from purenet.layers.extend import Trace
 
 _OPEN = np.iinfo(np.int64).min  # The shift of a feature that nothing has decided.
 

@@ -7,10 +7,8 @@ import numpy as np
 from jax.extend import core
 
 from purenet import layers
-from purenet.kernels._window import Padding, Sizes, per_axis, reach, sliding, transposed_padding
-from purenet.layers._example_norm import Unstated
-from purenet.layers._layer import Function
-from purenet.layers._tracing import Operation, Run, Trace
+from purenet.kernels.extend import Padding, Sizes, per_axis, reach, sliding, transposed_padding
+from purenet.layers.extend import Function, Operation, Run, Trace, Unstated
 
 _GELU_CUBIC = 0.044715  # The factor of x ** 3 in gelu's tanh form.
 

@@ -1,7 +1,7 @@
 """Convolution, pooling and elementwise folds on bare, channels-last arrays.
 
 Each op has a plain XLA reference, a tuned CPU path and Pallas GPU kernels, and works under every
-JAX transform. Nothing here needs the rest of purenet, so Flax and Equinox models can call it.
+JAX transform. Nothing here needs purenet's layers, so Flax and Equinox models can call it.
 """
 
 import importlib

@@ -5,8 +5,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-from purenet._files import write_atomically
-
 VERSION = 1
 
 
@@ -18,6 +16,8 @@ def folder() -> Path:
 
 
 def write(path: str | os.PathLike[str], kind: str, content: dict[str, Any]) -> None:
+    from purenet.core import write_atomically  # Late: `import purenet` loads this file.
+
     text = json.dumps({"format": f"purenet kernel {kind}", "version": VERSION, **content}, indent=1)
     write_atomically(path, f"{text}\n".encode())
 

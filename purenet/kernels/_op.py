@@ -101,11 +101,6 @@ class Op:
         raise NotImplementedError(f"{self} is not linear, so it has no transpose")
 
 
-def unsharded(arrays: Sequence[Shaped]) -> tuple[jax.ShapeDtypeStruct, ...]:
-    """Shapes and types alone, with no sharding."""
-    return tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
-
-
 def total(terms: Iterable[jax.Array | None]) -> jax.Array | None:
     """The sum of tangents, or None if all are None."""
     present = [term for term in terms if term is not None]
@@ -114,11 +109,6 @@ def total(terms: Iterable[jax.Array | None]) -> jax.Array | None:
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
-
-
-def wide(dtype: Any) -> Any:
-    """The type for sums and statistics of values of `dtype`: float32 or wider."""
-    return jnp.promote_types(dtype, jnp.float32)
 
 
 def dtype_refusal(dtype: Any) -> str | None:

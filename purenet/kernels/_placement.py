@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import jax
 
+from purenet.core import unsharded
 from purenet.kernels import _sharding
-from purenet.kernels._op import Op, Shaped, unsharded
+from purenet.kernels._op import Op, Shaped
 from purenet.kernels._program import Argument, Program
 from purenet.kernels._settings import Settings
 

@@ -10,8 +10,9 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from purenet.core import unsharded
 from purenet.kernels import _settings
-from purenet.kernels._op import Shaped, unsharded
+from purenet.kernels._op import Shaped
 
 mark = Primitive("purenet_plain")
 

@@ -15,10 +15,11 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
+from purenet.core import unsharded
 from purenet.kernels import _dispatch, _placement, _program, _settings, _sharding
 from purenet.kernels._cards import default_device
 from purenet.kernels._mapped import Mapped
-from purenet.kernels._op import Arrays, Op, unsharded
+from purenet.kernels._op import Arrays, Op
 from purenet.kernels._settings import Settings
 
 primitive = Primitive("purenet")

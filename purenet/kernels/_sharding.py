@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import PartitionSpec
 
+from purenet.core import unsharded
 from purenet.kernels._mapped import Mapped
-from purenet.kernels._op import Arrays, Op, Shaped, unsharded
+from purenet.kernels._op import Arrays, Op, Shaped
 from purenet.kernels._program import axis_names
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from purenet.core import check_count, check_share, wide_type
 from purenet.layers._bias import biased
-from purenet.layers._checks import array_input, check_count, check_share, wide_type
+from purenet.layers._checks import array_input
 from purenet.layers._dropout import Dropout
 from purenet.layers._initializers import Initializer, lecun_normal
 from purenet.layers._layer import Layer

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purenet.layers._checks import check_count, float_input, wide_type
+from purenet.core import check_count, wide_type
+from purenet.layers._checks import float_input
 from purenet.layers._initializers import Initializer
 from purenet.layers._layer import Layer
 from purenet.layers._scope import Scope

@@ -2,36 +2,18 @@
 
 import contextlib
 import math
-import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.core import as_values, for_device, is_array
-from purenet.kernels._op import wide
+from purenet.core import as_values, check_count, for_device, is_array
 
 
 def check_name(name: Any) -> None:
     if not isinstance(name, str) or not name or "/" in name:
         raise ValueError(f"a name must be a non-empty string without '/', got {name!r}")
-
-
-def check_count(what: str, value: Any) -> None:
-    """Refuses all but a whole number of at least 1."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{what} must be a whole number, got {value!r}")
-    if int(value) < 1:
-        raise ValueError(f"{what} must be at least 1, got {value}")
-
-
-def check_share(what: str, value: Any) -> None:
-    """Refuses all but a number in [0, 1]."""
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{what} must be a number in [0, 1], got {value!r}")
-    if not 0 <= float(value) <= 1:
-        raise ValueError(f"{what} must be in [0, 1], got {value}")
 
 
 def check_epsilon(what: str, value: Any) -> None:
@@ -113,8 +95,3 @@ def spatial_input(x: Any, window: tuple[int, ...]) -> jax.Array:
             f"got {array.shape}; {fix}"
         )
     return array
-
-
-def wide_type(x: jax.Array) -> jnp.dtype:
-    """The `wide` type of an array, for its sums and statistics: float32 or wider."""
-    return wide(x.dtype)

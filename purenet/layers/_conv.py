@@ -7,8 +7,9 @@ from typing import Any
 import jax
 
 from purenet import kernels
+from purenet.core import check_count
 from purenet.layers._bias import biased
-from purenet.layers._checks import check_count, check_window, spatial_input
+from purenet.layers._checks import check_window, spatial_input
 from purenet.layers._initializers import Initializer, lecun_normal
 from purenet.layers._layer import Layer
 from purenet.layers._scope import Scope

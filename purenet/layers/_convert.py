@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from purenet.layers._checks import array_input, check_count, float_input, float_type
+from purenet.core import check_count
+from purenet.layers._checks import array_input, float_input, float_type
 from purenet.layers._layer import Layer
 from purenet.layers._scope import Scope
 

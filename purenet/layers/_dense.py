@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purenet.layers._checks import array_input, check_count, float_input, wide_type
+from purenet.core import check_count, wide_type
+from purenet.layers._checks import array_input, float_input
 from purenet.layers._initializers import Initializer, lecun_normal
 from purenet.layers._layer import Layer
 from purenet.layers._scope import Scope

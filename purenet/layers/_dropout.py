@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purenet.kernels._dropout import Drop
-from purenet.layers._checks import check_share, float_input
+from purenet.core import Drop, check_share
+from purenet.layers._checks import float_input
 from purenet.layers._layer import Layer
 from purenet.layers._scope import Scope
 

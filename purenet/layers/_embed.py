@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from purenet.kernels._op import wide
-from purenet.layers._checks import check_count, float_type, integer_input, known_values
+from purenet.core import check_count, wide
+from purenet.layers._checks import float_type, integer_input, known_values
 from purenet.layers._initializers import Initializer, embedding_normal
 from purenet.layers._layer import Layer
 from purenet.layers._scope import Scope

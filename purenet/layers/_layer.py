@@ -12,11 +12,17 @@ import jax
 import jax.numpy as jnp
 
 from purenet import kernels
-from purenet.core import run_in_pieces, shapes_of
+from purenet.core import (
+    FrozenState,
+    Variables,
+    as_paths,
+    as_threefry,
+    check_frozen,
+    run_in_pieces,
+    shapes_of,
+)
 from purenet.layers._checks import check_name
-from purenet.layers._keys import as_threefry
 from purenet.layers._scope import Call, Scope, run_forward
-from purenet.layers._variables import FrozenState, Variables, as_paths, check_frozen
 from purenet.layers._watching import watched_by
 
 _FLAX = ("flax.linen", "flax.nnx")

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import ones, zeros
 
-from purenet.layers._checks import check_epsilon, check_share, float_input, wide_type
+from purenet.core import check_share, wide_type
+from purenet.layers._checks import check_epsilon, float_input
 from purenet.layers._layer import Layer
 from purenet.layers._scope import Scope
 

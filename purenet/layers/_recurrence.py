@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from purenet.kernels._op import wide
+from purenet.core import wide
 
 Carry = tuple[jax.Array, ...]
 """What one step hands to the next, each (batch, features). The last is the step's output."""

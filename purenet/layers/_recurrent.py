@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from purenet.core import check_count, wide_type
 from purenet.layers._bias import biased
 from purenet.layers._cells import GRU_CELL, LSTM_CELL
-from purenet.layers._checks import check_count, float_input, wide_type
+from purenet.layers._checks import float_input
 from purenet.layers._initializers import Initializer, lecun_normal, orthogonal
 from purenet.layers._layer import Layer
 from purenet.layers._recurrence import Carry, Cell, Weights, product, recur

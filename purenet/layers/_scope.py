@@ -12,15 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
-from purenet.core import for_device
-from purenet.layers import _watching
-from purenet.layers._checks import check_name
-from purenet.layers._initializers import Initializer
-from purenet.layers._keys import fold_names
-from purenet.layers._variables import (
+from purenet.core import (
     FrozenState,
     Path,
     Variables,
+    fold_names,
+    for_device,
     is_under,
     leaves_by_path,
     near_paths,
@@ -28,6 +25,9 @@ from purenet.layers._variables import (
     seen_from,
     written,
 )
+from purenet.layers import _watching
+from purenet.layers._checks import check_name
+from purenet.layers._initializers import Initializer
 from purenet.text import printable
 
 if TYPE_CHECKING:

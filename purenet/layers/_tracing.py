@@ -11,9 +11,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from purenet import kernels
-from purenet.core import shapes_of
+from purenet.core import Variables, leaves_by_path, shapes_of
 from purenet.layers._layer import Layer, LayerLike, as_layer
-from purenet.layers._variables import Variables, leaves_by_path
 from purenet.layers._watching import Watcher, watched_by
 
 

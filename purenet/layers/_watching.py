@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
-from purenet.layers._variables import Path, Variables
+from purenet.core import Path, Variables
 
 if TYPE_CHECKING:
     from purenet.layers._layer import Layer, LayerLike

@@ -1,10 +1,8 @@
 """Training and evaluation: a pure step, the loop that stands on it, and what a run leaves."""
 
-from purenet.train._digests import weights_sha256
 from purenet.train._fit import fit
 from purenet.train._inference import evaluate, predict
 from purenet.train._result import EpochEnd, NonFiniteLossError, Result
-from purenet.train._save import load, save
 from purenet.train._step import TrainState, init_train_state, train_step
 from purenet.train._stop import Stop
 from purenet.train._sweep import sweep
@@ -27,12 +25,9 @@ __all__ = [
     "evaluate",
     "fit",
     "init_train_state",
-    "load",
     "predict",
     "read_run",
-    "save",
     "sweep",
     "train_step",
-    "weights_sha256",
     "write_report",
 ]

@@ -7,8 +7,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from purenet.kernels._op import wide
-from purenet.layers._variables import Variables
+from purenet.core import Variables, wide
 
 
 @jax.tree_util.register_dataclass

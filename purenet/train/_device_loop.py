@@ -12,9 +12,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from purenet.core import take
+from purenet.core import Keyring, fold_names, take
 from purenet.layers import Layer
-from purenet.layers._keys import Keyring, fold_names
 from purenet.train._devices import Devices
 from purenet.train._measures import Measures
 from purenet.train._step import Augment, TrainState, step_key, training_pass, unchecked_step

@@ -10,8 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from purenet import kernels
-from purenet.core import Arrays, Examples
-from purenet.train._digests import is_key, on_host
+from purenet.core import Arrays, Examples, is_key, on_host
 
 _AXIS = "batch"
 

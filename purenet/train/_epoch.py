@@ -11,7 +11,7 @@ import numpy as np
 
 from purenet import kernels
 from purenet.core import up_to_date
-from purenet.kernels._explain import checks_kernels, trace_for_both
+from purenet.kernels.extend import checks_kernels, trace_for_both
 from purenet.train._device_loop import run_steps
 from purenet.train._feed import Feed
 from purenet.train._plan import Plan

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import optax
 
+from purenet.core import Variables
 from purenet.layers import Layer
-from purenet.layers._variables import Variables
 from purenet.train._loop import Loop
 from purenet.train._measures import Measure
 from purenet.train._plan import prepare

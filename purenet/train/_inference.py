@@ -10,16 +10,16 @@ import numpy as np
 from purenet.core import (
     Examples,
     Program,
+    Variables,
     as_examples,
     as_inputs,
+    check_count,
     count_examples,
     for_device,
     slices,
 )
 from purenet.layers import Layer
-from purenet.layers._checks import check_count
-from purenet.layers._layer import as_layer
-from purenet.layers._variables import Variables
+from purenet.layers.extend import as_layer
 from purenet.train._compile import program
 from purenet.train._contracts import Forward
 from purenet.train._devices import Devices, examples_off_mesh

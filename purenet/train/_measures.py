@@ -7,8 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purenet.core import Arrays, Examples, shapes_at
-from purenet.layers._checks import wide_type
+from purenet.core import Arrays, Examples, shapes_at, wide_type
 from purenet.text import printable
 
 Measure = Callable[[Any, Any], Any]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from purenet._permutation import permutation
+from purenet.core import permutation
 
 
 def shuffled(count: int, *, seed: int, epoch: int) -> np.ndarray:

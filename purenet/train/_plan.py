@@ -10,12 +10,20 @@ import jax
 import numpy as np
 import optax
 
-from purenet.core import Examples, Program, Source, as_examples, check_precision
+from purenet.core import (
+    Examples,
+    Program,
+    Source,
+    Variables,
+    as_examples,
+    as_paths,
+    check_count,
+    check_frozen,
+    check_precision,
+    check_seed,
+)
 from purenet.layers import Layer
-from purenet.layers._checks import check_count
-from purenet.layers._keys import check_seed
-from purenet.layers._layer import as_layer
-from purenet.layers._variables import Variables, as_paths, check_frozen
+from purenet.layers.extend import as_layer
 from purenet.text import printable
 from purenet.train._compile import inner_steps, program
 from purenet.train._device_loop import Task

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from purenet.layers._variables import Variables
+from purenet.core import Variables
 from purenet.train._step import TrainState
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from purenet.layers._variables import Variables, leaves_by_path
+from purenet.core import Variables, leaves_by_path
 from purenet.train._average import Average
 from purenet.train._result import NonFiniteLossError, Result
 from purenet.train._step import TrainState

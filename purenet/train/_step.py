@@ -9,11 +9,19 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from purenet.core import count_pairs, for_device
+from purenet.core import (
+    Keyring,
+    Variables,
+    as_paths,
+    count_pairs,
+    fold_names,
+    for_device,
+    key_from_seed,
+    leaves_by_path,
+    near_paths,
+)
 from purenet.layers import Layer
-from purenet.layers._keys import Keyring, fold_names, key_from_seed
-from purenet.layers._layer import as_layer
-from purenet.layers._variables import Variables, as_paths, leaves_by_path, near_paths
+from purenet.layers.extend import as_layer
 from purenet.text import printable
 from purenet.train._average import Average, check_decay, in_types_of, widened
 from purenet.train._contracts import Forward

@@ -5,7 +5,7 @@ import math
 import numbers
 from typing import Any, Literal
 
-from purenet.layers._checks import check_count
+from purenet.core import check_count
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,8 +10,8 @@ from typing import Any
 
 import jax
 
+from purenet.core import check_seed
 from purenet.layers import Layer
-from purenet.layers._keys import check_seed
 from purenet.train._fit import fit
 from purenet.train._measures import Measure
 from purenet.train._progress import Progress

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from purenet.layers._variables import Variables, is_under
-from purenet.train._digests import leaf_name
+from purenet.core import Variables, is_under, leaf_name
 
 Objective = Callable[[Variables], jax.Array]
 

@@ -138,12 +138,13 @@ def test_init_compiles_nothing_more_for_more_layers_of_a_kind():
     def weights(count):
         return pn.Sequential([pn.Dense(3)] * count).init(jax.random.key(0), np.ones((1, 3)))[0]
 
-    few = weights(2)
+    few = weights(20)
     with counting_compilations() as compiled:
-        many = weights(20)
+        many = weights(30)
     assert not compiled
-    np.testing.assert_array_equal(many["dense_1"]["kernel"], few["dense_1"]["kernel"])
-    assert len({np.asarray(layer["kernel"]).tobytes() for layer in many.values()}) == 20
+    for other in (few, weights(2)):  # So short a model is one program.
+        np.testing.assert_array_equal(many["dense_1"]["kernel"], other["dense_1"]["kernel"])
+    assert len({np.asarray(layer["kernel"]).tobytes() for layer in many.values()}) == 30
 
 
 def test_an_initializer_may_use_earlier_weights_and_draw_keys():
@@ -155,7 +156,7 @@ def test_an_initializer_may_use_earlier_weights_and_draw_keys():
             scope.param("fixed", (), lambda *_: 3.0)
             return x * scope.param("length", (), lambda *_: norm)
 
-    params, _ = Normed().init(jax.random.key(0), X)
+    params = pn.Sequential([Normed()] * 20).init(jax.random.key(0), X)[0]["normed_19"]
     assert params["length"] == pytest.approx(np.linalg.norm(params["direction"]))
     assert 1 <= params["noise"] < 2
     assert (params["fixed"], jax.typeof(params["fixed"]).weak_type) == (3, False)

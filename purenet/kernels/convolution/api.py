@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax.random import key_data
 from jax.typing import ArrayLike
 
-from purenet.kernels._dropout import Drop, draws_for
-from purenet.kernels._op import wide
+from purenet.core import Drop, draws_for, wide
 from purenet.kernels._operands import channels_last, floats
 from purenet.kernels._primitive import run
 from purenet.kernels._window import (

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from purenet.kernels._dropout import Drop
+from purenet.core import Drop
 from purenet.kernels._window import Window
 
 

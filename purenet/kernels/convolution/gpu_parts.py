@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from purenet.kernels._dropout import Drop
+from purenet.core import Drop
 from purenet.kernels._op import round_up
 from purenet.kernels._window import Window
 from purenet.kernels.mosaic.blocks import Index, Ref, clamp, pad_to, unravel

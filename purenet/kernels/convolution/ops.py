@@ -14,8 +14,9 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from purenet.core import wide
 from purenet.kernels._cards import Card
-from purenet.kernels._op import Arrays, Op, Shaped, Tangents, total, wide
+from purenet.kernels._op import Arrays, Op, Shaped, Tangents, total
 from purenet.kernels._primitive import run
 from purenet.kernels.convolution import cpu, plan, reference
 from purenet.kernels.convolution.geometry import Geometry

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from purenet.kernels._op import wide
+from purenet.core import wide
 from purenet.kernels.convolution.geometry import Geometry
 
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from purenet.core import wide
 from purenet.kernels import _plain, _settings
-from purenet.kernels._op import wide
 from purenet.kernels._primitive import run
 from purenet.kernels.fold import ops, steps
 

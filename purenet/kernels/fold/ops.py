@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from purenet.core import wide
 from purenet.kernels._cards import Card
-from purenet.kernels._op import Arrays, Op, Shaped, Tangents, dtype_refusal, wide
+from purenet.kernels._op import Arrays, Op, Shaped, Tangents, dtype_refusal
 from purenet.kernels._primitive import run
 from purenet.kernels.fold.steps import Step
 

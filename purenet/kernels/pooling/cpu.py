@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.lax import optimization_barrier as barrier
 
-from purenet.kernels._op import wide
+from purenet.core import wide
 from purenet.kernels._window import Window
 from purenet.kernels.pooling import reference
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from purenet.kernels._op import wide
+from purenet.core import wide
 from purenet.kernels._window import Window
 
 

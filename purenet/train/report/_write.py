@@ -7,10 +7,9 @@ from typing import Any
 
 import jax
 
-from purenet._files import write_atomically
-from purenet.core import as_examples
+from purenet.core import as_examples, write_atomically
 from purenet.layers import Layer
-from purenet.layers._layer import as_layer
+from purenet.layers.extend import as_layer
 from purenet.train.report._answers import NotAClassifierError, answers_of
 from purenet.train.report._classes import confusion_section, mistakes_section
 from purenet.train.report._history import curves_section

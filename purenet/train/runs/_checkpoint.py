@@ -9,11 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from purenet.core import TreeFile, encode, leaf_name
 from purenet.train._average import widened
-from purenet.train._digests import leaf_name
 from purenet.train._plan import Plan
 from purenet.train._standing import Ledger, Standing
-from purenet.train._tree_file import TreeFile, encode
 from purenet.train.runs import _probes
 from purenet.train.runs._fingerprint import have_same_floats
 from purenet.train.runs._folder import RunError

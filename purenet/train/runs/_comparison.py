@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from purenet.layers._checks import check_count
+from purenet.core import check_count
 from purenet.text import printable
 from purenet.train.runs._identity import differences
 from purenet.train.runs._run import Run, read_run

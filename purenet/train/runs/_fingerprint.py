@@ -12,8 +12,7 @@ import numpy as np
 from jax.extend import core
 
 from purenet import kernels
-from purenet.core import up_to_date
-from purenet.train._digests import arrays_sha256, on_host
+from purenet.core import arrays_sha256, on_host, up_to_date
 
 # These say what an op is called, or where and how it runs, but not what it computes.
 _IGNORED = re.compile(r"name|settings|debug\w*|\w*(sharding|layout|mesh)s?")

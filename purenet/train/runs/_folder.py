@@ -10,9 +10,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from purenet._files import PARTIAL_PATTERN, make_folder, write_atomically
+from purenet.core import PARTIAL_PATTERN, DamagedFileError, TreeFile, make_folder, write_atomically
 from purenet.text import printable
-from purenet.train._tree_file import DamagedFileError, TreeFile
 
 FORMAT_VERSION = 1
 _KEPT_CHECKPOINTS = 2

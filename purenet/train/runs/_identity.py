@@ -13,13 +13,20 @@ import jax
 import numpy as np
 
 from purenet import kernels
-from purenet.core import Examples, example_bytes, slices
+from purenet.core import (
+    Examples,
+    example_bytes,
+    key_from_seed,
+    leaf_name,
+    on_host,
+    raw_bytes,
+    slices,
+    weights_sha256,
+)
 from purenet.layers import Layer
-from purenet.layers._keys import key_from_seed
 from purenet.text import printable
 from purenet.train._average import widened
 from purenet.train._contracts import total
-from purenet.train._digests import leaf_name, on_host, raw_bytes, weights_sha256
 from purenet.train._plan import Plan
 from purenet.train._update import updated
 from purenet.train.runs import _probes

@@ -12,12 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from purenet import kernels
-from purenet.core import Source
-from purenet.train._digests import weights_sha256
+from purenet.core import Source, save, weights_sha256
 from purenet.train._plan import Plan
 from purenet.train._progress import Progress
 from purenet.train._result import EpochEnd, Result
-from purenet.train._save import save
 from purenet.train._standing import Standing, blown_up
 from purenet.train.runs._checkpoint import checkpoint
 from purenet.train.runs._folder import Folder

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from purenet import kernels
+from purenet.core import TreeFile
 from purenet.train._plan import Plan
 from purenet.train._standing import Standing
-from purenet.train._tree_file import TreeFile
 from purenet.train.runs._checkpoint import check_same_run, last_environment, restored
 from purenet.train.runs._environment import environment
 from purenet.train.runs._folder import FORMAT_VERSION, Folder, RunError

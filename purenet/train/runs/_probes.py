@@ -18,9 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from purenet import kernels
-from purenet.core import Examples, Program, equations
+from purenet.core import Examples, Program, equations, key_from_seed
 from purenet.layers import Layer
-from purenet.layers._keys import key_from_seed
 from purenet.train._measures import Measure
 from purenet.train._update import updates_of
 

@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 
 from purenet import kernels
-from purenet.layers._variables import Variables
+from purenet.core import DamagedFileError, TreeFile, Variables, load
 from purenet.train._average import in_types_of
-from purenet.train._save import load
-from purenet.train._tree_file import DamagedFileError, TreeFile
 from purenet.train._update import to_evaluate
 from purenet.train.runs._folder import Folder, RunError
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from purenet._files import write_atomically
+from purenet.core import write_atomically
 from purenet.train.runs._folder import FORMAT_VERSION, Folder, json_line
 
 _EVENTS_SUFFIX = ".purenet"

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from purenet.layers._variables import Variables
+from purenet.core._variables import Variables
 
 
 def weights_sha256(params: Variables, state: Variables) -> str:

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from purenet._files import write_atomically
-from purenet.train._tree_file import TreeFile, encode
+from purenet.core._files import write_atomically
+from purenet.core._tree_file import TreeFile, encode
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from purenet.kernels._op import wide
+from purenet.core._types import wide
 
 LEVELS = 2**16
 

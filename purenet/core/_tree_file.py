@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet import _safetensors
-from purenet.layers._variables import near_paths
+from purenet.core import _safetensors
+from purenet.core._digests import arrays_sha256, is_key, leaf_name, on_host
+from purenet.core._variables import near_paths
 from purenet.text import printable
-from purenet.train._digests import arrays_sha256, is_key, leaf_name, on_host
 
 FORMAT_VERSION = 1
 

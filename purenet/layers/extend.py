@@ -1,0 +1,21 @@
+"""What the other parts of purenet use of `layers`, beyond the manual's names."""
+
+from purenet.layers._example_norm import Unstated
+from purenet.layers._fusion import ConvReluPool
+from purenet.layers._layer import Function, LayerLike, as_layer
+from purenet.layers._tracing import Operation, Run, Trace, trace
+from purenet.layers._watching import Watcher, watched_by
+
+__all__ = [
+    "ConvReluPool",
+    "Function",
+    "LayerLike",
+    "Operation",
+    "Run",
+    "Trace",
+    "Unstated",
+    "Watcher",
+    "as_layer",
+    "trace",
+    "watched_by",
+]
