@@ -1,11 +1,13 @@
 """Who may import whom, as docs/architecture.md lists it."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
+SOURCES = {path.relative_to(ROOT).as_posix() for path in (ROOT / "purenet").rglob("*.py")}
 MAY_IMPORT = {
     "core": set(),
     "kernels": set(),
@@ -42,6 +44,19 @@ def test_a_part_imports_no_private_name_of_another(part):
     for file, name in imports_under(f"purenet/{part}"):
         if name[0] == "purenet" and name[1] not in (part, "__version__"):
             assert not any(piece.startswith("_") for piece in name), file
+
+
+def test_no_files_import_each_other_in_a_circle():
+    imported = {}
+    for file, name in imports_under("purenet"):
+        if name[0] == "purenet" and name[-1] != "__version__":  # It needs no other file.
+            stems = "/".join(name), "/".join(name[:-1])
+            files = (stem + end for stem in stems for end in (".py", "/__init__.py"))
+            imported.setdefault(file, []).append(next(f for f in files if f in SOURCES))
+    try:
+        graphlib.TopologicalSorter(imported).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail(" imports ".join(reversed(error.args[1])))
 
 
 def test_the_experiments_import_no_private_name_of_purenet():

@@ -9,11 +9,10 @@ from purenet.layers._dense import Dense, Flatten
 from purenet.layers._dropout import Dropout
 from purenet.layers._embed import Embed
 from purenet.layers._example_norm import GroupNorm, LayerNorm, RMSNorm
-from purenet.layers._layer import Layer
+from purenet.layers._layer import Layer, Scope
 from purenet.layers._norm import BatchNorm
 from purenet.layers._pool import AvgPool, GlobalAvgPool, MaxPool
 from purenet.layers._recurrent import GRU, LSTM
-from purenet.layers._scope import Scope
 
 __all__ = [
     "GRU",

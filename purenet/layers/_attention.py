@@ -13,8 +13,7 @@ from purenet.layers._bias import biased
 from purenet.layers._checks import array_input
 from purenet.layers._dropout import Dropout
 from purenet.layers._initializers import Initializer, lecun_normal
-from purenet.layers._layer import Layer
-from purenet.layers._scope import Scope
+from purenet.layers._layer import Layer, Scope
 from purenet.layers._sequences import named_inputs, padded_sequences
 
 

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from purenet.core import check_count, wide_type
 from purenet.layers._checks import float_input
 from purenet.layers._initializers import Initializer
-from purenet.layers._layer import Layer
-from purenet.layers._scope import Scope
+from purenet.layers._layer import Layer, Scope
 
 
 class Bias(Layer):

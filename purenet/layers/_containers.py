@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from purenet import kernels
 from purenet.layers._checks import array_input
 from purenet.layers._fusion import fused
-from purenet.layers._layer import Layer, LayerLike, as_layer
-from purenet.layers._scope import Scope
+from purenet.layers._layer import Layer, LayerLike, Scope, as_layer
 
 
 class _Container(Layer):

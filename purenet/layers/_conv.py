@@ -11,8 +11,7 @@ from purenet.core import check_count
 from purenet.layers._bias import biased
 from purenet.layers._checks import check_window, spatial_input
 from purenet.layers._initializers import Initializer, lecun_normal
-from purenet.layers._layer import Layer
-from purenet.layers._scope import Scope
+from purenet.layers._layer import Layer, Scope
 
 
 class _Convolution(Layer):

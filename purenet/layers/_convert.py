@@ -9,8 +9,7 @@ from jax.typing import DTypeLike
 
 from purenet.core import check_count
 from purenet.layers._checks import array_input, float_input, float_type
-from purenet.layers._layer import Layer
-from purenet.layers._scope import Scope
+from purenet.layers._layer import Layer, Scope
 
 
 class Reshape(Layer):

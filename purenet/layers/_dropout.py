@@ -7,8 +7,7 @@ import jax.numpy as jnp
 
 from purenet.core import Drop, check_share
 from purenet.layers._checks import float_input
-from purenet.layers._layer import Layer
-from purenet.layers._scope import Scope
+from purenet.layers._layer import Layer, Scope
 
 
 class Dropout(Layer):

@@ -10,8 +10,7 @@ from jax.typing import DTypeLike
 from purenet.core import check_count, wide
 from purenet.layers._checks import float_type, integer_input, known_values
 from purenet.layers._initializers import Initializer, embedding_normal
-from purenet.layers._layer import Layer
-from purenet.layers._scope import Scope
+from purenet.layers._layer import Layer, Scope
 
 
 class Embed(Layer):

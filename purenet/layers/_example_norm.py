@@ -10,9 +10,8 @@ from purenet.core import check_count, wide_type
 from purenet.layers._bias import biased
 from purenet.layers._checks import check_epsilon, float_input
 from purenet.layers._initializers import Initializer
-from purenet.layers._layer import Layer
+from purenet.layers._layer import Layer, Scope
 from purenet.layers._norm import statistics
-from purenet.layers._scope import Scope
 
 
 class Unstated(float):

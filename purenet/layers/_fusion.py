@@ -8,9 +8,8 @@ import jax
 from purenet import kernels
 from purenet.layers._conv import Conv
 from purenet.layers._dropout import Dropout
-from purenet.layers._layer import Function, Layer
+from purenet.layers._layer import Function, Layer, Scope
 from purenet.layers._pool import MaxPool
-from purenet.layers._scope import Scope
 
 
 class ConvReluPool(Layer):

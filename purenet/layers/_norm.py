@@ -10,8 +10,7 @@ from jax.nn.initializers import ones, zeros
 
 from purenet.core import check_share, wide_type
 from purenet.layers._checks import check_epsilon, float_input
-from purenet.layers._layer import Layer
-from purenet.layers._scope import Scope
+from purenet.layers._layer import Layer, Scope
 
 
 class BatchNorm(Layer):

@@ -11,8 +11,7 @@ from purenet import kernels
 from purenet.core import wide_type
 from purenet.kernels.pooling.api import pool_window
 from purenet.layers._checks import check_window, float_input, spatial_input
-from purenet.layers._layer import Layer
-from purenet.layers._scope import Scope
+from purenet.layers._layer import Layer, Scope
 from purenet.layers._sequences import named_inputs, padded_sequences
 
 

@@ -12,9 +12,8 @@ from purenet.layers._bias import biased
 from purenet.layers._cells import GRU_CELL, LSTM_CELL
 from purenet.layers._checks import float_input
 from purenet.layers._initializers import Initializer, lecun_normal, orthogonal
-from purenet.layers._layer import Layer
+from purenet.layers._layer import Layer, Scope
 from purenet.layers._recurrence import Carry, Cell, Weights, product, recur
-from purenet.layers._scope import Scope
 from purenet.layers._sequences import named_inputs, padded_sequences
 
 

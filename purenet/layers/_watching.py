@@ -1,23 +1,18 @@
 """The hook through which inspection and interop see each layer run."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
 from purenet.core import Path, Variables
 
-if TYPE_CHECKING:
-    from purenet.layers._layer import Layer, LayerLike
-
-current: contextvars.ContextVar[Watcher | None] = contextvars.ContextVar("watcher", default=None)
+current_watcher = contextvars.ContextVar["Watcher | None"]("watcher", default=None)
 # Part of JAX's cache keys: a layer under a jit of its own must be traced anew for each watcher.
 _number: Any = jax.make_user_context(None)
 _numbers = itertools.count()
@@ -28,7 +23,7 @@ class _Loan:
     """A child that `Scope.pure` has handed out."""
 
     path: Path
-    layer: LayerLike
+    layer: Any
     params: Variables
     has_run: bool = False  # Under a transform that replaced its params.
 
@@ -57,11 +52,11 @@ class Watcher:
         self._running: list[_Frame] = []
         self._lent: list[_Loan] = []
 
-    def around(self, path: str, layer: Layer, forward: Callable[[Any], Any], x: Any) -> Any:
+    def around(self, path: str, layer: Any, forward: Callable[[Any], Any], x: Any) -> Any:
         """Returns `forward(x)`. The model's own path is empty."""
         raise NotImplementedError
 
-    def lend(self, name: str, layer: LayerLike, params: Variables) -> None:
+    def lend(self, name: str, layer: Any, params: Variables) -> None:
         """Notes a child that `Scope.pure` hands out, so that `_roots` knows it when it runs."""
         frame = self._running[-1]
         self._lent += [_Loan((*parent, name), layer, params) for parent in frame.paths]
@@ -69,7 +64,7 @@ class Watcher:
         frame.until_done.enter_context(_number(next(_numbers)))
 
     def run(
-        self, path: Path, layer: Layer, params: Variables, forward: Callable[[Any], Any], x: Any
+        self, path: Path, layer: Any, params: Variables, forward: Callable[[Any], Any], x: Any
     ) -> Any:
         roots = self._running[-1].roots if path else self._roots(layer, params)
         paths = [(*root, *path) for root in roots]
@@ -82,7 +77,7 @@ class Watcher:
             until_done.callback(self._running.pop)
             return forward(x)
 
-    def _roots(self, layer: Layer, params: Variables) -> list[Path]:
+    def _roots(self, layer: Any, params: Variables) -> list[Path]:
         """The full paths that a layer which starts an `apply` of its own may have."""
         if not self._running:
             return [()]
@@ -99,7 +94,7 @@ class Watcher:
         return paths or [(*parent, layer.name or layer.kind) for parent in parents]
 
 
-def _unnamed(layer: LayerLike) -> Any:
+def _unnamed(layer: Any) -> Any:
     if not dataclasses.is_dataclass(layer):
         return layer
     fields = (field.name for field in dataclasses.fields(layer) if field.name != "name")
@@ -108,9 +103,9 @@ def _unnamed(layer: LayerLike) -> Any:
 
 @contextlib.contextmanager
 def watched_by(watcher: Watcher | None) -> Iterator[None]:
-    token = current.set(watcher)
+    token = current_watcher.set(watcher)
     try:
         with _number(None if watcher is None else next(_numbers)):
             yield
     finally:
-        current.reset(token)
+        current_watcher.reset(token)
