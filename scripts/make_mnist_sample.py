@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from purenet.data._array_file import write_arrays
 from purenet.data._dataset import StoredSplit
-from purenet.data._idx_folder import read_idx_folder
 from purenet.data._mnist import DIGITS, SAMPLE_PATH, published_title
+from purenet.data.download._array_file import write_arrays
+from purenet.data.readers._idx_folder import read_idx_folder
 
 PICTURES_A_DIGIT = {"train": 800, "test": 200}
 

@@ -1,7 +1,7 @@
 """Users' own data, from whatever form it has to a `Dataset`.
 
-`_sources` (or `_tfds`) picks a reader, which returns each split as a `Part`: the values as they are
-stored. `_labels` and `_pixels` then bring all parts to one form.
+`readers` (or `_tfds`) returns each split as a `Part`: the values as they are stored.
+`_labels` and `_pixels` then bring all parts to one form.
 """
 
 import os
@@ -13,8 +13,8 @@ from purenet.data._labels import to_labels
 from purenet.data._options import Options, checked_options
 from purenet.data._part import Part
 from purenet.data._pixels import to_pictures
-from purenet.data._sources import read_path
 from purenet.data._tfds import read_tfds
+from purenet.data.readers._sources import read_path
 
 
 def load(

@@ -4,13 +4,13 @@ import functools
 import os
 from pathlib import Path
 
-from purenet.data._array_file import read_arrays
-from purenet.data._cache import cache_path, fill_cache, read_cache
 from purenet.data._dataset import SPLIT_NAMES, Dataset, Splits, to_dataset
-from purenet.data._download import Remote, check_reachable, download
 from purenet.data._errors import DataUnavailableError
-from purenet.data._idx_folder import read_idx_folder
 from purenet.data._published import DIGITS, recognised
+from purenet.data.download._array_file import read_arrays
+from purenet.data.download._cache import cache_path, fill_cache, read_cache
+from purenet.data.download._remote import Remote, check_reachable, download
+from purenet.data.readers._idx_folder import read_idx_folder
 
 SAMPLE_PATH = Path(__file__).parent / "sample" / "mnist.npz"
 REMOTE = Remote(

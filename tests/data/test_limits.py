@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from purenet.data import DataError, _stream, load, read_picture
-from purenet.data._table import _lines
+from purenet.data import DataError, load, read_picture
+from purenet.data.readers import _stream
+from purenet.data.readers._table import _lines
 from tests.data.idx_files import idx_bytes, idx_header
 from tests.data.loading import npy_bytes, peak_bytes, picture_bytes, refusal, write, zipped
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from purenet.data import load
-from purenet.data._table import _lines, _read
+from purenet.data.readers._table import _lines, _read
 from tests.data.loading import assert_examples, refusal, write, zipped
 
 pytestmark = pytest.mark.filterwarnings("error")

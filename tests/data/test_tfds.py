@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from purenet.data import DataError, DataUnavailableError, _mnist, load
-from purenet.data._tfds import _prepared, _prepared_job, _source
+from purenet.data import DataError, DataUnavailableError, _mnist, _tfds, load
+from purenet.data.download import _prepared, _prepared_job
 from tests.data.idx_files import (
     TEST_IMAGES,
     TEST_LABELS,
@@ -346,11 +346,11 @@ def test_a_slice_that_is_not_there_is_refused(root, monkeypatch, arrays, split):
 
 
 def test_fashion_mnist_is_downloaded_once_into_a_cache_of_its_own(serve, arrays, monkeypatch):
-    title, remote, classes = _source.OWN["fashion_mnist"]
+    title, remote, classes = _tfds.OWN["fashion_mnist"]
     assert f"{remote.url}{TRAIN_IMAGES}" in refusal_text("tfds:fashion_mnist")
     server = serve(arrays)
     remote = dataclasses.replace(remote, url=server.url, files=_mnist.REMOTE.files)
-    monkeypatch.setitem(_source.OWN, "fashion_mnist", (title, remote, classes))
+    monkeypatch.setitem(_tfds.OWN, "fashion_mnist", (title, remote, classes))
     assert_holds(load("tfds:fashion_mnist"), arrays)
     monkeypatch.setenv("PURENET_OFFLINE", "1")
     assert load("tfds:fashion_mnist:all").classes[-1] == "Ankle boot"
@@ -366,7 +366,7 @@ def refusal_text(source):
 def test_fashion_mnists_addresses_and_checksums_are_those_that_tfds_publishes():
     tfds = importlib.metadata.distribution("tensorflow-datasets")
     table = tfds.locate_file("tensorflow_datasets/url_checksums/fashion_mnist.txt").read_text()
-    remote = _source.FASHION_REMOTE
+    remote = _tfds.FASHION_REMOTE
     theirs = {
         url: (int(size), sha256) for url, size, sha256, _ in map(str.split, table.splitlines())
     }

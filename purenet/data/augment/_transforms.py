@@ -1,11 +1,4 @@
-"""Random changes to pictures, on the device. Each is `f(key, pictures) -> pictures`.
-
-    from purenet.data.augment import Compose, Cutout, Rotate, Shift
-
-    pn.fit(..., augment=Compose([Rotate(10), Shift(2), Cutout(8)]))
-
-Pictures are (batch, height, width, channels) floats or integers, and each gets its own draw.
-"""
+"""Moves, cutouts, and `Compose`, which applies them."""
 
 import dataclasses
 import itertools
@@ -18,10 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from purenet.core import for_device
-from purenet.data._draws import named_keys, uniform_pairs, whole_below
-from purenet.data._resample import resample
-
-__all__ = ["Compose", "Cutout", "Flip", "Rotate", "Scale", "Shift"]
+from purenet.data.augment._draws import named_keys, uniform_pairs, whole_below
+from purenet.data.augment._resample import resample
 
 _Places = tuple[jax.Array, jax.Array]
 

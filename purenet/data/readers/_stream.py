@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from purenet.data._errors import DataError
-from purenet.data._files import File
 from purenet.data._options import Options
+from purenet.data.readers._files import File
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _LARGEST_DEFLATE_RATIO = 1032

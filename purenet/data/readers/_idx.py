@@ -5,9 +5,9 @@ import struct
 import numpy as np
 from numpy.typing import NDArray
 
-from purenet.data._files import File
 from purenet.data._options import Options
-from purenet.data._stream import describe, opened
+from purenet.data.readers._files import File
+from purenet.data.readers._stream import describe, opened
 
 _UNSIGNED_BYTE = 0x08
 _CONTENTS = {1: "labels", 3: "images"}  # By the number of axes.

@@ -1,4 +1,4 @@
-"""The process that `_download` starts: a `Remote` on stdin, a file of arrays in the workspace."""
+"""The process that `_remote` starts: a `Remote` on stdin, a file of arrays in the workspace."""
 
 import contextlib
 import json
@@ -8,17 +8,17 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from purenet.data._array_file import write_arrays
-from purenet.data._download import Remote
 from purenet.data._errors import DataError, DataUnavailableError
-from purenet.data._jobs import ARRAYS_FILE, UNAVAILABLE_STATUS, fail_job
+from purenet.data.download._array_file import write_arrays
+from purenet.data.download._jobs import ARRAYS_FILE, UNAVAILABLE_STATUS, fail_job
+from purenet.data.download._remote import Remote
 
 _POLL_SECONDS = 0.1
 
 
 def main(remote: Remote, workspace: Path) -> None:
     try:
-        from purenet.data._tfds._idx_builder import load_with_tfds
+        from purenet.data.download._idx_builder import load_with_tfds
 
         splits = load_with_tfds(remote, workspace, _ending_on_silence(remote, workspace))
     except ImportError as error:

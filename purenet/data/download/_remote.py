@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 
 from purenet.data._errors import DataUnavailableError
-from purenet.data._jobs import run_job
+from purenet.data.download._jobs import run_job
 
 _BUSY = (429, 500, 502, 503, 504)
 
@@ -64,4 +64,4 @@ def download(remote: Remote, workspace: Path) -> Path:
     """Downloads, checks and prepares in the empty `workspace`; returns a file of arrays there."""
     megabytes = sum(size for size, _ in remote.files.values()) / 1e6
     print(f"Downloading {megabytes:.1f} MB from {remote.url} and preparing it...", file=sys.stderr)
-    return run_job("_tfds._download_job", dataclasses.asdict(remote), workspace, subject=remote.url)
+    return run_job("_download_job", dataclasses.asdict(remote), workspace, subject=remote.url)

@@ -6,11 +6,11 @@ import re
 import numpy as np
 
 from purenet.data._errors import DataError, listed, quoted
-from purenet.data._files import File
 from purenet.data._labels import natural_key
 from purenet.data._options import Options
 from purenet.data._pixels import fits_a_picture, shape_error
-from purenet.data._table._layout import (
+from purenet.data.readers._files import File
+from purenet.data.readers._table._layout import (
     LABEL_NAMES,
     Layout,
     bare_name,

@@ -9,18 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from purenet.data import _names
-from purenet.data._arrays import read_array_files
 from purenet.data._errors import DataError, listed
-from purenet.data._files import File, file_at, files_in_folder, files_in_zip
-from purenet.data._idx import read_idx
-from purenet.data._names import kind_by_name, name_of, warn_of_skipped, without_documents
 from purenet.data._options import Options
 from purenet.data._part import Part
-from purenet.data._picture_folder import read_picture_folder
 from purenet.data._published import KMNIST, emnist_set, mark_as_emnist, recognised
-from purenet.data._stream import check_unpacked, opened
-from purenet.data._table._read import read_table
+from purenet.data.readers import _names
+from purenet.data.readers._arrays import read_array_files
+from purenet.data.readers._files import File, file_at, files_in_folder, files_in_zip
+from purenet.data.readers._idx import read_idx
+from purenet.data.readers._names import kind_by_name, name_of, warn_of_skipped, without_documents
+from purenet.data.readers._picture_folder import read_picture_folder
+from purenet.data.readers._stream import check_unpacked, opened
+from purenet.data.readers._table._read import read_table
 
 Found = tuple[dict[str, Part], str]  # The splits, and a description.
 # With the formats that cannot be read: HEIC, AVIF, JPEG 2000, JPEG XL and DICOM.

@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from purenet.data._errors import DataError, listed, quoted
-from purenet.data._files import File
 from purenet.data._options import Options
 from purenet.data._part import Part
-from purenet.data._stream import foreign_format, opened
-from purenet.data._table._columns import Columns, check_guess, find_columns
-from purenet.data._table._layout import Layout, column_title, find_layout, is_number
-from purenet.data._table._lines import Line, blocks_of_lines, rows_of
+from purenet.data.readers._files import File
+from purenet.data.readers._stream import foreign_format, opened
+from purenet.data.readers._table._columns import Columns, check_guess, find_columns
+from purenet.data.readers._table._layout import Layout, column_title, find_layout, is_number
+from purenet.data.readers._table._lines import Line, blocks_of_lines, rows_of
 
 _WIDEST_FOR_ARROW = 20_000  # It spends kilobytes and microseconds on each column of each block.
 

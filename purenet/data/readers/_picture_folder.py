@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from purenet.data._errors import DataError, listed
-from purenet.data._files import File
 from purenet.data._labels import natural_key
-from purenet.data._names import is_role, name_of, pairing_words, split_of, warn_of_skipped
 from purenet.data._options import Options
 from purenet.data._part import Part
-from purenet.data._picture import read_picture_file
 from purenet.data._pixels import with_channels
+from purenet.data.readers._files import File
+from purenet.data.readers._names import is_role, name_of, pairing_words, split_of, warn_of_skipped
+from purenet.data.readers._picture import read_picture_file
 
 # Each picture's folders, outermost first. Wrappers and splits are taken off until a class is left.
 Folders = dict[File, tuple[str, ...]]

@@ -13,13 +13,13 @@ from pathlib import Path
 
 import numpy as np
 
-from purenet.data._array_file import opened_arrays
-from purenet.data._cache import cache_path, fill_cache, read_cache
 from purenet.data._errors import DataError, listed
-from purenet.data._files import files_in_folder
-from purenet.data._jobs import run_job
 from purenet.data._options import Options
 from purenet.data._part import Part
+from purenet.data.download._array_file import opened_arrays
+from purenet.data.download._cache import cache_path, fill_cache, read_cache
+from purenet.data.download._jobs import run_job
+from purenet.data.readers._files import files_in_folder
 
 _INFO_FILE = "dataset_info.json"  # tfds writes it last, and takes even an empty folder as prepared.
 
@@ -62,7 +62,7 @@ def read_prepared(
 
     def make(workspace: Path) -> Path:
         fields = request | {"options": dataclasses.asdict(options)}
-        return run_job("_tfds._prepared_job", fields, workspace, subject=str(folder))
+        return run_job("_prepared_job", fields, workspace, subject=str(folder))
 
     arrays = read_cache(path, _read_arrays) or fill_cache(path, make, _read_arrays)
     return {

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from purenet.data._download import Remote
 from purenet.data._errors import DataError, DataUnavailableError
 from purenet.data._mnist import REMOTE, own_copy
 from purenet.data._options import Options
 from purenet.data._part import Part
 from purenet.data._published import DIGITS, FASHION, emnist_set, mark_as_emnist
-from purenet.data._tfds._prepared import data_folder, find_prepared, read_prepared, unshuffled
+from purenet.data.download._prepared import data_folder, find_prepared, read_prepared, unshuffled
+from purenet.data.download._remote import Remote
 
 FASHION_REMOTE = Remote(
     url="http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",

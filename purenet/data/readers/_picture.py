@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from purenet.data._errors import DataError
-from purenet.data._files import File, file_at
 from purenet.data._options import Options, checked_options
 from purenet.data._pixels import resized
-from purenet.data._stream import describe, opened
+from purenet.data.readers._files import File, file_at
+from purenet.data.readers._stream import describe, opened
 
 SUFFIXES = {
     *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"),

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 
 from purenet.data._errors import DataError
-from purenet.data._files import File
 from purenet.data._options import Options
-from purenet.data._stream import Stream
+from purenet.data.readers._files import File
+from purenet.data.readers._stream import Stream
 
 Line = tuple[int, str]  # Its number from 1, as an editor shows it, and its text.
 _BLANK = ' \t\n,;|"\xa0\x1a\ufeff'  # A spreadsheet saves an empty row as its separators.

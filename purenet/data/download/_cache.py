@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from purenet.data._array_file import FORMAT_VERSION, read_arrays
 from purenet.data._errors import DataError
+from purenet.data.download._array_file import FORMAT_VERSION, read_arrays
 
 # Writes a file of arrays into the empty folder that it is given, and returns that file.
 Maker = Callable[[Path], Path]

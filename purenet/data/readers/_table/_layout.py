@@ -8,9 +8,9 @@ import statistics
 from collections import Counter
 
 from purenet.data._errors import DataError, quoted
-from purenet.data._files import File
 from purenet.data._options import Options
-from purenet.data._table._lines import Line, rows_of
+from purenet.data.readers._files import File
+from purenet.data.readers._table._lines import Line, rows_of
 
 Row = tuple[int, list[str]]
 LABEL_NAMES = {

@@ -9,12 +9,12 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from purenet.data._errors import DataError, listed
-from purenet.data._files import File
-from purenet.data._names import choose_set, name_of, warn_of_skipped
 from purenet.data._options import Options
 from purenet.data._part import Part
 from purenet.data._pixels import long_axes
-from purenet.data._stream import Stream, describe, opened
+from purenet.data.readers._files import File
+from purenet.data.readers._names import choose_set, name_of, warn_of_skipped
+from purenet.data.readers._stream import Stream, describe, opened
 
 _CLASS_NAMES = {"classes", "class_names", "label_names", "target_names"}
 _LONGEST_HEADER = 10_000

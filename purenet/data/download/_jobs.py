@@ -20,13 +20,13 @@ UNAVAILABLE_STATUS = 69  # EX_UNAVAILABLE of sysexits.h
 
 
 def run_job(module: str, request: dict[str, Any], workspace: Path, *, subject: str) -> Path:
-    """Runs `purenet.data.{module}` as a job, and returns the file of arrays that it writes."""
+    """Runs `purenet.data.download.{module}` as a job, and returns the file of arrays that it writes."""
     variables = {
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
         "TMPDIR": str(workspace),  # tfds leaves temporary folders behind.
     }
     job = subprocess.run(
-        [sys.executable, "-P", "-m", f"purenet.data.{module}", str(workspace)],
+        [sys.executable, "-P", "-m", f"purenet.data.download.{module}", str(workspace)],
         input=json.dumps(request),
         env=os.environ | variables,
         capture_output=True,

@@ -16,9 +16,9 @@ from tensorflow_datasets.core.download import checksums, download_manager
 from tensorflow_datasets.core.utils import gcs_utils
 
 from purenet.data._dataset import SPLIT_NAMES, Splits, StoredSplit
-from purenet.data._download import Remote
 from purenet.data._errors import DataError, DataUnavailableError
-from purenet.data._idx_folder import FILE_NAMES, read_idx_split
+from purenet.data.download._remote import Remote
+from purenet.data.readers._idx_folder import FILE_NAMES, read_idx_split
 
 
 def load_with_tfds(

@@ -7,12 +7,12 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from purenet.data._errors import DataError, listed
-from purenet.data._files import File
 from purenet.data._options import Options
-from purenet.data._picture import SUFFIXES
-from purenet.data._stream import opened
-from purenet.data._table._layout import find_layout, numbered_series
-from purenet.data._table._lines import blocks_of_lines
+from purenet.data.readers._files import File
+from purenet.data.readers._picture import SUFFIXES
+from purenet.data.readers._stream import opened
+from purenet.data.readers._table._layout import find_layout, numbered_series
+from purenet.data.readers._table._lines import blocks_of_lines
 
 _SPLITS = {
     **dict.fromkeys(["train", "training", "trainset", "trainingset"], "train"),

@@ -6,10 +6,10 @@ import numpy as np
 
 from purenet.data._dataset import Splits, StoredSplit
 from purenet.data._errors import DataError, listed
-from purenet.data._files import file_at
-from purenet.data._idx import read_idx
-from purenet.data._names import kind_by_name, name_of, pair_up
 from purenet.data._options import Options
+from purenet.data.readers._files import file_at
+from purenet.data.readers._idx import read_idx
+from purenet.data.readers._names import kind_by_name, name_of, pair_up
 
 FILE_NAMES = {
     "train": ("train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"),

@@ -1,0 +1,12 @@
+"""Random changes to pictures, on the device. Each is `f(key, pictures) -> pictures`.
+
+    from purenet.data.augment import Compose, Cutout, Rotate, Shift
+
+    pn.fit(..., augment=Compose([Rotate(10), Shift(2), Cutout(8)]))
+
+Pictures are (batch, height, width, channels) floats or integers, and each gets its own draw.
+"""
+
+from purenet.data.augment._transforms import Compose, Cutout, Flip, Rotate, Scale, Shift
+
+__all__ = ["Compose", "Cutout", "Flip", "Rotate", "Scale", "Shift"]
