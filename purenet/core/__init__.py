@@ -25,7 +25,7 @@ from purenet.core._examples import (
     take,
 )
 from purenet.core._files import PARTIAL_PATTERN, make_folder, write_atomically
-from purenet.core._flow import equations, flow
+from purenet.core._flow import equations, flow, jaxpr_of
 from purenet.core._keys import Keyring, as_threefry, check_seed, fold_names, key_from_seed
 from purenet.core._permutation import permutation
 from purenet.core._pieces import run_in_pieces
@@ -87,6 +87,7 @@ __all__ = [
     "is_array",
     "is_key",
     "is_under",
+    "jaxpr_of",
     "key_from_seed",
     "leaf_name",
     "leaves_by_path",

@@ -6,9 +6,14 @@ from typing import Any
 from jax.extend import core
 
 
+def jaxpr_of(program: Any) -> Any:
+    """The `Jaxpr` in a `Traced` or a `ClosedJaxpr`. Newer JAX has merged the latter with it."""
+    return program if isinstance(program, core.Jaxpr) else jaxpr_of(program.jaxpr)
+
+
 def equations(jaxpr: Any) -> Iterator[Any]:
     """Each of a program's equations, with those in its calls, loops and conditionals."""
-    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+    for equation in jaxpr_of(jaxpr).eqns:
         yield equation
         for body in core.jaxprs_in_params(equation.params):
             yield from equations(body)
@@ -20,7 +25,7 @@ def flow(jaxpr: Any, marks: Sequence[Any], rule: Callable[[Any, list[Any]], Any]
     `rule(equation, marks of its operands)` gives the mark of each equation's results. It also sees
     calls, loops and conditionals; where it gives them no mark, their bodies decide.
     """
-    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    jaxpr = jaxpr_of(jaxpr)
     known = dict(zip(reversed(jaxpr.invars), reversed(marks), strict=False))
 
     def read(variables: Sequence[Any]) -> list[Any]:

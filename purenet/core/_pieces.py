@@ -9,6 +9,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+from purenet.core._flow import jaxpr_of
 from purenet.core._programs import Program, up_to_date
 
 _FEW_PIECES = 32  # Up to here one program compiles sooner, since XLA shares it among the cores.
@@ -24,7 +25,7 @@ def run_in_pieces(function: Callable[[jax.Array], Any], key: jax.Array) -> Any:
     traced = up_to_date(program.jitted.trace, key)
     if isinstance(key, jax.core.Tracer) or len(traced.jaxpr.in_avals) > 1:
         return program.jitted(key)  # It is part of the caller's own transform.
-    whole = traced.jaxpr.jaxpr
+    whole = jaxpr_of(traced)
     jaxpr, _ = partial_eval.dce_jaxpr(whole, [True] * len(whole.outvars), instantiate=True)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.jaxpr.consts, key], strict=True))
     pieces = [list(piece) for _, piece in itertools.groupby(jaxpr.eqns, _folds)]

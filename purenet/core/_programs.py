@@ -18,7 +18,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from purenet.core._flow import equations
+from purenet.core._flow import equations, jaxpr_of
 
 _MOST_PROGRAMS = 64
 """Each holds megabytes and hundreds of memory maps, of which a process may have 65,530."""
@@ -37,7 +37,7 @@ def up_to_date(trace: Callable[..., Any], *arguments: Any) -> Any:
     JAX keeps the first trace of such code. Hiding its caches is slow, so that is done only then.
     """
     traced = trace(*arguments)
-    calls = (e for e in equations(traced.jaxpr) if e.primitive.name in _KEEP_TRACES)
+    calls = (e for e in equations(traced) if e.primitive.name in _KEEP_TRACES)
     bodies = (body for call in calls for body in core.jaxprs_in_params(call.params))
     if all(_is_a_librarys(body.debug_info.func_filename or "") for body in bodies):
         return traced
@@ -100,10 +100,10 @@ class _Keys:
         self._seen: dict[int, Hashable] = {}  # jax.numpy's functions share their programs.
 
     def of(self, value: Any) -> Hashable:
-        if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        if hasattr(value, "eqns"):
             if id(value) not in self._seen:
                 constants = tuple(map(self._constant, getattr(value, "consts", ())))
-                self._seen[id(value)] = constants, self._equations(getattr(value, "jaxpr", value))
+                self._seen[id(value)] = constants, self._equations(jaxpr_of(value))
             return self._seen[id(value)]
         if isinstance(value, tuple | list):
             return tuple(map(self.of, value))

@@ -11,6 +11,7 @@ import math
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from purenet.core import jaxpr_of
 from purenet.layers.extend import Operation
 
 Shape = tuple[int, ...]
@@ -144,7 +145,7 @@ def _labels(equation: Any, ins: list[Shape], outs: list[Shape]) -> _Labels:
             results = [[_Label((n, a)) for a in range(len(shape))] for n, shape in enumerate(outs)]
             return [[], *itertools.islice(itertools.cycle(results), len(ins) - 1), *results]
         case "scan":
-            return _scan(ins, outs, params["jaxpr"])
+            return _scan(ins, outs, jaxpr_of(params["jaxpr"]))
     return by_place(None)
 
 
@@ -187,7 +188,6 @@ def _gather(ins: list[Shape], out: Shape, numbers: Any) -> _Labels:
 
 def _scan(ins: list[Shape], outs: list[Shape], body: Any) -> _Labels:
     """The body's operations have lines of their own. The loop adds the carries and the steps."""
-    body = getattr(body, "jaxpr", body)
 
     def side(outer: list[Shape], inner: list[Shape]) -> Iterator[list[_Label]]:
         # Constants come first, then the carries, then what has an axis for the steps.

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend import core
 from jax.interpreters import partial_eval
 
+from purenet.core import equations, jaxpr_of
 from purenet.kernels import _dispatch, _placement, _program, _settings, _sharding
 from purenet.kernels._cards import card_named, default_device
 from purenet.kernels._choices import Choice, Choices
@@ -36,7 +36,7 @@ def explain(function: Callable[..., Any], /, *args: Any, card: str | None = None
         card: an architecture such as "sm_90" to ask about, in place of the device at hand. The
             answer then lacks what only that card can tell: its checks and its tuned table.
     """
-    equations, program = _trace(function, args)
+    found, program = _trace(function, args)
 
     def choice(equation: Any, wait: bool) -> Choice:
         params, settings = equation.params, equation.params["settings"]
@@ -51,9 +51,9 @@ def explain(function: Callable[..., Any], /, *args: Any, card: str | None = None
         op, arrays, _, partitioned = _call(equation, program)
         return _dispatch.choose(op, arrays, target, settings, partitioned=partitioned, wait=wait)
 
-    for equation in equations:  # So that the kernels are checked side by side.
+    for equation in found:  # So that the kernels are checked side by side.
         choice(equation, wait=False)
-    return Choices(tuple(choice(equation, wait=True) for equation in equations))
+    return Choices(tuple(choice(equation, wait=True) for equation in found))
 
 
 def checks_kernels() -> bool:
@@ -65,8 +65,8 @@ def checks_kernels() -> bool:
 
 def calls(function: Callable[..., Any], *args: Any) -> Iterator[Call]:
     """The ops whose results `function(*args)` needs, in order."""
-    equations, program = _trace(function, args)
-    return (_call(equation, program) for equation in equations if equation.primitive is primitive)
+    found, program = _trace(function, args)
+    return (_call(equation, program) for equation in found if equation.primitive is primitive)
 
 
 def trace_for_both(function: Any, *args: Any) -> Any:
@@ -80,7 +80,7 @@ def trace_for_both(function: Any, *args: Any) -> Any:
         if all(
             equation.primitive is primitive
             and equation.params["settings"].implementation != "pallas"
-            for equation in _walk(traced.jaxpr.jaxpr)
+            for equation in _ours(traced)
         ):
             return traced
     return function.trace(*args)
@@ -98,7 +98,7 @@ def _call(equation: Any, program: _program.Program) -> Call:
 def _trace(function: Callable[..., Any], args: Any) -> tuple[list[Any], _program.Program]:
     """The equations of the ops and marks that the results need, and the program around them."""
     with _settings.explaining():
-        jaxpr = jax.make_jaxpr(lambda *args: function(*args))(*args).jaxpr
+        jaxpr = jaxpr_of(jax.make_jaxpr(lambda *args: function(*args))(*args))
     needed, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     shardings = {
         variable: getattr(leaf, "sharding", None)
@@ -110,12 +110,8 @@ def _trace(function: Callable[..., Any], args: Any) -> tuple[list[Any], _program
             for variable, sharding in given:
                 if isinstance(sharding, jax.NamedSharding) and variable in jaxpr.invars:
                     shardings[variable] = sharding
-    return list(_walk(needed)), _program.traced(jaxpr, list(shardings.values()), used)
+    return _ours(needed), _program.traced(jaxpr, list(shardings.values()), used)
 
 
-def _walk(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        if equation.primitive in (primitive, mark):
-            yield equation
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from _walk(inner)
+def _ours(program: Any) -> list[Any]:
+    return [equation for equation in equations(program) if equation.primitive in (primitive, mark)]

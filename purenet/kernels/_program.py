@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend import core
 from jax.extend.mlir.dialects import sdy
+
+from purenet.core import equations
 
 
 class Argument(NamedTuple):
@@ -91,12 +92,10 @@ def _is_spread(sharding: Any) -> bool:
 
 def _shardings_inside(jaxpr: Any) -> Iterator[Any]:
     """Those of constraints, of inner `jit`s and of `shard_map`s; any one spreads the program."""
-    for equation in jaxpr.eqns:
+    for equation in equations(jaxpr):
         params = equation.params
         yield params.get("sharding")
         if equation.primitive.name == "jit":
             yield from (*params["in_shardings"], *params["out_shardings"])
         if equation.primitive.name == "shard_map":
             yield jax.NamedSharding(params["mesh"], jax.P())
-        for inner in core.jaxprs_in_params(params):
-            yield from _shardings_inside(inner)

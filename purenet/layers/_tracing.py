@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from purenet import kernels
-from purenet.core import Variables, leaves_by_path, shapes_of
+from purenet.core import Variables, jaxpr_of, leaves_by_path, shapes_of
 from purenet.layers._layer import Layer, LayerLike, as_layer
 from purenet.layers._watching import Watcher, watched_by
 
@@ -93,7 +93,7 @@ def trace(model: LayerLike, x: Any, *, fused: bool = False, every_path: bool = F
         return layer.apply(params, state, x, train=False, key=jax.random.key(0))[0]
 
     with watched_by(recorder), kernels.implementation("xla"):
-        jaxpr = jax.make_jaxpr(infer)(x, params, state).jaxpr
+        jaxpr = jaxpr_of(jax.make_jaxpr(infer)(x, params, state))
     inputs, outputs = list(range(len(jaxpr.invars))), list[int]()
     walk = _Walk(recorder.runs, itertools.count(len(inputs)))
     operations = list(walk.through(jaxpr, inputs, outputs, recorder.runs[0], 1, False))
@@ -187,7 +187,7 @@ def _bodies(equation: Any, inputs: list[int]) -> list[tuple[Any, list[int]]]:
     name = equation.primitive.name
     bodies = list(core.jaxprs_in_params(equation.params))
     if name == "while":
-        body = equation.params["body_jaxpr"].jaxpr
+        body = jaxpr_of(equation.params["body_jaxpr"])
         return [(body, inputs[-len(body.invars) :])]
     if name == "cond":
         return [(body, inputs[1:]) for body in bodies]

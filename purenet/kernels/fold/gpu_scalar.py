@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from purenet.core import jaxpr_of
 from purenet.kernels.mosaic.registers import Tile
 
 
@@ -14,7 +15,7 @@ def apply(
     function: Callable[..., Sequence[jax.Array]], tile: Tile, values: Sequence[jax.Array]
 ) -> list[jax.Array]:
     scalars = [jax.ShapeDtypeStruct((), jnp.float32)] * len(values)
-    return _evaluate(jax.make_jaxpr(function)(*scalars).jaxpr, tile, values)
+    return _evaluate(jaxpr_of(jax.make_jaxpr(function)(*scalars)), tile, values)
 
 
 def _evaluate(jaxpr: Any, tile: Tile, arguments: Sequence[jax.Array]) -> list[jax.Array]:

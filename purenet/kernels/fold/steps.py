@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from purenet.core import equations
+
 Binary = Callable[[jax.Array, jax.Array], jax.Array]
 
 # Elementwise primitives that Mosaic GPU compiles, and whose derivatives it compiles.
@@ -95,12 +97,12 @@ def from_function(function: Binary, dtype: Any, shape: tuple[int, ...]) -> Step 
         return "the function closes over an array"
     if (
         [(aval.shape, aval.dtype) for aval in whole.out_avals] != [(shape, dtype)]
-        or not set(_primitives(whole.jaxpr)) <= ELEMENTWISE
-        or _arithmetic(scalar.jaxpr) != _arithmetic(whole.jaxpr)
+        or not set(_primitives(whole)) <= ELEMENTWISE
+        or _arithmetic(scalar) != _arithmetic(whole)
     ):
         return "the function is not elementwise, or its result has another type"
 
-    unfit = sorted(set(_primitives(first.jaxpr)) - IN_KERNELS)
+    unfit = sorted(set(_primitives(first)) - IN_KERNELS)
     digest = hashlib.sha256(f"{scalar}{first}{second}".encode()).hexdigest()[:12]
     return Step(
         f"{name_of(function)} {digest}",
@@ -118,19 +120,12 @@ def _tangent(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     return lambda *both: jax.jvp(function, both[: len(both) // 2], both[len(both) // 2 :])[1]
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from _equations(inner)
-
-
 def _primitives(jaxpr: Any) -> Iterator[str]:
-    return (equation.primitive.name for equation in _equations(jaxpr))
+    return (equation.primitive.name for equation in equations(jaxpr))
 
 
 def _arithmetic(jaxpr: Any) -> tuple[list[str], list[str]]:
     """What a function computes, less its shapes: its operations and its constants."""
     operations = [name for name in _primitives(jaxpr) if name != "broadcast_in_dim"]
-    operands = (operand for equation in _equations(jaxpr) for operand in equation.invars)
+    operands = (operand for equation in equations(jaxpr) for operand in equation.invars)
     return operations, sorted(str(o.val) for o in operands if isinstance(o, core.Literal))
