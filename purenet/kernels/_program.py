@@ -49,8 +49,6 @@ def traced(jaxpr: Any, shardings: Sequence[Any], used: Sequence[bool]) -> Progra
     """What `being_lowered` will find, given each argument's sharding and whether it is used."""
     if not any(map(_is_spread, (*shardings, *_shardings_inside(jaxpr)))):
         return Program(partitioned=False)
-    if not jax.config.jax_use_shardy_partitioner:  # The older partitioner's modules name no axes.
-        return Program(partitioned=True)
     arguments = [
         Argument(variable.aval.shape, tuple(map(axis_names, s.spec)), dict(s.mesh.shape))
         for variable, s, is_used in zip(jaxpr.invars, shardings, used, strict=True)
