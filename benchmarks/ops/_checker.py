@@ -34,8 +34,7 @@ def examine(case: Case) -> dict[str, Any]:
     for attempt in (both, dataclasses.replace(case, backward=False)):
         try:
             results = _compute(attempt, "pallas", arguments)
-        except ValueError as error:
-            _forms.refusal(error)
+        except pn.kernels.NoKernelError:
             continue
         distance = float(np.max(list(map(_distance, results, _reference(attempt, arguments)))))
         if not distance <= (allowed := tolerance(case)):

@@ -92,10 +92,3 @@ def arguments(case: Case) -> list[np.ndarray]:
 def _axes(case: Case) -> tuple[int | None, ...]:
     weights = None if case.mode == "vmap-shared" else 0
     return 0, *[weights] * (len(case.shapes) - 1), 0
-
-
-def refusal(error: ValueError) -> str:
-    """Why no kernel fits, if that is what the error says. Raises any other again."""
-    if "No Pallas kernel fits" not in str(error):
-        raise error
-    return str(error)

@@ -22,8 +22,8 @@ def run(turns: Turns, *, kernels: str | None, on_gpu: bool, **settings: Any) -> 
     with pn.kernels.implementation(kernels or "auto"):
         try:
             compiled = jax.jit(program).lower(*arguments).compile()
-        except ValueError as error:
-            turns.decline("unfit", _forms.refusal(error))
+        except pn.kernels.NoKernelError as error:
+            turns.decline("unfit", str(error))
         facts = jax_facts("purenet") | {"instructions": count_instructions(compiled)}
         if kernels:
             facts |= _paths.of_function(program, *arguments)

@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 # Never late: the settings join the key of JAX's caches, which is unsafe while a thread uses them.
-from purenet.kernels._choices import Choice, Choices
+from purenet.kernels._choices import Choice, Choices, NoKernelError
 from purenet.kernels._settings import (
     batch_axis,
     current_implementation,
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Choice",
     "Choices",
+    "NoKernelError",
     "avg_pool",
     "batch_axis",
     "combine",

@@ -9,6 +9,10 @@ from purenet.kernels import _files
 PATHS = ("pallas", "xla", "cpu", "refused")
 
 
+class NoKernelError(ValueError):
+    """The implementation is "pallas", and no kernel fits an op. The message says why."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Choice:
     """How one op is computed.

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from purenet.kernels import _files, _verdicts
 from purenet.kernels._cards import HOPPER, Card, card_of, default_device
-from purenet.kernels._choices import Choice, Choices
+from purenet.kernels._choices import Choice, Choices, NoKernelError
 from purenet.kernels._op import Arrays, Op, Shaped
 from purenet.kernels._settings import Settings
 
@@ -107,7 +107,7 @@ def choose(
     if settings.implementation == "pallas" and (refused := refusal(op, arrays, target)):
         if settings.explaining:
             return choice("refused", refused)
-        raise ValueError(
+        raise NoKernelError(
             f"No Pallas kernel fits {describe(op, arrays)} on {target.name}: {refused}. "
             'The implementation "auto" leaves such ops to XLA.'
         )

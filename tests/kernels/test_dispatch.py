@@ -178,9 +178,9 @@ def test_the_highest_precision_keeps_float32_off_the_tensor_cores():
 @needs_kernels
 def test_pallas_raises_where_no_kernel_fits():
     with kernels.implementation("pallas"):
-        with pytest.raises(ValueError, match=r"No Pallas kernel fits conv .* one group"):
+        with pytest.raises(kernels.NoKernelError, match=r"No Pallas kernel fits conv .* one group"):
             kernels.conv(X, jnp.ones((3, 3, 4, 8)), groups=2)
-        with pytest.raises(ValueError, match="No Pallas kernel fits this combine"):
+        with pytest.raises(kernels.NoKernelError, match="No Pallas kernel fits this combine"):
             kernels.combine(jnp.matmul, jnp.eye(2), jnp.eye(2))
 
 

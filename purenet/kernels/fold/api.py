@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from purenet.core import wide
 from purenet.kernels import _plain, _settings
+from purenet.kernels._choices import NoKernelError
 from purenet.kernels._primitive import run
 from purenet.kernels.fold import ops, steps
 
@@ -55,7 +56,7 @@ def _in_turn(
 ) -> jax.Array:
     """The fold as plain JAX, for the `reason` that no op computes it."""
     if refused and not _settings.current().explaining:
-        raise ValueError(
+        raise NoKernelError(
             f'No Pallas kernel fits this combine: {reason}. The implementation "auto" takes any.'
         )
     result = functools.reduce(op if callable(op) else steps.NAMED[op].function, arrays)
