@@ -1,6 +1,7 @@
 """What every part stands on: paths, keys, checks, users' arrays, programs and files."""
 
 from purenet.core._arrays import as_array, as_values, for_device, is_array, shapes_at, shapes_of
+from purenet.core._caches import cache_folder
 from purenet.core._checks import check_count, check_share
 from purenet.core._digests import (
     arrays_sha256,
@@ -69,6 +70,7 @@ __all__ = [
     "as_paths",
     "as_threefry",
     "as_values",
+    "cache_folder",
     "check_count",
     "check_frozen",
     "check_precision",

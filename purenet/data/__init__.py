@@ -1,5 +1,6 @@
 """Data sets as NumPy arrays: float32 NHWC pictures in [0, 1], and int32 labels."""
 
+from purenet.core import cache_folder
 from purenet.data import augment
 from purenet.data._dataset import Dataset
 from purenet.data._errors import DataError, DataUnavailableError
@@ -7,7 +8,6 @@ from purenet.data._load import load
 from purenet.data._mnist import mnist, mnist_sample
 from purenet.data._normalization import Normalization
 from purenet.data._split import split
-from purenet.data.download._cache import cache_folder
 from purenet.data.readers._picture import read_picture
 
 __all__ = [

@@ -9,10 +9,9 @@ VERSION = 1
 
 
 def folder() -> Path:
-    import platformdirs  # Late: importing purenet loads only jax, numpy and optax.
+    from purenet.core import cache_folder  # Late: `import purenet` loads this file.
 
-    cache = os.environ.get("PURENET_CACHE") or platformdirs.user_cache_dir("purenet")
-    return Path(cache, "kernels").expanduser()
+    return cache_folder() / "kernels"
 
 
 def write(path: str | os.PathLike[str], kind: str, content: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from purenet.core import cache_folder, write_atomically
 from purenet.data._errors import DataError
 from purenet.data.download._array_file import FORMAT_VERSION, read_arrays
 
@@ -16,14 +17,6 @@ from purenet.data.download._array_file import FORMAT_VERSION, read_arrays
 Maker = Callable[[Path], Path]
 # Returns the arrays in such a file, or raises `DataError`.
 Reader = Callable[[Path], dict[str, Any]]
-
-
-def cache_folder() -> Path:
-    """The folder of purenet's caches: `$PURENET_CACHE`, or else the user's. It may not exist."""
-    import platformdirs
-
-    folder = os.environ.get("PURENET_CACHE") or platformdirs.user_cache_dir("purenet")
-    return Path(folder).expanduser()
 
 
 def cache_path(name: str) -> Path:
@@ -62,12 +55,12 @@ def fill_cache(path: Path, make: Maker, read: Reader = read_arrays) -> dict[str,
             return read(make(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
         made = make(Path(workspace))
         splits = read(made)
-        made.replace(path)
+        write_atomically(path, made.read_bytes())
         return splits
 
 
 def _fresh_workspace(path: Path) -> tempfile.TemporaryDirectory[str]:
-    """A folder beside `path`, so that moving a file out of it is atomic. Hold the lock."""
+    """A folder beside `path`, where the next run finds what a killed one left. Hold the lock."""
     prefix = f"{path.stem}.partial-"
     for left_by_killed_run in path.parent.glob(f"{prefix}*"):
         shutil.rmtree(left_by_killed_run, ignore_errors=True)
