@@ -1,4 +1,5 @@
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -94,7 +95,7 @@ def test_what_is_no_data_is_refused(root):
     write(root / "notes.md", "")
     assert "only notes.md" in refusal(root)
     assert "zip is damaged" in refusal(write(root / "a.zip", zipped({"a.csv": "1"})[:-9]))
-    assert "pickle" in refusal(write(root / "mnist.pkl", b"\x80\x04."))
+    assert "pickle" in refusal(write(root / "mnist.pkl", pickle.dumps([1, 2])))
     assert "is no path" in refusal("")
 
 

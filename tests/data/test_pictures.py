@@ -177,3 +177,9 @@ def test_a_finder_zip_keeps_the_letters_of_its_names(root):
     members = {"QQQ/x.png": picture_bytes(GREY), "é/x.png": picture_bytes(GREY)}
     contents = zipped(members | {"__MACOSX/QQQ/._x.png": b""}).replace(b"QQQ", "あ".encode())
     assert load(write(root / "a.zip", contents)).classes == ("é", "あ")
+
+
+def test_a_windows_zip_keeps_the_letters_of_its_names(root):
+    contents = zipped({"QQQ/x.png": picture_bytes(GREY), "b/x.png": picture_bytes(GREY)})
+    contents = contents.replace(b"QQQ", "été".encode("cp437"))
+    assert load(write(root / "a.zip", contents)).classes == ("b", "été")

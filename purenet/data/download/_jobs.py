@@ -20,7 +20,7 @@ UNAVAILABLE_STATUS = 69  # EX_UNAVAILABLE of sysexits.h
 
 
 def run_job(module: str, request: dict[str, Any], workspace: Path, *, subject: str) -> Path:
-    """Runs `purenet.data.download.{module}` as a job, and returns the file of arrays that it writes."""
+    """Runs a module of this folder as a job, and returns the file of arrays that it writes."""
     variables = {
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
         "TMPDIR": str(workspace),  # tfds leaves temporary folders behind.

@@ -13,7 +13,6 @@ from typing import IO
 from purenet.data._errors import DataError, quoted
 
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
-_UTF8_FLAG = 0x800
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,14 +64,18 @@ def files_in_folder(
 def files_in_zip(file: File, closing: contextlib.ExitStack) -> list[File]:
     """The members that are not hidden. They can be read until `closing` ends."""
     try:
-        archive = closing.enter_context(zipfile.ZipFile(closing.enter_context(file.open())))
+        packed = closing.enter_context(file.open())
+        try:  # macOS stores names as UTF-8 without saying so, and Windows as DOS's.
+            archive = closing.enter_context(zipfile.ZipFile(packed, metadata_encoding="utf-8"))
+        except UnicodeDecodeError:
+            archive = closing.enter_context(zipfile.ZipFile(packed))
     except MemoryError:
         raise
     except Exception as error:  # On damage, zipfile raises half a dozen unrelated types.
         raise DataError(f"{file}: the zip is damaged or cut short ({error}).") from error
     files = []
     for member in sorted(archive.infolist(), key=lambda member: member.filename):
-        path = _spelt(member).replace("\\", "/")
+        path = member.filename.replace("\\", "/")
         parts = tuple(part for part in path.split("/") if part not in ("", "."))
         if ".." in parts or path.startswith("/"):
             raise DataError(f"{file}: its member {quoted(path)} points outside the archive.")
@@ -82,14 +85,6 @@ def files_in_zip(file: File, closing: contextlib.ExitStack) -> list[File]:
             stored_size = min(member.compress_size, file.stored_size)
             files.append(File(name, parts, member.file_size, stored_size, open_member))
     return files
-
-
-def _spelt(member: zipfile.ZipInfo) -> str:
-    """macOS stores names as UTF-8 without saying so, and zipfile then reads them as DOS's."""
-    if not member.flag_bits & _UTF8_FLAG:
-        with contextlib.suppress(UnicodeError):
-            return member.filename.encode("cp437").decode()
-    return member.filename
 
 
 def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, name: str) -> IO[bytes]:

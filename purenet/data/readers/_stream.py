@@ -20,22 +20,6 @@ _BYTES_FREE_OF_RATIO = 64 << 20
 _CHUNK_BYTES = 1 << 20
 _BUFFER_BYTES = 1 << 16
 _DAMAGE = (gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, NotImplementedError, OverflowError)
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip",
-    b"\xd0\xcf\x11\xe0": "an Excel file; save it as CSV",
-    b"\x89HDF": "an HDF5 file; save its arrays with numpy.savez",
-    b"PAR1": "a Parquet file; save it as CSV",
-    b"%PDF": "a PDF",
-    b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
-    **dict.fromkeys(
-        [b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"],
-        "a pickle, which could run code; save its arrays with numpy.savez",
-    ),
-    **dict.fromkeys(
-        [b"BZh", b"\xfd7zXZ", b"7z\xbc\xaf", b"Rar!", b"\x28\xb5\x2f\xfd"],
-        "packed, but not with zip or gzip; unpack it",
-    ),
-}
 
 
 class Stream(io.BufferedReader):
@@ -94,21 +78,19 @@ def opened(file: File, options: Options) -> Iterator[Stream]:
         raise DataError(f"{file}: cannot be read ({error.strerror}).") from error
 
 
-def foreign_format(start: bytes) -> str | None:
-    """Says what a file that starts so is, if it is a known thing that holds no data for us."""
+def failed_download(start: bytes) -> str | None:
+    """Says what came in a file's place, if it starts so. These would pass for a table's title."""
     if not start:
         return "it is empty"
     if re.match(rb"[\xef\xbb\xbf\s]*<([!?]|html|head|body)", start.lower()):
         return "it is an HTML or XML page, probably saved by a download that failed"
-    if start[257:263] in (b"ustar\0", b"ustar "):
-        return "it is a tar archive; unpack it"
-    kinds = (kind for magic, kind in _OTHER_FORMATS.items() if start.startswith(magic))
-    return next((f"it is {kind}" for kind in kinds), None)
+    is_pointer = start.startswith(b"version https://git-lfs")
+    return "it is a Git LFS pointer; run `git lfs pull`" if is_pointer else None
 
 
 def describe(start: bytes) -> str:
     """A clause on a file that is not what it should be, from its first bytes."""
-    return foreign_format(start) or f"it starts with {start[:24]!r}"
+    return failed_download(start) or f"it starts with {start[:24]!r}"
 
 
 class _Counted(io.RawIOBase):

@@ -30,7 +30,10 @@ def blocks_of_lines(stream: Stream, file: File, options: Options) -> Iterator[li
         while line := text.readline(longest):
             number += 1
             if "\0" in line:
-                raise ValueError(f"line {number:,} has a zero byte: it is damaged, or not a table.")
+                raise ValueError(
+                    f"line {number:,} has a zero byte: it is damaged, or not a table. Unpack any "
+                    "archive but zip and gzip; save pickles, HDF5, Parquet or Excel as .npz or CSV."
+                )
             if len(line) == longest:
                 raise DataError(
                     f"{file}, line {number:,}: longer than the limit of {longest:,} characters, "

@@ -16,7 +16,7 @@ from purenet.data._errors import DataError, listed, quoted
 from purenet.data._options import Options
 from purenet.data._part import Part
 from purenet.data.readers._files import File
-from purenet.data.readers._stream import foreign_format, opened
+from purenet.data.readers._stream import failed_download, opened
 from purenet.data.readers._table._columns import Columns, check_guess, find_columns
 from purenet.data.readers._table._layout import Layout, column_title, find_layout, is_number
 from purenet.data.readers._table._lines import Line, blocks_of_lines, rows_of
@@ -34,12 +34,12 @@ def read_table(file: File, options: Options, *, may_lack_labels: bool = False) -
     values, line_numbers = bytearray(), array.array("q")  # Both grow in place.
     labels: list[str] = []
     with opened(file, options) as stream:
-        problem = foreign_format(stream.peek(512)[:512])
+        problem = failed_download(stream.peek(512)[:512])
         blocks = blocks_of_lines(stream, file, options)
         try:
             layout = find_layout(first := next(blocks, []), file, options)
         except (ValueError, DataError):
-            if problem:  # Only now, since a title may start as another format does.
+            if problem:  # Only now, since a title may start as a web page does.
                 raise ValueError(f"not a table: {problem}.") from None
             raise
         columns = find_columns(layout, file, options, may_lack_labels=may_lack_labels)
