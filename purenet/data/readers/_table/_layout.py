@@ -67,7 +67,8 @@ def find_layout(lines: list[Line], file: File, options: Options) -> Layout:
         raise DataError(
             f"{file}: has no rows of pixels"
             + (f" up to line {lines[-1][0]:,}, {quoted(lines[-1][1].strip())}" if lines else "")
-            + ". If the table starts further down, pass `skip_lines=`."
+            + ". If the table starts further down, pass `skip_lines=`.",
+            option="skip_lines",
         )
     # Titles are short and hold few numbers, so the table's width is where most numbers are.
     width = statistics.mode(len(cells) for _, cells in rows for cell in cells if is_number(cell))
@@ -136,7 +137,8 @@ def _header_index(rows: list[Row], width: int, file: File, options: Options) -> 
         )
     if not is_header and not _is_example(rows[at][1]):
         raise DataError(
-            f"{file}, line {rows[at][0]:,}: is no row of pixels. `skip_lines=` passes over it."
+            f"{file}, line {rows[at][0]:,}: is no row of pixels. `skip_lines=` passes over it.",
+            option="skip_lines",
         )
     return at if is_header else None
 
