@@ -65,8 +65,6 @@ nav:
       - interop.md
   - Data:
       - data.md
-      - loading.md
-      - tables.md
       - preparing-data.md
   - Training:
       - training.md
@@ -87,10 +85,10 @@ nav:
       - predicting.md
   - Inside:
       - kernels.md
-      - gpu.md
       - benchmarks.md
       - formats.md
       - architecture.md
+      - contributing.md
   - API reference:
       - reference/layers.md
       - reference/training.md
