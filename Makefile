@@ -47,7 +47,8 @@ lint:
 
 docs:
 	@$(SET_UP) $(ENVIRONMENT) --cuda $(CUDA) --extra docs
-	NO_MKDOCS_2_WARNING=1 $(VENV_PYTHON) -m mkdocs build
+	$(VENV_PYTHON) -m zensical build --clean --strict
+	$(VENV_PYTHON) docs/reference/_check_site.py
 
 benchmark:
 	@$(SET_UP) $(ENVIRONMENT) --cuda $(CUDA) --extra benchmark

@@ -1,4 +1,5 @@
-# `make docs` builds the manual into build/site. Its pages open as files and fetch nothing.
+# Zensical's settings. `make docs` builds the manual into build/site.
+# Its pages open as files and fetch nothing.
 site_name: purenet
 site_dir: build/site
 use_directory_urls: false
@@ -6,18 +7,14 @@ strict: true
 exclude_docs: |
   *.py
   __pycache__/
-hooks: [docs/reference/_hooks.py]
 extra_css: [reference/_site.css]
 watch: [purenet]
 
 validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
+  invalid_links: true
+  invalid_link_anchors: true
 
 theme:
-  name: material
   font: false
   features: [navigation.sections, navigation.footer, content.code.copy]
   palette:

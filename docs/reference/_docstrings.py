@@ -1,10 +1,20 @@
 """What Griffe, which reads the source without importing it, cannot work out by itself."""
 
+import logging
 import re
 import textwrap
 from typing import Any
 
 import griffe
+
+
+class _Fail(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        raise ValueError(record.getMessage())
+
+
+# Even a strict build of Zensical only prints mkdocstrings' warnings, as of a malformed docstring.
+logging.getLogger("mkdocs.plugins").addHandler(_Fail(logging.WARNING))
 
 
 def _markdown(paragraph: str) -> str:
