@@ -12,7 +12,7 @@ from benchmarks._contest import Schedule
 from benchmarks._report import Page, Table
 from benchmarks.files import loading, streaming
 from benchmarks.ops import check, fold, timings
-from benchmarks.runs import checkpoints, depth, imports, refit, sweep
+from benchmarks.runs import checkpoints, depth, imports, loop, refit, sweep
 from benchmarks.sprint import section as sprint
 from benchmarks.step import lstm, parts, sections
 
@@ -34,6 +34,8 @@ _SECTIONS = {
     "imports": _Section(imports.pages, 1),
     "refit": _Section(refit.pages, 1),
     "init": _Section(depth.pages, 1),
+    "loop": _Section(loop.pages, 2),
+    "history": _Section(loop.history_pages, 2),
     "lstm": _Section(lstm.pages, 3),
     "checkpoints": _Section(checkpoints.pages, 4),
     "streaming": _Section(streaming.pages, 4),

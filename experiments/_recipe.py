@@ -8,20 +8,7 @@ import jax
 import optax
 
 import purenet as pn
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Profile:
-    """What a recipe may know of the training pictures. It is stored with the run."""
-
-    shape: tuple[int, int, int]
-    """Height, width and channels."""
-    classes: tuple[str, ...]
-    mean: tuple[float, ...]
-    """Of each channel, as `deviation` is."""
-    deviation: tuple[float, ...]
-    mnist_form: bool
-    """Whether they are light, centred figures on black, 28 x 28 x 1."""
+from purenet.program.pictures import Profile
 
 
 def _adam(recipe: "Recipe", steps_per_epoch: int) -> optax.GradientTransformation:

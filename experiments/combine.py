@@ -1,7 +1,6 @@
 """Differentiate a network of elementwise layers, then fit one as a flat vector of parameters."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,9 +10,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 import purenet as pn
-from experiments import _command, _runner
-from experiments._job import Job
-from experiments._options import RunOptions
+from purenet.program import UsageError, facts, record_printer, say
 
 
 def combined(op: str, *layers: Any) -> pn.Layer:
@@ -73,48 +70,52 @@ def surface(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.stack([a, b], -1).astype("float32"), (np.sin(a) * np.cos(b)).astype("float32")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Options(RunOptions):
-    pass
+def quotient_table() -> str:
+    a = np.arange(1, 9, dtype="float32")
+    values, gradients = jax.jit(jax.vmap(jax.value_and_grad(lambda a: QUOTIENT({}, a))))(a)
+    rows = zip(a, values.tolist(), gradients.tolist(), strict=True)
+    lines = (f"{a:g}  {value:>11g}  {gradient:>13.6f}" for a, value, gradient in rows)
+    return "\n".join(["a  (a + a) / a  gradient by a", *lines])
 
 
-class Experiment(Job):
-    name = "combine"
-    epochs_a_line = 20
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    epochs: int = 100
+    """Passes over the training set."""
+    batch_size: int = 32
+    """Examples a step."""
 
-    def __init__(self, options: Options, earlier_notes: dict[str, Any]) -> None:
-        points, rate = np.linspace(-2, 2, 16), 1e-2
-        test = surface((points[1:] + points[:-1]) / 2)
-        schedule = optax.exponential_decay(rate, 200, 0.5, end_value=rate / 100)
-        super().__init__(
-            options,
-            model=Flat(NETWORK),
-            loss=pn.losses.squared_error,
-            optimizer=optax.rmsprop(schedule, decay=0.99, eps=1e-8, eps_in_sqrt=False),
-            learning_rate=rate,
-            data=surface(points),
-            test=test,
-            source="sin(a) * cos(b) on a grid over [-2, 2]; the test points lie between",
-            batch_size=options.batch_size or 32,
-            epochs=options.epochs or 100,
-        )
-
-    def summary(self) -> str:
-        count = pn.summary(self.model, self.data[0]).parameters
-        return f"A sum of a product, a difference, a quotient and a reciprocal: {count} parameters."
-
-    def preface(self, seed: int) -> str:
-        a = np.arange(1, 9, dtype="float32")
-        values, gradients = jax.jit(jax.vmap(jax.value_and_grad(lambda a: QUOTIENT({}, a))))(a)
-        rows = zip(a, values.tolist(), gradients.tolist(), strict=True)
-        lines = (f"{a:g}  {value:>11g}  {gradient:>13.6f}" for a, value, gradient in rows)
-        return "\n".join(["a  (a + a) / a  gradient by a", *lines])
+    def __post_init__(self) -> None:
+        if min(self.epochs, self.batch_size) < 1:
+            raise UsageError("--epochs and --batch-size must be at least 1")
 
 
-def run(options: Options) -> Path:
-    """Prints the table, fits the network, and returns the folder of the run."""
-    return _runner.run(Experiment, options)
+def train(settings: Settings, **run: Any) -> pn.Outcome:
+    model, points, rate = Flat(NETWORK), np.linspace(-2, 2, 16), 1e-2
+    data, test = surface(points), surface((points[1:] + points[:-1]) / 2)
+    source = "sin(a) * cos(b) on a grid over [-2, 2]; the test points lie between"
+    count = pn.summary(model, data[0]).parameters
+    say(facts({"learning rate": rate, "data": source}))
+    say(f"\nA sum of a product, a difference, a quotient and a reciprocal: {count} parameters.")
+    say(f"\n{quotient_table()}\n")
+    schedule = optax.exponential_decay(rate, 200, 0.5, end_value=rate / 100)
+    result = pn.fit(
+        model,
+        pn.losses.squared_error,
+        optax.rmsprop(schedule, decay=0.99, eps=1e-8, eps_in_sqrt=False),
+        data,
+        validation=test,
+        progress=False,
+        on_epoch=record_printer(20, settings.epochs),
+        **dataclasses.asdict(settings),
+        **run,
+    )
+    details: Any = {"learning_rate": rate, "data": source, "data_fallback": None}
+    details |= {"train_examples": len(data[1]), "test_examples": len(test[1])}
+    return pn.Outcome(
+        result, test_scores={"loss": result.scores["validation_loss"]}, details=details
+    )
 
 
 if __name__ == "__main__":
-    _command.main(run, Options, name="experiments.combine", description=__doc__)
+    pn.experiment(train)

@@ -1,16 +1,13 @@
 """Train an LSTM that reads a picture row by row, and keep the run."""
 
 import dataclasses
-from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import optax
 
 import purenet as pn
-from experiments import _command, _runner
-from experiments._classification import Classification
-from experiments._data_options import DataOptions
+from experiments._classification import ClassifierSettings, classify
 from experiments._recipe import Recipe
 
 
@@ -39,20 +36,14 @@ RECIPES = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options(DataOptions):
+class Settings(ClassifierSettings):
     recipe: Literal["rows"] = "rows"
     """rows: 96 units; RMSProp from a rate of 0.01, halved every 500 steps; batch 128, 5 epochs."""
 
 
-class Experiment(Classification):
-    name = "mnist_lstm"
-    recipes = RECIPES
-
-
-def run(options: Options) -> Path:
-    """Trains, prints what happens, and returns the folder of the run."""
-    return _runner.run(Experiment, options)
+def train(settings: Settings, **run: Any) -> pn.Outcome:
+    return classify(RECIPES[settings.recipe], settings, **run)
 
 
 if __name__ == "__main__":
-    _command.main(run, Options, name="experiments.mnist_lstm", description=__doc__)
+    pn.experiment(train)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from pathlib import Path
 from typing import Any, Literal
 
 import jax
@@ -12,10 +11,9 @@ import numpy as np
 import optax
 
 import purenet as pn
-from experiments import _command, _runner
-from experiments._classification import Classification
-from experiments._data_options import DataOptions
-from experiments._recipe import Profile, Recipe
+from experiments._classification import ClassifierSettings, classify
+from experiments._recipe import Recipe
+from purenet.program.pictures import Profile
 
 
 class Gate(pn.Layer):
@@ -86,47 +84,40 @@ RECIPES = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options(DataOptions):
+class Settings(ClassifierSettings):
     recipe: Literal["scaled", "original"] = "scaled"
     """scaled: the gate, the outputs and the rates are scaled so that it learns; 150 epochs at most.
     original: as DeepNet has it. It saturates, and creeps on for long unless given --epochs."""
-    seed: _command.Number = 100
-    """Decides the starting weights."""
 
 
-class Experiment(Classification):
-    name = "mnist_mlp"
-    recipes = RECIPES
-    epochs_a_line = 10
+def first_gradient(recipe: Recipe, data: Any, seed: int) -> str:
+    """The first batch's loss at the starting weights, and its gradient by both inputs."""
+    batch = jax.tree.map(lambda part: part[: recipe.batch_size], data)
+    params = pn.init_train_state(recipe.model, optax.identity(), batch[0], seed=seed).params
 
-    def preface(self, seed: int) -> str:
-        """The first batch's loss at the starting weights, and its gradient by both inputs."""
-        batch = jax.tree.map(lambda part: part[: self.batch_size], self.data)
-        params = pn.init_train_state(self.model, optax.identity(), batch[0], seed=seed).params
+    def losses(inputs: Any, targets: Any) -> jax.Array:
+        return recipe.loss(recipe.model(params, inputs), targets)
 
-        def losses(inputs: Any, targets: Any) -> jax.Array:
-            return self.loss(self.model(params, inputs), targets)
-
-        ten = jax.tree.map(lambda part: part[:10], batch)
-        first, second = jax.jit(jax.grad(lambda *pair: losses(*pair).sum()))(*ten)
-        lines = [
-            f"first loss     {np.mean(jax.jit(losses)(*batch)):.6f}, with seed {seed}\n",
-            "The gradient of each example's loss by its inputs:",
-            f"example  first input: norm  second: norm  the {first.shape[1]} values of the first",
-        ]
-        norm = np.linalg.norm
-        show = functools.partial(
-            np.array2string, threshold=4, edgeitems=2, formatter={"float_kind": "{: .2e}".format}
-        )
-        for index, (used, unused) in enumerate(zip(*jax.device_get((first, second)), strict=True)):
-            lines.append(f"{index:>7}  {norm(used):>17.3e}  {norm(unused):>12g}  {show(used)}")
-        return "\n".join(lines)
+    ten = jax.tree.map(lambda part: part[:10], batch)
+    first, second = jax.jit(jax.grad(lambda *pair: losses(*pair).sum()))(*ten)
+    lines = [
+        f"first loss     {np.mean(jax.jit(losses)(*batch)):.6f}, with seed {seed}\n",
+        "The gradient of each example's loss by its inputs:",
+        f"example  first input: norm  second: norm  the {first.shape[1]} values of the first",
+    ]
+    norm = np.linalg.norm
+    show = functools.partial(
+        np.array2string, threshold=4, edgeitems=2, formatter={"float_kind": "{: .2e}".format}
+    )
+    for index, (used, unused) in enumerate(zip(*jax.device_get((first, second)), strict=True)):
+        lines.append(f"{index:>7}  {norm(used):>17.3e}  {norm(unused):>12g}  {show(used)}")
+    return "\n".join(lines)
 
 
-def run(options: Options) -> Path:
-    """Trains, prints what happens, and returns the folder of the run."""
-    return _runner.run(Experiment, options)
+def train(settings: Settings, **run: Any) -> pn.Outcome:
+    recipe = RECIPES[settings.recipe]
+    return classify(recipe, settings, epochs_a_line=10, preface=first_gradient, **run)
 
 
 if __name__ == "__main__":
-    _command.main(run, Options, name="experiments.mnist_mlp", description=__doc__)
+    pn.experiment(train, seed=100)

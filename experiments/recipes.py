@@ -1,4 +1,4 @@
-"""The convolutional networks, and how each is trained. It needs only JAX, optax and purenet."""
+"""The convolutional networks, and how each is trained."""
 
 import dataclasses
 
@@ -6,8 +6,9 @@ import jax
 
 import purenet as pn
 from experiments._muon import HEAD, Muon
-from experiments._recipe import Profile, Recipe
+from experiments._recipe import Recipe
 from purenet.data import augment
+from purenet.program.pictures import Profile
 
 POOLED = pn.Sequential(
     [

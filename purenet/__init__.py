@@ -9,7 +9,7 @@ __version__ = "0.2.0"  # pyproject.toml reads it from here.
 
 if TYPE_CHECKING:
     from purenet import data, losses, text
-    from purenet.core import load, save, weights_sha256
+    from purenet.core import Variables, load, save, weights_sha256
     from purenet.inspection import (
         CompiledStep,
         Drawing,
@@ -50,24 +50,25 @@ if TYPE_CHECKING:
         Scope,
         Sequential,
     )
+    from purenet.program import Outcome, experiment, study
+    from purenet.report import Interval, Row
+    from purenet.runs import Comparison, Run, RunError, compare_runs, read_run
     from purenet.train import (
-        Comparison,
         EpochEnd,
+        LoopResult,
+        Measure,
         Member,
         NonFiniteLossError,
         Result,
-        Run,
-        RunError,
         Stop,
         Sweep,
         TrainState,
-        compare_runs,
         evaluate,
         fit,
         init_train_state,
         predict,
-        read_run,
         sweep,
+        train_loop,
         train_step,
         write_report,
     )
@@ -93,18 +94,23 @@ __all__ = [
     "Flatten",
     "GlobalAvgPool",
     "GroupNorm",
+    "Interval",
     "Layer",
     "LayerNorm",
+    "LoopResult",
     "MaxPool",
+    "Measure",
     "Member",
     "MultiHeadAttention",
     "NanOrigin",
     "NonFiniteLossError",
+    "Outcome",
     "Parallel",
     "RMSNorm",
     "Reshape",
     "Residual",
     "Result",
+    "Row",
     "Run",
     "RunError",
     "Scope",
@@ -113,12 +119,14 @@ __all__ = [
     "Summary",
     "Sweep",
     "TrainState",
+    "Variables",
     "activations",
     "compare_runs",
     "compile_step",
     "data",
     "draw",
     "evaluate",
+    "experiment",
     "export",
     "first_nan",
     "fit",
@@ -132,18 +140,20 @@ __all__ = [
     "predict",
     "read_run",
     "save",
+    "study",
     "summary",
     "sweep",
     "text",
     "to_linen",
     "to_nnx",
+    "train_loop",
     "train_step",
     "weights_sha256",
     "write_report",
 ]
 
 # Each is imported on first use. Those whose names are exported here stand after what they import.
-_EXPORTING = ("core", "layers", "train", "inspection", "interop")
+_EXPORTING = ("core", "layers", "runs", "report", "train", "inspection", "interop", "program")
 _PARTS = ("data", "losses", "text", *_EXPORTING)
 
 if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.

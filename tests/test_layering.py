@@ -14,9 +14,12 @@ MAY_IMPORT = {
     "layers": {"kernels"},
     "losses": set(),
     "data": set(),
-    "train": {"layers", "kernels"},
+    "runs": {"kernels"},
+    "report": {"data", "runs"},
+    "train": {"layers", "kernels", "runs", "report"},
     "inspection": {"layers", "kernels", "train"},
     "interop": {"layers", "kernels"},
+    "program": {"kernels", "layers", "data", "runs", "report", "train"},
 }
 
 

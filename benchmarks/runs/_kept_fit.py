@@ -1,12 +1,11 @@
 """One `fit`, with a clock on all that it does for `run_dir`.
 
-That work has no public hook. It all passes through the private `kept` and the keeper that it
-yields, so those are wrapped. A call of the keeper that `_PARTS` lacks fails the turn.
+That work has no public hook. It all passes through the methods of the private `Checkpoints`, so
+those are wrapped.
 """
 
 import collections
 import contextlib
-import functools
 import tempfile
 import time
 from collections.abc import Iterator
@@ -20,14 +19,16 @@ from benchmarks._machine import jax_facts
 from benchmarks._worker import Turns
 from benchmarks.step import _purenet
 from benchmarks.step._job import Job
-from purenet.train import _fit
-from purenet.train.runs._keeper import kept
+from purenet.train._checkpoints import Checkpoints
 
-_PARTS = {  # The keeper's method: the measure that its time goes to
+_PARTS = {  # The method: the measure that its time goes to
+    "__init__": "opening_seconds",
+    "restored": "opening_seconds",
+    "begin": "opening_seconds",
     "note_kernels": "choices_seconds",
     "is_due": "in_epoch_seconds",
     "save": "in_epoch_seconds",
-    "after_epoch": "epoch_end_seconds",
+    "add": "epoch_end_seconds",
     "finish": "closing_seconds",
 }
 
@@ -35,31 +36,15 @@ _PARTS = {  # The keeper's method: the measure that its time goes to
 class _Clock:
     def __init__(self) -> None:
         self.seconds: dict[str, float] = collections.defaultdict(float)
+        self._is_running = False
 
     @contextlib.contextmanager
     def on(self, part: str) -> Iterator[None]:
-        started = time.perf_counter()
+        """A method that another one calls counts as that one's time."""
+        was_running, self._is_running, started = self._is_running, True, time.perf_counter()
         yield
-        self.seconds[part] += time.perf_counter() - started
-
-
-class _ClockedKeeper:
-    def __init__(self, keeper: Any, clock: _Clock) -> None:
-        self._keeper, self._clock = keeper, clock
-
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self._keeper, name)
-        return self._clock.on(_PARTS[name])(found) if callable(found) else found
-
-
-@contextlib.contextmanager
-def _clocked_kept(clock: _Clock, *arguments: Any, **options: Any) -> Iterator[tuple[Any, Any]]:
-    with contextlib.ExitStack() as stack:
-        with clock.on("opening_seconds"):
-            keeper, standing = stack.enter_context(kept(*arguments, **options))
-        yield keeper and _ClockedKeeper(keeper, clock), standing
-        with clock.on("closing_seconds"):
-            stack.close()
+        self._is_running = was_running
+        self.seconds[part] += 0 if was_running else time.perf_counter() - started
 
 
 def run(
@@ -75,9 +60,10 @@ def run(
     job, clock = Job(**settings), _Clock()
     data, held_out = job.random_data(training), job.random_data(validation)
     run_dir = parent and tempfile.mkdtemp(dir=parent)
+    clocked = {name: clock.on(part)(getattr(Checkpoints, name)) for name, part in _PARTS.items()}
     jax.devices()
     with (
-        mock.patch.object(_fit, "kept", functools.partial(_clocked_kept, clock)),
+        mock.patch.multiple(Checkpoints, **clocked),
         pn.kernels.implementation(job.kernels),
     ):
         turns.start()

@@ -21,7 +21,7 @@ _PARTS = {  # The worker's measure: (its text, whether each epoch has it)
     "opening_seconds": ("opening: lock, digest of the data, fingerprints, environment", False),
     "choices_seconds": ("kernel choices", False),
     "in_epoch_seconds": ("between dispatches: signals, and a checkpoint a minute", True),
-    "epoch_end_seconds": ("an epoch's end: checkpoint, metrics, manifest", True),
+    "epoch_end_seconds": ("an epoch's end: journal, checkpoint, metrics", True),
     "closing_seconds": ("final files, and closing", False),
 }
 

@@ -8,13 +8,13 @@ import purenet as pn
 from benchmarks._machine import jax_facts
 from benchmarks._worker import Turns
 from benchmarks.sprint import _digits
-from experiments import _profile
 from experiments.recipes import CNN_RECIPES
+from purenet.program.pictures import Profile
 
 
 def run(turns: Turns, *, file: str, kernels: str) -> None:
     train, test = _digits.read(file)
-    recipe = CNN_RECIPES["sprint"].fitted_to(_profile.of(train[0], "0123456789"))
+    recipe = CNN_RECIPES["sprint"].fitted_to(Profile.of(train[0], "0123456789"))
     optimizer = recipe.optimizer(recipe, -(-len(train[1]) // recipe.batch_size))
     on_device, metrics = jax.device_put(train), {"accuracy": pn.losses.accuracy}
     turns.start()

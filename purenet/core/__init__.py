@@ -9,13 +9,16 @@ from purenet.core._digests import (
     leaf_name,
     on_host,
     raw_bytes,
+    tree_sha256,
     weights_sha256,
 )
 from purenet.core._dropout import Drop, draws_for
 from purenet.core._examples import (
     Arrays,
+    Batches,
     Examples,
     Source,
+    as_data,
     as_examples,
     as_inputs,
     check_precision,
@@ -34,7 +37,7 @@ from purenet.core._programs import Program, up_to_date
 from purenet.core._safetensors import Tensor, decode
 from purenet.core._save import load, save
 from purenet.core._tree_file import DamagedFileError, TreeFile, encode
-from purenet.core._types import unsharded, wide, wide_type
+from purenet.core._types import is_float, unsharded, wide, wide_type, widened
 from purenet.core._variables import (
     FrozenState,
     Path,
@@ -48,10 +51,12 @@ from purenet.core._variables import (
     seen_from,
     written,
 )
+from purenet.core._weights import to_evaluate, weights_to_keep
 
 __all__ = [
     "PARTIAL_PATTERN",
     "Arrays",
+    "Batches",
     "DamagedFileError",
     "Drop",
     "Examples",
@@ -65,6 +70,7 @@ __all__ = [
     "Variables",
     "arrays_sha256",
     "as_array",
+    "as_data",
     "as_examples",
     "as_inputs",
     "as_paths",
@@ -87,6 +93,7 @@ __all__ = [
     "fold_names",
     "for_device",
     "is_array",
+    "is_float",
     "is_key",
     "is_under",
     "jaxpr_of",
@@ -107,11 +114,15 @@ __all__ = [
     "shapes_of",
     "slices",
     "take",
+    "to_evaluate",
+    "tree_sha256",
     "unsharded",
     "up_to_date",
     "weights_sha256",
+    "weights_to_keep",
     "wide",
     "wide_type",
+    "widened",
     "write_atomically",
     "written",
 ]

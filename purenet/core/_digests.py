@@ -17,8 +17,11 @@ def weights_sha256(params: Variables, state: Variables) -> str:
 
         pn.weights_sha256(result.params, result.state)
     """
-    leaves = jax.tree.leaves_with_path({"params": params, "state": state})
-    return arrays_sha256((leaf_name(path), leaf) for path, leaf in leaves)
+    return tree_sha256({"params": params, "state": state})
+
+
+def tree_sha256(tree: Any) -> str:
+    return arrays_sha256((leaf_name(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree))
 
 
 def arrays_sha256(named: Iterable[tuple[str, Any]]) -> str:

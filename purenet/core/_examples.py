@@ -1,4 +1,4 @@
-"""Examples by their numbers, from arrays, memory maps or random-access sources."""
+"""Examples by their numbers, from arrays, memory maps, random-access sources or functions."""
 
 import dataclasses
 import mmap
@@ -77,8 +77,7 @@ class Source:
 
     def repeats(self) -> bool:
         """Whether the first item is the same when it is read again."""
-        pairs = zip(*map(jax.tree.leaves, (self.first, self.values(slice(1)))), strict=True)
-        return all(first.tobytes() == again.tobytes() for first, again in pairs)
+        return _are_equal(self.first, self.values(slice(1)))
 
     def _numbers(self, rows: Any) -> list[int]:
         return list(range(self.count)[rows]) if isinstance(rows, slice) else rows.tolist()
@@ -106,7 +105,67 @@ class Source:
             raise
 
 
-Examples = Arrays | Source
+@dataclasses.dataclass(frozen=True)
+class Batches:
+    """A function from a step's number to its batch.
+
+    The examples of step n have the numbers from `n * count` on. So whatever reads `count` examples
+    to learn about the data gets the first batch.
+    """
+
+    what: str
+    function: Callable[[int], Any]
+    first: Any
+    count: int
+    check: Callable[[Any, int], None] | None = None
+    in_memory = False
+
+    def shapes(self, count: int) -> Any:
+        return shapes_at(shapes_of(self.what, self.first), count)
+
+    def values(self, rows: Any) -> Any:
+        """rows: a slice of the first batch, or numbers from one batch."""
+        step = self._step(rows)
+        batch = _batch_of(self.what, self.function, step) if step else self.first
+        if (found := _describe(batch, 0)) != (expected := _describe(self.first, 0)):
+            raise ValueError(
+                f"{self.what}({step}) is {found}, but {self.what}(0) is {expected}; give all "
+                "batches one shape and type, by padding if need be"
+            )
+        return take(batch, rows if isinstance(rows, slice) else rows % self.count)
+
+    def read(self, rows: Any) -> Any:
+        values = self.values(rows)
+        try:
+            if self.check is not None:
+                self.check(values[1], count_examples(self.what, values))
+            return for_device(self.what, values)
+        except ValueError as error:
+            error.args = (f"{error} (this batch is {self.what}({self._step(rows)}))",)
+            raise
+
+    def repeats(self) -> bool:
+        return _are_equal(self.first, _batch_of(self.what, self.function, 0))
+
+    def _step(self, rows: Any) -> int:
+        return 0 if isinstance(rows, slice) else int(rows[0]) // self.count
+
+
+Examples = Arrays | Source | Batches
+
+
+def as_data(data: Any, *, pairs: bool) -> Examples:
+    """What a run trains on: `(inputs, targets)` or any pytree, from wherever it comes."""
+    if callable(data) and not hasattr(data, "__getitem__"):
+        first = _batch_of("data", data, 0)
+        count = (count_pairs if pairs else count_examples)("data(0)", first)
+        return Batches("data", data, first, count)
+    if pairs:
+        return as_examples("data", data)
+    is_listed = isinstance(data, list) and len(data) > 2 and isinstance(data[0], Mapping | tuple)
+    if is_listed or _is_source(data):
+        return _source("data", data, lambda _, item: item)
+    return _arrays("data", data)
 
 
 def as_examples(what: str, data: Any) -> Examples:
@@ -193,6 +252,16 @@ def _source(what: str, items: Any, pick: Callable[[str, Any], Any]) -> Source:
     return Source(what, items, len(items), pick, _as_example(f"{what}[0]", items[0], pick))
 
 
+def _batch_of(what: str, function: Callable[[int], Any], step: int) -> Any:
+    batch = _arrays(f"{what}({step})", function(step)).values(slice(None))
+    return jax.tree.map(np.array, batch)  # The function may fill its buffers again.
+
+
+def _are_equal(first: Any, again: Any) -> bool:
+    was, now = ([leaf.tobytes() for leaf in jax.tree.leaves(tree)] for tree in (first, again))
+    return was == now
+
+
 def _check_pair(what: str, data: Any) -> None:
     if not isinstance(data, tuple | list) or len(data) != 2:
         size = f" of {len(data)}" if isinstance(data, tuple | list) else ""
@@ -273,5 +342,6 @@ def _unlike(leaf: np.ndarray, first: np.ndarray) -> bool:
     return leaf.shape != first.shape or _roomy(leaf.dtype) != _roomy(first.dtype)
 
 
-def _describe(example: Any) -> str:
-    return str(jax.tree.map(lambda a: f"{a.dtype}{list(a.shape[1:])}", example)).replace("'", "")
+def _describe(tree: Any, first_axis: int = 1) -> str:
+    shapes = jax.tree.map(lambda a: f"{a.dtype}{list(a.shape[first_axis:])}", tree)
+    return str(shapes).replace("'", "")

@@ -79,6 +79,19 @@ class TreeFile:
         leaves = {name: _revived(array, kinds[name]) for name, array in arrays.items()}
         return cls(source, leaves, inner["structure"], inner["notes"])
 
+    def under(self, name: str) -> Self:
+        """The part of a dict that has this name."""
+        paths = ((path.partition("/"), leaf) for path, leaf in self.leaves.items())
+        leaves = {rest: leaf for (first, _, rest), leaf in paths if first == name}
+
+        def moved(node: Any) -> Any:
+            if node is None or "leaf" in node:
+                return node and node | {"leaf": node["leaf"].partition("/")[2]}
+            return {kind: [[key, moved(n)] for key, n in pairs] for kind, pairs in node.items()}
+
+        structure = moved(dict(self.structure["dict"])[name])
+        return dataclasses.replace(self, leaves=leaves, structure=structure)
+
     def tree(self) -> Any:
         """The pytree in its stored structure: dicts, lists and tuples."""
 

@@ -1,33 +1,32 @@
-"""Training and evaluation: a pure step, the loop that stands on it, and what a run leaves."""
+"""Training and evaluation: a pure step, one loop, and `fit`, `train_loop` and `sweep` on it."""
 
 from purenet.train._fit import fit
 from purenet.train._inference import evaluate, predict
-from purenet.train._result import EpochEnd, NonFiniteLossError, Result
+from purenet.train._measures import Measure
+from purenet.train._report import write_report
+from purenet.train._result import EpochEnd, LoopResult, NonFiniteLossError, Result
 from purenet.train._step import TrainState, init_train_state, train_step
 from purenet.train._stop import Stop
 from purenet.train._sweep import sweep
 from purenet.train._sweep_table import Member, Sweep
-from purenet.train.report import write_report
-from purenet.train.runs import Comparison, Run, RunError, compare_runs, read_run
+from purenet.train._train_loop import train_loop
 
 __all__ = [
-    "Comparison",
     "EpochEnd",
+    "LoopResult",
+    "Measure",
     "Member",
     "NonFiniteLossError",
     "Result",
-    "Run",
-    "RunError",
     "Stop",
     "Sweep",
     "TrainState",
-    "compare_runs",
     "evaluate",
     "fit",
     "init_train_state",
     "predict",
-    "read_run",
     "sweep",
+    "train_loop",
     "train_step",
     "write_report",
 ]

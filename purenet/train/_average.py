@@ -7,7 +7,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from purenet.core import Variables, wide
+from purenet.core import Variables, is_float, widened
 
 
 @jax.tree_util.register_dataclass
@@ -38,7 +38,7 @@ class Average:
         share = self.rate / -jnp.expm1(count.astype(jnp.float32) * jnp.log1p(-self.rate))
 
         def moved(old: jax.Array, new: jax.Array) -> jax.Array:
-            if not _is_float(new):
+            if not is_float(new):
                 return new
             new = new.astype(old.dtype)
             # A frozen leaf keeps its bits, which arithmetic would not do for -0 and infinity.
@@ -56,19 +56,3 @@ def check_decay(decay: Any) -> None:
             f"average must be at least 0 and below 1, got {decay!r}; "
             "1 - 1 / n averages about the last n steps"
         )
-
-
-def in_types_of(trained: Any, averaged: Any) -> Any:
-    """The `averaged` leaves, each in the type of its `trained` one."""
-    return jax.tree.map(
-        lambda like, leaf: leaf.astype(like.dtype) if _is_float(like) else leaf, trained, averaged
-    )
-
-
-def _is_float(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
-
-
-def widened(leaf: jax.Array) -> jax.Array:
-    """In float32, if it is a narrower float."""
-    return leaf.astype(wide(leaf.dtype)) if _is_float(leaf) else leaf

@@ -11,9 +11,14 @@ _TEXT_WIDTH = 64  # Room for the title and the figures, so that the bar keeps it
 
 
 class Bar:
-    def __init__(self) -> None:
-        self._console = Console()
+    def __init__(self, console: Console) -> None:
+        self._console = console
         self._live: Live | None = None
+
+    @classmethod
+    def on_a_terminal(cls) -> "Bar | None":
+        console = Console()
+        return cls(console) if console.is_terminal and not console.is_dumb_terminal else None
 
     def show(self, title: str, share: float, text: str) -> None:
         width = max(4, min(_WIDEST_BAR, self._console.width - _TEXT_WIDTH))

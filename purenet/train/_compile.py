@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from purenet.core import Program
+from purenet.core import Program, jaxpr_of
 
 INNER_STEPS = 16
 # The most that a small step's forward pass has. Beyond, launches no longer decide its speed,
@@ -26,11 +26,12 @@ _CUDA_GRAPH = {
 }
 
 
-def inner_steps(platform: str, forward: Any) -> int:
-    """The length of the device's inner loop, for a step with this traced forward pass."""
-    if platform != "gpu":
+def inner_steps(traced: Any, *, whole: bool = False) -> int:
+    """The length of the device's inner loop, for a step's forward pass or the `whole` step."""
+    if jax.default_backend() != "gpu":
         return 1
-    operations, elements = _size(forward)
+    # A whole step is about three times its forward pass.
+    operations, elements = (size / (3 if whole else 1) for size in _size(traced))
     return INNER_STEPS if operations <= _SMALL_OPERATIONS and elements <= _SMALL_ELEMENTS else 1
 
 
@@ -64,7 +65,7 @@ def _is_accepted(name: str, value: Any) -> bool:
 def _size(jaxpr: Any) -> tuple[float, float]:
     """The operations of a program with its loops unrolled, and the elements that they touch."""
     operations = elements = 0.0
-    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+    for equation in jaxpr_of(jaxpr).eqns:
         if equation.primitive.name == "while":
             return math.inf, math.inf
         arrays = (variable.aval for variable in (*equation.invars, *equation.outvars))

@@ -1,14 +1,13 @@
-"""Bringing an epoch's batches to the device: all the data once, or a stream of chunks.
+"""Bringing batches to the device: all the data once, or a stream of chunks.
 
 Both give the device loop an array of examples and the row numbers of each batch, so it runs the
-same program on the same values whichever feeds it. A block is the row numbers of batches of one
-size, as (steps, batch): an epoch has one of full batches, and perhaps one of the short last batch.
+same program on the same values whichever feeds it.
 """
 
 import concurrent.futures
 import dataclasses
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ import numpy as np
 
 from purenet.core import Arrays, Examples, example_bytes
 from purenet.train._devices import Devices
+from purenet.train._order import Span
 
 # Two chunks are alive at a time. An accelerator needs more steps to hide the cost of a dispatch.
 _CPU_CHUNK_BYTES, _ACCELERATOR_CHUNK_BYTES = 2**23, 2**26
@@ -23,11 +23,12 @@ _MOST_CHUNK_STEPS = 256
 
 
 class Chunk(NamedTuple):
-    """The batches `data[rows[n]]`, for each n below `steps`. All have `size` examples."""
+    """The batches `data[rows[n]]`, for each n from `start` to `stop`. All have `size` examples."""
 
     data: Any
     rows: Any
-    steps: int
+    start: int
+    stop: int
     size: int
 
 
@@ -37,15 +38,13 @@ class Resident:
     def __init__(self, examples: Arrays) -> None:
         self._data = jax.block_until_ready(jax.device_put(examples.read(slice(None))))
 
-    def blank(self, block: np.ndarray) -> Chunk:
-        """A chunk of the shapes that `block` will give, to compile for."""
-        return Chunk(self._data, block, 0, block.shape[1])
+    def blank(self, block: np.ndarray) -> tuple[Any, Any]:
+        """Data and rows of the shapes that `block` will give, to compile for."""
+        return self._data, block
 
-    def chunks(self, blocks: list[np.ndarray], done: int) -> Generator[Chunk, None, None]:
-        """The batches of `blocks` but for the first `done`."""
-        for block, first in _places(blocks, done):
-            rows = jax.device_put(np.roll(block, -first, axis=0))
-            yield Chunk(self._data, rows, len(block) - first, block.shape[1])
+    def chunks(self, spans: Iterable[Span]) -> Generator[Chunk, None, None]:
+        for block, start, stop in spans:
+            yield Chunk(self._data, jax.device_put(block), start, stop, block.shape[-1])
 
 
 class Streamed:
@@ -63,24 +62,23 @@ class Streamed:
             _CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK_BYTES
         )
 
-    def blank(self, block: np.ndarray) -> Chunk:
-        return self._placed(self._read(block, block[:0], threading.Event()), block, 0)
+    def blank(self, block: np.ndarray) -> tuple[Any, Any]:
+        return self._placed(self._read(block, block[:0], threading.Event()), block, 0)[:2]
 
-    def chunks(self, blocks: list[np.ndarray], done: int) -> Generator[Chunk, None, None]:
-        parts = [
-            (block, block[start : start + self._capacity(block)])
-            for block, first in _places(blocks, done)
-            for start in range(first, len(block), self._capacity(block))
-        ]
+    def chunks(self, spans: Iterable[Span]) -> Generator[Chunk, None, None]:
+        parts = (
+            (block, block[first : min(first + self._capacity(block), stop)])
+            for block, start, stop in spans
+            for first in range(start, stop, self._capacity(block))
+        )
         dropped = threading.Event()
         with concurrent.futures.ThreadPoolExecutor(1, "purenet-prefetch") as thread:
+            reads = ((thread.submit(self._read, *part, dropped), *part) for part in parts)
             try:
-                ahead = thread.submit(self._read, *parts[0], dropped) if parts else None
-                for number, (block, batches) in enumerate(parts, 1):
-                    assert ahead is not None
-                    chunk = self._placed(ahead.result(), block, len(batches))
-                    if number < len(parts):
-                        ahead = thread.submit(self._read, *parts[number], dropped)
+                ahead = next(reads, None)
+                while ahead:
+                    chunk = self._placed(ahead[0].result(), ahead[1], len(ahead[2]))
+                    ahead = next(reads, None)
                     yield chunk
             finally:
                 dropped.set()
@@ -108,10 +106,10 @@ class Streamed:
         capacity, size = self._capacity(block), block.shape[1]
         if self._devices.mesh is not None:  # Whole batches are picked, so no row changes device.
             rows = self._devices.everywhere(np.arange(capacity, dtype=np.int32))
-            return Chunk(self._devices.spread(data, size, axis=1), rows, steps, size)
+            return Chunk(self._devices.spread(data, size, axis=1), rows, 0, steps, size)
         flat = jax.tree.map(lambda a: a.reshape(capacity * size, *a.shape[2:]), data)
         rows = np.arange(capacity * size, dtype=np.int32).reshape(capacity, size)
-        return Chunk(jax.device_put(flat), jax.device_put(rows), steps, size)
+        return Chunk(jax.device_put(flat), jax.device_put(rows), 0, steps, size)
 
 
 Feed = Resident | Streamed
@@ -129,11 +127,3 @@ def fits_on_the_device(examples: Examples) -> bool:
     """Whether it is in memory, and would leave half of the device's memory to the model."""
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", np.inf)
     return examples.in_memory and example_bytes(examples) * examples.count <= limit / 2
-
-
-def _places(blocks: list[np.ndarray], done: int) -> Iterator[tuple[np.ndarray, int]]:
-    """Each block that has steps left, with the first of them."""
-    for block in blocks:
-        if done < len(block):
-            yield block, max(done, 0)
-        done -= len(block)

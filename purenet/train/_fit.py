@@ -1,6 +1,5 @@
 """`fit`."""
 
-import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,15 +9,12 @@ import optax
 
 from purenet.core import Variables
 from purenet.layers import Layer
-from purenet.train._loop import Loop
+from purenet.train._fit_task import FitTask
+from purenet.train._loop import Loop, own_mesh
 from purenet.train._measures import Measure
-from purenet.train._plan import prepare
-from purenet.train._progress import Progress
 from purenet.train._result import EpochEnd, Result
-from purenet.train._signals import HeldSignals
 from purenet.train._step import Augment
 from purenet.train._stop import Stop
-from purenet.train.runs._keeper import Keeping, kept
 
 
 def fit(
@@ -27,13 +23,16 @@ def fit(
     optimizer: optax.GradientTransformation | Sequence[optax.GradientTransformation],
     data: Any,
     *,
-    batch_size: int,
-    epochs: int | None,
+    batch_size: int | None = None,
+    epochs: int | None = None,
+    steps: int | None = None,
     seed: int = 0,
     validation: Any = None,
+    validate_every: int | None = None,
     metrics: Mapping[str, Measure] | None = None,
     params: Variables | None = None,
     state: Variables | None = None,
+    opt_state: Any = None,
     shuffle: bool = True,
     drop_remainder: bool = False,
     augment: Augment | None = None,
@@ -61,12 +60,15 @@ def fit(
     Args:
         loss: `f(outputs, targets)` with a value for each example; `metrics` names more of these.
         optimizer: one of optax's, or a ladder: a list to move down at each plateau of `stop`.
-        data: `(inputs, targets)`, or a source of such pairs with `__len__` and `__getitem__`.
-        epochs: None leaves the end to `stop`.
+        data: `(inputs, targets)`, a source of such pairs with `__len__` and `__getitem__`, or a
+            function from a step's number (from 0) to its batch, which needs no `batch_size`.
+        epochs, steps: how long to train. Give one, or leave the end to `stop`.
         seed: in [0, 2**32). It decides the weights, the order of examples and all other draws.
-        validation: more data, to evaluate after each epoch.
+        validation: more data, to evaluate for each record of the history.
+        validate_every: the steps between two records. By default there is one an epoch.
         params: weights to start from, in place of the seed's. A model with state, such as
             BatchNorm's statistics, then needs `state` too.
+        opt_state: an earlier result's, to go on with its optimizer's moments.
         drop_remainder: leave out the short last batch, which otherwise runs at its own shape.
         augment: `f(key, inputs) -> inputs`, applied on the device to each training batch.
         frozen: paths of layers or leaves that stay as they are, such as "block/conv_0".
@@ -78,10 +80,10 @@ def fit(
             fill half of the device. It never changes the result.
         run_dir: a folder for checkpoints, the manifest, the metrics and the final weights.
         resume: go on from `run_dir`'s newest checkpoint, to the bits of an unbroken run.
-        checkpoint_seconds: the longest time between two checkpoints inside an epoch.
+        checkpoint_seconds: the longest time between two checkpoints.
         notes: anything that JSON holds, to keep in the manifest.
         tensorboard: also write the scores to `run_dir`, as TensorBoard's events.
-        on_epoch: called with an `EpochEnd` after each epoch's validation and checkpoint.
+        on_epoch: called with an `EpochEnd` after each record's validation and checkpoint.
         progress: True shows a bar on a terminal and plain lines elsewhere, None only the bar,
             False nothing.
         deterministic: on a GPU, compile with XLA's determinism option.
@@ -93,44 +95,8 @@ def fit(
         NonFiniteLossError: a batch's loss, a validation score or a weight is NaN or infinite.
         RunError: `run_dir` is in use, or holds a run that this call would overwrite or change.
     """
-    keeping = Keeping(run_dir, resume, checkpoint_seconds, notes, tensorboard)
-    with contextlib.ExitStack() as stack:
-        if mesh is not None:  # The caller's own mesh may have other axes than the run's.
-            stack.enter_context(jax.set_mesh(None))
-        plan, standing = prepare(
-            model,
-            loss,
-            optimizer,
-            data,
-            batch_size=batch_size,
-            epochs=epochs,
-            seed=seed,
-            validation=validation,
-            metrics=metrics,
-            params=params,
-            state=state,
-            shuffle=shuffle,
-            drop_remainder=drop_remainder,
-            augment=augment,
-            frozen=frozen,
-            average=average,
-            stop=stop,
-            mesh=mesh,
-            stream=stream,
-            deterministic=deterministic,
-            cuda_graph=cuda_graph,
-            steps_per_dispatch=steps_per_dispatch,
-        )
-        show = progress if plan.devices.leads else False
-        display = stack.enter_context(Progress(show, epochs=epochs, sizes=plan.batch_sizes()))
-        signals = stack.enter_context(
-            HeldSignals()
-        )  # A last one goes on once the files are closed.
-        keeper, standing = stack.enter_context(kept(keeping, plan, standing, display))
-        if keeper or jax.distributed.is_initialized():
-            signals.hold()
-        Loop(plan, standing, keeper, signals, display, on_epoch).run()
-        result = standing.result(stop, plan.start)
-        if keeper:
-            keeper.finish(standing, result)
-    return result
+    arguments = locals()
+    with own_mesh(mesh):
+        task = FitTask(arguments)
+        loop = Loop(task.plan, task)
+        return task.result(loop, *loop.run())

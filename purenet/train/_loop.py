@@ -1,119 +1,237 @@
-"""The loop over epochs: train, validate, keep, and ask the stop rule."""
+"""The one loop: take steps up to the next record, validate, keep it, and ask the stop rule."""
 
 import contextlib
-import dataclasses
+import math
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from typing import Any
 
+import jax
 import numpy as np
 
+from purenet.core import tree_sha256
+from purenet.runs import Entry, joined_losses
 from purenet.text import printable
-from purenet.train._epoch import EpochRunner
+from purenet.train._checkpoints import Checkpoints
+from purenet.train._dispatch import Dispatcher
 from purenet.train._feed import feed_for
+from purenet.train._loop_state import LoopState, blown_up
 from purenet.train._plan import Plan
 from purenet.train._progress import Progress
 from purenet.train._result import EpochEnd, NonFiniteLossError
 from purenet.train._signals import HeldSignals
-from purenet.train._standing import Standing
-from purenet.train.runs._keeper import Keeper
+from purenet.train._task import Task
 
 
-@dataclasses.dataclass
 class Loop:
-    plan: Plan
-    standing: Standing
-    keeper: Keeper | None
-    signals: HeldSignals
-    display: Progress
-    on_epoch: Callable[[EpochEnd], object] | None
+    """`run` does it all. A sweep that trains many at once calls `advance` and `record` itself."""
 
-    def run(self) -> None:
-        plan, standing, ledger = self.plan, self.standing, self.standing.ledger
-        feed, sizes = feed_for(plan.examples, plan.devices, plan.stream), plan.batch_sizes()
-        while standing.goes_on(plan.epochs):
-            stage = ledger.stage
-            self.display.compiling()
-            with self.signals.released():
-                explained = self.keeper is not None
-                runner = EpochRunner(plan, stage, standing.train_state, feed, explained=explained)
-            ledger.compile_seconds += runner.compile_seconds
-            if self.keeper:
-                self.keeper.note_kernels(runner.choices)
-            while standing.goes_on(plan.epochs) and ledger.stage == stage:
-                try:
-                    self._train(runner, sizes)
-                    scores = self._scores(sizes)
-                except NonFiniteLossError as error:
-                    if not self._turn(str(error).partition(";")[0]):
-                        raise
-                else:
-                    self._end_epoch(scores)
-
-    def _train(self, runner: EpochRunner, sizes: np.ndarray) -> None:
-        standing, ledger = self.standing, self.standing.ledger
-        done = len(standing.open_values)
-        self.display.start_epoch(standing.epoch, done)
-        started = time.perf_counter() - ledger.open_seconds
-        steps = runner.dispatches(standing.train_state, self.plan.blocks(standing.epoch), done)
-        with contextlib.closing(steps):
-            for train_state, values in steps:
-                ledger.open_seconds = time.perf_counter() - started
-                standing.advance(train_state, values)
-                self.display.advance(len(standing.open_values), standing.means(sizes)[0])
-                self._between_dispatches()
-        standing.train_state = self.plan.devices.here(standing.train_state)
-
-    def _scores(self, sizes: np.ndarray) -> dict[str, float]:
-        plan, standing = self.plan, self.standing
-        scores = dict(zip(dict(plan.measures), standing.means(sizes), strict=True))
-        if plan.validates(standing.epoch):
-            self.display.validating()
-            scores |= plan.validation_scores(*standing.weights, between=self._between_dispatches)
-        return scores
-
-    def _end_epoch(self, scores: dict[str, float]) -> None:
-        plan, standing, ledger = self.plan, self.standing, self.standing.ledger
-        self.display.end_epoch(scores, ledger.open_seconds)
-        record = standing.end_epoch({"stage": ledger.stage, **scores} if plan.is_ladder else scores)
-        end = EpochEnd(
-            record=dict(record), train_state=standing.train_state, seconds=ledger.epoch_seconds[-1]
+    def __init__(self, plan: Plan, task: Task) -> None:
+        self.plan, self.task, self._start = plan, task, task.weights(task.start)
+        self.state = LoopState(
+            train_state=task.start,
+            best=self._start if plan.options.stop else None,
+            open_values=np.zeros((0, len(task.step.names))),
         )
-        verdict = standing.judge(plan.stop)
-        if not (verdict == "plateau" and self._turn(verdict)):
-            ledger.reason = verdict
-        if self.keeper:  # First, so that an error in on_epoch loses nothing.
-            self.keeper.after_epoch(standing, end)
-        if self.on_epoch is not None:
-            with self.signals.released():
-                self.on_epoch(end)
+        self._checkpoints: Checkpoints | None = None
+        self._signals, self._display = HeldSignals(), Progress(False)
+
+    def run(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Returns what `outcome` does."""
+        plan, options = self.plan, self.plan.options
+        self._display = Progress(options.progress if plan.devices.leads else False, plan)
+        # A last signal goes on once the files are closed.
+        with self._display, self._signals, self._folder():
+            if self._checkpoints or jax.distributed.is_initialized():
+                self._signals.hold()
+            feed = feed_for(plan.examples, plan.devices, options.stream)
+            while self.state.goes_on(plan.steps):
+                self._run_stage(feed)
+            weights, fields = self.outcome()
+            if self._checkpoints:
+                self._checkpoints.finish(weights, self._entries(), fields)
+        return weights, fields
+
+    def advance(self, train_state: Any, values: np.ndarray) -> None:
+        """Takes in some more steps. values: (steps, names)."""
+        state, losses = self.state, self.task.losses
+        if (bad := np.argwhere(~np.isfinite(values[:, : len(losses)]))).size:
+            (row, column), step = bad[0], state.steps + bad[0, 0] + 1
+            epoch = "" if self.plan.counts_steps else f", in epoch {len(state.entries) + 1}"
+            raise NonFiniteLossError(
+                f"the {printable(losses[column])} is {values[row, column]} at step {step}{epoch}",
+                "lower the learning rate, or look for NaN, huge values, and indices or lengths "
+                "out of range in the data; pn.first_nan names the layer",
+            )
+        state.train_state = train_state
+        state.open_values = np.concatenate([state.open_values, values])
+
+    def record(self) -> EpochEnd:
+        """Closes the open steps with a record."""
+        plan, state, ledger = self.plan, self.state, self.state.ledger
+        number, stop, scores = len(state.entries) + 1, plan.options.stop, self._means()
+        if plan.is_due(number) or state.steps == plan.steps:
+            scores |= self._validation()
+        self._display.end(scores, ledger.open_seconds)
+        record: dict[str, Any] = {} if plan.counts_steps else {"epoch": number}
+        record |= {"step": state.steps, **({"stage": ledger.stage} if self.task.ladder else {})}
+        entry, shown = self._entry(record | scores), self.task.shown(state.train_state)
+        if len(state.open_values) != plan.every:
+            ledger.early_record = entry.record
+        else:
+            state.entries.append(entry)
+            state.open_values, ledger.open_seconds = state.open_values[:0], 0.0
+            if stop and plan.is_due(number):
+                weights = self.task.weights(state.train_state)
+                reason = state.judge(stop, scores[f"validation_{stop.metric}"], weights)
+                if not (reason == "plateau" and self._turn(reason)):
+                    ledger.reason = reason
+        if self._checkpoints:
+            self._checkpoints.add(state, entry)
+        return EpochEnd(record=dict(entry.record), seconds=entry.seconds, **shown)
+
+    def outcome(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The final weights, and the fields that all results have."""
+        state, ledger, stop = self.state, self.state.ledger, self.plan.options.stop
+        entries, weights, best = self._entries(), self.task.weights(state.train_state), None
+        # A last record between two checks competes here and not in `judge`, so that a run which is
+        # later made longer goes on as if it had always been.
+        if stop and stop.beats(entries[-1].record[f"validation_{stop.metric}"], ledger.best_score):
+            best = len(entries)
+        elif state.best is not None and ledger.best_epoch is not None:
+            weights, best = state.best, ledger.best_epoch
+        # A bad gradient shows in the next step's loss, but the last step has no next.
+        if found := blown_up(self._start, weights):
+            raise NonFiniteLossError(
+                f"{found} after the last step, step {state.steps}, though the loss was finite",
+                "lower the learning rate, or look for a NaN gradient, such as that of a square "
+                "root at 0",
+            )
+        return weights, {
+            "history": [entry.record for entry in entries],
+            "step_values": joined_losses(entries),
+            "compile_seconds": ledger.compile_seconds,
+            "epoch_seconds": [entry.seconds for entry in entries],
+            "best_epoch": best,
+            "reason": ledger.reason or ("steps" if self.plan.options.steps else "epochs"),
+            "turns": ledger.turns,
+        }
+
+    @contextlib.contextmanager
+    def _folder(self) -> Iterator[None]:
+        """Locks the run's folder, if it has one, and takes the state from its checkpoint."""
+        if self.plan.options.run_dir is None:
+            yield
+            return
+        with contextlib.ExitStack() as files:
+            self._checkpoints = Checkpoints(self.plan, self.task, files)
+            if restored := self._checkpoints.restored(self.state):
+                self.state = state = restored
+                self._display.say(f"resuming {self._checkpoints.path} after step {state.steps}")
+                # A run that is resumed with fewer epochs may now end between two checks.
+                if state.steps_before == self.plan.steps and not self.plan.is_due(
+                    len(state.entries)
+                ):
+                    state.entries[-1].record.update(self._validation())
+            self._checkpoints.begin(self.state, self._entries())
+            yield
+
+    def _run_stage(self, feed: Any) -> None:
+        state, stage, on_epoch = self.state, self.state.ledger.stage, self.plan.options.on_epoch
+        self._display.compiling()
+        with self._signals.released():
+            dispatcher = Dispatcher(self.plan, self.task.step_at(stage), state.train_state, feed)
+        state.ledger.compile_seconds += dispatcher.compile_seconds
+        if self._checkpoints:
+            self._checkpoints.note_kernels(dispatcher.choices)
+        while state.goes_on(self.plan.steps) and state.ledger.stage == stage:
+            try:
+                self._train(dispatcher)
+                end = self.record()
+            except NonFiniteLossError as error:
+                if not self._turn(error.cause):
+                    raise
+            else:
+                if on_epoch is not None:  # After the checkpoint, so an error here loses nothing.
+                    with self._signals.released():
+                        on_epoch(end)
+
+    def _train(self, dispatcher: Dispatcher) -> None:
+        state, last = self.state, self.plan.next_record(self.state.steps_before)
+        self._display.start(state.steps_before, state.steps, last)
+        started = time.perf_counter() - state.ledger.open_seconds
+        with contextlib.closing(
+            dispatcher.dispatches(state.train_state, state.steps, last)
+        ) as steps:
+            for train_state, values in steps:
+                state.ledger.open_seconds = time.perf_counter() - started
+                self.advance(train_state, values)
+                self._display.advance(state.steps, self._means(self.task.losses[:2]))
+                self._between_dispatches()
+        state.train_state = self.plan.devices.here(state.train_state)
+
+    def _means(self, names: tuple[str, ...] = ()) -> dict[str, float]:
+        """Of the open steps, over examples, so that a short batch weighs less."""
+        sizes = self.plan.order.sizes(self.state.steps_before, self.state.steps)
+        means = (self.state.open_values * sizes[:, None]).sum(0) / sizes.sum()
+        return dict(zip(names or self.task.step.names, means.tolist(), strict=False))
+
+    def _validation(self) -> dict[str, float]:
+        self._display.validating()
+        scores = self.task.validation(self.state.train_state, self._between_dispatches)
+        for name, score in scores.items():
+            if not math.isfinite(score):
+                raise NonFiniteLossError(
+                    f"the validation {printable(name)} is {score}",
+                    "look for NaN or huge values in the validation data, or lower the learning "
+                    "rate; pn.first_nan names the layer",
+                )
+        return {f"validation_{name}": score for name, score in scores.items()}
+
+    def _entry(self, record: dict[str, Any]) -> Entry:
+        state, weights = self.state, self.task.weights(self.state.train_state)
+        return Entry(
+            record=record,
+            seconds=state.ledger.open_seconds,
+            losses=dict(zip(self.task.losses, state.open_values.T, strict=False)),
+            weights_sha256=tree_sha256(weights) if self._checkpoints else None,
+        )
+
+    def _entries(self) -> list[Entry]:
+        early = self.state.ledger.early_record
+        return [*self.state.entries, self._entry(early)] if early else self.state.entries
 
     def _between_dispatches(self) -> None:
         """Saves if it is time to, and gives way to a signal that any process has got."""
-        keeper, devices = self.keeper, self.plan.devices
-        number, due = devices.gathered(self.signals.poll(), bool(keeper and keeper.is_due())).max(0)
-        if keeper and (number or due):
-            keeper.save(self.standing)
+        kept, devices = self._checkpoints, self.plan.devices
+        number, due = devices.gathered(self._signals.poll(), bool(kept and kept.is_due())).max(0)
+        if kept and (number or due):
+            kept.save(self.state)
         if number:
-            self.display.clear()
+            self._display.clear()
             if devices.leads:
-                way_on = f"; the run can be resumed from {keeper.folder.path}" if keeper else ""
-                name = signal.Signals(number).name
-                line = printable(f"{name} at step {self.standing.steps}{way_on}", sys.stderr)
-                print(line, file=sys.stderr, flush=True)
-            self.signals.deliver(int(number))
+                way_on = f"; the run can be resumed from {kept.path}" if kept else ""
+                line = f"{signal.Signals(number).name} at step {self.state.steps}{way_on}"
+                print(printable(line, sys.stderr), file=sys.stderr, flush=True)
+            self._signals.deliver(int(number))
 
     def _turn(self, reason: str) -> bool:
         """Moves down the ladder, if it goes on."""
-        standing, stage = self.standing, self.standing.ledger.stage + 1
-        if stage == len(self.plan.optimizers):
+        state, stage, best = self.state, self.state.ledger.stage + 1, self.state.ledger.best_epoch
+        if stage >= self.task.ladder or state.best is None:
             return False
-        standing.train_state = self.plan.devices.here(standing.train_state)
-        standing.turn(self.plan.optimizers[stage], self.plan.frozen, reason)
-        best = standing.ledger.best_epoch
-        self.display.say(
-            f"{reason}: on with optimizer {stage + 1} of {len(self.plan.optimizers)}, from "
-            f"{f'the weights of epoch {best}' if best else 'the starting weights'}"
+        here = self.plan.devices.here(state.train_state)
+        state.turn(self.task.restarted(here, state.best, state.steps_before, stage), reason)
+        unit = "record" if self.plan.counts_steps else "epoch"
+        self._display.say(
+            f"{reason}: on with optimizer {stage + 1} of {self.task.ladder}, from "
+            f"{f'the weights of {unit} {best}' if best else 'the starting weights'}"
         )
         return True
+
+
+def own_mesh(mesh: Any) -> contextlib.AbstractContextManager[Any]:
+    """The caller's own mesh may have other axes than the run's."""
+    return contextlib.nullcontext() if mesh is None else jax.set_mesh(None)

@@ -1,7 +1,7 @@
 """The contract of losses and metrics: one value for each example, and an optional `check`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -32,6 +32,12 @@ def named_measures(metrics: Mapping[str, Measure] | None) -> Measures:
                 f"{printable(name)} must be a function f(outputs, targets), got {measure!r}"
             )
     return tuple(metrics.items())
+
+
+def check_names(what: str, names: Iterable[str], taken: Iterable[str] = ()) -> None:
+    for name in names:
+        if name in ("epoch", "step", "format_version", *taken) or name.startswith("validation_"):
+            raise ValueError(f"{what} cannot be named {name!r}, which history uses; rename it")
 
 
 def per_example(name: str, measure: Measure, outputs: Any, targets: Any, count: int) -> jax.Array:

@@ -1,258 +1,191 @@
-"""`fit`'s arguments, checked: all of a run that is settled before its first step."""
+"""What `fit` and `train_loop` share: their options, and the run that these lay out."""
 
 import dataclasses
-import functools
-import math
+import importlib.util
+import numbers
+import os
+import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
-import numpy as np
-import optax
 
-from purenet.core import (
-    Examples,
-    Program,
-    Source,
-    Variables,
-    as_examples,
-    as_paths,
-    check_count,
-    check_frozen,
-    check_precision,
-    check_seed,
-)
-from purenet.layers import Layer
-from purenet.layers.extend import as_layer
-from purenet.text import printable
-from purenet.train._compile import inner_steps, program
-from purenet.train._device_loop import Task
-from purenet.train._devices import Devices, examples_off_mesh, off_mesh
-from purenet.train._inference import Scorer, checked_for_inference
-from purenet.train._measures import Measure, Measures, checked_targets, named_measures
-from purenet.train._order import in_blocks, shuffled
-from purenet.train._result import NonFiniteLossError
-from purenet.train._standing import Standing
-from purenet.train._step import Augment, first_state, starting_weights, training_pass
+from purenet.core import Arrays, Batches, Examples, check_count, check_precision, check_seed
+from purenet.runs import as_json
+from purenet.train._devices import Devices, examples_off_mesh
+from purenet.train._order import Endless, Order
 from purenet.train._stop import Stop
-from purenet.train._update import check_optimizer
+
+_MOST_BATCHES_AHEAD = 256
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """`fit` describes them."""
+
+    batch_size: int | None
+    epochs: int | None
+    steps: int | None
+    validate_every: int | None
+    seed: int
+    shuffle: bool
+    drop_remainder: bool
+    stop: Stop | None
+    mesh: jax.sharding.Mesh | None
+    stream: bool | None
+    run_dir: str | os.PathLike[str] | None
+    resume: bool
+    checkpoint_seconds: float
+    notes: Mapping[str, Any] | None
+    tensorboard: bool
+    on_epoch: Callable[[Any], object] | None
+    progress: bool | None
+    deterministic: bool
+    cuda_graph: bool
+    steps_per_dispatch: int | None
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        return cls(**{field.name: arguments[field.name] for field in dataclasses.fields(cls)})
+
+    def __post_init__(self) -> None:
+        check_seed(self.seed)
+        for name in ("batch_size", "epochs", "steps", "validate_every", "steps_per_dispatch"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+        self._check_end()
+        self._check_folder()
+
+    def _check_end(self) -> None:
+        stop = self.stop
+        if stop is not None and not isinstance(stop, Stop):
+            raise TypeError(f"stop must be a rule such as pn.Stop(patience=3), got {stop!r}")
+        if self.epochs and self.steps:
+            raise TypeError("epochs and steps both say how long to train; give only one")
+        ends = stop is not None and (stop.patience is not None or stop.target is not None)
+        if not (self.epochs or self.steps or ends):
+            raise TypeError(
+                "epochs must be a whole number, unless stop has a patience or a target to end the "
+                "run; or give steps"
+            )
+
+    def _check_folder(self) -> None:
+        for name in ("resume", "notes", "tensorboard"):
+            if getattr(self, name) and self.run_dir is None:
+                raise ValueError(f"{name} needs run_dir, the folder that holds the run")
+        if self.run_dir is not None and not (
+            isinstance(self.run_dir, str | os.PathLike) and os.fspath(self.run_dir)
+        ):
+            raise TypeError(f"run_dir must be the path of a folder, got {self.run_dir!r}")
+        seconds: Any = self.checkpoint_seconds
+        if not isinstance(seconds, numbers.Real) or not float(seconds) >= 0:
+            raise ValueError(f"checkpoint_seconds must be 0 or more, got {seconds!r}")
+        if self.tensorboard and importlib.util.find_spec("tensorboard") is None:
+            raise ModuleNotFoundError("tensorboard=True needs it: pip install tensorboard")
+        as_json(self.notes)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
-    model: Layer
-    measures: Measures
-    """The loss, then the metrics."""
-    optimizers: tuple[optax.GradientTransformation, ...]
-    is_ladder: bool
+    """Which batch each step gets, on which devices, and after which steps there is a record."""
+
+    options: Options
     examples: Examples
-    validation: Examples | None
-    batch_size: int
-    epochs: int | None
-    seed: int
-    start_is_given: bool
-    shuffle: bool
-    drop_remainder: bool
-    augment: Augment | None
-    frozen: tuple[str, ...]
-    average: float | None
-    stop: Stop | None
+    order: Order
     devices: Devices
-    stream: bool | None
-    deterministic: bool
-    cuda_graph: bool
-    steps_per_dispatch: int | None
-    start: tuple[Variables, Variables] = dataclasses.field(default_factory=lambda: ({}, {}))
-    """The first params and state, in the types that they came in."""
-    inner_steps: int = 1
+    steps: int | None
+    """Of the whole run, unless the stop rule alone ends it."""
+    every: int | None
+    """The steps from one record to the next. With None, only the last step has one."""
 
-    def task(self, stage: int) -> Task:
-        options = self.inner_steps, self.augment, self.frozen, self.devices
-        return Task(self.model, self.optimizers[stage], self.measures, *options)
+    @classmethod
+    def of(cls, options: Options, examples: Examples) -> Self:
+        examples, devices = examples_off_mesh(examples), Devices.of(options.mesh)
+        order = _order(options, examples)
+        each = None if isinstance(examples, Batches) else order.steps_an_epoch
+        steps = options.steps or (options.epochs and options.epochs * order.steps_an_epoch)
+        _check_shared(devices, order, steps)
+        check_precision(examples)
+        check_repeats(examples, options)
+        every = options.validate_every or each
+        return cls(
+            options=options,
+            examples=examples,
+            order=order,
+            devices=devices,
+            steps=steps,
+            every=every,
+        )
 
-    def loop(self, steps: Callable[..., Any]) -> Program:
-        """The program of a function that runs a `task`."""
-        as_graph = self.cuda_graph and self.inner_steps > 1
-        return program(steps, deterministic=self.deterministic, cuda_graph=as_graph)
+    @property
+    def counts_steps(self) -> bool:
+        return bool(self.options.steps or self.options.validate_every)
 
     @property
     def rows(self) -> int:
         """The examples in the first batch."""
-        return min(self.batch_size, self.examples.count)
+        return min(self.order.batch_size, self.examples.count)
 
-    def blocks(self, epoch: int | None) -> list[np.ndarray]:
-        """The row numbers of an epoch's batches. For None, they are just of the right shapes."""
-        count = self.examples.count
-        if epoch is not None and self.shuffle:
-            order = shuffled(count, seed=self.seed, epoch=epoch)
-        else:
-            order = np.arange(count)
-        return in_blocks(order, self.batch_size, drop_remainder=self.drop_remainder)
+    def next_record(self, last: int) -> int:
+        """The step of the record after that of step `last`."""
+        return min(filter(None, [self.every and last + self.every, self.steps]))
 
-    def batch_sizes(self) -> np.ndarray:
-        return np.concatenate([np.full(len(block), block.shape[1]) for block in self.blocks(None)])
-
-    def validates(self, epoch: int) -> bool:
-        due = self.stop is None or epoch % self.stop.every == 0 or epoch == self.epochs
-        return due and self.validation is not None
-
-    def validation_scores(
-        self, params: Variables, state: Variables, between: Callable[[], None] = lambda: None
-    ) -> dict[str, float]:
-        assert self.validation is not None
-        means = self._scorer.means((params, state), self.validation, between)
-        for name, mean in means.items():
-            if not math.isfinite(mean):
-                raise NonFiniteLossError(
-                    f"the validation {printable(name)} is {mean}; look for NaN or huge values in "
-                    "the validation data, or lower the learning rate; pn.first_nan names the layer"
-                )
-        return {f"validation_{name}": mean for name, mean in means.items()}
-
-    @functools.cached_property
-    def _scorer(self) -> Scorer:
-        options: Any = {"batch_size": self.batch_size, "deterministic": self.deterministic}
-        return Scorer(self.model, self.measures, self.devices, **options)
+    def is_due(self, record: int) -> bool:
+        """Whether the stop rule lets this record, from 1, be validated."""
+        return self.options.stop is None or record % self.options.stop.every == 0
 
 
-def prepare(
-    model: Layer,
-    loss: Measure,
-    optimizer: Any,
-    data: Any,
-    *,
-    validation: Any,
-    metrics: Mapping[str, Measure] | None,
-    params: Variables | None,
-    state: Variables | None,
-    augment: Augment | None,
-    frozen: Any,
-    mesh: Any,
-    **settings: Any,
-) -> tuple[Plan, Standing]:
-    """Checks everything, and makes the starting weights. `settings` are fields of `Plan`."""
-    # An optax optimizer is itself a named tuple.
-    is_ladder = isinstance(optimizer, list | tuple) and not hasattr(optimizer, "update")
-    if augment is not None and not callable(augment):
-        raise TypeError(f"augment must be a function f(key, inputs), got {augment!r}")
-    validation = None if validation is None else as_examples("validation", validation)
-    plan = Plan(
-        model=as_layer(model),
-        measures=_loss_and_metrics(loss, metrics, is_ladder),
-        optimizers=tuple(optimizer) if is_ladder else (optimizer,),
-        is_ladder=is_ladder,
-        examples=examples_off_mesh(as_examples("data", data)),
-        validation=validation and examples_off_mesh(validation),
-        start_is_given=params is not None or state is not None,
-        augment=augment,
-        frozen=as_paths(frozen),
-        devices=Devices.of(mesh),
-        **settings,
-    )
-    _check_stop(plan)
-    _check_sizes(plan)
-    check_precision(plan.examples)
-    batch = plan.examples.shapes(plan.rows)
-    params, state = off_mesh((params, state), any_mesh=mesh is not None)
-    start = starting_weights(plan.model, batch[0], seed=plan.seed, params=params, state=state)
-    check_frozen(plan.frozen, *start)
-    train_state = first_state(
-        plan.optimizers[0], *start, seed=plan.seed, average=plan.average, frozen=plan.frozen
-    )
-    weights = train_state.params, train_state.state
-    forward = training_pass(
-        plan.model, train_state, batch, augment=plan.augment, frozen=plan.frozen
-    )
-    examples = checked_targets(plan.examples, plan.measures, forward.outputs, plan.rows)
-    forward.check_measures(plan.measures)
-    forward.check_training()
-    if any("of a single value" in scope for scope in forward.scopes):
-        raise ValueError(
-            "BatchNorm gets a single value a channel in each batch, and turns it into 0; raise "
-            "batch_size, or use LayerNorm"
+def check_repeats(examples: Examples | None, options: Options) -> None:
+    if examples is not None and not isinstance(examples, Arrays) and not examples.repeats():
+        first = examples.what + ("(0)" if isinstance(examples, Batches) else "[0]")
+        message = (
+            f"{first} differs each time it is read, so the run can be neither repeated nor "
+            "resumed; seed its random draws with that number, or move them to fit's augment"
         )
-    validation = plan.validation and checked_for_inference(
-        plan.validation, plan.model, weights, plan.measures, plan.batch_size
-    )
-    length = inner_steps(jax.default_backend(), forward.program)
-    plan = dataclasses.replace(
-        plan, examples=examples, validation=validation, start=start, inner_steps=length
-    )
-    return plan, Standing(
-        train_state=train_state,
-        best=None if plan.stop is None else weights,
-        open_values=np.zeros((0, len(plan.measures))),
-    )
+        if options.run_dir is not None:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=5)
 
 
-def _loss_and_metrics(
-    loss: Measure, metrics: Mapping[str, Measure] | None, is_ladder: bool
-) -> Measures:
-    measures = named_measures(metrics)
-    taken = ["epoch", "step", "loss", *(["stage"] if is_ladder else [])]
-    for name, _ in measures:
-        if name in taken or name.startswith("validation_"):
-            raise ValueError(f"a metric cannot be named {name!r}, which history uses; rename it")
-    return named_measures({"loss": loss}) + measures
-
-
-def _check_stop(plan: Plan) -> None:
-    stop = plan.stop
-    if not plan.optimizers:
-        raise ValueError("the ladder is empty; list at least one optimizer")
-    for optimizer in plan.optimizers:
-        check_optimizer(optimizer)
-    if stop is None:
-        if plan.is_ladder:
+def _order(options: Options, examples: Examples) -> Order:
+    size, count = options.batch_size, examples.count
+    if isinstance(examples, Batches):
+        if options.epochs:
+            raise TypeError("data is a function, which has no epochs; give steps instead")
+        if options.stop and not options.validate_every:
+            raise TypeError("data is a function, so stop needs validate_every, a number of steps")
+        if size not in (None, count):
             raise ValueError(
-                "a list of optimizers is a ladder, which needs a rule for moving on, such as "
-                "stop=pn.Stop(patience=3); to apply them all in each step, use optax.chain"
+                f"batch_size is {size}, but data(0) has {count} examples; leave it out"
             )
-    elif not isinstance(stop, Stop):
-        raise TypeError(f"stop must be a rule such as pn.Stop(patience=3), got {stop!r}")
-    elif plan.validation is None:
-        raise ValueError("stop watches the validation scores; pass validation=(inputs, targets)")
-    elif stop.metric not in dict(plan.measures):
+        ahead = min(options.validate_every or options.steps or 1, _MOST_BATCHES_AHEAD)
+        return Endless(
+            count=ahead * count, batch_size=count, seed=0, shuffle=False, drop_remainder=False
+        )
+    if size is None:
+        raise TypeError("batch_size must be a whole number, unless data is a function of the step")
+    if options.drop_remainder and count < size:
         raise ValueError(
-            f"stop watches {stop.metric!r}, but the scores are {list(dict(plan.measures))}; "
-            "name one of those, or add it to metrics"
+            f"drop_remainder would drop all {count} examples at batch_size {size}; lower batch_size"
         )
-    if plan.epochs is None and (stop is None or (stop.patience is None and stop.target is None)):
-        raise TypeError(
-            "epochs must be a whole number, unless stop has a patience or a target to end the run"
-        )
+    return Order(
+        count=count,
+        batch_size=size,
+        seed=options.seed,
+        shuffle=options.shuffle,
+        drop_remainder=options.drop_remainder,
+    )
 
 
-def _check_sizes(plan: Plan) -> None:
-    check_seed(plan.seed)
-    check_count("batch_size", plan.batch_size)
-    for name in ("epochs", "steps_per_dispatch"):
-        if getattr(plan, name) is not None:
-            check_count(name, getattr(plan, name))
-    if plan.drop_remainder and plan.examples.count < plan.batch_size:
+def _check_shared(devices: Devices, order: Order, steps: int | None) -> None:
+    if (size := order.batch_size) % (count := devices.count):
         raise ValueError(
-            f"drop_remainder would drop all {plan.examples.count} examples at batch_size "
-            f"{plan.batch_size}; lower batch_size"
+            f"batch_size {size} does not divide among the mesh's {count} devices; "
+            f"use a multiple, such as {-(-size // count) * count}, or another mesh"
         )
-    if plan.batch_size % (devices := plan.devices.count):
-        raise ValueError(
-            f"batch_size {plan.batch_size} does not divide among the mesh's {devices} devices; "
-            f"use a multiple, such as {-(-plan.batch_size // devices) * devices}, or another mesh"
-        )
-    # A longer source of such shapes is more likely of sequences or pictures with a target a place.
-    if isinstance(plan.examples, Source) and (
-        isinstance(plan.examples.items, list) or plan.examples.count <= plan.batch_size
-    ):
-        shapes = [leaf.shape[1:] for leaf in jax.tree.leaves(plan.examples.first)]
-        if len(shapes[0]) > 1 and {shape[:1] for shape in shapes} == {(plan.batch_size,)} != {(1,)}:
-            raise ValueError(
-                f"data's items look like batches of {plan.batch_size}, but fit makes "
-                "the batches itself; pass (inputs, targets), joined with np.concatenate, or with "
-                "np.stack if each item is one example"
-            )
-    told = plan.devices.gathered(plan.examples.count, plan.batch_size, plan.epochs or 0, plan.seed)
+    told = devices.gathered(order.count, size, (steps or 0) % 2**32, order.seed)
     if (told != told[0]).any():
         raise ValueError(
-            "every process must pass the same data, batch_size, epochs and seed, and fit gives "
-            f"each its share; they passed these counts of examples and values: {told.tolist()}"
+            "every process must pass the same data, batch_size, epochs and seed, and each gets "
+            f"its share; they passed these examples, batch sizes, steps and seeds: {told.tolist()}"
         )

@@ -17,16 +17,20 @@ from purenet.core import (
     fold_names,
     for_device,
     key_from_seed,
+    leaf_name,
     leaves_by_path,
     near_paths,
+    to_evaluate,
+    weights_to_keep,
+    widened,
 )
 from purenet.layers import Layer
 from purenet.layers.extend import as_layer
 from purenet.text import printable
-from purenet.train._average import Average, check_decay, in_types_of, widened
+from purenet.train._average import Average, check_decay
 from purenet.train._contracts import Forward
 from purenet.train._measures import Measure, Measures, named_measures, per_example
-from purenet.train._update import check_optimizer, first_opt_state, held, to_evaluate, updated
+from purenet.train._update import check_optimizer, first_opt_state, held, updated
 
 Augment = Callable[[jax.Array, Any], Any]
 """`f(key, inputs) -> inputs`."""
@@ -50,10 +54,8 @@ class TrainState:
     @property
     def weights(self) -> tuple[Variables, Variables]:
         """The `(params, state)` to evaluate and to keep: the averaged ones, if there are any."""
-        trained = to_evaluate(self.params, self.opt_state), self.state
-        if self.average is None:
-            return trained
-        return in_types_of(trained, (self.average.params, self.average.state))
+        averaged = self.average and (self.average.params, self.average.state)
+        return weights_to_keep(self.params, self.state, self.opt_state, averaged)
 
 
 def init_train_state(
@@ -84,14 +86,14 @@ def starting_weights(
     init = functools.partial(as_layer(model).init, key_from_seed(seed), x)
     if params is None:
         params, new_state = init()
-        return params, new_state if state is None else _like("state", state, new_state)
+        return params, new_state if state is None else like("state", state, new_state)
     new_params, new_state = jax.eval_shape(init)
     if state is None and (paths := list(leaves_by_path(new_state))):
         raise ValueError(
             f"params is given but state is not, so {paths[0]!r} would start anew; pass the state "
             "that goes with these params, from the model's init or from fit"
         )
-    return _like("params", params, new_params), _like("state", state or {}, new_state)
+    return like("params", params, new_params), like("state", state or {}, new_state)
 
 
 def first_state(
@@ -155,10 +157,10 @@ def unchecked_step(
     optimizer: optax.GradientTransformation,
     train_state: TrainState,
     batch: tuple[Any, Any],
+    keys: Keyring | None = None,
     *,
     augment: Augment | None,
     frozen: tuple[str, ...],
-    keys: Keyring | None = None,
 ) -> tuple[TrainState, dict[str, jax.Array]]:
     """`train_step`, for a caller that has checked the `training_pass`. The loss is first.
 
@@ -239,28 +241,29 @@ def _prepared(
         return inputs if augment is None else augment(fold_names(key, "/augment"), inputs), apply
 
 
-def _like(what: str, given: Variables, expected: Variables) -> Variables:
-    """`given` as JAX arrays, if it has just the leaves and shapes that the model makes."""
-    if not isinstance(given, Mapping):
+def like(what: str, given: Any, expected: Any, maker: str = "the model") -> Any:
+    """`given` as JAX arrays, if it has just the leaves and shapes that its `maker` makes."""
+    if isinstance(expected, Mapping) and not isinstance(given, Mapping):
         raise TypeError(f"{what} must be a dict as init returns it, got {type(given).__name__}")
-    have, need = leaves_by_path(given), leaves_by_path(expected)
+    have, need = (
+        {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+        for tree in (for_device(what, given), expected)
+    )
     for path, leaf in need.items():
         if path not in have:
             raise ValueError(f"{what} has no {path!r}{near_paths(path, have)}")
         if jnp.shape(have[path]) != leaf.shape:
             raise ValueError(
                 f"{what} has {path!r} of shape {jnp.shape(have[path])}, "
-                f"but the model needs {leaf.shape} for this input"
+                f"but {maker} needs {leaf.shape} for this input"
             )
     if unused := sorted(have.keys() - need.keys()):
-        raise ValueError(
-            f"{what} has leaves that the model does not: {printable(', '.join(unused))}"
-        )
+        raise ValueError(f"{what} has leaves that {maker} does not: {printable(', '.join(unused))}")
 
-    def as_model_has(leaf: Any, own: Any) -> jax.Array:
+    def as_made(leaf: Any, own: Any) -> jax.Array:
         is_whole = not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
         to_float = is_whole and jnp.issubdtype(own.dtype, jnp.floating)
         return jnp.asarray(leaf, own.dtype if to_float else None)
 
-    leaves = map(as_model_has, jax.tree.leaves(for_device(what, given)), jax.tree.leaves(expected))
-    return jax.tree.unflatten(jax.tree.structure(given), list(leaves))
+    leaves = [as_made(have[path], own) for path, own in need.items()]
+    return jax.tree.unflatten(jax.tree.structure(expected), leaves)

@@ -15,13 +15,15 @@ class Stop:
         pn.Stop(patience=3)
         pn.Stop(target=0.99, metric="accuracy", mode="max")
 
+    Where a run counts steps, the epochs here are the records of its history.
+
     Attributes:
         patience: a plateau is this many epochs (not checks) after the last improvement.
         min_improvement: a gain of this much or less does not restart the patience.
         target: a score at least this good ends the run.
         min_epochs: neither fires before this epoch.
         every: validate after every so many epochs.
-        metric: "loss", or one of `fit`'s metrics.
+        metric: "loss", one of `fit`'s metrics, or a name that `train_loop`'s `validate` returns.
         mode: "min" or "max". Any metric but the loss needs it.
     """
 

@@ -1,30 +1,33 @@
-"""What `sweep` returns: its members, and their means with 95% intervals."""
+"""What `sweep` and `study` return: their members, and the means of those."""
 
 import dataclasses
 import itertools
-import math
-import sys
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from purenet.text import printable
-from purenet.train._result import Result
+from purenet.core import check_seed
+from purenet.report import Interval, Row, table_text
+from purenet.text import without_absolute_paths
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Member:
-    """One run of a sweep. `pn.fit(..., member.optimizer, ..., seed=member.seed)` repeats it."""
+    """One run of many. Of a sweep, `pn.fit(..., member.optimizer, seed=member.seed)` repeats it."""
 
     seed: int
     hyperparams: dict[str, Any]
     labels: dict[str, str] = dataclasses.field(repr=False)
     """The hyper-parameters as text."""
-    optimizer: Any = dataclasses.field(repr=False)
+    optimizer: Any = dataclasses.field(default=None, repr=False)
+    settings: Any = dataclasses.field(default=None, repr=False)
+    """In a study, what `train` was given."""
     folder: Path | None = None
-    result: Result | None = dataclasses.field(default=None, repr=False)
+    result: Any = dataclasses.field(default=None, repr=False)
+    """A `Result`, or in a study perhaps a `LoopResult`."""
+    test_scores: dict[str, float] = dataclasses.field(default_factory=dict)
+    """Those of a study's `Outcome`, as `test_accuracy` and so on."""
     error: str | None = None
     """Where its loss stopped being finite, if it has no result."""
 
@@ -35,40 +38,13 @@ class Member:
 
     @property
     def scores(self) -> dict[str, float]:
-        """Those of the epoch that the result's weights are from."""
-        if self.result is None:
-            return {}
-        record = self.result.history[(self.result.best_epoch or len(self.result.history)) - 1]
-        return {k: v for k, v in record.items() if isinstance(v, float)}
-
-
-@dataclasses.dataclass(frozen=True)
-class Interval:
-    """A mean over seeds, with Student's 95% interval for it. One seed gives NaN bounds."""
-
-    mean: float
-    low: float
-    high: float
-
-    def __str__(self) -> str:
-        half = self.high - self.mean
-        return f"{self.mean:#.4g}" + ("" if math.isnan(half) else f" +/- {half:#.2g}")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Row:
-    """One combination of hyper-parameters. Members that failed are counted, and left out."""
-
-    hyperparams: dict[str, Any]
-    labels: dict[str, str]
-    count: int
-    failed: int
-    scores: dict[str, Interval]
+        """Those of the record that the result's weights are from, and the test scores."""
+        return {} if self.result is None else self.result.scores | self.test_scores
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Sweep:
-    """The members of a sweep. Print it for a table of their means over the seeds."""
+    """The members of a sweep or a study. Print it for a table of their means over the seeds."""
 
     members: list[Member]
     """In the order of the grid, with the seeds changing fastest."""
@@ -80,41 +56,61 @@ class Sweep:
         return [_row(list(members)) for _, members in groups]
 
     def __repr__(self) -> str:
-        rows = self.table
-        names = list(dict.fromkeys(name for row in rows for name in row.scores))
-        lines = [[*rows[0].hyperparams, "seeds", *names]] + [
-            [
-                *row.labels.values(),
-                f"{row.count}" + (f" of {row.count + row.failed}" if row.failed else ""),
-                *(str(row.scores.get(name, "")) for name in names),
-            ]
-            for row in rows
-        ]
-        lines = [[printable(cell, sys.stdout) for cell in line] for line in lines]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-        failed = (f"{m.title} failed: {m.error}" for m in self.members if m.error)
-        failures = [printable(line, sys.stdout) for line in failed]
-        return "\n".join([*table, "(means over seeds, +/- their 95% intervals)", *failures])
+        return table_text(self.table, {m.title: m.error for m in self.members if m.error})
+
+
+def members_of(
+    points: Sequence[Mapping[str, Any]], own: Sequence[Mapping[str, Any]], seeds: Any, run_dir: Any
+) -> list[Member]:
+    """One for each point with each seed. `own` has more fields for the members of each point."""
+    seeds = [check_seed(seed) for seed in listed("seeds", seeds)]
+    labels = {name: _labels([point[name] for point in points]) for name in points[0]}
+    members = [
+        Member(
+            seed=seed, hyperparams=dict(point), labels={k: labels[k][n] for k in point}, **own[n]
+        )
+        for n, point in enumerate(points)
+        for seed in seeds
+    ]
+    if run_dir is None:
+        return members
+    # By value and not by place, so that a grid can resume with more values.
+    names = [re.sub(r"[^\w.+-]+", "-", member.title.replace(", ", "_")) for member in members]
+    if len(set(map(str.lower, names))) < len(names):
+        raise ValueError(
+            "two members would get one folder; give hyperparams distinct names or numbers"
+        )
+    folders = (Path(run_dir, name) for name in names)
+    return [dataclasses.replace(m, folder=f) for m, f in zip(members, folders, strict=True)]
+
+
+def listed(what: str, values: Any) -> list[Any]:
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise TypeError(f"{what} must be a list or a range, got {values!r}")
+    found = [v.item() if getattr(v, "shape", None) == () else v for v in values]
+    if not found:
+        raise ValueError(f"{what} is empty; list at least one value")
+    if len(set(map(repr, found))) < len(found):
+        raise ValueError(f"{what} has a value twice, which would count one run as two: {found}")
+    return found
+
+
+def _labels(values: list[Any]) -> list[str]:
+    """Names where they tell the values apart in any process, else places among them."""
+    distinct = list(dict.fromkeys(map(repr, values)))
+    names = [getattr(v, "__name__", None) or without_absolute_paths(str(v)) for v in values]
+    if len(set(names)) == len(distinct) and not any(" at 0x" in name for name in names):
+        return names
+    return [f"#{distinct.index(repr(value))}" for value in values]
 
 
 def _row(members: Sequence[Member]) -> Row:
     scores = [member.scores for member in members if member.result is not None]
+    names = [name for first in scores[:1] for name in first if all(name in own for own in scores)]
     return Row(
         hyperparams=members[0].hyperparams,
         labels=members[0].labels,
         count=len(scores),
         failed=len(members) - len(scores),
-        scores={
-            name: _interval([s[name] for s in scores]) for name in (scores[0] if scores else ())
-        },
+        scores={name: Interval.of([own[name] for own in scores]) for name in names},
     )
-
-
-def _interval(values: Sequence[float]) -> Interval:
-    from scipy import special  # Late: importing purenet loads only jax, numpy and optax.
-
-    mean, count, half = float(np.mean(values)), len(values), math.nan
-    if count > 1:
-        half = float(special.stdtrit(count - 1, 0.975) * np.std(values, ddof=1) / math.sqrt(count))
-    return Interval(mean, mean - half, mean + half)

@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from purenet.train._update import check_optimizer, updated
+from purenet.train._update import check_optimizer, stages, updated
 
 
 def tunable(make: Callable[..., Any], points: Sequence[Mapping[str, Any]]) -> list[Any]:
     """`make(**point)` for each point. Those that differ in floats alone share their `update`."""
     plain = [make(**point) for point in points]
     for made in plain:
-        for optimizer in _stages(made):
+        for optimizer in stages(made):
             check_optimizer(optimizer)
     # Whole numbers count too, beside a float: [0, 0.1] is a list of floats.
     floats = [
@@ -45,7 +45,7 @@ def tunable(make: Callable[..., Any], points: Sequence[Mapping[str, Any]]) -> li
         warnings.warn(
             f"make_optimizer needs {' or '.join(floats)} as a Python number, so each value is "
             "compiled apart; optax.scale(rate) after an optimizer of rate 1 compiles once",
-            stacklevel=4,
+            stacklevel=3,
         )
         return plain
     return [
@@ -75,19 +75,14 @@ class _Rule:
         return updates, (values, jax.tree.map(lambda a, b: a.astype(b.dtype), new, inner))
 
     def _made(self, values: Mapping[str, Any]) -> Any:
-        return _stages(self.make(**self.fixed, **values))[self.stage]
+        return stages(self.make(**self.fixed, **values))[self.stage]
 
 
 def _try_out(make: Callable[..., Any], point: Mapping[str, Any], traced: Mapping[str, Any]) -> None:
     """Takes a step with traced values. It raises if `make` needs them as Python numbers."""
     params = {"weight": jnp.ones((2, 2))}
-    for optimizer in _stages(make(**{**point, **traced})):
+    for optimizer in stages(make(**{**point, **traced})):
         # A schedule looks at its values only in a step. A mask may not suit these stand-ins.
         with contextlib.suppress(ValueError, KeyError):
             state = optimizer.init(params)
             updated(optimizer, state, params, params, jnp.ones(()), lambda p: p["weight"].sum())
-
-
-def _stages(made: Any) -> Sequence[Any]:
-    """A ladder's optimizers, or one optimizer as a list. An optax optimizer is a tuple too."""
-    return made if isinstance(made, list | tuple) and not hasattr(made, "update") else [made]

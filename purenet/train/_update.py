@@ -1,6 +1,6 @@
 """What stands between the step and optax: its many signatures, its wrappers, and frozen weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,11 @@ def check_optimizer(optimizer: Any) -> None:
         raise TypeError(
             f"optimizer must be one optax optimizer, such as optax.adam(1e-3), got {optimizer!r}"
         )
+
+
+def stages(given: Any) -> Sequence[Any]:
+    """A ladder as it is, or one optimizer in a list. An optax optimizer is a tuple too."""
+    return given if isinstance(given, list | tuple) and not hasattr(given, "update") else [given]
 
 
 def first_opt_state(
@@ -81,24 +86,6 @@ def updates_of(
             del extras[unwanted[0]]
     jax.tree.map_with_path(_check_shape, params, updates)
     return updates, opt_state
-
-
-def to_evaluate(params: Variables, opt_state: Any) -> Variables:
-    """`params`, unless a schedule-free optimizer trains them, whose result is another point.
-
-    It goes by the names of the leaves, which a state that was loaded as dicts has too.
-    """
-    slots = {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(opt_state)}
-    roots = [name.removesuffix("weight_sum") for name in slots if name.endswith("weight_sum")]
-
-    def point(path: Any, y: jax.Array) -> jax.Array:
-        for root in roots:
-            z, b1 = slots.get(f"{root}z/{leaf_name(path)}"), slots.get(f"{root}b1")
-            if z is not None and b1 is not None:  # A frozen leaf equals its z, and keeps its bits.
-                return jnp.where(y.astype(z.dtype) == z, y, (y - (1 - b1) * z) / b1).astype(y.dtype)
-        return y
-
-    return jax.tree.map_with_path(point, params) if roots else params
 
 
 def held(frozen: tuple[str, ...], old: Variables, new: Variables) -> Any:

@@ -1,5 +1,6 @@
 """What the other parts of purenet use of `train`, beyond the manual's names."""
 
 from purenet.train._compile import compiler_options
+from purenet.train._sweep_table import listed, members_of
 
-__all__ = ["compiler_options"]
+__all__ = ["compiler_options", "listed", "members_of"]

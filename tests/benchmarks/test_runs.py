@@ -6,9 +6,9 @@ import pytest
 
 from benchmarks._contest import Outcome
 from benchmarks._report import summarize
-from benchmarks.runs import _kept_fit, checkpoints
-from purenet.train import _epoch
-from purenet.train.runs import _folder, _identity, _keeper
+from benchmarks.runs import _kept_fit, checkpoints, loop
+from purenet.runs import Folder, RunWriter
+from purenet.train import _dispatch
 
 
 def test_the_share_counts_the_opening_once_and_each_epoch_five_times():
@@ -26,7 +26,7 @@ def test_the_share_counts_the_opening_once_and_each_epoch_five_times():
     failed = Outcome(name="plain", library="purenet", status="failed", problem="why")
     text = " ".join(checkpoints.render(summarize("", "", [kept, failed]), epochs=2).split())
     assert "| kept | 50.00 | 40.04 | 6.00 | 3.96 |" in text
-    assert "manifest | 100.0 | 5 | 0.500 | 0.50% |" in text
+    assert "metrics | 100.0 | 5 | 0.500 | 0.50% |" in text
     assert "| all | - | - | 2.000 | 2.00% |" in text
     assert "40.0 ms a step" in text
     assert "plain failed: why" in text
@@ -46,10 +46,10 @@ def test_each_piece_of_work_for_the_folder_is_on_the_clock_in_its_own_part(cheap
 
         monkeypatch.setattr(owner, name, slowed)
 
-    takes(1000, _identity, "_examples_sha256")
-    takes(100, _epoch.EpochRunner, "choices")
-    takes(10, _folder.Folder, "add_checkpoint")
-    takes(1, _keeper, "save")
+    takes(2000, RunWriter, "__init__")
+    takes(100, _dispatch.Dispatcher, "choices")
+    takes(10, Folder, "add_checkpoint")
+    takes(2, RunWriter, "finish")
     flags = "--sections checkpoints --checkpoint-examples 256 128 --checkpoint-epochs 3"
     kept, plain = (row["measures"] for row in cheaply(flags)["checkpoints"].values())
     parts = ["opening", "choices", "in_epoch", "epoch_end", "closing"]
@@ -69,3 +69,14 @@ def test_a_sweep_and_the_calls_of_fit_train_the_same_members(cheaply):
             assert other["steps"] == first["steps"] == [6]
             assert other["loss"] == pytest.approx(first["loss"], rel=1e-5)
     assert losses[0] != pytest.approx(losses[1], rel=1e-3)
+
+
+@pytest.mark.slow
+def test_train_loop_and_the_scan_do_the_same_work_and_a_history_has_both_ends(cheaply, monkeypatch):
+    monkeypatch.setattr(loop, "_STEPS", {"dense": 3})
+    monkeypatch.setattr(loop, "_LATE", 110)
+    tables = cheaply("--sections loop history")
+    ours, scan = (row["measures"]["loss"] for row in tables["loop, dense"].values())
+    assert ours == pytest.approx(scan, rel=0.1)
+    [early], [late], [growth] = tables["history"]["with run_dir"]["measures"].values()
+    assert growth == late / early

@@ -3,31 +3,42 @@
 import contextlib
 import io
 import json
+import runpy
 import sys
+import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import purenet as pn
-from experiments import _command, _curves
+from experiments import predict
+from purenet.program.predicting import Trained
 
 
-def command(experiment, *flags):
-    """Returns the exit status, the output and the error output."""
+def command(program, *flags):
+    """Runs a module or a script. Returns the exit status, the output and the error output."""
     output, errors, status = io.StringIO(), io.StringIO(), 0
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        contextlib.redirect_stdout(output),
-        contextlib.redirect_stderr(errors),
-    ):
-        patch.setattr(sys, "argv", [experiment.__name__, *map(str, flags)])
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
         try:
-            _command.main(
-                experiment.run, experiment.Options, name=experiment.__name__, description=""
-            )
+            start(program, *flags)
         except SystemExit as stop:
             status = stop.code
     return status, output.getvalue(), errors.getvalue()
+
+
+def start(program, *flags):
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+        patch.setattr(sys, "argv", ["", *map(str, flags)])
+        warnings.filterwarnings("ignore", ".*found in sys.modules")
+        if isinstance(program, str):
+            runpy.run_path(program, run_name="__main__")
+        else:
+            runpy.run_module(program.__name__, run_name="__main__", alter_sys=True)
+
+
+def trained_in(folder):
+    return Trained.load(Path(folder), predict.classifier)
 
 
 def succeed(experiment, *flags):
@@ -53,8 +64,8 @@ def raising(error):
 
 def skip_drawing(patch):
     """Drawing takes longer than these runs' training, so only the tests of pictures draw."""
-    patch.setattr(_curves, "draw", lambda *_: b"")
-    patch.setattr(pn, "write_report", lambda *_, **__: None)
+    for name in ("curve", "panels", "compared"):
+        patch.setattr(f"purenet.report._plots.{name}", lambda *_: b"")
 
 
 def write_colors(path, count=60, seed=0):

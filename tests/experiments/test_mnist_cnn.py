@@ -12,9 +12,9 @@ import pytest
 from PIL import Image
 
 import purenet as pn
-from experiments import _classification, _command, _earlier, _trained, mnist_cnn, recipes
+from experiments import mnist_cnn, recipes
 from tests.experiments import running
-from tests.experiments.running import raising, result_in
+from tests.experiments.running import raising, result_in, trained_in
 
 ROOT = Path(__file__).parents[2]
 SMALL = ["--train-examples", "10", "--test-examples", "5", "--batch-size", "5", "--epochs", "2"]
@@ -61,14 +61,6 @@ def test_the_accuracy_is_that_of_the_predictions_on_the_test_digits(first):
     assert result["test_accuracy"] == np.mean([g["label"] == g["predicted"] for g in guesses])
 
 
-def test_confidence_is_the_softmax_of_the_predicted_class():
-    logits = np.float32([[1000, 1000, 0], [0, np.log(3), -np.inf]])
-    assert _classification.predictions(logits, np.array([2, 1]), "abc") == [
-        {"label": "c", "predicted": "a", "confidence": 0.5},
-        {"label": "b", "predicted": "b", "confidence": pytest.approx(0.75)},
-    ]
-
-
 def test_result_json_keeps_every_key_and_type_of_its_format_version(first):
     sample = json.loads(Path(__file__).with_name("result_format_1.json").read_text())
     result = result_in(first[0])
@@ -88,11 +80,11 @@ def test_the_picture_shows_both_curves(first):
 
 
 def test_the_run_is_kept_with_its_report_and_predicts_as_it_did(first):
-    trained, result = _trained.load(first[0]), result_in(first[0])
+    trained, result = trained_in(first[0]), result_in(first[0])
     probabilities = trained.probabilities(pn.data.mnist_sample().test[0][:5])
     assert probabilities.max(1).tolist() == [g["confidence"] for g in result["predictions"]]
-    assert pn.weights_sha256(trained.params, trained.state) == result["weights_sha256"]
-    assert trained.mnist_form
+    assert pn.weights_sha256(*trained.weights) == result["weights_sha256"]
+    assert trained.profile.mnist_form
     assert "mnist_cnn pooled, seed 0" in (first[0] / "report.html").read_text()
 
 
@@ -131,10 +123,8 @@ def test_without_mnist_it_falls_back_loudly_and_another_seed_gives_other_weights
     assert result["weights_sha256"] != result_in(first[0])["weights_sha256"]
     assert list(earlier.iterdir()) == []
     # A run that fell back stays on the sample, and goes on saying so.
-    _, options = _earlier.settle("mnist_cnn", mnist_cnn.Options(resume=True))
-    notes = pn.read_run("runs/mnist_cnn-pooled-seed1-2").notes
-    assert options.data == "sample"
-    assert mnist_cnn.Experiment(options, notes).notes["data_fallback"] == "no network"
+    assert "not of full MNIST" in running.succeed(mnist_cnn, "--resume")
+    assert pn.read_run("runs/mnist_cnn-pooled-seed1-2").notes["flags"]["data"] == "sample"
 
 
 @pytest.mark.usefixtures("undrawn")
@@ -201,21 +191,16 @@ def test_a_run_that_stops_says_why(monkeypatch, error, status, message):
     assert message in errors
 
 
-def test_pallas_on_a_cpu_warns_of_the_interpreter(monkeypatch, capsys):
-    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
-    with _command.kernels("pallas"):
-        assert pn.kernels.current_implementation() == "pallas"
-        assert "interpreter" in capsys.readouterr().err
-
-
-def test_an_op_that_no_kernel_fits_is_a_usage_error():
+def test_pallas_on_a_cpu_warns_and_an_op_that_no_kernel_fits_is_a_usage_error(monkeypatch):
     x = np.ones(4, np.float16)
-    with pytest.raises(_command.UsageError, match="--kernels auto"), _command.kernels("pallas"):
-        jax.jit(pn.Combine("add"))({}, (x, x))
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    monkeypatch.setattr(pn.data, "mnist", lambda: jax.jit(pn.Combine("add"))({}, (x, x)))
+    status, _, errors = command("--kernels", "pallas")
+    assert (status, "interpreter" in errors, "Use --kernels auto.\n" in errors) == (2, True, True)
 
 
 def test_help_lists_every_flag():
     status, output, _ = command("--help")
     assert status == 0
-    for name in mnist_cnn.Options.__dataclass_fields__:
+    for name in [*mnist_cnn.Settings.__dataclass_fields__, "seeds", "resume", "replay", "out"]:
         assert "--" + name.replace("_", "-") in output

@@ -1,6 +1,6 @@
 import csv
+import functools
 import io
-import sys
 import types
 
 import numpy as np
@@ -9,11 +9,12 @@ import pytest
 from PIL import Image
 
 import purenet as pn
-from experiments import _command, _earlier, _trained, mnist_mlp, predict
-from experiments._digit_form import to_digit_form
-from experiments._pictures import fitted
+from experiments import mnist_mlp, predict
 from experiments.recipes import RECIPES
-from tests.experiments import scans
+from purenet.data.digits import fitted, to_digit_form
+from purenet.program.predicting import Trained
+from tests.experiments import running, scans
+from tests.experiments.running import trained_in
 
 
 @pytest.fixture(scope="module")
@@ -30,19 +31,10 @@ def nearest(sample):
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
+def command(tmp_path, monkeypatch):
     """Runs the command line in a fresh folder, and gives the status, stdout and stderr."""
-
-    def run(*arguments, run=predict.run, options=predict.Options):
-        monkeypatch.setattr(sys, "argv", ["predict", *arguments])
-        try:
-            _command.main(run, options, name="experiments.predict", description="")
-        except SystemExit as stop:
-            return stop.code, *capsys.readouterr()
-        return 0, *capsys.readouterr()
-
     monkeypatch.chdir(tmp_path)
-    return run
+    return functools.partial(running.command, predict)
 
 
 @pytest.fixture
@@ -54,11 +46,11 @@ def trained(monkeypatch):
         means = pictures.mean((1, 2, 3))
         return np.stack([means, 1 - means], 1)
 
-    run = types.SimpleNamespace(classes=("light", "dark"), picture_shape=(2, 3, 1), seen=[])
+    run = types.SimpleNamespace(classes=("light", "dark"), shape=(2, 3, 1), seen=[])
     run.mnist_form, run.probabilities, run.flags = False, probabilities, {}
     run.notes = {"scale": 255}
-    monkeypatch.setattr(_earlier, "read_finished", lambda folder: run)
-    monkeypatch.setattr(_trained, "load", lambda folder: run)
+    run.profile = run.run = run
+    monkeypatch.setattr(Trained, "load", lambda *_: run)
     return run
 
 
@@ -130,9 +122,9 @@ def test_a_real_run_reads_scans_and_tables_as_it_reads_its_test_set(command, sam
     flags = (
         "--data sample --train-examples 300 --test-examples 4 --epochs 3 --batch-size 30 --out run"
     )
-    assert command(*flags.split(), run=mnist_mlp.run, options=mnist_mlp.Options)[0] == 0
+    running.succeed(mnist_mlp, *flags.split())
     digits = sample.test[0][:4]
-    expected = _trained.load("run").probabilities(digits)
+    expected = trained_in("run").probabilities(digits)
     np.savetxt("rows.csv", np.round(digits.reshape(4, -1) * 255), "%d", ",")
     save("scan.png", scans.scan(scans.large_and_off_centre, digits[0], np.random.default_rng(0)))
 
@@ -153,7 +145,7 @@ def test_other_runs_get_plain_resizing_and_channel_conversion(command, trained):
         "file     class  confidence  class_2  confidence_2\n"
         "red.png  dark       70.10%  light          29.90%\n",
     )
-    trained.picture_shape = (4, 4, 3)
+    trained.shape = (4, 4, 3)
     command("run", save("~grey.png", np.full((2, 2), 0.2)))
     np.testing.assert_allclose(trained.seen[1], np.full((4, 4, 3), 0.2), atol=1e-6)
 
@@ -165,7 +157,7 @@ def test_other_runs_get_plain_resizing_and_channel_conversion(command, trained):
 def test_the_run_or_the_flag_decides_on_the_digit_form(
     command, trained, sample, mnist_form, choice, corner
 ):
-    trained.mnist_form, trained.picture_shape = mnist_form, (28, 28, 1)
+    trained.mnist_form, trained.shape = mnist_form, (28, 28, 1)
     command("run", save("dark.png", 1 - sample.test[0][0]), "--digit-form", choice)
     assert trained.seen[0][0, 0, 0] == corner
 
@@ -181,7 +173,7 @@ def test_arrays_with_channels_first_or_of_one_picture_reach_the_model_whole(comm
     np.save("first.npy", np.moveaxis(picture, 2, 0)[None])
     np.save("one.npy", picture[..., 0])
     for file, expected in [("first.npy", picture), ("one.npy", picture[..., :1])]:
-        trained.picture_shape = expected.shape
+        trained.shape = expected.shape
         assert command("run", file)[0] == 0
         np.testing.assert_array_equal(trained.seen.pop(), expected)
 
@@ -211,7 +203,7 @@ def test_rows_that_may_not_have_the_runs_scale_ask_for_theirs(command, trained, 
 
 
 def test_a_flat_colour_row_is_read_as_the_runs_were_or_asks(command, trained, tmp_path):
-    trained.picture_shape, values = (2, 2, 3), np.arange(0, 240, 20)
+    trained.shape, values = (2, 2, 3), np.arange(0, 240, 20)
     np.savetxt("a.csv", values[None], "%d", ",")
     assert "--shape 3x2x2" in command("run", "a.csv")[2]
     trained.flags = {"shape": "3x2x2", "transpose": True}
@@ -246,8 +238,8 @@ def test_a_real_run_keeps_its_scale_and_answers_its_own_table(command, undrawn):
     pixels[:, -1] = 0
     np.savetxt("own.csv", np.column_stack([np.arange(20) % 2, pixels]), "%d", ",")
     flags = ["--data", "own.csv", "--epochs", "1", "--batch-size", "14", "--out", "run"]
-    assert command(*flags, run=mnist_mlp.run, options=mnist_mlp.Options)[0] == 0
-    expected = _trained.load("run").probabilities(np.float32(pixels).reshape(20, 4, 4, 1))
+    running.succeed(mnist_mlp, *flags)
+    expected = trained_in("run").probabilities(np.float32(pixels).reshape(20, 4, 4, 1))
     rows = table(command("run", "own.csv", "--format", "csv")[1])[1:]
     np.testing.assert_allclose([float(row[3]) for row in rows], expected.max(1), atol=1e-5)
 
@@ -283,7 +275,7 @@ def test_what_the_model_saw_is_drawn_and_saved_but_over_no_file(command, trained
 def test_bad_files_are_named_and_the_others_still_get_their_answers(
     command, trained, sample, tmp_path
 ):
-    trained.mnist_form, trained.picture_shape = True, (28, 28, 1)
+    trained.mnist_form, trained.shape = True, (28, 28, 1)
     (tmp_path / "scans/.cache").mkdir(parents=True)
     for name in ("scans/cut.png", "scans/.cache/hidden.png", "scans/notes.txt"):
         (tmp_path / name).write_text("no picture")

@@ -1,15 +1,17 @@
 """The networks of the experiments, against NumPy and against their descriptions."""
 
+import dataclasses
 from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import purenet as pn
-from experiments import _trained, combine, mnist_cnn, mnist_lstm, mnist_mlp, recipes
-from experiments._command import UsageError
-from tests.experiments.running import command, result_in, succeed, write_colors
+from experiments import combine, mnist_cnn, mnist_lstm, mnist_mlp, recipes
+from purenet.program import UsageError
+from tests.experiments.running import command, result_in, succeed, trained_in, write_colors
 
 pytestmark = pytest.mark.usefixtures("sealed", "undrawn")
 
@@ -32,11 +34,11 @@ def test_a_model_follows_size_channels_and_classes_and_its_run_predicts(experime
     assert "12 of 60 examples are held out" in output
     assert result_in(Path("run"))["test_accuracy"] == 1
 
-    trained = _trained.load("run")
+    trained = trained_in("run")
     pictures, labels = pn.data.load(write_colors("new.npz", count=15, seed=1)).train
     probabilities = trained.probabilities(pictures[::3])
-    assert (trained.picture_shape, trained.classes) == ((4, 5, 3), ("0", "1", "2"))
-    assert ("colors.npz" in trained.data, trained.mnist_form) == (True, False)
+    assert (trained.profile.shape, trained.profile.classes) == ((4, 5, 3), ("0", "1", "2"))
+    assert not trained.profile.mnist_form
     assert probabilities.argmax(1).tolist() == labels[::3].tolist()
     assert probabilities.sum(1) == pytest.approx(1)
 
@@ -48,7 +50,7 @@ def test_a_scheduled_recipe_fits_small_pictures_predicts_and_refuses_more_epochs
     succeed(mnist_cnn, *flags, "--epochs", 8, "--out", "run")
     assert result_in(Path("run"))["test_accuracy"] == 1
     pictures, labels = pn.data.load(write_colors("new.npz", count=12, seed=1)).train
-    assert _trained.load("run").probabilities(pictures).argmax(1).tolist() == labels.tolist()
+    assert trained_in("run").probabilities(pictures).argmax(1).tolist() == labels.tolist()
     status, _, errors = command(mnist_cnn, "--resume", "--out", "run", "--epochs", 9)
     assert (status, "had --epochs 8" in errors, "leave off --epochs" in errors) == (2, True, True)
     succeed(mnist_cnn, "--resume", "--out", "run", "--epochs", 8)
@@ -109,15 +111,17 @@ def write_noise(low, high):
 
 def test_the_original_mlp_prints_the_loss_and_the_gradient_that_numpy_gives():
     pictures, labels = write_noise(0, 8)
-    job = mnist_mlp.Experiment(mnist_mlp.Options(recipe="original", data="d.npz"), {})
+    output = succeed(mnist_mlp, "--recipe", "original", "--data", "d.npz", "--epochs", 1)
 
     x, targets = pictures[:18].reshape(18, -1) / 255, np.eye(2)[labels[:18]]
-    params = pn.init_train_state(job.model, job.optimizer[0], job.data[0], seed=100).params
+    model = dataclasses.replace(mnist_mlp.ORIGINAL.model.layers[1], features=2)
+    model = pn.Sequential([mnist_mlp.Gate(), model])
+    params = pn.init_train_state(model, optax.identity(), (np.float32(x),) * 2, seed=100).params
     kernel = np.float64(params["dense_0"]["kernel"])
     y = np.tanh(x * x.sum(1, keepdims=True) @ kernel)
     by_gated = (2 * (y - targets) / 2 * (1 - y * y) @ kernel.T)[0]
     gradient = by_gated * x[0].sum() + by_gated @ x[0]
-    lines = [line.split() for line in job.preface(100).splitlines()]
+    lines = [line.split() for line in output[output.index("first loss") :].splitlines()[:14]]
     assert float(lines[0][2].rstrip(",")) == pytest.approx(((y - targets) ** 2).mean(), rel=1e-5)
     assert float(lines[-10][1]) == pytest.approx(np.linalg.norm(gradient), rel=1e-3)
     assert [line[0:3:2] for line in lines[-10:]] == [[str(index), "0"] for index in range(10)]
@@ -146,4 +150,4 @@ def test_combine_prints_the_quotient_and_fits_one_flat_vector():
     assert jax.tree.map(np.shape, params) == {"vector": (8 * 3 * 8 + 9,)}
     assert result_in(Path("run"))["test_loss"] < 0.01  # The targets' variance is about 0.25.
     with pytest.raises(UsageError, match="takes no pictures"):
-        _trained.load("run")
+        trained_in("run")

@@ -1,22 +1,20 @@
 """--resume, --replay, --seeds and --tensorboard, on the experiment that compiles fastest."""
 
-import errno
-import functools
-import importlib.util
 import json
 import os
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
+import filelock
+import jax
 import numpy as np
-import optax
 import pytest
 
 import purenet as pn
-from experiments import _earlier, _folder, _trained, combine, mnist_mlp, predict
-from experiments._command import UsageError
-from purenet.train import _loop
+from experiments import combine, mnist_mlp, predict
+from purenet.program import UsageError, find_run
 from tests.experiments.running import (
     command,
     files_in,
@@ -25,6 +23,7 @@ from tests.experiments.running import (
     result_in,
     skip_drawing,
     succeed,
+    trained_in,
     write_colors,
 )
 
@@ -32,11 +31,8 @@ pytestmark = pytest.mark.usefixtures("sealed")
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _compiled_once():
-    """Equal optimizers become one object, so that the runs here share a compiled step."""
+def _undrawn():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(optax, "sgd", functools.cache(optax.sgd))
-        patch.setattr(mnist_mlp.Experiment, "preface", lambda *_: "")
         skip_drawing(patch)
         yield
 
@@ -73,7 +69,7 @@ def test_the_command_that_ctrl_c_prints_ends_on_the_unbroken_run(flags, unbroken
     assert not (folder / "result.json").exists()
     assert "is not finished" in command(mnist_mlp, "--replay", folder)[2]
     with pytest.raises(UsageError, match="is not finished"):
-        _trained.load(folder)
+        trained_in(folder)
 
     (folder / "metrics.jsonl").write_text("{")  # As a power cut may leave it.
     assert "(resuming)" in succeed(mnist_mlp, *words[3:])
@@ -86,23 +82,23 @@ def test_a_finished_run_takes_more_epochs_from_another_folder(flags, unbroken, m
     monkeypatch.chdir("run")
     succeed(mnist_mlp, "--resume", "--out", ".", "--epochs", 4)
     assert outcome(Path()) == outcome(unbroken)
-    assert _earlier.read(Path()).flags["epochs"] == 4
+    assert find_run(Path()).flags["epochs"] == 4
 
 
 @pytest.mark.parametrize("failure", ["a flag", "before the first step", "after further epochs"])
 def test_a_finished_run_whose_further_epochs_fail_still_predicts_and_replays(failure, copy, flags):
     pictures = pn.data.load(flags[1]).train[0]
-    before, more = _trained.load(copy).probabilities(pictures), []
+    before, more = trained_in(copy).probabilities(pictures), []
     with pytest.MonkeyPatch.context() as patch:
         if failure == "a flag":
             (copy / "tensorboard").write_text("in the way")
             more = ["--tensorboard"]
         elif failure == "before the first step":
-            patch.setattr(_loop, "EpochRunner", raising(KeyboardInterrupt()))
+            patch.setattr(jax.stages.Lowered, "compile", raising(KeyboardInterrupt()))
         else:
             interrupt_after(patch, 6)
         assert command(mnist_mlp, "--resume", "--out", copy, "--epochs", 8, *more)[0] in (1, 130)
-    np.testing.assert_array_equal(_trained.load(copy).probabilities(pictures), before)
+    np.testing.assert_array_equal(trained_in(copy).probabilities(pictures), before)
     status, _, errors = command(predict, copy, flags[1])
     assert (status, "with which it finished 4" in errors) == (0, not more)
     assert ": identical" in succeed(mnist_mlp, "--replay", copy, "--out", "again")
@@ -122,7 +118,7 @@ def test_several_seeds_replay_as_they_finished_until_one_has_finished_more(flags
         interrupt_after(patch, 5)
         command(mnist_mlp, "--resume", "--out", "sweep")
     assert "sweep/seed-6 is, and can be named alone" in command(mnist_mlp, "--replay", "sweep")[2]
-    assert _earlier.read_finished(Path("sweep/seed-7")).flags["epochs"] == 4
+    assert "after every epoch (4)" in succeed(mnist_mlp, "--replay", "sweep/seed-7")
 
 
 def test_resuming_a_finished_run_with_all_its_flags_changes_no_result(flags, copy):
@@ -153,13 +149,13 @@ def test_other_settings_are_refused_and_the_run_stays_as_it_was(more, message, c
     assert files_in(copy) == before
 
 
-def test_resume_without_out_takes_the_newest_run_that_agrees(unbroken):
+def test_resume_without_out_takes_the_newest_run_that_agrees(unbroken, monkeypatch):
     for age, (name, changes) in enumerate(
         [
             ("foreign", None),
             ("replayed", {"replay_of": "elsewhere"}),
             ("lstm", {"experiment": "mnist_lstm"}),
-            ("newer", {"flags": _earlier.read(unbroken).flags | {"seed": 8}}),
+            ("newer", {"flags": find_run(unbroken).flags | {"seed": 8}}),
             ("older", {}),
         ]
     ):
@@ -167,15 +163,18 @@ def test_resume_without_out_takes_the_newest_run_that_agrees(unbroken):
         manifest = json.loads(path.read_text())
         manifest["notes"] = {} if changes is None else manifest["notes"] | changes
         path.write_text(json.dumps(manifest))
-        os.utime(path, (100 - age, 100 - age))
+        for file in path.parent.iterdir():
+            os.utime(file, (100 - age, 100 - age))
 
-    def found(**given):
-        earlier, _ = _earlier.settle("mnist_mlp", mnist_mlp.Options(resume=True, **given))
-        return earlier and earlier.folder.name
+    def found(*flags):
+        output = command(mnist_mlp, "--resume", *flags)[1]
+        return output.split()[1:3]
 
-    assert [found(), found(epochs=9), found(seed=7), found(seed=9)] == [
-        *("newer", "newer", "older", None)
-    ]
+    monkeypatch.setattr(pn.data, "load", raising(KeyboardInterrupt()))
+    monkeypatch.setattr(pn.data, "mnist", raising(KeyboardInterrupt()))
+    assert found() == found("--epochs", 9) == ["runs/newer", "(resuming)"]
+    assert found("--seed", 7) == ["runs/older", "(resuming)"]
+    assert found("--seed", 9)[1] == "(new)"
 
 
 def test_resume_with_nothing_to_resume_starts_and_says_so(flags, unbroken):
@@ -212,8 +211,8 @@ def test_a_replay_that_differs_names_the_epoch_and_exits_with_1(unbroken):
         (["--replay", "copy", "--out", "copy/inside"], "untouched"),
         (["--replay", "copy", "--resume"], "give only one"),
         (["--replay", "absent"], "no such folder"),
-        (["--replay", "released"], "no weights"),
-        (["--resume", "--out", "released"], "no weights"),
+        (["--replay", "released"], "no manifest.json"),
+        (["--resume", "--out", "released"], "never overwritten"),
         (["--out", "released"], "never overwritten"),
         (["--seeds", 3], "not a count"),
         (["--seeds", 3, 3], "different seeds"),
@@ -239,26 +238,27 @@ def test_a_run_that_lost_its_manifest_resumes_as_the_message_says(flags, copy, u
     assert pn.compare_runs(copy, unbroken).identical
 
 
-def test_a_seed_that_blows_up_stops_no_other_and_leaves_no_mean(flags, monkeypatch):
+def test_a_seed_that_blows_up_stops_no_other_and_stands_beside_the_mean(flags, monkeypatch):
     fit, blow_up = pn.fit, raising(pn.NonFiniteLossError("at step 3"))
     monkeypatch.setattr(pn, "fit", lambda *a, **k: (fit if k["seed"] else blow_up)(*a, **k))
-    status, _, errors = command(mnist_mlp, *flags, "--seeds", 0, 1, "--out", "sweep")
-    assert (status, "seed 0: at step 3" in errors) == (1, True)
-    assert list(Path("sweep").rglob("result.json")) == [Path("sweep/seed-1/result.json")]
+    status, output, errors = command(mnist_mlp, *flags, "--seeds", 0, 1, "--out", "sweep")
+    assert (status, "seed 0: at step 3" in errors, "\n1 of 2 " in output) == (1, True, True)
+    result = result_in(Path("sweep"))
+    assert "test_accuracy" not in result
+    assert [member["error"] for member in result["members"]] == ["at step 3", None]
 
 
 def test_a_run_of_format_1_still_opens_and_a_newer_one_is_refused():
     folder = shutil.copytree(Path(__file__).with_name("run_format_1"), Path("stored"))
     pictures, labels = pn.data.load(write_colors("new.npz", seed=1)).train
-    assert (_trained.load(folder).probabilities(pictures).argmax(1) == labels).all()
-    _, options = _earlier.settle("mnist_mlp", mnist_mlp.Options(replay=folder))
-    assert (options.epochs, options.data) == (10, "/data/colors.npz")
+    assert (trained_in(folder).probabilities(pictures).argmax(1) == labels).all()
+    assert "nothing at '/data/colors.npz'" in command(mnist_mlp, "--replay", folder)[2]
 
     manifest = json.loads((folder / "manifest.json").read_text())
     manifest["notes"]["format_version"] = 2
     (folder / "manifest.json").write_text(json.dumps(manifest))
-    with pytest.raises(UsageError, match="newer version"):
-        _trained.load(folder)
+    with pytest.raises(pn.RunError, match="newer version"):
+        trained_in(folder)
 
 
 def test_another_experiments_run_names_its_command(unbroken):
@@ -266,23 +266,15 @@ def test_another_experiments_run_names_its_command(unbroken):
 
 
 def test_tensorboard_without_its_extra_says_how_to_get_it(monkeypatch):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
     assert "pip install tensorboard" in command(combine, "--tensorboard")[2]
 
 
 def test_a_folder_in_use_is_refused(copy):
-    with _folder.claim(copy, Path(), resuming=True):
+    with filelock.FileLock(copy / ".experiment.lock"):
         status, _, errors = command(mnist_mlp, "--resume", "--out", copy)
     assert status == 2
-    assert "another process is writing" in errors
-
-
-def test_a_full_disk_leaves_the_earlier_result_whole(tmp_path, monkeypatch):
-    _folder.write(tmp_path / "result.json", b"earlier")
-    monkeypatch.setattr(os, "fsync", raising(OSError(errno.ENOSPC, "No space left")))
-    with pytest.raises(OSError, match=r"No space left.*result\.json"):
-        _folder.write(tmp_path / "result.json", b"later")
-    assert files_in(tmp_path) == {tmp_path / "result.json": b"earlier"}
+    assert "another run is writing" in errors
 
 
 def test_a_sweep_resumes_grows_and_replays_and_each_seed_is_its_solo_run(flags, unbroken):
@@ -301,9 +293,11 @@ def test_a_sweep_resumes_grows_and_replays_and_each_seed_is_its_solo_run(flags, 
     assert result["test_loss_interval"] == pytest.approx(
         np.mean(losses) + np.array([-reach, reach])
     )
+    assert [result[key] for key in ("seeds", "epochs", "batch_size")] == [[6, 7, 8], 4, 10_000]
+    assert {"recipe", "learning_rate", "data", "data_fallback", "test_examples"} <= set(result)
     assert f"95% interval   {result['test_accuracy_interval'][0]:.2%} to" in output
 
     assert succeed(mnist_mlp, "--replay", folder).count(": identical") == 3
     assert succeed(mnist_mlp, "--replay", folder / "seed-8").count(": identical") == 1
     with pytest.raises(UsageError, match="name one, such as sweep/seed-6"):
-        _trained.load(folder)
+        trained_in(folder)

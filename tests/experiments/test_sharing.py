@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import io
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +11,9 @@ import pytest
 from PIL import Image
 
 import purenet as pn
-from experiments import _command, _curves, _trained, mnist_mlp
-from purenet.train.report import _plots
-from tests.experiments.running import raising, result_in, succeed
+from experiments import mnist_mlp
+from purenet.report import _plots
+from tests.experiments.running import raising, result_in, start, succeed, trained_in
 
 pytestmark = pytest.mark.usefixtures("sealed")
 
@@ -23,9 +22,11 @@ pytestmark = pytest.mark.usefixtures("sealed")
 def titles(monkeypatch):
     """Those of the curves. Nothing is drawn, and the report is otherwise whole."""
     found = []
-    monkeypatch.setattr(_curves, "draw", lambda result, title, _: found.append(title) or b"")
-    monkeypatch.setattr(_plots, "curves", lambda *_: (b"", False))
-    monkeypatch.setattr(mnist_mlp.Experiment, "preface", lambda *_: "")
+    monkeypatch.setattr(_plots, "curve", lambda _: b"")
+    monkeypatch.setattr(
+        "matplotlib.figure.Figure.savefig",
+        lambda figure, *_, **__: found.append(figure.get_suptitle()),
+    )
     return found
 
 
@@ -77,7 +78,7 @@ def test_the_place_of_mnist_and_why_it_was_missing_name_no_folder(tmp_path, titl
 def test_the_report_of_a_run_of_format_1_holds_no_absolute_path():
     folder = shutil.copytree(Path(__file__).with_name("run_format_1"), Path("stored"))
     pn.save(folder / "step_losses.safetensors", {"step_losses": np.ones(10)})
-    page = pn.write_report(folder, _trained.load(folder).model, None).read_text("utf-8")
+    page = pn.write_report(folder, trained_in(folder).model, None).read_text("utf-8")
     assert "<dd>.../colors.npz</dd>" in page
     assert "/data/" not in page
 
@@ -86,11 +87,10 @@ def test_classes_paths_and_errors_stay_text_on_a_terminal_that_lacks_their_lette
     write_scans(Path("犬\x1b[1m"), classes=("猫", "\x1b[2J"))
     terminal = io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
     flags = ["--data", "犬\x1b[1m", "--epochs", "1", "--out", "鳥\x1b[3m"]
-    monkeypatch.setattr(sys, "argv", ["mnist_mlp", *flags])
     with contextlib.redirect_stdout(terminal), contextlib.redirect_stderr(terminal):
-        _command.main(mnist_mlp.run, mnist_mlp.Options, name="mnist_mlp", description="")
+        start(mnist_mlp, *flags)
         with pytest.raises(SystemExit):
-            _command.main(mnist_mlp.run, mnist_mlp.Options, name="mnist_mlp", description="")
+            start(mnist_mlp, *flags)
     text = terminal.buffer.getvalue().decode("cp1252")
     assert "\x1b" not in text
     assert all(name in text for name in (r"\u732b", r"\x1b[2J", r"\u72ac", r"error: \u9ce5\x1b[3m"))

@@ -71,6 +71,22 @@ def counting_compilations():
         jax.monitoring.unregister_event_duration_listener(note)
 
 
+def after_each_dispatch(monkeypatch, action):
+    """Calls `action(steps so far)` whenever the loop has waited for the device."""
+    wait = jax.block_until_ready
+
+    def watched(results):
+        if hasattr(state := isinstance(results, tuple) and results[0], "step"):
+            action(int(state.step))
+        return wait(results)
+
+    monkeypatch.setattr(jax, "block_until_ready", watched)
+
+
+def unroll_as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr("purenet.train._compile.inner_steps", lambda *_, **__: 3)
+
+
 class Interruption(Exception):
     pass
 

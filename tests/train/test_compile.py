@@ -5,7 +5,7 @@ import pytest
 import purenet as pn
 from experiments.recipes import CNN_RECIPES
 from purenet.train import _compile
-from tests.train.problems import bits, fit_stripes
+from tests.train.problems import bits, fit_stripes, unroll_as_on_a_gpu
 
 
 def test_the_determinism_option_is_for_gpus_and_xla_knows_it():
@@ -24,8 +24,14 @@ def test_fit_goes_on_without_the_options_that_xla_rejects(monkeypatch):
     assert options_for("gpu", deterministic=False, cuda_graph=True) == known
 
     monkeypatch.setattr(_compile, "compiler_options", lambda _, **w: options_for("gpu", **w))
-    monkeypatch.setattr("purenet.train._plan.inner_steps", lambda *_: 3)
+    unroll_as_on_a_gpu(monkeypatch)
     assert bits(fit_stripes()) == expected
+
+
+def inner_steps_on_a_gpu(forward):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "gpu")
+        return _compile.inner_steps(forward)
 
 
 def forward_pass(model, *shape):
@@ -37,7 +43,8 @@ def forward_pass(model, *shape):
 @pytest.mark.parametrize("recipe", CNN_RECIPES.values(), ids=CNN_RECIPES)
 def test_a_gpu_unrolls_the_steps_of_each_recipe(recipe):
     forward = forward_pass(recipe.model, recipe.batch_size, 28, 28, 1)
-    assert [_compile.inner_steps(platform, forward) for platform in ("gpu", "cpu")] == [16, 1]
+    assert inner_steps_on_a_gpu(forward) == 16
+    assert jax.default_backend() == "gpu" or _compile.inner_steps(forward) == 1
 
 
 def halved_until_small(x):
@@ -55,4 +62,4 @@ def halved_until_small(x):
     ids=["large maps", "large weights", "a long scan", "a loop of unknown length"],
 )
 def test_a_large_step_is_not_unrolled(layers, shape):
-    assert _compile.inner_steps("gpu", forward_pass(pn.Sequential(layers), *shape)) == 1
+    assert inner_steps_on_a_gpu(forward_pass(pn.Sequential(layers), *shape)) == 1

@@ -8,18 +8,19 @@ import optax
 import pytest
 
 import purenet as pn
-from purenet.train._device_loop import Task, run_steps
 from tests.train.problems import (
     ADAM,
     IDENTITY,
     METRICS,
     MODEL,
     SGD,
+    after_each_dispatch,
     bits,
     fit_losses,
     fit_stripes,
     output_as_loss,
     stripes,
+    unroll_as_on_a_gpu,
 )
 
 
@@ -60,25 +61,35 @@ def test_the_steps_in_a_dispatch_never_show_in_the_bits(steps_per_dispatch):
 def test_the_inner_loop_of_a_gpu_never_shows_in_the_bits(steps_per_dispatch, monkeypatch):
     options = {"augment": pn.data.augment.Shift(1), "average": 0.9}
     expected = bits(fit_stripes(**options))
-    monkeypatch.setattr("purenet.train._plan.inner_steps", lambda *_: 3)
+    unroll_as_on_a_gpu(monkeypatch)
     assert bits(fit_stripes(steps_per_dispatch=steps_per_dispatch, **options)) == expected
 
 
-def test_the_inner_loop_of_a_gpu_derives_no_key():
-    def keys_derived_in_loops(inner_steps):
-        images, labels = stripes(8)
-        task = Task(MODEL, SGD, (("loss", pn.losses.cross_entropy),), inner_steps)
-        start, rows = pn.init_train_state(MODEL, SGD, images, seed=0), np.arange(8).reshape(4, 2)
-        program = jax.make_jaxpr(functools.partial(run_steps, task))
-        loops = [
-            str(equation)
-            for equation in program(start, (images, labels), rows, 0, 4).eqns
-            if equation.primitive.name == "while"
-        ]
-        return [loop.count("random_fold_in") for loop in loops]
+def test_the_inner_loop_of_a_gpu_derives_no_key(monkeypatch):
+    def keys_derived_in_loops():
+        programs, as_function = [], jax.extend.core.jaxpr_as_fun
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                jax.extend.core, "jaxpr_as_fun", lambda p: programs.append(p) or as_function(p)
+            )
+            pn.fit(
+                MODEL, pn.losses.cross_entropy, optax.sgd(0.123), stripes(8), batch_size=2, epochs=1
+            )
+        loops = [str(e) for e in programs[-1].eqns if e.primitive.name == "while"]
+        return [loop.count("random_fold_in") > 0 for loop in loops]
 
-    assert keys_derived_in_loops(1) == [4]
-    assert keys_derived_in_loops(2) == [0, 0]
+    assert keys_derived_in_loops() == [True]
+    unroll_as_on_a_gpu(monkeypatch)
+    assert keys_derived_in_loops() == [False, False]
+
+
+@pytest.mark.parametrize(("step_seconds", "steps"), [(1 / 64, 64), (0.25, 8), (1, 4), (30, 1)])
+def test_a_dispatch_lasts_a_second_or_up_to_four_for_slow_steps(step_seconds, steps, monkeypatch):
+    ends = [0]
+    monkeypatch.setattr("time.perf_counter", lambda: ends[-1] * step_seconds)
+    after_each_dispatch(monkeypatch, ends.append)
+    fit_losses(np.ones(200), batch_size=1)
+    assert np.diff(ends)[:3].tolist() == [1, steps, steps]
 
 
 def test_validation_changes_no_weight_and_another_seed_does():
@@ -169,12 +180,11 @@ def test_times_leave_out_what_is_not_theirs(monkeypatch):
     def loss(outputs, targets):  # Traced to train and to validate, and to check each.
         return passing(100, outputs)
 
-    shuffled = pn.train._plan.shuffled
     monkeypatch.setattr("time.perf_counter", lambda: clock[0])
-    monkeypatch.setattr(pn.train._plan, "shuffled", lambda *a, **k: passing(1, shuffled(*a, **k)))
+    after_each_dispatch(monkeypatch, lambda _: passing(1))
     data = np.ones(4, np.float32), None
     options = {"validation": data, "on_epoch": lambda _: passing(10)}
-    result = pn.fit(IDENTITY, loss, SGD, data, batch_size=2, epochs=2, **options)
+    result = pn.fit(IDENTITY, loss, SGD, data, batch_size=4, epochs=2, **options)
     assert (result.compile_seconds, result.epoch_seconds, clock[0]) == (100, [1, 1], 422)
 
 

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import purenet as pn
-from purenet.train.report import _plots, _write
+from purenet.report import _plots
 
 NAMES = ["cat", "dog", "eel"]
 # The model's outputs are the three pixels of its input.
@@ -64,13 +64,13 @@ def report(tmp_path, monkeypatch):
         run = types.SimpleNamespace(
             folder=tmp_path,
             history=list(history),
-            step_losses=np.array(step_losses),
+            step_values={"loss": np.array(step_losses)},
             manifest=manifest or {},
             finished="result" in (manifest or {}),
             finished_epochs=None,
             weights=lambda: ({}, {}),
         )
-        monkeypatch.setattr(_write, "read_run", lambda folder: run)
+        monkeypatch.setattr("purenet.train._report.read_run", lambda folder: run)
         return parsed(pn.write_report(tmp_path, MODEL, data, **options))
 
     return write

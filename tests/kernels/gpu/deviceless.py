@@ -25,10 +25,12 @@ from jax.experimental.mosaic.gpu import core as mosaic
 
 import purenet as pn
 from experiments.recipes import CNN_RECIPES, RECIPES
+from purenet.core import Keyring, take
 from purenet.kernels import _explain
 from purenet.kernels._cards import CARDS
 from purenet.train._compile import INNER_STEPS, compiler_options
-from purenet.train._device_loop import Task, run_steps
+from purenet.train._device_loop import Step, run_steps
+from purenet.train._step import training_pass, unchecked_step
 from tests.kernels import oracles
 from tests.kernels.gpu.catalogue import ONLY_COMPILED, RESIDENT, compiled_for
 
@@ -205,11 +207,17 @@ def whole_step(device, recipe, path, batch=None, deterministic=True, picture=(28
 def whole_loop(device, recipe, cuda_graph=True):
     """As `mnist_cnn` trains it."""
     optimizer = recipe.optimizer(recipe, 100)
-    task = Task(recipe.model, optimizer, (("loss", recipe.loss),), INNER_STEPS, recipe.augment)
     rows, bound = np.zeros((100, recipe.batch_size), "int32"), np.int32(0)
     arguments = *start(recipe.model, optimizer, rows.size, 28, 28, 1), rows, bound, bound
+    keys, how = Keyring(jax.random.key(0)), {"augment": recipe.augment, "frozen": ()}
+    batch = jax.eval_shape(take, arguments[1], rows[0])
+    state = jax.tree.map(lambda a: jax.numpy.zeros(a.shape, a.dtype), arguments[0])
+    assert training_pass(recipe.model, state, batch, keys=keys, **how).outputs.shape
+    parts = recipe.model, (("loss", recipe.loss),), optimizer
+    one = functools.partial(unchecked_step, *parts, **how)
+    step = Step(one, ("loss",), INNER_STEPS, tuple(sorted(keys.missed)))
     options = options_of_fit(deterministic=True, cuda_graph=cuda_graph)
-    return report(device, functools.partial(run_steps, task), *arguments, options=options)
+    return report(device, functools.partial(run_steps, step), *arguments, options=options)
 
 
 def like_pooled(device):

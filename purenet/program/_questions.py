@@ -1,0 +1,155 @@
+"""The pictures in the files that `predict` is given."""
+
+import dataclasses
+import itertools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tyro
+
+from purenet.data import DataError, Dataset, load, read_picture
+from purenet.program._console import warn
+from purenet.program._earlier import Earlier
+from purenet.program._reading import BUILT_IN, Reading, in_flags
+from purenet.text import printable
+
+_PICTURE_NAME = re.compile(r"\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|p[bgpn]m|hei[cf]|avif)$", re.I)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReadingOptions(Reading):
+    """How to read a table or an array. Labels in it are passed over."""
+
+    # The run decides these.
+    classes: tyro.conf.Suppress[None] = None
+    subset: tyro.conf.Suppress[None] = None
+    size: tyro.conf.Suppress[None] = None
+    channels: tyro.conf.Suppress[None] = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Question:
+    """One picture to classify. `row` counts from 1 in a table, and is None for a picture file."""
+
+    file: str
+    row: int | None
+    picture: np.ndarray
+
+    def __str__(self) -> str:
+        return self.file if self.row is None else f"{self.file}, row {self.row}"
+
+
+def questions_in(
+    files: Sequence[str],
+    shape: tuple[int, int, int],
+    options: ReadingOptions,
+    run: Earlier,
+    faults: list[str],
+) -> Iterator[Question]:
+    """Adds to `faults` for each file that cannot be read, and goes on with the next."""
+    for given in files:
+        for file in _pictures_under(_path(given), faults) if _path(given).is_dir() else [given]:
+            try:
+                if _PICTURE_NAME.search(file):
+                    picture = read_picture(_path(file), max_pixels=options.max_pixels)
+                    yield Question(file, None, picture)
+                else:
+                    pictures = _rows(_path(file), shape, options, run)
+                    yield from (Question(file, row, p) for row, p in enumerate(pictures, 1))
+            except DataError as error:
+                faults.append(in_flags(str(error)))
+
+
+def _path(name: str) -> Path:
+    """A tilde that names no home, as in `~scan.png`, is part of the file's name."""
+    path = Path(os.path.expanduser(name))
+    return path.absolute() if str(path).startswith("~") else path
+
+
+def _pictures_under(folder: Path, faults: list[str]) -> list[str]:
+    files = list(map(str, _files_under(folder, (), faults)))
+    pictures = list(filter(_PICTURE_NAME.search, files))
+    if not pictures:
+        faults.append(f"{folder}: holds no pictures; name a table by its own file")
+    elif others := len(files) - len(pictures):
+        warn(
+            f"{printable(str(folder))}: passed over {others:,} of its files, not named as pictures"
+        )
+    return pictures
+
+
+def _files_under(folder: Path, above: tuple[Path, ...], faults: list[str]) -> Iterator[Path]:
+    """Follows links, except those back to a folder whose files are already being listed."""
+    try:
+        paths = [] if folder.resolve() in above else sorted(folder.iterdir())
+    except OSError as error:
+        faults.append(f"{folder}: cannot be read ({error.strerror})")
+        return
+    for path in (path for path in paths if not path.name.startswith(".")):
+        if os.path.isdir(path):
+            yield from _files_under(path, (*above, folder.resolve()), faults)
+        else:
+            yield path
+
+
+def _rows(
+    path: Path, shape: tuple[int, int, int], options: ReadingOptions, run: Earlier
+) -> np.ndarray:
+    """At the run's scale, so that a row's answer does not depend on the rows beside it."""
+    usual = 255 if run.flags.get("data") in BUILT_IN else None
+    white = options.scale or run.flags.get("scale") or run.notes.get("scale", usual)
+    reading, data = _loaded(path, shape, dataclasses.replace(options, scale=white), run.flags)
+    if data.test is not None or data.unlabelled is not None:
+        raise DataError(f"{path}: holds several splits. Save the one to predict by itself.")
+    pictures, stored_one = data.train[0], np.divide(1, data.scale, dtype=np.float32)
+    if options.scale or not 0 < pictures.max() <= stored_one:
+        return pictures
+    if ((pictures > 0) & (pictures < stored_one)).any():  # Fractions up to 1 state their own scale.
+        return load(path, **dict[str, Any](reading, scale=1)).train[0]
+    if white is None:
+        raise DataError(
+            f"{path}: holds only zeros and ones, and the run does not say what its white was. "
+            "Pass `scale=1` or `scale=255`."
+        )
+    return pictures
+
+
+def _loaded(
+    path: Path, shape: tuple[int, int, int], options: ReadingOptions, had: dict[str, Any]
+) -> tuple[dict[str, Any], Dataset]:
+    """The first reading that fits: with the run's columns or without, in its shape or another."""
+    typed = {key: value for key, value in dataclasses.asdict(options).items() if value is not None}
+    # What is skipped at the top of the run's own table might be a picture in another.
+    is_own = os.path.realpath(path) == os.path.realpath(had.get("data") or "")
+    layout = ["label", "ignore", "inputs", "encoding", *["header", "skip_lines"] * is_own]
+    # A flat row has the run's shape if it fits, but only --shape tells the order of its colours.
+    is_known = shape[2] == 1 or _is_one_picture(path, shape)
+    shapes = dict.fromkeys([*filter(None, [had.get("shape"), is_known and shape]), None])
+    errors = []
+    for stored_shape, columns in itertools.product(shapes, (layout, [])):
+        reading = {key: had.get(key) for key in ("transpose", *columns)} | {"shape": stored_shape}
+        reading = _without_labels(reading | typed)
+        try:
+            return reading, load(path, **reading)
+        except DataError as error:
+            errors.append(error)
+    # The others come of options that nobody gave for this file.
+    raise next((error for error in errors[1::2] if error.option != "shape"), errors[-1])
+
+
+def _is_one_picture(path: Path, shape: tuple[int, int, int]) -> bool:
+    try:
+        return np.lib.format.open_memmap(path, "r").shape == shape
+    except (OSError, ValueError):
+        return False
+
+
+def _without_labels(reading: dict[str, Any]) -> dict[str, Any]:
+    """The column of labels is left out unread, since it may be empty or hold anything."""
+    label = reading.get("label") or "none"
+    left_out = [name for name in (reading.get("ignore"), label) if name and name.lower() != "none"]
+    return reading | {"label": "none", "ignore": ",".join(left_out) or None}

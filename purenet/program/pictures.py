@@ -1,0 +1,217 @@
+"""The flags that choose and read labelled pictures, for an experiment's settings to inherit."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
+
+import numpy as np
+import tyro
+
+from purenet import data as sets
+from purenet.data.digits import have_mnist_form
+from purenet.program._console import UsageError, warn
+from purenet.program._flags import Number, OptionalNumber, check_seed, optional
+from purenet.program._reading import BUILT_IN, Reading, in_flags
+from purenet.program._settings import CHECKED, flag
+
+Examples = tuple[np.ndarray, np.ndarray]
+
+
+def _absolute(source: str | None) -> str | None:
+    """So that the run resumes from any working folder."""
+    is_path = source and source not in BUILT_IN and not source.startswith("tfds:")
+    return os.path.abspath(os.path.expanduser(source)) if source and is_path else source
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Choosing:
+    data: Annotated[str | None, optional("SOURCE")] = dataclasses.field(
+        default=None, repr=False, metadata=CHECKED | {"stored": _absolute}
+    )
+    """mnist, sample (10,000 bundled digits), tfds:NAME[:SPLIT], or a path.
+    A file, folder or zip may hold IDX, NumPy, CSV, or pictures in a folder a class.
+    Without it: MNIST, or the sample where MNIST cannot be had."""
+    train_examples: OptionalNumber = dataclasses.field(default=None, repr=False)
+    """Train on only the first N examples."""
+    test_examples: OptionalNumber = dataclasses.field(default=None, repr=False)
+    """Test on only the first N examples."""
+    test_share: Annotated[float, tyro.conf.arg(metavar="X")] = dataclasses.field(
+        default=0.2, repr=False
+    )
+    """The share that is held out where the data has no test split."""
+    split_seed: Number = dataclasses.field(default=0, repr=False)
+    """Decides which examples are held out, so that every --seed is tested on the same ones."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PictureSettings(Reading, _Choosing):
+    def __post_init__(self) -> None:
+        self.check_counts("train_examples", "test_examples")
+        check_seed("--split-seed", self.split_seed)
+        if not 0 < self.test_share < 1:
+            raise UsageError(f"--test-share must lie between 0 and 1, got {self.test_share}")
+
+    def check_counts(self, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise UsageError(f"{flag(name)} must be at least 1, got {value}")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Profile:
+    """What a model may know of the training pictures. It is stored with the run."""
+
+    shape: tuple[int, int, int]
+    """Height, width and channels."""
+    classes: tuple[str, ...]
+    mean: tuple[float, ...]
+    """Of each channel, as `deviation` is."""
+    deviation: tuple[float, ...]
+    mnist_form: bool
+    """Whether they are light, centred figures on black, 28 x 28 x 1."""
+
+    @classmethod
+    def of(cls, pictures: np.ndarray, classes: Sequence[str]) -> Self:
+        statistics = sets.Normalization.fit(pictures)
+        return cls(
+            shape=pictures.shape[1:],
+            classes=tuple(classes),
+            mean=statistics.mean,
+            deviation=statistics.deviation,
+            mnist_form=have_mnist_form(pictures),
+        )
+
+    @classmethod
+    def from_notes(cls, notes: dict[str, Any]) -> Self:
+        values = {field.name: notes["pictures"][field.name] for field in dataclasses.fields(cls)}
+        return cls(**{n: tuple(v) if isinstance(v, list) else v for n, v in values.items()})  # type: ignore[arg-type]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Pictures:
+    train: Examples
+    test: Examples
+    profile: Profile
+    source: str
+    """A description, with all that was guessed or held out."""
+    fallback: str | None
+    """Why the sample stands in for MNIST, if it does."""
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """For an `Outcome`."""
+        return {
+            "data": self.source,
+            "data_fallback": self.fallback,
+            "classes": self.profile.classes,
+        }
+
+    @classmethod
+    def load(cls, settings: PictureSettings, notes: dict[str, Any], *, mixed: bool = False) -> Self:
+        """The data with a test split, cut to the limits. It adds what it is to a run's `notes`.
+
+        With `mixed`, training pictures that are stored class by class are shuffled once.
+        """
+        data, fallback = _dataset(settings)
+        train, test, source = _split(data, settings)
+        train = _first(train, settings.train_examples, "--train-examples")
+        if mixed and _is_in_class_order(train[1]):
+            # The legacy generator's stream is frozen, so this order outlives NumPy's versions.
+            order = np.random.RandomState(settings.split_seed).permutation(len(train[1]))
+            train = train[0][order], train[1][order]
+            source += "; it is stored class by class, so it is shuffled once"
+        typed, path = settings.data, _absolute(settings.data) or ("sample" if fallback else "mnist")
+        if typed == notes.get("data_path", typed) == path:  # As a resumed run has it.
+            typed, fallback = notes.get("data_as_typed") or typed, notes.get("data_fallback")
+            source = source.replace(path, typed or path)
+        profile = Profile.of(train[0], data.classes)
+        notes["flags"]["data"] = path
+        notes |= {
+            "data": source,
+            "data_path": path,
+            "data_as_typed": typed,
+            "data_fallback": fallback,
+        }
+        notes |= {"pictures": dataclasses.asdict(profile), "scale": data.scale}
+        test = _first(test, settings.test_examples, "--test-examples")
+        return cls(train=train, test=test, profile=profile, source=source, fallback=fallback)
+
+
+def _split(data: sets.Dataset, settings: PictureSettings) -> tuple[Examples, Examples, str]:
+    train: Any = data.train
+    test: Any = data.test
+    source, share, seed = data.source, settings.test_share, settings.split_seed
+    if train[1] is None:
+        raise UsageError(f"{source} has no labels to train on; say where with --label")
+    if len(data.classes) < 2:
+        raise UsageError(f"{source} has only one class, and two or more are needed")
+    if test is None:
+        count = len(train[1])
+        try:
+            train, test = sets.split(train, share, seed=seed, stratify=True)
+        except ValueError:
+            raise UsageError(
+                f"{source} has no test split, and too few examples in each class to hold some out "
+                f"({count:,} in all); add examples, or raise --test-share"
+            ) from None
+        source += (
+            f"; it has no test split, so {len(test[1]):,} of {count:,} examples are held out to "
+            f"test (--split-seed {seed})"
+        )
+    if data.validation is not None:
+        source += "; its validation split is not used"
+    return train, test, source
+
+
+def _dataset(settings: PictureSettings) -> tuple[sets.Dataset, str | None]:
+    values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Reading)}
+    source, reading = settings.data, {name: v for name, v in values.items() if v is not None}
+    if source is not None and source not in BUILT_IN:
+        return _read(source, reading), None
+    if reading:
+        raise UsageError(
+            f"{flag(next(iter(reading)))} says how to read a file, a folder or a tfds set; "
+            "name one with --data, or leave it off"
+        )
+    if source == "sample":
+        return sets.mnist_sample(), None
+    try:
+        return sets.mnist(), None
+    except sets.DataUnavailableError as error:
+        if source is not None:
+            raise
+        warn(f"training on the bundled SAMPLE, not on full MNIST.\n{error}")
+        return sets.mnist_sample(), str(error)
+
+
+def _read(source: str, reading: dict[str, Any]) -> sets.Dataset:
+    if not source.startswith("tfds:") and not os.path.lexists(os.path.expanduser(source)):
+        raise UsageError(
+            "--data must be mnist, sample or a folder, a file or tfds:NAME, "
+            f"and there is nothing at {source!r}"
+        )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            data = sets.load(source, **reading)
+        except sets.DataError as error:
+            raise UsageError(in_flags(str(error))) from None
+    for warning in caught:
+        warn(in_flags(str(warning.message)))
+    return dataclasses.replace(data, source=in_flags(data.source))
+
+
+def _first(examples: Any, count: int | None, name: str) -> Examples:
+    pictures, labels = examples
+    if count is not None and _is_in_class_order(labels):
+        kept, total = len(np.unique(labels[:count])), len(np.unique(labels))
+        if kept < total:
+            warn(f"the data is stored class by class, so {name} leaves {kept} of {total} classes.")
+    return pictures[:count], labels[:count]
+
+
+def _is_in_class_order(labels: np.ndarray) -> bool:
+    """Whether each class is one unbroken stretch."""
+    return 0 < int(np.count_nonzero(np.diff(labels))) < len(np.unique(labels))

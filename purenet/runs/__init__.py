@@ -1,0 +1,31 @@
+"""A run's folder, for any pytree: writing, reading and comparing it. It knows no loop."""
+
+from purenet.runs._checkpoint import Checkpoint, Entry, joined_losses
+from purenet.runs._comparison import Comparison, compare_runs
+from purenet.runs._environment import environment
+from purenet.runs._fingerprint import fingerprint
+from purenet.runs._folder import Folder, RunError, json_text
+from purenet.runs._identity import Identity, as_json, data_digest, gives_probe, probes_as_stored
+from purenet.runs._run import Run, read_run
+from purenet.runs._writer import RunWriter
+
+__all__ = [
+    "Checkpoint",
+    "Comparison",
+    "Entry",
+    "Folder",
+    "Identity",
+    "Run",
+    "RunError",
+    "RunWriter",
+    "as_json",
+    "compare_runs",
+    "data_digest",
+    "environment",
+    "fingerprint",
+    "gives_probe",
+    "joined_losses",
+    "json_text",
+    "probes_as_stored",
+    "read_run",
+]

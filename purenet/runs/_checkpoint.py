@@ -1,0 +1,132 @@
+"""Checkpoints, and the journal that holds their history.
+
+The journal only grows, and a checkpoint names the start of it that is its own. So a record costs
+the same however many came before it.
+"""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+import warnings
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from purenet.core import DamagedFileError, TreeFile, write_atomically
+from purenet.runs._folder import (
+    FORMAT_VERSION,
+    Folder,
+    RunError,
+    append,
+    as_record,
+    json_line,
+    upgraded,
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Entry:
+    """A record of the history, and what is kept beside it."""
+
+    record: dict[str, Any]
+    seconds: float
+    losses: dict[str, Any]
+    """For each name, its value at each step since the last record."""
+    weights_sha256: str | None = None
+
+    def line(self) -> bytes:
+        losses = {name: np.asarray(values).tolist() for name, values in self.losses.items()}
+        fields = {**vars(self), "losses": losses, "format_version": FORMAT_VERSION}
+        return (json_line(fields) + "\n").encode()
+
+    @classmethod
+    def of(cls, line: bytes) -> Self:
+        fields = json.loads(line)
+        del fields["format_version"]
+        return cls(**fields | {"record": as_record(fields["record"])})
+
+
+def joined_losses(entries: list[Entry]) -> dict[str, np.ndarray]:
+    names = entries[0].losses if entries else ()
+    return {name: np.concatenate([entry.losses[name] for entry in entries]) for name in names}
+
+
+class Journal:
+    def __init__(self, path: Path, content: bytes) -> None:
+        write_atomically(path, content)
+        self._path, self._size, self._digest = path, len(content), hashlib.sha256(content)
+
+    def add(self, entry: Entry) -> None:
+        append(self._path, line := entry.line())
+        self._size += len(line)
+        self._digest.update(line)
+
+    def mark(self) -> dict[str, Any]:
+        """By which a checkpoint finds and checks its lines."""
+        return {"bytes": self._size, "sha256": self._digest.hexdigest()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    file: TreeFile
+    """Its notes have the manifest, without the epochs and the result, and the loop's `ledger`."""
+    journal: bytes
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [Entry.of(line) for line in self.journal.splitlines()]
+
+    @classmethod
+    def newest(cls, folder: Folder) -> Self | None:
+        """The newest one that is not damaged."""
+        files = []
+        for _, path in folder.checkpoints():
+            try:
+                file = TreeFile.decode(path.read_bytes(), str(path))
+            except DamagedFileError:
+                file = None
+            except ValueError as error:
+                raise RunError(str(error)) from None
+            if file is not None and file.notes is not None:
+                files.append(path)
+                journal = folder.journal.read_bytes() if folder.journal.exists() else b""
+                if (found := cls.of(file, journal)) is not None:
+                    return found
+            warnings.warn(f"the checkpoint {path} is damaged, and is passed over", stacklevel=2)
+        if files:
+            raise RunError(
+                f"{folder.journal} is missing or damaged, and the checkpoints need it; copy it "
+                f"again, or take the weights out of {files[0]} with pn.load"
+            )
+        return None
+
+    @classmethod
+    def of(cls, file: TreeFile, journal: bytes) -> Self | None:
+        """None if `journal` does not begin with the file's lines."""
+        notes = upgraded(file.source, file.notes)
+        if notes["format_version"] == 1:
+            return cls(*_with_history_apart(file))
+        own = journal[: notes["journal"]["bytes"]]
+        return (
+            cls(file, own)
+            if hashlib.sha256(own).hexdigest() == notes["journal"]["sha256"]
+            else None
+        )
+
+
+def _with_history_apart(file: TreeFile) -> tuple[TreeFile, bytes]:
+    """A checkpoint of version 1 holds all of it."""
+    leaves, ledger = dict(file.leaves), dict(file.notes["ledger"])
+    history, seconds, digests = (ledger.pop(n) for n in ("history", "epoch_seconds", "digests"))
+    losses, ends = leaves.pop("step_losses"), [0, *(record["step"] for record in history)]
+    entries = (
+        Entry(record=record, seconds=time, losses={"loss": losses[a:b]}, weights_sha256=digest)
+        for record, time, digest, (a, b) in zip(
+            history, seconds, digests, itertools.pairwise(ends), strict=True
+        )
+    )
+    structure = {"dict": [pair for pair in file.structure["dict"] if pair[0] != "step_losses"]}
+    notes = file.notes | {"ledger": ledger}
+    return TreeFile(file.source, leaves, structure, notes), b"".join(map(Entry.line, entries))

@@ -1,0 +1,150 @@
+"""`RunWriter`: takes over a folder, for a new run or the one that it holds, and keeps it."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from purenet import kernels
+from purenet.core import encode, save, tree_sha256
+from purenet.runs._checkpoint import Checkpoint, Entry, Journal, joined_losses
+from purenet.runs._folder import FORMAT_VERSION, Folder, RunError
+from purenet.runs._identity import Identity, check_same_run, differences, last_environment
+from purenet.runs._scores import Scores
+
+
+class RunWriter:
+    """Until `begin`, nothing in the folder changes."""
+
+    def __init__(self, folder: Folder, identity: Identity, notes: Any, steps: int | None) -> None:
+        self.folder, self._notes = folder, notes
+        self.checkpoint = Checkpoint.newest(folder)
+        """The one to go on from."""
+        self._old = old = self.checkpoint.file.notes if self.checkpoint else {}
+        self._head: dict[str, Any] = {
+            "format": "purenet run",
+            "format_version": FORMAT_VERSION,
+            "notes": notes or {},
+            **vars(identity),
+            "probes": (old.get("programs") == identity.programs and old.get("probes"))
+            or identity.probes(),
+            "kernels": [],
+            "resumes": [],
+        }
+        if old:
+            check_same_run(folder.path, old, self._head)
+        elif folder.holds_work():
+            self._check_starting_over(steps)
+
+    @classmethod
+    @contextlib.contextmanager
+    def opened(
+        cls, folder: Folder, identity: Identity, *, resume: bool, notes: Any, steps: int | None
+    ) -> Iterator[Self]:
+        """Locks the folder. `steps` is the length of the whole run, if it is known."""
+        with folder.locked():
+            if not resume and folder.holds_work():
+                raise RunError(
+                    f"{folder.path} holds an earlier run, which is never overwritten; "
+                    "resume it, or use another folder"
+                )
+            yield cls(folder, identity, notes, steps)
+
+    @contextlib.contextmanager
+    def begin(
+        self, entries: list[Entry], *, step: int, goes_on: bool, tensorboard: bool
+    ) -> Iterator[None]:
+        """Brings the other files in line with the checkpoint. Final weights stay as they are."""
+        if self._old:
+            self._take_over_past(step, goes_on)
+        checkpoint, self.checkpoint = self.checkpoint, None  # It holds a copy of the weights.
+        self.folder.tidy(checkpoint.file.source if checkpoint else None)
+        self._journal = Journal(self.folder.journal, checkpoint.journal if checkpoint else b"")
+        self._digests = [entry.weights_sha256 for entry in entries]
+        del checkpoint
+        if not self._old:  # First, or the metrics would pass for a user's own file.
+            self._write_manifest(None)
+        self._scores = Scores(self.folder, [e.record for e in entries], tensorboard=tensorboard)
+        with contextlib.closing(self._scores):
+            if goes_on:
+                self._write_manifest(None)
+            try:
+                yield
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    if goes_on:
+                        self._write_manifest(None)
+                raise
+
+    def note_kernels(self, choices: list[kernels.Choice]) -> None:
+        """Adds the choices that the manifest lacks. One that has changed gets a warning."""
+        known = {(entry["op"], entry["target"]): entry for entry in self._head["kernels"]}
+        for choice in choices:
+            entry = known.get((choice.op, choice.target))
+            if entry is None:
+                self._head["kernels"].append(dataclasses.asdict(choice))
+            elif (entry["path"], entry["tile"]) != (choice.path, choice.tile):
+                warnings.warn(
+                    f"{choice.op} now takes another kernel ({choice.reason}), so the bits may "
+                    "differ from an unbroken run's; resume under "
+                    "pn.kernels.pin(pn.read_run(folder).choices)",
+                    stacklevel=2,
+                )
+        self._write_manifest(None)
+
+    def journal(self, entry: Entry) -> None:
+        """Makes it a part of every later checkpoint."""
+        self._journal.add(entry)
+
+    def save(self, tree: Any, ledger: Mapping[str, Any]) -> None:
+        notes = {**self._head, "ledger": ledger, "journal": self._journal.mark()}
+        self.folder.add_checkpoint(encode(tree, notes))
+
+    def publish(self, entry: Entry) -> None:
+        """Shows it to those who read the folder."""
+        self._scores.add(entry.record)
+        self._digests.append(entry.weights_sha256)
+
+    def finish(self, weights: Any, entries: list[Entry], outcome: Mapping[str, Any]) -> None:
+        losses = joined_losses(entries)
+        rest = {"step_losses": losses["loss"]} if "params" in weights else {"step_values": losses}
+        save(self.folder.weights, weights)
+        save(self.folder.step_losses, {**rest, "steps": entries[-1].record["step"]})
+        self._write_manifest({**outcome, "weights_sha256": tree_sha256(weights)})
+
+    def _write_manifest(self, result: dict[str, Any] | None) -> None:
+        epochs = [{"epoch": n, "weights_sha256": d} for n, d in enumerate(self._digests, 1)]
+        self.folder.write_manifest({**self._head, "result": result, "epochs": epochs})
+
+    def _check_starting_over(self, steps: int | None) -> None:
+        """With no checkpoint left, a run may train again only if that gives back all it had."""
+        folder, records = self.folder, self.folder.records()
+        check_same_run(folder.path, folder.read_manifest(), self._head)
+        if folder.weights.exists() or (records and steps and steps < records[-1]["step"]):
+            raise RunError(
+                f"{folder.path} holds {len(records)} epochs of a run but no whole checkpoint to go "
+                "on from; read it with pn.read_run, or train it again in another folder"
+            )
+        warnings.warn(f"{folder.path} has no whole checkpoint, so it starts over", stacklevel=2)
+
+    def _take_over_past(self, step: int, goes_on: bool) -> None:
+        head, old = self._head, self._old
+        was, now = last_environment(old), head["environment"]
+        head.update({name: old[name] for name in ("environment", "kernels", "resumes")})
+        head["notes"] = old["notes"] if self._notes is None else self._notes
+        if not goes_on:
+            head.update(
+                programs=old["programs"], probes=old.get("probes")
+            )  # The last ones to train.
+            if head["probes"] is None:
+                del head["probes"]
+            return
+        changed = {name: value for name, value in now.items() if was.get(name) != value}
+        head["resumes"].append({"step": step, "environment": changed})
+        if names := [name for name in changed if not name.startswith("git_")]:
+            clauses = differences({n: was.get(n) for n in names}, {n: now[n] for n in names})
+            warnings.warn(
+                f"{'; '.join(clauses)}: the run resumes, but its bits may not be an unbroken run's",
+                stacklevel=2,
+            )

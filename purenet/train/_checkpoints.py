@@ -1,0 +1,157 @@
+"""Between the loop and its folder: when to save, and a `LoopState` to and from a checkpoint.
+
+Of many processes, only the first reads and writes.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from purenet import kernels
+from purenet.core import TreeFile, leaf_name, widened
+from purenet.runs import Checkpoint, Entry, Folder, RunError, RunWriter, as_json, environment
+from purenet.train._loop_state import Ledger, LoopState, blown_up
+from purenet.train._plan import Plan
+from purenet.train._task import Task
+
+
+class Checkpoints:
+    def __init__(self, plan: Plan, task: Task, files: contextlib.ExitStack) -> None:
+        """`files` gets the lock, and all that is open."""
+        self._plan, self._task, self._files = plan, task, files
+        self._lead, self._start = plan.devices.from_leader, task.weights(task.start)
+        self.path = Path(plan.options.run_dir or "").expanduser().absolute()
+        self._saved_at = self._seen_at = time.monotonic()
+        self._skipped = 0
+        self._lead(self._open)
+
+    def restored(self, start: LoopState) -> LoopState | None:
+        plan, task, checkpoint = self._plan, self._task, self._shared_checkpoint()
+        if checkpoint is None:
+            return None
+        file, entries = checkpoint.file, checkpoint.entries
+        ledger = dict(file.notes["ledger"])
+        names = ledger.pop("names", task.step.names)
+        like = dataclasses.replace(start, open_values=file.leaves["open_values"])
+        if stage := ledger["stage"]:
+            restart = functools.partial(task.restarted, step=0, stage=stage)
+            like.train_state = jax.eval_shape(restart, start.train_state, start.best)
+        state = LoopState(**_matched(file, _tree(like)), entries=entries, ledger=Ledger(**ledger))
+        state.open_values = state.open_values[:, [names.index(name) for name in task.step.names]]
+        self._check_length(state.steps, "reached {unit}")
+        if state.steps != plan.steps:
+            state.ledger.early_record = None
+        for number, entry in enumerate(entries, 1):
+            if not plan.is_due(number):  # It may have been validated as it was once the last.
+                for name in [name for name in entry.record if name.startswith("validation_")]:
+                    del entry.record[name]
+        return state
+
+    def begin(self, state: LoopState, entries: list[Entry]) -> None:
+        def begin() -> None:
+            # With its newest checkpoint gone, a run could otherwise end before its final weights.
+            self._check_length(self._writer.folder.finished_steps() or 0, "finished")
+            goes_on, tensorboard = state.goes_on(self._plan.steps), self._plan.options.tensorboard
+            self._files.enter_context(
+                self._writer.begin(
+                    entries, step=state.steps, goes_on=goes_on, tensorboard=tensorboard
+                )
+            )
+
+        self._lead(begin)
+
+    def note_kernels(self, choices: Callable[[], list[kernels.Choice]]) -> None:
+        self._lead(lambda: self._writer.note_kernels(choices()))
+        self._seen_at = time.monotonic()
+
+    def is_due(self) -> bool:
+        """Whether the next dispatch, taking as long as this one, would end too late to save."""
+        before, now = self._seen_at, time.monotonic()
+        self._seen_at = now
+        return 2 * now - before - self._saved_at >= self._plan.options.checkpoint_seconds
+
+    def save(self, state: LoopState) -> None:
+        self._lead(lambda: self._save(state))
+        self._saved_at = self._seen_at = time.monotonic()
+
+    def add(self, state: LoopState, entry: Entry) -> None:
+        if state.ledger.early_record is None:
+            self._lead(lambda: self._writer.journal(entry))
+        self.save(state)
+        self._lead(lambda: self._writer.publish(entry))
+
+    def finish(self, weights: Any, entries: list[Entry], fields: Mapping[str, Any]) -> None:
+        outcome = {name: fields[name] for name in ("reason", "best_epoch", "turns")}
+        self._lead(lambda: self._writer.finish(weights, entries, outcome))
+
+    def _open(self) -> None:
+        plan, options = self._plan, self._plan.options
+        settings = {
+            "seed": options.seed,
+            "batch_size": plan.order.batch_size,
+            "epochs": options.epochs,
+            "steps": options.steps,
+            "records": "by step" if plan.counts_steps else "by epoch",
+            "validate_every": plan.every if plan.counts_steps else None,
+            "shuffle": bool(plan.order.shuffle),
+            "drop_remainder": bool(plan.order.drop_remainder),
+            "stop": options.stop and dataclasses.asdict(options.stop),
+            "kernels": kernels.current_implementation(),
+            "deterministic": bool(options.deterministic),
+        }
+        identity = self._task.identity(as_json(settings), environment(plan.devices.mesh))
+        how: Any = {"resume": options.resume, "notes": as_json(options.notes), "steps": plan.steps}
+        self._writer = self._files.enter_context(
+            RunWriter.opened(Folder(self.path), identity, **how)
+        )
+
+    def _shared_checkpoint(self) -> Checkpoint | None:
+        """The other processes need not see the folder."""
+        devices = self._plan.devices
+        own = self._writer.checkpoint if devices.leads else None
+        if devices.processes == 1:
+            return own
+        content = self._lead(lambda: Path(own.file.source).read_bytes() if own else None)
+        journal = self._lead(lambda: own.journal if own else None)
+        return (
+            Checkpoint.of(TreeFile.decode(content, "the checkpoint"), journal) if content else None
+        )
+
+    def _save(self, state: LoopState) -> None:
+        # Weights that have just blown up must not push out the last good checkpoint.
+        if not (found := blown_up(self._start, self._task.weights(state.train_state))):
+            self._writer.save(_tree(state), {**vars(state.ledger), "names": self._task.step.names})
+        elif self._skipped and self._skipped != state.steps:  # No loss has shown it since.
+            warnings.warn(f"no checkpoint is written, since {found}", stacklevel=2)
+        self._skipped = state.steps if found else 0
+
+    def _check_length(self, steps: int, verb: str) -> None:
+        plan = self._plan
+        if plan.steps is not None and plan.steps < steps:
+            unit, each = ("step", 1) if plan.options.steps else ("epoch", plan.order.steps_an_epoch)
+            raise RunError(
+                f"cannot resume with {plan.steps // each} {unit}s, as the run has "
+                f"{verb.format(unit=unit)} {-(-steps // each)}; ask for that many or more"
+            )
+
+
+def _tree(state: LoopState) -> dict[str, Any]:
+    return {"train_state": state.train_state, "best": state.best, "open_values": state.open_values}
+
+
+def _matched(file: TreeFile, wanted: Any) -> Any:
+    # The first release trained weights in the types that they came in.
+    wide = {leaf_name(p) for p, a in jax.tree.leaves_with_path(wanted) if a.dtype == np.float32}
+    leaves = {name: widened(leaf) if name in wide else leaf for name, leaf in file.leaves.items()}
+    try:
+        return dataclasses.replace(file, leaves=leaves).like(wanted)
+    except ValueError as error:
+        raise RunError(f"cannot resume, as the model or the optimizer changed: {error}") from None

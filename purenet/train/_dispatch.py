@@ -1,0 +1,88 @@
+"""The host's side of the device loop: it compiles it, and calls it about once a second."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Generator
+from typing import Any
+
+import jax
+import numpy as np
+
+from purenet import kernels
+from purenet.core import up_to_date
+from purenet.kernels.extend import checks_kernels, trace_for_both
+from purenet.train._compile import program
+from purenet.train._device_loop import Step, run_steps
+from purenet.train._feed import Feed
+from purenet.train._plan import Plan
+
+# Long enough to hide the cost of a dispatch, short enough for the bar and for Ctrl-C.
+_DISPATCH_SECONDS = 1.0
+# On a CPU each dispatch gets its scratch memory anew from the system, which for a large batch costs
+# half a step. So slow steps go several at a time.
+_LEAST_STEPS, _LONGEST_SECONDS = 8, 4.0
+
+
+class Dispatcher:
+    """One step's compiled programs, one for each size of batch."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        step: Step,
+        state: Any,
+        feed: Feed,
+        loop: Callable[..., Any] = run_steps,
+    ) -> None:
+        options, started = plan.options, time.perf_counter()
+        self._plan, self._feed, self._inner_steps = plan, feed, step.inner_steps
+        self._stride = options.steps_per_dispatch or step.inner_steps
+        steps, as_graph = functools.partial(loop, step), options.cuda_graph and step.inner_steps > 1
+        whole = program(steps, deterministic=options.deterministic, cuda_graph=as_graph)
+        self._jitted, state, zero = whole.jitted, plan.devices.everywhere(state), np.int32(0)
+        self._arguments = {
+            block.shape[-1]: (state, *feed.blank(block), zero, zero)
+            for block in plan.order.blocks(1)
+        }
+        if checks_kernels():  # All at once, where the compiler would come upon one after another.
+            self.choices()
+        explained = checks_kernels() or options.run_dir is not None
+        trace = functools.partial(trace_for_both, whole.jitted) if explained else whole.jitted.trace
+        self._programs: dict[int, Any] = {
+            # Under jax.disable_jit, a debugger can follow the steps one op at a time.
+            size: steps
+            if jax.config.values["jax_disable_jit"]
+            else whole.compile(up_to_date(trace, *arguments), *arguments)
+            for size, arguments in self._arguments.items()
+        }
+        self.compile_seconds = time.perf_counter() - started
+
+    def choices(self) -> list[kernels.Choice]:
+        """The path that each op of the step takes."""
+        explained = (kernels.explain(self._jitted, *given) for given in self._arguments.values())
+        return list(dict.fromkeys(choice for choices in explained for choice in choices))
+
+    def dispatches(
+        self, state: Any, first: int, last: int
+    ) -> Generator[tuple[Any, np.ndarray], None, None]:
+        """Trains from step `first` up to `last`. Yields the state and values: (steps, names)."""
+        state, spans = self._plan.devices.everywhere(state), self._plan.order.spans(first, last)
+        with contextlib.closing(self._feed.chunks(spans)) as chunks:
+            for data, rows, start, end, size in chunks:
+                while start < end:
+                    stop, started = min(start + self._stride, end), time.perf_counter()
+                    state, values = jax.block_until_ready(
+                        self._programs[size](state, data, rows, np.int32(start), np.int32(stop))
+                    )
+                    self._note_pace(stop - start, time.perf_counter() - started)
+                    yield state, np.asarray(values)[start:stop].astype(np.float64)
+                    start = stop
+
+    def _note_pace(self, steps: int, seconds: float) -> None:
+        # A dispatch cut short by its chunk's end would understate the pace.
+        if self._plan.options.steps_per_dispatch is None and steps == self._stride:
+            rate = min(steps / max(seconds, 1e-6), 1e6)
+            wanted = max(rate * _DISPATCH_SECONDS, min(_LEAST_STEPS, rate * _LONGEST_SECONDS))
+            stride = max(1, int(wanted / self._inner_steps)) * self._inner_steps
+            self._stride = int(self._plan.devices.gathered(stride).min())

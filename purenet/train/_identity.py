@@ -1,0 +1,136 @@
+"""The digest and the probe of each program of a run, under the manifest's names."""
+
+import contextlib
+import functools
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from purenet import kernels
+from purenet.core import Examples, key_from_seed, leaf_name, widened
+from purenet.layers import Layer
+from purenet.runs import Identity, fingerprint, gives_probe, probes_as_stored
+from purenet.train import _probes
+from purenet.train._contracts import total
+from purenet.train._measures import Measures
+from purenet.train._plan import Plan
+from purenet.train._update import updated
+
+
+class Programs:
+    """Each function gets a new wrapper, or JAX would answer with an earlier trace."""
+
+    def __init__(self) -> None:
+        self._digests: dict[str, str] = {}
+        self._probes: dict[str, Callable[[], np.ndarray]] = {}
+
+    def add_step(self, step: Callable[..., Any], carry: Any, examples: Examples, rows: int) -> None:
+        digest = fingerprint(
+            functools.partial(step), carry, examples.shapes(rows), key_from_seed(0)
+        )
+        self._add("step", digest, lambda: _probes.of_step(step, carry, examples.read(slice(rows))))
+
+    def add_model(
+        self,
+        plan: Plan,
+        model: Layer,
+        start: Any,
+        augment: Callable[..., Any] | None,
+        frozen: tuple[str, ...],
+        measures: Measures,
+    ) -> None:
+        key, (raw, targets) = key_from_seed(0), plan.examples.shapes(plan.rows)
+        inputs = raw
+        if augment is not None:
+            augment = functools.partial(augment)
+            self._add("augment", fingerprint(augment, key, raw), _probes.of_augment, augment, raw)
+            inputs = jax.eval_shape(augment, key, raw)
+
+        def trained(params: Any, state: Any, key: Any, inputs: Any) -> Any:
+            return model.apply(params, state, inputs, train=True, key=key)
+
+        def whole(key: Any, inputs: Any) -> Any:  # With its initializers, which decide the start.
+            params, state = model.init(key, inputs)
+            training = _with_gradient(trained, params, state, key, inputs)
+            return training, model.apply(params, state, inputs, train=False, key=key)[0]
+
+        def probe() -> np.ndarray:
+            weights = _as_float32(start)
+            training = _probes.of_training(model, weights, inputs, frozen)
+            return np.vstack([_probes.of_inference(model, weights, raw), training])
+
+        self._add("model", fingerprint(whole, key, inputs), probe)
+        with kernels.implementation("xla"):
+            outputs, _ = jax.eval_shape(trained, *start, key, inputs)
+        for name, measure in measures:
+            is_loss = name == "loss"
+            traced = functools.partial(_with_gradient, measure) if is_loss else measure
+            self._add(
+                name if is_loss else f"metric {name}",
+                fingerprint(functools.partial(traced), outputs, targets),
+                functools.partial(_probes.of_measure, gradient=is_loss),
+                *(measure, outputs, plan.examples, plan.rows),
+            )
+
+    def add_optimizer(self, name: str, optimizer: Any, params: Any) -> None:
+        digest = fingerprint(functools.partial(_first_update, optimizer), params, params)
+        self._add(name, digest, _probes.of_optimizer, optimizer, _as_float32(params))
+
+    def identity(self, settings: Any, data: Any, environment: Any) -> Identity:
+        def probes() -> dict[str, Any]:
+            found = {}
+            for name, probe in self._probes.items():
+                with contextlib.suppress(Exception):  # It refuses made-up values.
+                    found[name] = probe()
+            return probes_as_stored(found)
+
+        return Identity(
+            settings=settings,
+            data=data,
+            programs=self._digests,
+            probes=probes,
+            environment=environment,
+        )
+
+    def _add(self, name: str, digest: str, probe: Callable[..., Any], *given: Any) -> None:
+        self._digests[name], self._probes[name] = digest, functools.partial(probe, *given)
+
+
+def is_another_model(manifest: Mapping[str, Any], model: Layer, weights: Any, inputs: Any) -> bool:
+    """Whether `model` computes something else than the run's. `inputs` gives their structure."""
+
+    def as_trained(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
+        data = manifest["data"]["data"]
+        rows = min(manifest["settings"]["batch_size"], data["examples"])
+        dtype, bracket, sizes = data.get(leaf_name(path), "").partition("[")
+        if not bracket:
+            return jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype)
+        return jax.ShapeDtypeStruct((rows, *json.loads(bracket + sizes)), jax.numpy.dtype(dtype))
+
+    def inference() -> np.ndarray:
+        shapes = jax.tree.map_with_path(as_trained, {"inputs": inputs})["inputs"]
+        return _probes.of_inference(model, _as_float32(weights), shapes)
+
+    return not gives_probe(manifest, "model", inference)
+
+
+def _as_float32(tree: Any) -> Any:
+    return jax.eval_shape(lambda tree: jax.tree.map(widened, tree), tree)
+
+
+def _with_gradient(function: Callable[..., Any], first: Any, *rest: Any) -> Any:
+    """A derivative rule of the user's own shows only in the gradient."""
+
+    def summed(first: Any) -> tuple[jax.Array, Any]:
+        outputs = function(first, *rest)
+        return total(outputs), outputs
+
+    return jax.grad(summed, has_aux=True, allow_int=True)(first)
+
+
+def _first_update(optimizer: Any, params: Any, gradients: Any) -> Any:
+    # The true loss would put the model in this digest.
+    return updated(optimizer, optimizer.init(params), params, gradients, total(params), total)

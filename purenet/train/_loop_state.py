@@ -1,0 +1,93 @@
+"""Where a run stands: all that a checkpoint holds, and how a record's scores move it on."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from purenet.core import leaf_name
+from purenet.runs import Entry
+from purenet.train._stop import Stop
+
+
+@dataclasses.dataclass(kw_only=True)
+class Ledger:
+    """The part of a `LoopState` that JSON holds. Its epochs are the numbers of records."""
+
+    open_seconds: float = 0.0
+    """Spent on the steps since the last record."""
+    compile_seconds: float = 0.0
+    stage: int = 0
+    turns: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    best_epoch: int | None = None
+    best_score: float | None = None
+    mark: float | None = None
+    """The score at the last improvement by more than `min_improvement`."""
+    patience_from: int = 0
+    reason: str | None = None
+    """Why the stop rule has ended the run, if it has."""
+    early_record: dict[str, Any] | None = None
+    """That of a last step which falls between two records. Its steps stay open, so a run that is
+    given more steps drops it, and goes on as if it had always had them."""
+
+
+@dataclasses.dataclass(kw_only=True)
+class LoopState:
+    train_state: Any
+    best: dict[str, Any] | None
+    """With a stop rule: the best record's weights, and the starting ones until there is one."""
+    open_values: np.ndarray
+    """(steps, names) since the last record."""
+    entries: list[Entry] = dataclasses.field(default_factory=list)
+    ledger: Ledger = dataclasses.field(default_factory=Ledger)
+
+    @property
+    def steps_before(self) -> int:
+        """The step of the last record."""
+        return self.entries[-1].record["step"] if self.entries else 0
+
+    @property
+    def steps(self) -> int:
+        return self.steps_before + len(self.open_values)
+
+    def goes_on(self, steps: int | None) -> bool:
+        has_ended = self.ledger.reason or self.ledger.early_record
+        return not has_ended and (steps is None or self.steps_before < steps)
+
+    def judge(self, stop: Stop, score: float, weights: dict[str, Any]) -> str | None:
+        """Keeps the best weights, and says whether the last record is a "target" or a "plateau"."""
+        ledger, number = self.ledger, len(self.entries)
+        if stop.beats(score, ledger.best_score):
+            self.best, ledger.best_epoch, ledger.best_score = weights, number, score
+        if stop.beats(score, ledger.mark, stop.min_improvement):
+            ledger.mark, ledger.patience_from = score, number
+        if number < stop.min_epochs:
+            return None
+        if stop.is_reached(ledger.best_score):
+            return "target"
+        waited = stop.patience is not None and number - ledger.patience_from >= stop.patience
+        return "plateau" if waited else None
+
+    def turn(self, train_state: Any, reason: str) -> None:
+        """Goes back to the last record, and on with the next stage."""
+        ledger, number = self.ledger, len(self.entries)
+        self.train_state, self.open_values = train_state, self.open_values[:0]
+        ledger.stage, ledger.patience_from = ledger.stage + 1, number
+        ledger.turns.append({"stage": ledger.stage, "epoch": number + 1, "reason": reason})
+
+
+def blown_up(start: Any, now: Any) -> str | None:
+    """A clause on the first weight that has become NaN or infinite. A mask may start as -inf."""
+    for before, (path, leaf) in zip(
+        jax.tree.leaves(start), jax.tree.leaves_with_path(now), strict=True
+    ):
+        if jnp.issubdtype(leaf.dtype, jnp.inexact):
+            values = np.asarray(leaf)
+            if not (finite := np.isfinite(values)).all():
+                first = np.asarray(before)
+                kept = (values == first) | (np.isnan(values) & np.isnan(first))
+                if (~finite & ~kept).any():
+                    return f"{leaf_name(path[1:] or path)!r} holds infinity or NaN"
+    return None

@@ -1,0 +1,46 @@
+"""`Task`: what the loop needs to know of the thing that it trains."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+
+from purenet.runs import Identity
+from purenet.train._device_loop import Step
+
+
+class Task(abc.ABC):
+    """`fit` makes one of a model and its optimizers, and `train_loop` of the user's step."""
+
+    start: Any
+    """The state before the first step: a pytree with the fields `step` and `key`."""
+    step: Step
+    losses: tuple[str, ...]
+    """The first of the step's names. They must stay finite, and each step's values are kept."""
+    ladder = 0
+    """The number of stages, if there is a ladder."""
+
+    @abc.abstractmethod
+    def weights(self, state: Any) -> dict[str, Any]:
+        """The part of a state that is the run's result."""
+
+    @abc.abstractmethod
+    def validation(self, state: Any, between: Callable[[], None]) -> dict[str, float]:
+        """The scores, if there are any. It may call `between` where it can be interrupted."""
+
+    @abc.abstractmethod
+    def identity(self, settings: dict[str, Any], environment: dict[str, Any]) -> Identity:
+        """With what it adds to the plan's `settings`."""
+
+    def step_at(self, stage: int) -> Step:
+        return self.step
+
+    def restarted(self, state: Any, weights: dict[str, Any], step: int, stage: int) -> Any:
+        """The state with which a later stage of the ladder begins."""
+        return dataclasses.replace(state, **weights, step=jnp.int32(step))
+
+    def shown(self, state: Any) -> dict[str, Any]:
+        """The fields of `EpochEnd` that hold the state."""
+        return {"train_state": state}

@@ -1,0 +1,196 @@
+"""A user's own script, under `pn.experiment` and `pn.study`."""
+
+import dataclasses
+import functools
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import purenet as pn
+from tests.experiments import running
+from tests.experiments.running import files_in, raising, result_in, skip_drawing
+from tests.program import script
+
+command = functools.partial(running.command, script.__file__)
+succeed = functools.partial(running.succeed, script.__file__)
+GRID = ["--slope", 1, 3, "--optimizer.rate", 0.1, 0.2, "--seeds", 0, 1]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _undrawn():
+    with pytest.MonkeyPatch.context() as patch:
+        skip_drawing(patch)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def whole_grid(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("grid")
+    return folder, succeed(*GRID, "--out", folder)
+
+
+@pytest.fixture
+def grid(whole_grid):
+    return shutil.copytree(whole_grid[0], Path("grid"))
+
+
+def digest(folder):
+    return result_in(Path(folder))["weights_sha256"]
+
+
+def test_each_setting_has_a_flag_with_its_help():
+    output = succeed("--help")
+    assert all(part in output for part in ("Fits a line.", "Of the line.", "--optimizer.rate"))
+
+
+def test_settings_of_every_kind_resume_and_replay_from_another_folder(monkeypatch):
+    np.savetxt("x.txt", [1, 0.2, 0.3])
+    flags = shlex.split(
+        "--widths 2 1 --loss ABSOLUTE --points x.txt --optimizer.nesterov --slope -1.5"
+    )
+    succeed(*flags, "--steps", 3)
+    succeed(*flags, "--steps", 6, "--out", "whole")
+    monkeypatch.chdir("runs")
+    assert "(resuming)" in succeed("--resume", "--out", "script-seed0-1", "--steps", 6)
+    assert digest("script-seed0-1") == digest("../whole")
+    assert "identical: the same weights and scores after every record (3)" in succeed(
+        "--replay", "../whole"
+    )
+    result = result_in(Path("../whole"))
+    assert (result["settings"]["points"], result["settings"]["widths"]) == (".../x.txt", [2, 1])
+    assert (
+        "had --optimizer.nesterov; leave"
+        in command("--replay", "../whole", "--optimizer.no-nesterov")[2]
+    )
+
+
+def test_ctrl_c_prints_the_command_that_goes_on(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(pn, "fit", functools.partial(pn.fit, on_epoch=raising(KeyboardInterrupt())))
+        status, _, errors = command("--out", "my run")
+    python, file, *flags = shlex.split(errors.partition("To go on: ")[2])
+    assert (status, python, file) == (130, "python", script.__file__)
+    succeed(*flags)
+    succeed("--out", "whole")
+    assert digest("my run") == digest("whole")
+
+
+def test_a_grid_has_a_run_for_each_combination_and_a_row_of_means_for_each_setting(whole_grid):
+    folder, output = whole_grid
+    succeed("--slope", 3, "--seed", 1, "--out", "alone")
+    assert digest(folder / "slope-3.0_optimizer.rate-0.1_seed-1") == digest("alone")
+    result = result_in(folder)
+    biases = np.reshape([member["test_bias"] for member in result["members"]], (4, 2))
+    reach = 12.706205 * biases.std(1, ddof=1) / np.sqrt(2)  # Student's t, from a table.
+    for row, mean, half in zip(result["table"], biases.mean(1), reach, strict=True):
+        assert row["test_bias"]["interval"] == pytest.approx([mean - half, mean + half])
+        assert re.search(" +".join([*row["settings"].values(), "2", ".*", f"{mean:#.4g}"]), output)
+    links = re.findall(r'href="(.*?)"', (folder / "report.html").read_text())
+    assert [(folder / link).is_file() for link in links] == [True] * 8
+
+
+def test_a_grid_grows_in_any_order_of_flags_and_one_of_its_runs_replays_alone(grid):
+    before = (grid / "slope-1.0_optimizer.rate-0.2_seed-0" / "result.json").read_bytes()
+    succeed("--resume", "--out", grid, "--optimizer.rate", 0.2, 0.1, "--slope", 3, 1, 5)
+    assert len(list(grid.glob("*/result.json"))) == len(result_in(grid)["members"]) == 12
+    assert (grid / "slope-1.0_optimizer.rate-0.2_seed-0" / "result.json").read_bytes() == before
+    assert ": identical" in succeed("--replay", grid / "slope-5.0_optimizer.rate-0.2_seed-1")
+
+
+@pytest.mark.slow
+def test_a_grid_takes_more_steps_and_replays(grid):
+    succeed("--resume", "--out", grid, "--steps", 7)
+    assert succeed("--replay", grid).count("after every record (4)") == 8
+
+
+def test_a_run_that_blows_up_stands_beside_the_means_on_the_page_too():
+    status, output, _ = command("--optimizer.rate", 0.1, 1e30, "--out", "grid")
+    for text in (output, Path("grid/report.html").read_text()):
+        assert all(part in text for part in ("0 of 1", "rate 1e+30, seed 0 failed: the loss is"))
+    assert (status, result_in(Path("grid"))["table"][0]["loss"]["interval"]) == (1, None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--slop", 1], "--slope"),
+        (["--slope", 1, "two"], "two"),
+        (["--slope", 1, 0], "--slope must not be 0"),
+        (["--slope", 1, "1.0"], "--slope has a value twice"),
+        (["--seed", 1, 2], "2"),
+        (["--out", "grid"], "add --resume"),
+        (["--out", "grid", "--resume", "--slope", 1], "had --slope 1.0 3.0; leave off --slope"),
+        (["--out", "grid", "--resume", "--steps", 6, 7], "had --steps 5"),
+        (["--out", "grid", "--resume", "--steps", 4], "has reached step 5"),
+        (["--replay", "grid", "--seeds", 0, 1, 2], "had --seeds 0 1"),
+        (["--out", "notes"], "never overwritten"),
+        (["--out", "notes", "--resume"], "never overwritten"),
+    ],
+)
+def test_bad_flags_and_folders_are_named_and_nothing_changes(flags, message, grid, tmp_path):
+    Path("notes").mkdir()
+    Path("notes/report.html").write_text("mine")
+    before = files_in(tmp_path)
+    status, _, errors = command(*flags)
+    assert (status, message in errors) == (2, True)
+    assert files_in(tmp_path) == before
+
+
+@dataclasses.dataclass
+class Seeded:
+    seed: int = 0
+
+
+def seeded(settings: Seeded, **run):
+    raise AssertionError
+
+
+@pytest.mark.parametrize(
+    ("train", "message"), [(seeded, "has the field 'seed'"), (lambda s, **run: 0, "is a dataclass")]
+)
+def test_a_function_that_cannot_be_an_experiment_is_refused(train, message):
+    with pytest.raises(TypeError, match=message):
+        pn.experiment(train)
+
+
+def test_a_study_gives_the_grids_runs_and_takes_those_that_it_has(whole_grid):
+    settings = [script.Settings(slope=1.0), script.Settings(slope=3.0)]
+    plain = pn.study(script.train, settings, seeds=[0, 1])
+    assert not list(Path().iterdir())
+    rows = result_in(whole_grid[0])["table"][::2]
+    assert [row.scores["test_bias"].mean for row in plain.table] == [
+        r["test_bias"]["mean"] for r in rows
+    ]
+    assert [row.hyperparams for row in plain.table] == [{"slope": 1}, {"slope": 3}]
+
+    pn.study(script.train, settings, seeds=[0], run_dir="study")
+    assert repr(pn.study(script.train, settings, seeds=[0, 1], run_dir="study")) == repr(plain)
+    assert pn.read_run("study/slope-1.0_seed-0").manifest["resumes"] == []
+    assert len(result_in(Path("study"))["members"]) == 4
+    with pytest.raises(ValueError, match="holds a single run"):
+        pn.study(script.train, settings, seeds=[0], run_dir="study/slope-1.0_seed-0")
+
+
+@pytest.mark.parametrize(
+    ("train", "settings", "message"),
+    [
+        (script.train, script.Settings(), "must be a list"),
+        (script.train, [{"slope": 1}], "instances of one dataclass"),
+        (script.train, [script.Settings()] * 2, "has a value twice"),
+        (lambda settings, **run: None, [script.Settings()], "must return what pn.fit"),
+        (lambda settings, **run: script.train(settings), [script.Settings()], r"all of \*\*run"),
+    ],
+)
+def test_a_study_that_cannot_work_is_refused(train, settings, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        pn.study(train, settings, seeds=[0], run_dir="study")
+    assert not Path("study").exists()

@@ -1,0 +1,56 @@
+"""The history is appended, so a record writes as much at the end of a long run as at its start."""
+
+import json
+import shutil
+
+import pytest
+
+import purenet as pn
+from tests.train.line import fit_line
+from tests.train.problems import Interruption, bits, interrupt_after
+
+
+def test_a_late_record_rewrites_no_more_than_an_early_one(tmp_path):
+    seen, sizes = set(), []
+
+    def on_epoch(_):
+        files = {(p, p.stat().st_ino): p.stat().st_size for p in tmp_path.rglob("*.*")}
+        sizes.append(sum(size for file, size in files.items() if file not in seen))
+        seen.update(files)
+        assert len(pn.read_run(tmp_path).history) == len(sizes)
+
+    fit_line(epochs=60, run_dir=tmp_path, on_epoch=on_epoch)
+    assert 0 < sizes[-1] < sizes[1] + 50
+
+
+@pytest.fixture(scope="module")
+def three_epochs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    with pytest.raises(Interruption):
+        fit_line(epochs=5, run_dir=folder, on_epoch=interrupt_after(3))
+    assert len(json.loads((folder / "manifest.json").read_text())["epochs"]) == 3
+    return folder
+
+
+@pytest.fixture
+def run(three_epochs, tmp_path):
+    return shutil.copytree(three_epochs, tmp_path / "run")
+
+
+@pytest.mark.filterwarnings("ignore:the checkpoint")
+@pytest.mark.parametrize("damage", [lambda b: b + b'{"record": {"ep', lambda b: b[:-9]])
+def test_a_line_that_a_crash_has_cut_costs_nothing(run, damage):
+    journal = run / "checkpoints" / "history.jsonl"
+    journal.write_bytes(damage(journal.read_bytes()))
+    assert bits(fit_line(epochs=5, run_dir=run, resume=True)) == bits(fit_line(epochs=5))
+    assert len(journal.read_text().splitlines()) == 5
+
+
+@pytest.mark.filterwarnings("ignore:the checkpoint")
+def test_a_damaged_journal_is_named_and_the_checkpoints_stay(run):
+    journal = run / "checkpoints" / "history.jsonl"
+    journal.write_text(journal.read_text().replace('"loss": 1.0', '"loss": 2.0'))
+    before = {path: path.read_bytes() for path in run.rglob("*.*")}
+    with pytest.raises(pn.RunError, match=r"history\.jsonl is missing or damaged"):
+        fit_line(epochs=5, run_dir=run, resume=True)
+    assert {path: path.read_bytes() for path in before} == before

@@ -1,0 +1,87 @@
+"""`fit` counted in steps, with batches from a function, and going on with an optimizer's state."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import purenet as pn
+from tests.train.line import fit_line, weight
+from tests.train.problems import ADAM, MODEL, ONE, TEN, bits, fit_clock, fit_stripes, stripes
+
+
+def test_steps_train_what_epochs_do_whatever_the_records():
+    by_epoch, by_step = fit_stripes(), fit_stripes(epochs=None, steps=24, validate_every=5)
+    assert bits(by_step)[0] == bits(by_epoch)[0] == bits(fit_stripes(validate_every=7))[0]
+    assert [record["step"] for record in by_step.history] == [5, 10, 15, 20, 24]
+    sizes = [8, 8, 1, 8, 8]  # The eighth batch is the short one.
+    assert by_step.history[1]["loss"] == pytest.approx(
+        np.average(by_epoch.step_losses[5:10], 0, sizes)
+    )
+    assert [record["step"] for record in fit_stripes(epochs=None, steps=10).history] == [8, 10]
+
+
+def test_a_function_trains_what_its_batches_would_as_arrays():
+    images, labels = stripes(16)
+
+    def batch(step):
+        return images[step % 2 * 8 :][:8], labels[step % 2 * 8 :][:8]
+
+    arguments = MODEL, pn.losses.cross_entropy, ADAM
+    drawn = pn.fit(*arguments, batch, steps=6, validation=stripes(5))
+    whole = pn.fit(*arguments, (images, labels), batch_size=8, epochs=3, shuffle=False)
+    assert bits(drawn)[0] == bits(whole)[0]
+    assert [list(record) for record in drawn.history] == [["step", "loss", "validation_loss"]]
+    with pytest.raises(ValueError, match=r"this batch is data\(4\)"):
+        pn.fit(*arguments, lambda step: (images[:8], labels[:8] + step // 4), steps=6)
+
+
+def test_a_ladder_turns_at_a_record_and_resumes_past_it(tmp_path):
+    def fit(steps, **options):
+        scores = np.r_[9, 1, 9, 2, np.full(30, 5)].tolist()
+        stop, counts = pn.Stop(patience=1), {"epochs": None, "steps": steps, "validate_every": 2}
+        return fit_clock(tuple(scores), stop, [ONE, TEN], **counts, **options)
+
+    whole = fit(7)
+    assert [(record["step"], record["stage"]) for record in whole.history] == [
+        (2, 0),
+        (4, 0),
+        (6, 1),
+    ]
+    assert (whole.params["time"], whole.best_epoch, whole.turns[0]["epoch"]) == (2, 1, 3)
+    for steps in (3, 5, 7):
+        resumed = fit(steps, run_dir=tmp_path, resume=True)
+    assert bits(resumed) == bits(whole)
+
+
+def test_a_second_fit_goes_on_with_the_moments_even_from_a_file(tmp_path):
+    adam = optax.adam(optax.linear_schedule(0.1, 0.01, 6))
+    first, whole = fit_line(adam, epochs=2), fit_line(adam, epochs=5)
+    pn.save(tmp_path / "moments.safetensors", first.opt_state)
+    for opt_state in (first.opt_state, pn.load(tmp_path / "moments.safetensors")):
+        second = fit_line(adam, epochs=3, params=first.params, opt_state=opt_state)
+        assert (
+            weight(second) == weight(whole) != weight(fit_line(adam, epochs=3, params=first.params))
+        )
+    assert jax.tree.structure(second.opt_state) == jax.tree.structure(whole.opt_state)
+
+
+def test_the_state_of_another_optimizer_or_without_its_weights_is_refused(tmp_path):
+    opt_state = fit_line(ADAM, run_dir=tmp_path).opt_state
+    with pytest.raises(ValueError, match="opt_state has no '0/trace/kernel'"):
+        fit_line(optax.sgd(0.1, momentum=0.9), opt_state=opt_state)
+    with pytest.raises(ValueError, match="params is not"):
+        fit_line(ADAM, params=None, opt_state=opt_state)
+    with pytest.raises(pn.RunError, match="the opt_state is new"):
+        fit_line(ADAM, opt_state=opt_state, run_dir=tmp_path, resume=True)
+
+
+def test_a_sweep_under_vmap_counts_steps_too():
+    options = {"seeds": [0, 1], "batch_size": 8, "steps": 11, "validate_every": 3}
+    arguments = MODEL, pn.losses.cross_entropy, lambda: optax.sgd(0.1), stripes(20)
+    together, in_turn = (
+        pn.sweep(*arguments, vectorize=v, **options).members for v in (True, False)
+    )
+    for one, other in zip(together, in_turn, strict=True):
+        assert [record["step"] for record in one.result.history] == [3, 6, 9, 11]
+        np.testing.assert_allclose(one.result.step_losses, other.result.step_losses, rtol=1e-4)
