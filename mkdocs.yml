@@ -66,10 +66,8 @@ nav:
   - Training:
       - training.md
       - runs.md
-      - reproducibility.md
       - sweeps.md
       - scaling.md
-      - reports.md
   - How to:
       - how-to/own-layer.md
       - how-to/own-loop.md
@@ -78,6 +76,7 @@ nav:
       - how-to/gradients.md
       - how-to/kernels-in-flax.md
   - Command line:
+      - own-experiments.md
       - experiments.md
       - predicting.md
   - Inside:
