@@ -5,16 +5,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 from scipy import special
 
 import purenet as pn
 from experiments._recipe import Recipe
-from purenet.program import UsageError, facts, find_run, record_printer, say
+from purenet.program import UsageError, facts, find_run, is_first_seed, record_printer, say
 from purenet.program.pictures import Pictures, PictureSettings
 
 _PREDICTIONS_SHOWN = 5
+_PURPOSES = {"train": "to train", "validation": "to validate", "test": "to test"}
 _METRICS = {"accuracy": pn.losses.accuracy}
 
 
@@ -40,8 +40,9 @@ def classify(
     **run: Any,
 ) -> pn.Outcome:
     """`preface` says something of the recipe, its data and the seed, before a new run trains."""
-    earlier, notes = run["run_dir"] and find_run(run["run_dir"]), run["notes"] or {"flags": {}}
-    pictures = Pictures.load(settings, notes, mixed=not recipe.shuffle or bool(recipe.stop))
+    earlier, notes = run["run_dir"] and find_run(run["run_dir"]), run["notes"]
+    share = recipe.validation_share
+    pictures = Pictures.load(settings, notes, shuffled=recipe.shuffle, validation_share=share)
     recipe = dataclasses.replace(
         recipe.fitted_to(pictures.profile),
         batch_size=settings.batch_size or recipe.batch_size,
@@ -53,16 +54,18 @@ def classify(
             "learning rate over all its epochs; leave off --epochs, or start a new run"
         )
     lengths: Any = {"batch_size": recipe.batch_size, "epochs": recipe.epochs}
-    if "grid" not in notes:  # So that the run resumes as it was, should the recipe change.
+    if (
+        notes and "grid" not in notes
+    ):  # So that the run resumes as it was, should the recipe change.
         notes["flags"] |= lengths
-    parts = _parts(recipe, pictures)
+    classes = np.arange(len(pictures.profile.classes))
+    parts: dict[str, Any] = {
+        name: (recipe.inputs(x), np.float32(y[:, None] == classes) if recipe.one_hot else y)
+        for name, (x, y) in pictures.parts.items()
+    }
     optimizer = recipe.optimizer(recipe, _steps_an_epoch(recipe, len(parts["train"][1])))
-    _introduce(
-        recipe,
-        pictures,
-        parts,
-        in_full=run["seed"] in (notes["flags"].get("seeds") or [run["seed"]])[:1],
-    )
+    if is_first_seed(run):
+        say(_introduction(recipe, pictures))
     if preface and not earlier:
         say(f"\n{preface(recipe, parts['train'], run['seed'])}\n")
 
@@ -91,36 +94,17 @@ def classify(
         )
     else:
         scores = {name: result.scores[f"validation_{name}"] for name in metrics}
-    details = pictures.details | {f"{name}_examples": len(part[1]) for name, part in parts.items()}
-    details |= {
-        "learning_rate": recipe.learning_rate,
-        "predictions": _guess(recipe, result, pictures),
-    }
+    own = {"learning_rate": recipe.learning_rate, "predictions": _guess(recipe, result, pictures)}
     return pn.Outcome(
         result,
         test_scores=scores,
-        details=details,
+        details=pictures.details | own,
         model=recipe.model,
-        data=pictures.test,
+        data=pictures.parts["test"],
         classes=pictures.profile.classes,
         inputs=recipe.inputs,
         logits=recipe.logits,
     )
-
-
-def _parts(recipe: Recipe, pictures: Pictures) -> dict[str, tuple[Any, Any]]:
-    """The examples to train, perhaps to validate, and to test, as the model takes them."""
-    parts = {"train": pictures.train}
-    if recipe.validation_share is not None:
-        (x, y), count = pictures.train, len(pictures.train[1])
-        if (cut := count - max(round(recipe.validation_share * count), 1)) < 1:
-            raise UsageError("this recipe needs at least 2 training examples: one must validate")
-        parts = {"train": (x[:cut], y[:cut]), "validation": (x[cut:], y[cut:])}
-    classes = np.arange(len(pictures.profile.classes))
-    return {
-        name: (recipe.inputs(x), np.float32(y[:, None] == classes) if recipe.one_hot else y)
-        for name, (x, y) in (parts | {"test": pictures.test}).items()
-    }
 
 
 def _steps_an_epoch(recipe: Recipe, count: int) -> int:
@@ -132,52 +116,35 @@ def _steps_an_epoch(recipe: Recipe, count: int) -> int:
     return (math.floor if recipe.drop_remainder else math.ceil)(count / recipe.batch_size)
 
 
-def _introduce(recipe: Recipe, pictures: Pictures, parts: dict[str, Any], in_full: bool) -> None:
+def _introduction(recipe: Recipe, pictures: Pictures) -> str:
     try:
-        summary = pn.summary(recipe.model, jax.tree.map(lambda a: a[:1], parts["train"][0]))
+        summary = pn.summary(recipe.model, recipe.inputs(pictures.parts["train"][0][:1]))
     except ValueError as error:
         raise UsageError(
             f"the model does not fit pictures of shape {pictures.profile.shape}: {error}. "
             "--size resizes the pictures"
         ) from None
-    counts = (f"{len(y):,} to {name.replace('ion', 'e')}" for name, (_, y) in parts.items())
-    lines: dict[str, Any] = {
+    lines = {
         "epochs": recipe.epochs or "until the stop rule ends it",
         "batch size": recipe.batch_size,
-    }
-    lines |= {
         "learning rate": recipe.learning_rate,
-        "data": pictures.source,
-        "examples": ", ".join(counts),
+        "data": pictures.details["data"],
+        "examples": ", ".join(f"{len(y):,} {_PURPOSES[n]}" for n, (_, y) in pictures.parts.items()),
     }
     remark = "The validation scores are the test set's; nothing is chosen by them."
-    if "validation" in parts:
+    if "validation" in pictures.parts:
         remark = "The end of the training set validates; the test set is scored once, afterwards."
-    if in_full:
-        say(f"{facts(lines)}\n\n{summary}\n\n{remark}")
+    return f"{facts(lines)}\n\n{summary}\n\n{remark}"
 
 
 def _guess(recipe: Recipe, result: pn.Result, pictures: Pictures) -> list[dict[str, Any]]:
     """Prints and returns the answers for the first test pictures."""
-    (x, labels), names = (
-        (part[:_PREDICTIONS_SHOWN] for part in pictures.test),
-        pictures.profile.classes,
-    )
+    x, labels = (part[:_PREDICTIONS_SHOWN] for part in pictures.parts["test"])
     logits = pn.predict(recipe.classifier, result.params, x, state=result.state)
-    guesses = [
-        {"label": names[label], "predicted": names[row.argmax()], "confidence": float(row.max())}
-        for row, label in zip(special.softmax(logits.astype(np.float64), -1), labels, strict=True)
-    ]
-    rows = [
-        (
-            n,
-            g["label"],
-            g["predicted"],
-            f"{g['confidence']:.2%}",
-            "wrong" * (g["label"] != g["predicted"]),
-        )
-        for n, g in enumerate(guesses)
-    ]
-    header = "test image", "label", "predicted", "confidence", ""
-    say("\n".join(["", *pn.text.aligned([header, *rows], right=range(4))]))
+    guesses, rows = [], [["test image", "label", "predicted", "confidence", ""]]
+    for index, shares in enumerate(special.softmax(logits.astype(np.float64), -1)):
+        label, guess = (pictures.profile.classes[n] for n in (labels[index], shares.argmax()))
+        guesses.append({"label": label, "predicted": guess, "confidence": float(shares.max())})
+        rows.append([str(index), label, guess, f"{shares.max():.2%}", "wrong" * (label != guess)])
+    say("\n".join(["", *pn.text.aligned(rows, right=range(4))]))
     return guesses

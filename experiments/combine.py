@@ -10,7 +10,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 import purenet as pn
-from purenet.program import UsageError, facts, record_printer, say
+from purenet.program import UsageError, facts, is_first_seed, record_printer, say
 
 
 def combined(op: str, *layers: Any) -> pn.Layer:
@@ -94,10 +94,13 @@ def train(settings: Settings, **run: Any) -> pn.Outcome:
     model, points, rate = Flat(NETWORK), np.linspace(-2, 2, 16), 1e-2
     data, test = surface(points), surface((points[1:] + points[:-1]) / 2)
     source = "sin(a) * cos(b) on a grid over [-2, 2]; the test points lie between"
-    count = pn.summary(model, data[0]).parameters
-    say(facts({"learning rate": rate, "data": source}))
-    say(f"\nA sum of a product, a difference, a quotient and a reciprocal: {count} parameters.")
-    say(f"\n{quotient_table()}\n")
+    if is_first_seed(run):
+        examples = f"{len(data[1])} to train, {len(test[1])} to test"
+        count = pn.summary(model, data[0]).parameters
+        say(facts({"learning rate": rate, "data": source, "examples": examples}))
+        say(f"\nA sum of a product, a difference, a quotient and a reciprocal: {count} parameters.")
+        say("\nThe validation scores are the test set's; nothing is chosen by them.")
+        say(f"\n{quotient_table()}\n")
     schedule = optax.exponential_decay(rate, 200, 0.5, end_value=rate / 100)
     result = pn.fit(
         model,

@@ -63,10 +63,10 @@ def convolutional(outputs: int) -> pn.Layer:
 
 
 def train(settings: Settings, **run: Any) -> pn.Outcome:
-    data = Pictures.load(settings, run["notes"] or {"flags": {}})
-    say(facts({"data": data.source, "examples": f"{len(data.train[1]):,} to train"}))
-    classes, example = len(data.profile.classes), data.train[0][:1]
-    # The critic has a score for each class, and is asked for that of the picture's label.
+    data = Pictures.load(settings, run["notes"])
+    real, classes = data.parts["train"], len(data.profile.classes)
+    say(facts({"data": data.details["data"], "examples": f"{len(real[1]):,} to train"}))
+    # The critic has a score for each class. Their mean is what all real pictures share.
     generator, critic = Generator(data.profile.shape, classes), convolutional(classes)
     adam = optax.adam(settings.learning_rate, b1=0.5, b2=0.99)
 
@@ -75,14 +75,14 @@ def train(settings: Settings, **run: Any) -> pn.Outcome:
         return scores.mean(1) + (scores * jax.nn.one_hot(labels, classes)).sum(1)
 
     def step(carry: Any, batch: Any, key: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
-        real, labels = batch
-        noise = jax.random.normal(key, (len(real), NOISE))
+        pictures, labels = batch
+        noise = jax.random.normal(key, (len(labels), NOISE))
         fake, back = jax.vjp(
             lambda params: generator(params, (noise, labels)), carry["generator"][0]
         )
 
         def critic_loss(params: Any) -> jax.Array:
-            losses = jax.nn.softplus(-realness(params, real, labels))
+            losses = jax.nn.softplus(-realness(params, pictures, labels))
             return (losses + jax.nn.softplus(realness(params, fake, labels))).mean()
 
         def descend(name: str, gradient: Any) -> tuple[Any, Any]:
@@ -102,16 +102,16 @@ def train(settings: Settings, **run: Any) -> pn.Outcome:
     asked = jax.random.normal(keys[0], (SAMPLES, NOISE)), np.arange(SAMPLES) // 10 % classes
     start = {
         "generator": generator.init(keys[1], asked)[0],
-        "critic": critic.init(keys[2], example)[0],
+        "critic": critic.init(keys[2], real[0][:1])[0],
     }
     carry = {name: (params, adam.init(params)) for name, params in start.items()}
     mesh = jax.sharding.Mesh(np.array(jax.devices()[: settings.devices]), "batch")
     result = pn.train_loop(
         step,
         carry | {"average": start["generator"]},
-        data.train,
+        real,
         batch_size=settings.batch_size,
-        drop_remainder=len(data.train[1]) >= settings.batch_size,
+        drop_remainder=len(real[1]) >= settings.batch_size,
         steps=settings.steps,
         validate_every=settings.validate_every,
         mesh=mesh if settings.devices > 1 else None,
@@ -122,7 +122,7 @@ def train(settings: Settings, **run: Any) -> pn.Outcome:
     samples = pn.predict(generator, result.carry["average"], asked)
     judge, metrics = convolutional(classes), {"accuracy": pn.losses.accuracy}
     taught = pn.fit(
-        judge, pn.losses.cross_entropy, optax.adam(3e-3), data.train, batch_size=100, steps=1000
+        judge, pn.losses.cross_entropy, optax.adam(3e-3), real, batch_size=100, steps=1000
     )
     say(
         "\nThe test accuracy is the share of samples in which a classifier of real pictures sees "
@@ -131,7 +131,7 @@ def train(settings: Settings, **run: Any) -> pn.Outcome:
     return pn.Outcome(
         result,
         test_scores=pn.evaluate(judge, taught.params, (samples, asked[1]), metrics=metrics),
-        details=data.details | {"train_examples": len(data.train[1])},
+        details=data.details | {"test_examples": None},
         pictures={"Samples, a row for each class": samples[: 10 * min(classes, SHOWN_CLASSES)]},
     )
 

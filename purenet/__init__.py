@@ -163,7 +163,7 @@ if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt 
             return importlib.import_module(f"{__name__}.{name}")
         if name in __all__:
             for part in map(__getattr__, _EXPORTING):
-                if name in part.__all__:
+                if hasattr(part, name):
                     return globals().setdefault(name, getattr(part, name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

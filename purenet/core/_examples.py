@@ -10,6 +10,8 @@ import numpy as np
 
 from purenet.core._arrays import as_array, as_values, for_device, is_array, shapes_at, shapes_of
 
+_MOST_FIELDS = 4
+
 
 @dataclasses.dataclass(frozen=True)
 class Arrays:
@@ -118,6 +120,8 @@ class Batches:
     first: Any
     count: int
     check: Callable[[Any, int], None] | None = None
+    newest: list[tuple[int, Any]] = dataclasses.field(default_factory=list)
+    """The step that was read last, with its batch."""
     in_memory = False
 
     def shapes(self, count: int) -> Any:
@@ -132,6 +136,7 @@ class Batches:
                 f"{self.what}({step}) is {found}, but {self.what}(0) is {expected}; give all "
                 "batches one shape and type, by padding if need be"
             )
+        self.newest[:] = [(step, batch)]
         return take(batch, rows if isinstance(rows, slice) else rows % self.count)
 
     def read(self, rows: Any) -> Any:
@@ -160,11 +165,21 @@ def as_data(data: Any, *, pairs: bool) -> Examples:
         first = _batch_of("data", data, 0)
         count = (count_pairs if pairs else count_examples)("data(0)", first)
         return Batches("data", data, first, count)
+    if isinstance(data, Iterator):
+        raise TypeError(
+            "data is an iterator, which a run cannot resume; pass arrays, a source with __len__ "
+            "and __getitem__, or a function from the step's number to its batch"
+        )
     if pairs:
         return as_examples("data", data)
-    is_listed = isinstance(data, list) and len(data) > 2 and isinstance(data[0], Mapping | tuple)
-    if is_listed or _is_source(data):
+    is_listed = isinstance(data, list) and len(data) > 2
+    if _is_source(data) or (is_listed and isinstance(data[0], Mapping | tuple)):
         return _source("data", data, lambda _, item: item)
+    if is_listed and len(data) > _MOST_FIELDS:
+        raise TypeError(
+            f"data is a list of {len(data)} items; join examples with np.stack, or pass a tuple "
+            "if each item has all the examples"
+        )
     return _arrays("data", data)
 
 

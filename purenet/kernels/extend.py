@@ -4,16 +4,3 @@ from purenet.kernels._explain import checks_kernels, trace_for_both
 from purenet.kernels._op import Op
 from purenet.kernels._primitive import primitive
 from purenet.kernels._window import Padding, Sizes, per_axis, reach, sliding, transposed_padding
-
-__all__ = [
-    "Op",
-    "Padding",
-    "Sizes",
-    "checks_kernels",
-    "per_axis",
-    "primitive",
-    "reach",
-    "sliding",
-    "trace_for_both",
-    "transposed_padding",
-]

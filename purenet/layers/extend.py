@@ -5,17 +5,3 @@ from purenet.layers._fusion import ConvReluPool
 from purenet.layers._layer import Function, LayerLike, as_layer
 from purenet.layers._tracing import Operation, Run, Trace, trace
 from purenet.layers._watching import Watcher, watched_by
-
-__all__ = [
-    "ConvReluPool",
-    "Function",
-    "LayerLike",
-    "Operation",
-    "Run",
-    "Trace",
-    "Unstated",
-    "Watcher",
-    "as_layer",
-    "trace",
-    "watched_by",
-]

@@ -6,7 +6,7 @@ from purenet.program._experiment import experiment
 from purenet.program._outcome import Outcome
 from purenet.program._settings import FREE
 from purenet.program._study import study
-from purenet.program._text import facts, record_printer
+from purenet.program._text import facts, is_first_seed, record_printer
 
 __all__ = [
     "FREE",
@@ -15,6 +15,7 @@ __all__ = [
     "experiment",
     "facts",
     "find_run",
+    "is_first_seed",
     "record_printer",
     "say",
     "study",

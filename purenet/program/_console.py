@@ -7,6 +7,7 @@ import gc
 import os
 import shlex
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ from purenet.runs import RunError
 from purenet.text import printable
 from purenet.train import NonFiniteLossError
 
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
@@ -61,6 +63,14 @@ def as_command() -> Iterator[None]:
                 yield
     except (UsageError, DataError, RunError) as error:
         _exit(f"error: {error}", 2)
+    except (ValueError, TypeError) as error:
+        *callers, last = traceback.extract_tb(error.__traceback__)
+        if not (last.filename.startswith(_PACKAGE) and (last.line or "").startswith("raise")):
+            raise
+        # purenet has refused an argument, so only the user's own line is of interest.
+        own = [f for f in callers if f.filename.endswith(os.path.basename(sys.argv[0]))][-1:]
+        places = (f"\n  {frame.filename}, line {frame.lineno}: {frame.line}" for frame in own)
+        _exit(f"error: {error}{''.join(places)}{_notes(error)}", 2)
     except BrokenPipeError:
         # The reader has gone, as in `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 
 from purenet import kernels
+from purenet.core import load, tree_sha256
 from purenet.program import _earlier, _folder, _outcome, _text
 from purenet.program._console import Command, RunsDifferError, UsageError, as_command, say, warn
 from purenet.program._earlier import Earlier
@@ -47,31 +48,20 @@ def experiment(train: Train, *, seed: int = 0) -> None:
     with as_command():
         settings, run, given = _flags.parse(kind, sys.argv[1:], seed)
         earlier = _find_earlier(run, given, settings)
-        flags: dict[str, Any] = {"seed": run.seed, "kernels": None} | stored(settings)
-        flags |= (earlier.flags if earlier else {}) | ({} if run.resume else {"tensorboard": False})
-        flags |= {name: values[0] for name, values in given.items()}
-        grid = (earlier.grid if earlier else {}) | {n: v for n, v in given.items() if len(v) > 1}
-        seeds = grid.pop("seed", [flags["seed"]] if grid else None)
-        flags |= {"seeds": seeds, "tensorboard": flags.get("tensorboard", False)}
+        flags, grid = _merged(stored(settings) | {"seed": run.seed}, earlier, given, run.resume)
         out, stem = _places(run, flags, grid, earlier)
         with (
             _kernels(flags["kernels"]),
             kernels.pin(earlier.choices) if earlier else contextlib.nullcontext(),
-            _folder.claim(out, stem, resume=run.resume, grid=bool(seeds)) as folder,
+            _folder.claim(out, stem, resume=run.resume, grid=bool(flags["seeds"])) as folder,
             _saying_how_to_resume(folder),
         ):
             members = _members(settings, flags, grid, folder)
             notes = _notes(flags, grid, earlier, run.resume)
             if run.resume and earlier is None and not Folder(folder).checkpoints():
                 warn("there is no run to resume, so this one starts from the beginning.")
-            action = (
-                "new"
-                if not earlier
-                else "resuming"
-                if run.resume
-                else f"replaying {earlier.folder}"
-            )
-            say(_heading(f"{folder} ({action})", members, grid))
+            action = "resuming" if run.resume else earlier and f"replaying {earlier.folder}"
+            say(_heading(f"{folder} ({action if earlier else 'new'})", members, grid))
             shared = {"resume": run.resume, "tensorboard": flags["tensorboard"], "notes": notes}
             _train(train, members, shared, folder)
         if earlier is not None and not run.resume:
@@ -100,6 +90,23 @@ def _find_earlier(run: Any, given: _earlier.Given, settings: Any) -> Earlier | N
     return earlier
 
 
+def _merged(
+    defaults: dict[str, Any], earlier: Earlier | None, given: _earlier.Given, resume: bool
+) -> tuple[dict[str, Any], dict[str, list[Any]]]:
+    """The flags and the grid's axes but the seeds. What is typed goes before what is stored."""
+    flags = {
+        "kernels": None,
+        "tensorboard": False,
+        **defaults,
+        **(earlier.flags if earlier else {}),
+    }
+    flags["tensorboard"] &= resume
+    flags |= {name: values[0] for name, values in given.items()}
+    grid = (earlier.grid if earlier else {}) | {n: v for n, v in given.items() if len(v) > 1}
+    flags["seeds"] = grid.pop("seed", [flags["seed"]] if grid else None)
+    return flags, grid
+
+
 def _places(
     run: Any, flags: Mapping[str, Any], grid: Mapping[str, Any], earlier: Earlier | None
 ) -> tuple[Path | None, Path]:
@@ -114,9 +121,9 @@ def _places(
     stem, original = stem.with_name(f"{stem.name}-replay"), earlier.folder.resolve()
     if run.out is not None and run.out.expanduser().resolve().is_relative_to(original):
         raise UsageError(f"a replay leaves {earlier.folder} untouched; choose an --out outside it")
-    return run.out, original.with_name(stem.name) if stem.resolve().is_relative_to(
-        original
-    ) else stem
+    if stem.resolve().is_relative_to(original):
+        stem = original.with_name(stem.name)
+    return run.out, stem
 
 
 def _members(
@@ -129,6 +136,9 @@ def _members(
         members = members_of(points, own, flags["seeds"] or [flags["seed"]], folder)
     except ValueError as error:
         raise UsageError(str(error)) from None
+    for name, value in stored(members[0].settings).items():
+        if value != (had := {**flags, **points[0]}.get(name, value)):
+            raise UsageError(f"the run had {name} {had}, which cannot be restored; give it again")
     return members if flags["seeds"] else [dataclasses.replace(members[0], folder=folder)]
 
 
@@ -174,9 +184,14 @@ def _compare(earlier: Earlier, folder: Path) -> None:
     differing = 0
     say("")
     for original in earlier.run_folders:
-        epochs = None if earlier.finished else read_run(original).finished_epochs or 1
         replayed = folder / original.relative_to(earlier.folder)
-        comparison = compare_runs(original, replayed, epochs=epochs)
+        if earlier.finished:
+            comparison = compare_runs(original, replayed)
+        else:  # It has trained on since, and kept only those records that a longer run has too.
+            comparison = compare_runs(original, replayed, epochs=len(read_run(replayed).history))
+            ends = {tree_sha256(load(Folder(path).weights)) for path in (original, replayed)}
+            if len(ends) == 1 and comparison.epochs == read_run(original).finished_epochs:
+                comparison = dataclasses.replace(comparison, cause=None)
         say(f"replay of {original}: {comparison}")
         differing += not comparison.identical
     if differing:

@@ -2,14 +2,16 @@
 
 import dataclasses
 import importlib.util
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tyro
 
 from purenet.program._console import Command, UsageError
-from purenet.program._settings import flag, stored, takes_several
+from purenet.program._earlier import find_run
+from purenet.program._settings import RUN_FLAGS, flag, kinds_of, stored
 
 
 def optional(metavar: str) -> Any:
@@ -21,7 +23,6 @@ Number = Annotated[int, tyro.conf.arg(metavar="N")]
 OptionalNumber = Annotated[int | None, optional("N")]
 Switch = tyro.conf.FlagCreatePairsOff[bool]
 
-_STORED = ("seed", "kernels", "tensorboard")
 _GRID_HELP = "Several values for a setting's flag make a grid, with a run for each combination."
 
 
@@ -68,40 +69,31 @@ def parse(
     kind: type, words: Sequence[str], seed: int
 ) -> tuple[Any, RunFlags, dict[str, list[Any]]]:
     """The settings and the run's flags, and the stored values of each flag that was typed."""
-    own = {field.name for field in dataclasses.fields(RunFlags)}
-    if taken := sorted(own & {field.name for field in dataclasses.fields(kind)}):
+    if taken := sorted(RunFlags.__dataclass_fields__.keys() & kind.__dataclass_fields__.keys()):  # type: ignore[attr-defined]
         raise TypeError(
             f"{kind.__name__} has the field {taken[0]!r}, but every experiment has that flag "
             "already; leave it out. train gets the seed, and the folder as run_dir, in **run"
         )
+    usual, unnamed = dataclasses.field(default=RunFlags(seed=seed)), tyro.conf.arg(name="")
+    run = "run", Annotated[RunFlags, unnamed, tyro.conf.DisallowNone], usual
+    both = dataclasses.make_dataclass("Flags", [("own", Annotated[kind, unnamed]), run])
     groups = _grouped(words)
-    axes = {
-        place: values
-        for place, (word, *values) in enumerate(groups)
-        if len(values) > 1 and "=" not in word and word.startswith("--")
-        if _name(word) not in own and not takes_several(kind, _name(word))
-    }
-    usual = dataclasses.field(default=RunFlags(seed=seed))
-    fields: Any = [("own", Annotated[kind, tyro.conf.arg(name="")])]
-    fields.append(
-        ("run", Annotated[RunFlags, tyro.conf.arg(name=""), tyro.conf.DisallowNone], usual)
-    )
-    both = dataclasses.make_dataclass("Flags", fields)
+    choices = {name: _choices(kind, name, group) for name, group in groups.items()}
+    required = _required_of_earlier(kind, groups)
 
-    def parsed(chosen: dict[int, str]) -> Any:
-        values = {place: axis[0] for place, axis in axes.items()} | chosen
-        each = ([f"{g[0]}={values[n]}"] if n in axes else g for n, g in enumerate(groups))
-        return from_words(both, [word for group in each for word in group], _GRID_HELP)
+    def parsed(**chosen: list[str]) -> Any:
+        each = {name: among[0] for name, among in choices.items()} | chosen
+        return from_words(both, list(itertools.chain(*each.values(), required)), _GRID_HELP)
 
-    first, typed = parsed({}), {_name(group[0]) for group in groups}
-    flags = stored(first.own) | {name: getattr(first.run, name) for name in _STORED}
-    given = {name: [value] for name, value in flags.items() if {name, _negated(name)} & typed}
-    for place, values in axes.items():
-        name = _name(groups[place][0])
-        given[name] = [stored(parsed({place: value}).own).get(name) for value in values]
-        if len(set(map(repr, given[name]))) < len(values):
-            raise UsageError(f"{flag(name)} has a value twice, which would count one run as two")
-    if first.run.seeds:
+    first = parsed()
+    flags = stored(first.own) | {name: getattr(first.run, name) for name in RUN_FLAGS}
+    given = {name: [value] for name, value in flags.items() if {name, _negated(name)} & set(groups)}
+    for name, among in choices.items():
+        if len(among) > 1:
+            given[name] = [stored(parsed(**{name: group}).own)[name] for group in among]
+            if len(set(map(repr, given[name]))) < len(among):
+                raise UsageError(f"{flag(name)} has a value twice, so one run would count as two")
+    if given.pop("seeds", None):
         if "seed" in given:
             raise UsageError("--seed trains one run, and --seeds several; give only one")
         given["seed"] = list(first.run.seeds)
@@ -122,18 +114,49 @@ def check_seed(name: str, seed: int) -> None:
         raise UsageError(f"{name} must be from 0 to {2**32 - 1}, got {seed}")
 
 
-def _grouped(words: Sequence[str]) -> list[list[str]]:
-    """Each flag with its values."""
-    groups: list[list[str]] = []
+def _grouped(words: Sequence[str]) -> dict[str, list[str]]:
+    """Each flag with its values, by its name. Of one that is typed twice, the last counts."""
+    groups: dict[str, list[str]] = {}
+    group: list[str] = []
     for word in words:
-        if not groups or word.startswith("--") or word == "-h":
-            groups.append([])
-        groups[-1].append(word)
+        if not group or word.startswith("--") or word == "-h":
+            name = word.removeprefix("--").partition("=")[0].replace("-", "_")
+            groups.pop(name, None)
+            group = groups[name] = []
+        group.append(word)
     return groups
 
 
-def _name(word: str) -> str:
-    return word.removeprefix("--").partition("=")[0].replace("-", "_")
+def _choices(kind: type, name: str, group: list[str]) -> list[list[str]]:
+    """The words for each value of a flag."""
+    (word, *values), kinds = group, kinds_of(kind, name)
+    if (
+        kinds == [bool]
+        and values
+        and {"True", "False"} >= set(values)
+        and name not in _required(kind)
+    ):
+        return [[flag(name if value == "True" else _negated(name))] for value in values]
+    is_one = any(issubclass(k, Collection) and not issubclass(k, str) for k in kinds)
+    if len(values) < 2 or "=" in word or is_one or not kinds:
+        return [group]
+    return [[f"{word}={value}"] for value in values]
+
+
+def _required(kind: type) -> list[str]:
+    fields = dataclasses.fields(kind)
+    return [f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING]
+
+
+def _required_of_earlier(kind: type, groups: dict[str, list[str]]) -> list[str]:
+    """The words for the settings with no default that a resume or a replay leaves off."""
+    named = groups.get("replay") or groups.get("out" if "resume" in groups else "", [])
+    missing = [name for name in _required(kind) if name not in groups]
+    folder = Path(named[-1] if named[1:] else "".join(named).partition("=")[2]).expanduser()
+    flags = earlier.flags if missing and named and (earlier := find_run(folder)) else {}
+    values = {name: flags[name] for name in missing if name in flags}
+    each = ([flag(n), *(v if isinstance(v, list) else [v])] for n, v in values.items())
+    return list(map(str, itertools.chain(*each)))
 
 
 def _negated(name: str) -> str:

@@ -15,13 +15,13 @@ from purenet.core import write_atomically
 from purenet.layers import Layer
 from purenet.program import _text
 from purenet.program._folder import CURVES_FILE, REPORT_FILE, RESULT_FILE
+from purenet.program._settings import RUN_FLAGS
 from purenet.runs import Run, as_json, json_text, read_run
 from purenet.text import without_absolute_paths
 from purenet.train import LoopResult, Result, Sweep, write_report
 
 FORMAT_VERSION = 1
 """Goes up when a key of result.json is removed or changes its meaning."""
-RUN_FLAGS = ("seed", "seeds", "kernels", "tensorboard")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,33 +93,29 @@ def keep_all(sweep: Sweep, name: str, folder: Path) -> dict[str, Any]:
     members, rows = sweep.members, sweep.table
     records = [_stored(m.folder) if m.folder and m.result else {} for m in members]
     done = [own for own in records if own] or [{}]
-    own_keys = (
-        "seed",
-        "weights_sha256",
-        "history",
-        "predictions",
-        "epoch_seconds",
-        *(name for member in members for name in member.scores),
+    apart = {"seed", "weights_sha256", "history", "epoch_seconds"}.union(
+        *(m.scores for m in members)
     )
     record = {"format_version": FORMAT_VERSION, "experiment": name} | {
         key: value
         for key, value in done[0].items()
-        if key not in own_keys and all(own.get(key) == value for own in done)
+        if key not in apart and all(own.get(key) == value for own in done)
     }
     record["seeds"] = list(dict.fromkeys(member.seed for member in members))
     if len(rows) == 1 and not rows[0].failed:
         record["epochs"] = read_run(folder / _name(members[0])).manifest["settings"]["epochs"]
         for score, interval in rows[0].scores.items():
-            record |= {score: interval.mean, f"{score}_interval": _bounds(interval)}
+            if score.startswith(("test_", "validation_")):
+                record |= {score: interval.mean, f"{score}_interval": _bounds(interval)}
     for time in ("train_seconds", "compile_seconds"):
         record[time] = sum(own.get(time, 0) for own in records)
     record["table"] = [
         {"settings": row.labels, "count": row.count, "failed": row.failed}
-        | {score: {"mean": i.mean, "interval": _bounds(i)} for score, i in row.scores.items()}
+        | {"scores": {n: {"mean": i.mean, "interval": _bounds(i)} for n, i in row.scores.items()}}
         for row in rows
     ]
     record["members"] = [
-        {"folder": _name(member), "seed": member.seed, **member.scores, "error": member.error}
+        {**member.scores, "folder": _name(member), "seed": member.seed, "error": member.error}
         | {key: own.get(key) for key in ("settings", "weights_sha256")}
         for member, own in zip(members, records, strict=True)
     ]

@@ -1,8 +1,9 @@
 """A dataclass of settings as flat values that JSON holds, and back."""
 
-import collections.abc
 import dataclasses
 import enum
+import json
+import math
 import os
 import re
 import typing
@@ -12,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+RUN_FLAGS = ("seed", "seeds", "kernels", "tensorboard")
+"""Those that a run stores beside its settings."""
 FREE = {"on_resume": "free"}
 """The `metadata` of a setting that a resumed run may change, since no result depends on it."""
 CHECKED = {"on_resume": "checked"}
@@ -31,7 +34,7 @@ class Setting:
 
     @property
     def on_resume(self) -> str | None:
-        return self.field.metadata.get("on_resume", "checked" if self._kind(PurePath) else None)
+        return self.field.metadata.get("on_resume")
 
     def revived(self, stored: Any) -> Any:
         if stored == self.stored or not _is_plain(self.value):
@@ -41,7 +44,11 @@ class Setting:
     def _revived(self, stored: Any) -> Any:
         if isinstance(stored, list):
             return (self._kind(list, set, frozenset) or tuple)(map(self._revived, stored))
+        if isinstance(stored, dict):
+            return {name: self._revived(inner) for name, inner in stored.items()}
         if isinstance(stored, str) and str not in self.kinds:
+            if float in self.kinds and stored in ("Infinity", "-Infinity", "NaN"):
+                return float(stored)
             if path := self._kind(PurePath):
                 return path(stored)
             if choice := self._kind(enum.Enum):
@@ -58,6 +65,8 @@ def flattened(settings: Any, prefix: str = "") -> dict[str, Setting]:
     for field in (field for field in dataclasses.fields(settings) if field.init):
         value = getattr(settings, field.name)
         if _is_group(value):
+            if hints[field.name] is not type(value):  # It might be one of another kind.
+                found[prefix + field.name] = Setting(type(value), field, [])
             found |= flattened(value, f"{prefix}{field.name}.")
         else:
             found[prefix + field.name] = Setting(value, field, list(_kinds(hints[field.name])))
@@ -78,13 +87,11 @@ def with_stored(settings: Any, values: Mapping[str, Any], prefix: str = "") -> A
     return dataclasses.replace(settings, **changes)
 
 
-def takes_several(settings: type, name: str) -> bool:
-    """Whether several words make one value of this setting, and not a grid."""
+def kinds_of(settings: type, name: str) -> list[type]:
+    """The types in the annotation of one of a dataclass's settings."""
     first, _, rest = name.partition(".")
     kinds = [k for k in _kinds(typing.get_type_hints(settings).get(first)) if isinstance(k, type)]
-    if rest:
-        return any(takes_several(kind, rest) for kind in kinds if dataclasses.is_dataclass(kind))
-    return any(issubclass(k, collections.abc.Collection) and not issubclass(k, str) for k in kinds)
+    return [k for kind in kinds for k in kinds_of(kind, rest)] if rest else kinds
 
 
 def flag(name: str) -> str:
@@ -102,6 +109,8 @@ def _kinds(hint: Any) -> Iterator[Any]:
 
 
 def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(name, str) and _is_plain(inner) for name, inner in value.items())
     if isinstance(value, tuple | list | set | frozenset):
         return all(map(_is_plain, value))
     return value is None or isinstance(value, str | int | float | PurePath | enum.Enum)
@@ -114,8 +123,10 @@ def _plain(value: Any) -> Any:
         return os.path.abspath(os.path.expanduser(value))
     if isinstance(value, tuple | list | set | frozenset):
         return list(map(_plain, value if isinstance(value, tuple | list) else sorted(value)))
+    if isinstance(value, float) and not math.isfinite(value):  # As the manifest has it.
+        return json.dumps(value)
     if isinstance(value, np.generic):
         return value.item()
     if _is_plain(value):
-        return value
+        return {k: _plain(v) for k, v in value.items()} if isinstance(value, dict) else value
     return getattr(value, "__name__", None) or re.sub(r" at 0x\w+", "", repr(value))

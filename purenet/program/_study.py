@@ -13,7 +13,7 @@ from purenet.program import _earlier, _folder, _outcome
 from purenet.program._console import Command
 from purenet.program._outcome import Outcome
 from purenet.program._settings import flattened, stored
-from purenet.runs import RunError
+from purenet.runs import Folder, RunError
 from purenet.train import Member, NonFiniteLossError, Sweep
 from purenet.train.extend import listed, members_of
 
@@ -56,7 +56,10 @@ def study(
     grid = {name: list({repr(one[name]): one[name] for one in each}.values()) for name in axes}
     flags = {"seeds": list(dict.fromkeys(member.seed for member in members)), "tensorboard": False}
     with _folder.claim(folder, resume=True, grid=True):
-        _earlier.find_run(folder)  # It refuses the runs of other programs.
+        earlier = _earlier.find_run(folder)
+        if earlier and earlier.experiment != Command.running().name:
+            raise RunError(f"{folder} holds runs of {earlier.experiment}; use another folder")
+        members = _in_their_folders(members, earlier.run_folders if earlier else [])
         sweep = train_all(train, members, {"resume": True, "notes": notes_for(flags, grid)})
         _outcome.keep_all(sweep, Command.running().name, folder)
     return sweep
@@ -103,13 +106,28 @@ def train_one(
     own = {"seed": member.seed, "run_dir": member.folder, "notes": notes}
     outcome = train(member.settings, **{**run, **own})
     outcome = outcome if isinstance(outcome, Outcome) else Outcome(outcome)
-    record = {}
-    if member.folder is not None:
-        if not _has_notes(member.folder):
-            raise TypeError("train must pass all of **run on to pn.fit or pn.train_loop")
-        record = _outcome.keep(outcome, member.folder, member.seed)
+    folder = member.folder
+    if outcome.result.seed != member.seed or (folder and not _has_notes(folder)):
+        raise TypeError("train must pass all of **run on to pn.fit or pn.train_loop")
+    record = _outcome.keep(outcome, folder, member.seed) if folder else {}
     scores = _outcome.named_test_scores(outcome)
     return dataclasses.replace(member, result=outcome.result, test_scores=scores), record
+
+
+def _in_their_folders(members: list[Member], folders: list[Path]) -> list[Member]:
+    """A folder is named by the settings that vary, so a run may be there under fewer names."""
+    others = (folder for folder in folders if all(member.folder != folder for member in members))
+    flags = {folder: Folder(folder).read_manifest()["notes"]["flags"] for folder in others}
+
+    def placed(member: Member) -> Member:
+        own = stored(member.settings) | {"seed": member.seed}
+        for folder in [] if member.folder in folders else flags:
+            if own.items() <= flags[folder].items():
+                del flags[folder]
+                return dataclasses.replace(member, folder=folder)
+        return member
+
+    return list(map(placed, members))
 
 
 def _has_notes(folder: Path) -> bool:

@@ -25,6 +25,12 @@ def facts(values: Mapping[str, Any]) -> str:
     return "\n".join(printable(line, sys.stdout) for line in lines)
 
 
+def is_first_seed(run: Mapping[str, Any]) -> bool:
+    """Of what `train` gets as `**run`. What holds for all seeds need be printed only then."""
+    seeds = run["notes"] and run["notes"]["flags"]["seeds"]
+    return not seeds or run["seed"] == seeds[0]
+
+
 def record_printer(every: int, epochs: int | None) -> Callable[[EpochEnd], None]:
     """An `on_epoch` that prints a line for every so many epochs, where those are many and short."""
 
@@ -79,7 +85,9 @@ def grid_outcome(sweep: Sweep, record: Mapping[str, Any], folder: Path) -> str:
         if bounds := record.get(f"{name}_interval"):
             mean = f"{_score(name, record[name])}{_tested_on(record)}, the mean of the seeds"
             totals[name.replace("_", " ")] = mean
-            totals["95% interval"] = " to ".join(_score(name, bound) for bound in bounds)
+            totals["95% interval"] = " to ".join(
+                _score(name, bound, record[name]) for bound in bounds
+            )
     totals["training"] = f"{record['train_seconds']:.1f} s"
     totals |= {"result": str(folder / RESULT_FILE), "report": str(folder / REPORT_FILE)}
     return "\n".join(
@@ -92,8 +100,9 @@ def _test_scores(record: Mapping[str, Any]) -> dict[str, str]:
     return {name.replace("_", " "): _score(name, value) for name, value in found.items()}
 
 
-def _score(name: str, value: float) -> str:
-    return f"{value:.2%}" if name.endswith("accuracy") and value <= 1 else f"{value:.3g}"
+def _score(name: str, value: float, like: float | None = None) -> str:
+    is_share = name.endswith("accuracy") and (value if like is None else like) <= 1
+    return f"{value:.2%}" if is_share else f"{value:.3g}"
 
 
 def _tested_on(record: Mapping[str, Any]) -> str:

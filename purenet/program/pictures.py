@@ -91,52 +91,50 @@ class Profile:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Pictures:
-    train: Examples
-    test: Examples
+    parts: dict[str, Examples]
+    """Under "train", perhaps "validation", and "test"."""
     profile: Profile
-    source: str
-    """A description, with all that was guessed or held out."""
-    fallback: str | None
-    """Why the sample stands in for MNIST, if it does."""
-
-    @property
-    def details(self) -> dict[str, Any]:
-        """For an `Outcome`."""
-        return {
-            "data": self.source,
-            "data_fallback": self.fallback,
-            "classes": self.profile.classes,
-        }
+    details: dict[str, Any]
+    """For an `Outcome`. Its "data" describes them, with all that was guessed or held out."""
 
     @classmethod
-    def load(cls, settings: PictureSettings, notes: dict[str, Any], *, mixed: bool = False) -> Self:
+    def load(
+        cls,
+        settings: PictureSettings,
+        notes: dict[str, Any] | None,
+        *,
+        shuffled: bool = True,
+        validation_share: float | None = None,
+    ) -> Self:
         """The data with a test split, cut to the limits. It adds what it is to a run's `notes`.
 
-        With `mixed`, training pictures that are stored class by class are shuffled once.
+        The last `validation_share` of the training pictures validates. Unless the run is `shuffled`
+        and needs none, pictures that are stored class by class are mixed once.
         """
-        data, fallback = _dataset(settings)
+        (data, fallback), notes = _dataset(settings), notes or {"flags": {}}
         train, test, source = _split(data, settings)
-        train = _first(train, settings.train_examples, "--train-examples")
-        if mixed and _is_in_class_order(train[1]):
+        x, y = _first(train, settings.train_examples, "--train-examples")
+        if (validation_share or not shuffled) and _is_in_class_order(y):
             # The legacy generator's stream is frozen, so this order outlives NumPy's versions.
-            order = np.random.RandomState(settings.split_seed).permutation(len(train[1]))
-            train = train[0][order], train[1][order]
+            order = np.random.RandomState(settings.split_seed).permutation(len(y))
+            x, y = x[order], y[order]
             source += "; it is stored class by class, so it is shuffled once"
+        cut = len(y) - (max(round(validation_share * len(y)), 1) if validation_share else 0)
+        if cut < 1:
+            raise UsageError("this recipe needs at least 2 training examples: one must validate")
+        parts = {"train": (x[:cut], y[:cut]), "validation": (x[cut:], y[cut:])}
+        parts["test"] = _first(test, settings.test_examples, "--test-examples")
         typed, path = settings.data, _absolute(settings.data) or ("sample" if fallback else "mnist")
         if typed == notes.get("data_path", typed) == path:  # As a resumed run has it.
             typed, fallback = notes.get("data_as_typed") or typed, notes.get("data_fallback")
             source = source.replace(path, typed or path)
-        profile = Profile.of(train[0], data.classes)
-        notes["flags"]["data"] = path
-        notes |= {
-            "data": source,
-            "data_path": path,
-            "data_as_typed": typed,
-            "data_fallback": fallback,
-        }
-        notes |= {"pictures": dataclasses.asdict(profile), "scale": data.scale}
-        test = _first(test, settings.test_examples, "--test-examples")
-        return cls(train=train, test=test, profile=profile, source=source, fallback=fallback)
+        profile = Profile.of(x[:cut], data.classes)
+        details: dict[str, Any] = {"data": source, "data_fallback": fallback}
+        notes |= details | {"pictures": dataclasses.asdict(profile), "scale": data.scale}
+        notes["flags"]["data"], notes["data_path"], notes["data_as_typed"] = path, path, typed
+        parts = {name: part for name, part in parts.items() if len(part[1])}
+        details |= {f"{name}_examples": len(part[1]) for name, part in parts.items()}
+        return cls(parts=parts, profile=profile, details=details | {"classes": profile.classes})
 
 
 def _split(data: sets.Dataset, settings: PictureSettings) -> tuple[Examples, Examples, str]:

@@ -7,19 +7,3 @@ from purenet.report._page import run_page
 from purenet.report._predictions import Prediction, predictions_csv, predictions_table
 from purenet.report._sheets import contact_sheet
 from purenet.report._table import Interval, Row, table_text
-
-__all__ = [
-    "NO_ANSWER",
-    "Answers",
-    "Interval",
-    "Prediction",
-    "Row",
-    "Trial",
-    "comparison_page",
-    "contact_sheet",
-    "curves_png",
-    "predictions_csv",
-    "predictions_table",
-    "run_page",
-    "table_text",
-]

@@ -8,24 +8,3 @@ from purenet.runs._folder import Folder, RunError, json_text
 from purenet.runs._identity import Identity, as_json, data_digest, gives_probe, probes_as_stored
 from purenet.runs._run import Run, read_run
 from purenet.runs._writer import RunWriter
-
-__all__ = [
-    "Checkpoint",
-    "Comparison",
-    "Entry",
-    "Folder",
-    "Identity",
-    "Run",
-    "RunError",
-    "RunWriter",
-    "as_json",
-    "compare_runs",
-    "data_digest",
-    "environment",
-    "fingerprint",
-    "gives_probe",
-    "joined_losses",
-    "json_text",
-    "probes_as_stored",
-    "read_run",
-]

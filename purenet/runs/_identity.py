@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import os
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -102,6 +103,8 @@ def as_json(value: Any) -> Any:
             return other.tolist()
         if isinstance(other, Mapping):
             return dict(other)
+        if isinstance(other, os.PathLike):
+            return os.fspath(other)
         raise TypeError(f"notes must be numbers, text, lists and dicts, but they hold {other!r}")
 
     return json.loads(json.dumps(value, default=plain))

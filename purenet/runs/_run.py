@@ -106,6 +106,8 @@ def read_run(run_dir: str | os.PathLike[str]) -> Run:
     if len(history) < len(epochs):
         raise RunError(f"{folder.metrics} is missing or damaged; resuming the run writes it again")
     if manifest["result"] is None:  # While it trains, only the journal and the metrics grow.
-        for line in whole_lines(folder.journal)[len(epochs) : len(history)]:
-            epochs.append({"epoch": len(epochs) + 1, "weights_sha256": line["weights_sha256"]})
+        digests = [line["weights_sha256"] for line in whole_lines(folder.journal)]
+        for index in range(len(epochs), len(history)):
+            digest = digests[index] if index < len(digests) else None
+            epochs.append({"epoch": index + 1, "weights_sha256": digest})
     return Run(folder=folder.path, manifest=manifest, history=history[: len(epochs)])

@@ -13,13 +13,12 @@ _EVENTS_SUFFIX = ".purenet"
 
 
 class Scores:
-    """Starts anew from `history`, so that a resumed run shows no epoch twice."""
-
-    def __init__(
-        self, folder: Folder, history: Sequence[Mapping[str, Any]], *, tensorboard: bool
-    ) -> None:
+    def __init__(self, folder: Folder, *, tensorboard: bool) -> None:
         self._path = folder.metrics
         self._events = _open_events(folder.path / "tensorboard") if tensorboard else None
+
+    def start(self, history: Sequence[Mapping[str, Any]]) -> None:
+        """Anew, so that a resumed run shows no record twice."""
         write_atomically(self._path, b"".join(map(_line, history)))
         self._add_events(history)
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from purenet import kernels
 from purenet.core import encode, save, tree_sha256
-from purenet.runs._checkpoint import Checkpoint, Entry, Journal, joined_losses
+from purenet.runs._checkpoint import Checkpoint, Entry, Journal
 from purenet.runs._folder import FORMAT_VERSION, Folder, RunError
 from purenet.runs._identity import Identity, check_same_run, differences, last_environment
 from purenet.runs._scores import Scores
@@ -63,12 +63,11 @@ class RunWriter:
         self._journal = Journal(self.folder.journal, checkpoint.journal if checkpoint else b"")
         self._digests = [entry.weights_sha256 for entry in entries]
         del checkpoint
-        if not self._old:  # First, or the metrics would pass for a user's own file.
-            self._write_manifest(None)
-        self._scores = Scores(self.folder, [e.record for e in entries], tensorboard=tensorboard)
+        self._scores = Scores(self.folder, tensorboard=tensorboard)
         with contextlib.closing(self._scores):
-            if goes_on:
+            if goes_on:  # First, or the metrics would pass for a user's own file.
                 self._write_manifest(None)
+            self._scores.start([entry.record for entry in entries])
             try:
                 yield
             except BaseException:
@@ -106,11 +105,9 @@ class RunWriter:
         self._scores.add(entry.record)
         self._digests.append(entry.weights_sha256)
 
-    def finish(self, weights: Any, entries: list[Entry], outcome: Mapping[str, Any]) -> None:
-        losses = joined_losses(entries)
-        rest = {"step_losses": losses["loss"]} if "params" in weights else {"step_values": losses}
+    def finish(self, weights: Any, losses: Mapping[str, Any], outcome: Mapping[str, Any]) -> None:
         save(self.folder.weights, weights)
-        save(self.folder.step_losses, {**rest, "steps": entries[-1].record["step"]})
+        save(self.folder.step_losses, losses)
         self._write_manifest({**outcome, "weights_sha256": tree_sha256(weights)})
 
     def _write_manifest(self, result: dict[str, Any] | None) -> None:

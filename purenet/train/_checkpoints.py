@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from purenet import kernels
-from purenet.core import TreeFile, leaf_name, widened
+from purenet.core import Batches, TreeFile, leaf_name, tree_sha256, widened
 from purenet.runs import Checkpoint, Entry, Folder, RunError, RunWriter, as_json, environment
 from purenet.train._loop_state import Ledger, LoopState, blown_up
 from purenet.train._plan import Plan
@@ -40,13 +40,20 @@ class Checkpoints:
         file, entries = checkpoint.file, checkpoint.entries
         ledger = dict(file.notes["ledger"])
         names = ledger.pop("names", task.step.names)
-        like = dataclasses.replace(start, open_values=file.leaves["open_values"])
-        if stage := ledger["stage"]:
+        self._check_batches(ledger.pop("batch", None))
+
+        def at_stage(stage: int) -> Any:
             restart = functools.partial(task.restarted, step=0, stage=stage)
-            like.train_state = jax.eval_shape(restart, start.train_state, start.best)
+            return jax.eval_shape(restart, task.start, start.best) if stage else task.start
+
+        like = dataclasses.replace(start, open_values=file.leaves["open_values"])
+        like.train_state = at_stage(ledger["stage"])
+        if "beside_best" in dict(file.structure["dict"]):
+            best = entries[ledger["best_epoch"] - 1].record
+            like.beside_best = task.beside(at_stage(best.get("stage", 0) if task.ladder else 0))
         state = LoopState(**_matched(file, _tree(like)), entries=entries, ledger=Ledger(**ledger))
         state.open_values = state.open_values[:, [names.index(name) for name in task.step.names]]
-        self._check_length(state.steps, "reached {unit}")
+        self._check_length(state.steps)
         if state.steps != plan.steps:
             state.ledger.early_record = None
         for number, entry in enumerate(entries, 1):
@@ -58,7 +65,7 @@ class Checkpoints:
     def begin(self, state: LoopState, entries: list[Entry]) -> None:
         def begin() -> None:
             # With its newest checkpoint gone, a run could otherwise end before its final weights.
-            self._check_length(self._writer.folder.finished_steps() or 0, "finished")
+            self._check_length(self._writer.folder.finished_steps() or 0)
             goes_on, tensorboard = state.goes_on(self._plan.steps), self._plan.options.tensorboard
             self._files.enter_context(
                 self._writer.begin(
@@ -88,9 +95,11 @@ class Checkpoints:
         self.save(state)
         self._lead(lambda: self._writer.publish(entry))
 
-    def finish(self, weights: Any, entries: list[Entry], fields: Mapping[str, Any]) -> None:
+    def finish(self, weights: Any, fields: Mapping[str, Any]) -> None:
         outcome = {name: fields[name] for name in ("reason", "best_epoch", "turns")}
-        self._lead(lambda: self._writer.finish(weights, entries, outcome))
+        values, steps = fields["step_values"], {"steps": fields["history"][-1]["step"]}
+        losses = {"step_losses": values["loss"]} if "params" in weights else {"step_values": values}
+        self._lead(lambda: self._writer.finish(weights, losses | steps, outcome))
 
     def _open(self) -> None:
         plan, options = self._plan, self._plan.options
@@ -128,23 +137,36 @@ class Checkpoints:
     def _save(self, state: LoopState) -> None:
         # Weights that have just blown up must not push out the last good checkpoint.
         if not (found := blown_up(self._start, self._task.weights(state.train_state))):
-            self._writer.save(_tree(state), {**vars(state.ledger), "names": self._task.step.names})
+            more: dict[str, Any] = {"names": self._task.step.names}
+            if isinstance(examples := self._plan.examples, Batches) and examples.newest:
+                step, batch = examples.newest[0]
+                more["batch"] = {"step": step, "sha256": tree_sha256(batch)}
+            self._writer.save(_tree(state), vars(state.ledger) | more)
         elif self._skipped and self._skipped != state.steps:  # No loss has shown it since.
             warnings.warn(f"no checkpoint is written, since {found}", stacklevel=2)
         self._skipped = state.steps if found else 0
 
-    def _check_length(self, steps: int, verb: str) -> None:
+    def _check_batches(self, last: dict[str, Any] | None) -> None:
+        """The manifest knows a function by its first batch, and a checkpoint by its newest."""
+        examples, step = self._plan.examples, last["step"] if last else 0
+        if last and step < (self._plan.steps or step + 1):
+            batch = examples.values(np.arange(examples.count) + step * examples.count)
+            if tree_sha256(batch) != last["sha256"]:
+                raise RunError(f"cannot resume the run in {self.path}, as data({step}) changed")
+
+    def _check_length(self, steps: int) -> None:
         plan = self._plan
         if plan.steps is not None and plan.steps < steps:
             unit, each = ("step", 1) if plan.options.steps else ("epoch", plan.order.steps_an_epoch)
             raise RunError(
-                f"cannot resume with {plan.steps // each} {unit}s, as the run has "
-                f"{verb.format(unit=unit)} {-(-steps // each)}; ask for that many or more"
+                f"cannot resume with {plan.steps // each} {unit}s, as the run has reached {unit} "
+                f"{-(-steps // each)}; ask for that many or more"
             )
 
 
 def _tree(state: LoopState) -> dict[str, Any]:
-    return {"train_state": state.train_state, "best": state.best, "open_values": state.open_values}
+    tree = {"train_state": state.train_state, "best": state.best, "open_values": state.open_values}
+    return tree if state.beside_best is None else tree | {"beside_best": state.beside_best}
 
 
 def _matched(file: TreeFile, wanted: Any) -> Any:

@@ -102,8 +102,17 @@ class FitTask(Task):
             programs.add_optimizer(name, optimizer, self.given[0])
         return programs.identity(settings | as_json(own), data, environment)
 
+    def shown(self, state: TrainState) -> dict[str, Any]:
+        return {"train_state": state}
+
+    def beside(self, state: TrainState) -> Any:
+        return state.opt_state
+
     def result(self, loop: Loop, weights: dict[str, Any], fields: dict[str, Any]) -> Result:
-        return Result(**weights, opt_state=loop.state.train_state.opt_state, **fields)
+        state = loop.state
+        is_of_best = state.beside_best is not None and weights is state.best
+        opt_state = state.beside_best if is_of_best else state.train_state.opt_state
+        return Result(**weights, opt_state=opt_state, **fields)
 
     def _function(self, stage: int) -> Callable[..., Any]:
         parts = self.model, self.measures, self.optimizers[stage]

@@ -51,7 +51,7 @@ class Loop:
                 self._run_stage(feed)
             weights, fields = self.outcome()
             if self._checkpoints:
-                self._checkpoints.finish(weights, self._entries(), fields)
+                self._checkpoints.finish(weights, fields)
         return weights, fields
 
     def advance(self, train_state: Any, values: np.ndarray) -> None:
@@ -77,7 +77,8 @@ class Loop:
         self._display.end(scores, ledger.open_seconds)
         record: dict[str, Any] = {} if plan.counts_steps else {"epoch": number}
         record |= {"step": state.steps, **({"stage": ledger.stage} if self.task.ladder else {})}
-        entry, shown = self._entry(record | scores), self.task.shown(state.train_state)
+        entry = self._entry(record | scores)
+        shown = jax.tree.map(lambda leaf: leaf, self.task.shown(state.train_state))  # New dicts.
         if len(state.open_values) != plan.every:
             ledger.early_record = entry.record
         else:
@@ -86,6 +87,8 @@ class Loop:
             if stop and plan.is_due(number):
                 weights = self.task.weights(state.train_state)
                 reason = state.judge(stop, scores[f"validation_{stop.metric}"], weights)
+                if state.best is weights:
+                    state.beside_best = self.task.beside(state.train_state)
                 if not (reason == "plateau" and self._turn(reason)):
                     ledger.reason = reason
         if self._checkpoints:
@@ -110,6 +113,7 @@ class Loop:
                 "root at 0",
             )
         return weights, {
+            "seed": self.plan.options.seed,
             "history": [entry.record for entry in entries],
             "step_values": joined_losses(entries),
             "compile_seconds": ledger.compile_seconds,
@@ -130,6 +134,8 @@ class Loop:
             if restored := self._checkpoints.restored(self.state):
                 self.state = state = restored
                 self._display.say(f"resuming {self._checkpoints.path} after step {state.steps}")
+                if state.best is not None and (score := state.ledger.best_score) is not None:
+                    self.task.check_best(state.best, score)
                 # A run that is resumed with fewer epochs may now end between two checks.
                 if state.steps_before == self.plan.steps and not self.plan.is_due(
                     len(state.entries)
@@ -180,7 +186,16 @@ class Loop:
 
     def _validation(self) -> dict[str, float]:
         self._display.validating()
-        scores = self.task.validation(self.state.train_state, self._between_dispatches)
+        try:
+            scores = self.task.validation(self.state.train_state, self._between_dispatches)
+        except Exception:  # The steps since the last checkpoint are not at fault.
+            if (
+                self._checkpoints
+                and self.plan.devices.processes == 1
+                and len(self.state.open_values)
+            ):
+                self._checkpoints.save(self.state)
+            raise
         for name, score in scores.items():
             if not math.isfinite(score):
                 raise NonFiniteLossError(

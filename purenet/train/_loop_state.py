@@ -40,6 +40,8 @@ class LoopState:
     """With a stop rule: the best record's weights, and the starting ones until there is one."""
     open_values: np.ndarray
     """(steps, names) since the last record."""
+    beside_best: Any = None
+    """What the task keeps beside those weights."""
     entries: list[Entry] = dataclasses.field(default_factory=list)
     ledger: Ledger = dataclasses.field(default_factory=Ledger)
 

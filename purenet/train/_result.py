@@ -21,6 +21,7 @@ class NonFiniteLossError(FloatingPointError):
 class Course:
     """What all results have. Where a run counts steps, its epochs here are its records."""
 
+    seed: int
     history: list[dict[str, Any]]
     """The records: `epoch`, `step`, the mean of each value, and `validation_loss` and so on."""
     step_values: dict[str, np.ndarray] = dataclasses.field(repr=False)
@@ -55,7 +56,7 @@ class Result(Course):
     params: Variables = dataclasses.field(repr=False)
     state: Variables = dataclasses.field(repr=False)
     opt_state: Any = dataclasses.field(repr=False)
-    """The optimizer's state after the last step, for a second `fit` to go on with."""
+    """The optimizer's state that goes with those weights, for a second `fit` to go on with."""
 
     @property
     def step_losses(self) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What `sweep` and `study` return: their members, and the means of those."""
 
 import dataclasses
+import hashlib
 import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,6 +11,8 @@ from typing import Any
 from purenet.core import check_seed
 from purenet.report import Interval, Row, table_text
 from purenet.text import without_absolute_paths
+
+_LONGEST_NAME = 255
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -76,6 +79,7 @@ def members_of(
         return members
     # By value and not by place, so that a grid can resume with more values.
     names = [re.sub(r"[^\w.+-]+", "-", member.title.replace(", ", "_")) for member in members]
+    names = list(map(_short_enough, names))
     if len(set(map(str.lower, names))) < len(names):
         raise ValueError(
             "two members would get one folder; give hyperparams distinct names or numbers"
@@ -93,6 +97,12 @@ def listed(what: str, values: Any) -> list[Any]:
     if len(set(map(repr, found))) < len(found):
         raise ValueError(f"{what} has a value twice, which would count one run as two: {found}")
     return found
+
+
+def _short_enough(name: str) -> str:
+    if len(encoded := name.encode()) <= _LONGEST_NAME:
+        return name
+    return f"{name[:40]}-{hashlib.sha256(encoded).hexdigest()[:12]}-{name[-20:]}"
 
 
 def _labels(values: list[Any]) -> list[str]:

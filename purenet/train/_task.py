@@ -43,4 +43,11 @@ class Task(abc.ABC):
 
     def shown(self, state: Any) -> dict[str, Any]:
         """The fields of `EpochEnd` that hold the state."""
-        return {"train_state": state}
+        return self.weights(state)
+
+    def beside(self, state: Any) -> Any:
+        """What else of the best record's state the result needs."""
+        return None
+
+    def check_best(self, weights: dict[str, Any], score: float) -> None:  # noqa: B027
+        """On a resume: raises if the stop rule's score would now be another for these weights."""

@@ -1,6 +1,8 @@
 """`train_loop`: any step, with all that `fit` gives."""
 
 import dataclasses
+import functools
+import math
 import numbers
 import os
 from collections.abc import Callable, Mapping
@@ -20,7 +22,7 @@ from purenet.core import (
     tree_sha256,
     up_to_date,
 )
-from purenet.runs import Identity, data_digest
+from purenet.runs import Identity, RunError, data_digest
 from purenet.text import printable
 from purenet.train import _compile
 from purenet.train._device_loop import Step
@@ -110,8 +112,13 @@ class _OwnTask(Task):
         start = _State(carry, jnp.zeros((), jnp.int32), key_from_seed(plan.options.seed))
         batch, keys = plan.examples.shapes(plan.rows), Keyring(start.key)
 
+        def first(carry: Any, batch: Any) -> Any:
+            carry, values = _checked(step, carry, batch, keys)
+            self.losses = tuple(values)  # In the user's order: JAX would sort them.
+            return carry, values
+
         def trace(*arguments: Any) -> Any:
-            return jax.jit(lambda carry, batch: self._checked(carry, batch, keys)).trace(*arguments)
+            return jax.jit(functools.partial(first)).trace(*arguments)
 
         with kernels.implementation("xla"):
             traced = up_to_date(trace, carry, batch)
@@ -128,18 +135,18 @@ class _OwnTask(Task):
     def weights(self, state: _State) -> dict[str, Any]:
         return {"carry": state.carry}
 
-    def shown(self, state: _State) -> dict[str, Any]:
-        return {"carry": state.carry}
-
     def validation(self, state: _State, between: Callable[[], None]) -> dict[str, float]:
-        scores = {} if self._validate is None else self._validate(state.carry)
-        _check_numbers("validate", scores)
-        if (stop := self._plan.options.stop) and stop.metric not in scores:
-            raise ValueError(
-                f"stop watches {stop.metric!r}, but validate returns {list(scores)}; name one of "
-                "those in pn.Stop(metric=...)"
+        return self._scores(state.carry)
+
+    def check_best(self, weights: dict[str, Any], score: float) -> None:
+        stop: Any = self._plan.options.stop
+        if not math.isclose(
+            now := self._scores(weights["carry"])[stop.metric], score, rel_tol=1e-3
+        ):
+            raise RunError(
+                f"cannot resume, as validate changed: the {stop.metric} of the best carry was "
+                f"{score:g} and is {now:g}. Go back to what it was, or use another folder"
             )
-        return {name: float(score) for name, score in scores.items()}
 
     def identity(self, settings: dict[str, Any], environment: dict[str, Any]) -> Identity:
         examples, programs = self._plan.examples, Programs()
@@ -148,37 +155,50 @@ class _OwnTask(Task):
         data = {"data": data_digest(examples, {"batch": examples.shapes(1)})}
         return programs.identity(settings | own, data, environment)
 
+    def _scores(self, carry: Any) -> dict[str, float]:
+        own = jax.tree.map(lambda leaf: leaf, carry)  # Its dicts are not the run's.
+        scores = {} if self._validate is None else self._validate(own)
+        _check_numbers("validate", scores)
+        if (stop := self._plan.options.stop) and stop.metric not in scores:
+            raise ValueError(
+                f"stop watches {stop.metric!r}, but validate returns {list(scores)}; name one of "
+                "those in pn.Stop(metric=...)"
+            )
+        return {name: float(score) for name, score in scores.items()}
+
     def _function(self, state: _State, batch: Any, keys: Keyring | None) -> tuple[_State, Any]:
         keys = keys or Keyring(step_key(state.key, state.step))
-        carry, values = self._checked(state.carry, batch, keys)
+        carry, values = _checked(self._own, state.carry, batch, keys)
         return _State(carry, state.step + 1, state.key), values
 
-    def _checked(self, carry: Any, batch: Any, keys: Keyring) -> tuple[Any, Any]:
-        was = {jax.tree_util.keystr(p): jax.typeof(a) for p, a in jax.tree.leaves_with_path(carry)}
-        structure: Any = jax.tree.structure(carry)  # The step may change a dict of it in place.
-        with keys.in_use() as key:
-            returned = self._own(carry, batch, key)
-        if not isinstance(returned, tuple | list) or len(returned) != 2:
-            raise TypeError(f"step must return (carry, values), got {type(returned).__name__}")
-        carry, values = returned
-        _check_numbers("step", values)
-        check_names("a value of step", values)
-        self.losses = tuple(values)  # JAX would sort them.
-        if jax.tree.structure(carry) != structure:
-            raise TypeError(
-                f"step must return a carry like the one that it gets, but for {structure} it "
-                f"returns {jax.tree.structure(carry)}"
-            )
-        for (path, before), after in zip(
-            was.items(), map(jax.typeof, jax.tree.leaves(carry)), strict=True
-        ):
-            takes_any = before.weak_type or after.weak_type
-            if before.shape != after.shape or (before.dtype != after.dtype and not takes_any):
-                raise TypeError(
-                    f"step changes carry{printable(path)} from {before.dtype}{list(before.shape)} "
-                    f"to {after.dtype}{list(after.shape)}; each leaf must keep its shape and type"
-                )
-        return carry, dict(values)
+
+def _checked(step: Any, carry: Any, batch: Any, keys: Keyring) -> tuple[Any, dict[str, Any]]:
+    with keys.in_use() as key:
+        returned = step(jax.tree.map(lambda leaf: leaf, carry), batch, key)
+    if not isinstance(returned, tuple | list) or len(returned) != 2:
+        raise TypeError(f"step must return (carry, values), got {type(returned).__name__}")
+    _check_numbers("step", values := returned[1])
+    check_names("a value of step", values)
+    if (was := str(jax.tree.structure(carry))) != (now := str(jax.tree.structure(returned[0]))):
+        raise TypeError(f"step must return a carry like the one that it gets, {was}, not {now}")
+    return jax.tree.map_with_path(_same_type, carry, returned[0]), dict(values)
+
+
+def _same_type(path: Any, leaf: jax.Array, new: Any) -> Any:
+    """A Python number, on either side, takes the other's type if that can hold it."""
+    before, after = jax.typeof(leaf), jax.typeof(new)
+    if before.shape == after.shape:
+        if before.dtype == after.dtype:
+            return new
+        if (before.weak_type or after.weak_type) and (common := jnp.result_type(leaf, new)) == (
+            after if before.weak_type else before
+        ).dtype:
+            return jnp.asarray(new, common)
+    raise TypeError(
+        f"step changes carry{printable(jax.tree_util.keystr(path))} from {before.dtype}"
+        f"{list(before.shape)} to {after.dtype}{list(after.shape)}; each leaf must keep its shape "
+        "and type"
+    )
 
 
 def _as_arrays(carry: Any) -> Any:

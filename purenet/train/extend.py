@@ -2,5 +2,3 @@
 
 from purenet.train._compile import compiler_options
 from purenet.train._sweep_table import listed, members_of
-
-__all__ = ["compiler_options", "listed", "members_of"]

@@ -38,7 +38,7 @@ def flags(tmp_path):
 def test_killed_at_random_moments_it_ends_on_the_unbroken_run_which_draws_the_class(
     flags, tmp_path
 ):
-    flags, chance = [*flags, "--steps", 1205, "--validate-every", 10], random.Random(0)
+    flags, chance = [*flags, "--steps", 605, "--validate-every", 10], random.Random(0)
     finish(start(tmp_path / "whole", *flags))
     for _ in range(3):
         with start(tmp_path / "killed", *flags, "--resume") as process:

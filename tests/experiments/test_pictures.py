@@ -1,3 +1,4 @@
+import types
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,8 @@ pytestmark = pytest.mark.usefixtures("sealed")
 
 
 def load(mixed=False, **flags):
-    return Pictures.load(PictureSettings(**flags), {"flags": {}}, mixed=mixed)
+    data = Pictures.load(PictureSettings(**flags), None, shuffled=not mixed)
+    return types.SimpleNamespace(**data.parts, profile=data.profile, source=data.details["data"])
 
 
 def rows(examples):

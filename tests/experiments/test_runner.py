@@ -261,6 +261,14 @@ def test_a_run_of_format_1_still_opens_and_a_newer_one_is_refused():
         trained_in(folder)
 
 
+def test_the_run_of_the_first_release_replays_within_rounding():
+    stored = Path(__file__).with_name("run_format_1")
+    command(mnist_mlp, "--replay", stored, "--data", write_colors("colors.npz"), "--out", "again")
+    again, first = pn.read_run("again"), pn.read_run(stored)
+    assert again.notes["pictures"]["mean"] == pytest.approx(first.notes["pictures"]["mean"])
+    assert again.history[-1] == pytest.approx(first.history[-1], rel=1e-4)
+
+
 def test_another_experiments_run_names_its_command(unbroken):
     assert "use python -m experiments.mnist_mlp" in command(combine, "--replay", unbroken)[2]
 

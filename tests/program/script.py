@@ -30,6 +30,8 @@ class Settings:
     points: Path | None = None
     optimizer: Optimizer = Optimizer()
     steps: int = 5
+    clip: float = 9.0
+    scales: dict[str, float] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self):
         if self.slope == 0:
@@ -39,6 +41,7 @@ class Settings:
 def train(settings: Settings, **run):
     x = np.float32(np.loadtxt(settings.points) if settings.points else [1, 0.5, -1, 0])[:, None]
     model, data = pn.Sequential(list(map(pn.Dense, settings.widths))), (x, settings.slope * x)
+    x *= min(settings.clip, settings.scales.get("x", 1))
     optimizer = optax.sgd(settings.optimizer.rate, 0.5, settings.optimizer.nesterov)
     loss, options = getattr(pn.losses, settings.loss.value), {"batch_size": 2, "validate_every": 2}
     result = pn.fit(model, loss, optimizer, data, steps=settings.steps, **options, **run)

@@ -55,7 +55,8 @@ def test_each_setting_has_a_flag_with_its_help():
 def test_settings_of_every_kind_resume_and_replay_from_another_folder(monkeypatch):
     np.savetxt("x.txt", [1, 0.2, 0.3])
     flags = shlex.split(
-        "--widths 2 1 --loss ABSOLUTE --points x.txt --optimizer.nesterov --slope -1.5"
+        "--widths 2 1 --loss ABSOLUTE --points x.txt --optimizer.nesterov --slope -1.5 "
+        "--clip inf --scales x 0.5"
     )
     succeed(*flags, "--steps", 3)
     succeed(*flags, "--steps", 6, "--out", "whole")
@@ -92,7 +93,7 @@ def test_a_grid_has_a_run_for_each_combination_and_a_row_of_means_for_each_setti
     biases = np.reshape([member["test_bias"] for member in result["members"]], (4, 2))
     reach = 12.706205 * biases.std(1, ddof=1) / np.sqrt(2)  # Student's t, from a table.
     for row, mean, half in zip(result["table"], biases.mean(1), reach, strict=True):
-        assert row["test_bias"]["interval"] == pytest.approx([mean - half, mean + half])
+        assert row["scores"]["test_bias"]["interval"] == pytest.approx([mean - half, mean + half])
         assert re.search(" +".join([*row["settings"].values(), "2", ".*", f"{mean:#.4g}"]), output)
     links = re.findall(r'href="(.*?)"', (folder / "report.html").read_text())
     assert [(folder / link).is_file() for link in links] == [True] * 8
@@ -116,7 +117,7 @@ def test_a_run_that_blows_up_stands_beside_the_means_on_the_page_too():
     status, output, _ = command("--optimizer.rate", 0.1, 1e30, "--out", "grid")
     for text in (output, Path("grid/report.html").read_text()):
         assert all(part in text for part in ("0 of 1", "rate 1e+30, seed 0 failed: the loss is"))
-    assert (status, result_in(Path("grid"))["table"][0]["loss"]["interval"]) == (1, None)
+    assert (status, result_in(Path("grid"))["table"][0]["scores"]["loss"]["interval"]) == (1, None)
 
 
 @pytest.mark.parametrize(
@@ -127,6 +128,7 @@ def test_a_run_that_blows_up_stands_beside_the_means_on_the_page_too():
         (["--slope", 1, 0], "--slope must not be 0"),
         (["--slope", 1, "1.0"], "--slope has a value twice"),
         (["--seed", 1, 2], "2"),
+        (["--steps", 0], "steps must be at least 1, got 0\n  " + script.__file__),
         (["--out", "grid"], "add --resume"),
         (["--out", "grid", "--resume", "--slope", 1], "had --slope 1.0 3.0; leave off --slope"),
         (["--out", "grid", "--resume", "--steps", 6, 7], "had --steps 5"),
@@ -145,6 +147,28 @@ def test_bad_flags_and_folders_are_named_and_nothing_changes(flags, message, gri
     assert files_in(tmp_path) == before
 
 
+def test_a_switch_makes_a_grid_too_and_a_flag_typed_twice_counts_once():
+    succeed("--optimizer.nesterov", "True", "False", "--slope", 1, 2, "--slope", 3, "--out", "grid")
+    settings = [member["settings"] for member in result_in(Path("grid"))["members"]]
+    assert [(s["optimizer.nesterov"], s["slope"]) for s in settings] == [(True, 3), (False, 3)]
+
+
+def test_a_setting_with_no_default_need_not_be_typed_again():
+    Path("own.py").write_text(Path(script.__file__).read_text().replace("float = 2.0", "float"))
+    running.succeed("own.py", "--slope", -3, "--out", "run")
+    assert ": identical" in running.succeed("own.py", "--replay=run")
+    assert "(resuming)" in running.succeed("own.py", "--resume", "--out", "run")
+
+
+def test_a_run_that_ended_between_records_replays_as_it_did_while_it_trains_on(monkeypatch):
+    succeed("--out", "run")
+    with monkeypatch.context() as patch:
+        patch.setattr(pn, "fit", functools.partial(pn.fit, on_epoch=raising(KeyboardInterrupt())))
+        assert command("--resume", "--out", "run", "--steps", 9)[0] == 130
+    assert ": identical" in succeed("--replay", "run", "--out", "again")
+    assert digest("again") == digest("run")
+
+
 @dataclasses.dataclass
 class Seeded:
     seed: int = 0
@@ -157,9 +181,10 @@ def seeded(settings: Seeded, **run):
 @pytest.mark.parametrize(
     ("train", "message"), [(seeded, "has the field 'seed'"), (lambda s, **run: 0, "is a dataclass")]
 )
-def test_a_function_that_cannot_be_an_experiment_is_refused(train, message):
-    with pytest.raises(TypeError, match=message):
+def test_a_function_that_cannot_be_an_experiment_is_refused(train, message, capsys):
+    with pytest.raises((TypeError, SystemExit)) as raised:
         pn.experiment(train)
+    assert message in str(raised.value) + capsys.readouterr().err
 
 
 def test_a_study_gives_the_grids_runs_and_takes_those_that_it_has(whole_grid):
@@ -168,7 +193,7 @@ def test_a_study_gives_the_grids_runs_and_takes_those_that_it_has(whole_grid):
     assert not list(Path().iterdir())
     rows = result_in(whole_grid[0])["table"][::2]
     assert [row.scores["test_bias"].mean for row in plain.table] == [
-        r["test_bias"]["mean"] for r in rows
+        r["scores"]["test_bias"]["mean"] for r in rows
     ]
     assert [row.hyperparams for row in plain.table] == [{"slope": 1}, {"slope": 3}]
 
@@ -176,6 +201,12 @@ def test_a_study_gives_the_grids_runs_and_takes_those_that_it_has(whole_grid):
     assert repr(pn.study(script.train, settings, seeds=[0, 1], run_dir="study")) == repr(plain)
     assert pn.read_run("study/slope-1.0_seed-0").manifest["resumes"] == []
     assert len(result_in(Path("study"))["members"]) == 4
+    pn.study(script.train, [*settings, script.Settings(steps=2)], seeds=[0], run_dir="study")
+    assert len(list(Path("study").glob("*/manifest.json"))) == 5
+    with pytest.raises(ValueError, match="holds runs of script"):
+        pn.study(script.train, settings, seeds=[0], run_dir=whole_grid[0])
+    with pytest.raises(TypeError, match=r"all of \*\*run"):
+        pn.study(lambda settings, **_: script.train(settings), settings, seeds=[1])
     with pytest.raises(ValueError, match="holds a single run"):
         pn.study(script.train, settings, seeds=[0], run_dir="study/slope-1.0_seed-0")
 

@@ -73,7 +73,7 @@ def test_a_run_that_has_never_finished_gives_its_best_weights_so_far(tmp_path):
 
 def test_a_lost_checkpoint_does_not_let_fewer_epochs_replace_the_weights(run):
     max((run / "checkpoints").iterdir()).unlink()
-    with pytest.raises(pn.RunError, match="with 1 epochs, as the run has finished 2; ask for"):
+    with pytest.raises(pn.RunError, match="with 1 epochs, as the run has reached epoch 2; ask for"):
         fit(run, 1)
     assert kept(run) == (2, 2, 2, True)
 

@@ -33,7 +33,7 @@ def test_a_run_that_was_stopped_inside_an_epoch_resumes_to_its_result(stored, tm
         warnings.simplefilter("always")
         result = stored_cnn.fit(folder, on_epoch=lambda end: epochs.append(end.record["epoch"]))
     assert epochs == [4, 5, 6, 7]
-    if "probes" in stored.name:  # They leave no doubt, on any version of JAX.
+    if stored.name != "cnn-v1":  # Its probes leave no doubt, on any version of JAX.
         assert not [warning for warning in caught if "or else" in str(warning.message)]
     assert_ends_as(stored, result)
     assert pn.weights_sha256(*pn.read_run(folder).weights()) == pn.weights_sha256(

@@ -66,6 +66,14 @@ def test_a_second_fit_goes_on_with_the_moments_even_from_a_file(tmp_path):
     assert jax.tree.structure(second.opt_state) == jax.tree.structure(whole.opt_state)
 
 
+def test_with_a_stop_rule_the_optimizers_state_is_that_of_the_best_epoch(tmp_path):
+    ladder = [optax.sgd(optax.constant_schedule(1.0)), optax.sgd(1.0, momentum=0.0)]
+    for epochs in (4, 5):
+        options = {"epochs": epochs, "run_dir": tmp_path, "resume": True}
+        result = fit_clock((2, 1, 3, 3, 3), pn.Stop(patience=1), ladder, **options)
+        assert (result.best_epoch, jax.tree.leaves(result.opt_state)) == (2, [2])
+
+
 def test_the_state_of_another_optimizer_or_without_its_weights_is_refused(tmp_path):
     opt_state = fit_line(ADAM, run_dir=tmp_path).opt_state
     with pytest.raises(ValueError, match="opt_state has no '0/trace/kernel'"):

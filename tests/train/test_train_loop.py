@@ -3,6 +3,7 @@
 import functools
 import shutil
 import warnings
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -236,6 +237,31 @@ def test_a_carry_that_blows_up_unseen_is_never_saved_and_never_returned(tmp_path
     assert pn.read_run(tmp_path).carry()["sum"] == pytest.approx(1e30)
 
 
+def test_a_resume_refuses_another_validate_for_its_stop_rule_and_another_late_batch(tmp_path):
+    def data(step, scale=1):
+        return {"x": X[:3] * (scale if step else 1)}
+
+    stop = pn.Stop(metric="score", mode="max")
+    again = functools.partial(loop, stop=stop, data=data, run_dir=tmp_path, resume=True)
+    again(steps=10)
+    with pytest.raises(pn.RunError, match="validate changed"):
+        again(validate=lambda carry: {"score": 2 * carry["sum"]})
+    with pytest.raises(pn.RunError, match=r"data\(9\) changed"):
+        again(data=functools.partial(data, scale=2))
+    assert bits(again()) == bits(loop(stop=stop, data=data))
+
+
+def test_validate_can_neither_change_the_carry_nor_lose_its_steps(tmp_path, unbroken):
+    with pytest.raises(KeyError):
+        loop(validate=lambda carry: carry["typo"], run_dir=tmp_path)
+    assert pn.read_run(tmp_path).carry()["sum"] == unbroken[2]["z"][4]
+    clearing = {
+        "validate": lambda c: {"score": c.pop("sum")},
+        "on_epoch": lambda e: e.carry.clear(),
+    }
+    assert bits(loop(run_dir=tmp_path, resume=True, **clearing)) == unbroken
+
+
 def returning(carry=None, values=None):
     return lambda own, batch, key: (own if carry is None else carry, values or {})
 
@@ -254,6 +280,9 @@ def returning(carry=None, values=None):
         ({"validate": lambda carry: 1.0}, "validate must return numbers by name"),
         ({"stop": pn.Stop(patience=1)}, r"validate returns \['score'\]"),
         ({"stop": pn.Stop(patience=1), "validate": None}, "pass validate="),
+        ({"carry": {"sum": 0.5}, "step": returning({"sum": np.int32(1)})}, "float32.. to int32"),
+        ({"data": list(np.ones((9, 3)))}, "join examples with np.stack"),
+        ({"data": iter(X)}, "is an iterator"),
         ({"epochs": 2}, "give only one"),
         ({"batch_size": None}, "batch_size must be a whole number"),
         ({"data": {"x": X, "y": X[:3]}}, "must have as many examples"),
@@ -272,3 +301,12 @@ def test_a_function_that_does_not_repeat_gets_no_folder(tmp_path):
     with pytest.raises(ValueError, match=r"data\(0\) differs each time"):
         loop(data=lambda step: {"x": draw()}, run_dir=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_run_of_version_2_opens_and_resumes(tmp_path, unbroken):
+    """It is a copy of `broken_off`."""
+    folder = shutil.copytree(Path(__file__).with_name("loop-v2"), tmp_path / "run")
+    assert [record["step"] for record in pn.read_run(folder).history] == [5, 10]
+    with warnings.catch_warnings(action="ignore"):  # It is from another machine.
+        result = loop(run_dir=folder, resume=True)
+    assert result.step_values["z"] == pytest.approx(unbroken[2]["z"], rel=1e-5)
