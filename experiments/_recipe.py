@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import optax
 
 import purenet as pn
-from purenet.program.pictures import Profile
+
+if TYPE_CHECKING:
+    from purenet.program.pictures import Profile
 
 
 def _adam(recipe: "Recipe", steps_per_epoch: int) -> optax.GradientTransformation:
@@ -47,14 +49,14 @@ class Recipe:
     """Whether the loss takes rows of zeros and a one, in place of class numbers."""
     logits: Callable[[jax.Array], jax.Array] = _unchanged
     """From the model's outputs, scores whose softmax is the probability of each class."""
-    adapt: Callable[["Recipe", Profile], "Recipe"] = _unchanged
+    adapt: Callable[["Recipe", "Profile"], "Recipe"] = _unchanged
     """Changes whatever else depends on the data, such as a layer that normalizes it."""
 
     def __post_init__(self) -> None:
         if self.stop is not None and self.validation_share is None:
             raise ValueError("a recipe with stop needs a validation_share, such as 0.1")
 
-    def fitted_to(self, profile: Profile) -> "Recipe":
+    def fitted_to(self, profile: "Profile") -> "Recipe":
         """The recipe for these pictures. Layers follow their size and channels by themselves."""
         recipe = self.adapt(self, profile)
         layers: list[Any] = list(recipe.model.layers)

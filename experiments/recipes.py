@@ -1,6 +1,7 @@
-"""The convolutional networks, and how each is trained."""
+"""The convolutional networks, and how each is trained. It needs only JAX, optax and purenet."""
 
 import dataclasses
+from typing import TYPE_CHECKING
 
 import jax
 
@@ -8,7 +9,9 @@ import purenet as pn
 from experiments._muon import HEAD, Muon
 from experiments._recipe import Recipe
 from purenet.data import augment
-from purenet.program.pictures import Profile
+
+if TYPE_CHECKING:
+    from purenet.program.pictures import Profile
 
 POOLED = pn.Sequential(
     [
@@ -106,7 +109,7 @@ ACCURATE = pn.Sequential(
 _SMALLEST_UNPADDED = 20  # The VALID convolutions would use up a smaller picture.
 
 
-def _normalizing(recipe: Recipe, profile: Profile) -> Recipe:
+def _normalizing(recipe: Recipe, profile: "Profile") -> Recipe:
     """Puts the pictures' normalization first, and pads every convolution of small pictures."""
     layers = recipe.model.layers
     if min(profile.shape[:2]) < _SMALLEST_UNPADDED:

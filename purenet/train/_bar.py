@@ -18,7 +18,7 @@ class Bar:
     @classmethod
     def on_a_terminal(cls) -> "Bar | None":
         console = Console()
-        return cls(console) if console.is_terminal and not console.is_dumb_terminal else None
+        return cls(console) if console.is_interactive else None
 
     def show(self, title: str, share: float, text: str) -> None:
         width = max(4, min(_WIDEST_BAR, self._console.width - _TEXT_WIDTH))

@@ -15,7 +15,7 @@ class Progress:
 
     def __init__(self, show: bool | None, plan: Plan | None = None, members: int = 1) -> None:
         self._bar: Any = None
-        if show is not False:
+        if show is not False and getattr(sys.stdout, "isatty", bool)():
             from purenet.train._bar import Bar  # Importing purenet does not load rich.
 
             self._bar = Bar.on_a_terminal()
