@@ -124,6 +124,7 @@ def test_the_check_fails_a_kernel_with_a_wrong_gradient(monkeypatch, factor):
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need a newer jax")
 def test_a_kernel_that_purenet_passes_over_is_reported(monkeypatch):
+    monkeypatch.setattr("purenet.kernels._verdicts.start", lambda *_: None)
     monkeypatch.setattr("purenet.kernels._verdicts.failure", lambda *_: "it is broken")
     with pn.kernels.emulate("sm_90"):
         failures = _paths.of_recipe("pooled", 2)["failed_checks"]
