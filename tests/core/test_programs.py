@@ -122,6 +122,7 @@ def test_equal_but_new_functions_compile_nothing_and_another_rate_does():
     assert len(fit(0.0124)) == 1
 
 
+@pytest.mark.slow
 def test_old_programs_are_freed(monkeypatch):
     def live_after(factors):
         for factor in factors:

@@ -128,6 +128,7 @@ def test_without_mnist_it_falls_back_loudly_and_another_seed_gives_other_weights
 
 
 @pytest.mark.usefixtures("undrawn")
+@pytest.mark.slow
 def test_wide_runs_on_a_folder_of_idx_files_with_the_chosen_kernels(tmp_path):
     folder = write_idx_folder(tmp_path / "[red] $x$", side=4)
     status, output, errors = command("--recipe=wide", "--data", folder, "--kernels=xla", "--out=o")

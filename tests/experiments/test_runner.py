@@ -108,6 +108,7 @@ def test_a_finished_run_whose_further_epochs_fail_still_predicts_and_replays(fai
     assert result_in(copy)["epochs"] == (4 if more else 8)
 
 
+@pytest.mark.slow
 def test_several_seeds_replay_as_they_finished_until_one_has_finished_more(flags):
     succeed(mnist_mlp, *flags, "--seeds", 6, 7, "--out", "sweep")
     with pytest.MonkeyPatch.context() as patch:

@@ -15,7 +15,7 @@ from experiments import mnist_mlp
 from purenet.report import _plots
 from tests.experiments.running import raising, result_in, start, succeed, trained_in
 
-pytestmark = pytest.mark.usefixtures("sealed")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("sealed")]
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,7 @@ def accuracy_on_unseen_examples(model, loss, inputs, labels):
     return (logits.argmax(-1) == labels[256:]).mean()
 
 
+@pytest.mark.slow
 def test_a_causal_transformer_learns_to_repeat_the_token_before():
     tokens = np.random.default_rng(0).integers(0, 6, (320, 5), np.int32)
     labels = np.concatenate([tokens[:, :1], tokens[:, :-1]], 1)

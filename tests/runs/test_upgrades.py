@@ -13,6 +13,8 @@ import pytest
 import purenet as pn
 from tests.train.line import X, fit_line
 
+pytestmark = pytest.mark.slow
+
 DATA = np.float32(np.arange(8).reshape(4, 2) / 8), np.float32([[1], [0], [2], [1]])
 
 

@@ -16,6 +16,7 @@ def test_the_determinism_option_is_for_gpus_and_xla_knows_it():
     assert jax.jit(lambda x: -x, compiler_options=options)(1) == -1
 
 
+@pytest.mark.slow
 def test_fit_goes_on_without_the_options_that_xla_rejects(monkeypatch):
     expected, options_for = bits(fit_stripes()), _compile.compiler_options
     known = {"xla_gpu_graph_min_graph_size": 2}

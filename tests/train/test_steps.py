@@ -84,6 +84,7 @@ def test_the_state_of_another_optimizer_or_without_its_weights_is_refused(tmp_pa
         fit_line(ADAM, opt_state=opt_state, run_dir=tmp_path, resume=True)
 
 
+@pytest.mark.slow
 def test_a_sweep_under_vmap_counts_steps_too():
     options = {"seeds": [0, 1], "batch_size": 8, "steps": 11, "validate_every": 3}
     arguments = MODEL, pn.losses.cross_entropy, lambda: optax.sgd(0.1), stripes(20)
