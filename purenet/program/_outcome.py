@@ -59,11 +59,11 @@ def named_test_scores(outcome: Outcome) -> dict[str, float]:
     return {f"test_{n.removeprefix('test_')}": float(v) for n, v in outcome.test_scores.items()}
 
 
-def keep(outcome: Outcome, folder: Path, seed: int) -> dict[str, Any]:
+def keep(outcome: Outcome, folder: Path) -> dict[str, Any]:
     """Writes the three files, and returns what result.json holds."""
     run, result = read_run(folder), outcome.result
     own = {
-        "seed": seed,
+        "seed": result.seed,
         **named_test_scores(outcome),
         "train_seconds": result.train_seconds,
         "epoch_seconds": result.epoch_seconds,

@@ -109,7 +109,7 @@ def train_one(
     folder = member.folder
     if outcome.result.seed != member.seed or (folder and not _has_notes(folder)):
         raise TypeError("train must pass all of **run on to pn.fit or pn.train_loop")
-    record = _outcome.keep(outcome, folder, member.seed) if folder else {}
+    record = _outcome.keep(outcome, folder) if folder else {}
     scores = _outcome.named_test_scores(outcome)
     return dataclasses.replace(member, result=outcome.result, test_scores=scores), record
 

@@ -206,12 +206,13 @@ class Loop:
         return {f"validation_{name}": score for name, score in scores.items()}
 
     def _entry(self, record: dict[str, Any]) -> Entry:
-        state, weights = self.state, self.task.weights(self.state.train_state)
+        state = self.state
+        digest = tree_sha256(self.task.weights(state.train_state)) if self._checkpoints else None
         return Entry(
             record=record,
             seconds=state.ledger.open_seconds,
             losses=dict(zip(self.task.losses, state.open_values.T, strict=False)),
-            weights_sha256=tree_sha256(weights) if self._checkpoints else None,
+            weights_sha256=digest,
         )
 
     def _entries(self) -> list[Entry]:
