@@ -4,7 +4,6 @@ import jax
 import numpy as np
 import pytest
 from jax._src import callback as callbacks
-from jax.experimental.compilation_cache import compilation_cache
 
 from purenet.kernels.dot_attention import ops as attention
 
@@ -20,25 +19,6 @@ def small_blocks(monkeypatch):
 def on_the_cpu():
     with jax.default_device(jax.devices("cpu")[0]):
         yield
-
-
-@pytest.fixture(scope="package", autouse=True)
-def _compile_each_program_once(tmp_path_factory):
-    """JAX's own caches are keyed by the kernels' settings too, and some tests clear them."""
-    wanted = {
-        "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("programs")),
-        "jax_persistent_cache_min_compile_time_secs": 0,
-    }
-    before = {name: getattr(jax.config, name) for name in wanted}
-
-    def switch_to(options):
-        for name, value in options.items():
-            jax.config.update(name, value)
-        compilation_cache.reset_cache()
-
-    switch_to(wanted)
-    yield
-    switch_to(before)
 
 
 @pytest.fixture(autouse=True)

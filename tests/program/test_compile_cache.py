@@ -10,6 +10,14 @@ import pytest
 from purenet.program import _compile_cache
 
 
+@pytest.fixture(autouse=True)
+def _no_folder_is_chosen():
+    shared = jax.config.values["jax_compilation_cache_dir"]
+    jax.config.update("jax_compilation_cache_dir", None)
+    yield
+    jax.config.update("jax_compilation_cache_dir", shared)
+
+
 @pytest.fixture
 def cache(monkeypatch, tmp_path):
     monkeypatch.setenv("PURENET_CACHE", str(tmp_path))
@@ -114,9 +122,8 @@ def test_others_cannot_reach_a_program_under_any_umask(cache, request):
     assert file.parent.stat().st_mode & 0o077 == 0
 
 
-def test_jaxs_own_folder_is_held_to_the_same_rule(tmp_path, request):
+def test_jaxs_own_folder_is_held_to_the_same_rule(tmp_path):
     jax.config.update("jax_compilation_cache_dir", str(tmp_path))
-    request.addfinalizer(lambda: jax.config.update("jax_compilation_cache_dir", None))
     assert [start(), start()] == [False, True]
     tmp_path.chmod(0o777)
     warnings = []
