@@ -16,12 +16,7 @@ def fused(x, kernel, window, **options):
 SLOW = pytest.mark.slow
 # Each of these reaches a form that the property suite's small shapes do not.
 LARGE = {
-    "winograd 4, in uneven slices": case(
-        "conv", (5, 39, 42, 48), (3, 3, 48, 64), padding=((2, 2), (0, 0))
-    ),
-    "winograd 2": case("conv", (48, 2, 4, 256), (3, 3, 256, 256)),
-    "winograd, transposed": case("conv_transpose", (16, 8, 8, 96), (3, 3, 96, 64)),
-    "winograd in groups": case("conv", (3, 12, 12, 64), (3, 3, 32, 64), groups=2),
+    "wide groups": case("conv", (3, 5, 5, 64), (3, 3, 32, 8), groups=2),
     "windows in uneven slices": case("conv", (5, 30, 30, 40), (5, 5, 40, 6), strides=2),
     "the gradient's windows": case("conv", (2, 7, 6, 12), (3, 2, 12, 5), dilation=(1, 2)),
     "a product a tap": case("conv", (2, 7, 7, 5), (6, 5, 5, 6)),
@@ -39,9 +34,7 @@ def test_a_large_form_matches_the_oracle(name):
 
 @SLOW
 @pytest.mark.parametrize("transform", TRANSFORMS)
-@pytest.mark.parametrize(
-    "name", ["winograd, transposed", "bundles of groups", "windows in uneven slices"]
-)
+@pytest.mark.parametrize("name", ["bundles of groups", "windows in uneven slices"])
 def test_a_large_form_works_under_every_transform(name, transform):
     assert_matches_oracle(LARGE[name], "auto", transform)
 

@@ -19,41 +19,19 @@ from jax.lax import optimization_barrier as barrier
 
 from purenet.kernels._op import Arrays
 from purenet.kernels._window import Window
-from purenet.kernels.convolution import (
-    cpu_groups,
-    cpu_phases,
-    cpu_spread,
-    cpu_windows,
-    cpu_winograd,
-    reference,
-)
+from purenet.kernels.convolution import cpu_groups, cpu_phases, cpu_spread, cpu_windows, reference
 from purenet.kernels.convolution.geometry import Geometry
 from purenet.kernels.pooling import cpu as pooling
 
 MOST_PHASES = 9  # More would each be too small a convolution, and slow to compile.
-# What Winograd's rivals cost, over their multiplications. A gradient's has to copy the windows.
-FORWARD_RIVAL, GRADIENT_RIVAL = 0.85, 2.0
 
 
-def forward(geometry: Geometry, x: jax.Array, kernel: jax.Array, turned: bool = False) -> jax.Array:
-    """With `turned`, the convolution with `reference.turned(kernel)`."""
-    window, groups = geometry.window, geometry.groups
-
-    def plain() -> jax.Array:
-        return barrier(reference.turned(kernel, groups)) if turned else kernel
-
-    def directly() -> jax.Array:
-        return _directly(geometry, x, plain())
-
-    ins, outs = kernel.shape[-2:]
-    if side := cpu_winograd.tile_side(geometry, x.shape[0], ins, outs, FORWARD_RIVAL):
-        return _if_finite(
-            x, lambda: cpu_winograd.forward(window, side, x, kernel, turned), directly
-        )
-    if 1 < groups < x.shape[-1]:
-        dense = functools.partial(_directly, Geometry(window))
-        return _if_finite(x, lambda: cpu_groups.forward(dense, groups, x, plain()), directly)
-    return directly()
+def forward(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    if not 1 < geometry.groups < x.shape[-1]:
+        return _directly(geometry, x, kernel)
+    dense = functools.partial(_directly, Geometry(geometry.window))
+    bundled = functools.partial(cpu_groups.forward, dense, geometry.groups, x, kernel)
+    return _if_finite(x, bundled, lambda: _directly(geometry, x, kernel))
 
 
 def pooled(
@@ -80,15 +58,15 @@ def input_gradient(geometry: Geometry, kernel: jax.Array, *gradient: jax.Array) 
     if cpu_spread.suits_input_gradient(geometry, *kernel.shape[-2:]):
         return cpu_spread.input_gradient(geometry, kernel, *gradient)
     full = _unpooled(geometry, *gradient)
-    phases, turned = math.prod(window.strides), functools.partial(forward, turned=True)
+    phases = math.prod(window.strides)
     if phases == 1:
-        return turned(Geometry(_back(window), groups), full, kernel)
+        return _turned(Geometry(_back(window), groups), full, kernel)
     if set(window.dilation) == {1}:
         narrow = kernel.shape[-2] <= cpu_windows.FEW_CHANNELS or phases > MOST_PHASES
         if groups == 1 and (narrow or window.size == window.strides):
             return cpu_phases.as_channels(_directly, window, kernel, full)
         if phases <= MOST_PHASES:
-            return cpu_phases.one_by_one(turned, geometry, kernel, full)
+            return cpu_phases.one_by_one(_turned, geometry, kernel, full)
     return lax.conv_general_dilated(
         full,
         barrier(reference.turned(kernel, groups)),
@@ -105,8 +83,6 @@ def kernel_gradient(geometry: Geometry, x: jax.Array, *gradient: jax.Array) -> j
     """`gradient` is the output's, or behind a pool the pooled one and the winners."""
     window, groups = geometry.window, geometry.groups
     ins, outs = x.shape[-1], gradient[0].shape[-1]
-    if side := cpu_winograd.tile_side(geometry, x.shape[0], ins, outs, GRADIENT_RIVAL):
-        return cpu_winograd.kernel_gradient(geometry, side, x, *gradient)
     if cpu_spread.suits_kernel_gradient(geometry, ins, outs):
         window, wide = cpu_spread.strided(window), cpu_spread.side_by_side(*gradient)
         return cpu_spread.gathered(cpu_windows.kernel_gradient(window, x, wide))
@@ -130,6 +106,10 @@ def _directly(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> jax.Array:
     if 1 < groups == x.shape[-1] and window.cells <= cpu_groups.MOST_TAPS:
         return cpu_groups.depthwise(window, x, kernel)
     return reference.forward(geometry, x, kernel)
+
+
+def _turned(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return forward(geometry, x, barrier(reference.turned(kernel, geometry.groups)))
 
 
 def _if_finite(x: jax.Array, fast: Callable[[], Any], exact: Callable[[], Any]) -> Any:

@@ -7,24 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 
-def mapped(function: Callable[[jax.Array], jax.Array], most: int, x: jax.Array) -> jax.Array:
-    """`function(x)`, where it treats each example alone. A slice has at most `most` examples."""
-    size = _size(x, most)
-    if size == x.shape[0]:
-        return function(x)
-
-    def filled(number: jax.Array, y: jax.Array) -> jax.Array:
-        # The last slice moves back to fit, and so computes a few examples again.
-        part = function(lax.dynamic_slice_in_dim(x, number * size, size))
-        return lax.dynamic_update_slice_in_dim(y, part, number * size, 0)
-
-    # Any value would do, but XLA would make one array of zeros for all loops, and copy it for each.
-    blank = jnp.full((len(x), *jax.eval_shape(function, x[:size]).shape[1:]), x[(0,) * x.ndim])
-    return lax.fori_loop(0, -(-len(x) // size), filled, blank)
-
-
 def summed(function: Callable[..., jax.Array], most: int, *arrays: jax.Array) -> jax.Array:
-    """`function(*arrays)`, where it sums over the examples."""
+    """`function(*arrays)`, where it sums over the examples. A slice has at most `most`."""
     size = _size(arrays[0], most)
     if size == arrays[0].shape[0]:
         return function(*arrays)
