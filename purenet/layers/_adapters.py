@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from purenet import kernels
 from purenet.core import (
@@ -28,6 +30,24 @@ from purenet.layers._layer import Layer, Scope
 # its kernel, where it would else compute without them.
 _ADAPTED = "adapted_kernel"
 _ATTENTION = {"query", "key", "value", "out"}
+# The leaf `[alpha, rank]`. `fit` freezes it. In a user's own loop it has no gradient, and weight
+# decay shrinks both numbers alike, so their ratio stays.
+_SCALE = "lora_scale"
+_BESIDE_KERNEL = {"bias", "lora_a", "lora_b", _SCALE}
+
+
+def is_adapter_scale(path: str) -> bool:
+    """Whether the leaf at `path` is an adapter's scale, which never trains and may be absent."""
+    return path.rpartition("/")[2] == _SCALE
+
+
+def without_adapter_scales(params: Mapping[str, Any]) -> Variables:
+    """The params as purenet 0.2.0 had them."""
+    return {
+        name: without_adapter_scales(value) if isinstance(value, Mapping) else value
+        for name, value in params.items()
+        if name != _SCALE
+    }
 
 
 class LoRA(Layer):
@@ -49,6 +69,11 @@ class LoRA(Layer):
     def kind(self) -> str:
         return self.model.kind
 
+    @property
+    def needs_params(self) -> bool:
+        """Adapters are meant for given weights, so `fit` must not draw its own."""
+        return True
+
     def forward(self, scope: Scope, x: Any) -> Any:
         call, path = scope._call, scope._path
         outer = call.variables["params"]
@@ -61,7 +86,7 @@ class LoRA(Layer):
             return y
         inner = read(outer, path) or {}
         for place, own in self._adapted(inner):
-            kernel, scaled = own.pop("kernel"), own["lora_b"] * (self.alpha / self.rank)
+            kernel, scaled = own.pop("kernel"), self._scaled(own["lora_b"], own.pop(_SCALE, None))
             inner = _put(inner, place, {**own, _ADAPTED: kernel, "lora_b": scaled})
         call.variables["params"] = _put(outer, path, inner)
         try:
@@ -81,8 +106,15 @@ class LoRA(Layer):
         leaves = leaves_by_path(params)
         if any(path.rpartition("/")[2] == "lora_a" for path in leaves):
             raise ValueError("these params have adapters already; fold them in with pn.merge_lora")
-        check_patterns("lora", self.patterns, leaves)
         matrices = list(_matrices(params))
+        try:
+            check_patterns("lora", self.patterns, leaves)
+        except ValueError as error:
+            # Those who come from PyTorch write its names, or only the last part of a path.
+            ends = sorted({re.sub(".*/", "*/", "/".join(matrix.path)) for matrix in matrices})
+            raise ValueError(
+                f"{error}; a pattern spells a whole path, and adapters fit {ends}"
+            ) from None
         for pattern in self.patterns:
             if not any(matrix.is_under([pattern]) for matrix in matrices):
                 raise ValueError(
@@ -94,18 +126,32 @@ class LoRA(Layer):
             first = lecun_normal(fold_names(key, *path, "lora_a"), shape)
             first = jnp.moveaxis(first.reshape(inputs, *stack, self.rank), 0, -2)
             second = jnp.zeros((*stack, self.rank, outputs), jnp.float32)
-            params = _put(params, path, {**read(params, path), "lora_a": first, "lora_b": second})
+            scale = jnp.asarray(np.full((*stack, 2), [self.alpha, self.rank], np.float32))
+            adapter = {"lora_a": first, "lora_b": second, _SCALE: scale}
+            params = _put(params, path, {**read(params, path), **adapter})
         return params
 
     def merged(self, params: Variables) -> Variables:
         """The params for the model alone."""
         for path, own in self._adapted(params):
             first, second = (jnp.asarray(own.pop(name)) for name in ("lora_a", "lora_b"))
-            change = jnp.matmul(first, second * (self.alpha / self.rank), precision="highest")
+            second = self._scaled(second, own.pop(_SCALE, None))
+            change = jnp.matmul(first, second, precision="highest")
             # The sum stays wide: bfloat16 would round a small change away.
             own["kernel"] = change.reshape(jnp.shape(own["kernel"])) + own["kernel"]
             params = _put(params, path, own)
         return params
+
+    def _scaled(self, second: Any, scale: Any) -> Any:
+        """`lora_b` times its own scale, or times the model's if it was stored without one."""
+        if scale is None:
+            return second * (self.alpha / self.rank)
+        if jnp.shape(scale) != (shape := (*jnp.shape(second)[:-2], 2)):
+            raise ValueError(
+                f"{_SCALE} must hold alpha and the rank, in shape {shape}, got {jnp.shape(scale)}"
+            )
+        alpha, rank = jnp.split(jax.lax.stop_gradient(jnp.asarray(scale, jnp.float32)), 2, -1)
+        return (second * (alpha / rank)[..., None]).astype(jnp.result_type(second))
 
     def _adapted(self, params: Variables) -> list[tuple[Path, Variables]]:
         """The path of each adapted layer, and a copy of its dict."""
@@ -119,7 +165,7 @@ class LoRA(Layer):
         if other := {jnp.shape(own["lora_a"])[-1] for _, own in layers} - {self.rank}:
             raise ValueError(
                 f"the params have adapters of rank {min(other)}, but the model has rank "
-                f"{self.rank}; give pn.lora the rank and alpha that they were trained with"
+                f"{self.rank}; give pn.lora the rank that they were trained with"
             )
         return layers
 
@@ -188,7 +234,7 @@ def _matrices(tree: Mapping[str, Any], path: Path = ()) -> Iterator[_Matrix]:
 
 
 def _kernel_shape(tree: Any) -> tuple[int, ...] | None:
-    names = set(tree) - {"bias", "lora_a", "lora_b"} if isinstance(tree, Mapping) else ()
+    names = set(tree) - _BESIDE_KERNEL if isinstance(tree, Mapping) else ()
     is_plain = names == {"kernel"} and not isinstance(tree["kernel"], Mapping)
     return jnp.shape(tree["kernel"]) if is_plain and jnp.ndim(tree["kernel"]) > 1 else None
 

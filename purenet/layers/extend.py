@@ -1,6 +1,6 @@
 """What the other parts of purenet use of `layers`, beyond the manual's names."""
 
-from purenet.layers._adapters import LoRA
+from purenet.layers._adapters import LoRA, is_adapter_scale, without_adapter_scales
 from purenet.layers._decoding import POSITION, ROOM_AXIS, Rehearsal, rehearsal
 from purenet.layers._example_norm import Unstated
 from purenet.layers._fusion import ConvReluPool

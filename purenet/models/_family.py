@@ -88,6 +88,11 @@ class Family(Layer):
         return type(self).__name__.lower()
 
     @property
+    def needs_params(self) -> bool:
+        """Whether it came from `load` with weights, so that `fit` must not draw its own."""
+        return self.published != "{}"
+
+    @property
     def example(self) -> Any:
         """The shape of a small input."""
         raise NotImplementedError

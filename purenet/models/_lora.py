@@ -1,10 +1,9 @@
 """`lora` and `merge_lora`."""
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from purenet.core import Variables, as_paths, key_from_seed, leaves_by_path
+from purenet.core import Variables, as_paths, key_from_seed
 from purenet.layers import Layer
 from purenet.layers.extend import LoRA, as_layer
 
@@ -23,6 +22,8 @@ def lora(
     Each `Dense` and each projection of attention under `patterns` gains the leaves `lora_a`
     (inputs, rank), which `seed` draws, and `lora_b` (rank, outputs), which starts at zero. It then
     adds `alpha / rank * x @ lora_a @ lora_b` to its output. `alpha` defaults to `rank`.
+    A third leaf, `lora_scale`, holds both numbers and never trains, so saved adapters keep their
+    strength under any model's `alpha`. Params without that leaf take the model's.
 
         model, params = pn.lora(model, params, ["*/query", "*/value"], rank=4)
         result = pn.fit(model, loss, optimizer, data, params=params, trainable="*/lora_*", ...)
@@ -30,18 +31,7 @@ def lora(
     if not (patterns := as_paths(patterns)):
         raise ValueError("lora needs a pattern, such as '*/value', or '*' for every matrix")
     adapted = LoRA(as_layer(model), patterns, rank=rank, alpha=rank if alpha is None else alpha)
-    params, key = _checked(params), key_from_seed(seed)
-    try:
-        return adapted, adapted.added(params, key)
-    except ValueError as error:
-        if "no weights have that path" not in str(error):
-            raise
-        # Those who come from PyTorch write its names, or only the last part of a path.
-        layers = (p.removesuffix("/kernel") for p in leaves_by_path(params) if "/kernel" in p)
-        ends = sorted({re.sub(".*/", "*/", layer) for layer in layers})
-        raise ValueError(
-            f"{error}; a pattern spells a whole path, and the layers with a kernel are {ends}"
-        ) from None
+    return adapted, adapted.added(_checked(params), key_from_seed(seed))
 
 
 def merge_lora(model: Layer, params: Variables) -> tuple[Layer, Variables]:
