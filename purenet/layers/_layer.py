@@ -39,6 +39,7 @@ from purenet.layers._watching import current_watcher, watched_by
 from purenet.text import printable
 
 _FLAX = ("flax.linen", "flax.nnx")
+_MOST_NAMES = 8
 
 
 def _hashable_fields(initialize: Callable[..., None]) -> Callable[..., None]:
@@ -134,22 +135,7 @@ class Layer:
 
         `frozen` holds paths of layers: a BatchNorm there uses and keeps its running statistics.
         """
-        if isinstance(train, jax.core.Tracer):
-            raise TypeError("train must be True or False; under jit, use static_argnames='train'")
-        variables = {"params": params, "state": {} if state is None else state}
-        for collection, tree in variables.items():
-            if not isinstance(tree, Mapping):
-                raise TypeError(
-                    f"{collection} must be a dict, got {type(tree).__name__}; "
-                    "unpack both parts with `params, state = model.init(key, x)`"
-                )
-        key = None if key is None else as_threefry(key)
-        frozen = as_paths(frozen)
-        check_frozen(frozen, *variables.values())
-        around = state.paths if isinstance(state, FrozenState) else ()
-        call = _Call(variables=variables, key=key, train=bool(train), frozen=(*frozen, *around))
-        y = _run_forward(call, (), self, x)
-        return y, FrozenState.of(call.variables["state"], around)
+        return _applied(self, params, state, x, train, key, frozen)[:2]
 
     def __call__(self, params: Variables, x: Any, *, state: Variables | None = None) -> Any:
         """The output at inference. `state` may be left out where it is empty."""
@@ -191,6 +177,65 @@ def as_layer(layer: LayerLike) -> Layer:
     return Function(layer)
 
 
+def _applied(
+    model: Layer,
+    params: Variables,
+    state: Variables | None,
+    x: Any,
+    train: bool,
+    key: jax.Array | None,
+    frozen: str | Iterable[str],
+) -> tuple[Any, Variables, set[Path]]:
+    """`Layer.apply`, and the variables that it is known to have read."""
+    if isinstance(train, jax.core.Tracer):
+        raise TypeError("train must be True or False; under jit, use static_argnames='train'")
+    variables = {"params": params, "state": {} if state is None else state}
+    for collection, tree in variables.items():
+        if not isinstance(tree, Mapping):
+            raise TypeError(
+                f"{collection} must be a dict, got {type(tree).__name__}; "
+                "unpack both parts with `params, state = model.init(key, x)`"
+            )
+    key = None if key is None else as_threefry(key)
+    frozen = as_paths(frozen)
+    check_frozen(frozen, *variables.values())
+    around = state.paths if isinstance(state, FrozenState) else ()
+    call = _Call(variables=variables, key=key, train=bool(train), frozen=(*frozen, *around))
+    y = _run_forward(call, (), model, x)
+    return y, FrozenState.of(call.variables["state"], around), call.used
+
+
+def infer(
+    model: Layer, params: Variables, state: Variables | None, x: Any, key: jax.Array | None = None
+) -> tuple[Any, Variables]:
+    """`apply` at inference, for a whole model: it refuses a leaf that the model lacks."""
+    y, after, used = _applied(model, params, state, x, False, key, ())
+    given = _paths({"params": params, "state": state})
+    if given <= used:
+        return y, after
+    # Only `init` knows the leaves that are read in training alone, or under a transform.
+    try:
+        made = jax.eval_shape(lambda: model.init(jax.random.key(0), x))
+    except Exception:
+        return y, after  # The model trains on other inputs than these.
+    if spare := sorted(given - used - _paths({"params": made[0], "state": made[1]})):
+        part = spare[0][0]
+        names = ["/".join(path[1:]) for path in spare if path[0] == part]
+        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+        raise ValueError(
+            f"{part} has leaves that the model does not: "
+            f"{printable(', '.join(names[:_MOST_NAMES]))}{more}; pass the model that they belong "
+            "to, or remove them"
+        )
+    return y, after
+
+
+def _paths(tree: Any, path: Path = ()) -> set[Path]:
+    if not isinstance(tree, Mapping):
+        return {path} if jax.tree.leaves(tree) else set()
+    return {found for name, part in tree.items() for found in _paths(part, (*path, str(name)))}
+
+
 def _create(model: Layer, shapes: Any, key: jax.Array) -> tuple[Variables, Variables]:
     # The output is dropped, so neither the forward pass nor these zeros are computed.
     x = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
@@ -210,6 +255,7 @@ class _Call:
     frozen: tuple[str, ...] = ()
     draws: collections.Counter[Path] = dataclasses.field(default_factory=collections.Counter)
     owners: dict[Path, Any] = dataclasses.field(default_factory=dict)
+    used: set[Path] = dataclasses.field(default_factory=set)  # Each starts with its collection.
     trace: Any = dataclasses.field(default_factory=get_opaque_trace_state)
     located_error: int | None = None  # The id of the error that already names its layer.
 
@@ -365,6 +411,7 @@ class Scope:
                 f"{label!r} has shape {jnp.shape(value)}, but this input needs {shape}; "
                 "give the model inputs shaped like those it was initialized with"
             )
+        call.used.add((collection, *path))
         return jnp.asarray(for_device(label, value))
 
     def _refuse_transform(self, action: str) -> None:

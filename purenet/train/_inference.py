@@ -22,7 +22,7 @@ from purenet.core import (
     slices,
 )
 from purenet.layers import Layer
-from purenet.layers.extend import as_layer
+from purenet.layers.extend import as_layer, infer
 from purenet.train._compile import program
 from purenet.train._contracts import Forward
 from purenet.train._devices import Devices, examples_off_mesh
@@ -170,9 +170,9 @@ def _draws(key: jax.Array | None, rows: slice) -> Draws:
 def _inferred(model: Layer, weights: Weights, inputs: Any, draws: Draws) -> Any:
     if draws is not None:
         key = jax.random.fold_in(fold_names(draws[0], "/inference"), draws[1])
-        return model.apply(*weights, inputs, train=False, key=key)[0]
+        return infer(model, *weights, inputs, key)[0]
     try:
-        return model(weights[0], inputs, state=weights[1])
+        return infer(model, *weights, inputs)[0]
     except ValueError as error:
         if _runs_with_a_seed(model, weights, inputs):
             raise ValueError("the model draws at inference; pass seed=, such as seed=0") from error

@@ -62,3 +62,38 @@ def test_the_model_never_sees_more_than_a_batch():
 def test_a_bad_call_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+class WithTrainingHead(pn.Layer):
+    def forward(self, scope, x):
+        y = scope.run("main", pn.Dense(1), x)
+        return y + scope.run("auxiliary", pn.Dense(1), x) if scope.train else y
+
+
+ROWS = np.ones((2, 1), np.float32)
+ENTRY_POINTS = {
+    "predict": lambda model, params, state: pn.predict(model, params, ROWS, state=state),
+    "seeded": lambda model, params, state: pn.predict(model, params, ROWS, state=state, seed=0),
+    "evaluate": lambda model, params, state: pn.evaluate(
+        model, params, (ROWS, ROWS), state=state, metrics={"loss": pn.losses.squared_error}
+    ),
+}
+
+
+@pytest.mark.parametrize("call", ENTRY_POINTS.values(), ids=ENTRY_POINTS)
+@pytest.mark.parametrize("model", [pn.Dense(1), pn.Remat(pn.Dense(1))], ids=["plain", "remat"])
+def test_a_leaf_that_the_model_lacks_is_refused(call, model):
+    params = {"kernel": ROWS[:1], "bias": ROWS[0]}
+    with pytest.raises(ValueError, match="params has leaves that the model does not: old/kernel"):
+        call(model, params | {"old": {"kernel": params["kernel"]}}, None)
+    with pytest.raises(ValueError, match="state has leaves that the model does not: mean; pass"):
+        call(model, params, {"mean": ROWS[0]})
+    call(model, params | {"empty": {}}, {})
+
+
+def test_leaves_that_only_training_reads_are_the_models():
+    dense = {"kernel": ROWS[:1], "bias": ROWS[0]}
+    params = {"main": dense, "auxiliary": dense}
+    assert pn.predict(WithTrainingHead(), params, ROWS).tolist() == [[2], [2]]
+    with pytest.raises(ValueError, match="does not: main/kernel"):
+        pn.predict(WithTrainingHead(), params | {"main/kernel": ROWS[:1]}, ROWS)
