@@ -93,3 +93,60 @@ def test_an_absolute_path_is_cut_to_its_last_name(text, shared):
 def test_relative_paths_addresses_and_other_slashes_stay():
     text = "data/a ./b ../c/d ~/e/f https://example.org/g/h tfds:mnist/3 a / b +/- 1/2 </td> 5%/s"
     assert pn.text.without_absolute_paths(text) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "shared"),
+    [
+        ("s3://ada:hush@bucket/x", "s3://***@bucket/x"),
+        ("from 's3://ada:hu/sh+@x@bucket' on", "from 's3://***@bucket' on"),
+        ("/srv/s3:/ada:hush@bucket/x", "/srv/s3:/***@bucket/x"),
+        ("redis://:hush@host:6379/0", "redis://***@host:6379/0"),
+        ("git+https://hush@example.org/a.git", "git+https://***@example.org/a.git"),
+        ("ada:hush@db.example.org/scans", "***@db.example.org/scans"),
+        ("https://h/a?v=2&X-Amz-Signature=hush&b=1", "https://h/a?v=2&X-Amz-Signature=***&b=1"),
+        ("https://h/a?sig=hu%2Fsh#access_token=hush", "https://h/a?sig=***"),
+        ("https://h/a?key=hush&AWSAccessKeyId=hush", "https://h/a?key=***&AWSAccessKeyId=***"),
+        ("HF_TOKEN=hush run --api-key hush --a 1", "HF_TOKEN=*** run --api-key *** --a 1"),
+        ("--password='hu sh' --token --seed 1", "--password=*** --token --seed 1"),
+        ('{"a": 1, "apiKey": "hu\\"sh"}', '{"a": 1, "apiKey": ***}'),
+        ("Authorization: Bearer hush", "Authorization: ***"),
+        ("Server=db;Pwd=hush", "Server=db;Pwd=***"),
+    ],
+)
+def test_a_secret_in_a_text_is_hidden(text, shared):
+    assert pn.text.without_secrets(text) == shared
+
+
+def test_addresses_and_prose_with_no_secret_stay():
+    text = (
+        "https://example.org:8080/@ada/x@2.png?page=2&to=a@b.org hf://datasets/a/b@main a@b.org "
+        "top:recall@5 python:3@sha256:ab max_tokens=5 --tokenizer gpt2 per token: 3.25, token=None"
+    )
+    assert pn.text.without_secrets(text) == text
+
+
+def test_a_value_is_hidden_by_its_name_at_any_depth():
+    names = (
+        "api_key apiKey APIKEY X-Api-Key OPENAI_API_KEY api_key_2 token hf_token hub.token "
+        "accessToken auth_token_prod password PGPASSWORD db_pass passphrase secret client_secret "
+        "aws_secret_access_key private_key credentials.user Authorization wandb_key"
+    )
+    for name in names.split():
+        notes = {"a": [{name: "hush"}], name: {"old": [1234, "hush"], "on": True, "no": None}}
+        assert pn.text.without_secrets(notes) == {
+            "a": [{name: "***"}],
+            name: {"old": ["***", "***"], "on": True, "no": None},
+        }
+    assert pn.text.without_secrets(["--token", "hush", "a"]) == ["--token", "***", "a"]
+    assert pn.text.without_secrets({"ftp://a:hush@h": 1}) == {"ftp://***@h": 1}
+
+
+def test_names_that_only_resemble_a_secrets_hide_nothing():
+    names = (
+        "max_tokens tokens tokenizer hf_tokenizer token_dropout token_type_ids pad_token eos_token "
+        "eos_token_id seconds_per_token key sort_key num_key_value_heads keyword author secretary "
+        "password_length api_key_env forward_pass signature"
+    )
+    notes = dict.fromkeys(names.split(), "plain") | {"token": 0.5, "classes": ["token", "b"]}
+    assert pn.text.without_secrets(notes) == notes

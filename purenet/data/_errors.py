@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from purenet.text import printable, without_url_secrets
+
 
 class DataError(Exception):
     """A file is missing, damaged, or not what its name says. The message names it and the cause.
@@ -13,9 +15,13 @@ class DataError(Exception):
             can put its own flag there.
     """
 
-    def __init__(self, *message: object, option: str | None = None) -> None:
-        super().__init__(*message)
+    def __init__(self, *lines: object, option: str | None = None) -> None:
+        # They name the user's files, in whose names anything may stand.
+        super().__init__(*(printable(without_url_secrets(str(line))) for line in lines))
         self.option = option or next(iter(re.findall(r"`([a-z_]+)=", str(self))), None)
+
+    def __str__(self) -> str:
+        return "\n".join(self.args)
 
 
 class DataUnavailableError(DataError):

@@ -50,7 +50,7 @@ def mnist(path: str | os.PathLike[str] | None = None) -> Dataset:
         DataError: A file is missing, damaged or of the wrong kind.
         DataUnavailableError: MNIST is not on this machine and cannot be downloaded.
     """
-    hint = "\npn.data.mnist_sample() is a smaller set of real digits that needs no download."
+    hint = "pn.data.mnist_sample() is a smaller set of real digits that needs no download."
     splits, origin = own_copy("mnist", "MNIST", REMOTE, path, hint)
     source = origin.removeprefix("from ") if "(not the published" in origin else f"MNIST, {origin}"
     return to_dataset(splits, classes=DIGITS, source=source)
@@ -85,10 +85,11 @@ def own_copy(
             check_reachable(remote)
             cached = fill_cache(cache_path(name), functools.partial(download, remote))
     except DataUnavailableError as error:
-        urls = "".join(f"\n  {remote.url}{file}" for file in remote.files)
         raise DataUnavailableError(
-            f"{title} is not on this machine{absent}, and {error}.\nTo supply it, put these files "
-            f"in a folder DIR/{name}, then set PURENET_DATA=DIR:{urls}{hint}"
+            f"{title} is not on this machine{absent}, and {error}.",
+            f"To supply it, put these files in a folder DIR/{name}, then set PURENET_DATA=DIR:",
+            *(f"  {remote.url}{file}" for file in remote.files),
+            *hint.splitlines(),
         ) from None
     return cached, "through tfds"
 

@@ -16,7 +16,7 @@ from typing import Self, TextIO
 from purenet.data import DataError
 from purenet.program import _compile_cache
 from purenet.runs import RunError
-from purenet.text import printable
+from purenet.text import printable, without_url_secrets
 from purenet.train import NonFiniteLossError
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
@@ -84,9 +84,8 @@ def as_command() -> Iterator[None]:
 def say(text: str, stream: TextIO | None = None) -> None:
     """Prints lines that may hold names from users' data, by default to standard output."""
     stream = stream or sys.stdout
-    print(
-        *(printable(line, stream) for line in text.split("\n")), sep="\n", file=stream, flush=True
-    )
+    lines = without_url_secrets(text).split("\n")
+    print(*(printable(line, stream) for line in lines), sep="\n", file=stream, flush=True)
 
 
 def warn(message: str) -> None:

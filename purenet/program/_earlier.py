@@ -14,13 +14,14 @@ from purenet.program._console import Command, UsageError
 from purenet.program._folder import RUNS, run_folders
 from purenet.program._settings import Setting, flag
 from purenet.runs import Folder, RunError, read_run
+from purenet.text import as_text, printable
 
 FORMAT_VERSION = 1
 """Of the notes that an experiment keeps in a run's manifest."""
 NOTES = {"format_version", "experiment", "flags"}
 """Those that it always has."""
-
-_LENGTHS = ("epochs", "steps")
+LENGTHS = ("epochs", "steps")
+"""The settings that a resume may make larger."""
 
 Given = Mapping[str, list[Any]]
 """The values of each flag that was typed."""
@@ -54,7 +55,7 @@ def find_run(folder: Path) -> Earlier | None:
     flags, grid = dict(notes["flags"]), _grid(notes)
     if folders == [folder] and grid:  # One run of a grid stands for itself.
         flags, grid = flags | {"seeds": None, "seed": manifests[0]["settings"]["seed"]}, {}
-    lengths = {name: flags.get(name) for name in _LENGTHS if name not in grid}
+    lengths = {name: flags.get(name) for name in LENGTHS if name not in grid}
     done = [
         manifest
         for manifest in manifests
@@ -143,7 +144,7 @@ def _conflicts(earlier: Earlier, given: Given, resume: bool) -> list[str]:
     def suits(name: str, values: list[Any]) -> bool:
         if (had := earlier.grid.get(name)) is not None:
             return all(value in values for value in had) and (resume or len(had) == len(values))
-        is_free = name == "tensorboard" or (resume and name in _LENGTHS)
+        is_free = name == "tensorboard" or (resume and name in LENGTHS)
         return len(values) == 1 and (is_free or values[0] == earlier.flags.get(name, values[0]))
 
     return [name for name, values in given.items() if not suits(name, values)]
@@ -157,7 +158,7 @@ def _words(name: str, values: list[Any]) -> str:
     if len(values) == 1 and (values[0] is None or values[0] is False):
         return f"no {flag(name)}"
     words = values[0] if isinstance(values[0], list) else [v for v in values if v is not True]
-    return shlex.join([_flag(name, values), *map(str, words)])
+    return shlex.join([_flag(name, values), *(printable(as_text(v, name)) for v in words)])
 
 
 def _grid(notes: Mapping[str, Any]) -> dict[str, list[Any]]:
@@ -169,7 +170,7 @@ def _size(grid: Given) -> int:
 
 
 def _extent(notes: dict[str, Any]) -> tuple[int, ...]:
-    lengths = (notes["flags"].get(name) for name in _LENGTHS)
+    lengths = (notes["flags"].get(name) for name in LENGTHS)
     return _size(_grid(notes)), *(n if isinstance(n, int) else 0 for n in lengths)
 
 

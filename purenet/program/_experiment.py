@@ -19,8 +19,9 @@ from purenet.program import _earlier, _folder, _outcome, _text
 from purenet.program._console import Command, RunsDifferError, UsageError, as_command, say, warn
 from purenet.program._earlier import Earlier
 from purenet.program._settings import flattened, stored, with_stored
-from purenet.program._study import Train, notes_for, train_all, train_one
+from purenet.program._study import Train, in_their_folders, notes_for, train_all, train_one
 from purenet.runs import Folder, compare_runs, read_run
+from purenet.text import as_text, printable, without_secrets
 from purenet.train import Member, NonFiniteLossError
 from purenet.train.extend import members_of
 
@@ -65,7 +66,7 @@ def experiment(train: Train, *, seed: int = 0) -> None:
             shared = {"resume": run.resume, "tensorboard": flags["tensorboard"], "notes": notes}
             _train(train, members, shared, folder)
         if earlier is not None and not run.resume:
-            _compare(earlier, folder)
+            _compare(earlier, members, folder)
 
 
 def _settings_type(train: Train) -> type:
@@ -111,7 +112,10 @@ def _places(
     run: Any, flags: Mapping[str, Any], grid: Mapping[str, Any], earlier: Earlier | None
 ) -> tuple[Path | None, Path]:
     """The folder that must be used, if there is one, and the stem of a new one."""
-    parts = [Command.running().name, None if "recipe" in grid else flags.get("recipe")]
+    parts = [
+        Command.running().name,
+        None if "recipe" in grid else without_secrets(flags.get("recipe")),
+    ]
     parts.append("grid" if grid else "seeds" if flags["seeds"] else f"seed{flags['seed']}")
     stem = _folder.RUNS / re.sub(r"[^\w.+-]+", "-", "-".join(str(part) for part in parts if part))
     if earlier is None:
@@ -138,8 +142,11 @@ def _members(
         raise UsageError(str(error)) from None
     for name, value in stored(members[0].settings).items():
         if value != (had := {**flags, **points[0]}.get(name, value)):
+            had = printable(as_text(had, name))
             raise UsageError(f"the run had {name} {had}, which cannot be restored; give it again")
-    return members if flags["seeds"] else [dataclasses.replace(members[0], folder=folder)]
+    if not flags["seeds"]:
+        return [dataclasses.replace(members[0], folder=folder)]
+    return in_their_folders(members, _folder.run_folders(folder))
 
 
 def _notes(flags: Any, grid: Any, earlier: Earlier | None, resume: bool) -> dict[str, Any]:
@@ -155,10 +162,13 @@ def _heading(run: str, members: list[Member], grid: Mapping[str, Any]) -> str:
     def values(texts: Any) -> str:
         return " ".join(dict.fromkeys(map(str, texts)))
 
+    def text(name: str, value: Any) -> str | None:
+        if name in grid:
+            return values(member.labels[name] for member in members)
+        return None if value is None else as_text(value, name)
+
     shown = {
-        name.replace("_", " "): values(m.labels[name] for m in members)
-        if name in grid
-        else setting.value
+        name.replace("_", " "): text(name, setting.value)
         for name, setting in flattened(members[0].settings).items()
         if setting.field.repr or name in grid
     }
@@ -180,11 +190,17 @@ def _train(train: Train, members: list[Member], run: Mapping[str, Any], folder: 
         raise NonFiniteLossError(f"{len(failed)} of {len(members)} runs failed; {first}")
 
 
-def _compare(earlier: Earlier, folder: Path) -> None:
-    differing = 0
+def _compare(earlier: Earlier, members: list[Member], folder: Path) -> None:
+    def point(run_folder: Any) -> str:
+        manifest = Folder(run_folder).read_manifest()
+        flags = manifest["notes"]["flags"] | {"seed": manifest["settings"]["seed"]}
+        return repr([flags.get(name) for name in earlier.grid])
+
+    differing, originals = 0, {point(path): path for path in earlier.run_folders}
     say("")
-    for original in earlier.run_folders:
-        replayed = folder / original.relative_to(earlier.folder)
+    for member in members:
+        replayed: Any = member.folder
+        original = originals[point(replayed)]
         if earlier.finished:
             comparison = compare_runs(original, replayed)
         else:  # It has trained on since, and kept only those records that a longer run has too.
@@ -192,7 +208,10 @@ def _compare(earlier: Earlier, folder: Path) -> None:
             ends = {_weights_sha256(path) for path in (original, replayed)}
             if len(ends) == 1 and comparison.epochs == read_run(original).finished_epochs:
                 comparison = dataclasses.replace(comparison, cause=None)
-        say(f"replay of {original}: {comparison}")
+        # The name that purenet 0.2 gave the original's folder may spell a secret.
+        is_named_alike = replayed == folder or replayed.name == original.name
+        name = original if is_named_alike else f"{member.title} in {earlier.folder}"
+        say(f"replay of {name}: {comparison}")
         differing += not comparison.identical
     if differing:
         raise RunsDifferError(f"the replay in {folder} differs from {earlier.folder}")

@@ -1,6 +1,7 @@
 """The command line of an experiment. A setting's flag with several values is an axis of a grid."""
 
 import dataclasses
+import enum
 import importlib.util
 import itertools
 from collections.abc import Collection, Sequence
@@ -137,7 +138,8 @@ def _choices(kind: type, name: str, group: list[str]) -> list[list[str]]:
         and name not in _required(kind)
     ):
         return [[flag(name if value == "True" else _negated(name))] for value in values]
-    is_one = any(issubclass(k, Collection) and not issubclass(k, str) for k in kinds)
+    types = (kind for kind in kinds if isinstance(kind, type))
+    is_one = any(issubclass(k, Collection) and not issubclass(k, str | enum.Enum) for k in types)
     if len(values) < 2 or "=" in word or is_one or not kinds:
         return [group]
     return [[f"{word}={value}"] for value in values]

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,8 @@ from purenet.layers import Layer
 from purenet.program import _text
 from purenet.program._folder import CURVES_FILE, REPORT_FILE, RESULT_FILE
 from purenet.program._settings import RUN_FLAGS
-from purenet.runs import Run, as_json, json_text, map_json, read_run
-from purenet.text import without_absolute_paths
+from purenet.runs import Run, as_json, json_text, read_run
+from purenet.text import classes_in, sharing
 from purenet.train import LoopResult, Result, Sweep, write_report
 
 FORMAT_VERSION = 1
@@ -89,7 +89,7 @@ def keep(outcome: Outcome, run: Run) -> dict[str, Any]:
     record, stored = _head(run) | as_json(outcome.details) | own, _stored(folder)
     if stored.get("weights_sha256") == record["weights_sha256"]:  # Nothing was trained here.
         record |= {key: stored[key] for key in ("device", "jax_version") if key in stored}
-    _write(folder, record)
+    _write(folder, record, () if outcome.classes is None else map(str, outcome.classes))
     title = _text.title(record)
     source = f"\n{record['data']}" if isinstance(record.get("data"), str) else ""
     write_atomically(folder / CURVES_FILE, report.curves_png(run, title + source))
@@ -174,7 +174,7 @@ def _stored(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def _write(folder: Path, record: dict[str, Any]) -> None:
-    """The file is passed on like the report, so it says nothing of this machine's folders."""
-    shared = map_json(lambda v: without_absolute_paths(v) if isinstance(v, str) else v, record)
+def _write(folder: Path, record: dict[str, Any], classes: Iterable[str] = ()) -> None:
+    """The file is passed on like the report, so it holds no secret and no absolute path."""
+    shared = sharing([*classes, *classes_in(record)])(record)
     write_atomically(folder / RESULT_FILE, f"{json_text(shared)}\n".encode())

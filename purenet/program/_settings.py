@@ -26,7 +26,7 @@ class Setting:
     value: Any
     field: dataclasses.Field[Any]
     kinds: list[Any]
-    """All the types in its annotation."""
+    """All the types in its annotation, and the values of a `Literal`."""
 
     @property
     def stored(self) -> Any:
@@ -46,7 +46,7 @@ class Setting:
             return (self._kind(list, set, frozenset) or tuple)(map(self._revived, stored))
         if isinstance(stored, dict):
             return {name: self._revived(inner) for name, inner in stored.items()}
-        if isinstance(stored, str) and str not in self.kinds:
+        if isinstance(stored, str) and str not in self.kinds and stored not in self.kinds:
             if float in self.kinds and stored in ("Infinity", "-Infinity", "NaN"):
                 return float(stored)
             if path := self._kind(PurePath):
@@ -87,11 +87,14 @@ def with_stored(settings: Any, values: Mapping[str, Any], prefix: str = "") -> A
     return dataclasses.replace(settings, **changes)
 
 
-def kinds_of(settings: type, name: str) -> list[type]:
-    """The types in the annotation of one of a dataclass's settings."""
+def kinds_of(settings: type, name: str) -> list[Any]:
+    """The `Setting.kinds` of one of a dataclass's settings; none if it has no such setting."""
     first, _, rest = name.partition(".")
-    kinds = [k for k in _kinds(typing.get_type_hints(settings).get(first)) if isinstance(k, type)]
-    return [k for kind in kinds for k in kinds_of(kind, rest)] if rest else kinds
+    hints = typing.get_type_hints(settings)
+    kinds = list(_kinds(hints[first])) if first in hints else []
+    if not rest:
+        return kinds
+    return [k for kind in kinds if isinstance(kind, type) for k in kinds_of(kind, rest)]
 
 
 def flag(name: str) -> str:
@@ -103,7 +106,10 @@ def _is_group(value: Any) -> bool:
 
 
 def _kinds(hint: Any) -> Iterator[Any]:
-    yield typing.get_origin(hint) or hint
+    if inner := getattr(hint, "__value__", None) or getattr(hint, "__supertype__", None):
+        yield from _kinds(inner)  # An alias, or a `NewType`.
+        return
+    yield type(hint) if isinstance(hint, enum.Enum) else typing.get_origin(hint) or hint
     for inner in typing.get_args(hint):
         yield from _kinds(inner)
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from purenet.program._console import Command
 from purenet.program._outcome import Outcome
 from purenet.program._settings import flattened, stored
 from purenet.runs import Folder, RunError, read_run
+from purenet.text import without_secrets
 from purenet.train import Member, NonFiniteLossError, Sweep
 from purenet.train.extend import listed, members_of
 
@@ -38,7 +40,8 @@ def study(
             there already go on, or are taken as they are if they have finished.
     """
     if dataclasses.is_dataclass(settings) or not isinstance(settings, Iterable):
-        raise TypeError(f"settings must be a list, such as [Settings(width=32)], got {settings!r}")
+        got = without_secrets(repr(settings))
+        raise TypeError(f"settings must be a list, such as [Settings(width=32)], got {got}")
     settings = list(settings)
     if len(kinds := set(map(type, settings))) > 1 or not all(map(dataclasses.is_dataclass, kinds)):
         raise TypeError("settings must all be instances of one dataclass")
@@ -58,7 +61,7 @@ def study(
         earlier = _earlier.find_run(folder)
         if earlier and earlier.experiment != Command.running().name:
             raise RunError(f"{folder} holds runs of {earlier.experiment}; use another folder")
-        members = _in_their_folders(members, earlier.run_folders if earlier else [])
+        members = in_their_folders(members, _folder.run_folders(folder))
         sweep = train_all(train, members, {"resume": True, "notes": notes_for(flags, grid)})
         _outcome.keep_all(sweep, Command.running().name, folder)
     return sweep
@@ -115,17 +118,39 @@ def train_one(
     return dataclasses.replace(member, result=outcome.result, test_scores=scores), record
 
 
-def _in_their_folders(members: list[Member], folders: list[Path]) -> list[Member]:
-    """A folder is named by the settings that vary, so a run may be there under fewer names."""
-    others = (folder for folder in folders if all(member.folder != folder for member in members))
-    flags = {folder: Folder(folder).read_manifest()["notes"]["flags"] for folder in others}
+def in_their_folders(members: list[Member], folders: list[Path]) -> list[Member]:
+    """Gives each member the one of `folders` that holds its run, which is found by its settings.
 
-    def placed(member: Member) -> Member:
-        own = stored(member.settings) | {"seed": member.seed}
-        for folder in [] if member.folder in folders else flags:
-            if own.items() <= flags[folder].items():
-                del flags[folder]
-                return dataclasses.replace(member, folder=folder)
-        return member
+    A folder's name does not tell: it has only the settings that vary, and it spells no secret.
+    """
+    flags = {path: Folder(path).read_manifest()["notes"]["flags"] for path in folders}
+    found: dict[Member, Path] = {}
+    for member in members:
+        own, usual = _deciding(member), Path(str(member.folder))
+        candidates = itertools.chain([usual] if usual in flags else [], flags)
+        if path := next((p for p in candidates if own.items() <= flags[p].items()), None):
+            del flags[path]
+            # The name that purenet 0.2 gave it may spell a secret, which a page would link to.
+            found[member] = path.rename(usual) if _secrets(member) and not usual.exists() else path
+    for member in (member for member in members if member not in found):
+        secrets = _secrets(member).items()
+        others = (path for path in flags if not secrets <= flags[path].items())
+        taken = {*found.values(), *others}
+        names = (Path(f"{member.folder}{'+' * count}") for count in itertools.count())
+        found[member] = next(path for path in names if path not in taken)
+    return [dataclasses.replace(member, folder=found[member]) for member in members]
 
-    return list(map(placed, members))
+
+def _deciding(member: Member) -> dict[str, Any]:
+    """Its seed and its settings, without those that a resume may change for all members."""
+    return {"seed": member.seed} | {
+        name: setting.stored
+        for name, setting in flattened(member.settings).items()
+        if name in member.labels or not (setting.on_resume or name in _earlier.LENGTHS)
+    }
+
+
+def _secrets(member: Member) -> dict[str, Any]:
+    """Its values on the grid's axes that hold a secret."""
+    varying = {name: v for name, v in stored(member.settings).items() if name in member.labels}
+    return {name: v for name, v in varying.items() if without_secrets(v, name) != v}

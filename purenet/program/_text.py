@@ -7,7 +7,7 @@ from typing import Any
 
 from purenet.program._console import say
 from purenet.program._folder import CURVES_FILE, REPORT_FILE, RESULT_FILE
-from purenet.text import aligned, printable
+from purenet.text import aligned, printable, without_url_secrets
 from purenet.train import EpochEnd, Sweep
 
 _ENDINGS = {
@@ -22,7 +22,7 @@ def facts(values: Mapping[str, Any]) -> str:
     """A line for each value that is not None, after its name, as an experiment prints its own."""
     width = max([14, *(len(name) for name, value in values.items() if value is not None)])
     lines = (f"{name:<{width}} {value}" for name, value in values.items() if value is not None)
-    return "\n".join(printable(line, sys.stdout) for line in lines)
+    return "\n".join(printable(without_url_secrets(line), sys.stdout) for line in lines)
 
 
 def is_first_seed(run: Mapping[str, Any]) -> bool:

@@ -1,6 +1,6 @@
 """The whole page."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib import resources
 from typing import Any
 from xml.etree.ElementTree import Element, tostring
@@ -11,7 +11,7 @@ from purenet.report._manifest import manifest_section
 from purenet.report._markup import counted, note, picture, tag
 from purenet.report._sheets import contact_sheet
 from purenet.runs import Run
-from purenet.text import printable, without_absolute_paths
+from purenet.text import classes_in, printable, sharing, without_secrets
 
 _MOST_TILES = 4
 # Nothing here needs a script or the network, so the browser is told to allow neither.
@@ -26,14 +26,16 @@ def run_page(
     for name, batch in pictures.items():
         sheet = picture(contact_sheet(batch), "image/png", alt=name, class_="sheet")
         sections.append(tag("section", tag("h2", name), sheet, class_="pictures"))
+    classes = classes_in(run.manifest)
     if isinstance(answers, Answers):
+        classes += answers.classes
         sections += [confusion_section(answers), mistakes_section(answers)]
     elif answers is not None:
         sections.append(note(f"There is no confusion matrix, since {answers}."))
-    return page(title, [*sections, manifest_section(run.manifest)])
+    return page(title, [*sections, manifest_section(without_secrets(run.manifest))], classes)
 
 
-def page(title: str, sections: list[Element]) -> bytes:
+def page(title: str, sections: list[Element], classes: Iterable[str] = ()) -> bytes:
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -44,7 +46,7 @@ def page(title: str, sections: list[Element]) -> bytes:
         tag("style", resources.files(__package__).joinpath("page.css").read_text("utf-8")),
     )
     document = tag("html", head, tag("body", tag("h1", title), *sections), lang="en")
-    _make_fit_to_share(document)
+    _make_fit_to_share(document, classes)
     return f"<!DOCTYPE html>\n{tostring(document, encoding='unicode', method='html')}\n".encode()
 
 
@@ -66,11 +68,12 @@ def _headline(run: Run, answers: Answers | str | None) -> Element:
     return tag("header", tag("dl", *tiles, class_="tiles"), _remark(run), id="headline")
 
 
-def _make_fit_to_share(document: Element) -> None:
+def _make_fit_to_share(document: Element, classes: Iterable[str]) -> None:
     """Goes over the finished page, so that it does not matter by which way a text came in."""
+    shared = sharing(classes)
 
     def shown(text: str) -> str:
-        return "\n".join(map(printable, without_absolute_paths(text).split("\n")))
+        return text and printable(shared(text))
 
     for element in document.iter():
         if element.tag != "style":

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from purenet.text import printable, without_absolute_paths
+from purenet.text import printable, sharing
 
 # Okabe and Ito's, which are told apart with any color vision.
 _COLORS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
@@ -151,7 +151,7 @@ def _spans_decades(values: np.ndarray) -> bool:
 
 
 def _shared(text: str) -> str:
-    return printable(without_absolute_paths(text))
+    return printable(sharing()(text))
 
 
 def _envelope(places: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -39,7 +39,8 @@ def run_job(module: str, request: dict[str, Any], workspace: Path, *, subject: s
         message, option = json.loads(job.stdout.splitlines()[-1])
     except (IndexError, TypeError, ValueError):
         raise DataError(
-            f"tfds ended with status {job.returncode} on {subject}:\n{job.stderr[-2000:]}"
+            f"tfds ended with status {job.returncode} on {subject}:",
+            *job.stderr[-2000:].splitlines(),
         ) from None
     kind = DataUnavailableError if job.returncode == UNAVAILABLE_STATUS else DataError
     raise kind(message, option=option)
