@@ -1,6 +1,7 @@
 """Who may import whom, as docs/architecture.md lists it."""
 
 import ast
+import functools
 import graphlib
 from pathlib import Path
 
@@ -24,14 +25,19 @@ MAY_IMPORT = {
 }
 
 
+@functools.cache
+def imports_in(path):
+    nodes = ast.walk(ast.parse(path.read_bytes()))
+    return [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+
+
 def imports_under(folder):
     """(file, the parts of a dotted name) for each import, those inside functions too."""
     for path in sorted((ROOT / folder).rglob("*.py")):
         file = path.relative_to(ROOT).as_posix()
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                module = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((file, (module + alias.name).split(".")) for alias in node.names)
+        for node in imports_in(path):
+            module = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from ((file, (module + alias.name).split(".")) for alias in node.names)
 
 
 @pytest.mark.parametrize("part", MAY_IMPORT)

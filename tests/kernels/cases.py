@@ -106,7 +106,9 @@ def assert_matches_oracle(case, path, transform=value_and_gradient):
     with jax.enable_x64(case.dtype == "float64"), kernels.implementation(path):
         arrays = (jax.device_put(array.astype(jnp.dtype(case.dtype))) for array in case.arrays())
         results = jax.device_get(transform(case.function(), *arrays))
-    pairs = zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True)
-    for number, (result, wanted) in enumerate(pairs):
+    pairs = zip(jax.tree.leaves_with_path(results), jax.tree.leaves(expected), strict=True)
+    for (where, result), wanted in pairs:
         assert result.dtype.name == case.dtype
-        assert error(result, wanted) <= case.tolerance, f"result {number} of {case}"
+        assert error(result, wanted) <= case.tolerance, (
+            f"result {jax.tree_util.keystr(where)} of {case}"
+        )

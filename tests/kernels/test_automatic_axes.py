@@ -113,7 +113,6 @@ def test_a_loop_over_split_batches_and_an_odd_last_one_gives_the_right_sum():
 
         return lax.fori_loop(0, len(batches), add, kernel_gradient(kernel, last, conv))
 
-    # Large enough for Winograd's form, which slices the batch that a device holds.
     shapes = (3, 3, 16, 16), (2, 8, 16, 16, 16), (3, 16, 16, 16)
     arrays = [np.random.default_rng(0).normal(size=shape).astype("float32") for shape in shapes]
     placed = jax.device_put(arrays, [on(), on(None, "batch"), on()])

@@ -5,12 +5,18 @@ import jax.numpy as jnp
 import pytest
 from hypothesis import strategies as st
 
+from tests.covers import covered
 from tests.kernels.cases import PALLAS, assert_matches_oracle, case
-from tests.kernels.transforms import TRANSFORMS, gradient_of_jit, tangent
-
-for_each_path = pytest.mark.parametrize(
-    "path", [pytest.param("xla", marks=pytest.mark.slow), "auto", PALLAS]
+from tests.kernels.transforms import (
+    EAGER,
+    TRANSFORMS,
+    eager_gradient,
+    gradient_of_jit,
+    tangent,
+    together,
 )
+
+PATHS = [pytest.param("xla", marks=pytest.mark.slow), "auto", PALLAS]
 
 
 def gated(a, b):
@@ -110,37 +116,52 @@ STRATEGIES = {
     "combine": folds,
 }
 QUICK = [gradient_of_jit, tangent]
-SMALL = [
-    case("conv", (2, 2, 3, 5), (2, 2, 5, 3), strides=(1, 2)),
-    case("conv_transpose", (2, 1, 2, 3), (2, 2, 3, 2), strides=2),
-    case("conv_relu_pool", (2, 2, 4, 2), (1, 2, 2, 3), (3,), window=(2, 2), dropout=0.25),
-    case("max_pool", (2, 2, 3, 3), window=(2, 2), strides=1, padding="SAME"),
-    case("avg_pool", (2, 2, 3, 3), window=(2, 2), strides=1, padding="SAME"),
-    case("combine", (2, 5), (5,), (), op="mul"),
-    case("conv", (2, 2, 3, 8), (2, 2, 1, 8), strides=(1, 2), groups=8),
-]
+SMALL = {
+    "conv": case("conv", (2, 2, 3, 5), (2, 2, 5, 3), strides=(1, 2)),
+    "conv_transpose": case("conv_transpose", (2, 1, 2, 3), (2, 2, 3, 2), strides=2),
+    "conv_relu_pool": case(
+        "conv_relu_pool", (2, 2, 4, 2), (1, 2, 2, 3), (3,), window=(2, 2), dropout=0.25
+    ),
+    "max_pool": case("max_pool", (2, 2, 3, 3), window=(2, 2), strides=1, padding="SAME"),
+    "avg_pool": case("avg_pool", (2, 2, 3, 3), window=(2, 2), strides=1, padding="SAME"),
+    "combine": case("combine", (2, 5), (5,), (), op="mul"),
+    "depthwise": case("conv", (2, 2, 3, 8), (2, 2, 1, 8), strides=(1, 2), groups=8),
+}
+JITTED = together(*(transform for transform in TRANSFORMS if transform not in EAGER))
 
 
-def _name(small):
-    return "depthwise" if "groups" in dict(small.options) else small.op
-
-
-@for_each_path
+@pytest.mark.parametrize(
+    ("path", "examples"),
+    [
+        ("auto", 2),
+        pytest.param("auto", 8, marks=pytest.mark.slow),
+        pytest.param("xla", 8, marks=pytest.mark.slow),
+        pytest.param("pallas", 8, marks=PALLAS.marks),
+    ],
+)
 @pytest.mark.parametrize("op", STRATEGIES)
-@hypothesis.settings(max_examples=8, phases=[hypothesis.Phase.generate])
-@hypothesis.given(data=st.data())
-def test_a_path_matches_the_oracle_at_any_shape_type_and_transform(op, path, data):
-    drawn = data.draw(STRATEGIES[op](op, path == "pallas"))
-    dtypes = ["float32", "bfloat16"] + ["float64"] * (path != "pallas")
-    drawn = drawn.to(data.draw(st.sampled_from(dtypes)))
-    assert_matches_oracle(drawn, path, data.draw(st.sampled_from(TRANSFORMS)))
+def test_a_path_matches_the_oracle_at_any_shape_type_and_transform(op, path, examples):
+    dtypes = ["float32", "bfloat16"] if path == "pallas" else ["float32", "bfloat16", "float64"]
+
+    @hypothesis.settings(max_examples=examples, phases=[hypothesis.Phase.generate])
+    @hypothesis.given(
+        STRATEGIES[op](op, path == "pallas"), st.sampled_from(dtypes), st.sampled_from(TRANSFORMS)
+    )
+    def matches(drawn, dtype, transform):
+        assert_matches_oracle(drawn.to(dtype), path, transform)
+
+    matches()
 
 
-@for_each_path
-@pytest.mark.parametrize("transform", TRANSFORMS)
-@pytest.mark.parametrize("small", SMALL, ids=_name)
-def test_every_op_works_under_every_transform(small, transform, path):
-    assert_matches_oracle(small, path, transform)
+@covered(1, op=SMALL, path=PATHS)
+def test_every_op_works_under_every_transform(op, path):
+    assert_matches_oracle(SMALL[op], path, JITTED)
+
+
+@pytest.mark.slow
+@covered(1, op=SMALL, transform=EAGER, path=PATHS)
+def test_every_op_has_a_gradient_outside_jit(op, transform, path):
+    assert_matches_oracle(SMALL[op], path, transform)
 
 
 @pytest.mark.slow
@@ -163,8 +184,12 @@ def test_attention_matches_the_oracle_at_any_shape_type_and_transform(
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize(
     ("steps", "transform"),
-    [pytest.param(7, t, marks=[pytest.mark.slow] * (t not in QUICK)) for t in TRANSFORMS]
-    + [pytest.param(3, t, marks=pytest.mark.slow) for t in QUICK],
+    [
+        *((7, transform) for transform in QUICK),
+        pytest.param(7, JITTED, marks=pytest.mark.slow),
+        pytest.param(7, eager_gradient, marks=pytest.mark.slow),
+        pytest.param(3, together(*QUICK), marks=pytest.mark.slow),
+    ],
 )
 def test_attention_works_under_every_transform(steps, transform):
     """Short calls take the same code with one tile."""

@@ -10,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from purenet import kernels
+from tests.covers import covered
 from tests.kernels.cases import PATHS, case, error, needs_kernels
 from tests.kernels.transforms import eager_gradient, gradient_of_gradient, tangent_of_gradient
 
@@ -21,7 +22,8 @@ CASES = [
     case("avg_pool", (2, 4, 2, 4), window=(2, 2)),
     case("combine", (2, 4, 3), (3,), (), op="mul"),
 ]
-each_op = pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
+OPS = [pytest.param(case, id=case.op) for case in CASES]
+KINDS = [AxisType.Explicit, AxisType.Auto]
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
@@ -55,16 +57,13 @@ def paths_taken(case, path, mesh, spec, wrap=lambda function: function):
     return paths
 
 
-@each_op
-@pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@covered(2, case=OPS, path=PATHS, kind=KINDS)
 def test_a_sharded_batch_keeps_the_path_on_each_device(case, path, kind):
     paths = paths_taken(case, path, mesh_of(kind), P("devices"))
     assert paths == {path.replace("auto", "cpu")}
 
 
-@pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@covered(1, path=PATHS, kind=KINDS)
 def test_each_device_drops_by_its_share_of_the_whole_mask(path, kind):
     dropping = case("conv_relu_pool", *CASES[2].shapes, window=None, dropout=0.5)
     assert paths_taken(dropping, path, mesh_of(kind), P("devices")) == {path.replace("auto", "cpu")}
@@ -75,18 +74,14 @@ def test_each_device_runs_the_kernel_on_an_automatic_axis():
     assert paths_taken(CASES[3], "pallas", mesh_of(AxisType.Auto), P("devices")) == {"pallas"}
 
 
-@each_op
-@pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize("checked", [True, False])
+@covered(1, case=OPS, path=[PATHS[1], PATHS[0], PATHS[2]], checked=[True, False])
 def test_shard_map_keeps_the_path_on_each_device(case, path, checked):
     mesh, specs = mesh_of(AxisType.Auto), (P("devices"), *[P()] * (len(case.shapes) - 1))
     wrap = jax.shard_map(mesh=mesh, in_specs=specs, out_specs=P("devices"), check_vma=checked)
     assert paths_taken(case, path, mesh, P("devices"), wrap) == {path.replace("auto", "cpu")}
 
 
-@each_op
-@pytest.mark.parametrize("path", PATHS[1:])
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@covered(1, case=OPS, path=PATHS[1:], kind=KINDS)
 def test_xla_computes_what_is_sharded_along_another_axis(case, path, kind):
     spec = P(None, None, "devices") if case.op.startswith("conv") else P(None, "devices")
     assert paths_taken(case, path, mesh_of(kind), spec) == {"xla"}
@@ -140,9 +135,12 @@ def test_a_mesh_of_two_axes_gathers_nothing(function, operands, path):
     assert max(map(error, jax.tree.leaves(results), jax.tree.leaves(expected))) <= 1e-5
 
 
-@pytest.mark.parametrize("transform", [eager_gradient, tangent_of_gradient, gradient_of_gradient])
-@pytest.mark.parametrize("case", [CASES[2], CASES[5]], ids=lambda case: case.op)
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@covered(
+    1,
+    case=[OPS[2], OPS[5]],
+    transform=[tangent_of_gradient, eager_gradient, gradient_of_gradient],
+    kind=KINDS,
+)
 def test_derivatives_of_any_order_work_on_a_sharded_batch(case, transform, kind):
     first, *rest = (jnp.asarray(array, "float32") for array in case.arrays())
     expected = jax.device_get(transform(case.function(), first, *rest))

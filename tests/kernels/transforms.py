@@ -1,5 +1,7 @@
 """JAX's transforms and their combinations, each as `transform(function, *arrays)`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -95,3 +97,14 @@ TRANSFORMS = [
     gradient_of_nested_vmap,
     gradient_of_scan_with_remat,
 ]
+EAGER = [eager_gradient, gradient_of_jit]
+
+
+@functools.cache
+def together(*transforms):
+    """One program for several transforms, which compiles much sooner than one for each."""
+
+    def results(function, *arrays):
+        return jax.jit(lambda *a: {t.__name__: t(function, *a) for t in transforms})(*arrays)
+
+    return results

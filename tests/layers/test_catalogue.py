@@ -16,9 +16,17 @@ from tests.layers.programs import KEY, quickly, random_params, shapes_by_path
 
 GOLDEN = Path(__file__).with_name("golden_names.json")
 SLOW = ("dilated pools that round up", "norms over several axes", "rotary grouped attention")
-each_entry = pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in CATALOGUE]
-)
+
+
+def entries(quick):
+    """All entries, of which the quick suite takes this slice."""
+    names = [name for name in CATALOGUE if name not in SLOW][quick]
+    return pytest.mark.parametrize(
+        "name", [n if n in names else pytest.param(n, marks=pytest.mark.slow) for n in CATALOGUE]
+    )
+
+
+each_entry = entries(slice(None))
 
 
 def is_float(array):
@@ -119,7 +127,7 @@ def test_float64_gradients_equal_finite_differences(name):
     assert slope == pytest.approx((moved(step) - moved(-step)) / (2 * step), rel=1e-6)
 
 
-@each_entry
+@entries(slice(0, None, 3))
 def test_float32_under_vmap_gives_each_input_its_own_outputs_and_gradients(name):
     params, state, x = operands(name)
     other = jax.tree.map(lambda a: a[::-1], x)
@@ -130,7 +138,7 @@ def test_float32_under_vmap_gives_each_input_its_own_outputs_and_gradients(name)
     assert_close(got, jax.tree.map(lambda *a: np.stack(a), *exact), 1e-5)
 
 
-@each_entry
+@entries(slice(1, None, 3))
 def test_bfloat16_outputs_and_gradients_are_near_the_exact_ones(name):
     params, state, x = operands(name)
     run = quickly(functools.partial(results, training(layer_in("bfloat16", name))))
