@@ -2,7 +2,8 @@
 
 import difflib
 import fnmatch
-from collections.abc import Collection, Iterable, Mapping
+import functools
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -63,12 +64,48 @@ def leaves_by_path(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return leaves
 
 
-def as_paths(paths: str | Iterable[str]) -> tuple[str, ...]:
-    """One path or several, as a tuple."""
+class _Patterns(tuple[str, ...]):
+    """Paths with an index, so that a look-up does not go through them all."""
+
+    @functools.cached_property
+    def _by_head(self) -> dict[str, list[str]]:
+        """Each under the deepest layer that it spells with no star."""
+        index: dict[str, list[str]] = {}
+        for pattern in self:
+            head, star, _ = pattern.partition("*")
+            index.setdefault(head.rpartition("/")[0] if star else head, []).append(pattern)
+        return index
+
+    @functools.cached_property
+    def _by_outer(self) -> dict[str, list[str]]:
+        """Each under all the layers around that one."""
+        index: dict[str, list[str]] = {}
+        for head, patterns in self._by_head.items():
+            for outer in _lineage(head)[:-1]:
+                index.setdefault(outer, []).extend(patterns)
+        return index
+
+    def around(self, path: str) -> Iterator[str]:
+        """Those that begin with `path` or a layer around it, and go on only with a star's part."""
+        for head in _lineage(path):
+            yield from self._by_head.get(head, ())
+
+    def inside(self, path: str) -> list[str]:
+        """Those that begin with a layer or a leaf inside `path`."""
+        return self._by_outer.get(path, [])
+
+    def matching(self, path: str) -> Iterator[str]:
+        return (p for p in self.around(path) if "*" not in p or _spells(f"{p}/*", f"{path}/"))
+
+
+def as_paths(paths: str | Iterable[str]) -> _Patterns:
+    """One path or several, as a tuple. Call it once for patterns that many paths are tried on."""
+    if isinstance(paths, _Patterns):
+        return paths
     found = tuple(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else (paths,)
     if not all(isinstance(path, str) for path in found):
         raise TypeError(f"expected paths such as 'block/conv_0', got {paths!r}")
-    return found
+    return _Patterns(found)
 
 
 def is_under(path: str, patterns: Iterable[str]) -> bool:
@@ -77,22 +114,29 @@ def is_under(path: str, patterns: Iterable[str]) -> bool:
     `*` stands for any characters, slashes too, and no other character is special. All lies
     inside the empty path.
     """
-    return any(not pattern or _spells(f"{pattern}/*", f"{path}/") for pattern in patterns)
+    return next(as_paths(patterns).matching(path), None) is not None
+
+
+def _lineage(path: str) -> list[str]:
+    """The empty path, the layers around `path` from the outermost on, and `path` itself."""
+    names = path.split("/") if path else []
+    return ["/".join(names[:count]) for count in range(len(names) + 1)]
 
 
 def _spells(pattern: str, text: str) -> bool:
-    if not text.startswith(pattern.partition("*")[0]):  # Most paths are told apart by this alone.
-        return False
+    if "*" not in pattern:
+        return text == pattern
     return fnmatch.fnmatchcase(text, pattern.replace("[", "[[]").replace("?", "[?]"))
 
 
 def seen_from(path: str, patterns: Iterable[str]) -> tuple[str, ...]:
     """What is left of `patterns` for the paths inside the layer at `path`."""
+    patterns = as_paths(patterns)
     if is_under(path, patterns):
         return ("",)
     return tuple(
         pattern[cut - 1 if pattern[cut - 1] == "*" else cut :]
-        for pattern in patterns
+        for pattern in (*patterns.around(path), *patterns.inside(path))
         for cut in range(1, len(pattern) + 1)
         if pattern[cut - 1] in "*/" and _spells(pattern[:cut], f"{path}/")
     )
@@ -106,10 +150,11 @@ def near_paths(path: str, known: Iterable[str]) -> str:
 
 def check_patterns(what: str, patterns: Iterable[str], paths: Collection[str]) -> None:
     """Refuses a pattern of the argument `what` that none of `paths` lies under."""
+    patterns = as_paths(patterns)
+    matched = {pattern for path in paths for pattern in patterns.matching(path)}
     for pattern in patterns:
-        if not pattern or not any(is_under(path, [pattern]) for path in paths):
-            parts = [path.split("/") for path in paths]
-            known = {"/".join(names[:n]) for names in parts for n in range(1, len(names) + 1)}
+        if not pattern or pattern not in matched:
+            known = {layer for path in paths for layer in _lineage(path)[1:]}
             hint = near_paths(pattern, sorted(known))
             if pattern and any(is_under(path, [f"*/{pattern}"]) for path in paths):
                 hint = f"; a path starts at the model, so write {'*/' + pattern!r}"

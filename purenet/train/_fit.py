@@ -9,7 +9,7 @@ import optax
 
 from purenet.core import Variables
 from purenet.layers import Layer
-from purenet.train._fit_task import FitTask
+from purenet.train._fit_task import DEFAULT_SEED, FitTask
 from purenet.train._loop import Loop, own_mesh
 from purenet.train._measures import Measure
 from purenet.train._result import EpochEnd, Result
@@ -27,7 +27,7 @@ def fit(
     micro_batch_size: int | None = None,
     epochs: int | None = None,
     steps: int | None = None,
-    seed: int = 0,
+    seed: int = DEFAULT_SEED,
     validation: Any = None,
     validate_every: int | None = None,
     metrics: Mapping[str, Measure] | None = None,
@@ -67,14 +67,17 @@ def fit(
             function from a step's number (from 0) to its batch, which needs no `batch_size`.
         micro_batch_size: the most examples that the model sees at once, to save memory. The
             gradient is the whole batch's, but BatchNorm sees the parts, and dropout draws for each.
-        epochs, steps: how long to train. Give one, or leave the end to `stop`.
+        epochs, steps: how long to train. Give one, or leave the end to `stop`. A run has at most
+            2**31 - 1 steps.
         seed: in [0, 2**32). It decides the weights, the order of examples and all other draws.
         validation: more data, to evaluate for each record of the history.
         validate_every: the steps between two records. By default there is one an epoch.
         metrics: more such functions by name. Those of the whole set score only `validation`.
         params: weights to start from, in place of the seed's. A model with state, such as
-            BatchNorm's statistics, then needs `state` too.
-        opt_state: an earlier result's, to go on with its optimizer's moments.
+            BatchNorm's statistics, then needs `state` too. A model from `models.load` or `lora`
+            needs them.
+        opt_state: an earlier result's, to go on with its optimizer's moments. It needs that
+            result's `params`, and a `seed` of its own.
         drop_remainder: leave out the short last batch, which otherwise runs at its own shape.
         augment: `f(key, inputs) -> inputs`, or one of `data.augment`, for each training batch.
         frozen: paths of layers or leaves that stay as they are, such as "block/conv_0". In a

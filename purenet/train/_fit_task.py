@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -26,14 +27,15 @@ from purenet.core import (
 )
 from purenet.data.extend import augmented
 from purenet.layers.extend import as_layer
-from purenet.runs import Identity, as_json, data_digest
+from purenet.runs import Folder, Identity, as_json, data_digest
 from purenet.text import printable
 from purenet.train import _compile
 from purenet.train._average import Average
+from purenet.train._continuing import check_continuable, continued, for_result, like_own
 from purenet.train._contracts import Forward
 from purenet.train._device_loop import Step
 from purenet.train._devices import examples_off_mesh, off_mesh
-from purenet.train._frozen import frozen_paths, holes, only, with_frozen, without_frozen
+from purenet.train._frozen import frozen_paths, only, with_frozen, without_frozen
 from purenet.train._identity import Programs
 from purenet.train._inference import Scorer
 from purenet.train._loop import Loop
@@ -52,19 +54,34 @@ from purenet.train._result import Result
 from purenet.train._step import (
     TrainState,
     first_state,
-    like,
     starting_weights,
     training_pass,
     unchecked_step,
 )
+from purenet.train._survey import Survey
 from purenet.train._task import Task
 from purenet.train._totals import made_up_score, record_means
 from purenet.train._update import check_optimizer, first_opt_state, stages
 
 
+class _Default(int):
+    """Tells a default from the same number in a call."""
+
+
+DEFAULT_SEED = _Default(0)
+
+
 class FitTask(Task):
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         """Checks all of `fit`'s arguments, and makes the starting weights."""
+        if arguments["seed"] is DEFAULT_SEED:
+            if arguments["opt_state"] is not None:
+                raise ValueError(
+                    "opt_state is given but seed is not, so this fit would repeat the order and "
+                    "the masks of a first one with seed 0; pass another seed, such as seed=1. To "
+                    "resume a run that began without a seed, pass seed=0"
+                )
+            arguments = {**arguments, "seed": 0}
         options, optimizer = Options.among(arguments), arguments["optimizer"]
         self.model, self.optimizers = as_layer(arguments["model"]), stages(optimizer)
         self.ladder = len(self.optimizers) if self.optimizers is optimizer else 0
@@ -163,7 +180,7 @@ class FitTask(Task):
         state = loop.state
         is_of_best = state.beside_best is not None and weights is state.best
         opt_state = state.beside_best if is_of_best else state.train_state.opt_state
-        return Result(**self.whole(weights), opt_state=opt_state, **fields)
+        return Result(**self.whole(weights), opt_state=for_result(opt_state), **fields)
 
     def _function(self, stage: int) -> Callable[..., Any]:
         parts = self.model, self.measures, self.optimizers[stage]
@@ -204,37 +221,29 @@ class FitTask(Task):
             lambda x: augmented(self.augment, key_from_seed(0), (x, None))[0],
             plan.examples.shapes(plan.rows)[0],
         )
+        survey = Survey(self.model)
         self.given = starting_weights(
-            self.model, inputs, devices, seed=seed, params=params, state=state
+            survey.init, inputs, devices, seed=seed, params=params, state=state
         )
         """The first params and state, in the types that they came in."""
         trainable = self._patterns.get("trainable")
         self.frozen = frozen_paths(self._patterns["frozen"], trainable, *self.given)
+        # A run that has begun goes on as it began, whichever release accepted its start.
+        is_new = not _has_checkpoint(plan)
+        if is_new:
+            survey.check(self.optimizers, self.given[0], self.frozen, is_drawn=params is None)
         self.start = first_state(
             self.optimizers[0], *self.given, seed=seed, average=self._average, frozen=self.frozen
         )
-        self._opt_state = None if opt_state is None else self._checked_opt_state(opt_state)
+        self._opt_state = None
         if opt_state is not None:
-            # What is frozen now is dropped, and what was frozen before starts anew.
-            opt_state = jax.tree.map(
-                lambda own, given: own if own is None or given is None else given,
-                self.start.opt_state,
-                self._opt_state,
-                is_leaf=lambda node: node is None,
-            )
-            self.start = dataclasses.replace(self.start, opt_state=opt_state)
+            self._opt_state = like_own(self.optimizers[0], self.start, opt_state, devices)
+            if is_new:
+                check_continuable(self.optimizers[0], self.start, self._opt_state)
+            self.start = continued(self.start, self._opt_state)
         if devices.splits:
             self.start = devices.placed(self.start)
             _warn_of_whole_weights(self.start.params, devices.count)
-
-    def _checked_opt_state(self, given: Any) -> Any:
-        start, lacking = functools.partial(first_opt_state, self.optimizers[0]), holes(given)
-        expected = jax.tree.map_with_path(
-            lambda path, leaf: None if leaf_name(path) in lacking else leaf,
-            jax.eval_shape(lambda params: start(params, ()), self.start.params),
-        )
-        given = like("opt_state", given, expected, self.plan.devices, "the optimizer")
-        return jax.tree.map(lambda a, own: a.astype(own.dtype), given, expected)
 
     def _check_programs(self) -> None:
         plan, keys, micro = self.plan, Keyring(self.start.key), self._micro_batch_size
@@ -312,6 +321,14 @@ class FitTask(Task):
                 f"stop watches {stop.metric!r}, which has shape {shape}; name a score that is one "
                 "number"
             )
+
+
+def _has_checkpoint(plan: Plan) -> bool:
+    """Whether the call resumes a run from one."""
+    if not plan.options.resume:
+        return False
+    folder = Folder(Path(plan.options.run_dir or "").expanduser())
+    return bool(plan.devices.from_leader(lambda: b"yes" if folder.checkpoints() else None))
 
 
 def _micro_batch_size(size: int | None, plan: Plan) -> int | None:

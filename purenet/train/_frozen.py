@@ -19,6 +19,7 @@ from purenet.core import (
     leaf_name,
     leaves_by_path,
 )
+from purenet.layers.extend import is_adapter_scale
 
 Patterns = str | Iterable[str]
 
@@ -26,14 +27,17 @@ Patterns = str | Iterable[str]
 def frozen_paths(
     frozen: Patterns, trainable: Patterns | None, params: Variables, state: Variables
 ) -> tuple[str, ...]:
-    """The layers and leaves that `fit`'s two arguments freeze, as plain paths."""
+    """The layers and leaves that `fit`'s two arguments freeze, as plain paths.
+
+    An adapter's scale is a setting that travels with the weights, so it is always frozen.
+    """
     frozen, weights, statistics = as_paths(frozen), leaves_by_path(params), leaves_by_path(state)
     leaves = [*weights, *statistics]
     check_patterns("frozen", frozen, leaves)
     plain = tuple(path for path in frozen if "*" not in path)
     if trainable is None and plain == frozen:
-        return plain
-    moving = {path for path in leaves if not is_under(path, frozen)}
+        return as_paths([*plain, *filter(is_adapter_scale, weights)])
+    moving = {path for path in leaves if not (is_under(path, frozen) or is_adapter_scale(path))}
     if trainable is not None:
         check_patterns("trainable", trainable := as_paths(trainable), leaves)
         named = {path for path in moving if is_under(path, trainable)}
@@ -49,7 +53,15 @@ def frozen_paths(
         }
     opened = _around(moving) | moving | {""}
     whole = (min((_around([p]) | {p}) - opened, key=len) for p in leaves if p not in moving)
-    return tuple(dict.fromkeys([*plain, *whole]))
+    return as_paths(dict.fromkeys([*plain, *whole]))
+
+
+def check_something_trains(frozen: tuple[str, ...], params: Variables) -> None:
+    if (paths := leaves_by_path(params)) and all(is_under(path, frozen) for path in paths):
+        raise ValueError(
+            "frozen and trainable leave nothing to train, as all the params are frozen; let one "
+            f"train, such as {next(iter(paths))!r}. Statistics, such as BatchNorm's, are no params"
+        )
 
 
 def without(frozen: tuple[str, ...], tree: Any) -> Any:

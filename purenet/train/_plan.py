@@ -17,6 +17,7 @@ from purenet.train._order import Endless, Order
 from purenet.train._stop import Stop
 
 _MOST_BATCHES_AHEAD = 256
+_MOST_STEPS = 2**31 - 1  # The train state and optax count steps in int32.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -106,7 +107,7 @@ class Plan:
         devices = Devices.of(options.mesh, splits=options.shard_params)
         order = _order(options, examples)
         each = None if isinstance(examples, Batches) else order.steps_an_epoch
-        steps = options.steps or (options.epochs and options.epochs * order.steps_an_epoch)
+        steps = _steps(options, order)
         _check_shared(devices, order, steps)
         check_precision(examples)
         check_repeats(examples, options)
@@ -180,13 +181,25 @@ def _order(options: Options, examples: Examples) -> Order:
     )
 
 
+def _steps(options: Options, order: Order) -> int | None:
+    if not (length := options.steps or options.epochs):
+        return None
+    unit, each = ("steps", 1) if options.steps else ("epochs", int(order.steps_an_epoch))
+    if int(length) * each > _MOST_STEPS:
+        raise ValueError(
+            f"{unit}={length} is too long, as a run has at most {_MOST_STEPS:,} steps; give at "
+            f"most {unit}={_MOST_STEPS // each}, or leave {unit} out and let stop end the run"
+        )
+    return int(length) * each
+
+
 def _check_shared(devices: Devices, order: Order, steps: int | None) -> None:
     if (size := order.batch_size) % (count := devices.count):
         raise ValueError(
             f"batch_size {size} does not divide among the mesh's {count} devices; "
             f"use a multiple, such as {-(-size // count) * count}, or another mesh"
         )
-    told = devices.gathered(order.count, size, (steps or 0) % 2**32, order.seed)
+    told = devices.gathered(order.count, size, steps or 0, order.seed)
     if (told != told[0]).any():
         raise ValueError(
             "every process must pass the same data, batch_size, epochs and seed, and each gets "

@@ -12,10 +12,12 @@ import optax
 from purenet.core import (
     Keyring,
     Variables,
+    as_paths,
     check_count,
     count_pairs,
     fold_names,
     for_device,
+    is_under,
     joined,
     key_from_seed,
     leaf_name,
@@ -27,14 +29,15 @@ from purenet.core import (
 )
 from purenet.data.extend import augmented, changes_targets
 from purenet.layers import Layer
-from purenet.layers.extend import as_layer
+from purenet.layers.extend import as_layer, is_adapter_scale
 from purenet.text import printable
 from purenet.train._average import Average, check_decay
 from purenet.train._contracts import Forward
 from purenet.train._devices import Devices
-from purenet.train._frozen import frozen_paths, holes, without
+from purenet.train._frozen import check_something_trains, frozen_paths, without
 from purenet.train._gradient import Objective
 from purenet.train._measures import Measure, Measures, named_measures, score_names
+from purenet.train._survey import Survey
 from purenet.train._update import check_optimizer, first_opt_state, updated
 
 Augment = Callable[[jax.Array, Any], Any]
@@ -55,6 +58,8 @@ class TrainState:
     """The seed's key. It never changes: each step folds its number into it."""
     average: Average | None = None
     """The moving average of `params` and `state`, if one is kept."""
+    frozen: tuple[str, ...] = dataclasses.field(default=(), repr=False, metadata={"static": True})
+    """The paths that were frozen when it was made. Every step leaves them alone."""
 
     @property
     def weights(self) -> tuple[Variables, Variables]:
@@ -79,16 +84,19 @@ def init_train_state(
 
     The weights are those of `model.init(jax.random.key(seed), x)`, unless `params` or `state`
     gives others. They become float32 if they are narrower, except the frozen ones. With
-    `average`, a decay as in `fit`, each step also updates their moving average. Give `train_step`
-    the same `frozen` and `trainable`: the optimizer's state has nothing for a frozen weight.
+    `average`, a decay as in `fit`, each step also updates their moving average. The state
+    remembers what `frozen` and `trainable` freeze, and `train_step` leaves that alone.
     """
-    weights = starting_weights(model, x, Devices(), seed=seed, params=params, state=state)
+    check_optimizer(optimizer)
+    survey = Survey(as_layer(model))
+    weights = starting_weights(survey.init, x, Devices(), seed=seed, params=params, state=state)
     paths = frozen_paths(frozen, trainable, *weights)
+    survey.check([optimizer], weights[0], paths, is_drawn=params is None)
     return first_state(optimizer, *weights, seed=seed, average=average, frozen=paths)
 
 
 def starting_weights(
-    model: Layer,
+    init: Callable[..., tuple[Variables, Variables]],
     x: Any,
     devices: Devices,
     *,
@@ -96,8 +104,8 @@ def starting_weights(
     params: Variables | None,
     state: Variables | None,
 ) -> tuple[Variables, Variables]:
-    """Those that are given, if they fit the model, and else the seed's."""
-    init, key = functools.partial(as_layer(model).init, x=x), key_from_seed(seed)
+    """Those that are given, if they fit the model's `init`, and else the seed's."""
+    init, key = functools.partial(init, x=x), key_from_seed(seed)
     if params is None:
         params, new_state = devices.made(init, key)
         return params, new_state if state is None else like("state", state, new_state, devices)
@@ -107,8 +115,20 @@ def starting_weights(
             f"params is given but state is not, so {paths[0]!r} would start anew; pass the state "
             "that goes with these params, from the model's init or from fit"
         )
+    if isinstance(params, Mapping):
+        new_params = _without_absent_scales(new_params, params)
     params = like("params", params, new_params, devices)
     return params, like("state", state or {}, new_state, devices)
+
+
+def _without_absent_scales(expected: Variables, given: Any) -> Variables:
+    """An adapter that was stored without a scale takes the model's, so it needs no such leaf."""
+    given = given if isinstance(given, Mapping) else {}
+    return {
+        name: _without_absent_scales(node, given.get(name)) if isinstance(node, Mapping) else node
+        for name, node in expected.items()
+        if name in given or not is_adapter_scale(name)
+    }
 
 
 def first_state(
@@ -120,7 +140,6 @@ def first_state(
     average: float | None,
     frozen: tuple[str, ...],
 ) -> TrainState:
-    check_optimizer(optimizer)
     if average is not None:
         check_decay(average)
     # In bfloat16, an update of less than a 256th of the weight is rounded away.
@@ -134,6 +153,7 @@ def first_state(
         step=jnp.zeros((), jnp.int32),
         key=key_from_seed(seed),
         average=None if rate is None else Average.starting(trained[0], trained[1], rate),
+        frozen=frozen,
     )
 
 
@@ -153,14 +173,14 @@ def train_step(
     """One update on `batch = (inputs, targets)`. It is not compiled: wrap it in `jax.jit`.
 
     Returns the next state, and the batch's mean "loss", its parts and the metrics before the
-    update. `augment`, `frozen`, `trainable` and `micro_batch_size` are as in `fit`.
+    update. `augment`, `frozen`, `trainable` and `micro_batch_size` are as in `fit`. What is
+    frozen in `train_state` stays so.
 
         step = jax.jit(functools.partial(pn.train_step, model, loss, optimizer))
         train_state, values = step(train_state, (images, labels))
     """
     batch, measures = for_device("batch", batch), named_measures(metrics)
-    paths = frozen_paths(frozen, trainable, train_state.params, train_state.state)
-    _check_nothing_thaws(optimizer, train_state, paths)
+    paths = _frozen_in_step(train_state, frozen, trainable)
     if "loss" in dict(measures):
         raise ValueError("a metric cannot be named 'loss', which the loss has; rename it")
     if micro_batch_size is not None:
@@ -256,17 +276,22 @@ def step_key(seed_key: jax.Array, step: jax.Array) -> jax.Array:
     return jax.random.fold_in(fold_names(seed_key, "/step"), step)
 
 
-def _check_nothing_thaws(
-    optimizer: optax.GradientTransformation, train_state: TrainState, frozen: tuple[str, ...]
-) -> None:
-    if lacking := holes({"opt_state": train_state.opt_state, "average": train_state.average or ()}):
-        start = functools.partial(first_state, optimizer, seed=0, average=0.0, frozen=frozen)
-        needed = jax.eval_shape(start, train_state.params, train_state.state)
-        if thawed := lacking & {leaf_name(path) for path, _ in jax.tree.leaves_with_path(needed)}:
+def _frozen_in_step(
+    train_state: TrainState, frozen: str | Sequence[str], trainable: str | Sequence[str] | None
+) -> tuple[str, ...]:
+    """A step may freeze more than its state has frozen, but thaw nothing."""
+    own = as_paths(train_state.frozen)
+    paths = frozen_paths(frozen, trainable, train_state.params, train_state.state)
+    if trainable is None and not as_paths(frozen):
+        return as_paths(dict.fromkeys([*own, *paths]))
+    for path in leaves_by_path(train_state.params) | leaves_by_path(train_state.state):
+        if is_under(path, own) and not is_under(path, paths):
             raise ValueError(
-                f"train_state has no {min(thawed)!r}, as it was made with that weight frozen; give "
-                "train_step the same frozen and trainable as init_train_state"
+                f"train_state was made with {path!r} frozen, and this step would train it; give "
+                "train_step the same frozen and trainable as init_train_state, or neither"
             )
+    check_something_trains(paths, train_state.params)
+    return paths
 
 
 def _prepared(

@@ -97,13 +97,19 @@ def updates_of(
     return updates, opt_state
 
 
+def shared_part(params: Variables, opt_state: Any) -> Any:
+    """`opt_state` with only the leaves that belong to no single weight, such as a step count."""
+    return _stripped(("",), params, opt_state)
+
+
 def _stand_ins(
     optimizer: optax.GradientTransformation, params: Variables, frozen: tuple[str, ...]
 ) -> Variables:
     """What the optimizer sees of each frozen weight: a single zero, with the weight's axes.
 
     So masks and labels that are laid out as the params still fit, and a frozen weight cannot reach
-    the others, as through a decay and then a global norm.
+    the others, as through a decay and then a global norm. The zero has a trained weight's dtype,
+    since some optimizers keep their sums in the narrowest dtype that they see.
     """
 
     def kept(seen: Variables) -> list[Any]:
@@ -111,11 +117,13 @@ def _stand_ins(
         return [leaf.shape for leaf in jax.tree.leaves(opt_state)]
 
     weights = only(frozen, params)
-    single = jax.tree.map(lambda a: jnp.zeros((1,) * a.ndim, a.dtype), weights)
+    dtype = next((a.dtype for a in jax.tree.leaves(without(frozen, params))), jnp.float32)
+    single = jax.tree.map(lambda a: jnp.zeros((1,) * a.ndim, dtype), weights)
     with contextlib.suppress(TypeError, ValueError):
         if kept(joined(single, params)) == kept(params):
             return single
-    return jax.tree.map(jnp.zeros_like, weights)  # It needs their shapes, as `optax.flatten` does.
+    # It needs their shapes, as `optax.flatten` does.
+    return jax.tree.map(lambda a: jnp.zeros_like(a, dtype), weights)
 
 
 def _stripped(frozen: tuple[str, ...], params: Variables, opt_state: Any) -> Any:

@@ -20,6 +20,7 @@ MODEL = pn.Sequential(
         pn.Dense(2),
     ]
 )
+SMALL = pn.Sequential([pn.Flatten(), pn.Dropout(0.25), pn.Dense(2), pn.BatchNorm()])
 ADAM, SGD = optax.adam(1e-2), optax.sgd(0.1)
 METRICS = {"accuracy": pn.losses.accuracy}
 IDENTITY = pn.Sequential([])
@@ -39,6 +40,12 @@ def fit_stripes(**options):
     """Seven full batches and a last one of a single row."""
     options = {"batch_size": 8, "epochs": 3, "metrics": METRICS} | options
     return pn.fit(MODEL, pn.losses.cross_entropy, ADAM, stripes(57), **options)
+
+
+def fit_small(optimizer=SGD, data=None, **options):
+    """The same batches, for tests that need no convolution."""
+    data, options = data or stripes(57), {"batch_size": 8, "epochs": 3} | options
+    return pn.fit(SMALL, pn.losses.cross_entropy, optimizer, data, **options)
 
 
 def output_as_loss(outputs, targets):

@@ -45,7 +45,7 @@ def test_the_result_is_the_weighted_mean_of_the_weights_after_each_step(decay):
     )
     assert_close((averaged.params, averaged.state), expected)
     assert averaged.step_losses == pytest.approx(plain.step_losses, rel=1e-5)
-    loss = LOSS(MODEL(averaged.params, X, state=averaged.state), DATA[1]).mean()
+    loss = np.mean((pn.predict(MODEL, averaged.params, X, state=averaged.state) - DATA[1]) ** 2)
     assert averaged.history[-1]["validation_loss"] == pytest.approx(float(loss), rel=1e-5)
 
 
@@ -84,6 +84,7 @@ def test_bfloat16_weights_are_averaged_in_float32():
     assert state.weights[0]["time"].dtype == jnp.float32
 
 
+@pytest.mark.slow
 def test_members_of_a_vectorized_sweep_have_their_averages():
     options = {"batch_size": 8, "epochs": 4, "average": 0.5, "vectorize": True}
     member = pn.sweep(MODEL, LOSS, lambda: SGD, DATA, seeds=[1, 0], **options).members[1]

@@ -14,9 +14,11 @@ from tests.train.problems import (
     METRICS,
     MODEL,
     SGD,
+    SMALL,
     after_each_dispatch,
     bits,
     fit_losses,
+    fit_small,
     fit_stripes,
     output_as_loss,
     stripes,
@@ -39,30 +41,31 @@ def test_it_learns_and_keeps_a_record_of_each_epoch():
 
 
 def test_it_equals_a_loop_over_train_step():
-    images, labels = stripes(20)
-    step = jax.jit(functools.partial(pn.train_step, MODEL, pn.losses.cross_entropy, SGD))
-    train_state, losses = pn.init_train_state(MODEL, SGD, images, seed=3), []
-    for start in (0, 10, 0, 10):
-        train_state, values = step(train_state, (images[start:][:10], labels[start:][:10]))
+    images, labels = stripes(57)
+    step = jax.jit(functools.partial(pn.train_step, SMALL, pn.losses.cross_entropy, SGD))
+    train_state, losses = pn.init_train_state(SMALL, SGD, images[:8], seed=3), []
+    for start in [*range(0, 56, 8)] * 2:
+        train_state, values = step(train_state, (images[start:][:8], labels[start:][:8]))
         losses.append(values["loss"])
-    options = {"batch_size": 10, "epochs": 2, "seed": 3, "shuffle": False}
-    result = pn.fit(MODEL, pn.losses.cross_entropy, SGD, (images, labels), **options)
+    result = fit_small(epochs=2, seed=3, shuffle=False, drop_remainder=True)
     close = functools.partial(np.testing.assert_allclose, atol=1e-5, rtol=2e-3)
     close(result.step_losses, losses)
     jax.tree.map(close, (result.params, result.state), (train_state.params, train_state.state))
 
 
-@pytest.mark.parametrize("steps_per_dispatch", [1, 3, 7, 1000])
-def test_the_steps_in_a_dispatch_never_show_in_the_bits(steps_per_dispatch):
-    assert bits(fit_stripes(steps_per_dispatch=steps_per_dispatch)) == bits(fit_stripes())
+def test_the_steps_in_a_dispatch_never_show_in_the_bits():
+    expected = bits(fit_stripes())
+    for steps in (1, 3, 7, 1000):
+        assert bits(fit_stripes(steps_per_dispatch=steps)) == expected
 
 
-@pytest.mark.parametrize("steps_per_dispatch", [None, 1, 4, 7])
-def test_the_inner_loop_of_a_gpu_never_shows_in_the_bits(steps_per_dispatch, monkeypatch):
-    options = {"augment": pn.data.augment.Shift(1), "average": 0.9}
-    expected = bits(fit_stripes(**options))
+@pytest.mark.parametrize("fit", [fit_small, pytest.param(fit_stripes, marks=pytest.mark.slow)])
+def test_the_inner_loop_of_a_gpu_never_shows_in_the_bits(fit, monkeypatch):
+    options = {"augment": pn.data.augment.Shift(1), "average": 0.9, "drop_remainder": True}
+    expected = bits(fit(**options))
     unroll_as_on_a_gpu(monkeypatch)
-    assert bits(fit_stripes(steps_per_dispatch=steps_per_dispatch, **options)) == expected
+    for steps in (None, 1, 4, 7):
+        assert bits(fit(steps_per_dispatch=steps, **options)) == expected
 
 
 def test_the_inner_loop_of_a_gpu_derives_no_key(monkeypatch):
@@ -72,9 +75,8 @@ def test_the_inner_loop_of_a_gpu_derives_no_key(monkeypatch):
             patch.setattr(
                 jax.extend.core, "jaxpr_as_fun", lambda p: programs.append(p) or as_function(p)
             )
-            pn.fit(
-                MODEL, pn.losses.cross_entropy, optax.sgd(0.123), stripes(8), batch_size=2, epochs=1
-            )
+            data = np.ones(8, np.float32), None
+            pn.fit(pn.Dropout(0.123), output_as_loss, SGD, data, batch_size=2, epochs=1)
         loops = [str(e) for e in programs[-1].eqns if e.primitive.name == "while"]
         return [loop.count("random_fold_in") > 0 for loop in loops]
 
@@ -93,9 +95,9 @@ def test_a_dispatch_lasts_a_second_or_up_to_four_for_slow_steps(step_seconds, st
 
 
 def test_validation_changes_no_weight_and_another_seed_does():
-    weights = bits(fit_stripes())[0]
-    assert bits(fit_stripes(validation=stripes(16)))[0] == weights
-    assert bits(fit_stripes(seed=1))[0] != weights
+    weights = bits(fit_small())[0]
+    assert bits(fit_small(validation=stripes(16)))[0] == weights
+    assert bits(fit_small(seed=1))[0] != weights
 
 
 def test_more_epochs_trace_nothing_more():
@@ -135,7 +137,7 @@ def test_every_example_is_used_once_an_epoch_in_a_new_order():
 
 def test_a_last_batch_of_one_row_leaves_batch_norms_statistics():
     options = {"epochs": 1, "shuffle": False}
-    whole, cut = fit_stripes(**options), fit_stripes(**options, drop_remainder=True)
+    whole, cut = fit_small(**options), fit_small(**options, drop_remainder=True)
     jax.tree.map(np.testing.assert_array_equal, whole.state, cut.state)
     assert whole.history[0]["step"] == cut.history[0]["step"] + 1
 
@@ -162,12 +164,12 @@ def test_the_callers_arrays_survive_even_as_two_leaves():
 
 def test_on_epoch_gets_states_that_stay_valid_and_times_stay_out_of_the_history():
     events = []
-    result = fit_stripes(on_epoch=events.append)
+    result = fit_small(on_epoch=events.append)
     assert [event.record for event in events] == result.history
     assert [event.seconds for event in events] == result.epoch_seconds
     assert result.train_seconds == sum(result.epoch_seconds)
     first = events[0].train_state.params
-    jax.tree.map(np.testing.assert_array_equal, first, fit_stripes(epochs=1).params)
+    jax.tree.map(np.testing.assert_array_equal, first, fit_small(epochs=1).params)
 
 
 def test_times_leave_out_what_is_not_theirs(monkeypatch):
@@ -236,7 +238,7 @@ IMAGES, LABELS = stripes(4)
 def test_a_bad_label_is_refused_before_training(label, where):
     pairs = {"data": (IMAGES, LABELS), where: (IMAGES, np.array([0, 1, 1, label]))}
     with pytest.raises(ValueError, match=f"^{where} does not suit loss: .* example 3 has label"):
-        pn.fit(MODEL, pn.losses.cross_entropy, ADAM, **pairs, batch_size=2, epochs=1)
+        pn.fit(SMALL, pn.losses.cross_entropy, ADAM, **pairs, batch_size=2, epochs=1)
 
 
 @pytest.mark.parametrize(
@@ -264,7 +266,7 @@ def test_a_bad_label_is_refused_before_training(label, where):
 def test_a_bad_argument_is_refused(change, message):
     arguments = {"loss": pn.losses.cross_entropy, "optimizer": ADAM, "data": (IMAGES, LABELS)}
     with pytest.raises((TypeError, ValueError), match=message):
-        pn.fit(MODEL, **arguments | {"batch_size": 2, "epochs": 1} | change)
+        pn.fit(SMALL, **arguments | {"batch_size": 2, "epochs": 1} | change)
 
 
 @pytest.mark.parametrize(

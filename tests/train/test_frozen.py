@@ -1,8 +1,11 @@
 """Frozen weights cost nothing: no gradient, no optimizer state, no copy, and one file."""
 
 import functools
+import itertools
 import json
 import shutil
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +14,8 @@ import optax
 import pytest
 
 import purenet as pn
+from tests.train.line import LINE, PARAMS, fit_line, followed_by
+from tests.train.line import X as ONES
 from tests.train.problems import SGD
 
 BODY = pn.Sequential([pn.Dense(64), pn.BatchNorm(name="norm"), pn.Dense(64)], name="body")
@@ -39,10 +44,12 @@ def digest(result):
     return pn.weights_sha256(result.params, result.state)
 
 
-def stepped(**options):
+def stepped(options, options_of_step):
     """The paths of the params and the state that one step changes."""
     before = pn.init_train_state(MODEL, SGD, X, seed=0, **options)
-    after, _ = jax.jit(lambda s: pn.train_step(MODEL, LOSS, SGD, s, DATA, **options))(before)
+    after, _ = jax.jit(lambda s: pn.train_step(MODEL, LOSS, SGD, s, DATA, **options_of_step))(
+        before
+    )
     pairs = ((s.params, s.state) for s in (before, after))
     changed = jax.tree.map(lambda a, b: None if np.array_equal(a, b) else 1, *pairs)
     return paths(changed[0]) | paths(changed[1])
@@ -56,7 +63,8 @@ def stepped(**options):
     ],
 )
 def test_only_trainable_weights_move_and_statistics_follow_their_layer(options, changed):
-    assert stepped(**options) == changed
+    assert stepped(options, options) == changed
+    assert stepped(options, {}) == changed  # The state remembers them.
 
 
 @pytest.mark.parametrize(
@@ -72,10 +80,95 @@ def test_patterns_that_name_nothing_are_refused(options, message):
         fit(**options)
 
 
+@pytest.mark.parametrize(
+    "options", [{"frozen": "*"}, {"frozen": ["body", "head"]}, {"trainable": "*/mean"}]
+)
+def test_freezing_all_params_is_refused(options):
+    state = jax.eval_shape(lambda: pn.init_train_state(MODEL, SGD, X, seed=0))
+    for call in (
+        functools.partial(fit, trainable=None),
+        functools.partial(pn.init_train_state, MODEL, SGD, X, seed=0),
+        functools.partial(pn.train_step, MODEL, LOSS, SGD, state, DATA),
+    ):
+        with pytest.raises(ValueError, match="nothing to train, as all the params are frozen"):
+            call(**options)
+
+
 def test_a_step_refuses_to_train_what_its_state_has_frozen():
-    state = pn.init_train_state(MODEL, ADAM, X, seed=0, trainable="head")
-    with pytest.raises(ValueError, match=r"no 'opt_state/0/mu/body/.*the same frozen"):
-        pn.train_step(MODEL, LOSS, ADAM, state, DATA)
+    state = pn.init_train_state(MODEL, SGD, X, seed=0, trainable="head")
+    with pytest.raises(ValueError, match=r"made with 'body/.* frozen.*the same frozen"):
+        pn.train_step(MODEL, LOSS, SGD, state, DATA, frozen="head")
+
+
+@pytest.mark.parametrize(
+    "optimizer", [optax.contrib.schedule_free_adamw(0.1), optax.contrib.prodigy()]
+)
+def test_the_dtype_of_a_frozen_weight_does_not_reach_the_optimizer(optimizer):
+    narrow = {"kernel": np.ones((1, 1), jnp.bfloat16)}
+    options = followed_by(LINE) | {"params": {"dense_0": narrow, "dense_1": PARAMS}}
+    counts = {"epochs": None, "steps": 300, "validate_every": 300}
+    result = fit_line(
+        optimizer, data=lambda _: (ONES, ONES / 2), frozen="dense_0", **counts | options
+    )
+    assert result.params["dense_0"]["kernel"].dtype == jnp.bfloat16
+    assert result.params["dense_1"]["kernel"].item() == pytest.approx(0.5, abs=0.01)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(result.opt_state)} == {"float32", "int32"}
+    assert getattr(result.opt_state, "weight_sum", 3) == pytest.approx(300 * 0.1**2, rel=1e-4)
+
+
+class Wide(pn.Layer):
+    """Layers that each ask whether they are frozen, directly and under `Scope.pure`."""
+
+    count: int
+
+    def forward(self, scope, x):
+        for number in range(self.count):
+            scope.pure(f"part_{number}", Part(), x)
+            x = scope.run(f"part_{number}", Part(), x)
+        return x
+
+
+class Part(pn.Layer):
+    def forward(self, scope, x):
+        scope.param("base", (), jax.nn.initializers.ones)
+        extra = scope.param("lora_b", (), jax.nn.initializers.zeros)
+        return x if scope.frozen else x + extra
+
+
+class Traced(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    "patterns",
+    [lambda _: {"trainable": "*/lora_*"}, lambda names: {"frozen": [f"{n}/b*" for n in names]}],
+    ids=["one pattern", "one for each layer"],
+)
+def test_the_work_of_freezing_is_linear_in_the_leaves(patterns, monkeypatch):
+    def stop(*_, **__):
+        raise Traced
+
+    def calls(count):
+        """Of purenet's own functions, until `fit` has traced its step."""
+        events, source = itertools.count(), str(Path(pn.__file__).parent)
+        params = {f"part_{n}": {"base": zero, "lora_b": zero} for n in range(count)}
+        options = {"model": Wide(count), "params": params, **patterns(params)}
+        sys.setprofile(
+            lambda frame, *_: frame.f_code.co_filename.startswith(source) and next(events)
+        )
+        try:
+            with pytest.raises(Traced):
+                fit_line(**options)
+        finally:
+            sys.setprofile(None)
+        return next(events)
+
+    zero = jnp.zeros(())
+    monkeypatch.setattr(jax.stages.Traced, "lower", stop)
+    monkeypatch.setattr(jax.extend.core, "jaxpr_as_fun", stop)
+    calls(2)  # It fills caches.
+    small, middle, large = calls(4), calls(8), calls(12)
+    assert large - middle <= 1.01 * (middle - small)
 
 
 @pytest.mark.slow
@@ -205,18 +298,6 @@ def test_an_optimizer_that_is_laid_out_for_all_weights_still_fits(optimizer):
     np.testing.assert_allclose(
         fit(optimizer).params["head"]["kernel"], fit().params["head"]["kernel"], atol=1e-6
     )
-
-
-@pytest.mark.slow
-def test_an_optimizers_state_goes_on_when_weights_thaw_or_freeze():
-    def after(result, **options):
-        return fit(params=result.params, state=result.state, opt_state=result.opt_state, **options)
-
-    thawed = after(fit(), trainable=None)
-    again = after(thawed)
-    assert (thawed.opt_state[0].count, again.opt_state[0].count) == (4, 6)
-    assert paths(thawed.opt_state[0].mu) == paths(thawed.params)
-    assert paths(again.opt_state[0].mu) == {"head/kernel", "head/bias"}
 
 
 @pytest.mark.slow

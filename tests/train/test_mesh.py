@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import purenet as pn
-from tests.train.problems import SGD, output_as_loss, stripes
+from tests.train.problems import SGD, fit_small, output_as_loss, stripes
 from tests.train.program import finish, start, summary, train_with_sgd
 
 
@@ -38,19 +38,19 @@ def test_two_devices_match_one_with_batch_norm_dropout_and_an_odd_last_batch(alo
     assert any("float32[4,4,4,1]" in choice.op for choice in choices)  # Half a batch on each.
 
 
-@pytest.mark.parametrize(("first", "second"), [(2, 1), (1, 2)])
-def test_a_run_resumes_on_another_number_of_devices(alone, first, second, tmp_path):
-    train_with_sgd(mesh=mesh_of(2) if first == 2 else None, run_dir=tmp_path, epochs=1)
-    with pytest.warns(UserWarning, match=f"devices was {first} and is {second}"):
-        result = train_with_sgd(
-            mesh=mesh_of(2) if second == 2 else None, run_dir=tmp_path, resume=True
-        )
-    assert_close(summary(result), alone)
+def test_a_run_resumes_on_another_number_of_devices(tmp_path):
+    options = {"run_dir": tmp_path, "resume": True}
+    fit_small(mesh=mesh_of(2), epochs=1, **options)
+    with pytest.warns(UserWarning, match="devices was 2 and is 1"):
+        fit_small(epochs=2, **options)
+    with pytest.warns(UserWarning, match="devices was 1 and is 2"):
+        result = fit_small(mesh=mesh_of(2), **options)
+    assert_close(summary(result), summary(fit_small()))
 
 
-def test_data_that_is_already_sharded_is_taken_as_it_is(alone):
-    data = jax.device_put(stripes(27), jax.NamedSharding(mesh_of(3), jax.P("data")))
-    assert_close(summary(train_with_sgd(data)), alone)
+def test_data_that_is_already_sharded_is_taken_as_it_is():
+    data = jax.device_put(stripes(57), jax.NamedSharding(mesh_of(3), jax.P("data")))
+    assert_close(summary(fit_small(data=data)), summary(fit_small()))
 
 
 def test_without_a_mesh_weights_stay_on_the_automatic_axes_that_hold_them():

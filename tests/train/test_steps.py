@@ -1,4 +1,4 @@
-"""`fit` counted in steps, with batches from a function, and going on with an optimizer's state."""
+"""`fit` counted in steps, and with batches from a function."""
 
 import jax
 import numpy as np
@@ -6,19 +6,32 @@ import optax
 import pytest
 
 import purenet as pn
-from tests.train.line import fit_line, weight
-from tests.train.problems import ADAM, MODEL, ONE, TEN, bits, fit_clock, fit_stripes, stripes
+from tests.train.problems import (
+    ADAM,
+    ONE,
+    SGD,
+    SMALL,
+    TEN,
+    Interruption,
+    bits,
+    fit_clock,
+    fit_losses,
+    fit_small,
+    interrupt_after,
+    output_as_loss,
+    stripes,
+)
 
 
 def test_steps_train_what_epochs_do_whatever_the_records():
-    by_epoch, by_step = fit_stripes(), fit_stripes(epochs=None, steps=24, validate_every=5)
-    assert bits(by_step)[0] == bits(by_epoch)[0] == bits(fit_stripes(validate_every=7))[0]
+    by_epoch, by_step = fit_small(), fit_small(epochs=None, steps=24, validate_every=5)
+    assert bits(by_step)[0] == bits(by_epoch)[0] == bits(fit_small(validate_every=7))[0]
     assert [record["step"] for record in by_step.history] == [5, 10, 15, 20, 24]
     sizes = [8, 8, 1, 8, 8]  # The eighth batch is the short one.
     assert by_step.history[1]["loss"] == pytest.approx(
         np.average(by_epoch.step_losses[5:10], 0, sizes)
     )
-    assert [record["step"] for record in fit_stripes(epochs=None, steps=10).history] == [8, 10]
+    assert [record["step"] for record in fit_small(epochs=None, steps=10).history] == [8, 10]
 
 
 def test_a_function_trains_what_its_batches_would_as_arrays():
@@ -27,8 +40,8 @@ def test_a_function_trains_what_its_batches_would_as_arrays():
     def batch(step):
         return images[step % 2 * 8 :][:8], labels[step % 2 * 8 :][:8]
 
-    arguments = MODEL, pn.losses.cross_entropy, ADAM
-    drawn = pn.fit(*arguments, batch, steps=6, validation=stripes(5))
+    arguments = SMALL, pn.losses.cross_entropy, ADAM
+    drawn = pn.fit(*arguments, batch, steps=6, validation=stripes(16))
     whole = pn.fit(*arguments, (images, labels), batch_size=8, epochs=3, shuffle=False)
     assert bits(drawn)[0] == bits(whole)[0]
     assert [list(record) for record in drawn.history] == [["step", "loss", "validation_loss"]]
@@ -54,18 +67,6 @@ def test_a_ladder_turns_at_a_record_and_resumes_past_it(tmp_path):
     assert bits(resumed) == bits(whole)
 
 
-def test_a_second_fit_goes_on_with_the_moments_even_from_a_file(tmp_path):
-    adam = optax.adam(optax.linear_schedule(0.1, 0.01, 6))
-    first, whole = fit_line(adam, epochs=2), fit_line(adam, epochs=5)
-    pn.save(tmp_path / "moments.safetensors", first.opt_state)
-    for opt_state in (first.opt_state, pn.load(tmp_path / "moments.safetensors")):
-        second = fit_line(adam, epochs=3, params=first.params, opt_state=opt_state)
-        assert (
-            weight(second) == weight(whole) != weight(fit_line(adam, epochs=3, params=first.params))
-        )
-    assert jax.tree.structure(second.opt_state) == jax.tree.structure(whole.opt_state)
-
-
 def test_with_a_stop_rule_the_optimizers_state_is_that_of_the_best_epoch(tmp_path):
     ladder = [optax.sgd(optax.constant_schedule(1.0)), optax.sgd(1.0, momentum=0.0)]
     for epochs in (4, 5):
@@ -74,20 +75,26 @@ def test_with_a_stop_rule_the_optimizers_state_is_that_of_the_best_epoch(tmp_pat
         assert (result.best_epoch, jax.tree.leaves(result.opt_state)) == (2, [2])
 
 
-def test_the_state_of_another_optimizer_or_without_its_weights_is_refused(tmp_path):
-    opt_state = fit_line(ADAM, run_dir=tmp_path).opt_state
-    with pytest.raises(ValueError, match="opt_state has no '0/trace/kernel'"):
-        fit_line(optax.sgd(0.1, momentum=0.9), opt_state=opt_state)
-    with pytest.raises(ValueError, match="params is not"):
-        fit_line(ADAM, params=None, opt_state=opt_state)
-    with pytest.raises(pn.RunError, match="the opt_state is new"):
-        fit_line(ADAM, opt_state=opt_state, run_dir=tmp_path, resume=True)
+@pytest.mark.parametrize(
+    "length", [{"steps": 10**12}, {"steps": 2**31}, {"epochs": np.int32(2**30)}]
+)
+def test_more_steps_than_the_counter_holds_are_refused_at_once(length):
+    data, options = (np.ones((2, 1)), None), {"batch_size": 1, **length}
+    with pytest.raises(ValueError, match="at most 2,147,483,647 steps"):
+        pn.fit(SMALL, output_as_loss, SGD, data, **options)
+    with pytest.raises(ValueError, match="at most 2,147,483,647 steps"):
+        pn.train_loop(lambda carry, *_: (carry, {"loss": 0.0}), 0, data, **options)
+
+
+def test_the_longest_run_starts():
+    with pytest.raises(Interruption):
+        fit_losses([1], batch_size=1, epochs=2**31 - 1, on_epoch=interrupt_after(2))
 
 
 @pytest.mark.slow
 def test_a_sweep_under_vmap_counts_steps_too():
     options = {"seeds": [0, 1], "batch_size": 8, "steps": 11, "validate_every": 3}
-    arguments = MODEL, pn.losses.cross_entropy, lambda: optax.sgd(0.1), stripes(20)
+    arguments = SMALL, pn.losses.cross_entropy, lambda: SGD, stripes(20)
     together, in_turn = (
         pn.sweep(*arguments, vectorize=v, **options).members for v in (True, False)
     )

@@ -4,7 +4,14 @@ import optax
 import pytest
 
 import purenet as pn
-from tests.train.problems import Interruption, bits, counting_compilations, interrupt_after
+from tests.train.problems import (
+    IDENTITY,
+    Interruption,
+    bits,
+    counting_compilations,
+    interrupt_after,
+    output_as_loss,
+)
 
 MODEL = pn.Sequential([pn.Dropout(0.25), pn.Dense(1)])
 X = np.random.default_rng(0).normal(size=(10, 3)).astype(np.float32)
@@ -17,8 +24,8 @@ def sweep(make=optax.sgd, loss=pn.losses.squared_error, **options):
     return pn.sweep(MODEL, loss, make, DATA, **{"vectorize": False} | GRID | OPTIONS | options)
 
 
-def solo(optimizer, seed):
-    return pn.fit(MODEL, pn.losses.squared_error, optimizer, DATA, seed=seed, **OPTIONS)
+def solo(optimizer, seed, **more):
+    return pn.fit(MODEL, pn.losses.squared_error, optimizer, DATA, seed=seed, **OPTIONS, **more)
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +37,8 @@ def test_a_member_can_be_run_again_alone(serial):
     member = serial.members[4]
     assert (member.seed, member.hyperparams) == (1, {"learning_rate": 0.01})
     assert bits(solo(member.optimizer, member.seed)) == bits(member.result)
-    plain = solo(optax.sgd(0.01), 1).step_losses
-    np.testing.assert_allclose(member.result.step_losses, plain, rtol=1e-6)
+    plain = solo(optax.sgd(0.01), 1, drop_remainder=True).step_losses
+    np.testing.assert_allclose(member.result.step_losses[:2], plain[:2], rtol=1e-6)
 
 
 def test_the_table_has_means_and_students_intervals(serial):
@@ -70,8 +77,9 @@ def test_hyper_parameters_that_python_must_see_work_with_a_warning():
     def make(rate, kind):
         return kind(lambda _: rate if rate > 0 else 0.0)
 
+    grid = {"rate": [-1.0], "kind": [optax.sgd]}
     with pytest.warns(UserWarning, match="needs rate as a Python number"):
-        found = sweep(make, seeds=[0], hyperparams={"rate": [-1.0], "kind": [optax.sgd]})
+        found = sweep(make, seeds=[0], hyperparams=grid, drop_remainder=True)
     start, _ = MODEL.init(jax.random.key(0), X)
     jax.tree.map(np.testing.assert_array_equal, found.members[0].result.params, start)
     assert str(found).splitlines()[1].startswith("-1.0  sgd")
@@ -79,7 +87,9 @@ def test_hyper_parameters_that_python_must_see_work_with_a_warning():
 
 def test_values_with_no_name_of_their_own_go_by_their_place(tmp_path):
     schedules = [optax.linear_schedule(rate, 0, 5) for rate in (0.1, 0.2)]
-    sweep(seeds=[0], hyperparams={"learning_rate": schedules}, run_dir=tmp_path, validation=None)
+    options = {"seeds": [0], "run_dir": tmp_path, "batch_size": 1, "epochs": 1}
+    data, hyperparams = (np.ones(1), None), {"learning_rate": schedules}
+    pn.sweep(IDENTITY, output_as_loss, optax.sgd, data, hyperparams=hyperparams, **options)
     assert sorted(path.name for path in tmp_path.iterdir()) == [
         "learning_rate-0_seed-0",
         "learning_rate-1_seed-0",

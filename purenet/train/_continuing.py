@@ -1,0 +1,155 @@
+"""How a second `fit` goes on with the optimizer's state of a first one.
+
+A schedule-free optimizer takes its gradients at `b1 * x + (1 - b1) * z`, while a result has the
+evaluation weights x. So a result's `opt_state` has `b1 = 1`, which is true of those weights, and
+the second fit goes back to the point of its own `b1`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from purenet.core import Variables, is_split, is_under, leaf_name, on_host
+from purenet.train._devices import Devices
+from purenet.train._frozen import holes, without
+from purenet.train._step import TrainState, like
+from purenet.train._update import first_opt_state, shared_part, updated
+
+
+def for_result(opt_state: Any) -> Any:
+    return _map_schedule_free(lambda own: own._replace(b1=jnp.ones_like(own.b1)), opt_state)
+
+
+def like_own(optimizer: Any, start: TrainState, given: Any, devices: Devices) -> Any:
+    """`given` in the optimizer's own layout and dtypes, with None for what was frozen in it."""
+    lacking = holes(given)
+    expected = jax.tree.map_with_path(
+        lambda path, leaf: None if leaf_name(path) in lacking else leaf,
+        jax.eval_shape(lambda params: first_opt_state(optimizer, params, ()), start.params),
+    )
+    given = like("opt_state", given, expected, devices, "the optimizer")
+    return jax.tree.map(lambda a, own: a.astype(own.dtype), given, expected)
+
+
+def continued(start: TrainState, given: Any) -> TrainState:
+    """`start` with that state. What is frozen in `start` is dropped, and what thaws starts anew."""
+    params = start.params
+
+    def at_own_point(state: Any, own: Any) -> Any:
+        nonlocal params
+        if state.b1 != 1:
+            return state
+        z = _by_name(state.z)
+        params = jax.tree.map_with_path(
+            lambda path, x: _between(x, z.get(leaf_name(path), x), own.b1), params
+        )
+        return state._replace(b1=own.b1)
+
+    opt_state = jax.tree.map(
+        lambda own, leaf: own if own is None or leaf is None else leaf,
+        start.opt_state,
+        given,
+        is_leaf=lambda node: node is None,
+    )
+    opt_state = _map_schedule_free(at_own_point, opt_state, start.opt_state)
+    return dataclasses.replace(start, params=params, opt_state=opt_state)
+
+
+def check_continuable(optimizer: Any, start: TrainState, given: Any) -> None:
+    """Refuses a state that would overrule the optimizer's settings, or mislead it on a weight."""
+    own = _by_name(shared_part(start.params, start.opt_state))
+    found = _by_name(continued(start, given).opt_state)
+    changed = [name for name in own if not _equal(own[name], found[name])]
+    settings = _settings(optimizer, start)
+    for name in changed:
+        if name in settings:
+            raise ValueError(
+                f"opt_state has {name!r} at {found[name]}, and that would overrule the optimizer's "
+                f"{own[name]}; give both one value, as with optax.tree.set(opt_state, "
+                f"{name.rpartition('/')[2]}=...), or leave opt_state out"
+            )
+    thawed = sorted(holes(given) & found.keys())
+    for name in changed:
+        # Moments go by a count beside them, as in Adam's bias correction. A schedule's lies apart.
+        around = name[: name.rfind("/") + 1]
+        if beside := [moment for moment in thawed if moment.startswith(around)]:
+            raise _thawing(f"has no {beside[0]!r}", name)
+    if mixed := _untouched_in_flat_state(start, [(own[n], found[n]) for n in changed]):
+        raise _thawing(f"has nothing on {mixed!r}", changed[0])
+
+
+def _thawing(lack: str, count: str) -> ValueError:
+    return ValueError(
+        f"opt_state {lack}, as that weight was frozen, and new moments under the old {count!r} "
+        "would make steps of the wrong size; leave opt_state out when weights thaw, or keep them "
+        "frozen"
+    )
+
+
+def _untouched_in_flat_state(start: TrainState, pairs: list[tuple[Any, Any]]) -> str | None:
+    """A trained weight that has its first state still. `optax.flatten` has no None to show it."""
+    weights = _by_name(start.params)
+    ends = np.cumsum([leaf.size for leaf in weights.values()], dtype=int)
+    moved = [a != b for a, b in pairs if a.ndim == 1 and a.size in ends[-1:]]
+    if moved and any(a.ndim == 0 for a, _ in pairs):
+        for (name, leaf), end in zip(weights.items(), ends, strict=True):
+            is_untouched = not any(mask[end - leaf.size : end].any() for mask in moved)
+            if is_untouched and not is_under(name, start.frozen):
+                return name
+    return None
+
+
+def _settings(optimizer: Any, start: TrainState) -> set[str]:
+    """The leaves of the optimizer's state that hold its hyperparameters. No step changes them."""
+    names: set[str] = set()
+
+    def step(params: Variables, opt_state: Any) -> None:
+        gradients, zero = without(start.frozen, params), jnp.zeros(())
+        _, after = updated(
+            optimizer, opt_state, params, gradients, zero, lambda _: zero, start.frozen
+        )
+        before = _by_name(opt_state)
+        names.update(name for name, leaf in _by_name(after).items() if leaf is before.get(name))
+
+    jax.eval_shape(step, start.params, start.opt_state)
+    # A wrapper such as `MultiSteps` copies every leaf, which hides that it stays the same.
+    is_injected = functools.partial(_is_a, optax.InjectStatefulHyperparamsState)
+    for path, node in jax.tree.leaves_with_path(start.opt_state, is_injected):
+        if is_injected(node):
+            fixed = node.hyperparams.keys() - node.hyperparams_states.keys()
+            names.update(f"{leaf_name(path)}/hyperparams/{name}".lstrip("/") for name in fixed)
+    return names
+
+
+def _between(x: jax.Array, z: jax.Array, b1: jax.Array) -> jax.Array:
+    return x if z is x else jnp.where(x == z, x, b1 * x + (1 - b1) * z).astype(x.dtype)
+
+
+def _map_schedule_free(function: Callable[..., Any], opt_state: Any, *others: Any) -> Any:
+    is_one = functools.partial(_is_a, optax.contrib.ScheduleFreeState)
+    return jax.tree.map(
+        lambda node, *rest: function(node, *rest) if is_one(node) else node,
+        opt_state,
+        *others,
+        is_leaf=is_one,
+    )
+
+
+def _is_a(kind: type, node: Any) -> bool:
+    return isinstance(node, kind)
+
+
+def _equal(one: Any, other: Any) -> bool:
+    if is_split(one) or is_split(other):
+        return bool(jnp.array_equal(one, other))
+    return np.array_equal(on_host(one), on_host(other))
+
+
+def _by_name(tree: Any) -> dict[str, Any]:
+    return {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
