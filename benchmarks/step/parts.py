@@ -18,7 +18,7 @@ _LEGEND = (
     "Times are those of the ops in a profiler's trace. Ops may overlap, and XLA fuses some into a "
     "neighbour's. A convolution's row includes its ReLU and pool. A floor is the longer of two "
     "times: the direct method's products at the matrix rate, or one pass over inputs, weights "
-    "and outputs at the copy rate. Winograd's method has fewer products, and may go below it."
+    "and outputs at the copy rate."
 )
 
 

@@ -12,11 +12,11 @@ import jax
 import optax
 
 from purenet import kernels
-from purenet.core import check_count, for_device
+from purenet.core import check_count, for_device, key_from_seed
 from purenet.inspection._profile import Profile, record
 from purenet.inspection._text import rounded
 from purenet.layers import Layer
-from purenet.layers.extend import Watcher, watched_by
+from purenet.layers.extend import Watcher, as_layer, watched_by
 from purenet.train import TrainState, init_train_state, train_step
 from purenet.train.extend import compiler_options
 
@@ -122,7 +122,10 @@ def compile_step(
     batch = for_device("batch", batch)
     if train_state is None:
         paths = {name: options[name] for name in ("frozen", "trainable") if name in options}
-        train_state = init_train_state(model, optimizer, batch[0], seed=0, **paths)
+        params, state = as_layer(model).init(key_from_seed(0), batch[0])
+        train_state = init_train_state(
+            model, optimizer, batch[0], seed=0, params=params, state=state, **paths
+        )
     step = jax.jit(functools.partial(train_step, model, loss, optimizer, **options))
     start = time.perf_counter()
     with watched_by(lister := _Lister()), kernels.determinism(deterministic):

@@ -46,6 +46,7 @@ def test_a_gpu_checks_first_lists_all_that_it_skips_and_fails_if_unchecked(out_o
     assert not [name for name in tables if name.startswith(LONG_SECTIONS)]
 
 
+@pytest.mark.slow
 def test_all_adds_the_long_sections_and_those_that_cannot_write_their_files_say_so(out_of_time):
     flags = "--all --sweep-over seeds rates --sprint-data sample"
     _, tables = out_of_time(*flags.split(), on_gpu=False)

@@ -47,6 +47,7 @@ def test_the_plain_form_computes_what_purenet_does(case):
     assert_same(compute(_forms.plain, case), compute(_forms.through_purenet, case))
 
 
+@pytest.mark.slow
 @each_case
 def test_torch_computes_what_the_plain_form_does_in_channels_last(case):
     pytest.importorskip("torch")

@@ -40,6 +40,7 @@ def test_flax_computes_what_the_recipe_does(network):
     np.testing.assert_allclose(theirs, logits, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_torch_computes_what_the_recipe_does(network):
     torch = pytest.importorskip("torch")
     from benchmarks.step import _torch
@@ -55,6 +56,7 @@ def test_torch_computes_what_the_recipe_does(network):
     np.testing.assert_allclose(theirs.detach(), logits, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_torch_really_works_in_the_layout_that_is_named(channels_last):
     torch = pytest.importorskip("torch")
