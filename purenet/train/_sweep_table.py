@@ -1,18 +1,20 @@
 """What `sweep` and `study` return: their members, and the means of those."""
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from purenet.core import check_seed
 from purenet.report import Interval, Row, table_text
-from purenet.text import without_absolute_paths
+from purenet.text import as_text, printable, without_absolute_paths
 
 _LONGEST_NAME = 255
+_Text = Callable[[Any, str], str]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -22,7 +24,7 @@ class Member:
     seed: int
     hyperparams: dict[str, Any]
     labels: dict[str, str] = dataclasses.field(repr=False)
-    """The hyper-parameters as text."""
+    """The hyper-parameters as text that is fit to print and to pass on."""
     optimizer: Any = dataclasses.field(default=None, repr=False)
     settings: Any = dataclasses.field(default=None, repr=False)
     """In a study, what `train` was given."""
@@ -67,24 +69,28 @@ def members_of(
 ) -> list[Member]:
     """One for each point with each seed. `own` has more fields for the members of each point."""
     seeds = [check_seed(seed) for seed in listed("seeds", seeds)]
-    labels = {name: _labels([point[name] for point in points]) for name in points[0]}
+    labels = _labels(points, as_text)
+    shown = [{name: printable(label) for name, label in each.items()} for each in labels]
     members = [
-        Member(
-            seed=seed, hyperparams=dict(point), labels={k: labels[k][n] for k in point}, **own[n]
-        )
+        Member(seed=seed, hyperparams=dict(point), labels=shown[n], **own[n])
         for n, point in enumerate(points)
         for seed in seeds
     ]
     if run_dir is None:
         return members
     # By value and not by place, so that a grid can resume with more values.
-    names = [re.sub(r"[^\w.+-]+", "-", member.title.replace(", ", "_")) for member in members]
-    names = list(map(_short_enough, names))
+    names = _folder_names(labels, seeds)
     if len(set(map(str.lower, names))) < len(names):
         raise ValueError(
             "two members would get one folder; give hyperparams distinct names or numbers"
         )
-    folders = (Path(run_dir, name) for name in names)
+    folders = [Path(run_dir, name) for name in names]
+    # purenet 0.1 and 0.2 spelled a secret in a folder's name.
+    former = _folder_names(_labels(points, lambda value, _: str(value)), seeds)
+    for name, folder in zip(former, folders, strict=True):
+        if name not in names and not folder.exists():
+            with contextlib.suppress(FileNotFoundError):
+                folder.with_name(name).rename(folder)
     return [dataclasses.replace(m, folder=f) for m, f in zip(members, folders, strict=True)]
 
 
@@ -95,8 +101,16 @@ def listed(what: str, values: Any) -> list[Any]:
     if not found:
         raise ValueError(f"{what} is empty; list at least one value")
     if len(set(map(repr, found))) < len(found):
-        raise ValueError(f"{what} has a value twice, which would count one run as two: {found}")
+        shown = as_text(found, what)
+        raise ValueError(f"{what} has a value twice, which would count one run as two: {shown}")
     return found
+
+
+def _folder_names(labels: Sequence[Mapping[str, str]], seeds: Sequence[int]) -> list[str]:
+    titles = (
+        Member(seed=s, hyperparams={}, labels=dict(own)).title for own in labels for s in seeds
+    )
+    return [_short_enough(re.sub(r"[^\w.+-]+", "-", title.replace(", ", "_"))) for title in titles]
 
 
 def _short_enough(name: str) -> str:
@@ -105,10 +119,15 @@ def _short_enough(name: str) -> str:
     return f"{name[:40]}-{hashlib.sha256(encoded).hexdigest()[:12]}-{name[-20:]}"
 
 
-def _labels(values: list[Any]) -> list[str]:
+def _labels(points: Sequence[Mapping[str, Any]], text: _Text) -> list[dict[str, str]]:
+    axes = {name: _names([point[name] for point in points], name, text) for name in points[0]}
+    return [{name: axes[name][n] for name in point} for n, point in enumerate(points)]
+
+
+def _names(values: list[Any], axis: str, text: _Text) -> list[str]:
     """Names where they tell the values apart in any process, else places among them."""
     distinct = list(dict.fromkeys(map(repr, values)))
-    names = [getattr(v, "__name__", None) or without_absolute_paths(str(v)) for v in values]
+    names = [getattr(v, "__name__", None) or without_absolute_paths(text(v, axis)) for v in values]
     if len(set(names)) == len(distinct) and not any(" at 0x" in name for name in names):
         return names
     return [f"#{distinct.index(repr(value))}" for value in values]
