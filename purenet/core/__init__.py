@@ -27,11 +27,13 @@ from purenet.core._examples import (
     count_examples,
     count_pairs,
     example_bytes,
+    in_column_order,
     slices,
     take,
 )
 from purenet.core._files import PARTIAL_PATTERN, make_folder, write_atomically
-from purenet.core._flow import equations, flow, jaxpr_of
+from purenet.core._flow import MOVING, equations, flow, jaxpr_of
+from purenet.core._generators import check_no_draws, without_global_draws
 from purenet.core._keys import Keyring, as_threefry, check_seed, fold_names, key_from_seed
 from purenet.core._permutation import permutation
 from purenet.core._pieces import run_in_pieces

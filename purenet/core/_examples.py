@@ -11,6 +11,8 @@ import numpy as np
 from purenet.core._arrays import as_array, as_values, for_device, is_array, shapes_at, shapes_of
 
 _MOST_FIELDS = 4
+_WHOLE_IN_FLOAT32 = 2**24  # Up to here, it holds every whole number.
+_SAMPLE_ROWS, _SAMPLE_BYTES = (16, 256), 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Arrays:
     what: str
     tree: Any
     count: int
+    columns: Mapping[Any, list[Any]] = dataclasses.field(default_factory=dict)
+    """By their paths, the names of the columns of the leaves that came as data frames."""
 
     def shapes(self, count: int) -> Any:
         return shapes_at(shapes_of(self.what, self.tree), count)
@@ -119,6 +123,8 @@ class Batches:
     function: Callable[[int], Any]
     first: Any
     count: int
+    columns: Mapping[Any, list[Any]]
+    """As in `Arrays`."""
     check: Callable[[Any, int], None] | None = None
     newest: list[tuple[int, Any]] = dataclasses.field(default_factory=list)
     """The step that was read last, with its batch."""
@@ -130,7 +136,7 @@ class Batches:
     def values(self, rows: Any) -> Any:
         """rows: a slice of the first batch, or numbers from one batch."""
         step = self._step(rows)
-        batch = _batch_of(self.what, self.function, step) if step else self.first
+        batch = self._batch(step) if step else self.first
         if (found := _describe(batch, 0)) != (expected := _describe(self.first, 0)):
             raise ValueError(
                 f"{self.what}({step}) is {found}, but {self.what}(0) is {expected}; give all "
@@ -150,7 +156,10 @@ class Batches:
             raise
 
     def repeats(self) -> bool:
-        return _are_equal(self.first, _batch_of(self.what, self.function, 0))
+        return _are_equal(self.first, self._batch(0))
+
+    def _batch(self, step: int) -> Any:
+        return _copied(in_column_order(self, _arrays(f"{self.what}({step})", self.function(step))))
 
     def _step(self, rows: Any) -> int:
         return 0 if isinstance(rows, slice) else int(rows[0]) // self.count
@@ -162,9 +171,10 @@ Examples = Arrays | Source | Batches
 def as_data(data: Any, *, pairs: bool) -> Examples:
     """What a run trains on: `(inputs, targets)` or any pytree, from wherever it comes."""
     if callable(data) and not hasattr(data, "__getitem__"):
-        first = _batch_of("data", data, 0)
+        arrays = _arrays("data(0)", data(0))
+        first = _copied(arrays)
         count = (count_pairs if pairs else count_examples)("data(0)", first)
-        return Batches("data", data, first, count)
+        return Batches("data", data, first, count, arrays.columns)
     if isinstance(data, Iterator):
         raise TypeError(
             "data is an iterator, which a run cannot resume; pass arrays, a source with __len__ "
@@ -222,23 +232,65 @@ def count_pairs(what: str, data: Any) -> int:
     return count_examples(what, data)
 
 
+def in_column_order(first: Examples, examples: Examples) -> Examples:
+    """`examples`, with each data frame's columns in the order of the same frame in `first`."""
+    if isinstance(first, Source) or not isinstance(examples, Arrays):
+        return examples
+    columns = examples.columns
+
+    def ordered(path: Any, leaf: Any) -> Any:
+        wanted, found = first.columns.get(path), columns.get(path)
+        if wanted is None or found is None or wanted == found:
+            return leaf
+        places = {name: place for place, name in enumerate(found)}
+        if len(places) == len(found) == len(wanted) and places.keys() == set(wanted):
+            return leaf[:, [places[name] for name in wanted]]
+        if any(names == list(range(len(names))) for names in (wanted, found)):
+            return leaf  # One of the frames has no names.
+        where = jax.tree_util.keystr(path)
+        raise ValueError(
+            f"{examples.what}{where} has the columns {found!r:.200}, but {first.what}{where} has "
+            f"{wanted!r:.200}; give both the same columns, or pass .to_numpy() to go by position"
+        )
+
+    return Arrays(examples.what, jax.tree.map_with_path(ordered, examples.tree), examples.count)
+
+
 def check_precision(examples: Examples) -> None:
     """Refuses float64 values, such as timestamps, whose differences float32 would round away."""
-    sample = examples.values(np.unique(np.linspace(0, examples.count - 1, 16).astype(int)))
-    for path, leaf in jax.tree.leaves_with_path(sample):
-        if leaf.dtype != np.float64 or jax.dtypes.canonicalize_dtype(leaf.dtype) == np.float64:
+    given = examples.tree if isinstance(examples, Arrays) else examples.first
+    if not any(jax.dtypes.issubdtype(leaf.dtype, np.float64) for leaf in jax.tree.leaves(given)):
+        return
+    if jax.dtypes.canonicalize_dtype(np.float64) == np.float64:
+        return
+    count = _SAMPLE_BYTES // max(example_bytes(examples), 1) if examples.in_memory else 0
+    rows = np.linspace(0, examples.count - 1, np.clip(count, *_SAMPLE_ROWS)).astype(int)
+    for path, leaf in jax.tree.leaves_with_path(examples.values(np.unique(rows))):
+        if leaf.dtype != np.float64 or not (np.abs(leaf) >= _WHOLE_IN_FLOAT32).any():
             continue
-        columns = leaf.reshape(-1, leaf.shape[-1] if leaf.ndim > 1 else 1) if leaf.size else []
-        with np.errstate(all="ignore"):
-            for column in np.transpose(columns):
-                gap, span = np.spacing(np.float32(np.abs(column).max())), np.ptp(column)
-                # Where float32 still holds whole numbers, so small a span is only noise.
-                if gap > 1 and 1 <= span < 100 * gap:
-                    raise ValueError(
-                        f"{examples.what}{jax.tree_util.keystr(path)} has values that lie within "
-                        f"{span:.3g} of {column[0]:.10g}, where JAX's float32 has steps of "
-                        f"{gap:g}; subtract an offset first"
-                    )
+        columns = leaf.reshape(-1, leaf.shape[-1]).T if leaf.ndim > 1 else []
+        for values in (*columns, leaf):
+            if (crowd := _crowded(values)).size:
+                raise ValueError(
+                    f"{examples.what}{jax.tree_util.keystr(path)} has values that lie within "
+                    f"{np.ptp(crowd):.3g} of {crowd[0]:.10g}, where JAX's float32 has steps of "
+                    f"{np.spacing(np.float32(abs(crowd[0]))):g}; subtract an offset first"
+                )
+
+
+def _crowded(values: np.ndarray) -> np.ndarray:
+    """The large values that lie too close to the next for float32, if most of them do.
+
+    It goes by neighbours and not by the whole range, which one placeholder such as 0 would widen.
+    """
+    sizes = np.abs(values)
+    large = np.unique(values[(sizes >= _WHOLE_IN_FLOAT32) & (sizes <= np.finfo(np.float32).max)])
+    steps, gaps = np.diff(large), np.spacing(np.abs(large[1:]).astype(np.float32))
+    is_noise = steps < 64 * np.spacing(np.abs(large[1:]))  # Of float64's own rounding.
+    count = max(len(steps) - is_noise.sum(), 1)
+    # So dense that float32 has under 100 numbers for all of them. A few may be close by chance.
+    close = np.flatnonzero(~is_noise & (steps < gaps * min(100 / count, count)))
+    return large[np.union1d(close, close + 1)] if 2 * len(close) >= count else large[:0]
 
 
 def example_bytes(examples: Examples) -> int:
@@ -254,11 +306,16 @@ def slices(count: int, batch_size: int) -> Iterator[slice]:
         yield slice(start, min(start + batch_size, count))
 
 
-def _arrays(what: str, tree: Any) -> Arrays:
+def _arrays(what: str, given: Any) -> Arrays:
     tree = jax.tree.map_with_path(
-        lambda path, leaf: as_array(what + jax.tree_util.keystr(path), leaf), tree
+        lambda path, leaf: as_array(what + jax.tree_util.keystr(path), leaf), given
     )
-    return Arrays(what, tree, count_examples(what, tree))
+    columns = {
+        path: list(getattr(leaf, "column_names", None) or leaf.columns)  # The first is Arrow's.
+        for path, leaf in jax.tree.leaves_with_path(given)
+        if hasattr(type(leaf), "columns")
+    }
+    return Arrays(what, tree, count_examples(what, tree), columns)
 
 
 def _source(what: str, items: Any, pick: Callable[[str, Any], Any]) -> Source:
@@ -267,9 +324,9 @@ def _source(what: str, items: Any, pick: Callable[[str, Any], Any]) -> Source:
     return Source(what, items, len(items), pick, _as_example(f"{what}[0]", items[0], pick))
 
 
-def _batch_of(what: str, function: Callable[[int], Any], step: int) -> Any:
-    batch = _arrays(f"{what}({step})", function(step)).values(slice(None))
-    return jax.tree.map(np.array, batch)  # The function may fill its buffers again.
+def _copied(batch: Examples) -> Any:
+    """The function that gave it may fill its buffers again."""
+    return jax.tree.map(np.array, batch.values(slice(None)))
 
 
 def _are_equal(first: Any, again: Any) -> bool:

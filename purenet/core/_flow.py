@@ -5,6 +5,12 @@ from typing import Any
 
 from jax.extend import core
 
+MOVING = {
+    *("reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "dynamic_slice", "gather"),
+    *("rev", "convert_element_type", "copy", "name", "stop_gradient", "select_n", "max", "min"),
+}
+"""The primitives that hand on the values of their operands."""
+
 
 def jaxpr_of(program: Any) -> Any:
     """The `Jaxpr` in a `Traced` or a `ClosedJaxpr`. Newer JAX has merged the latter with it."""

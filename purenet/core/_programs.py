@@ -81,7 +81,7 @@ class Program:
         with _lock:
             entry = _shared.pop(key, None)
             # A program may read its NumPy constants as it runs, and their owner may change them.
-            if entry is None or any(_content(array) != was for array, was in entry[1]):
+            if entry is None or any(content(array) != was for array, was in entry[1]):
                 function: Any = functools.partial(core.jaxpr_as_fun(traced.jaxpr))
                 function.__name__ = self._name
                 entry = jax.jit(function, compiler_options=self._options or None), keys.arrays
@@ -112,10 +112,10 @@ class _Keys:
         return value if isinstance(value, Hashable) else object()
 
     def _constant(self, value: Any) -> Hashable:
-        content = _content(value)
+        held = content(value)
         if np.ndim(value) and not isinstance(value, jax.Array):
-            self.arrays.append((value, content))
-        return content
+            self.arrays.append((value, held))
+        return held
 
     def _equations(self, jaxpr: Any) -> Hashable:
         numbers: dict[Any, int] = {}
@@ -137,12 +137,13 @@ class _Keys:
         return (*lines, *map(name, jaxpr.outvars))
 
 
-def _content(value: Any) -> Hashable:
+def content(value: Any) -> Hashable:
+    """Equal only for constants with the same bits."""
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        return value.dtype, _content(jax.random.key_data(value))
+        return value.dtype, content(jax.random.key_data(value))
     array = np.asarray(value, order="C")
-    content = array.reshape(-1).view(np.uint8)
-    return array.dtype, array.shape, hashlib.sha256(content.data).digest()
+    raw = array.reshape(-1).view(np.uint8)
+    return array.dtype, array.shape, hashlib.sha256(raw.data).digest()
 
 
 def _is_a_librarys(file: str) -> bool:

@@ -200,7 +200,9 @@ def _applied(
     frozen = as_paths(frozen)
     check_frozen(frozen, *variables.values())
     around = state.paths if isinstance(state, FrozenState) else ()
-    call = _Call(variables=variables, key=key, train=bool(train), frozen=(*frozen, *around))
+    call = _Call(
+        variables=variables, key=key, train=bool(train), frozen=as_paths((*frozen, *around))
+    )
     y = _run_forward(call, (), model, x)
     return y, FrozenState.of(call.variables["state"], around), call.used
 

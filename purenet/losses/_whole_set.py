@@ -1,6 +1,7 @@
 """Metrics of the whole set, which no mean over examples gives: F1, IoU, AUC, a confusion matrix."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, ClassVar, NamedTuple
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from purenet.core import slices
 from purenet.losses._binary import check_binary_labels
 from purenet.losses._classification import check_labels, class_mask, label_weights, labelled_class
 from purenet.losses._operands import check_same_shape, paired, shape_of, widened
@@ -15,6 +17,8 @@ from purenet.losses._results import Tally
 from purenet.losses._settings import ignored
 
 _AVERAGES = ("macro", "micro", "weighted", "binary", None)
+_SMALL_MATRIX, _LOGITS_AT_ONCE = 2**16, 2**18
+_NO_LABEL = "no label counts, so there is no score; look at ignore_label"
 
 
 class _Decisions(NamedTuple):
@@ -88,7 +92,7 @@ class _Overlap(_OfDecisions):
             raise ValueError(f"average must be one of {_AVERAGES}, got {self.average!r}")
 
     def __call__(self, logits: Any, labels: Any) -> Tally:
-        _, guessed, actual, _, invalid = self._decisions(logits, labels)
+        _, guessed, actual, counts, invalid = self._decisions(logits, labels)
         if self.average == "binary" and (self.multilabel or actual.shape[-1] != 2):
             raise ValueError(
                 f'average="binary" scores class 1 of two, but the outputs have shape {logits.shape}'
@@ -96,13 +100,15 @@ class _Overlap(_OfDecisions):
             )
         masks = {"hits": guessed & actual, "guessed": guessed, "actual": actual}
         sums = {name: mask.sum(tuple(range(mask.ndim - 1))) for name, mask in masks.items()}
+        if self.multilabel and self.ignore_label is not None:  # All labels may be 0, and count.
+            sums["counted"] = counts.sum()
         return Tally(self._score, sums=sums | {"invalid": invalid})
 
-    def _score(self, hits: Any, guessed: Any, actual: Any, invalid: Any) -> Any:
+    def _score(self, hits: Any, guessed: Any, actual: Any, invalid: Any, counted: Any = 1) -> Any:
         if np.isnan(invalid):
             return math.nan if self.average else np.full(len(hits), math.nan)
-        if not (actual.any() or self.multilabel):
-            raise ValueError("no label counts, so there is no score; look at ignore_label")
+        if not (counted if self.multilabel else actual.any()):
+            raise ValueError(_NO_LABEL)
         both = guessed + actual
         if self.average == "micro":
             return self._ratio(hits.sum(), max(both.sum(), 1))
@@ -157,11 +163,30 @@ class ConfusionMatrix(_OfDecisions):
 
     def __call__(self, logits: Any, labels: Any) -> Tally:
         _, guessed, actual, counts, invalid = self._decisions(logits, labels)
-        matrix = jnp.zeros((actual.shape[-1],) * 2, int)
-        matrix = matrix.at[actual.argmax(-1), guessed.argmax(-1)].add(counts[..., 0].astype(int))
+        classes, labels, guesses = actual.shape[-1], actual.argmax(-1), guessed.argmax(-1)
+        # A batch hands on its labels or a matrix, whichever is small. A mask has many labels.
+        if classes**2 > max(_SMALL_MATRIX, 16 * math.prod(labels.shape[1:])):
+            rows = {"labels": labels, "guesses": guesses, "counts": counts[..., 0]}
+            score = functools.partial(self._score_of_rows, classes)
+            return Tally(score, sums={"invalid": invalid}, rows=rows)
+        matrix = jnp.zeros((classes, classes), int)
+        matrix = matrix.at[labels, guesses].add(counts[..., 0].astype(int))
         return Tally(self._score, sums={"matrix": matrix, "invalid": invalid})
 
     def _score(self, matrix: np.ndarray, invalid: Any) -> np.ndarray:
+        if np.isnan(invalid):
+            return np.full(matrix.shape, math.nan)
+        if not matrix.any():
+            raise ValueError(_NO_LABEL)
+        return matrix
+
+    def _score_of_rows(
+        self, classes: int, labels: Any, guesses: Any, counts: Any, invalid: Any
+    ) -> np.ndarray:
+        if not counts.any():
+            raise ValueError(_NO_LABEL)
+        matrix = np.zeros((classes, classes), np.int64)  # Pages that stay 0 are never touched.
+        np.add.at(matrix, (labels[counts], guesses[counts]), 1)
         return np.full(matrix.shape, math.nan) if np.isnan(invalid) else matrix
 
 
@@ -191,19 +216,33 @@ class AUC(_OfDecisions):
         if np.isnan(invalid):
             return math.nan
         scores, actual, counts = (a.reshape(-1, a.shape[-1]) for a in (logits, actual, counts))
-        if not self.multilabel:
-            # Bounded, so that two infinities can be subtracted.
-            scores = np.clip(scores.astype(np.float64), -1e300, 1e300)
-            if scores.shape[1] == 2:  # A softmax would round the confident ones into ties.
-                scores, actual, counts = np.diff(scores), actual[:, 1:], counts[:, 1:]
-            else:
-                scores = np.exp(scores - scores.max(1, keepdims=True))
-                scores /= scores.sum(1, keepdims=True)
-        columns = zip(scores.T, actual.T, (counts & ~actual).T, strict=True)
-        areas = [_area(own[yes], own[no]) for own, yes, no in columns if yes.any() and no.any()]
+        if not counts.any():
+            raise ValueError(_NO_LABEL)
+        columns: Any = np.flatnonzero(actual.any(0))  # The other classes have no area.
+        if self.multilabel:
+            scores = scores[:, columns]
+        elif scores.shape[1] == 2:  # A softmax would round the confident ones into ties.
+            scores, columns = np.diff(_bounded(scores)), [1]
+        else:
+            pieces = slices(len(scores), max(_LOGITS_AT_ONCE // scores.shape[1], 1))
+            scores = np.concatenate([_softmax(scores[rows])[:, columns] for rows in pieces])
+        actual, counts = actual[:, columns], counts[:, columns]
+        sides = zip(scores.T, actual.T, (counts & ~actual).T, strict=True)
+        areas = [_area(own[yes], own[no]) for own, yes, no in sides if yes.any() and no.any()]
         if not areas:
             raise ValueError("AUC needs labels of two classes or more, but all are of one")
         return float(np.mean(areas))
+
+
+def _bounded(logits: np.ndarray) -> np.ndarray:
+    """So that two infinities can be subtracted."""
+    return np.clip(logits.astype(np.float64), -1e300, 1e300)
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    logits = _bounded(logits)
+    odds = np.exp(logits - logits.max(1, keepdims=True))
+    return odds / odds.sum(1, keepdims=True)
 
 
 def _area(yes: np.ndarray, no: np.ndarray) -> float:

@@ -13,16 +13,11 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from purenet import kernels
-from purenet.core import equations, flow, shapes_at
+from purenet.core import MOVING, check_no_draws, equations, flow, shapes_at
 from purenet.losses import Tally
 from purenet.text import printable
 from purenet.train._measures import Measure, Measured, Measures, measured
 
-# These hand on the values of their operands.
-_MOVING = {
-    *("reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "dynamic_slice", "gather"),
-    *("rev", "convert_element_type", "copy", "name", "stop_gradient", "select_n", "max", "min"),
-}
 # How a softmax or a sigmoid comes about, and how a softmax is then taken of its result.
 _STAGES = {
     ("reduce_sum", "odds"): "total",
@@ -71,13 +66,19 @@ class Forward:
         for given_name, measure in measures:
             name = printable(given_name)
             self._check_batch_size(name, measure)
+            is_stock = str(getattr(measure, "__module__", "")).startswith("purenet.")
+            if is_stock and not any(marks):
+                continue
+            trace = functools.partial(_program, measure, self.outputs, self.batch[1])
+            check_no_draws(name, trace, program := trace())
             if any(marks):
-                program, _ = _trace(measure, self.outputs, self.batch[1])
                 unmarked = [None] * len(jax.tree.leaves(self.batch[1]))
                 flow(program, marks + unmarked, functools.partial(_refuse_as_logits, name))
         return self._measured(measures)
 
     def check_training(self) -> None:
+        again = functools.partial(_program, self.function, self.params, self.batch[0])
+        check_no_draws("the model or augment", again, self.program)
         if any(map(_underflows, (v.aval for e in equations(self.program) for v in e.outvars))):
             flow(_trace(self._gradient, self.params, self.batch[0], 1.0)[0], [True], _refuse_half)
         for found in filter(None, map(re.compile(r"moving (\d+)x(\d+)").search, self.scopes)):
@@ -176,13 +177,17 @@ def _trace(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
         return jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
 
 
+def _program(function: Callable[..., Any], *arguments: Any) -> Any:
+    return _trace(function, *arguments)[0]
+
+
 def _inner_sizes(tree: Any) -> set[int]:
     return {size for leaf in jax.tree.leaves(tree) for size in leaf.shape[1:]}
 
 
 def _stage(equation: Any, marks: list[Any]) -> str | None:
     name = equation.primitive.name
-    if name in _MOVING:
+    if name in MOVING:
         found = set(filter(None, marks))
         return found.pop() if len(found) == 1 else None
     if name == "logistic" or (name == "concatenate" and set(marks) == {"probability"}):

@@ -15,11 +15,13 @@ from purenet.core import (
     as_inputs,
     away_from_other_meshes,
     check_count,
+    check_precision,
     count_examples,
     fold_names,
     for_device,
     key_from_seed,
     slices,
+    without_global_draws,
 )
 from purenet.layers import Layer
 from purenet.layers.extend import as_layer, infer
@@ -33,7 +35,9 @@ from purenet.train._measures import (
     checked_targets,
     measured,
     named_measures,
+    weight_names,
 )
+from purenet.train._targets import check_some_label_counts
 from purenet.train._totals import Totals
 
 Weights = tuple[Variables, Variables | None]
@@ -91,6 +95,7 @@ def predict(
     check_count("batch_size", batch_size)
     model, weights, outputs = as_layer(model), _weights(params, state), None
     examples = examples_off_mesh(as_inputs("inputs", inputs))
+    check_precision(examples)
     devices = Devices.holding(weights)
     forward = program(functools.partial(_outputs, model, devices), deterministic=deterministic)
     key = None if seed is None else key_from_seed(seed)
@@ -138,7 +143,11 @@ class Scorer:
         outputs = functools.partial(_inferred, self._model, draws=draws)
         forward = Forward(outputs, weights, examples.shapes(rows), rows)
         examples = checked_targets(examples, self._measures, forward.outputs, rows)
-        return examples, forward.check_measures(self._measures)
+        shapes = forward.check_measures(self._measures)
+        check_precision(examples)
+        if weight_names(shapes.means):
+            check_some_label_counts(examples, self._measures, forward.outputs, rows)
+        return examples, shapes
 
     def scores(
         self, weights: Weights, examples: Examples, between: Callable[[], None] = lambda: None
@@ -168,11 +177,11 @@ def _draws(key: jax.Array | None, rows: slice) -> Draws:
 
 
 def _inferred(model: Layer, weights: Weights, inputs: Any, draws: Draws) -> Any:
+    run = functools.partial(without_global_draws, "the model", infer, model, *weights, inputs)
     if draws is not None:
-        key = jax.random.fold_in(fold_names(draws[0], "/inference"), draws[1])
-        return infer(model, *weights, inputs, key)[0]
+        return run(jax.random.fold_in(fold_names(draws[0], "/inference"), draws[1]))[0]
     try:
-        return infer(model, *weights, inputs)[0]
+        return run()[0]
     except ValueError as error:
         if _runs_with_a_seed(model, weights, inputs):
             raise ValueError("the model draws at inference; pass seed=, such as seed=0") from error

@@ -136,10 +136,25 @@ def step_values(means: Means) -> dict[str, jax.Array]:
     return with_sums(means, {name: part.mean() for name, part in parts.items()}) | weights
 
 
-def checked_targets(examples: Examples, measures: Measures, outputs: Any, rows: int) -> Examples:
+def no_label_counts(what: str, measure: str, part: str) -> ValueError:
+    name = measure if part == measure else f"the part {part!r} of {measure}"
+    return ValueError(
+        f"{what} has no label that counts for {printable(name)}, so it has no mean; "
+        "look at ignore_label, or at the weights"
+    )
+
+
+def checked_targets(
+    examples: Examples,
+    measures: Measures,
+    outputs: Any,
+    rows: int,
+    more: Iterable[Callable[[Any], None]] = (),
+) -> Examples:
     """Calls each measure's `check`. `outputs` has the model's shapes for a batch of `rows`.
 
-    A source is checked on its first batch now, and comes back set to check whatever is read.
+    `more` are further checks of the targets. A source is checked on its first batch now, and
+    comes back set to check whatever is read.
     """
 
     def check_all(targets: Any, count: int) -> None:
@@ -153,6 +168,8 @@ def checked_targets(examples: Examples, measures: Measures, outputs: Any, rows: 
                 except ValueError as error:
                     error.args = (f"{examples.what} does not suit {printable(name)}: {error}",)
                     raise
+        for check in more:
+            check(targets)
 
     if isinstance(examples, Arrays):
         check_all(examples.tree[1], examples.count)

@@ -11,7 +11,14 @@ import numpy as np
 
 from purenet.losses import Tally
 from purenet.text import printable
-from purenet.train._measures import Means, Measured, parts_of, weight_names, with_sums
+from purenet.train._measures import (
+    Means,
+    Measured,
+    no_label_counts,
+    parts_of,
+    weight_names,
+    with_sums,
+)
 
 _MADE_UP_VALUES = 2**12
 
@@ -37,12 +44,10 @@ class Totals:
         """`what` names the set."""
         means, tallies = self._last
         for name, parts in means.items():
-            if not any(self._weights[part] for part in parts):
-                raise ValueError(
-                    f"{what} has no label that counts for {printable(name)}, so it has no mean; "
-                    "look at ignore_label, or at the weights"
-                )
-        each = {name: total / (self._weights[name] or 1) for name, total in self._totals.items()}
+            for part in parts:
+                if not self._weights[part]:
+                    raise no_label_counts(what, name, part)
+        each = {name: total / self._weights[name] for name, total in self._totals.items()}
         scores = with_sums(means, each)
         for name, tally in tallies.items():
             rows = {k: np.concatenate([own[k] for own in self._rows[name]]) for k in tally.rows}

@@ -1,8 +1,12 @@
 """Reading a batch of pictures at other places than their pixels, or from their neighbours."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from purenet.core import is_float
 
 Spans = tuple[tuple[jax.Array, jax.Array], ...]
 """A box in each picture: (start, length) for its rows and for its columns, each (batch, 1, 1)."""
@@ -35,24 +39,58 @@ def resample(
     wide = jnp.promote_types(pictures.dtype, jnp.float32)
     down, across = (rows - top)[..., None].astype(wide), (columns - left)[..., None].astype(wide)
     a, b, c, d = (look_up(offset).astype(wide) for offset in (0, 1, stride, stride + 1))
-    upper, lower = a + (b - a) * across, c + (d - c) * across
-    return _like(pictures, upper + (lower - upper) * down)
+    return _like(pictures, _between(_between(a, b, across), _between(c, d, across), down))
+
+
+def _between(first: jax.Array, second: jax.Array, share: jax.Array) -> jax.Array:
+    """An end with no share is not read, since 0 times NaN is NaN."""
+    return jnp.where(
+        share == 0, first, jnp.where(share == 1, second, first + (second - first) * share)
+    )
 
 
 def resized_crops(pictures: jax.Array, spans: Spans, size: tuple[int, ...]) -> jax.Array:
-    """Each picture's box at `size`. It is bilinear, and shrinking averages over all the pixels."""
+    """Each picture's box at `size`. It is bilinear, and shrinking averages over all the pixels.
+
+    A result is NaN just where it reads a pixel that is not finite.
+    """
     wide = jnp.promote_types(pictures.dtype, jnp.float32)
-    values = pictures.astype(wide)
-    for axis, formula in enumerate(("byh,bhwc->bywc", "bxw,bywc->byxc")):
-        start, length = (number.astype(wide) for number in spans[axis])
-        step = length / size[axis]
-        centres = (jnp.arange(size[axis], dtype=wide)[:, None] + 0.5) * step
-        places = jnp.arange(pictures.shape[1 + axis], dtype=wide)[None, None] + 0.5 - start
-        weights = jnp.maximum(1 - jnp.abs(places - centres) / jnp.maximum(step, 1), 0)
-        weights = jnp.where((places > 0) & (places < length), weights, 0)
-        weights /= weights.sum(-1, keepdims=True)
-        values = jnp.einsum(formula, weights, values, precision="highest")
+    down, across = (
+        _crop_weights(*span, count, whole, wide)
+        for span, count, whole in zip(spans, size, pictures.shape[1:3], strict=True)
+    )
+
+    def resized(values: jax.Array) -> jax.Array:
+        values = jnp.einsum("byh,bhwc->bywc", down, values.astype(wide), precision="highest")
+        return jnp.einsum("bxw,bywc->byxc", across, values, precision="highest")
+
+    if not is_float(pictures):
+        return _like(pictures, resized(pictures))
+    # The products run over whole rows and columns, where 0 times NaN would spoil them all.
+    finite = jnp.isfinite(pictures)
+    values = resized(jnp.where(finite, pictures, 0))
+    values = jax.lax.cond(
+        finite.all(), lambda: values, lambda: jnp.where(resized(~finite) > 0, jnp.nan, values)
+    )
     return _like(pictures, values)
+
+
+def _crop_weights(start: Any, length: Any, count: int, whole: int, dtype: Any) -> jax.Array:
+    """(batch, count, whole): the share of each pixel of an axis in each of the `count` results."""
+    start, length = start.astype(dtype), length.astype(dtype)
+    step = length / count
+    centres = (jnp.arange(count, dtype=dtype)[:, None] + 0.5) * step
+    places = jnp.arange(whole, dtype=dtype)[None, None] + 0.5 - start
+    weights = jnp.maximum(1 - jnp.abs(places - centres) / jnp.maximum(step, 1), 0)
+    # The window in whole numbers: rounding would leave a tiny weight just outside it.
+    pixels, odd = (
+        length.astype(jnp.int32),
+        2 * jnp.arange(count, dtype=jnp.int32)[None, :, None] + 1,
+    )
+    distance = jnp.abs((2 * places).astype(jnp.int32) * count - odd * pixels)
+    is_read = (places > 0) & (places < length) & (distance < 2 * jnp.maximum(pixels, count))
+    weights = jnp.where(is_read, weights, 0)
+    return weights / weights.sum(-1, keepdims=True)
 
 
 def nearest_crops(masks: jax.Array, spans: Spans, size: tuple[int, ...]) -> jax.Array:
@@ -69,7 +107,9 @@ def blended(batch: jax.Array, own: jax.Array) -> jax.Array:
     """The share `own` of each example, and the rest from the one before it."""
     wide = batch.astype(jnp.promote_types(batch.dtype, jnp.float32))
     own = own.reshape(-1, *[1] * (batch.ndim - 1)).astype(wide.dtype)
-    return _like(batch, own * wide + (1 - own) * previous(wide))
+    # A share may round to 0, and 0 times NaN is NaN.
+    first, second = jnp.where(own == 0, 0, wide), jnp.where(own == 1, 0, previous(wide))
+    return _like(batch, own * first + (1 - own) * second)
 
 
 def previous(batch: jax.Array) -> jax.Array:

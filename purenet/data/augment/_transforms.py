@@ -7,13 +7,14 @@ import itertools
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from purenet.core import for_device
 from purenet.data.augment._draws import beta, more_pairs, named_keys, uniform_pairs, whole_below
+from purenet.data.augment._labels import Labels
 from purenet.data.augment._resample import (
     Spans,
     blended,
@@ -22,7 +23,7 @@ from purenet.data.augment._resample import (
     resample,
     resized_crops,
 )
-from purenet.data.augment._targets import as_rows, check_fill, each_mask
+from purenet.data.augment._targets import check_fill, each_mask
 
 _Places = tuple[jax.Array, jax.Array]
 _CROP_TRIES = 10
@@ -165,16 +166,19 @@ class _Mix(_Part):
         if self.num_classes is not None:
             _settle(self, "num_classes", int, 2)
 
-    def _mixed(self, targets: Any, own: jax.Array, outputs: Any) -> Any:
-        rows = as_rows(type(self).__name__, targets, self.num_classes, outputs)
-        return jax.tree.map(lambda leaf: blended(leaf, own), rows)
+    def _labels(self, outputs: Any = None, loss: Any = None) -> Labels:
+        return Labels(type(self).__name__, self.num_classes, outputs, loss)
+
+    def _mixed(self, targets: Any, own: jax.Array, training: Any) -> Any:
+        known = training() if training and targets is not None else ()
+        return jax.tree.map(lambda leaf: blended(leaf, own), self._labels(*known).as_rows(targets))
 
 
 class MixUp(_Mix):
     """Blends each picture and its label with the one before, by a share from Beta(alpha, alpha).
 
-    Class numbers become rows of probabilities. `fit` sees from the model's outputs how many
-    classes there are; elsewhere, give `num_classes`.
+    Class numbers become rows of probabilities, and other targets are blended as they are. `fit`
+    tells them apart by the model's outputs and the loss; elsewhere, give `num_classes`.
 
         pictures, rows = MixUp(0.2, num_classes=10)(key, pictures, labels)
     """
@@ -206,21 +210,22 @@ class Compose:
     A part's draws depend on its kind, not its place: adding another kind leaves them as they were.
 
     With `targets="mask"`, the targets have the pictures' height and width, and move with them.
-    Each pixel takes the nearest label, or `mask_fill` if it comes from outside. With that option,
-    `MixUp` or `CutMix`, it is `f(key, pictures, targets) -> (pictures, targets)`.
+    Each pixel takes the nearest label. One from outside takes `mask_fill`, if that is given. With
+    masks, `MixUp` or `CutMix`, it is `f(key, pictures, targets) -> (pictures, targets)`.
     """
 
     parts: Sequence[Callable[..., Any]]
     _: dataclasses.KW_ONLY
     fill: float = 0.0
     targets: str | None = None
-    mask_fill: float = 0.0
+    mask_fill: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.parts, list | tuple):
             raise TypeError(f"write Compose([first, second]), with a list, got {self.parts!r}")
         _settle(self, "fill", float, -math.inf)
-        _settle(self, "mask_fill", float, -math.inf)
+        if self.mask_fill is not None:
+            _settle(self, "mask_fill", float, -math.inf)
         if self.targets is not None and not (
             isinstance(self.targets, str) and self.targets == "mask"
         ):
@@ -257,8 +262,8 @@ class Compose:
             'masks with Compose([...], targets="mask")'
         )
 
-    def _apply(self, key: jax.Array, pictures: Any, targets: Any, outputs: Any = None) -> Any:
-        """The pictures and the targets. `outputs()` gives the shapes of the model's."""
+    def _apply(self, key: jax.Array, pictures: Any, targets: Any, training: Any = None) -> Any:
+        """The pictures and the targets. `training()` gives the outputs' shapes and the loss."""
         keys = named_keys(key, _names(self.parts))
         pictures, targets = self._checked(pictures), for_device("targets", targets)
         rows, columns = _places(pictures)
@@ -280,16 +285,16 @@ class Compose:
                     pictures, targets = self._cropped(part, own_key, pictures, targets)
                 elif isinstance(part, MixUp):
                     own = beta(draws[0], part.alpha)
-                    pictures, targets = blended(pictures, own), part._mixed(targets, own, outputs)
+                    pictures, targets = blended(pictures, own), part._mixed(targets, own, training)
                 elif isinstance(part, CutMix):
                     box = part._box(own_key, draws, rows, columns)
                     paste = functools.partial(_pasted, box)
                     with self._moving(pictures):
                         pictures, targets = paste(pictures), self._masks(paste, targets, pictures)
                     if not self.targets:
-                        targets = part._mixed(targets, 1 - box.mean((1, 2, 3)), outputs)
+                        targets = part._mixed(targets, 1 - box.mean((1, 2, 3)), training)
                 elif isinstance(part, Compose):
-                    pictures, targets = part._apply(own_key, pictures, targets, outputs)
+                    pictures, targets = part._apply(own_key, pictures, targets, training)
                 else:
                     pictures = part(own_key, pictures)
                 if getattr(pictures, "ndim", 0) == 4 and pictures.shape[1:3] != (
@@ -327,7 +332,9 @@ class Compose:
         return each_mask(change, targets, pictures.shape[:3]) if self.targets else targets
 
     def _nearest(self, masks: jax.Array, y: jax.Array, x: jax.Array) -> jax.Array:
-        fill = check_fill("mask_fill", self.mask_fill, "masks", masks.dtype)
+        if self.mask_fill is None:
+            y, x = jnp.clip(y, 0, masks.shape[1] - 1), jnp.clip(x, 0, masks.shape[2] - 1)
+        fill = check_fill("mask_fill", self.mask_fill or 0, "masks", masks.dtype)
         return resample(masks, y + 0.5, x + 0.5, fill=fill, whole=True)
 
     def _cropped(self, part: Any, key: jax.Array, pictures: jax.Array, targets: Any) -> Any:
@@ -339,11 +346,35 @@ class Compose:
             return resized_crops(pictures, spans, size), targets
 
 
+class _ForLoss(NamedTuple):
+    augment: Any
+    loss: Callable[[Any, Any], Any]
+
+
+def for_loss(augment: Any, loss: Callable[[Any, Any], Any]) -> Any:
+    """`augment` for `augmented`, where a mix learns from `loss` what the targets stand for."""
+    return _ForLoss(augment, loss) if _mixes(augment) else augment
+
+
+def label_checks(augment: Any, outputs: Any, batch: Any) -> list[Callable[[Any], None]]:
+    """What refuses the targets that a result of `for_loss` cannot mix, given a batch's shapes."""
+    if not isinstance(augment, _ForLoss) or not jax.tree.leaves(batch):
+        return []
+    first = _mixes(augment.augment)[0]  # The others get rows.
+    return [first._labels(outputs, augment.loss).checker(batch)]
+
+
+def _mixes(augment: Any) -> list[_Mix]:
+    """The parts that blend targets."""
+    if isinstance(augment, Compose) and not augment.targets:
+        return [mix for part in augment.parts for mix in _mixes(part)]
+    return [augment] if isinstance(augment, _Mix) else []
+
+
 def changes_targets(augment: Any) -> bool:
     """Whether it is called as `f(key, pictures, targets)`."""
-    if isinstance(augment, Compose):
-        return bool(augment.targets) or any(map(changes_targets, augment.parts))
-    return isinstance(augment, _Mix)
+    has_masks = isinstance(augment, Compose) and augment.targets
+    return bool(has_masks or isinstance(augment, _ForLoss) or _mixes(augment))
 
 
 def augmented(augment: Any, key: jax.Array, batch: Any, forward: Any = None) -> tuple[Any, Any]:
@@ -356,13 +387,14 @@ def augmented(augment: Any, key: jax.Array, batch: Any, forward: Any = None) -> 
         raise TypeError(f"augment is a class; write {augment.__name__}(...)")
     if not changes_targets(augment):
         return inputs if augment is None else augment(key, inputs), targets
+    augment, loss = augment if isinstance(augment, _ForLoss) else (augment, None)
     whole = augment if isinstance(augment, Compose) else Compose([augment])
 
     @functools.cache
-    def outputs() -> Any:
-        return jax.eval_shape(lambda: forward(whole._apply(key, inputs, None)[0]))
+    def training() -> tuple[Any, Any]:
+        return jax.eval_shape(lambda: forward(whole._apply(key, inputs, None)[0])), loss
 
-    return whole._apply(key, inputs, targets, forward and outputs)
+    return whole._apply(key, inputs, targets, forward and training)
 
 
 def _places(pictures: jax.Array) -> _Places:
