@@ -4,11 +4,15 @@ Inside a loop XLA has a fast convolution for one layout only, channels-last with
 autodiff's gradients have others. So each gradient is rewritten as that convolution or as a matrix
 product. The barriers stop XLA from folding the transposes back in.
 
+A value reaches only the results whose windows hold it. A form that multiplies others by zeros would
+spread a NaN or an infinity, so it runs under `_if_finite`.
+
 All functions take and return float32 or wider, since a CPU has no faster arithmetic.
 """
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -54,29 +58,15 @@ def pooled(
 
 def input_gradient(geometry: Geometry, kernel: jax.Array, *gradient: jax.Array) -> jax.Array:
     """`gradient` is the output's, or behind a pool the pooled one and the winners."""
-    window, groups = geometry.window, geometry.groups
-    if cpu_spread.suits_input_gradient(geometry, *kernel.shape[-2:]):
-        return cpu_spread.input_gradient(geometry, kernel, *gradient)
-    full = _unpooled(geometry, *gradient)
-    phases = math.prod(window.strides)
-    if phases == 1:
-        return _turned(Geometry(_back(window), groups), full, kernel)
-    if set(window.dilation) == {1}:
-        narrow = kernel.shape[-2] <= cpu_windows.FEW_CHANNELS or phases > MOST_PHASES
-        if groups == 1 and (narrow or window.size == window.strides):
-            return cpu_phases.as_channels(_directly, window, kernel, full)
-        if phases <= MOST_PHASES:
-            return cpu_phases.one_by_one(_turned, geometry, kernel, full)
-    return lax.conv_general_dilated(
-        full,
-        barrier(reference.turned(kernel, groups)),
-        (1,) * window.rank,
-        _back(window).padding,
-        window.strides,
-        window.dilation,
-        reference.channels_last(window.rank),
-        groups,
-    )
+
+    def directly() -> jax.Array:
+        full = _unpooled(geometry, *gradient)
+        return _transposed(Geometry(geometry.window, geometry.groups), kernel, full)
+
+    if not cpu_spread.suits_input_gradient(geometry, *kernel.shape[-2:]):
+        return directly()
+    spread = functools.partial(cpu_spread.input_gradient, geometry, kernel, *gradient)
+    return _if_finite(gradient[0], spread, directly)
 
 
 def kernel_gradient(geometry: Geometry, x: jax.Array, *gradient: jax.Array) -> jax.Array:
@@ -108,12 +98,49 @@ def _directly(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> jax.Array:
     return reference.forward(geometry, x, kernel)
 
 
+def _transposed(geometry: Geometry, kernel: jax.Array, gradient: jax.Array) -> jax.Array:
+    """The input gradient with no pool."""
+    window, groups = geometry.window, geometry.groups
+    phases = math.prod(window.strides)
+    if phases == 1:
+        return _turned(Geometry(_back(window), groups), gradient, kernel)
+    dilated = functools.partial(_with_gaps, geometry, kernel, gradient)
+    if set(window.dilation) != {1}:
+        return dilated()
+    one_by_one = functools.partial(cpu_phases.one_by_one, _turned, geometry, kernel, gradient)
+    exact = one_by_one if phases <= MOST_PHASES else dilated
+    narrow = kernel.shape[-2] <= cpu_windows.FEW_CHANNELS or phases > MOST_PHASES
+    if groups > 1 or not (narrow or window.size == window.strides):
+        return exact()
+    as_channels = functools.partial(cpu_phases.as_channels, _directly, window, kernel, gradient)
+    if any(map(operator.mod, window.size, window.strides)):  # It pads the kernel with zeros.
+        return _if_finite(gradient, as_channels, exact)
+    return as_channels()
+
+
+def _with_gaps(geometry: Geometry, kernel: jax.Array, gradient: jax.Array) -> jax.Array:
+    """The input gradient as one convolution, of a gradient with zeros between its strides."""
+    window, padding = geometry.window, _back(geometry.window).padding
+    if any(low < 0 for low, _ in padding):  # The reference keeps such padding away from XLA.
+        return reference.input_gradient(geometry, kernel, gradient)
+    return lax.conv_general_dilated(
+        gradient,
+        barrier(reference.turned(kernel, geometry.groups)),
+        (1,) * window.rank,
+        padding,
+        window.strides,
+        window.dilation,
+        reference.channels_last(window.rank),
+        geometry.groups,
+    )
+
+
 def _turned(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> jax.Array:
     return forward(geometry, x, barrier(reference.turned(kernel, geometry.groups)))
 
 
 def _if_finite(x: jax.Array, fast: Callable[[], Any], exact: Callable[[], Any]) -> Any:
-    """For a form that would carry a NaN or an infinity beyond the windows that hold it."""
+    """`fast()` if all of x is finite, and else `exact()`."""
     return lax.cond(jnp.isfinite(x.sum()), fast, exact)
 
 

@@ -51,7 +51,10 @@ def one_by_one(
 def as_channels(
     convolve: Convolve, window: Window, kernel: jax.Array, gradient: jax.Array
 ) -> jax.Array:
-    """One convolution computes all phases, for a wider product. There must be one group."""
+    """One convolution computes all phases, for a wider product. There must be one group.
+
+    Unless the strides divide the kernel's size, the gradient must be finite.
+    """
     rank, (ins, outs) = window.rank, kernel.shape[-2:]
     axes = list(zip(window.overlap, window.strides, window.size, strict=True))
     kernel = jnp.pad(

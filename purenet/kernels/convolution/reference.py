@@ -5,9 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from purenet.core import wide
+from purenet.kernels._window import Pairs, Window
 from purenet.kernels.convolution.geometry import Geometry
 
 
@@ -18,16 +20,31 @@ def channels_last(rank: int) -> tuple[str, str, str]:
 
 def forward(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> jax.Array:
     window = geometry.window
+    x, padding = _with_safe_padding(window, x)
     return lax.conv_general_dilated(
         x,
         kernel,
         window.strides,
-        window.padding,
+        padding,
         rhs_dilation=window.dilation,
         dimension_numbers=channels_last(window.rank),
         feature_group_count=geometry.groups,
         precision=lax.Precision.HIGHEST if geometry.exact else lax.Precision.DEFAULT,
     )
+
+
+def _with_safe_padding(window: Window, x: jax.Array) -> tuple[jax.Array, Pairs]:
+    """Pads or crops x along each axis where XLA must not, and returns the padding that is left.
+
+    On a CPU, jax 0.11 reads past the input's end if a convolution's low padding is negative. That
+    of the input gradient is negative if this one is longer than the window.
+    """
+    axes = zip(window.padding, window.reach, strict=True)
+    left = tuple(pair if 0 <= pair[0] < reach else (0, 0) for pair, reach in axes)
+    if left == window.padding:
+        return x, left
+    widths = [(*pair, 0) for pair in np.subtract(window.padding, left).tolist()]
+    return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *widths, (0, 0, 0)]), left
 
 
 def input_gradient(geometry: Geometry, kernel: jax.Array, gradient: jax.Array) -> jax.Array:
