@@ -6,6 +6,7 @@ from purenet.core._checks import check_count, check_share
 from purenet.core._digests import (
     arrays_sha256,
     away_from_other_meshes,
+    in_background,
     is_key,
     is_split,
     leaf_name,

@@ -4,8 +4,9 @@ import contextlib
 import functools
 import hashlib
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from purenet.core._variables import Variables
 
 _BLOCK_BYTES = 2**24
+_T = TypeVar("_T")
 
 
 def weights_sha256(params: Variables, state: Variables) -> str:
@@ -38,6 +40,18 @@ def arrays_sha256(named: Iterable[tuple[str, Any]]) -> str:
         for block in _blocks(array) if is_split(array) else [array]:
             digest.update(raw_bytes(block))
     return digest.hexdigest()
+
+
+def in_background(function: Callable[[], _T], *, now: bool = False) -> Future[_T]:
+    """Calls it in a thread, or `now` in this one. Python goes on while a thread hashes."""
+    if now:
+        future: Future[_T] = Future()
+        future.set_result(function())
+        return future
+    thread = ThreadPoolExecutor(1, "purenet-digest")
+    future = thread.submit(function)
+    thread.shutdown(wait=False)
+    return future
 
 
 def is_split(leaf: Any) -> bool:

@@ -7,8 +7,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from purenet.core import check_count
-from purenet.runs._identity import differences
+from purenet.runs._identity import compare_programs, differences
 from purenet.runs._run import Run, read_run
 from purenet.text import printable
 
@@ -101,9 +103,22 @@ def _cause(first: Any, second: Any) -> str | None:
     return "; ".join(["the weights differ"] * differ + clauses[:1]) or None
 
 
+def _begin_alike(first: Run, second: Run) -> bool:
+    was, now = first.step_values, second.step_values
+    pairs = (zip(was[name][:3], now[name], strict=False) for name in was if name in now)
+    return all(np.isclose(*pair, rtol=1e-3) for pair in itertools.chain(*pairs))
+
+
 def _differences(first: Run, second: Run) -> Iterator[str]:
-    for part in ("settings", "data", "programs", "environment"):
-        yield from differences(first.manifest[part], second.manifest[part])
+    old, new = first.manifest, second.manifest
+    for part in ("settings", "data"):
+        yield from differences(old[part], new[part])
+    changed, doubtful = compare_programs(old, new)
+    yield from changed
+    # Another version traces the same code otherwise, so only the losses can tell of a change.
+    if doubtful and not changed and not _begin_alike(first, second):
+        yield f"the {' or the '.join(doubtful)} may have changed, or be traced otherwise"
+    yield from differences(old["environment"], new["environment"])
     was, now = (
         {c.op: c.path + (f" at tile {c.tile}" if c.tile else "") for c in run.choices}
         for run in (first, second)

@@ -26,10 +26,8 @@ def environment(mesh: jax.sharding.Mesh | None, *, splits: bool = False) -> dict
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return {
         "purenet": __version__,
-        "purenet_source": _source_digest(),
-        "jax": jax.__version__,
+        **tracers(),
         "jaxlib": jaxlib.version.__version__,
-        "optax": optax.__version__,
         "numpy": np.__version__,
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
@@ -41,9 +39,18 @@ def environment(mesh: jax.sharding.Mesh | None, *, splits: bool = False) -> dict
         "processes": len({device.process_index for device in devices}),
         "shard_params": splits or None,  # As in the runs from before there was such a thing.
         "xla_flags": os.environ.get("XLA_FLAGS", ""),
+        **_git(),
+    }
+
+
+def tracers() -> dict[str, Any]:
+    """The part of the environment that decides how code is traced."""
+    return {
+        "purenet_source": _source_digest(),
+        "jax": jax.__version__,
+        "optax": optax.__version__,
         "x64": bool(jax.config.values["jax_enable_x64"]),
         "matmul_precision": jax.config.values["jax_default_matmul_precision"],
-        **_git(),
     }
 
 

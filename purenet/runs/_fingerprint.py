@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -12,28 +12,78 @@ import numpy as np
 from jax.extend import core
 
 from purenet import kernels
-from purenet.core import arrays_sha256, jaxpr_of, on_host, up_to_date
+from purenet.core import arrays_sha256, equations, jaxpr_of, on_host, up_to_date
 
 # These say what an op is called, or where and how it runs, but not what it computes.
 _IGNORED = re.compile(r"name|settings|debug\w*|\w*(sharding|layout|mesh)s?")
 _FLOAT = "float "
 _EVERYDAY_FLOATS = (0, 0.5, 1, 2)
+_NEUTRAL = (0, 1, 2**31 - 1)  # The last is where optax's counters stop.
 
 
-def fingerprint(function: Callable[..., Any], *shapes: Any) -> str:
-    """Two digests with a hyphen between: of the whole program, and of its float constants.
+def trace(function: Callable[..., Any], *shapes: Any) -> tuple[Any, Any]:
+    """Its program, which is the same for every device, and the shapes of its results."""
+    results = []
 
-    Another version of a library may trace the same code to other ops, but seldom to other floats.
-    """
+    def traced(*shapes: Any) -> Any:
+        # A new wrapper, or JAX would answer with an earlier trace.
+        program, found = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*shapes)
+        results.append(found)
+        return program
+
     with kernels.implementation("xla"):
-        lines = list(_lines(up_to_date(jax.make_jaxpr(function), *shapes)))
-    floats = sorted({line.partition("\0")[0] for line in lines if line.startswith(_FLOAT)})
-    parts = (hashlib.sha256("\n".join(part).encode()).hexdigest() for part in (lines, floats))
-    return "-".join(part[:32] for part in parts)
+        return up_to_date(traced, *shapes), results[-1]
 
 
-def have_same_floats(first: str, second: str) -> bool:
-    return first.partition("-")[2] == second.partition("-")[2]
+def fingerprint(*programs: Any, operands: Any = None) -> str:
+    """Three digests with hyphens between: of the programs, their constants and their operands.
+
+    Another version of a library may trace the same code to other ops, but seldom to other
+    constants. The operands, by default the first program's, are what other programs decide.
+    """
+    lines = (line for program in programs for line in _lines(program))
+    types = programs[0].in_avals if operands is None else jax.tree.leaves(operands)
+    return "-".join(map(_digest, (lines, _constants(programs[0]), map(_type, types))))
+
+
+def released_fingerprint(program: Any) -> str:
+    """As purenet 0.1 and 0.2 stored it: a digest of the program, and one of its floats."""
+    lines = list(_lines(program))
+    floats = {line.partition("\0")[0] for line in lines if line.startswith(_FLOAT)}
+    return f"{_digest(lines)}-{_digest(sorted(floats))}"
+
+
+def _digest(lines: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:32]
+
+
+def _constants(program: Any) -> list[str]:
+    """Its numbers without their signs, and then those of the ops on scalars in their order.
+
+    A schedule is such ops. In it a factor of 2 counts too, and so does what belongs to which step.
+    """
+    anywhere: set[Any] = set()
+    on_scalars: dict[Any, None] = {}
+    tables = list(program.consts)
+    for equation in equations(program):
+        tables += (a for inner in equation.params.values() for a in getattr(inner, "consts", ()))
+        sizes = [_size(v.val) for v in equation.invars if isinstance(v, core.Literal)]
+        anywhere.update(sizes)
+        if not any(getattr(v.aval, "shape", ()) for v in (*equation.invars, *equation.outvars)):
+            on_scalars |= dict.fromkeys(size for size in sizes if size not in _NEUTRAL)
+    anywhere = {*anywhere, *map(_size, tables)} - {*_NEUTRAL, *_EVERYDAY_FLOATS}
+    return [*sorted(map(str, anywhere)), *map(str, on_scalars)]
+
+
+def _size(value: Any) -> float | str:
+    """The same for 5 and -5.0, and for a float of any width. An array gives its digest."""
+    array = on_host(value)
+    if array.size != 1:
+        return _constant(array)
+    size = float(abs(array.item()))
+    if not math.isfinite(size):
+        return 0.0
+    return size if size.is_integer() else float(f"{size:.6g}")
 
 
 def _lines(value: Any) -> Iterator[str]:

@@ -103,6 +103,15 @@ class Folder:
         found = ((re.fullmatch(r"purenet-(\d+)", file.stem), file) for file in files)
         return sorted(((int(name[1]), file) for name, file in found if name), reverse=True)
 
+    def checkpoint_headers(self) -> bytes:
+        """The unchecked text that names the checkpoints' leaves, with the frozen ones."""
+        headers = []
+        for _, path in self.checkpoints():
+            with path.open("rb") as file:
+                size = int.from_bytes(file.read(8), "little")
+                headers.append(file.read(min(size, path.stat().st_size)))
+        return b"".join(headers)
+
     @property
     def next_checkpoint(self) -> Path:
         number = max((number for number, _ in self.checkpoints()), default=0) + 1

@@ -1,77 +1,115 @@
 """What makes two runs the same run: settings, data and programs, each part apart."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import os
 import re
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from purenet.core import Examples, example_bytes, leaf_name, on_host, raw_bytes, slices
-from purenet.runs._fingerprint import have_same_floats
+from purenet.core import (
+    Examples,
+    example_bytes,
+    in_background,
+    leaf_name,
+    on_host,
+    raw_bytes,
+    slices,
+)
 from purenet.runs._folder import RunError
 from purenet.text import printable
 
-_DIGEST_BYTES = 2**23
+_PIECE_BYTES, _WHOLE_BYTES = 2**23, 2**29
 _DIGEST = re.compile(r"[0-9a-f-]{64,}")
 _LIMITS = {"epochs": None, "steps": None}
-
-_PROBES_VERSION = 2
-_ROUNDING, _LAST_BITS = 1e-3, 2e-6
-"""Shares of a probe's size: what another order of sums may change, and what one rounding may."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Identity:
-    """The parts of a manifest that a resume compares. docs/formats.md describes them."""
+    """What a resume compares. docs/formats.md describes the parts that a manifest holds."""
 
     settings: dict[str, Any]
     data: dict[str, Any]
     programs: dict[str, str]
-    probes: Callable[[int], dict[str, Any]]
-    """Of a version. They take compiling, so they are computed only if no checkpoint has them."""
+    inference: dict[str, Any] | None
     environment: dict[str, Any]
+    released_optimizer: Callable[[str], str]
+    """From an optimizer's name, its digest as purenet 0.1 and 0.2 stored it."""
+    has_narrow_floats: bool
+    """Whether a program computes with floats of 16 bits or fewer."""
 
 
-def check_same_run(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
-    """Refuses a resume that would be another run. Only its length is free."""
-    changed = [
+def check_same_run(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """Refuses a resume that would be another run. Only its length is free.
+
+    Returns the names of the programs that an upgrade has left in doubt.
+    """
+    clauses = [
         *differences(old["settings"] | _LIMITS, new["settings"] | _LIMITS),
         *differences(old["data"], new["data"]),
     ]
-    was, now = last_environment(old), new["environment"]
-    upgraded = any(was[name] != now[name] for name in ("jax", "optax", "purenet_source"))
-    doubtful: list[str] = []
     # Other shapes give other programs, which would only hide the cause.
-    for name in [] if changed else {**old["programs"], **new["programs"]}:
-        before, after = old["programs"].get(name), new["programs"].get(name)
-        clauses = list(differences({name: before}, {name: after}))
-        if not (clauses and upgraded and before and after):
-            changed += clauses
-        elif _is_unprobed(old, name) or _is_unprobed(new, name):
-            (doubtful if have_same_floats(before, after) else changed).extend(clauses)
-        else:
-            # Other constants may be another setting, such as an epsilon, that shows only faintly.
-            tolerance = _ROUNDING if have_same_floats(before, after) else _LAST_BITS
-            if not _agree(_probe(old, name), _probe(new, name), tolerance):
-                changed += clauses
-    if changed:
-        raise RunError(
-            f"cannot resume the run in {folder}, as {'; '.join(changed)}. "
-            "Go back to what it had, or start a new run in another folder"
-        )
-    if doubtful:
-        warnings.warn(
-            f"{'; '.join(doubtful)}, or else this version of purenet, jax or optax traces it "
-            f"otherwise; the run in {folder} resumes on the assumption that it is the same",
-            stacklevel=2,
-        )
+    clauses, doubtful = (clauses, []) if clauses else compare_programs(old, new)
+    if clauses:
+        raise another_run(folder, "; ".join(clauses))
+    return doubtful
+
+
+def check_released_optimizer(
+    folder: Path, name: str, old: Mapping[str, Any], new: Identity
+) -> bool:
+    """Whether a digest of purenet 0.1 or 0.2 shows that this optimizer is the same.
+
+    It does not tell other shapes of the weights from another optimizer, so check those first.
+    """
+    if not name.startswith("optimizer") or len(was := old["programs"][name].split("-")) != 2:
+        return False
+    now = new.released_optimizer(name).split("-")
+    has_new_libraries = _differ(last_environment(old), new.environment, "jax", "optax")
+    if was != now and not (has_new_libraries and was[1] == now[1]):
+        raise another_run(folder, f"the {name} changed")
+    return was == now
+
+
+def another_run(folder: Path, cause: str, evidence: str = "") -> RunError:
+    return RunError(
+        f"cannot resume the run in {folder}, as {cause}. "
+        f"Go back to what it had, or start a new run in another folder{evidence and '. '}{evidence}"
+    )
+
+
+def compare_programs(old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """Of two manifests: a clause for each program that changed, and the names of those in doubt."""
+    environments = last_environment(old), last_environment(new)
+    has_new_libraries = _differ(*environments, "jax", "optax")
+    is_upgraded = has_new_libraries or _differ(*environments, "purenet_source")
+    was, now = ({n: d.split("-") for n, d in head["programs"].items()} for head in (old, new))
+    other = [name for name in was if name in now and was[name][0] != now[name][0]]
+
+    def may_be_the_same(name: str) -> bool:
+        if name.startswith("score of "):  # It is Python, but gets what the metric's program gives.
+            return is_upgraded and f"metric {name.removeprefix('score of ')}" in other
+        if name.startswith("optimizer") and was[name][2:] == now[name][2:] != []:
+            return has_new_libraries and was[name][1] == now[name][1]
+        return is_upgraded
+
+    changed = [name for name in other if not may_be_the_same(name)]
+    # A wider layer gives the optimizer other operands, and so another program.
+    causes = [name for name in changed if was[name][2:] == now[name][2:]] or changed
+    named = [name for name in {**was, **now} if name in causes or (name in was) != (name in now)]
+    parts = ({name: head["programs"].get(name) for name in named} for head in (old, new))
+    return list(differences(*parts)), [name for name in other if name not in changed]
+
+
+def _differ(first: Mapping[str, Any], second: Mapping[str, Any], *names: str) -> bool:
+    return any(first[name] != second[name] for name in names)
 
 
 def last_environment(head: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,54 +148,27 @@ def as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=plain))
 
 
-def data_digest(examples: Examples, named: Mapping[str, Any]) -> dict[str, Any]:
-    """Of the values that the device gets. `named` has a batch's shapes under their names."""
+def data_digest(examples: Examples, named: Mapping[str, Any]) -> Future[dict[str, Any]]:
+    """Of the values that the device gets. `named` has a batch's shapes under their names.
+
+    Data that lies in memory is hashed while the caller goes on.
+    """
     shapes = jax.tree.leaves_with_path(examples.shapes(examples.count))
     digests = [hashlib.sha256(f"{leaf_name(p)} {s.dtype} {s.shape}".encode()) for p, s in shapes]
-    for rows in slices(examples.count, max(1, _DIGEST_BYTES // max(1, example_bytes(examples)))):
-        for digest, leaf in zip(digests, jax.tree.leaves(examples.read(rows)), strict=True):
-            digest.update(raw_bytes(on_host(leaf)))
-    leaves = jax.tree.leaves_with_path(named)
-    return {
-        "examples": examples.count,
-        **{leaf_name(path): f"{leaf.dtype}{list(leaf.shape[1:])}" for path, leaf in leaves},
-        "sha256": hashlib.sha256(b"".join(digest.digest() for digest in digests)).hexdigest(),
-    }
 
+    def digest(pieces: Iterable[Any]) -> dict[str, Any]:
+        for piece in pieces:
+            for own, leaf in zip(digests, jax.tree.leaves(piece), strict=True):
+                own.update(raw_bytes(on_host(leaf)))
+        leaves = jax.tree.leaves_with_path(named)
+        return {
+            "examples": examples.count,
+            **{leaf_name(path): f"{leaf.dtype}{list(leaf.shape[1:])}" for path, leaf in leaves},
+            "sha256": hashlib.sha256(b"".join(own.digest() for own in digests)).hexdigest(),
+        }
 
-def probes_version(head: Mapping[str, Any]) -> int:
-    """A run keeps the version that it began with, so that its probes can be compared."""
-    return head.get("probes", {}).get("version", _PROBES_VERSION)
-
-
-def probes_as_stored(probes: Mapping[str, np.ndarray | None], version: int) -> dict[str, Any]:
-    """Each probe is rows of four numbers: a size that rounding is measured against, and sums."""
-    texts = {
-        name: None if rows is None else " ".join(f"{v:.9g}" for v in rows.ravel())
-        for name, rows in probes.items()
-    }
-    return {"version": version, "values": texts}
-
-
-def gives_probe(manifest: Mapping[str, Any], name: str, rows: Callable[[], np.ndarray]) -> bool:
-    """Whether the run's probe, if it has one, begins with these rows."""
-    if (stored := _probe(manifest, name)) is None:
-        return True
-    return _agree(stored[: len(found := rows())], found, _ROUNDING)
-
-
-def _is_unprobed(head: Mapping[str, Any], name: str) -> bool:
-    """The first release stored no probes, and a model that is split over devices has none."""
-    return "probes" not in head or head["probes"]["values"].get(name, "") is None
-
-
-def _probe(manifest: Mapping[str, Any], name: str) -> np.ndarray | None:
-    text = manifest["probes"]["values"].get(name) if "probes" in manifest else None
-    return None if text is None else np.array(text.split(), float).reshape(-1, 4)
-
-
-def _agree(first: np.ndarray | None, second: np.ndarray | None, tolerance: float) -> bool:
-    if first is None or second is None or first.shape != second.shape:
-        return False
-    room = tolerance * np.maximum(first[:, :1], second[:, :1])
-    return bool(np.isclose(first[:, 1:], second[:, 1:], 0, room, equal_nan=True).all())
+    size = max(1, example_bytes(examples))
+    if examples.in_memory and size * examples.count <= _WHOLE_BYTES:
+        return in_background(functools.partial(digest, [examples.read(slice(None))]))
+    pieces = map(examples.read, slices(examples.count, max(1, _PIECE_BYTES // size)))
+    return in_background(functools.partial(digest, pieces), now=True)

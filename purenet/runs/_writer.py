@@ -4,29 +4,41 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from purenet import kernels
-from purenet.core import save
+from purenet.core import in_background, save
 from purenet.runs._checkpoint import Checkpoint, Entry, Journal
 from purenet.runs._folder import FORMAT_VERSION, Folder, RunError
 from purenet.runs._identity import (
     Identity,
+    check_released_optimizer,
     check_same_run,
     differences,
     last_environment,
-    probes_version,
 )
 from purenet.runs._scores import Scores
 from purenet.runs._shards import Parted, files_sha256, write_tree
+from purenet.text import printable
+
+
+class Doubt(NamedTuple):
+    """The programs that an upgrade has given other digests, and what bears on their rounding."""
+
+    names: list[str]
+    has_narrow_floats: bool
+    environments: list[dict[str, Any]]
+    """The run's first, what each resume changed, and the present one."""
 
 
 class RunWriter:
     """Until `begin`, nothing in the folder changes."""
 
     def __init__(self, folder: Folder, identity: Identity, notes: Any, steps: int | None) -> None:
-        self.folder, self._notes = folder, notes
+        self.folder, self._identity, self._notes = folder, identity, notes
+        self._writing: Future[None] | None = None
         self.checkpoint = Checkpoint.newest(folder)
         """The one to go on from."""
         self._old = old = self.checkpoint.file.notes if self.checkpoint else {}
@@ -34,16 +46,17 @@ class RunWriter:
             "format": "purenet run",
             "format_version": FORMAT_VERSION,
             "notes": notes or {},
-            **vars(identity),
-            "probes": (old.get("programs") == identity.programs and old.get("probes"))
-            or identity.probes(probes_version(old)),
+            "settings": identity.settings,
+            "data": identity.data,
+            "programs": identity.programs,
+            "inference": identity.inference,
+            "environment": identity.environment,
             "frozen": old.get("frozen"),
             "kernels": [],
             "resumes": [],
         }
-        if old:
-            check_same_run(folder.path, old, self._head)
-        elif folder.holds_work():
+        self._doubtful = check_same_run(folder.path, old, self._head) if old else []
+        if not old and folder.holds_work():
             self._check_starting_over(steps)
 
     @classmethod
@@ -59,6 +72,15 @@ class RunWriter:
                     "resume it, or use another folder"
                 )
             yield cls(folder, identity, notes, steps)
+
+    def doubt(self) -> Doubt:
+        """What digests cannot settle. Ask once the checkpoint is known to fit the model."""
+        old, new = self._old, self._identity
+        path = self.folder.path
+        names = [n for n in self._doubtful if not check_released_optimizer(path, n, old, new)]
+        later = [resume["environment"] for resume in old["resumes"]]
+        environments = [old["environment"], *later, new.environment]
+        return Doubt(names, new.has_narrow_floats, environments)
 
     @contextlib.contextmanager
     def begin(
@@ -81,6 +103,7 @@ class RunWriter:
                 yield
             except BaseException:
                 with contextlib.suppress(OSError):
+                    self._wait_for_frozen()
                     if goes_on:
                         self._write_manifest(None)
                 raise
@@ -111,11 +134,17 @@ class RunWriter:
         return bool(stored) and stored["files_sha256"] == files_sha256(self._frozen_files())
 
     def keep_frozen(self, parted: Parted, digest: str) -> None:
-        write_tree(self.folder.frozen, parted, {"weights_sha256": digest})
-        files = files_sha256(self._frozen_files())
-        self._head["frozen"] = {"weights_sha256": digest, "files_sha256": files}
+        """Writes them while the step compiles. Every later manifest and checkpoint waits for it."""
+
+        def write() -> None:
+            write_tree(self.folder.frozen, parted, {"weights_sha256": digest})
+            files = files_sha256(self._frozen_files())
+            self._head["frozen"] = {"weights_sha256": digest, "files_sha256": files}
+
+        self._writing = in_background(write)
 
     def save(self, parted: Parted, ledger: Mapping[str, Any]) -> None:
+        self._wait_for_frozen()
         notes = {**self._head, "ledger": ledger, "journal": self._journal.mark()}
         self.folder.add_checkpoint(parted, notes)
 
@@ -125,14 +154,20 @@ class RunWriter:
         self._digests.append(entry.weights_sha256)
 
     def finish(self, weights: Parted, losses: Mapping[str, Any], result: dict[str, Any]) -> None:
+        self._wait_for_frozen()
         write_tree(self.folder.weights, weights)
         save(self.folder.step_losses, losses)
         self._write_manifest(result)
+
+    def _wait_for_frozen(self) -> None:
+        if self._writing is not None:
+            self._writing.result()
 
     def _frozen_files(self) -> list[Path]:
         return [self.folder.frozen, *self.folder.path.glob("frozen.*.orbax")]
 
     def _write_manifest(self, result: dict[str, Any] | None) -> None:
+        self._wait_for_frozen()
         epochs = [{"epoch": n, "weights_sha256": d} for n, d in enumerate(self._digests, 1)]
         self.folder.write_manifest({**self._head, "result": result, "epochs": epochs})
 
@@ -145,19 +180,16 @@ class RunWriter:
                 f"{folder.path} holds {len(records)} epochs of a run but no whole checkpoint to go "
                 "on from; read it with pn.read_run, or train it again in another folder"
             )
-        warnings.warn(f"{folder.path} has no whole checkpoint, so it starts over", stacklevel=2)
+        message = f"{folder.path} has no whole checkpoint, so it starts over"
+        warnings.warn(printable(message), stacklevel=2)
 
     def _take_over_past(self, step: int, goes_on: bool) -> None:
         head, old = self._head, self._old
         was, now = last_environment(old), head["environment"]
         head.update({name: old[name] for name in ("environment", "kernels", "resumes")})
         head["notes"] = old["notes"] if self._notes is None else self._notes
-        if not goes_on:
-            head.update(
-                programs=old["programs"], probes=old.get("probes")
-            )  # The last ones to train.
-            if head["probes"] is None:
-                del head["probes"]
+        if not goes_on:  # They stay those that were the last to train.
+            head.update(programs=old["programs"], inference=old.get("inference"))
             return
         changed = {name: value for name, value in now.items() if was.get(name) != value}
         head["resumes"].append({"step": step, "environment": changed})

@@ -6,10 +6,13 @@ Of many processes, only the first reads and writes, except for the shards of spl
 import contextlib
 import dataclasses
 import functools
+import json
 import os
+import re
 import time
 import warnings
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +20,17 @@ import jax
 import numpy as np
 
 from purenet import kernels
-from purenet.core import Batches, TreeFile, leaf_name, tree_sha256, widened
+from purenet.core import Batches, TreeFile, in_background, leaf_name, tree_sha256, widened
+from purenet.layers.extend import without_adapter_scales
 from purenet.runs import (
     Checkpoint,
+    Doubt,
     Entry,
     Folder,
     Parted,
     RunError,
     RunWriter,
+    another_run,
     as_json,
     environment,
     orbax,
@@ -37,6 +43,20 @@ from purenet.train._loop_state import Ledger, LoopState, blown_up
 from purenet.train._plan import Plan
 from purenet.train._task import Task
 
+_WEIGHT = re.compile("(train_state/)?(params|state)/")
+
+
+def params_as_stored(plan: Plan, params: Any) -> Any:
+    """Without the adapters' scales, to resume a run of purenet 0.2.0, which had no such leaves."""
+
+    def lacks_scales() -> bytes:
+        found = Folder(Path(plan.options.run_dir or "").expanduser()).checkpoint_headers()
+        return b"1" if b"lora_a" in found and b"lora_scale" not in found else b""
+
+    if plan.options.resume and isinstance(params, Mapping):
+        return without_adapter_scales(params) if plan.devices.from_leader(lacks_scales) else params
+    return params
+
 
 class Checkpoints:
     def __init__(self, plan: Plan, task: Task, files: contextlib.ExitStack) -> None:
@@ -48,9 +68,12 @@ class Checkpoints:
         self._skipped = 0
         if plan.devices.splits:
             self._check_splitting()
-        # The digest of a split array takes all processes.
-        self._lead(functools.partial(self._open, task.given_sha256()))
-        self._frozen_sha256 = tree_sha256(task.frozen_weights) if task.frozen_weights else ""
+        # The digest of a split array takes all processes, which must ask in one order.
+        now, frozen = plan.devices.splits, task.frozen_weights
+        given = in_background(task.given_sha256, now=now)
+        digest = in_background(lambda: tree_sha256(frozen) if frozen else "", now=now)
+        self._lead(functools.partial(self._open, given))
+        self._frozen_sha256 = digest.result()
         if plan.devices.splits:
             self._check_shared_folder()
 
@@ -71,7 +94,7 @@ class Checkpoints:
             restart = functools.partial(task.restarted, step=0, stage=stage)
             return jax.eval_shape(restart, task.start, start.best) if stage else task.start
 
-        like = dataclasses.replace(start, open_values=file.leaves["open_values"])
+        like = dataclasses.replace(start, open_pieces=[file.leaves["open_values"]])
         like.train_state = at_stage(ledger["stage"])
         if "beside_best" in dict(file.structure["dict"]):
             best = entries[ledger["best_epoch"] - 1].record
@@ -79,8 +102,11 @@ class Checkpoints:
         if task.frozen_weights:
             self._restore_frozen(checkpoint)
         tree = self._matched(file, _tree(like), among_others=checkpoint.holds_frozen)
-        state = LoopState(**tree, entries=entries, ledger=Ledger(**ledger))
-        state.open_values = state.open_values[:, [names.index(name) for name in task.step.names]]
+        if set(names) != set(task.step.names):
+            raise another_run(self.path, "the loss or a metric changed")
+        values = tree.pop("open_values")[:, [names.index(name) for name in task.step.names]]
+        opened: Any = {"open_pieces": [values], "open_steps": len(values)}
+        state = LoopState(**tree, **opened, entries=entries, ledger=Ledger(**ledger))
         self._check_length(state.steps)
         if state.steps != plan.steps:
             state.ledger.early_record = None
@@ -89,6 +115,10 @@ class Checkpoints:
                 for name in [name for name in entry.record if name.startswith("validation_")]:
                     del entry.record[name]
         return state
+
+    def doubt(self) -> Doubt:
+        """Of a restored run."""
+        return Doubt(*json.loads(self._lead(lambda: json.dumps(self._writer.doubt()).encode())))
 
     def begin(self, state: LoopState, entries: list[Entry]) -> None:
         def begin() -> None:
@@ -140,7 +170,7 @@ class Checkpoints:
         parted = self._parted(weights, lambda folder: folder.weights)
         self._lead(lambda: self._writer.finish(parted, losses, result))
 
-    def _open(self, given: Mapping[str, Any]) -> None:
+    def _open(self, given: Future[dict[str, Any]]) -> None:
         plan, options = self._plan, self._plan.options
         settings = {
             "seed": options.seed,
@@ -156,7 +186,8 @@ class Checkpoints:
             "deterministic": bool(options.deterministic),
         }
         around = environment(plan.devices.mesh, splits=plan.devices.splits)
-        identity = self._task.identity(as_json(settings | dict(given)), around)
+        identity = self._task.identity(as_json(settings), around)
+        identity.settings.update(given.result())
         how: Any = {"resume": options.resume, "notes": as_json(options.notes), "steps": plan.steps}
         self._writer = self._files.enter_context(
             RunWriter.opened(Folder(self.path), identity, **how)
@@ -194,7 +225,8 @@ class Checkpoints:
         return with_shards(file, devices.sharding if devices.splits else None)
 
     def _matched(self, file: TreeFile, wanted: Any, *, among_others: bool) -> Any:
-        types = {leaf_name(path): a.dtype for path, a in jax.tree.leaves_with_path(wanted)}
+        named = {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(wanted)}
+        types = {name: leaf.dtype for name, leaf in named.items()}
         # The first release trained weights in the types that they came in.
         leaves = {
             name: widened(leaf) if types.get(name) == np.float32 else leaf
@@ -206,9 +238,12 @@ class Checkpoints:
         try:
             tree = dataclasses.replace(file, leaves=leaves).like(wanted)
         except ValueError as error:
-            raise RunError(
-                f"cannot resume, as the model or the optimizer changed: {error}"
-            ) from None
+            was, now = (
+                {name: np.shape(leaf) for name, leaf in own.items() if _WEIGHT.match(name)}
+                for own in (leaves, named)
+            )
+            part = "optimizer" if was == now else "model"
+            raise another_run(self.path, f"the {part} changed", str(error)) from None
         return _on_devices(devices.placed, tree) if devices.splits else tree
 
     def _parted(self, tree: Any, file: Callable[[Folder], Path]) -> Parted:

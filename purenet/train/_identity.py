@@ -1,95 +1,108 @@
-"""The digest and the probe of each program of a run, under the manifest's names."""
+"""The digest of each program of a run, under the manifest's names. Nothing here is compiled."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 
-from purenet import kernels
-from purenet.core import Examples, key_from_seed, leaf_name, widened
+import purenet
+from purenet.core import Examples, equations, jaxpr_of, joined, key_from_seed, leaf_name, widened
 from purenet.data.extend import augmented, changes_targets
 from purenet.layers import Layer
 from purenet.losses import Tally
-from purenet.runs import Identity, fingerprint, gives_probe, probes_as_stored, probes_version
-from purenet.train import _probes
-from purenet.train._contracts import total
-from purenet.train._frozen import frozen_paths, only, without
+from purenet.runs import (
+    Identity,
+    fingerprint,
+    last_environment,
+    released_fingerprint,
+    trace,
+    tracers,
+)
+from purenet.train._frozen import without
 from purenet.train._measures import Measures
 from purenet.train._plan import Plan
 from purenet.train._totals import made_up_score
-from purenet.train._update import updated
+
+_PURENET = os.path.join(purenet.__path__[0], "")
+_ACTIVATIONS = os.path.join(jax.__path__[0], "_src", "nn", "")
 
 
 class Programs:
-    """Each function gets a new wrapper, or JAX would answer with an earlier trace."""
-
     def __init__(self) -> None:
         self._digests: dict[str, str] = {}
-        self._probes: dict[str, Callable[[int], np.ndarray | None]] = {}
-        """Each takes the version of the probes."""
+        self._inference: dict[str, Any] | None = None
+        self._updates: dict[str, Callable[[], Any]] = {}
+        """Each traces an optimizer with the frozen weights too."""
+        self._has_narrow_floats = False
 
     def add_step(self, step: Callable[..., Any], carry: Any, examples: Examples, rows: int) -> None:
-        digest = fingerprint(
-            functools.partial(step), carry, examples.shapes(rows), key_from_seed(0)
-        )
-        self._add("step", digest, lambda: _probes.of_step(step, carry, examples.read(slice(rows))))
+        self._add("step", trace(step, carry, examples.shapes(rows), key_from_seed(0))[0])
 
     def add_model(
         self,
         plan: Plan,
         model: Layer,
-        start: Any,
+        given: Any,
         augment: Callable[..., Any] | None,
         frozen: tuple[str, ...],
         measures: Measures,
+        *,
+        is_given: bool = False,
     ) -> None:
-        key, (raw, targets) = key_from_seed(0), plan.examples.shapes(plan.rows)
-        inputs = raw
+        """`given` is the first params and state. Unless `is_given`, the initializers made them."""
+        key, (inputs, targets) = key_from_seed(0), plan.examples.shapes(plan.rows)
+        given = _shapes(given)
+        trained = jax.eval_shape(
+            lambda tree: jax.tree.map(widened, tree), tuple(without(frozen, t) for t in given)
+        )
+        params, state = joined(trained, given)
 
-        def trained(params: Any, state: Any, key: Any, inputs: Any) -> Any:
+        def training(params: Any, state: Any, key: Any, inputs: Any) -> Any:
             return model.apply(params, state, inputs, train=True, key=key)
 
-        def both(key: Any, pair: Any) -> Any:
-            return augmented(augment, key, pair, lambda x: trained(start[0], start[1], key, x)[0])
+        def outputs_of(inputs: Any) -> Any:  # Only their shapes are read.
+            shapes = jax.eval_shape(training, params, state, key, inputs)[0]
+            return jax.tree.map(jnp.zeros_like, shapes)
+
+        def with_targets(key: Any, pair: Any) -> Any:
+            return augmented(augment, key, pair, outputs_of)
 
         if changes_targets(augment):
-            pair = raw, targets
-            self._add("augment", fingerprint(both, key, pair), _probes.of_augment, both, pair)
-            inputs, targets = jax.eval_shape(both, key, pair)
+            program, (inputs, targets) = trace(with_targets, key, (inputs, targets))
+            self._add("augment", program)
         elif augment is not None:
-            augment = functools.partial(augment)
-            self._add("augment", fingerprint(augment, key, raw), _probes.of_augment, augment, raw)
-            inputs = jax.eval_shape(augment, key, raw)
+            program, inputs = trace(augment, key, inputs)
+            self._add("augment", program)
 
-        def whole(key: Any, inputs: Any) -> Any:  # With its initializers, which decide the start.
-            params, state = model.init(key, inputs)
-            training = _with_gradient(trained, params, state, key, inputs)
-            return training, model.apply(params, state, inputs, train=False, key=key)[0]
-
-        def probe(version: int) -> np.ndarray | None:
-            if plan.devices.splits:  # Made-up weights would lie whole on one device.
-                return None
-            weights, real = _to_probe(start, frozen, version)
-            training = _probes.of_training(model, weights, inputs, real, frozen)
-            return np.vstack([_probes.of_inference(model, weights, raw, real), training])
-
-        self._digests["model"], self._probes["model"] = fingerprint(whole, key, inputs), probe
-        with kernels.implementation("xla"):
-            outputs, _ = jax.eval_shape(trained, *start, key, inputs)
+        forward, (outputs, _) = trace(training, params, state, key, inputs)
+        programs = [forward, inference := _inference(model, (params, state), inputs)]
+        if _has_own_derivatives(forward):
+            programs.append(trace(_with_gradient(training), params, state, key, inputs)[0])
+        if not is_given:
+            programs.append(trace(model.init, key, inputs)[0])
+        self._add("model", *programs, operands=inputs)
+        self._inference = {
+            "inputs": {
+                leaf_name(path): f"{leaf.dtype}{list(leaf.shape)}"
+                for path, leaf in jax.tree.leaves_with_path({"inputs": inputs})
+            },
+            "program": fingerprint(inference),
+            "layers": _layers_digest(model),
+        }
         for name, measure in measures:
-            is_loss = name == "loss"
-            traced = functools.partial(_with_gradient, measure) if is_loss else measure
-            self._add(
-                name if is_loss else f"metric {name}",
-                fingerprint(functools.partial(traced), outputs, targets),
-                functools.partial(_probes.of_measure, gradient=is_loss),
-                *(measure, outputs, plan.examples, plan.rows),
-            )
+            if name == "loss":
+                self._add(name, trace(_with_gradient(measure), outputs, targets)[0])
+            else:
+                self._add(f"metric {name}", trace(measure, outputs, targets)[0])
 
     def add_score(self, name: str, tally: Tally) -> None:
         """It is Python for the host, which no trace shows."""
@@ -100,79 +113,136 @@ class Programs:
     def add_optimizer(
         self, name: str, optimizer: Any, params: Any, frozen: tuple[str, ...]
     ) -> None:
-        def probe(version: int) -> np.ndarray:
-            return _probes.of_optimizer(optimizer, _as_float32(params), _unmade(frozen, version))
+        update, trained = functools.partial(_first_update, optimizer), without(frozen, params)
+        self._updates[name] = lambda: trace(update, params, params)[0]
+        program = None
+        if frozen:
+            with contextlib.suppress(Exception):  # It may have a label or a mask for every weight.
+                program = trace(update, trained, trained)[0]
+        self._add(name, program or self._updates[name](), operands=trained)
 
-        digest = fingerprint(functools.partial(_first_update, optimizer), params, params)
-        self._digests[name], self._probes[name] = digest, probe
-
-    def identity(self, settings: Any, data: Any, environment: Any) -> Identity:
-        def probes(version: int) -> dict[str, Any]:
-            found = {}
-            for name, probe in self._probes.items():
-                with contextlib.suppress(Exception):  # It refuses made-up values.
-                    found[name] = probe(version)
-            return probes_as_stored(found, version)
-
+    def identity(self, settings: Any, data: Mapping[str, Any], environment: Any) -> Identity:
+        """`data` has what `data_digest` returns, or None."""
         return Identity(
             settings=settings,
-            data=data,
+            data={name: digest and digest.result() for name, digest in data.items()},
             programs=self._digests,
-            probes=probes,
+            inference=self._inference,
             environment=environment,
+            released_optimizer=lambda name: released_fingerprint(self._updates[name]()),
+            has_narrow_floats=self._has_narrow_floats,
         )
 
-    def _add(self, name: str, digest: str, probe: Callable[..., Any], *given: Any) -> None:
-        self._digests[name], self._probes[name] = digest, lambda _: probe(*given)
+    def _add(self, name: str, *programs: Any, operands: Any = None) -> None:
+        self._digests[name] = fingerprint(*programs, operands=operands)
+        variables = (v for equation in equations(programs[0]) for v in equation.outvars)
+        types = {getattr(variable.aval, "dtype", bool) for variable in variables}
+        if any(jnp.issubdtype(t, jnp.floating) and jnp.finfo(t).bits < 32 for t in types):
+            self._has_narrow_floats = True
 
 
 def is_another_model(manifest: Mapping[str, Any], model: Layer, weights: Any, inputs: Any) -> bool:
-    """Whether `model` computes something else than the run's. `inputs` gives their structure."""
+    """Whether `model` is known to differ from the run's. `inputs` gives their structure."""
+    if not (stored := manifest.get("inference")):
+        return False
 
-    def as_trained(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
-        data = manifest["data"]["data"]
-        rows = min(manifest["settings"]["batch_size"], data["examples"])
-        dtype, bracket, sizes = data.get(leaf_name(path), "").partition("[")
-        if not bracket:
-            return jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype)
-        return jax.ShapeDtypeStruct((rows, *json.loads(bracket + sizes)), jax.numpy.dtype(dtype))
+    def as_trained(path: Any, leaf: Any) -> Any:
+        dtype, bracket, sizes = stored["inputs"].get(leaf_name(path), "").partition("[")
+        if not dtype:
+            return leaf
+        return jax.ShapeDtypeStruct(json.loads(bracket + sizes), jnp.dtype(dtype))
 
-    def inference() -> np.ndarray:
-        shapes = jax.tree.map_with_path(as_trained, {"inputs": inputs})["inputs"]
-        settings = manifest["settings"]
-        frozen = frozen_paths(settings["frozen"], settings.get("trainable"), *weights)
-        made_up, real = _to_probe(weights, frozen, probes_version(manifest))
-        return _probes.of_inference(model, made_up, shapes, real)
-
-    return not gives_probe(manifest, "model", inference)
+    shapes = jax.tree.map_with_path(as_trained, {"inputs": inputs})["inputs"]
+    if fingerprint(_inference(model, _shapes(weights), shapes)) == stored["program"]:
+        return False
+    traces_alike = tracers().items() <= last_environment(manifest).items()
+    return traces_alike or _layers_digest(model) != stored["layers"]
 
 
-def _unmade(frozen: tuple[str, ...], version: int) -> tuple[str, ...]:
-    """The probes of version 1 make up the frozen weights too."""
-    return frozen if version > 1 else ()
+def _inference(model: Layer, weights: Any, inputs: Any) -> Any:
+    def outputs(weights: Any, key: Any, inputs: Any) -> Any:
+        return model.apply(*weights, inputs, train=False, key=key)[0]
+
+    return trace(outputs, weights, key_from_seed(0), inputs)[0]
 
 
-def _to_probe(weights: Any, frozen: tuple[str, ...], version: int) -> tuple[Any, Any]:
-    """The shapes of the weights to make up, and the others."""
-    real = _unmade(frozen, version)
-    made_up = _as_float32(tuple(without(real, tree) for tree in weights))
-    return made_up, tuple(only(real, tree) for tree in weights)
+def _layers_digest(model: Layer) -> str:
+    return hashlib.sha256("\n".join(_words(model)).encode()).hexdigest()
 
 
-def _as_float32(tree: Any) -> Any:
-    return jax.eval_shape(lambda tree: jax.tree.map(widened, tree), tree)
+def _words(value: Any) -> Iterator[str]:
+    """What the user wrote to make a model, which no upgrade changes. Defaults are left out."""
+    if isinstance(value, Layer):
+        yield value.kind
+        yield from _names_in(value.forward)
+        for field in dataclasses.fields(value):
+            if (setting := getattr(value, field.name)) != field.default:
+                yield from _words(setting)
+    elif isinstance(value, tuple | list):
+        yield from (word for inner in value for word in _words(inner))
+    elif isinstance(value, functools.partial):
+        yield from _words((value.func, value.args, sorted(value.keywords.items())))
+    elif isinstance(value, str | int | float | np.generic | np.dtype):
+        yield str(value)
+    else:
+        yield getattr(value, "__name__", type(value).__name__)
+        yield from _names_in(value)
 
 
-def _with_gradient(function: Callable[..., Any], first: Any, *rest: Any) -> Any:
-    """A derivative rule of the user's own shows only in the gradient."""
+def _names_in(function: Any) -> list[str]:
+    """The functions and attributes that it names, unless its code is a library's."""
+    code = getattr(function, "__code__", None)
+    is_own = code and not code.co_filename.startswith((_PURENET, os.path.join(jax.__path__[0], "")))
+    return sorted(code.co_names) if code and is_own else []
 
-    def summed(first: Any) -> tuple[jax.Array, Any]:
-        outputs = function(first, *rest)
-        return total(outputs), outputs
 
-    return jax.grad(summed, has_aux=True, allow_int=True)(first)
+def _shapes(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
+
+
+def _has_own_derivatives(program: Any) -> bool:
+    """A derivative rule of the user's own shows only in the gradient, which is slow to trace."""
+    for equation in equations(program):
+        if equation.primitive.name.startswith("custom_"):
+            body = equation.params.get("call_jaxpr")
+            file = body and jaxpr_of(body).debug_info.func_filename
+            is_known = (file or "").startswith((_PURENET, _ACTIVATIONS))
+            if not is_known or equation.primitive.name != "custom_jvp_call":
+                return True
+    return False
+
+
+def _with_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
+    def summed(*operands: Any) -> tuple[jax.Array, Any]:
+        outputs = function(*operands)
+        return _total(outputs), outputs
+
+    return jax.grad(summed, has_aux=True, allow_int=True)
 
 
 def _first_update(optimizer: Any, params: Any, gradients: Any) -> Any:
-    # The true loss would put the model in this digest.
-    return updated(optimizer, optimizer.init(params), params, gradients, total(params), total)
+    """Stored runs hold the digest of this trace. So it shares no code with the real step."""
+    opt_state, value = optimizer.init(params), _total(params)  # The loss would bring the model in.
+    gradients = jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, gradients)
+    extras = {"value": value, "grad": gradients, "value_fn": _total}
+    extras["grad_fn"] = lambda params, _: jax.grad(_total)(params)
+    if not any(map(_is_sam, jax.tree.leaves(opt_state, _is_sam))):
+        del extras["grad_fn"]
+    while True:
+        try:
+            updates, opt_state = optimizer.update(gradients, opt_state, params, **extras)
+            return optax.apply_updates(params, updates), opt_state
+        except TypeError as error:  # A wrapper's signature does not tell what is inside it.
+            unwanted = [n for n in extras if f"unexpected keyword argument {n!r}" in str(error)]
+            if not unwanted:
+                raise
+            del extras[unwanted[0]]
+
+
+def _is_sam(node: Any) -> bool:
+    return isinstance(node, optax.contrib.SAMState)
+
+
+def _total(tree: Any) -> jax.Array:
+    floats = (a for a in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(a), jnp.floating))
+    return sum((jnp.sum(a, dtype=jnp.float32) for a in floats), jnp.float32(0))

@@ -1,6 +1,7 @@
 """The one loop: take steps up to the next record, validate, keep it, and ask the stop rule."""
 
 import contextlib
+import functools
 import signal
 import sys
 import time
@@ -14,10 +15,11 @@ from purenet.runs import Entry, joined_losses
 from purenet.text import printable
 from purenet.train._checkpoints import Checkpoints
 from purenet.train._dispatch import Dispatcher
-from purenet.train._feed import feed_for
-from purenet.train._loop_state import LoopState, blown_up
+from purenet.train._feed import Feed, feed_for
+from purenet.train._loop_state import FIRST_STEPS, LoopState, blown_up
 from purenet.train._plan import Plan
 from purenet.train._progress import Progress
+from purenet.train._rerun import Rerun
 from purenet.train._result import EpochEnd, NonFiniteLossError
 from purenet.train._signals import HeldSignals
 from purenet.train._task import Task
@@ -31,7 +33,7 @@ class Loop:
         self.state = LoopState(
             train_state=task.start,
             best=self._start if plan.options.stop else None,
-            open_values=np.zeros((0, len(task.step.names))),
+            open_pieces=[np.zeros((0, len(task.step.names)))],
         )
         self._checkpoints: Checkpoints | None = None
         self._signals, self._display = HeldSignals(), Progress(False)
@@ -41,10 +43,9 @@ class Loop:
         plan, options = self.plan, self.plan.options
         self._display = Progress(options.progress if plan.devices.leads else False, plan)
         # A last signal goes on once the files are closed.
-        with self._display, self._signals, self._folder():
+        with self._display, self._signals, self._folder() as feed:
             if self._checkpoints or jax.distributed.is_initialized():
                 self._signals.hold()
-            feed = feed_for(plan.examples, plan.devices, options.stream)
             while self.state.goes_on(plan.steps):
                 self._run_stage(feed)
             weights, fields = self.outcome()
@@ -64,7 +65,7 @@ class Loop:
                 "out of range in the data; pn.first_nan names the layer",
             )
         state.train_state = train_state
-        state.open_values = np.concatenate([state.open_values, values])
+        state.add(values)
 
     def record(self) -> EpochEnd:
         """Closes the open steps with a record."""
@@ -77,11 +78,15 @@ class Loop:
         record |= {"step": state.steps, **({"stage": ledger.stage} if self.task.ladder else {})}
         entry = self._entry(record | scores)
         shown = jax.tree.map(lambda leaf: leaf, self.task.shown(state.train_state))  # New dicts.
-        if len(state.open_values) != plan.every:
+        if state.open_steps != plan.every:
             ledger.early_record = entry.record
         else:
             state.entries.append(entry)
-            state.open_values, ledger.open_seconds = state.open_values[:0], 0.0
+            if number == 1:
+                first = state.open_values[:FIRST_STEPS].T.tolist()
+                ledger.first_values = dict(zip(self.task.step.names, first, strict=True))
+            state.clear()
+            ledger.open_seconds = 0.0
             if stop and plan.is_due(number):
                 weights = self.task.weights(state.train_state)
                 reason = state.judge(stop, scores[f"validation_{stop.metric}"], weights)
@@ -122,27 +127,30 @@ class Loop:
         }
 
     @contextlib.contextmanager
-    def _folder(self) -> Iterator[None]:
+    def _folder(self) -> Iterator[Feed]:
         """Locks the run's folder, if it has one, and takes the state from its checkpoint."""
-        if self.plan.options.run_dir is None:
-            yield
+        plan = self.plan
+        feed = functools.cache(lambda: feed_for(plan.examples, plan.devices, plan.options.stream))
+        if plan.options.run_dir is None:
+            yield feed()
             return
         with contextlib.ExitStack() as files:
-            self._checkpoints = Checkpoints(self.plan, self.task, files)
+            self._checkpoints = Checkpoints(plan, self.task, files)
             if restored := self._checkpoints.restored(self.state):
                 self.state = state = restored
                 self._display.say(f"resuming {self._checkpoints.path} after step {state.steps}")
+                if (doubt := self._checkpoints.doubt()).names:
+                    self._display.say("after an upgrade: running its first steps again")
+                    Rerun(plan, self.task, state, doubt, self._checkpoints.path).check(feed())
                 if state.best is not None and (score := state.ledger.best_score) is not None:
                     self.task.check_best(state.best, score)
                 # A run that is resumed with fewer epochs may now end between two checks.
-                if state.steps_before == self.plan.steps and not self.plan.is_due(
-                    len(state.entries)
-                ):
+                if state.steps_before == plan.steps and not plan.is_due(len(state.entries)):
                     state.entries[-1].record.update(self._validation())
             self._checkpoints.begin(self.state, self._entries())
-            yield
+            yield feed()
 
-    def _run_stage(self, feed: Any) -> None:
+    def _run_stage(self, feed: Feed) -> None:
         state, stage, on_epoch = self.state, self.state.ledger.stage, self.plan.options.on_epoch
         self._display.compiling()
         with self._signals.released():
@@ -173,8 +181,8 @@ class Loop:
             for train_state, values in steps:
                 state.ledger.open_seconds = time.perf_counter() - started
                 self.advance(train_state, values)
-                means = self._means()
-                self._display.advance(state.steps, {k: means[k] for k in self.task.losses[:2]})
+                means = zip(self.task.losses[:2], values.mean(0).tolist(), strict=False)
+                self._display.advance(state.steps, dict(means))
                 self._between_dispatches()
         state.train_state = self.plan.devices.here(state.train_state)
 
@@ -188,11 +196,7 @@ class Loop:
         try:
             scores = self.task.validation(self.state.train_state, self._between_dispatches)
         except Exception:  # The steps since the last checkpoint are not at fault.
-            if (
-                self._checkpoints
-                and self.plan.devices.processes == 1
-                and len(self.state.open_values)
-            ):
+            if self._checkpoints and self.plan.devices.processes == 1 and self.state.open_steps:
                 self._checkpoints.save(self.state)
             raise
         for name, score in scores.items():

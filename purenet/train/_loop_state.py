@@ -11,6 +11,9 @@ from purenet.core import is_split, leaf_name
 from purenet.runs import Entry
 from purenet.train._stop import Stop
 
+FIRST_STEPS = 8
+"""How many steps a resume runs again after an upgrade."""
+
 
 @dataclasses.dataclass(kw_only=True)
 class Ledger:
@@ -31,6 +34,8 @@ class Ledger:
     early_record: dict[str, Any] | None = None
     """That of a last step which falls between two records. Its steps stay open, so a run that is
     given more steps drops it, and goes on as if it had always had them."""
+    first_values: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    """By name, the values of the `FIRST_STEPS`, once the first record has closed those steps."""
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -38,12 +43,27 @@ class LoopState:
     train_state: Any
     best: dict[str, Any] | None
     """With a stop rule: the best record's weights, and the starting ones until there is one."""
-    open_values: np.ndarray
-    """(steps, names) since the last record."""
+    open_pieces: list[np.ndarray]
+    """The `open_values` as they came. To join them at each dispatch would take quadratic time."""
+    open_steps: int = 0
     beside_best: Any = None
     """What the task keeps beside those weights."""
     entries: list[Entry] = dataclasses.field(default_factory=list)
     ledger: Ledger = dataclasses.field(default_factory=Ledger)
+
+    @property
+    def open_values(self) -> np.ndarray:
+        """(steps, names) since the last record."""
+        if len(self.open_pieces) > 1:
+            self.open_pieces = [np.concatenate(self.open_pieces)]
+        return self.open_pieces[0]
+
+    def add(self, values: np.ndarray) -> None:
+        self.open_pieces.append(values)
+        self.open_steps += len(values)
+
+    def clear(self) -> None:
+        self.open_pieces, self.open_steps = [self.open_pieces[0][:0]], 0
 
     @property
     def steps_before(self) -> int:
@@ -52,7 +72,7 @@ class LoopState:
 
     @property
     def steps(self) -> int:
-        return self.steps_before + len(self.open_values)
+        return self.steps_before + self.open_steps
 
     def goes_on(self, steps: int | None) -> bool:
         has_ended = self.ledger.reason or self.ledger.early_record
@@ -75,7 +95,8 @@ class LoopState:
     def turn(self, train_state: Any, reason: str) -> None:
         """Goes back to the last record, and on with the next stage."""
         ledger, number = self.ledger, len(self.entries)
-        self.train_state, self.open_values = train_state, self.open_values[:0]
+        self.train_state = train_state
+        self.clear()
         ledger.stage, ledger.patience_from = ledger.stage + 1, number
         ledger.turns.append({"stage": ledger.stage, "epoch": number + 1, "reason": reason})
 

@@ -49,14 +49,20 @@ class Progress:
             self._title, whole = f"epoch {last // (last - before)}", plan.options.epochs
         self._title += f"/{whole}" if whole else ""
         self._before, self._last, self._last_line = before, last, time.perf_counter()
-        self._from = self._last_line, step
+        self._from, self._step = (self._last_line, step), step
+        self._sums: dict[str, float] = {}
         self._run_from = self._run_from or self._from
         if self._bar is not None:
             self._bar.show(self._title, (step - before) / (last - before), "")
 
     def advance(self, step: int, means: dict[str, float]) -> None:
+        """`means` are of the steps since the last call. It shows those of all since `start`."""
         if not self._show:
             return
+        for name, mean in means.items():
+            self._sums[name] = self._sums.get(name, 0) + mean * (step - self._step)
+        means = {name: total / (step - self._from[1]) for name, total in self._sums.items()}
+        self._step = step
         now, done, steps = time.perf_counter(), step - self._before, self._last - self._before
         pace = self._pace(self._from[1], step, now - self._from[0])
         text = "  ".join([f"{done}/{steps}", *_named(means).values(), pace])
@@ -91,7 +97,10 @@ class Progress:
         """The speed of these steps, and the time left in the whole run."""
         assert self._plan is not None
         assert self._run_from is not None
-        speed = self._members * self._plan.order.sizes(first, step).sum() / max(seconds, 1e-9)
+        order, per_epoch = self._plan.order, self._plan.order.steps_an_epoch
+        epoch = min(order.count, per_epoch * order.batch_size)
+        seen = [n // per_epoch * epoch + n % per_epoch * order.batch_size for n in (first, step)]
+        speed = self._members * (seen[1] - seen[0]) / max(seconds, 1e-9)
         rate = f"{speed:,.0f} examples/s" if speed >= 10 else f"{speed:.2g} examples/s"
         (started, start), steps = self._run_from, self._plan.steps
         if steps is None or step <= start:
