@@ -9,6 +9,7 @@ from purenet.data._load import load
 from purenet.data._mnist import mnist, mnist_sample
 from purenet.data._normalization import Normalization
 from purenet.data._split import split
+from purenet.data.readers._mask import read_mask
 from purenet.data.readers._picture import read_picture
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "load",
     "mnist",
     "mnist_sample",
+    "read_mask",
     "read_picture",
     "split",
 ]

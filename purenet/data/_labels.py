@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from purenet.data._errors import DataError, listed, quoted
 from purenet.data._options import Options
 from purenet.data._part import Part
+from purenet.data._tags import tags_to_rows
 
 _LARGEST_INDEX = 2**16 - 1  # Larger numbers are codes, and a class for each one below is absurd.
 _NUMBER = re.compile(r"[+-]?([0-9]{1,30}([.,][0-9]*)?|[.,][0-9]+)([eE][+-][0-9]{1,2})?")
@@ -27,6 +28,7 @@ def to_labels(
     labelled = {split: part for split, part in parts.items() if part.labels is not None}
     if not labelled:
         return {}, ()
+    tags_to_rows([part for part in labelled.values() if not part.has_folders], options)
     if any(list(map(_has_several, labelled.values()))):
         return _rows(labelled, options)
     found = {split: _distinct(part, options) for split, part in labelled.items()}

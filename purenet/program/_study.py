@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -131,7 +132,9 @@ def in_their_folders(members: list[Member], folders: list[Path]) -> list[Member]
         if path := next((p for p in candidates if own.items() <= flags[p].items()), None):
             del flags[path]
             # The name that purenet 0.2 gave it may spell a secret, which a page would link to.
-            found[member] = path.rename(usual) if _secrets(member) and not usual.exists() else path
+            spelled = (re.sub(r"[^\w.+-]+", "-", str(v)) for v in _secrets(member).values())
+            is_renamed = any(secret in path.name for secret in spelled) and not usual.exists()
+            found[member] = path.rename(usual) if is_renamed else path
     for member in (member for member in members if member not in found):
         secrets = _secrets(member).items()
         others = (path for path in flags if not secrets <= flags[path].items())

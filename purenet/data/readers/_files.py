@@ -12,6 +12,7 @@ from typing import IO
 
 from purenet.data._errors import DataError, quoted
 
+ARCHIVES = (".zip", ".tar", ".tgz")
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
 
 

@@ -3,12 +3,12 @@
 import hashlib
 import re
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import NamedTuple
 
 from purenet.data._errors import DataError, listed
 from purenet.data._options import Options
-from purenet.data.readers._files import File
+from purenet.data.readers._files import ARCHIVES, File
 from purenet.data.readers._idx import read_idx
 from purenet.data.readers._picture import SUFFIXES
 from purenet.data.readers._stream import opened
@@ -28,12 +28,14 @@ _PAIRED = re.compile(  # Words for what a picture is paired with.
     r"(mask|label|annotation|gt|(?:ground)?truth|seg|segmentation|depth|noisy|lr|hr|input|output)s?"
 )
 CIFAR_10, CIFAR_PIXELS = r"data_batch_[0-9]+\.|test_batch\.", 3 * 32 * 32
-_PACKED = {".zip", ".tar", ".7z", ".rar", ".parquet", ".h5", ".mat", ".pkl", ".xls", ".xlsx"}
+_PACKED = {*ARCHIVES, ".7z", ".rar", ".parquet", ".h5", ".mat", ".pkl", ".xls", ".xlsx"}
 _DOCUMENTS = re.compile(
-    r"(?i)(readme|licen[cs]e|notice|citation)(\.txt|\.cff)?|.*submission.*\.csv(\..*)?"
-    r"|.*\.(md|py|ipynb|r|sh|log|ya?ml)"
+    r"(?i)(readme|licen[cs]e|notice|citation)(\.txt|\.cff)?|.*\.(md|py|ipynb|r|sh|log|ya?ml)"
+    r"|(?=.*sample).*submission.*\.csv(\..*)?"
 )
+_SUBMISSION = re.compile(r"(?i).*submission.*\.csv(\..*)?")
 _OF_A_RUN = {"manifest.json", "metrics.jsonl", "result.json", "curves.png", "report.html"}
+_OF_ANY_EXPORT = {"manifest.json", "result.json"}  # Tools for labelling write these too.
 
 
 class Name(NamedTuple):
@@ -45,11 +47,53 @@ class Name(NamedTuple):
 
 
 def without_documents(files: list[File]) -> list[File]:
-    """Leaves out READMEs, licences, code, Kaggle's sample submissions, and the folders of runs."""
-    signs = Counter(file.parts[:-1] for file in files if file.parts[-1] in _OF_A_RUN)
-    runs = {folder for folder, count in signs.items() if folder and count > 1}
-    files = [file for file in files if file.parts[:-1] not in runs]
-    return [file for file in files if not _DOCUMENTS.fullmatch(file.parts[-1])]
+    """Leaves out READMEs, licences, code, a contest's submissions, and the folders of runs."""
+    files = [file for file in files if not _DOCUMENTS.fullmatch(file.parts[-1])]
+    submissions = set(filter(_is_submission, files))
+    if not any(split_of(file.parts[-1]) == "train" for file in submissions):  # Else a set's name.
+        files = [file for file in files if file not in submissions]
+    signs = defaultdict(set)
+    for file in (file for file in files if file.parts[1:] and file.parts[-1] in _OF_A_RUN):
+        signs[file.parts[:-1]].add(file.parts[-1])
+    own = {(*folder, name) for folder in signs if len(signs[folder]) > 1 for name in signs[folder]}
+    runs = {path[:-1] for path in own if path[-1] not in _OF_ANY_EXPORT}
+    return [file for file in files if file.parts not in own and file.parts[:-1] not in runs]
+
+
+def check_no_data_is_left_out(
+    files: list[File], wanted: list[File], options: Options, *, has_labels: bool
+) -> None:
+    """A name only suggests that a file holds predictions, or that a folder is just a run's."""
+    kept = set(wanted)
+    has_folders = any(file.parts[1:] and kind_by_name(file) == "pictures" for file in wanted)
+
+    def is_data(file: File) -> bool:
+        if (kind := kind_by_name(file)) == "pictures":
+            return has_folders
+        return bool(kind and name_of(file).split and could_be_data(file, options))
+
+    for file in files:
+        name = file.parts[-1]
+        if file in kept or name in _OF_A_RUN or _DOCUMENTS.fullmatch(name):
+            continue
+        if _is_submission(file):
+            said = name_of(name)
+            is_usual = "submission" in said.set and not said.split and not said.contents
+            if not (is_usual and has_labels) and not options.without_labels:
+                raise DataError(
+                    f"{file}: is named like a submission to a contest, so it may hold predictions "
+                    "and no true labels. If it is data, take that word out of its name; else "
+                    f'leave it out, as in `ignore="{"/".join(file.parts)}"`.'
+                )
+        elif is_data(file):
+            raise DataError(
+                f"{file}: could be data, but lies among the files of a training run. Move it or "
+                f'them, or leave the folder out, as in `ignore="{"/".join(file.parts[:-1])}"`.'
+            )
+
+
+def _is_submission(file: File) -> bool:
+    return bool(_SUBMISSION.fullmatch(file.parts[-1]))
 
 
 def kind_by_name(file: File) -> str | None:

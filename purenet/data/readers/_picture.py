@@ -5,6 +5,7 @@ import contextlib
 import functools
 import io
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -27,7 +28,7 @@ SUFFIXES = {
 # Pillow knows many more, and starts another program for some of them.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "PPM", "WEBP")
 _PILLOW_SETTINGS = threading.Lock()
-_BITS, _PHOTOMETRIC, _PLANAR, _SAMPLE_FORMAT = 258, 262, 284, 339  # TIFF's tags
+_BITS, PHOTOMETRIC, _PLANAR, SAMPLE_FORMAT = 258, 262, 284, 339  # TIFF's tags
 # Of a 16-bit colour, Pillow keeps the high byte. Told the other byte order, it keeps the low one.
 _LOW_BYTES = {"LA;16B": "BGRA"} | {
     f"{bands};16{order}": f"{bands};16{other}"
@@ -45,7 +46,7 @@ def read_picture(
     """Reads a PNG, JPEG, BMP, GIF, TIFF, WebP or Netpbm file as a person sees it.
 
     The picture is turned as its EXIF data says. What is transparent lies on white, or on black
-    where white would hide everything.
+    where white would hide everything. Read a mask of class numbers with `read_mask`.
 
         logits = model(params, pn.data.read_picture("digit.png")[None])
 
@@ -62,7 +63,7 @@ def read_picture(
 def read_picture_files(files: Sequence[File], options: Options) -> list[NDArray[np.float32]]:
     """`read_picture` for each `File`. It also brings the pictures to `options.size`."""
     read = functools.partial(_read, options=options)
-    with _strict_pillow(options.max_pixels):
+    with strict_pillow(options.max_pixels):
         if len(files) < 2 or sum(file.size for file in files) < _BYTES_WORTH_A_THREAD * len(files):
             return list(map(read, files))
         with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
@@ -70,12 +71,27 @@ def read_picture_files(files: Sequence[File], options: Options) -> list[NDArray[
 
 
 def _read(file: File, options: Options) -> NDArray[np.float32]:
+    with decoding(file, options) as contents:
+        values, white = _stored(file, contents, None if options.as_published else options.size)
+    if white == 1 and not 0 <= values.min() <= values.max() <= 1:
+        raise DataError(f"{file}: its values do not fit 0 to 1. Save it as a PNG.")
+    if values.shape[2] in (1, 3):
+        return fitted(values, white, file, options)
+    picture = _without_alpha(values, white)
+    if options.as_published and white == 255:  # So that an opaque picture gives what RGB would.
+        return fitted(np.rint(picture * 255).astype(np.uint8), white, file, options)
+    return fitted(picture, 1, file, options)
+
+
+@contextlib.contextmanager
+def decoding(file: File, options: Options) -> Iterator[bytes]:
+    """Gives the file's bytes, and turns what Pillow raises on them into a `DataError`."""
     from PIL import Image, UnidentifiedImageError
 
     with opened(file, options) as stream:
         contents = stream.read()
     try:
-        values, white = _stored(file, contents, None if options.as_published else options.size)
+        yield contents
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise DataError(
             f"{file}: has more than the limit of {options.max_pixels:,} pixels. "
@@ -91,18 +107,10 @@ def _read(file: File, options: Options) -> NDArray[np.float32]:
         raise
     except Exception as error:  # On damage, Pillow raises a dozen unrelated types.
         raise DataError(f"{file}: the picture is damaged or cut short ({error}).") from error
-    if white == 1 and not 0 <= values.min() <= values.max() <= 1:
-        raise DataError(f"{file}: its values do not fit 0 to 1. Save it as a PNG.")
-    if values.shape[2] in (1, 3):
-        return fitted(values, white, file, options)
-    picture = _without_alpha(values, white)
-    if options.as_published and white == 255:  # So that an opaque picture gives what RGB would.
-        return fitted(np.rint(picture * 255).astype(np.uint8), white, file, options)
-    return fitted(picture, 1, file, options)
 
 
 @contextlib.contextmanager
-def _strict_pillow(pixels: int) -> Iterator[None]:
+def strict_pillow(pixels: int) -> Iterator[None]:
     """Pillow's settings are globals, and only Pillow can check the limit before each allocation."""
     from PIL import Image, ImageFile
 
@@ -115,8 +123,8 @@ def _strict_pillow(pixels: int) -> Iterator[None]:
             Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = before
 
 
-def _stored(file: File, contents: bytes, size: tuple[int, int] | None) -> tuple[np.ndarray, int]:
-    """Upright (height, width, channels): grey or colour, then any alpha. And the value of white."""
+def one_image(file: File, contents: bytes) -> tuple[Any, int]:
+    """Pillow's image, not yet decoded, and the bits of one of its values."""
     from PIL import Image
 
     image: Any = Image.open(io.BytesIO(contents), formats=_FORMATS)
@@ -126,36 +134,43 @@ def _stored(file: File, contents: bytes, size: tuple[int, int] | None) -> tuple[
     # A camera's JPEG may carry previews as further frames.
     if image.format != "MPO" and getattr(image, "is_animated", False):
         raise DataError(f"{file}: holds several frames or pages. Save each as a picture.")
+    if image.format == "PNG":
+        Image.open(io.BytesIO(contents)).verify()  # Decoding skips the pixels' checksums.
+        return image, contents[24]
+    if image.mode in ("I", "F") and (tile := image.tile[0]).codec_name == "libtiff":
+        # libtiff gives this machine's byte order, and Pillow would take it for the file's.
+        layout = re.sub(r"(?<=[0-9])B?(?=[SF]$)", "N", tile.args[0])
+        image.tile = [tile._replace(args=(layout, *tile.args[1:]))]
+    tags = getattr(image, "tag_v2", {})
+    return image, tags.get(_BITS, [{"I": 16, "F": 32}.get(image.mode, 8)])[0]
+
+
+def _stored(file: File, contents: bytes, size: tuple[int, int] | None) -> tuple[np.ndarray, int]:
+    """Upright (height, width, channels): grey or colour, then any alpha. And the value of white."""
+    image, bits = one_image(file, contents)
     if size:  # A JPEG decodes much faster at a half, a quarter or an eighth.
         image.draft(None, (2 * max(size),) * 2)
     tags = getattr(image, "tag_v2", {})
-    bits = tags.get(_BITS, [{"I": 16, "F": 32}.get(image.mode, 8)])[0]
-    if tags.get(_SAMPLE_FORMAT, [1])[0] == 2 or (bits > 16 and image.mode != "F"):
+    if tags.get(SAMPLE_FORMAT, [1])[0] == 2 or (bits > 16 and image.mode != "F"):
         raise DataError(f"{file}: signed or 32-bit integers have no white. Save it as a PNG.")
-    if image.format == "PNG":
-        Image.open(io.BytesIO(contents)).verify()  # Decoding skips the pixels' checksums.
-        bits = contents[24]
     if image.format == "PPM" and image.mode == "RGB" and (tile := image.tile[0]).args != "RGB":
         # Pillow rounds these colours to 8 bits, but not a grey picture three times as wide.
         header = b"P%c %d %d %d " % (contents[1] - 1, 3 * image.width, image.height, tile.args[1])
         values, white = _stored(file, header + contents[tile.offset :], None)
         return values.reshape(image.height, -1, 3), white
     if bits <= 8:
-        return _bytes(_upright(image), bits), 255
-    if (tile := image.tile[0]).codec_name == "libtiff" and image.mode == "F":
-        # libtiff gives this machine's byte order, and Pillow would take it for the file's.
-        image.tile = [tile._replace(args=("F;32NF", *tile.args[1:]))]
+        return _bytes(upright(image), bits), 255
     is_grey = len(image.getbands()) == 1
-    values = np.atleast_3d(_upright(image)) if is_grey else _deep_colours(file, contents, image)
+    values = np.atleast_3d(upright(image)) if is_grey else _deep_colours(file, contents, image)
     white = 1 if image.mode == "F" else 2**bits - 1
     if "transparency" in image.info:
         is_opaque = (values != image.info["transparency"]).any(axis=-1)
         values = np.dstack([values, is_opaque * np.uint16(white)])
     # Pillow heeds a TIFF whose white is zero only up to 8 bits.
-    return (white - values if tags.get(_PHOTOMETRIC) == 0 else values), white
+    return (white - values if tags.get(PHOTOMETRIC) == 0 else values), white
 
 
-def _upright(image: Any) -> Any:
+def upright(image: Any) -> Any:
     from PIL import ExifTags, ImageOps
 
     image.load()
@@ -187,7 +202,7 @@ def _deep_colours(file: File, contents: bytes, image: Any) -> NDArray[np.uint16]
     if not (low := _LOW_BYTES.get(layout)) or getattr(image, "tag_v2", {}).get(_PLANAR) == 2:
         raise DataError(f"{file}: 16-bit colour cannot be read in this layout. Save it as a PNG.")
     twin.tile = [t._replace(args=low if t.args == layout else (low, *t.args[1:])) for t in tiles]
-    values = np.left_shift(_upright(image), 8, dtype=np.uint16) | np.asarray(_upright(twin))
+    values = np.left_shift(upright(image), 8, dtype=np.uint16) | np.asarray(upright(twin))
     return values[..., 1::2] if layout == "LA;16B" else values
 
 

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 
 import numpy as np
@@ -13,26 +13,30 @@ from purenet.data._options import Options
 from purenet.data._part import Part
 from purenet.data.readers._files import File
 from purenet.data.readers._names import is_role, name_of, pairing_words, split_of
+from purenet.data.readers._shards import in_a_series, without_shards
 
 # Each picture's folders, outermost first. Wrappers and splits are taken off until a class is left.
 Folders = dict[File, tuple[str, ...]]
 
 
-def read_picture_folder(files: list[File], source: str, options: Options) -> dict[str, Part]:
+def read_picture_folder(
+    files: list[File], source: str, options: Options, *, has_classes: bool = True
+) -> dict[str, Part]:
     if options.scale:
         raise DataError(f"{source}: pictures state their white. Drop `scale=`, and multiply them.")
     files = sorted(files, key=lambda file: natural_key("/".join(file.parts)))
     # macOS and Linux spell an accent differently in a folder's name.
-    folders = _unwrapped(
-        {f: tuple(unicodedata.normalize("NFC", name) for name in f.parts[:-1]) for f in files}
-    )
+    folders = {f: tuple(unicodedata.normalize("NFC", name) for name in f.parts[:-1]) for f in files}
+    joined = without_shards(set(folders.values()), options.classes or ())
+    folders = _unwrapped({file: joined[path] for file, path in folders.items()})
     if options.without_labels or len(_by_top(folders)) < 2:
         splits: dict[str, Folders] = {"train": dict.fromkeys(files, ())}
     else:
         splits = _by_split(folders, source, options)
         trained = _by_top(_unwrapped(splits.get("train", {})))
         for split, inside in splits.items():
-            splits[split] = _in_class_folders(_unwrapped(inside, trained), source, options)
+            if has_classes:
+                splits[split] = _in_class_folders(_unwrapped(inside, trained), source, options)
     parts = {}
     for split, inside in splits.items():
         labels = [path[0] for path in inside.values() if path]
@@ -101,7 +105,7 @@ def _in_class_folders(folders: Folders, source: str, options: Options) -> Folder
     loose = [file for file, path in folders.items() if not path]
     if not options.classes and (doubt := _doubt_about(tops, loose)):
         message = f"{source}: {doubt}. If {listed(tops)} are the classes, list them in `classes=`."
-        raise DataError(f"{message} `ignore=` leaves files and folders out.")
+        raise DataError(f"{message} `ignore=` leaves files and folders out.", option="classes")
     return {file: path for file, path in folders.items() if path}
 
 
@@ -113,6 +117,11 @@ def _doubt_about(tops: dict[str, Folders], loose: list[File]) -> str | None:
         inner = _by_top(_unwrapped(inside))
         if len(inner) > 1 or (() in inside.values() and any(map(is_role, inner))):
             return f"the folder {top!r} may be no single class, since it holds {listed(inner, 3)}"
+    if in_a_series(tops):
+        return 'its numbered archives may be parts of one set, which `label="none"` loads as one'
+    below = Counter(name for inside in tops.values() for name in _by_top(_unwrapped(inside)))
+    if shared := [name for name in below if 1 < below[name] < len(tops) and not is_role(name)]:
+        return f"the classes may be the inner folders, since several hold {shared[0]!r}"
     roles = {top for top in tops if is_role(top) and not split_of(top)}
     # A word that several folders share tells classes apart, as in "mask" and "no_mask".
     names = [top.lower() for top in tops]
@@ -122,7 +131,10 @@ def _doubt_about(tops: dict[str, Folders], loose: list[File]) -> str | None:
     both = [(stems[one], stems[other]) for one in marked for other in stems if other != one]
     are_paired = len(roles & marked) > 1 or any(len(a & b) > 3 * len(a ^ b) for a, b in both)
     if roles == set(tops) or (is_few and are_paired):
-        return "its folders seem to hold pairs, such as pictures and masks; give `fit` arrays"
+        return (
+            "its folders seem to hold pairs, such as pictures and masks; read those with "
+            "`read_picture` and `read_mask`, and give `fit` the arrays"
+        )
     return None
 
 

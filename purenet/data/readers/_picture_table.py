@@ -18,6 +18,7 @@ from purenet.data.readers._files import File
 from purenet.data.readers._names import name_of, split_of, two_readings, warn_of_skipped
 from purenet.data.readers._picture import SUFFIXES
 from purenet.data.readers._picture_folder import read_picture_folder
+from purenet.data.readers._shards import label_files, with_labels
 from purenet.data.readers._table._layout import LABEL_NAMES, bare_name, is_number
 from purenet.data.readers._table._records import Record, Table, as_part, first_lines, readings
 
@@ -62,7 +63,9 @@ def find_tables(others: list[File], pictures: Pictures, options: Options) -> lis
 def read_pictures(
     pictures: Pictures, tables: list[Table], others: list[File], options: Options
 ) -> dict[str, Part]:
-    """Classes come from folders where there are any, and else from `tables`."""
+    """Classes come from `.cls` files or folders where there are any, and else from `tables`."""
+    if not tables and not options.without_labels and (labels := label_files(others)):
+        return _read_with_label_files(pictures, labels, others, options)
     by_folders, doubt = {}, None
     try:
         by_folders = read_picture_folder(pictures.files, pictures.source, options)
@@ -96,9 +99,9 @@ def read_pictures(
         for split, part in by_folders.items():
             rest = [at for at, file in enumerate(part.images) if file not in named]
             if rest and split not in parts and (splits or classes):
-                labels = None if part.labels is None else part.labels[rest]
+                own = None if part.labels is None else part.labels[rest]
                 parts[split] = Part(
-                    images=part.images[rest], labels=labels, name=part.name, has_folders=True
+                    images=part.images[rest], labels=own, name=part.name, has_folders=True
                 )
             elif rest and part.images[rest[0]] in classes and splits:
                 raise two_readings(part.images[rest[0]], tables[0].file)
@@ -107,6 +110,17 @@ def read_pictures(
     where = "that no table names" if tables else "outside the folders of the splits and classes"
     warn_of_skipped([file for file in pictures.files if file not in read], where)
     return parts
+
+
+def _read_with_label_files(
+    pictures: Pictures, labels: dict[tuple[str, ...], File], others: list[File], options: Options
+) -> dict[str, Part]:
+    """Folders and archives only give the splits."""
+    parts = read_picture_folder(pictures.files, pictures.source, options, has_classes=False)
+    read = {file for part in parts.values() for file in part.images}
+    warn_of_skipped([file for file in others if file.suffix != ".cls"], "not named as pictures")
+    warn_of_skipped([file for file in pictures.files if file not in read], "outside the splits")
+    return {split: with_labels(part, labels, options) for split, part in parts.items()}
 
 
 def _check_holds_no_labels(file: File, pictures: Pictures, options: Options) -> None:

@@ -16,10 +16,11 @@ from purenet.data._published import KMNIST, emnist_set, mark_as_emnist, recognis
 from purenet.data.readers import _names
 from purenet.data.readers._arrays import read_array_files
 from purenet.data.readers._cifar import CLASS_FILES, read_cifar
-from purenet.data.readers._files import File, file_at, files_in_folder, files_in_zip
+from purenet.data.readers._files import ARCHIVES, File, file_at, files_in_folder, files_in_zip
 from purenet.data.readers._idx import read_idx
 from purenet.data.readers._names import kind_by_name, name_of, without_documents
 from purenet.data.readers._picture_table import Pictures, find_tables, read_pictures
+from purenet.data.readers._shards import check_no_shard_is_lost
 from purenet.data.readers._stream import check_unpacked, opened
 from purenet.data.readers._table._packed import find_packed, read_packed
 from purenet.data.readers._table._read import read_table
@@ -40,7 +41,7 @@ def read_path(source: str, options: Options, closing: contextlib.ExitStack) -> F
     path = Path(os.path.expanduser(source))
     if os.path.isdir(path):
         files = list(files_in_folder(path))
-        for suffixes in ((".zip",), (".tar", ".tgz")):
+        for suffixes in (ARCHIVES[:1], ARCHIVES[1:]):
             if not any(map(kind_by_name, without_documents(files))):
                 files = _with_members(files, suffixes, closing, options)
     elif (kind := _kind_by_bytes(file := file_at(path), options)) in ("zip", "tar"):
@@ -53,7 +54,8 @@ def read_path(source: str, options: Options, closing: contextlib.ExitStack) -> F
     else:
         files = _with_its_labels(path, file) if kind in ("IDX", "arrays") else [file]
         return _read(kind, files, source, options)
-    wanted, options = _without_ignored(without_documents(files), options)
+    files, options = _without_ignored(files, options)
+    wanted = without_documents(files)
     if not any(map(kind_by_name, wanted)):
         if any(file.parts in (("xl", "workbook.xml"), ("content.xml",)) for file in files):
             raise DataError(f"{source}: is a spreadsheet's own file. Save it as CSV.")
@@ -63,7 +65,13 @@ def read_path(source: str, options: Options, closing: contextlib.ExitStack) -> F
             )
         held = f"only {listed('/'.join(file.parts) for file in files)}" if files else "no files"
         raise DataError(f"{source}: has no IDX, NumPy, CSV or picture files; it holds {held}.")
-    return _read_folder(_with_members(wanted, (".npz",), closing, options), source, options)
+    _names.check_no_data_is_left_out(files, wanted, options, has_labels=True)
+    parts, description = _read_folder(
+        _with_members(wanted, (".npz",), closing, options), source, options
+    )
+    if all(part.labels is None for part in parts.values()):
+        _names.check_no_data_is_left_out(files, wanted, options, has_labels=False)
+    return parts, description
 
 
 def _kind_by_bytes(file: File, options: Options) -> str:
@@ -112,7 +120,9 @@ def _read_folder(files: list[File], source: str, options: Options) -> Found:
         return _read_forms(others, source, options)
     # A picture under another name is read, or refused: without it a class might be missing.
     unnamed = {file for file in others if _kind_by_bytes(file, options) == "pictures"}
-    _names.check_no_split_is_lost([f for f in others if f.suffix == ".zip"], pictures, options)
+    packed = [file for file in others if file.suffix in ARCHIVES]
+    _names.check_no_split_is_lost(packed, pictures, options)
+    check_no_shard_is_lost(packed, pictures)
     named = Pictures([*pictures, *unnamed], source) if unnamed else named
     others = [file for file in others if file not in unnamed]
     return read_pictures(named, tables, others, options), f"pictures in {source}"
