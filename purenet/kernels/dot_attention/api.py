@@ -1,4 +1,4 @@
-"""`attention`."""
+"""`attention`, and its two halves for the layer, which adds dropout and a cache."""
 
 import math
 import numbers
@@ -31,8 +31,8 @@ def attention(
     """`softmax(scale * query @ key.T + bias) @ value` for each head.
 
     The result has the shape of `query`, with the size of `value`. A query that sees no key gives
-    zeros. Prefer `causal` and lengths to a mask that says the same: they take no memory, and let
-    faster paths run.
+    zeros. A hidden key and its value may hold anything, NaN too. Prefer `causal` and lengths to a
+    mask that says the same: they take no memory, and let faster paths run.
 
         y = pn.kernels.attention(query, key, value, causal=True)
 
@@ -52,6 +52,41 @@ def attention(
         scale: a number, by default `size ** -0.5`.
     """
     query, key, value = _sequences(query, key, value)
+    if causal or mask is not None or bias is not None:
+        key, value = quarantined(key, value)
+    limits = {"lengths": lengths, "key_lengths": key_lengths, "mask": mask, "bias": bias}
+    return attend(query, key, value, causal=causal, scale=scale, **limits)
+
+
+def quarantined(key: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Makes each key NaN that is not finite or whose value is not, and the values finite.
+
+    A weight of 0 cannot cancel a NaN in a value, but a hidden key's logit is replaced. So after
+    this, the NaN reaches just the queries that see its key.
+    """
+    finite = jnp.isfinite(value)
+    sound = finite.all(-1, keepdims=True) & jnp.isfinite(key).all(-1, keepdims=True)
+    return key + jnp.where(sound, 0, jnp.nan).astype(key.dtype), jnp.where(finite, value, 0)
+
+
+def attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    *,
+    causal: bool = False,
+    lengths: ArrayLike | None = None,
+    key_lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    dropout: jax.Array | None = None,
+) -> jax.Array:
+    """`attention` to keys and values that are `quarantined` if any can be hidden.
+
+    A cache does that once for each step. `dropout` is shaped as a bias, and multiplies the weights.
+    """
+    query, key, value = _sequences(query, key, value)
     (batch, queries, heads, size), keys = query.shape, key.shape[1]
     if causal and queries != keys:
         raise ValueError(
@@ -67,6 +102,8 @@ def attention(
     if bias is not None:
         bias = floats("attention", "bias", bias).astype(wide_type(query))
         given["bias"] = _matrix("bias", bias, shape)
+    if dropout is not None:
+        given["dropout"] = _matrix("dropout", dropout, shape)
     if scale is not None and (factor := jnp.shape(scale)):
         raise ValueError(f"attention: scale must be one number, but it has shape {factor}")
     if 0 in (*query.shape, *value.shape):

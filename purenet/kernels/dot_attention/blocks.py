@@ -35,7 +35,8 @@ def attend(inputs: Inputs, block: int | None) -> Attended:
         sums, top, total = (_at(x, i) for x in state)
         higher = jnp.maximum(top, scores.max(-1, keepdims=True))
         weights = jnp.exp(scores - higher)
-        new_sums, new_total = _product(weights, _at(values, j)), weights.sum(-1, keepdims=True)
+        new_sums = _product(tiles.dropped(weights, i, j), _at(values, j))
+        new_total = weights.sum(-1, keepdims=True)
         if tiles.count > 1:
             fade = jnp.exp(top - higher)
             new_sums, new_total = new_sums + fade * sums, new_total + fade * total
@@ -65,8 +66,9 @@ def tangent(inputs: Inputs, block: int | None, attended: Attended, *tangents: ja
         change = (change + _product(_at(own_query, i), _at(key, j))) * inputs.scale
         if bias is not None:
             change = (tiles.by_head(change) + tiles.part(bias, i, j)).reshape(change.shape)
-        change *= weights
-        sums = _product(change, _at(values, j)) + _product(weights, _at(value, j))
+        change = _weighted(weights, change)
+        sums = _product(tiles.dropped(change, i, j), _at(values, j))
+        sums += _product(tiles.dropped(weights, i, j), _at(value, j))
         return _added(state[0], i, sums), _added(state[1], i, change.sum(-1, keepdims=True))
 
     zeros = jnp.zeros(tiles.query.shape, tiles.wide)
@@ -90,12 +92,13 @@ def gradient(
 
     def step(i: Any, j: Any, state: Arrays) -> Arrays:
         weights = jnp.exp(tiles.logits(i, j) - _at(top, i))
-        of_logits = weights * (_product(_at(cotangent, i), _at(value_columns, j)) - _at(mean, i))
-        narrow = of_logits.astype(factor)
+        of_weights = tiles.dropped(_product(_at(cotangent, i), _at(value_columns, j)), i, j)
+        of_logits = _weighted(weights, of_weights - _at(mean, i))
+        narrow, kept = of_logits.astype(factor), tiles.dropped(weights, i, j).astype(factor)
         return (
             _added(state[0], i, _product(narrow, _at(key, j))),
             _added(state[1], j, _product(_at(query_columns, i), narrow)),
-            _added(state[2], j, _product(_at(cotangent_columns, i), weights.astype(factor))),
+            _added(state[2], j, _product(_at(cotangent_columns, i), kept)),
             *(tiles.with_part_added(bias, i, j, of_logits) for bias in state[3:]),
         )
 
@@ -179,7 +182,8 @@ class _Tiles:
         if inputs.lengths is None and (self.queries.padding or self.keys.padding):
             lengths, key_lengths = (jnp.full(batch, n, "int32") for n in (queries, keys))
             inputs = inputs._replace(lengths=lengths, key_lengths=key_lengths)
-        self.inputs = inputs._replace(mask=self.padded(inputs.mask), bias=self.padded(inputs.bias))
+        mask, bias, dropout = map(self.padded, (inputs.mask, inputs.bias, inputs.dropout))
+        self.inputs = inputs._replace(mask=mask, bias=bias, dropout=dropout)
 
     def visit(self, step: Callable[[Any, Any, Arrays], Arrays], state: Arrays) -> Arrays:
         if self.count == 1:
@@ -197,6 +201,12 @@ class _Tiles:
         scores = reference.logits(inputs, self.by_head(products), first_query, first_key)
         return scores.reshape(products.shape)
 
+    def dropped(self, tile: jax.Array, i: Any, j: Any) -> jax.Array:
+        """The tile times dropout's factors, if there are any."""
+        if self.inputs.dropout is None:
+            return tile
+        return (self.by_head(tile) * self.part(self.inputs.dropout, i, j)).reshape(tile.shape)
+
     def by_head(self, tile: jax.Array) -> jax.Array:
         """(batch, heads, queries, keys)."""
         return tile.reshape(
@@ -204,7 +214,7 @@ class _Tiles:
         )
 
     def padded(self, matrix: Any) -> Any:
-        """A mask or a bias, with whole blocks along the axes that it does not broadcast."""
+        """A matrix of the inputs, with whole blocks along the axes that it does not broadcast."""
         if matrix is None:
             return None
         axes = zip(matrix.shape[2:], (self.queries, self.keys), strict=True)
@@ -224,6 +234,11 @@ class _Tiles:
         rows, columns = map(min, matrix.shape[2:], (self.queries.size, self.keys.size))
         starts = 0, 0, i * rows, j * columns  # On an axis that broadcasts, XLA clamps them to 0.
         return [jnp.asarray(start, "int32") for start in starts], [*matrix.shape[:2], rows, columns]
+
+
+def _weighted(weights: jax.Array, tile: jax.Array) -> jax.Array:
+    """Their product, in which a weight of 0 also cancels an infinity or a NaN."""
+    return jnp.where(weights == 0, 0, weights * tile)
 
 
 def _product(left: jax.Array, right: jax.Array) -> jax.Array:

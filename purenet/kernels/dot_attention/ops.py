@@ -61,6 +61,8 @@ class Attention(Op):
         return size if all(isinstance(n, int) and n > longest for n in lengths) else None
 
     def cudnn_refusal(self, card: Card, *arrays: Shaped) -> str | None:
+        if "dropout" in self.given:
+            return "cuDNN would draw another mask for dropout"
         return cudnn.refusal(card, self.inputs(arrays))
 
     def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
@@ -103,12 +105,13 @@ class Attend(Attention):
 
 class Derivative(Attention):
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
-        """In plain JAX. `reference` computes `Attend`'s results anew, and so their tangents too."""
+        """In plain JAX. `_formula` computes `Attend`'s results anew, and so their tangents too."""
         live = [n for n, tangent in enumerate(tangents) if tangent is not None]
 
         def of_live(*arrays: jax.Array) -> Arrays:
             changed = dict(zip(live, arrays, strict=True))
-            return self.reference(*(changed.get(n, x) for n, x in enumerate(primals)))
+            inputs, _, linear = self._parts([changed.get(n, x) for n, x in enumerate(primals)])
+            return self._formula(inputs, *linear)
 
         return jax.jvp(of_live, [primals[n] for n in live], [tangents[n] for n in live])
 
@@ -118,8 +121,12 @@ class Derivative(Attention):
         pairs = zip(operands[len(known) :], run(other, *known, *cotangents), strict=True)
         return [*[None] * len(known), *(result if x is None else None for x, result in pairs)]
 
-    def _parts(self, arrays: Arrays) -> tuple[Inputs, Attended, Arrays]:
-        rest = arrays[self.named_by.stop :]
+    def _formula(self, inputs: Inputs, *linear: jax.Array) -> Arrays:
+        """JAX's own derivative of the reference."""
+        raise NotImplementedError
+
+    def _parts(self, arrays: Sequence[jax.Array]) -> tuple[Inputs, Attended, Arrays]:
+        rest = tuple(arrays[self.named_by.stop :])
         return self.inputs(arrays), Attended(*rest[:3]), rest[3:]
 
     def _plain(self, inputs: Inputs) -> tuple[Any, Arrays]:
@@ -143,7 +150,7 @@ class Tangent(Derivative):
 
     def reference(self, *arrays: jax.Array) -> Arrays:
         inputs, _, tangents = self._parts(arrays)
-        return (jax.jvp(*self._plain(inputs), tangents)[1],)
+        return self._formula(inputs, *tangents)
 
     def blocks(self, size: int | None, *arrays: jax.Array) -> Arrays:
         inputs, attended, tangents = self._parts(arrays)
@@ -152,6 +159,9 @@ class Tangent(Derivative):
     def cudnn_refusal(self, card: Card, *arrays: Shaped) -> str | None:
         return "cuDNN has no forward mode"
 
+    def _formula(self, inputs: Inputs, *linear: jax.Array) -> Arrays:
+        return (jax.jvp(*self._plain(inputs), linear)[1],)
+
 
 class Gradient(Derivative):
     """The result's cotangent -> those of query, key, value and perhaps each example's bias."""
@@ -159,23 +169,41 @@ class Gradient(Derivative):
     name = "attention gradient"
 
     def reference(self, *arrays: jax.Array) -> Arrays:
-        inputs, _, [cotangent] = self._parts(arrays)
-        function, primals = self._plain(inputs)
-        return jax.vjp(function, *primals)[1](cotangent)
+        inputs, _, cotangent = self._cleared(arrays)
+        return self._formula(inputs, cotangent)
 
     def blocks(self, size: int | None, *arrays: jax.Array) -> Arrays:
-        inputs, attended, [cotangent] = self._parts(arrays)
+        inputs, attended, cotangent = self._cleared(arrays)
         return blocks.gradient(inputs, size, attended, cotangent, self.of_bias)
 
     def cudnn(self, *arrays: jax.Array) -> Arrays:
-        inputs, attended, [cotangent] = self._parts(arrays)
-        return cudnn.gradient(inputs, attended, cotangent, bool(self.deterministic))
+        return cudnn.gradient(*self._cleared(arrays), bool(self.deterministic))
 
     def cudnn_refusal(self, card: Card, *arrays: Shaped) -> str | None:
-        inputs = self.inputs(arrays)
-        return cudnn.refusal(card, inputs) or cudnn.gradient_refusal(
-            card, inputs, self.deterministic
+        refusal = super().cudnn_refusal(card, *arrays)
+        return refusal or cudnn.gradient_refusal(card, self.inputs(arrays), self.deterministic)
+
+    def _formula(self, inputs: Inputs, *linear: jax.Array) -> Arrays:
+        function, primals = self._plain(inputs)
+        return jax.vjp(function, *primals)[1](*linear)
+
+    def _cleared(self, arrays: Arrays) -> tuple[Inputs, Attended, jax.Array]:
+        """The operands, less each NaN and infinity that would only be multiplied by zeros.
+
+        A query whose cotangent is zero gets weights of 0, since its logits may have overflowed. Any
+        other whose result is NaN passes that on.
+        """
+        inputs, (result, top, total), [cotangent] = self._parts(arrays)
+        counts = (cotangent != 0).any(-1, keepdims=True)
+        query = jnp.where(counts & jnp.isfinite(inputs.query), inputs.query, 0)
+        key = jnp.where(jnp.isfinite(inputs.key), inputs.key, 0)
+        attended = Attended(
+            jnp.where(counts, result, 0),
+            jnp.where(counts, top, jnp.finfo(top.dtype).max),
+            jnp.where(counts, total, 1),
         )
+        cotangent = jnp.where(jnp.isnan(attended.top + attended.total), jnp.nan, cotangent)
+        return inputs._replace(query=query, key=key), attended, cotangent
 
     def trial(self, *arrays: Shaped) -> tuple[Op, Sequence[Shaped]]:
         return Trial(self, backward=True), (*arrays[self.named_by], arrays[-1])

@@ -1,4 +1,8 @@
-"""Attention in plain JAX, with its whole matrix. This defines the result."""
+"""Attention in plain JAX, with its whole matrix. This defines the result.
+
+`logits` alone says which keys are hidden, on every path. A hidden key's logit is replaced by -inf,
+so its weight is exactly 0 whatever the key and the bias hold.
+"""
 
 from typing import Any, NamedTuple
 
@@ -14,7 +18,8 @@ class Inputs(NamedTuple):
 
     query: (batch, queries, heads, size). key, value: (batch, keys, key heads, size).
     lengths, key_lengths: int32 (batch,), both or neither. The steps past them hold zeros.
-    mask, bias: (batch, heads, queries, keys), where any size may be 1.
+    mask, bias, dropout: (batch, heads, queries, keys), where any size may be 1. `dropout` holds a
+    factor for each weight.
     """
 
     causal: bool
@@ -26,6 +31,7 @@ class Inputs(NamedTuple):
     key_lengths: Any = None
     mask: Any = None
     bias: Any = None
+    dropout: Any = None
 
 
 class Attended(NamedTuple):
@@ -49,7 +55,9 @@ def attend(inputs: Inputs) -> Attended:
     top = lax.stop_gradient(scores.max(-1, keepdims=True, initial=jnp.finfo(scores.dtype).min))
     weights = jnp.exp(scores - top)
     total = nonzero(weights.sum(-1, keepdims=True))
-    result = product("bhgqk,bkhd->bqhgd", (weights / total).reshape(*grouped, keys), inputs.value)
+    weights = jnp.where(weights == 0, 0, weights / total)  # No gradient passes a weight of 0.
+    weights = weights if inputs.dropout is None else weights * inputs.dropout
+    result = product("bhgqk,bkhd->bqhgd", weights.reshape(*grouped, keys), inputs.value)
     result = result.reshape(inputs.query.shape).astype(inputs.query.dtype)
     return Attended(result, top.swapaxes(1, 2), total.swapaxes(1, 2))
 
@@ -67,7 +75,9 @@ def logits(
         conditions.append(query < inputs.lengths[:, None, None, None])
         conditions.append(key < inputs.key_lengths[:, None, None, None])
     scores = products * inputs.scale
-    scores = scores if inputs.bias is None else scores + inputs.bias
+    if inputs.bias is not None:
+        scores += inputs.bias
+        conditions.append(inputs.bias != -jnp.inf)
     for condition in conditions:
         scores = jnp.where(condition, scores, -jnp.inf)
     return scores
