@@ -16,6 +16,7 @@ import numpy as np
 import optax
 
 from purenet.core import Variables, is_split, is_under, leaf_name, on_host
+from purenet.layers.extend import is_adapter_scale
 from purenet.train._devices import Devices
 from purenet.train._frozen import holes, without
 from purenet.train._step import TrainState, like
@@ -28,7 +29,7 @@ def for_result(opt_state: Any) -> Any:
 
 def like_own(optimizer: Any, start: TrainState, given: Any, devices: Devices) -> Any:
     """`given` in the optimizer's own layout and dtypes, with None for what was frozen in it."""
-    lacking = holes(given)
+    lacking = holes(given) | set(filter(is_adapter_scale, holes(start.opt_state)))
     expected = jax.tree.map_with_path(
         lambda path, leaf: None if leaf_name(path) in lacking else leaf,
         jax.eval_shape(lambda params: first_opt_state(optimizer, params, ()), start.params),

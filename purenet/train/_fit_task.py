@@ -11,26 +11,26 @@ import jax
 import numpy as np
 
 from purenet.core import (
-    Arrays,
-    Examples,
     Keyring,
     Source,
     as_data,
     as_examples,
     as_paths,
     check_count,
+    in_column_order,
     is_split,
     key_from_seed,
     leaf_name,
     tree_sha256,
     weights_sha256,
 )
-from purenet.data.extend import augmented
+from purenet.data.extend import augmented, for_loss
 from purenet.layers.extend import as_layer
 from purenet.runs import Folder, Identity, as_json, data_digest
 from purenet.text import printable
 from purenet.train import _compile
 from purenet.train._average import Average
+from purenet.train._checkpoints import params_as_stored
 from purenet.train._continuing import check_continuable, continued, for_result, like_own
 from purenet.train._contracts import Forward
 from purenet.train._device_loop import Step
@@ -43,7 +43,6 @@ from purenet.train._measures import (
     Measures,
     check_names,
     check_trainable,
-    checked_targets,
     named_measures,
     parts_of,
     score_names,
@@ -59,6 +58,7 @@ from purenet.train._step import (
     unchecked_step,
 )
 from purenet.train._survey import Survey
+from purenet.train._targets import checked_training_targets
 from purenet.train._task import Task
 from purenet.train._totals import made_up_score, record_means
 from purenet.train._update import check_optimizer, first_opt_state, stages
@@ -99,9 +99,12 @@ class FitTask(Task):
         check_repeats(self.held_out, options)
         self.plan = Plan.of(options, as_data(arguments["data"], pairs=True))
         _check_not_batches(self.plan)
+        self.held_out = self.held_out and in_column_order(self.plan.examples, self.held_out)
+        self.augment = for_loss(self.augment, self.measures[0][1])
         self._average = arguments["average"]
         self._micro_batch_size = _micro_batch_size(arguments["micro_batch_size"], self.plan)
-        self._make_start(*(arguments[name] for name in ("params", "state", "opt_state")))
+        params = params_as_stored(self.plan, arguments["params"])
+        self._make_start(params, arguments["state"], arguments["opt_state"])
         self._check_programs()
         self._check_scores()
         if self.frozen:
@@ -161,7 +164,13 @@ class FitTask(Task):
         }
         programs = Programs()
         programs.add_model(
-            self.plan, self.model, self.given, self.augment, self.frozen, self.measures
+            self.plan,
+            self.model,
+            self.given,
+            self.augment,
+            self.frozen,
+            self.measures,
+            is_given=self._is_given,
         )
         for name, tally in self._trained.tallies.items():
             programs.add_score(name, tally)
@@ -253,7 +262,9 @@ class FitTask(Task):
             return training_pass(self.model, self.start, plan.examples.shapes(rows), **how)
 
         forward, size = pass_of(plan.rows), micro or plan.order.batch_size
-        examples = self._checked_targets(forward)
+        examples = checked_training_targets(
+            plan.examples, self.measures, forward, self.augment, plan.steps
+        )
         self._trained = self._validated = forward.check_measures(self.measures)
         forward.check_training()
         smallest = pass_of(1) if micro and 1 in (micro, plan.rows % micro) else forward
@@ -275,23 +286,6 @@ class FitTask(Task):
         length, means = _compile.inner_steps(forward.program), self._trained.means
         names = *score_names(means), *weight_names(means).values()
         self.step = Step(self._function(0), names, length, tuple(sorted(keys.missed)), plan.devices)
-
-    def _checked_targets(self, forward: Forward) -> Examples:
-        """The checks read the targets as they are given, though masks are cropped and filled."""
-        examples, rows, outputs = self.plan.examples, self.plan.rows, forward.outputs
-        if getattr(self.augment, "targets", None) == "mask":
-            masks, fill = forward.batch[1], self.augment.mask_fill
-            if fill:
-                filled = jax.tree.map(lambda a: np.broadcast_to(a.dtype.type(fill), a.shape), masks)
-                checked_targets(
-                    Arrays("mask_fill", (None, filled), rows), self.measures, outputs, rows
-                )
-            was, now = (jax.tree.leaves(t)[0].shape[1:3] for t in (examples.shapes(1)[1], masks))
-            outputs = jax.tree.map(
-                lambda a: a.update(shape=(rows, *was, *a.shape[3:])) if a.shape[1:3] == now else a,
-                outputs,
-            )
-        return checked_targets(examples, self.measures, outputs, rows)
 
     def _check_scores(self) -> None:
         taken = [*weight_names(self._trained.means).values(), *["stage"] * bool(self.ladder)]

@@ -27,7 +27,7 @@ from purenet.core import (
     weights_to_keep,
     widened,
 )
-from purenet.data.extend import augmented, changes_targets
+from purenet.data.extend import augmented, changes_targets, for_loss
 from purenet.layers import Layer
 from purenet.layers.extend import as_layer, is_adapter_scale
 from purenet.text import printable
@@ -186,7 +186,7 @@ def train_step(
     if micro_batch_size is not None:
         check_count("micro_batch_size", micro_batch_size)
     model, measures = as_layer(model), named_measures({"loss": loss}) + measures
-    options: dict[str, Any] = {"augment": augment, "frozen": paths}
+    options: dict[str, Any] = {"augment": for_loss(augment, loss), "frozen": paths}
     after, values = unchecked_step(
         model, measures, optimizer, train_state, batch, micro_batch_size=micro_batch_size, **options
     )
