@@ -30,6 +30,7 @@ from purenet.core import (
     run_in_pieces,
     seen_from,
     shapes_of,
+    without_global_draws,
     written,
 )
 from purenet.layers._checks import check_name
@@ -210,8 +211,9 @@ def _applied(
 def infer(
     model: Layer, params: Variables, state: Variables | None, x: Any, key: jax.Array | None = None
 ) -> tuple[Any, Variables]:
-    """`apply` at inference, for a whole model: it refuses a leaf that the model lacks."""
-    y, after, used = _applied(model, params, state, x, False, key, ())
+    """`apply` at inference, to be compiled. It refuses spare leaves, and noise from no key."""
+    arguments = model, params, state, x, False, key, ()
+    y, after, used = without_global_draws("the model", _applied, *arguments)
     given = _paths({"params": params, "state": state})
     if given <= used:
         return y, after

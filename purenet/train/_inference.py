@@ -21,7 +21,6 @@ from purenet.core import (
     for_device,
     key_from_seed,
     slices,
-    without_global_draws,
 )
 from purenet.layers import Layer
 from purenet.layers.extend import as_layer, infer
@@ -177,11 +176,11 @@ def _draws(key: jax.Array | None, rows: slice) -> Draws:
 
 
 def _inferred(model: Layer, weights: Weights, inputs: Any, draws: Draws) -> Any:
-    run = functools.partial(without_global_draws, "the model", infer, model, *weights, inputs)
     if draws is not None:
-        return run(jax.random.fold_in(fold_names(draws[0], "/inference"), draws[1]))[0]
+        key = jax.random.fold_in(fold_names(draws[0], "/inference"), draws[1])
+        return infer(model, *weights, inputs, key)[0]
     try:
-        return run()[0]
+        return infer(model, *weights, inputs)[0]
     except ValueError as error:
         if _runs_with_a_seed(model, weights, inputs):
             raise ValueError("the model draws at inference; pass seed=, such as seed=0") from error

@@ -56,7 +56,7 @@ def check_some_label_counts(
         of_targets = Program(functools.partial(_at_zeros, weighs, outputs))
         batches = _target_batches(examples, rows, steps)
         while waiting and (batch := next(batches, None)) is not None:
-            found = jax.device_get(of_targets(*batch))
+            found = jax.device_get(of_targets(batch[1]))
             waiting = [part for part in waiting if not found[part]]
         is_read_whole = not isinstance(examples, Batches) or (steps or np.inf) <= _MOST_BATCHES
         if waiting and (is_read_whole or len(waiting) == len(parts)):
@@ -70,14 +70,14 @@ def _weighs(measures: Measures, rows: int, outputs: Any, targets: Any) -> dict[s
 
 
 def _at_zeros(weighs: Any, outputs: Any, targets: Any) -> Any:
-    return weighs(jax.tree.map(jnp.zeros_like, outputs), targets)
+    return weighs(jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), outputs), targets)
 
 
 def _depends(equation: Any, marks: list[Any]) -> bool:
     return any(marks) and next(core.jaxprs_in_params(equation.params), None) is None
 
 
-def _target_batches(examples: Examples, rows: int, steps: int | None) -> Iterator[tuple[Any]]:
+def _target_batches(examples: Examples, rows: int, steps: int | None) -> Iterator[Any]:
     """Each has `rows` examples, so the last overlaps the one before."""
     count = examples.count
     if isinstance(examples, Arrays):
@@ -85,4 +85,4 @@ def _target_batches(examples: Examples, rows: int, steps: int | None) -> Iterato
     if isinstance(examples, Batches):
         count *= min(steps or _MOST_BATCHES, _MOST_BATCHES)
     for batch in slices(count, rows):
-        yield (examples.read(np.arange(batch.stop - rows, batch.stop))[1],)
+        yield examples.read(np.arange(batch.stop - rows, batch.stop))

@@ -191,14 +191,77 @@ def test_with_64_bits_turned_on_large_values_are_right():
         assert pn.predict(IDENTITY, {}, LARGE).tolist() == LARGE.tolist()
 
 
-def test_timestamps_that_float32_would_merge_are_refused():
+TIMES = 1.7e9 + np.arange(4.0)[:, None]
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        TIMES,
+        TIMES * [[0], [1], [1], [1]],
+        TIMES * [[np.nan], [1], [1], [9]],
+        1.7e9 + np.arange(4.0)[:, None] / 100,
+        np.vstack([TIMES + 86400 * day for day in range(3)]),
+        np.vstack([1.7e9 + 60 * np.arange(99.0)[:, None], np.full((900, 1), -1)]),
+        TIMES.T,
+    ],
+    ids=["seconds", "beside 0", "beside others", "hundredths", "bursts", "rare", "along a row"],
+)
+def test_timestamps_are_refused_wherever_they_come_in(times):
+    zeros, metrics = np.zeros(len(times), np.float32), {"loss": output_as_loss}
+    options = {"model": IDENTITY, "params": None, "loss": output_as_loss}
+    plain = np.zeros(times.shape, np.float32), zeros
+    for what, call in {
+        "data": lambda: fit_line(data=(times, zeros), **options),
+        "validation": lambda: fit_line(data=plain, validation=(times, zeros), **options),
+        r"data\[1\]": lambda: pn.evaluate(IDENTITY, {}, (zeros, times), metrics=metrics),
+        "inputs": lambda: pn.predict(IDENTITY, {}, pd.DataFrame(times)),
+    }.items():
+        with pytest.raises(ValueError, match=rf"{what}.* within .* of 17.*subtract an offset"):
+            call()
+
+
+def test_ordinary_float64_values_are_not_taken_for_timestamps():
+    random = np.random.default_rng(0)
+    columns = [
+        random.normal(size=300),
+        random.lognormal(15, 3, 300),
+        random.normal(1e9, 1e6, 300),
+        1.7e9 + 3600 * np.arange(300),
+        1.7e9 * random.integers(0, 2, 300),
+        1.7e9 * (1 + 2e-16 * random.integers(0, 4, 300)),
+        np.r_[2e7, 2e7 + 100, np.zeros(298)],
+        np.r_[np.inf, np.ones(299)],
+    ]
+    table = np.stack(columns, 1)
+    for rows in (table, table[:2]):
+        assert (pn.predict(IDENTITY, {}, rows, batch_size=300) == np.float32(rows)).all()
+
+
+def test_a_validation_frame_goes_by_the_names_of_its_columns():
+    def scores(data, *validation, **options):
+        result = fit_line(data=data, validation=validation, params=params, **options).history[-1]
+        return result["loss"], result["validation_loss"]
+
+    frame, params = pd.DataFrame({"a": X[:, 0], "b": Y[:, 0]}), {"kernel": np.float32([[1], [0]])}
+    assert scores((frame, Y), frame[["b", "a"]], Y) == pytest.approx((1, 0.64))
+    assert scores((frame, Y), pd.DataFrame(frame.to_numpy()), Y) == pytest.approx((1, 0.64))
+    with pytest.raises(ValueError, match=r"validation\[0\] has the columns \['a', 'c'\], but data"):
+        scores((frame, Y), frame.rename(columns={"b": "c"}), Y)
+
+    def batches(step):
+        return frame[["b", "a"]] if step else frame, Y
+
+    found = scores(batches, *batches(1), steps=2, epochs=None)
+    assert found == pytest.approx((0.82, 0.64**2))
+
+
+def test_normalization_refuses_seconds_and_takes_months():
     seconds = np.arange(4.0)[:, None]
     with pytest.raises(
         ValueError, match=r"channel 0 varies by 1\.12 around 17.*subtract an offset"
     ):
         pn.data.Normalization.fit(1.7e9 + seconds)
-    with pytest.raises(ValueError, match=r"data\[0\] has values that lie within 3 of 17.*offset"):
-        fit_line(data=(1.7e9 + seconds, Y))
     months = 1.7e9 + seconds * 2.6e6
     assert np.std(pn.data.Normalization.fit(months)(months)) == pytest.approx(1, rel=1e-4)
 

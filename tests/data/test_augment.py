@@ -248,6 +248,61 @@ def test_crops_and_mixes_draw_pinned_values_under_other_flags_and_on_a_mesh():
     assert (pictures.dtype, rows.dtype) == (np.float32, np.float32)
 
 
+def test_a_mask_takes_the_nearest_label_where_a_move_leaves_the_image():
+    masks = run_pair(Compose([Shift(3)], targets="mask"), MASKS)[1]
+    framed = np.pad(MASKS, ((0, 0), (3, 3), (3, 3)), "edge")[..., None]
+    crops = [framed[:, y : y + HEIGHT, x : x + WIDTH] for y in range(7) for x in range(7)]
+    assert len(set(which(masks[..., None], crops))) > 40
+    for fill, labels in ((None, {1}), (0, {0, 1})):
+        augment = Compose([Rotate(40), Scale(0.5, 1)], targets="mask", mask_fill=fill)
+        assert set(np.unique(run_pair(augment, np.ones_like(MASKS))[1])) == labels
+
+
+def test_a_crop_of_everything_spreads_a_nan_as_far_as_resize_does():
+    ones = np.ones((1, 16, 16, 1), np.float32)
+    ones[0, 0, 0] = np.nan
+    expected = np.ones((1, 8, 8, 1))
+    expected[0, 0, 0] = np.nan
+    np.testing.assert_allclose(run(RandomResizedCrop(8, (1, 1), (1, 1)), ones), expected, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "augment",
+    [
+        Compose([Shift(2), Flip(vertical=True), Cutout(3)]),
+        Compose([Rotate(0), Scale(2, 2), Shift(1)]),
+        Compose([Rotate(30), Scale(0.8, 1.25)]),
+        RandomResizedCrop((3, 21)),
+        MixUp(0.02),
+        CutMix(0.2),
+    ],
+    ids=["copies", "whole places", "bilinear", "crop", "MixUp", "CutMix"],
+)
+def test_a_value_reaches_only_the_results_that_read_it(augment):
+    """Channel 0 has a 1 among zeros, and so shows which results read its place."""
+
+    def with_strays(shape, random):
+        values = np.repeat(random.uniform(size=(*shape, 1)), 5, -1).astype(np.float32)
+        values[..., 0] = 0
+        strays = random.random(shape) < 0.05
+        values[strays] = [1, np.nan, -np.inf, 1e30, 0]
+        return values
+
+    for seed in range(3):
+        random = np.random.default_rng(seed)
+        batch = [with_strays(PICTURES.shape[:3], random)]
+        if isinstance(augment, MixUp | CutMix):
+            batch.append(with_strays((200,), random))
+        for result in map(np.asarray, jax.tree.leaves(call(augment, jax.random.key(seed), *batch))):
+            shares, others, clean = result[..., 0], result[..., 1:4], result[..., 4:]
+            is_read = shares != 0
+            assert 0 < is_read.mean() < 0.6
+            assert (others[~is_read] == clean[~is_read]).all()
+            assert not np.isfinite(others[is_read][:, :2]).any()
+            if isinstance(augment, RandomResizedCrop):  # No weight is mere rounding.
+                assert shares[is_read].min() > 1e-5
+
+
 def test_settings_of_no_change_change_nothing():
     still = Compose([Shift(0), Rotate(0), Scale(1, 1), Flip(horizontal=False), Cutout(0)])
     for augment in (still, Compose([])):
@@ -330,6 +385,7 @@ def test_equal_settings_make_equal_augmentations():
         (lambda: Compose([Compose([MixUp()], fill=1)], targets="mask"), "use CutMix"),
         (lambda: run(Compose([Flip(), MixUp()])), "changes the targets too"),
         (lambda: run_pair(Flip(), MASKS), "leaves the targets alone"),
+        (lambda: MixUp(num_classes=4)(jax.random.key(0), PICTURES, LABELS), "has label 4"),
         (lambda: run_pair(CutMix(), LABELS), "give it num_classes"),
         (lambda: run_pair(Compose([Flip()], targets="mask"), MASKS[:, ::2]), "for each pixel"),
         (

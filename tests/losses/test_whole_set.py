@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -93,3 +94,29 @@ def test_bad_options_and_probabilities_are_refused():
 def test_metrics_are_equal_only_with_the_same_kind_and_options():
     assert len({F1(), F1("macro"), F1("micro"), IoU(), AUC(), ConfusionMatrix()}) == 5
     assert repr(IoU()).startswith("IoU(")
+
+
+@pytest.mark.parametrize("metric", [ConfusionMatrix(), F1(), IoU(), AUC()])
+def test_a_batch_of_many_classes_costs_no_more_than_its_logits(metric):
+    logits, labels = jax.ShapeDtypeStruct((8, 20_000), "float32"), np.zeros(8, np.int32)
+    program = jax.make_jaxpr(metric)(logits, labels)
+    assert max(v.aval.size for e in program.eqns for v in e.outvars) <= logits.size
+
+
+def test_a_matrix_of_masks_costs_its_cells_and_not_the_pixels():
+    logits = jax.ShapeDtypeStruct((2, 512, 512, 300), "float32")
+    tally = jax.eval_shape(ConfusionMatrix(), logits, np.zeros(logits.shape[:-1], np.int32))
+    assert sum(leaf.size for leaf in jax.tree.leaves(tally)) == 300**2 + 1
+
+
+def test_many_classes_give_scikit_learns_matrix_and_area():
+    random = np.random.default_rng(0)
+    logits, labels = random.normal(size=(1000, 300)).astype(np.float32), np.arange(1000) % 7 * 40
+    metrics = {"matrix": ConfusionMatrix(ignore_label=0), "auc": AUC(ignore_label=0)}
+    found = pn.evaluate(IDENTITY, {}, (logits, labels), metrics=metrics, batch_size=500)
+    logits, labels = logits[labels > 0].astype(np.float64), labels[labels > 0]
+    expected = sklearn.confusion_matrix(labels, logits.argmax(1), labels=range(300))
+    np.testing.assert_array_equal(found["matrix"], expected)
+    shares = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    areas = [sklearn.roc_auc_score(labels == n, shares[:, n]) for n in set(labels)]
+    assert found["auc"] == pytest.approx(np.mean(areas))

@@ -179,10 +179,49 @@ def test_a_mistake_is_refused_before_the_first_step(options, message, monkeypatc
         pn.fit(pn.Bias(), optimizer=SGD, data=tokens(), **options)
 
 
-def test_a_set_with_no_label_that_counts_has_no_score():
-    data = jax.tree.map(lambda a: a[:1], tokens())
-    with pytest.raises(ValueError, match="data has no label that counts for accuracy"):
-        pn.evaluate(IDENTITY, {}, data, metrics={"accuracy": ACCURACY})
+NONE_COUNTS = jax.tree.map(lambda a: a[:4], tokens())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"data": NONE_COUNTS}, "data has no label that counts for loss"),
+        ({"data": list(zip(*NONE_COUNTS, strict=True)) * 2}, "data has no label"),
+        ({"data": lambda step: NONE_COUNTS, "steps": 3, "epochs": None}, "data has no label"),
+        ({"data": NONE_COUNTS, "loss": in_parts}, "data has no .* the part 'tokens' of loss"),
+        ({"validation": NONE_COUNTS, "loss": in_parts}, "validation has no .* part 'tokens'"),
+    ],
+)
+def test_a_mean_in_which_no_label_counts_is_refused_before_training(options, message, monkeypatch):
+    monkeypatch.setattr(jax, "block_until_ready", None)
+    options = {"loss": LOSS, "data": tokens(), "batch_size": 4, "epochs": 1} | options
+    with pytest.raises(ValueError, match=message):
+        pn.fit(IDENTITY, optimizer=SGD, **options)
+
+
+def none_is_confident(logits, labels):
+    return {"sure": pn.losses.Weighted(logits, logits > 9), "size": jnp.square(logits)}
+
+
+@pytest.mark.parametrize(
+    "metric", [ACCURACY, in_parts, none_is_confident, *WHOLE_SET.values()], ids=lambda _: ""
+)
+def test_a_set_with_no_label_that_counts_has_no_score(metric):
+    with pytest.raises(ValueError, match=r"no label (that )?counts.*ignore_label"):
+        pn.evaluate(IDENTITY, {}, NONE_COUNTS, metrics={"score": metric})
+
+
+def test_yes_or_no_labels_have_a_score_unless_all_are_ignored():
+    logits, metric = NONE_COUNTS[0], pn.losses.F1(multilabel=True, ignore_label=-100)
+    tally = jax.jit(metric)
+    assert tally(logits, np.zeros_like(logits)).result() == 0
+    with pytest.raises(ValueError, match="no label counts"):
+        tally(logits, np.full_like(logits, -100)).result()
+
+
+def test_weights_that_depend_on_the_outputs_may_all_be_0_in_training():
+    result = pn.fit(IDENTITY, none_is_confident, SGD, NONE_COUNTS, batch_size=4, epochs=1)
+    assert result.history[0]["sure"] == 0
 
 
 @pytest.mark.slow
