@@ -40,6 +40,7 @@ from purenet.core._permutation import permutation
 from purenet.core._pieces import run_in_pieces
 from purenet.core._programs import Program, up_to_date
 from purenet.core._safetensors import Tensor, decode
+from purenet.core._safetensors import encode as encode_tensors
 from purenet.core._save import load, save
 from purenet.core._tree_file import DamagedFileError, TreeFile, encode
 from purenet.core._types import is_float, unsharded, wide, wide_type, widened

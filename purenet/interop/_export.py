@@ -15,7 +15,7 @@ import numpy as np
 from purenet import kernels
 from purenet.core import Variables, shapes_of, write_atomically
 from purenet.interop import _exported
-from purenet.layers.extend import LayerLike, as_layer
+from purenet.layers.extend import LayerLike, as_layer, infer
 
 
 def export(
@@ -46,14 +46,16 @@ def export(
         lambda a: jax.ShapeDtypeStruct(a.shape and (batch, *a.shape[1:]), a.dtype), shapes
     )
     params, state = jax.device_get((params, state))  # So that the program needs one device.
+    layer = as_layer(model)
 
-    def infer(x: Any) -> Any:
-        return as_layer(model)(params, x, state=state)
+    def outputs(x: Any) -> Any:
+        return layer(params, x, state=state)
 
     with kernels.implementation("xla"), _without_file_names():
-        jax.eval_shape(infer, shapes)  # Mistakes that have nothing to do with the batch show here.
+        # Mistakes that have nothing to do with the batch show here.
+        jax.eval_shape(lambda x: infer(layer, params, state, x), shapes)
         try:
-            exported = jax.export.export(jax.jit(infer), platforms=platforms)(inputs)
+            exported = jax.export.export(jax.jit(outputs), platforms=platforms)(inputs)
         except Exception as error:
             error.add_note(
                 "An exported model's batch size is a symbol: it can go into shapes, but not into "

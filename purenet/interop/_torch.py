@@ -15,6 +15,7 @@ from purenet.core import (
     as_paths,
     check_patterns,
     check_seed,
+    encode_tensors,
     is_under,
     key_from_seed,
     leaves_by_path,
@@ -23,7 +24,7 @@ from purenet.core import (
     write_atomically,
 )
 from purenet.interop._torch_axes import Shape
-from purenet.interop._torch_files import Tensors
+from purenet.interop._torch_files import ProblemsError, Tensors, printable_errors
 from purenet.interop._torch_layers import Place, Places
 from purenet.interop._torch_names import Names
 from purenet.interop._torch_order import FeatureOrders
@@ -36,6 +37,7 @@ METADATA = {"format": "pt"}  # transformers asks for it.
 _MOST_PROBLEMS = 20
 
 
+@printable_errors()
 def load_torch(
     path: str | os.PathLike[str] | Mapping[str, Any],
     model: LayerLike,
@@ -115,6 +117,7 @@ def load_torch(
     return _shaped_like(traced.params, values), _shaped_like(traced.state, values)
 
 
+@printable_errors()
 def save_torch(
     path: str | os.PathLike[str] | None,
     model: LayerLike,
@@ -159,9 +162,7 @@ def save_torch(
             for index, place in places.of(label):
                 written.put(place, _copy(value, index), label, stated)
     if path is not None:
-        import safetensors.numpy  # Late: importing purenet loads only jax, numpy and optax.
-
-        write_atomically(path, safetensors.numpy.save(written.tensors, METADATA))
+        write_atomically(path, encode_tensors(written.tensors, METADATA))
     return written.tensors
 
 
@@ -189,7 +190,7 @@ def _refuse(title: str, problems: list[str]) -> None:
     if problems := list(dict.fromkeys(problems)):
         more = len(problems) - _MOST_PROBLEMS
         lines = problems[:_MOST_PROBLEMS] + [f"... and {more} more"] * (more > 0)
-        raise ValueError("\n  ".join([f"{title}:", *map(printable, lines)]))
+        raise ProblemsError("\n  ".join(map(printable, [f"{title}:", *lines])))
 
 
 def _claim(tensors: Tensors, places: Places, label: str, near: Iterable[str]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """PyTorch's tensors, from a dict, a safetensors file, shards and their index, or a folder."""
 
+import contextlib
 import functools
 import json
 import os
@@ -11,12 +12,18 @@ import numpy as np
 
 from purenet.core import Tensor
 from purenet.interop._torch_axes import Shape
+from purenet.text import printable
 
 _INDEX = ".index.json"
+ADAPTER = "adapter_config.json"
 NO_PICKLES = (
     "a .pt, .pth or .bin file is never unpickled, so write the weights with "
     "safetensors.torch.save_file(net.state_dict(), path), or save_model(net, path) if some are tied"
 )
+
+
+class ProblemsError(ValueError):
+    """A title and the problems under it, each on a line of its own that is `printable`."""
 
 
 class _Stored(NamedTuple):
@@ -71,10 +78,32 @@ class Tensors(Mapping[str, np.ndarray]):
         return sorted({t.name for t in self._stored.values() if t.storage not in self._used})
 
 
+def adapter_error(source: object) -> ValueError:
+    return ValueError(
+        f"{source} holds an adapter of peft's, {ADAPTER}, which transformers applies and purenet "
+        "does not; fold it in with peft's merge_and_unload() and save that model, or move the "
+        "adapter's files away for the model without it"
+    )
+
+
+@contextlib.contextmanager
+def printable_errors() -> Iterator[None]:
+    """Spells out the control characters that names and files bring into an error."""
+    try:
+        yield
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        cause: BaseException | None = error
+        while cause is not None:  # A traceback shows the causes too.
+            if cause.args == (str(cause),) and not isinstance(cause, ProblemsError):
+                cause.args = (printable(str(cause)),)
+            cause = cause.__cause__
+        raise
+
+
 def shard_names(index: Path) -> list[str]:
     try:
         names = sorted(set(map(Path, json.loads(index.read_bytes())["weight_map"].values())))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(
             f"{index} is no index of shards, whose weight_map gives each tensor's file "
             f"({error!r}); pass a model.safetensors{_INDEX}, or a .safetensors file"
@@ -154,6 +183,8 @@ def _read(file: Path, start: int, name: str, entry: Mapping[str, Any]) -> np.nda
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return _shards(path) if path.suffix == ".json" else [path]
+    if (path / ADAPTER).is_file():
+        raise adapter_error(path)
     # Names with a leading dot are what macOS leaves beside each file of an archive.
     files, indexes = (sorted(path.glob(f"[!.]*.safetensors{end}")) for end in ("", _INDEX))
     if not files and not indexes:

@@ -1,8 +1,8 @@
 """Where PyTorch holds an array channels first, and which reshapes therefore differ from ours.
 
 The layers tell. An array that is flattened has the layout of the layers before it, and a vector
-that is shaped into maps has that of the layers after it. Where no layer tells, only a picture, or
-an output that is shaped like the model's other maps, is known to have its channels first.
+that is shaped into maps has that of the layers after it. Where no layer tells, the user must: no
+shape proves a layout.
 """
 
 import collections
@@ -21,8 +21,9 @@ from purenet.layers.extend import Operation, Trace
 
 Steps = Sequence[tuple[Operation, list[Line]]]
 _SEQUENCE_RANK, _PICTURE_RANK = 3, 4
-_PICTURE_CHANNELS = (1, 3, 4)
 _RESHAPES = (layers.Flatten, layers.Reshape)
+# These regroup only channels or heads, in the way that PyTorch does.
+_GROUPING = (layers.GroupNorm, layers.ConvTranspose, layers.MultiHeadAttention)
 
 
 class _Kind(enum.IntEnum):
@@ -30,7 +31,7 @@ class _Kind(enum.IntEnum):
 
     FEATURES = enum.auto()  # Last, as here: of a Dense, a LayerNorm or an Embed.
     PRESUMED = enum.auto()  # First if these are maps, which only their rank suggests.
-    CHANNELS = enum.auto()  # First: of a convolution, a pool or a picture.
+    CHANNELS = enum.auto()  # First: of a convolution or a pool.
     EITHER = enum.auto()  # PyTorch had to move it, and may or may not have moved it back.
     STEPS = enum.auto()  # Last: of attention or a recurrent layer.
 
@@ -70,19 +71,15 @@ class Layouts:
                 self._shapes.update(zip(operation.inputs, shapes(equation.invars), strict=True))
         self._after: _Kinds = collections.defaultdict(dict)  # By the layers after a value.
         self._before: _Kinds = collections.defaultdict(dict)
-        pictures, map_shapes = self._known_maps()
         for value in traced.outputs:
-            if len(shape := self._shapes[value]) >= _PICTURE_RANK:
-                is_rebuilt = shape[1:] in map_shapes  # As by an autoencoder.
-                self._after[value][-1] = _Kind.CHANNELS if is_rebuilt else _Kind.PRESUMED
+            if len(self._shapes[value]) >= _PICTURE_RANK:
+                self._after[value][-1] = _Kind.PRESUMED
         for operation, lines in reversed(steps):
             self._carry(self._after, operation, lines, forward=False)
         for value in traced.inputs:
             found = {axis: k for axis, k in self._after[value].items() if k in _MAYBE_FIRST}
             if len(self._shapes[value]) >= _PICTURE_RANK and len(found) != 1:
                 found = {-1: _Kind.PRESUMED}
-            if value in pictures and found == {-1: _Kind.PRESUMED}:
-                found = {-1: _Kind.CHANNELS}
             self._before[value] = found
         for operation, lines in steps:
             self._carry(self._before, operation, lines, forward=True)
@@ -92,8 +89,7 @@ class Layouts:
 
     def crossings(self) -> Iterator[Crossing]:
         for operation, lines in self._steps:
-            # These two regroup only channels, in the way that PyTorch does.
-            if isinstance(operation.run.layer, layers.GroupNorm | layers.ConvTranspose):
+            if isinstance(operation.run.layer, _GROUPING):
                 continue
             for line in (line for line in lines if line.regroups):
                 if found := self._crossing(line, True) or self._crossing(line, False):
@@ -112,17 +108,6 @@ class Layouts:
                 elif sources:
                     origins[operation.outputs[0]] = sources[0]
         return found
-
-    def _known_maps(self) -> tuple[list[int], set[Shape]]:
-        """The inputs that are pictures, and the shapes of all maps, without the batch."""
-        ends = [end for operation, _ in self._steps for end in _channel_axes(operation) or ()]
-        maps = {self._shapes[value][1:] for value, axis in ends if axis == -1}
-        outputs = [self._shapes[value] for value in self._traced.outputs]
-        # A model from pictures to pictures shows how many channels they have.
-        made = [shape[-1] for shape in outputs if len(shape) == _PICTURE_RANK and shape[1:] in maps]
-        inputs = [v for v in self._traced.inputs if len(self._shapes[v]) == _PICTURE_RANK]
-        pictures = [v for v in inputs if self._shapes[v][-1] in (*_PICTURE_CHANNELS, *made)]
-        return pictures, maps | {self._shapes[value][1:] for value in pictures}
 
     def _crossing(self, line: Line, joins: bool) -> Crossing | None:
         operation = line.operation

@@ -152,10 +152,12 @@ def _owner(line: Line) -> str:
 
 
 def _unclear_statements(stated: Mapping[str, str], crossings: list[Crossing]) -> Iterator[str]:
-    runs = collections.Counter(crossing.line.operation.run for crossing in crossings)
     for path, place in stated.items():
-        count = max((count for run, count in runs.items() if run.path == path), default=0)
-        if count > 1 or (not count and place == "first"):
+        own = [crossing for crossing in crossings if crossing.line.operation.run.path == path]
+        # "first" changes nothing where that is certain, so it can mean only the other reshapes.
+        meant = [crossing for crossing in own if place == "last" or not crossing.certain]
+        runs = collections.Counter(crossing.line.operation.run for crossing in meant)
+        if (count := max(runs.values(), default=0)) > 1 or (not own and place == "first"):
             yield (
                 f"channels has {path!r}, whose own code reshapes maps {count} times; run the "
                 "reshape that you mean as a pn.Flatten or pn.Reshape, and give that layer's path"

@@ -132,3 +132,9 @@ def test_a_model_that_needs_the_batch_size_as_a_number_is_told_so():
         pn.export(pn.Sequential([lambda x: x * int(x.shape[0])]), {}, np.ones(2, "f"))
     with pytest.raises(ValueError, match="must share their first axis"):
         pn.export(pn.Combine("add"), {}, (np.ones((2, 3), "f"), np.ones(3, "f")))
+
+
+def test_a_leaf_that_the_model_lacks_is_refused():
+    params = {"kernel": np.ones((2, 1), "f"), "bias": np.ones(1, "f")}
+    with pytest.raises(ValueError, match="leaves that the model does not: bias"):
+        pn.export(pn.Dense(1, use_bias=False), params, np.ones((1, 2), "f"))

@@ -75,16 +75,16 @@ def example(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "model", "names"),
+    ("name", "model", "options"),
     [
-        ("resnet", resnet(), NAMES),
-        ("decoder", Decoder(), None),
-        ("reader", Reader(), {"second": "lstm.l1", "cross/out": "cross.out_proj"}),
+        ("resnet", resnet(), {"names": NAMES}),
+        ("decoder", Decoder(), {"channels": {"": "first"}}),
+        ("reader", Reader(), {"names": {"second": "lstm.l1", "cross/out": "cross.out_proj"}}),
     ],
 )
-def test_a_model_saved_by_pytorch_gives_pytorchs_output(name, model, names):
+def test_a_model_saved_by_pytorch_gives_pytorchs_output(name, model, options):
     path, x, expected = example(name)
-    params, state = pn.load_torch(path, model, x, names, ignore="example")
+    params, state = pn.load_torch(path, model, x, ignore="example", **options)
     with jax.default_matmul_precision("highest"):
         y = jax.jit(model)(params, x, state=state)
     assert np.abs(y - expected).max() < 1e-4 < expected.std() / 1000

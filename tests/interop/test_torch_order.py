@@ -91,7 +91,7 @@ def test_a_batch_norm_on_three_axes_has_its_channels_first(output):
 
 def test_the_order_that_maps_need_is_followed_back_through_a_gate(output):
     gated = {"fc.weight": np.concatenate([np.eye(8), V])}
-    y = output([*FLAT, dense(16), jax.nn.glu, pn.Reshape((2, 2, 2))], gated)
+    y = output([*FLAT, dense(16), jax.nn.glu, pn.Reshape((2, 2, 2)), pn.MaxPool((1, 1))], gated)
     close(y, (X.ravel() * sigmoid(V @ X.ravel()))[[0, 4, 1, 5, 2, 6, 3, 7]])
 
 
@@ -195,7 +195,7 @@ def test_an_output_that_only_its_rank_makes_maps_must_be_stated(before, shape, o
     close(load(channels={"it": "first"}), y.reshape(shape[-1], -1).T)
 
 
-@pytest.mark.parametrize("shape", [(1, 2, 3, 4), (1, 6, 2, 2), (1, 3, 2, 2, 2)])
+@pytest.mark.parametrize("shape", [(1, 3, 2, 4), (1, 4, 2, 3), (1, 6, 2, 2), (1, 3, 2, 2, 2)])
 def test_an_input_that_only_its_rank_makes_maps_must_be_stated(shape, output):
     x, weight = np.arange(24.0).reshape(shape), np.tile(W, 3)
     load = functools.partial(output, [pn.Flatten(name="it"), dense()], {"fc.weight": weight}, x)
@@ -205,12 +205,25 @@ def test_an_input_that_only_its_rank_makes_maps_must_be_stated(shape, output):
     close(load(channels={"it": "first"}), weight @ x.ravel())
 
 
-@pytest.mark.parametrize("channels", [1, 3, 4])
-def test_an_autoencoder_of_pictures_needs_no_statement(channels, output):
-    x, weight = np.arange(24.0).reshape(1, channels, 2, -1), np.kron(V, V[:3, :3])
-    layers = [pn.Flatten(), dense(24), pn.Reshape((2, x.shape[-1], channels))]
-    y = (weight @ x.ravel()).reshape(x.shape)
-    close(output(layers, {"fc.weight": weight}, x), np.moveaxis(y, 1, -1))
+def test_an_input_with_three_coordinates_is_not_taken_for_an_image(output):
+    joints = np.arange(12.0).reshape(1, 2, 2, 3)  # PyTorch holds it so too.
+    layers, tensors = [pn.Flatten(), dense(1)], {"fc.weight": joints.reshape(1, 12)}
+    load = functools.partial(output, layers, tensors, np.moveaxis(joints, -1, 1))
+    with pytest.raises(ValueError, match=r"flatten_0 joins .* pass channels="):
+        load()
+    close(load(channels={"flatten_0": "last"}), 506)
+
+
+def test_an_output_with_the_shape_of_the_models_maps_must_be_stated(output):
+    layers, y = [*FLAT, dense(8, "v"), pn.Reshape((2, 2, 2), name="it")], V @ X.ravel()
+    with pytest.raises(ValueError, match=r"it shapes .* pass channels="):
+        output(layers)
+    close(output(layers, channels={"it": "first"}), y.reshape(2, 4).T)
+
+
+def test_an_autoencoder_of_one_channel_needs_no_statement(output):
+    layers = [pn.Flatten(), dense(8, "v"), pn.Reshape((2, 4, 1))]
+    close(output(layers, x=X.reshape(1, 1, 2, 4)), V @ X.ravel())
 
 
 def test_a_decoder_needs_no_statement_with_one_channel_or_a_convolution(output):
