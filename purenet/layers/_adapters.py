@@ -88,6 +88,7 @@ class LoRA(Layer):
         for place, own in self._adapted(inner):
             kernel, scaled = own.pop("kernel"), self._scaled(own["lora_b"], own.pop(_SCALE, None))
             inner = _put(inner, place, {**own, _ADAPTED: kernel, "lora_b": scaled})
+            call.used.update(("params", *path, *place, name) for name in ("kernel", _SCALE))
         call.variables["params"] = _put(outer, path, inner)
         try:
             return self.model.forward(scope, x)
@@ -190,7 +191,7 @@ def times_kernel(
 
 def _times(x: jax.Array, kernel: jax.Array, axes: int = 1) -> jax.Array:
     kernel, wide = kernel.astype(x.dtype), wide_type(x)
-    # `load_torch` follows the axes through a trace under "xla", and a reshape would hide them.
+    # `load_torch` and the cache follow the axes through a trace under "xla". A reshape hides them.
     if kernels.current_implementation() == "xla":
         return jnp.tensordot(x, kernel, axes, preferred_element_type=wide)
     # As matrices: for a product over more axes, XLA's backward pass copies an operand transposed.

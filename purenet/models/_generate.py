@@ -1,8 +1,10 @@
 """`generate`: one compiled program that reads a prompt and appends tokens to it."""
 
+import dataclasses
 import functools
 import math
 import numbers
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from purenet.core import (
+    Program,
     Variables,
     as_values,
     away_from_other_meshes,
@@ -23,10 +26,11 @@ from purenet.core import (
     widened,
 )
 from purenet.layers import Layer
-from purenet.layers.extend import as_layer
+from purenet.layers.extend import as_layer, infer
 from purenet.models._cache import Layout, NoCacheError, layout, seek
 
 _PROMPT_CHUNK = 512  # Steps read at once. Their attention takes this many rows of the cache's size.
+_MOST_TOKENS = 2**24  # Up to here, float32 tells all positions apart.
 
 
 def generate(
@@ -45,7 +49,7 @@ def generate(
 
     The model takes tokens and gives logits, (batch, steps, vocabulary). It uses a cache where that
     provably changes nothing, and else runs on all the tokens at each step. A further call with the
-    same model, shapes, `steps` and `top_k` compiles nothing.
+    same computation, shapes, `steps` and `top_k` compiles nothing.
 
     Args:
         temperature: 0 takes the likeliest token. Above, tokens are drawn by `seed` from the softmax
@@ -66,19 +70,27 @@ def generate(
     model, key, (prompt, lengths) = as_layer(model), key_from_seed(seed), _prompts(prompt, lengths)
     weights = for_device("params", params), for_device("state", state or {})
     shapes, structure = jax.tree.flatten(jax.tree.map(_shape, weights))
-    (batch, width), needed = prompt.shape, int(lengths.max()) + steps
-    cache = _layout(model, structure, tuple(shapes), batch)
+    (batch, width), needed = prompt.shape, int(lengths.max()) + int(steps)
+    is_fixed = _reads_no_globals(model)
+    cache = (_layout if is_fixed else _layout.__wrapped__)(model, structure, tuple(shapes), batch)
     if cache is not None and needed > cache.limit:
         raise ValueError(
             f"a prompt of {lengths.max()} tokens and {steps} steps need {needed} positions, but "
             f"the model has {cache.limit}; shorten the prompt, or take fewer steps"
         )
+    if needed > _MOST_TOKENS:
+        raise ValueError(
+            f"steps={steps} would make rows of {needed} tokens, but generate makes at most "
+            f"{_MOST_TOKENS}; take fewer steps"
+        )
     size = needed if cache is None else int(min(width + steps, cache.limit))
     sampling = (np.float32(temperature), key) if temperature else None
     given = _to_width(prompt, size)
-    run = functools.partial(_generate, steps=steps, top_k=top_k, cache=cache)
+    function = _generate_fixed if is_fixed else _generate
+    run: Any = functools.partial(function, model, steps=steps, top_k=top_k, cache=cache)
+    run = run if is_fixed else Program(run)
     with away_from_other_meshes(weights):
-        tokens, faults = jax.device_get(run(model, *weights, given, lengths, sampling))
+        tokens, faults = jax.device_get(run(*weights, given, lengths, sampling))
     _check(faults, prompt, weights[0])
     return _to_width(tokens, width + steps)
 
@@ -119,6 +131,20 @@ def _to_width(tokens: Any, width: int) -> Any:
     return pad(tokens[:, :width], ((0, 0), (0, max(width - tokens.shape[1], 0))))
 
 
+def _reads_no_globals(part: Any) -> bool:
+    """Whether a model has no code of the user's, so that an equal one computes the same."""
+    if isinstance(part, tuple):
+        return all(map(_reads_no_globals, part))
+    if isinstance(part, Layer):  # Initializers do not run at inference.
+        names = [field.name for field in dataclasses.fields(part)]
+        fields = tuple(getattr(part, name) for name in names if not name.endswith("_init"))
+        return type(part).__module__.startswith("purenet.") and _reads_no_globals(fields)
+    if callable(part):
+        module, name = str(getattr(part, "__module__", "")), getattr(part, "__name__", "")
+        return module.startswith("jax.") and getattr(sys.modules.get(module), name, None) is part
+    return isinstance(part, numbers.Number | str | np.dtype | None)
+
+
 @functools.lru_cache(16)
 def _layout(model: Layer, structure: Any, shapes: tuple[Any, ...], batch: int) -> Layout | None:
     params, state = structure.unflatten(shapes)
@@ -150,7 +176,6 @@ def _check(faults: dict[str, Any], prompt: np.ndarray, params: Variables) -> Non
         )
 
 
-@functools.partial(jax.jit, static_argnames=("steps", "top_k", "cache"))
 def _generate(
     model: Layer,
     params: Variables,
@@ -175,9 +200,14 @@ def _generate(
         return widened(logits), state
 
     if cache is None:
-        read, carry = _by_full_passes(lambda x: apply(state, x)[0], params, tokens.shape), None
+        read, width = _by_full_passes(lambda x: apply(state, x)[0], params, tokens.shape)
+        carry = None
     else:
         read, carry = _by_cache(apply, cache, state, tokens, lengths, steps)
+        width = int(cache.limit) if cache.limit <= _MOST_TOKENS else 1
+    # This refuses spare leaves. A model with a weight for each position needs its whole width.
+    whole = jax.ShapeDtypeStruct((len(tokens), width), jnp.int32)
+    jax.eval_shape(functools.partial(infer, model), params, state, whole)
     rows = jnp.arange(len(tokens))
 
     def step(before: tuple[jax.Array, Any], number: jax.Array) -> tuple[Any, dict[str, Any]]:
@@ -189,6 +219,10 @@ def _generate(
 
     (tokens, _), faults = jax.lax.scan(step, (tokens, carry), jnp.arange(steps, dtype=jnp.int32))
     return tokens, jax.tree.map(jnp.max, faults)
+
+
+_generate_fixed = jax.jit(_generate, static_argnames=("steps", "top_k", "cache"))
+"""For a model that `_reads_no_globals`. It spares each further call the trace."""
 
 
 def _chosen(logits: jax.Array, number: jax.Array, sampling: Any, top_k: int | None) -> jax.Array:
@@ -235,8 +269,11 @@ def _by_cache(
 
 def _by_full_passes(
     model: Callable[[jax.Array], jax.Array], params: Variables, shape: tuple[int, ...]
-) -> Callable[..., Any]:
-    """As `_by_cache`. Each step runs twice with other padding, which a causal model ignores."""
+) -> tuple[Callable[..., Any], int]:
+    """A function as `_by_cache` gives, and the width at which it runs the model.
+
+    Each step runs twice with other padding, which a causal model ignores.
+    """
     batch, width = shape
     # A model with a weight for each position takes only sequences of that length.
     sizes = {size for leaf in jax.tree.leaves(params) for size in leaf.shape if size > width}
@@ -265,7 +302,7 @@ def _by_full_passes(
             acausal |= _differ(logits, padded_with(0, width - 1), rounding)
         return logits, None, acausal
 
-    return read
+    return read, width
 
 
 def _trace(model: Callable[[jax.Array], jax.Array], batch: int, width: int) -> Any:

@@ -196,6 +196,27 @@ def test_samples_follow_the_softmax_of_the_likeliest_and_compile_once(caplog):
     assert (pn.generate(model, params, prompt, steps=2)[:, 1:] == 1).all()
 
 
+@pytest.mark.parametrize("wrapper", [lambda f: f, jax.jit], ids=["plain", "under its own jit"])
+def test_a_global_that_changes_between_two_calls_takes_effect(wrapper, caplog):
+    favourite = {"token": 1}
+    model = pn.Sequential(
+        [wrapper(lambda tokens: jax.nn.one_hot(0 * tokens + favourite["token"], 4))]
+    )
+    assert pn.generate(model, {}, [[0]], steps=2).tolist() == [[0, 1, 1]]
+    with jax.log_compiles():
+        pn.generate(model, {}, [[0]], steps=2)
+    assert "Compiling" not in caplog.text
+    favourite["token"] = 3
+    assert pn.generate(model, {}, [[0]], steps=2).tolist() == [[0, 3, 3]]
+
+
+@pytest.mark.parametrize("model", [OWN, language_model(*UNCACHED["fixed length"])])
+def test_a_leaf_that_the_model_lacks_is_refused(model):
+    params = params_for(model, TOKENS) | {"spare": {"kernel": np.ones(2, "f")}}
+    with pytest.raises(ValueError, match="leaves that the model does not: spare/kernel"):
+        pn.generate(model, params, [[1, 2]], steps=2)
+
+
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [
@@ -206,12 +227,13 @@ def test_samples_follow_the_softmax_of_the_likeliest_and_compile_once(caplog):
         ([[1, 2]], {"lengths": [0]}, "lengths must be from 1 to the 2 tokens"),
         ([[1, 2]], {"lengths": [1, 2]}, "lengths must be 1 whole numbers"),
         ([[1, 2]], {"temperature": -1}, "temperature must be a number from 0"),
+        ([[1, 2]], {"steps": 10**12}, "generate makes at most 16777216; take fewer steps"),
         ([[1, 2]], {"top_k": 0}, "top_k must be at least 1"),
     ],
 )
 def test_bad_arguments_are_refused(prompt, options, message):
     with pytest.raises(ValueError, match=message):
-        pn.generate(SMALL, params_for(SMALL, TOKENS), prompt, steps=2, **options)
+        pn.generate(SMALL, params_for(SMALL, TOKENS), prompt, **{"steps": 2} | options)
 
 
 @slow

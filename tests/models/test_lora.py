@@ -29,6 +29,15 @@ def trained(model, params):
     return quickly(lambda params: model.apply(params, {}, STEPS, train=True, key=KEY)[0])(params)
 
 
+def as_if_trained(params):
+    """All weights are random, but the scales stay."""
+    return jax.tree.map_with_path(
+        lambda path, old, new: old if path[-1].key == "lora_scale" else new,
+        params,
+        random_params(params),
+    )
+
+
 def test_adapters_start_as_no_change_and_merge_into_the_same_function():
     base = params_for(MODEL, STEPS)
     model, params = pn.lora(MODEL, base, ["*/value", "*/out", "*dense_0"], rank=2, alpha=0.5)
@@ -41,7 +50,7 @@ def test_adapters_start_as_no_change_and_merge_into_the_same_function():
     assert shapes(jax.eval_shape(model.init, KEY, STEPS)[0]) == shapes(params)
     jax.tree.map(np.testing.assert_array_equal, pn.merge_lora(model, params)[1], base)
 
-    params = random_params(params)
+    params = as_if_trained(params)
     plain, merged = pn.merge_lora(model, params)
     assert plain == MODEL
     head = params["dense_0"]
@@ -82,6 +91,66 @@ def test_fit_trains_the_adapters_alone_and_generate_uses_them():
     after = leaves_by_path(params)
     assert all(np.array_equal(after[path], leaf) for path, leaf in leaves_by_path(base).items())
     np.testing.assert_array_equal(pn.generate(model, params, tokens[:, :2], steps=7), tokens)
+
+
+ONE = pn.Sequential([pn.Dense(1, use_bias=False, name="d")])
+X = np.ones((2, 1), np.float32)
+ONCE = {"batch_size": 2, "steps": 1}
+
+
+def adapter(**options):
+    """Rank 1 on a kernel of 0, with `lora_a @ lora_b` = 2."""
+    model, params = pn.lora(ONE, {"d": {"kernel": np.zeros((1, 1), "f")}}, "d", rank=1, **options)
+    return model, {"d": params["d"] | {"lora_a": X[:1], "lora_b": 2 * X[:1]}}
+
+
+def test_an_adapter_keeps_its_scale_under_a_model_with_another_alpha(tmp_path):
+    other, base = adapter()
+    own = {name: a for name, a in adapter(alpha=4)[1]["d"].items() if name.startswith("lora_")}
+    pn.save(tmp_path / "adapter", own)
+    params = {"d": base["d"] | pn.load(tmp_path / "adapter")}
+    assert (pn.predict(other, params, X) == 8).all()
+    assert pn.merge_lora(other, params)[1] == {"d": {"kernel": 8}}
+
+
+def test_weights_without_a_scale_take_the_models_and_train_on():
+    model, params = adapter(alpha=4)
+    del params["d"]["lora_scale"]
+    assert (pn.predict(model, params, X) == 8).all()
+    assert pn.merge_lora(model, params)[1] == {"d": {"kernel": 8}}
+    result = pn.fit(
+        model, pn.losses.squared_error, optax.sgd(0.0), (X, 0 * X), params=params, **ONCE
+    )
+    assert result.step_losses[0] == 64
+
+
+@pytest.mark.parametrize("trainable", [None, "*/lora_*"])
+def test_fit_neither_trains_nor_decays_the_scale_and_a_runs_folder_has_it(trainable, tmp_path):
+    model, params = adapter(alpha=4)
+    optimizer = optax.chain(optax.add_decayed_weights(0.5), optax.adam(0.1))
+    options = {"params": params, "trainable": trainable, "run_dir": tmp_path, **ONCE}
+    result = pn.fit(model, pn.losses.squared_error, optimizer, (X, 0 * X), **options)
+    for trained in (result.params, pn.read_run(tmp_path).weights()[0]):
+        np.testing.assert_array_equal(trained["d"]["lora_scale"], [4, 1])
+        y = pn.predict(adapter()[0], trained, X) - trained["d"]["kernel"]
+        np.testing.assert_allclose(y, 4 * 0.9 * 1.9, rtol=1e-4)
+
+
+def test_weight_decay_in_a_loop_of_ones_own_leaves_the_scale():
+    (model, params), optimizer = adapter(alpha=4), optax.adamw(0.1, weight_decay=2.0)
+
+    @quickly
+    def step(params):
+        gradients = jax.grad(lambda params: model(params, X).sum())(params)
+        updates, _ = optimizer.update(gradients, optimizer.init(params), params)
+        return model(optax.apply_updates(params, updates), X)
+
+    np.testing.assert_allclose(step(params), -0.1 + 4 * 0.7 * 1.5, rtol=1e-4)
+
+
+def test_an_adapted_model_is_not_fitted_on_a_random_base():
+    with pytest.raises(ValueError, match="from random weights; pass the params"):
+        pn.fit(adapter()[0], pn.losses.squared_error, optax.sgd(0.1), (X, X), **ONCE)
 
 
 def test_mistakes_are_refused():
