@@ -4,17 +4,24 @@ import dataclasses
 import fnmatch
 import functools
 import json
+import math
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self, get_args, get_origin
 
 import jax
 
+from purenet.core import check_count
 from purenet.layers import Layer
 
 Config = dict[str, Any]
 CONFIG, PREPROCESSOR = "config.json", "preprocessor_config.json"
 GENERATION = "generation_config.json"
+
+MOST_BLOCKS = 10_000
+MOST_SIDE = 2**16  # Of a head, or of an image.
+_MOST_SIZE = 2**24
+_SIZES = (int, int | None, tuple[int, ...], int | tuple[int, int])  # The fields' annotations.
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -51,6 +58,7 @@ class Family(Layer):
         ARCHITECTURES: the classes whose weights it reads. It is saved as the first.
         FIXED: settings of which only these values are built. Null counts as absent.
         CHOICES: the values that a field may have.
+        LIMITS: the largest value of a field of whole numbers, where that is not 2 ** 24.
         INERT: patterns of the keys that change no result.
         HEAD: PyTorch's name of the layer "head", if there is one that a field `classes` sizes.
         PREFIX: the start of PyTorch's names, which the files of a model without a head lack.
@@ -70,6 +78,7 @@ class Family(Layer):
         "tie_encoder_decoder": (False,),
     }
     CHOICES: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    LIMITS: ClassVar[Mapping[str, int]] = {}
     INERT: ClassVar[tuple[str, ...]] = tuple(_RECORDS.split())
     HEAD: ClassVar[str | None] = None
     PREFIX: ClassVar[str] = ""
@@ -82,6 +91,15 @@ class Family(Layer):
         for name, choices in self.CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"{name}={value!r} is not implemented; it may be one of {choices}")
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, float) and not math.isfinite(value):
+                raise ValueError(f"{field.name} must be finite, got {value}")
+            if value is not None and field.type in _SIZES:
+                least, most = int(field.name != "classes"), self.LIMITS.get(field.name, _MOST_SIZE)
+                for size in value if isinstance(value, tuple) else [value]:
+                    check_size(field.name, size, least, most)
+        check_size("the number of blocks", self.depth, 0, MOST_BLOCKS)
 
     @property
     def kind(self) -> str:
@@ -91,6 +109,11 @@ class Family(Layer):
     def needs_params(self) -> bool:
         """Whether it came from `load` with weights, so that `fit` must not draw its own."""
         return self.published != "{}"
+
+    @property
+    def depth(self) -> int:
+        """The number of its blocks."""
+        raise NotImplementedError
 
     @property
     def example(self) -> Any:
@@ -157,6 +180,13 @@ class Family(Layer):
     @classmethod
     def _fields(cls) -> list[str]:
         return [f.name for f in dataclasses.fields(cls) if f.name not in ("name", "published")]
+
+
+def check_size(what: str, size: Any, least: int = 1, most: int = _MOST_SIZE) -> None:
+    if size or least:
+        check_count(what, size)
+    if size > most:
+        raise ValueError(f"{what} must be at most {most}, got {size}")
 
 
 def unnamed_classes(count: int) -> list[str]:

@@ -1,15 +1,22 @@
 """A published model's files: in a folder, or fetched by name into huggingface_hub's cache."""
 
+import functools
 import json
 import os
 import re
 from pathlib import Path
 
-from purenet.interop.extend import NO_PICKLES, shard_names
+from purenet.interop.extend import ADAPTER, NO_PICKLES, adapter_error, shard_names
 from purenet.models._family import CONFIG, Config
 
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
+UNFINISHED = ".purenet-model-*.partial"
+"""Matches what a killed `save` leaves behind."""
+
+_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_FILES = (".bin", ".ckpt", ".json", ".pt", ".pth", ".safetensors", ".zip")
+_PATIENCE = 3  # Seconds to wait for the Hub where the cache can stand in.
 
 
 class Folder:
@@ -32,9 +39,16 @@ class Folder:
         return settings
 
     def config(self) -> Config:
-        if (config := self.settings(CONFIG)) is None:
-            raise self.lacks(CONFIG, "for weights alone, write the model and use pn.load_torch")
-        return config
+        if (config := self.settings(CONFIG)) is not None:
+            return config
+        self.refuse_adapter()
+        if any(Path(self.source).expanduser().glob(UNFINISHED)):
+            raise self.lacks(CONFIG, "a save to this folder was cut off, so save the model again")
+        raise self.lacks(CONFIG, "for weights alone, write the model and use pn.load_torch")
+
+    def refuse_adapter(self) -> None:
+        if self.find(ADAPTER):
+            raise adapter_error(self.source)
 
     def weights(self) -> Path:
         """The one file or, as transformers has it, only else the index, with its shards at hand."""
@@ -52,71 +66,110 @@ class Folder:
 
 
 class Repository(Folder):
-    """Fetches each file when it is first needed, so a refused model costs only its config."""
+    """Fetches each file when it is first needed, so a refused model costs only its config.
+
+    A file counts as absent only if the Hub has said so, or if the Hub gives nothing at all and the
+    cache holds the whole model. Every other failure is an error.
+    """
 
     def __init__(self, name: str, revision: str | None) -> None:
         super().__init__(name)
-        self._revision = revision
-        self._snapshot: Path | None = None
-        self._unreached: BaseException | None = None
-        self._offline = os.environ.get("PURENET_OFFLINE", "").lower() not in (
-            "",
-            "0",
-            "false",
-            "no",
-        )
-
-    def find(self, name: str) -> Path | None:
         try:
-            from huggingface_hub import errors, hf_hub_download
+            import huggingface_hub.errors
         except ImportError:
             raise ImportError(
-                f"{self.source!r} is no folder, and loading by name needs huggingface_hub; "
+                f"{name!r} is no folder, and loading by name needs huggingface_hub; "
                 "install it, or purenet[hub]"
             ) from None
-        self._unreached = None
-        try:
-            path = hf_hub_download(
-                self.source, name, revision=self._revision, local_files_only=self._offline
-            )
-        except errors.LocalEntryNotFoundError as error:
-            cause = error.__cause__ or error
-            status = getattr(getattr(cause, "response", None), "status_code", None)
-            self._unreached = (
-                None if status == 404 else cause
-            )  # A mirror may not say what it lacks.
-            return None
-        except errors.EntryNotFoundError:
-            return None
-        except Exception as error:  # Its versions raise those of different HTTP libraries.
-            kind = (
-                FileNotFoundError if isinstance(error, errors.RepositoryNotFoundError) else OSError
-            )
-            raise kind(
-                f"{self.source!r} is no folder, and the hub gave no {name} of that name: {error}"
-            ) from error
-        snapshot = Path(path).parents[len(Path(name).parts) - 1]
-        if snapshot != (self._snapshot or snapshot):
-            raise OSError(f"{self.source} changed on the hub while it was fetched; load it again")
-        self._snapshot = snapshot
-        return Path(path)
+        self._hub, self._revision = huggingface_hub, revision
+        self._commit = revision if re.fullmatch("[0-9a-f]{40}", revision or "") else None
+        offline = os.environ.get("PURENET_OFFLINE", "")
+        self._offline = offline.lower() not in ("", "0", "false", "no")
+
+    def cached(self) -> Folder | None:
+        """The folder of the cache that has this revision's config."""
+        config = self._hub.try_to_load_from_cache(self.source, CONFIG, revision=self._revision)
+        return Folder(Path(config).parent) if isinstance(config, str) else None
+
+    def find(self, name: str) -> Path | None:
+        if self._commit:  # A commit never changes, so what the cache knows of it holds.
+            known = self._hub.try_to_load_from_cache(self.source, name, revision=self._commit)
+            if known is not None:
+                return Path(known) if isinstance(known, str) else None
+        path = self._stand_in.find(name) if self._stand_in else self._downloaded(name)
+        if path is not None:
+            commit = path.parents[len(Path(name).parts) - 1].name
+            if commit != (self._commit or commit):
+                raise OSError(f"{self.source} changed on the hub as it was fetched; load it again")
+            self._commit = commit
+        return path
 
     def lacks(self, what: str, advice: str) -> OSError:
-        if self._unreached is None:
-            at = f" at the revision {self._revision!r}" if self._revision else ""
-            return FileNotFoundError(
-                f"{self.source!r} is no folder, and the hub has no {what} of that name{at}; "
-                f"{advice}"
-            )
-        why = f"the hub cannot be reached ({self._unreached})"
-        return ConnectionError(
-            f"{self.source!r} is no folder, the cache has no {what} of that name, and "
-            f"{'PURENET_OFFLINE forbids the download' if self._offline else why}; "
-            "load it once with a network, or pass a folder that holds its files"
+        at = f" at the revision {self._revision!r}" if self._revision else ""
+        return FileNotFoundError(
+            f"{self.source!r} is no folder, and the hub has no {what} of that name{at}; {advice}"
         )
+
+    @functools.cached_property
+    def _stand_in(self) -> Folder | None:
+        """The cache's copy, if that is whole and the Hub is away or does not let us in."""
+        if (cached := self.cached()) is None:
+            return None
+        try:
+            cached.weights()
+        except FileNotFoundError:
+            return None
+        if self._offline:
+            return cached
+        try:
+            url = self._hub.hf_hub_url(self.source, CONFIG, revision=self._revision)
+            self._hub.get_hf_file_metadata(url, timeout=_PATIENCE)
+        except Exception:  # Its versions raise those of different HTTP libraries.
+            return cached
+        return None
+
+    def _downloaded(self, name: str) -> Path | None:
+        errors = self._hub.errors
+        try:
+            return Path(
+                self._hub.hf_hub_download(
+                    self.source, name, revision=self._revision, local_files_only=self._offline
+                )
+            )
+        except errors.LocalEntryNotFoundError as error:  # It stands for any failure but a few.
+            if _status(cause := error.__cause__ or error) == 404:  # As a mirror says it.
+                return None
+            raise self._failure(name, cause) from None
+        except errors.EntryNotFoundError:
+            return None
+        except Exception as error:
+            raise self._failure(name, error) from None
+
+    def _failure(self, name: str, cause: BaseException) -> OSError:
+        start, status = f"{self.source!r} is no folder", _status(cause)
+        said = " ".join(str(cause).split())
+        if status is None:
+            why = f"the hub cannot be reached, or its file not be stored ({said})"
+            return ConnectionError(
+                f"{start}, the cache has no {name} of that name, and "
+                f"{'PURENET_OFFLINE forbids the download' if self._offline else why}; "
+                "load it once with a network, or pass a folder that holds its files"
+            )
+        advice = "try again later"
+        if status in (401, 403, 404):
+            advice = "check the name and the revision, and set HF_TOKEN for a gated or private one"
+        is_unknown = status == 404 or type(cause) is self._hub.errors.RepositoryNotFoundError
+        return (FileNotFoundError if is_unknown else OSError)(
+            f"{start}, and the hub answered {status} for its {name} ({said}); {advice}"
+        )
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def open_source(source: str | os.PathLike[str], revision: str | None) -> Folder:
+    """The Hub is asked only for what looks like a name and unlike a path."""
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"expected a model's name or folder, got {type(source).__name__}")
     path = Path(source).expanduser()
@@ -128,8 +181,20 @@ def open_source(source: str | os.PathLike[str], revision: str | None) -> Folder:
         raise NotADirectoryError(
             f"{source} is a file; pass the folder that holds {CONFIG} and {WEIGHTS}"
         )
-    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
+    if not isinstance(source, str) or not _NAME.fullmatch(source) or path.suffix in _FILES:
         raise FileNotFoundError(
             f"{os.fspath(source)!r} is neither a folder nor a name such as 'timm/resnet18.a1_in1k'"
         )
+    if revision is None and os.path.lexists(path.parts[0]) and not _is_cached(source):
+        raise FileNotFoundError(
+            f"{source!r} is no folder, though {path.parts[0]!r} exists here; correct the path, or "
+            'pass revision="main" if it is a name on the hub'
+        )
     return Repository(source, revision)
+
+
+def _is_cached(name: str) -> bool:
+    try:
+        return Repository(name, None).cached() is not None
+    except (ImportError, ValueError):  # The second is for what the Hub allows as no name.
+        return False

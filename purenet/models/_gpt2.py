@@ -7,9 +7,8 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from purenet.core import check_count
 from purenet.layers import Dense, Dropout, Embed, Layer, LayerNorm, MultiHeadAttention, Scope
-from purenet.models._family import ACTIVATIONS, GENERATION, Family
+from purenet.models._family import ACTIVATIONS, GENERATION, MOST_BLOCKS, Family
 
 
 class GPT2(Family):
@@ -38,16 +37,12 @@ class GPT2(Family):
     ARCHITECTURES = ("GPT2LMHeadModel", "GPT2Model")
     FIXED: ClassVar = {**Family.FIXED, "is_decoder": (False, True), "n_special": (0,)}
     CHOICES: ClassVar = {"activation_function": tuple(ACTIVATIONS)}
+    LIMITS: ClassVar = {"n_layer": MOST_BLOCKS}
     # Our logits of attention are float32 in any case, which is what the last one asks for.
     INERT = (*Family.INERT, "summary_*", "n_ctx", "predict_special_*", "reorder_and_upcast_attn")
     PREFIX = "transformer."
     UNUSED = ("*.attn.bias", "*.attn.masked_bias")
     BESIDE = (GENERATION,)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in ("vocab_size", "n_positions", "n_embd", "n_layer", "n_head"):
-            check_count(name, getattr(self, name))
 
     def forward(self, scope: Scope, tokens: Any) -> jax.Array:
         embed, places = Embed(self.vocab_size, self.n_embd), Embed(self.n_positions, self.n_embd)
@@ -61,6 +56,10 @@ class GPT2(Family):
             return scope.run("head", Dense(self.vocab_size, use_bias=False), x)
         table = scope.pure("tokens", embed, tokens)[0]["embedding"]
         return jnp.einsum("bsd,vd->bsv", x, table.astype(x.dtype))
+
+    @property
+    def depth(self) -> int:
+        return self.n_layer
 
     @property
     def example(self) -> Any:

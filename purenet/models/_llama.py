@@ -1,6 +1,7 @@
 """Llama, as transformers publishes it: Llama 1 to 3, TinyLlama, SmolLM."""
 
 import math
+import numbers
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -8,10 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.core import check_count
 from purenet.layers import Dense, Embed, Layer, MultiHeadAttention, RMSNorm, Scope
 from purenet.layers.extend import frequencies
-from purenet.models._family import ACTIVATIONS, GENERATION, Config, Family
+from purenet.models._family import (
+    ACTIVATIONS,
+    GENERATION,
+    MOST_BLOCKS,
+    MOST_SIDE,
+    Config,
+    Family,
+    check_size,
+)
 
 _ORIGINAL = "original_max_position_embeddings"
 _SCALINGS = {
@@ -55,6 +63,11 @@ class Llama(Family):
         "rope_interleaved": (False,),
     }
     CHOICES: ClassVar = {"hidden_act": tuple(ACTIVATIONS)}
+    LIMITS: ClassVar = {
+        "num_hidden_layers": MOST_BLOCKS,
+        "head_dim": MOST_SIDE,
+        "max_position_embeddings": 2**31 - 1,
+    }
     INERT = (*Family.INERT, "is_llama_config", "max_sequence_length", "pretraining_tp")
     PREFIX = "model."
     UNUSED = ("*rotary_emb.inv_freq",)
@@ -62,8 +75,7 @@ class Llama(Family):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("hidden_size", "num_hidden_layers", "num_attention_heads"):
-            check_count(name, getattr(self, name))
+        check_size("hidden_size // num_attention_heads", self._head_size, most=MOST_SIDE)
         scaling = dict(self.rope_scaling or ())
         needed = _SCALINGS.get(scaling.get("rope_type", ""))
         if scaling and (needed is None or scaling.keys() != {"rope_type", *needed}):
@@ -72,6 +84,9 @@ class Llama(Family):
                 f"rope_scaling or rope_parameters {scaling} is not implemented; its rope_type "
                 f"may be default; {built}"
             )
+        for name in needed or ():
+            if not isinstance(value := scaling[name], numbers.Real) or not 0 < float(value) < 2**31:
+                raise ValueError(f"rope_scaling's {name} must be in (0, 2 ** 31), got {value!r}")
         object.__setattr__(self, "rope_scaling", tuple(sorted(scaling.items())) or None)
 
     def forward(self, scope: Scope, tokens: Any) -> jax.Array:
@@ -88,10 +103,18 @@ class Llama(Family):
         return jnp.einsum("bsd,vd->bsv", x, table.astype(x.dtype))
 
     @property
+    def _head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
     def _longest(self) -> int:
         scaling = dict(self.rope_scaling or ())
         stretch = scaling["factor"] if scaling.get("rope_type") == "linear" else 1
         return int(self.max_position_embeddings * stretch)
+
+    @property
+    def depth(self) -> int:
+        return self.num_hidden_layers
 
     @property
     def example(self) -> Any:
@@ -144,8 +167,7 @@ class Block(Layer):
     config: Llama
 
     def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
-        config = self.config
-        size = config.head_dim or config.hidden_size // config.num_attention_heads
+        config, size = self.config, self.config._head_size
         attention = MultiHeadAttention(
             config.num_attention_heads,
             num_kv_heads=config.num_key_value_heads,

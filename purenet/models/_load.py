@@ -11,18 +11,18 @@ from jax.typing import DTypeLike
 
 from purenet.core import Variables, as_paths
 from purenet.interop import load_torch
-from purenet.interop.extend import Tensors
-from purenet.models._family import CONFIG, Config, Family, unnamed_classes
+from purenet.interop.extend import Tensors, printable_errors
+from purenet.models._family import CONFIG, Config, Family, check_size, unnamed_classes
 from purenet.models._files import open_source
 from purenet.models._gpt2 import GPT2
 from purenet.models._llama import Llama
 from purenet.models._resnet import ResNet
 from purenet.models._vit import ViT
-from purenet.text import printable
 
 FAMILIES: tuple[type[Family], ...] = (ResNet, ViT, GPT2, Llama)
 
 
+@printable_errors()
 def load(
     source: str | os.PathLike[str],
     *,
@@ -57,13 +57,19 @@ def load(
             config = family.with_classes(config, labels)
         model = family.from_config(config, as_paths(ignore_settings))
         example = model.example
-    except (ValueError, TypeError, AttributeError, LookupError) as error:
-        raise ValueError(f"{CONFIG} of {files.source}: {printable(str(error))}") from error
+    except (ValueError, TypeError, AttributeError, LookupError, ArithmeticError) as error:
+        raise ValueError(f"{CONFIG} of {files.source}: {error}") from error
+    files.refuse_adapter()
     beside = {name: files.settings(name) for name in family.BESIDE}
     published = {CONFIG: config} | {name: own for name, own in beside.items() if own is not None}
     model = dataclasses.replace(model, published=json.dumps(published))
 
     tensors = Tensors(files.weights())
+    if model.depth > len(tensors):  # The trace of so many blocks would take long.
+        raise ValueError(
+            f"{CONFIG} of {files.source} describes {model.depth} blocks, but the weights have only "
+            f"{len(tensors)} tensors; they belong to another model"
+        )
     names, tied, ignore = model.names, model.tied, [*family.UNUSED, *model.tied]
     if not any(name.startswith(family.PREFIX) for name in tensors):
         names, tied = _without(family.PREFIX, names), _without(family.PREFIX, tied)
@@ -110,6 +116,7 @@ def _labels(classes: Any) -> list[str] | None:
     if classes is None:
         return None
     if isinstance(classes, int | np.integer) and not isinstance(classes, bool) and classes >= 0:
+        check_size("classes", classes, least=0)
         return unnamed_classes(int(classes))
     is_list = isinstance(classes, Sequence | np.ndarray) and not isinstance(classes, str)
     if is_list and 0 < len(labels := list(map(str, classes))) == len(set(labels)):

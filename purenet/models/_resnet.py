@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
+import numpy as np
 
 from purenet.data import Normalization
 from purenet.layers import (
@@ -19,7 +20,7 @@ from purenet.layers import (
     Scope,
     Sequential,
 )
-from purenet.models._family import Config, Family
+from purenet.models._family import MOST_BLOCKS, MOST_SIDE, Config, Family
 
 _DEPTHS = {  # Whether the blocks are bottlenecks, and how many each stage has.
     "10": (False, (1, 1, 1, 1)),
@@ -75,6 +76,7 @@ class ResNet(Family):
         "replace_stem_pool": (False,),
     }
     CHOICES: ClassVar = {"stem_type": ("", "deep", "deep_tiered")}
+    LIMITS: ClassVar = {"layers": MOST_BLOCKS, "cardinality": MOST_SIDE, "base_width": MOST_SIDE}
     INERT = ("label_descriptions", "label_names", "num_features", "zero_init_last")
     HEAD = "fc"
 
@@ -109,6 +111,10 @@ class ResNet(Family):
         return Block(convs, stride, self.avg_down, name=str(number))
 
     @property
+    def depth(self) -> int:
+        return sum(self.layers)
+
+    @property
     def example(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((1, 64, 64, self.in_chans), "float32")
 
@@ -126,8 +132,8 @@ class ResNet(Family):
                 f"crop_mode={mode!r} is not implemented; prepare the pictures yourself"
             )
         mean, std = (
-            given.get("mean", (0.485, 0.456, 0.406)),
-            given.get("std", (0.229, 0.224, 0.225)),
+            _for_channels(given.get("mean", (0.485, 0.456, 0.406)), self.in_chans),
+            _for_channels(given.get("std", (0.229, 0.224, 0.225)), self.in_chans),
         )
         return {
             "size": height if height == width else (height, width),
@@ -192,6 +198,12 @@ class Block(Layer):
             return Sequential([_conv(features, 1, self.stride, name="0"), BatchNorm(name="1")])
         pool = [AvgPool((2, 2), ceil_mode=True, count_padding=False)] * (self.stride > 1)
         return Sequential([*pool, _conv(features, 1, name="1"), BatchNorm(name="2")])
+
+
+def _for_channels(values: Any, count: int) -> tuple[float, ...]:
+    """As in timm, each channel gets the values' mean if these are for other channels."""
+    values = np.atleast_1d(values)
+    return tuple(values.tolist()) if len(values) == count else (float(values.mean()),) * count
 
 
 def _conv(features: int, size: int, stride: int = 1, **options: Any) -> Conv:

@@ -1,31 +1,38 @@
 """`save`: a published model's folder, as transformers and timm read it."""
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
-import tempfile
-from collections.abc import Mapping
+import uuid
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.core import Variables, leaves_by_path, make_folder
+from purenet.core import Variables, encode_tensors, leaves_by_path, make_folder
 from purenet.interop import save_torch
-from purenet.interop.extend import METADATA, shard_names
+from purenet.interop.extend import ADAPTER, METADATA, printable_errors, shard_names
 from purenet.layers import Layer
-from purenet.models._family import CONFIG, Config, Family
-from purenet.models._files import INDEX, WEIGHTS, Folder
+from purenet.models._family import CONFIG, GENERATION, PREPROCESSOR, Config, Family
+from purenet.models._files import INDEX, UNFINISHED, WEIGHTS, Folder
+
+_BESIDE = (GENERATION, PREPROCESSOR)
+_SETTINGS_KEY = "purenet_settings_sha256"
+"""In the weights' metadata: the digest of the config and the other settings that the model had."""
 
 
+@printable_errors()
 def save(
     folder: str | os.PathLike[str], model: Layer, params: Variables, state: Variables | None = None
 ) -> None:
     """Writes `config.json` and `model.safetensors`, which `load`, transformers and timm open.
 
-    They replace an earlier model in the folder, and all other files stay. A save that fails
-    leaves the earlier model whole. Weights keep their types.
+    They replace an earlier model in the folder, with its settings, and all other files stay. A
+    save that fails leaves the earlier model whole. Weights keep their types.
 
         pn.models.save("tuned", model, result.params, result.state)
     """
@@ -45,35 +52,71 @@ def save(
             "for another, use pn.save_torch or pn.save"
         )
     folder = Path(folder).expanduser()
-    superseded = _earlier_shards(folder)
     tensors = save_torch(None, model, params, state, model.example, model.names, tanh_gelu=True)
-    came_with = json.loads(model.published)
-    settings = {name: came_with[name] for name in came_with if not (folder / name).exists()}
-    settings[CONFIG] = _with_type(model.to_config(), tensors)
-    try:
-        _replace(folder, settings, tensors)
-    except OSError as error:
-        raise OSError(f"{folder} was not saved, and an earlier model is whole: {error}") from error
-    for path in superseded:
-        with contextlib.suppress(OSError):  # Every reader prefers the one file to an index.
-            path.unlink()
+    settings = json.loads(model.published) | {CONFIG: _with_type(model.to_config(), tensors)}
+    weights = encode_tensors(tensors, METADATA | {_SETTINGS_KEY: _digest(settings)})
+    with _alone_in(folder):
+        changes = _changes(Folder(folder), settings, weights)
+        try:
+            _replace(folder, changes)
+        except OSError as error:
+            reason = f"{folder} was not saved, and an earlier model is whole: {error}"
+            failure = OSError(reason)
+            failure.errno = error.errno
+            raise failure from error
 
 
-def _earlier_shards(folder: Path) -> list[Path]:
-    """The files of a sharded model in the folder, which the new one supersedes."""
-    earlier = Folder(folder)
+def _changes(folder: Folder, settings: Config, weights: list[Any]) -> dict[str, list[Any] | None]:
+    """The parts of each file to write, or None for one to delete. The config, if any, is last."""
     try:
-        config = earlier.settings(CONFIG)
+        config = folder.settings(CONFIG)
     except ValueError:
         config = {}
     if config is not None and not config.keys() & {"model_type", "architecture"}:
         raise FileExistsError(
-            f"{folder / CONFIG} describes no model, and would be lost; save to another folder"
+            f"{folder.find(CONFIG)} describes no model, and would be lost; save to another folder"
         )
-    if (index := earlier.find(INDEX)) is None:
-        return []
-    names = (name for name in shard_names(index) if name.endswith(".safetensors"))
-    return [index, *(folder / name for name in names if name != WEIGHTS)]
+    if folder.find(ADAPTER):
+        raise FileExistsError(
+            f"{folder.source} holds an adapter of peft's, {ADAPTER}, which transformers would "
+            "apply to this model; move the adapter's files away, or save to another folder"
+        )
+    changes: dict[str, list[Any] | None] = {WEIGHTS: weights}
+    if index := folder.find(INDEX):
+        shards = [name for name in shard_names(index) if name.endswith(".safetensors")]
+        changes = dict.fromkeys([*shards, INDEX]) | changes
+    # Settings that no other model brought are the user's own, such as a processor's, and stay.
+    is_another = _earlier_digest(folder, config) not in (None, _digest(settings))
+    for name in _BESIDE:
+        if name in settings and (is_another or not folder.find(name)):
+            changes[name] = [_text(settings[name])]
+        elif is_another:
+            changes[name] = None
+    # New weights alone, as after each epoch, take one rename.
+    if len(changes) > 1 or config != json.loads(_text(settings[CONFIG])):
+        changes[CONFIG] = [_text(settings[CONFIG])]
+    return changes
+
+
+def _text(settings: Config) -> bytes:
+    return (json.dumps(settings, indent=2) + "\n").encode()
+
+
+def _earlier_digest(folder: Folder, config: Config | None) -> str | None:
+    """That of the settings of the model in the folder, if there is one."""
+    import safetensors  # Late: importing purenet loads only jax, numpy and optax.
+
+    if weights := folder.find(WEIGHTS):
+        with (
+            contextlib.suppress(safetensors.SafetensorError, KeyError),
+            safetensors.safe_open(weights, "numpy") as file,
+        ):
+            return (file.metadata() or {})[_SETTINGS_KEY]
+    return _digest({CONFIG: config}) if config or weights or folder.find(INDEX) else None
+
+
+def _digest(settings: Config) -> str:
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
 
 
 def _with_type(config: Config, tensors: Mapping[str, np.ndarray]) -> Config:
@@ -85,35 +128,52 @@ def _with_type(config: Config, tensors: Mapping[str, np.ndarray]) -> Config:
     return config | {"dtype": name, "torch_dtype": name}  # Before version 4.56 it read the second.
 
 
-def _replace(folder: Path, settings: Mapping[str, Config], tensors: dict[str, np.ndarray]) -> None:
-    """Writes all files aside, and only then renames them into place, the weights last."""
-    import safetensors.numpy  # Late: importing purenet loads only jax, numpy and optax.
-
+@contextlib.contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Makes the folder, and waits for other saves to it, where the system has such a lock."""
     make_folder(folder)
-    with tempfile.TemporaryDirectory(".partial", ".purenet-", folder) as temporary:
-        aside = Path(temporary)
-        for name, content in settings.items():
-            (aside / name).write_text(json.dumps(content, indent=2) + "\n")
-        try:
-            safetensors.numpy.save_file(tensors, aside / WEIGHTS, METADATA)
-        except safetensors.SafetensorError as error:
-            raise OSError(error) from None
-        shutil.copymode(aside / CONFIG, aside / WEIGHTS)  # safetensors makes its file private.
-        for name in (*settings, WEIGHTS):
-            with (aside / name).open("rb+") as file:
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+def _replace(folder: Path, changes: Mapping[str, list[Any] | None]) -> None:
+    """Writes all files aside, and only then renames them.
+
+    The earlier config goes first and the new one comes last, so at no moment does the folder open
+    as a mixture of two models. An error undoes the renames.
+    """
+
+    def aside() -> Path:
+        return folder / UNFINISHED.replace("*", uuid.uuid4().hex)
+
+    new = {name: aside() for name, parts in changes.items() if parts is not None}
+    old = {name: aside() for name in reversed(list(changes)) if (folder / name).is_file()}
+    renames = [(folder / name, path) for name, path in old.items()] if len(changes) > 1 else []
+    renames += [(path, folder / name) for name, path in new.items()]
+    try:
+        for name, path in new.items():
+            with path.open("xb") as file:
+                if name in old:
+                    shutil.copymode(folder / name, path)
+                file.writelines(changes[name] or [])
+                file.flush()
                 os.fsync(file.fileno())
-            if (folder / name).is_file():
-                shutil.copymode(folder / name, aside / name)
-        if (folder / CONFIG).is_file():
-            shutil.copy(folder / CONFIG, aside / "earlier")
-        try:
-            for name in (*settings, WEIGHTS):
-                (aside / name).replace(folder / name)
-        except BaseException:
-            if (aside / WEIGHTS).exists():
-                for name in (name for name in settings if not (aside / name).exists()):
-                    if name == CONFIG and (aside / "earlier").exists():
-                        (aside / "earlier").replace(folder / name)
-                    else:
-                        (folder / name).unlink()
-            raise
+        with contextlib.ExitStack() as undo:
+            for source, target in renames:
+                source.replace(target)
+                if (source, target) != renames[-1]:  # That one completes the new model.
+                    undo.callback(target.replace, source)
+            undo.pop_all()
+    except BaseException:
+        for path in new.values():
+            path.unlink(missing_ok=True)
+        raise
+    for path in folder.glob(UNFINISHED):  # The earlier model, and what killed saves have left.
+        with contextlib.suppress(OSError):
+            path.unlink()

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from purenet.data import Normalization
 from purenet.layers import Bias, Conv, Dense, Dropout, Layer, LayerNorm, MultiHeadAttention, Scope
-from purenet.models._family import ACTIVATIONS, PREPROCESSOR, Config, Family
+from purenet.models._family import ACTIVATIONS, MOST_BLOCKS, MOST_SIDE, PREPROCESSOR, Config, Family
 
 _NAMES = {
     "patches": "vit.embeddings.patch_embeddings.projection",
@@ -53,6 +53,11 @@ class ViT(Family):
     MODEL_TYPE = "vit"
     ARCHITECTURES = ("ViTForImageClassification", "ViTModel")
     CHOICES: ClassVar = {"hidden_act": tuple(ACTIVATIONS)}
+    LIMITS: ClassVar = {
+        "num_hidden_layers": MOST_BLOCKS,
+        "image_size": MOST_SIDE,
+        "patch_size": MOST_SIDE,
+    }
     INERT = (*Family.INERT, "encoder_stride", "pooler_act", "pooler_output_size")
     HEAD = "classifier"
     PREFIX = "vit."
@@ -77,6 +82,10 @@ class ViT(Family):
             x = scope.run(f"block_{number}", Block(self), x)
         x = scope.run("norm", LayerNorm(epsilon=self.layer_norm_eps), x[:, 0])
         return scope.run("head", Dense(self.classes), x) if self.classes else x
+
+    @property
+    def depth(self) -> int:
+        return self.num_hidden_layers
 
     @property
     def example(self) -> jax.ShapeDtypeStruct:

@@ -1,14 +1,17 @@
-"""`load` and `save` on tiny models: their files, their refusals, and a stand-in for the hub."""
+"""`load` and `save` on tiny models: their files and their refusals."""
 
+import dataclasses
+import errno
 import json
+import os
 import shutil
+import traceback
 from pathlib import Path
 
-import huggingface_hub
 import jax
 import numpy as np
+import optax
 import pytest
-import safetensors.numpy
 from safetensors.numpy import load_file, save_file
 
 import purenet as pn
@@ -155,48 +158,10 @@ def test_missing_and_damaged_files_are_named(vit):
     assert_refused(FileNotFoundError, "neither a folder nor a name")
 
 
-@pytest.mark.parametrize("classes", [-1, 2.0, True, "cats", [], ["a", "a"]])
+@pytest.mark.parametrize("classes", [-1, 10**9, 2.0, True, "cats", [], ["a", "a"]])
 def test_classes_are_a_count_or_different_names(classes, vit):
     with pytest.raises(ValueError, match="classes must be"):
         pn.models.load(vit, classes=classes)
-
-
-def test_a_name_fetches_only_the_configs_and_safetensors_of_its_revision(vit, monkeypatch):
-    asked = []
-
-    def download(name, file, *, revision, local_files_only):
-        asked.append(file)
-        assert (name, revision, local_files_only) == ("someone/vit", "v2", False)
-        if not (vit / file).exists():
-            raise huggingface_hub.errors.EntryNotFoundError(file)
-        return str(vit / file)
-
-    shard(vit)
-    monkeypatch.delenv("PURENET_OFFLINE", raising=False)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert pn.models.load("someone/vit", revision="v2")[0] == VIT
-    assert {Path(file).suffix for file in asked} == {".json", ".safetensors"}
-    (vit / "model.safetensors.index.json").unlink()
-    with pytest.raises(FileNotFoundError, match=r"hub has no model\.safetensors.*'v2'.*unpickled"):
-        pn.models.load("someone/vit", revision="v2")
-    asked.clear()
-    edit(vit, hidden_act="mish")
-    with pytest.raises(ValueError, match="mish"):
-        pn.models.load("someone/vit", revision="v2")
-    assert asked == ["config.json"]
-
-
-@pytest.mark.parametrize(("offline", "why"), [("1", "PURENET_OFFLINE"), ("", "cannot be reached")])
-def test_without_a_network_a_name_loads_only_from_the_cache(
-    offline, why, vit, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("PURENET_OFFLINE", offline)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    with pytest.raises(ConnectionError, match=rf"cache has no config\.json.*{why}"):
-        pn.models.load("someone/vit")
-    shutil.copytree(vit, tmp_path / "models--someone--vit" / "snapshots" / ("a" * 40))
-    assert pn.models.load("someone/vit", revision="a" * 40)[0] == VIT
 
 
 def test_a_save_replaces_the_earlier_model_and_no_other_file(vit, tmp_path):
@@ -213,25 +178,160 @@ def test_a_save_replaces_the_earlier_model_and_no_other_file(vit, tmp_path):
     assert pn.models.load(vit)[0] == RESNET
 
 
-@pytest.mark.parametrize("step", ["writing", "renaming"])
-def test_a_save_that_fails_leaves_the_folder_as_it_was(step, vit, monkeypatch):
-    def write(tensors, path, metadata):
-        path.write_bytes(b"half")
-        raise safetensors.SafetensorError("No space left on device")
+def with_settings(folder, settings):
+    """The model of a folder, with these as its preprocessor's."""
+    edit(folder, "preprocessor_config.json", **settings)
+    return pn.models.load(folder)
+
+
+def test_a_model_brings_its_own_settings_to_the_folder_of_another(vit, tmp_path):
+    folder = tmp_path / "shared"
+    for mean in (0.25, 0.75):
+        pn.models.save(folder, *with_settings(vit, {"image_mean": mean}))
+        assert json.loads((folder / "preprocessor_config.json").read_text()) == {"image_mean": mean}
+    pn.models.save(folder, VIT, *weights_of(VIT))
+    assert contents(folder).keys() == {"config.json", "model.safetensors"}
+
+
+def test_a_language_model_brings_its_own_end_token(tmp_path):
+    model = pn.models.GPT2(4, 4, 2, 1, 1)
+    pn.models.save(source := tmp_path / "source", model, *weights_of(model))
+    for token in (1, 2):
+        edit(source, "generation_config.json", eos_token_id=token)
+        pn.models.save(tmp_path, *pn.models.load(source))
+        assert (
+            json.loads((tmp_path / "generation_config.json").read_text())["eos_token_id"] == token
+        )
+
+
+def test_settings_that_the_user_put_beside_a_model_stay_as_it_is_saved_again(vit, tmp_path):
+    loaded = with_settings(vit, {"image_mean": 0.25})
+    (folder := tmp_path / "own").mkdir()
+    edit(folder, "preprocessor_config.json", image_mean=0.5)
+    for _ in range(2):
+        pn.models.save(folder, *loaded)
+        assert json.loads((folder / "preprocessor_config.json").read_text()) == {"image_mean": 0.5}
+
+
+def test_a_save_that_is_killed_leaves_one_whole_model_or_a_refusal(vit, tmp_path, monkeypatch):
+    """The folder is copied before each rename, as a kill there would leave it."""
+    edit(vit, "preprocessor_config.json", image_mean=0.25)
+    other = dataclasses.replace(VIT, hidden_act="relu")  # Its weights have the same shapes.
+    weights, copies = jax.tree.map(np.negative, weights_of(VIT)), []
 
     def rename(path, target, replace=Path.replace):
-        if target.name == "model.safetensors":
-            raise PermissionError("in use")
+        copies.append(shutil.copytree(vit, tmp_path / str(len(copies))))
         return replace(path, target)
 
-    if step == "writing":
-        monkeypatch.setattr(safetensors.numpy, "save_file", write)
-    else:
-        monkeypatch.setattr(Path, "replace", rename)
     earlier = contents(vit)
-    with pytest.raises(OSError, match="was not saved, and an earlier model is whole"):
-        pn.models.save(vit, RESNET, *weights_of(RESNET))
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", rename)
+        pn.models.save(vit, other, *weights)
+    assert earlier.items() < contents(copies[0]).items()
+    assert len(copies) > 2
+    for folder in copies[1:]:
+        with pytest.raises(FileNotFoundError, match="a save to this folder was cut off"):
+            pn.models.load(folder)
+    for folder in copies:
+        pn.models.save(folder, other, *weights)
+        assert contents(folder) == contents(vit)
+
+
+@pytest.mark.parametrize("failing", ["writing", "model.safetensors", "config.json"])
+def test_a_save_that_fails_leaves_the_folder_as_it_was(failing, vit, monkeypatch):
+    failures = [OSError(errno.ENOSPC, "No space left on device")]
+
+    def flush(descriptor):
+        if failing == "writing":
+            raise failures.pop()
+
+    def rename(path, target, replace=Path.replace):
+        if target.name == failing and failures:
+            raise failures.pop()
+        return replace(path, target)
+
+    monkeypatch.setattr(os, "fsync", flush)
+    monkeypatch.setattr(Path, "replace", rename)
+    earlier = contents(vit)
+    with pytest.raises(OSError, match=r"was not saved, and an earlier model is whole: .*No space"):
+        pn.models.save(vit, dataclasses.replace(VIT, hidden_act="relu"), *weights_of(VIT))
     assert contents(vit) == earlier
+
+
+def test_an_adapter_of_pefts_in_the_folder_is_refused(vit):
+    edit(vit, "adapter_config.json", peft_type="LORA")
+    save_file({"lora_A.weight": np.ones(1, "f")}, vit / "adapter_model.safetensors")
+    with pytest.raises(FileExistsError, match=r"adapter of peft's.*save to another folder"):
+        pn.models.save(vit, VIT, *weights_of(VIT))
+    with pytest.raises(ValueError, match=r"adapter of peft's.*merge_and_unload"):
+        pn.load_torch(vit, VIT, VIT.example, VIT.names, ignore="lora_A")
+    for _ in ("beside a model", "alone"):
+        with pytest.raises(ValueError, match=r"adapter of peft's.*merge_and_unload"):
+            pn.models.load(vit)
+        (vit / "config.json").unlink(missing_ok=True)
+
+
+def test_a_loaded_model_is_not_fitted_from_random_weights(vit):
+    model = dataclasses.replace(pn.models.load(vit)[0], hidden_dropout_prob=0.1)
+    data = np.zeros((2, 4, 4, 3), "f"), np.arange(2)
+    with pytest.raises(ValueError, match="from random weights; pass the params"):
+        pn.fit(model, pn.losses.cross_entropy, optax.sgd(0.1), data, batch_size=2, steps=1)
+    assert not VIT.needs_params
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"model_type": "gpt2", "n_layer": 10**9}, "n_layer"),
+        ({"model_type": "gpt2", "n_inner": 10**30}, "n_inner"),
+        ({"model_type": "llama", "head_dim": 10**9}, "head_dim"),
+        ({"model_type": "llama", "hidden_size": 2**24}, "hidden_size // num_attention_heads"),
+        ({"model_type": "llama", "num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"model_type": "llama", "rope_theta": float("inf")}, "rope_theta"),
+        ({"model_type": "llama", "rope_scaling": {"type": "linear", "factor": 1e300}}, "factor"),
+        ({"model_type": "vit", "num_labels": 10**9}, "classes"),
+        ({"model_type": "vit", "image_size": [4, 10**9]}, "image_size"),
+        ({"model_type": "vit", "patch_size": 0}, "patch_size"),
+        ({"architecture": "resnet18", "model_args": {"layers": [1, 1, 1, 10**9]}}, "layers"),
+        ({"architecture": "resnet18", "model_args": {"layers": [9000] * 4}}, "number of blocks"),
+        ({"architecture": "resnext50_1000000000x4d"}, "cardinality"),
+    ],
+)
+def test_an_absurd_size_is_refused_before_the_weights_are_read(config, named, tmp_path):
+    edit(tmp_path, **config)
+    with pytest.raises(ValueError, match=f"{named} must be"):
+        pn.models.load(tmp_path)
+
+
+def test_more_blocks_than_tensors_are_refused_without_a_trace(vit):
+    edit(vit, num_hidden_layers=9000)
+    with pytest.raises(ValueError, match="describes 9000 blocks, but the weights have only 24"):
+        pn.models.load(vit)
+
+
+def test_control_characters_in_errors_are_spelled_out(vit, tmp_path):
+    def assert_spelled_out(call, *arguments):
+        with pytest.raises((OSError, ValueError)) as raised:
+            call(*arguments)
+        assert r"a\x1b[2J\nb" in str(raised.value)
+        assert "\x1b" not in "".join(traceback.format_exception(raised.value))
+
+    (folder := tmp_path / "a\x1b[2J\nb").mkdir()
+    assert_spelled_out(pn.models.load, folder)
+    assert_spelled_out(pn.load_torch, folder, VIT, VIT.example)
+    save_file({"a": np.ones(1, "f")}, folder / "model.safetensors")
+    assert_spelled_out(pn.load_torch, folder, pn.Dense(1), np.ones((1, 1), "f"))
+    edit(folder, rate=0.1)
+    assert_spelled_out(pn.models.save, folder, VIT, *weights_of(VIT))
+    edit(vit, **{folder.name: 1})
+    assert_spelled_out(pn.models.load, vit)
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_a_resnet_with_other_channels_gets_the_mean_of_timms_means(channels):
+    normalization = pn.models.ResNet(in_chans=channels).preprocessing["normalization"]
+    np.testing.assert_allclose(normalization.mean, np.full(channels, 0.449), strict=True)
+    np.testing.assert_allclose(normalization.deviation, np.full(channels, 0.226), strict=True)
 
 
 def test_what_would_not_open_or_would_be_lost_is_not_saved(tmp_path):

@@ -8,7 +8,8 @@ import pytest
 import safetensors.numpy
 
 import purenet as pn
-from tests.layers.programs import KEY, params_for, quickly, random_params
+from tests.layers.programs import KEY, params_for, quickly
+from tests.models.test_lora import as_if_trained
 
 GPT2 = {"model_type": "gpt2", "vocab_size": 23, "n_positions": 40, "n_embd": 16}
 GPT2 |= {"n_layer": 2, "n_head": 2}
@@ -27,7 +28,7 @@ CONFIGS = {
     "llama with every option": LLAMA
     | {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1, "hidden_act": "relu"}
     | {"rope_scaling": {"type": "linear", "factor": 2.0}, "attention_dropout": 0.1}
-    | {"pretraining_tp": 2},
+    | {"pretraining_tp": 2, "num_key_value_heads": 1},
 }
 TOKENS = np.random.default_rng(0).integers(0, 23, (2, 30))
 
@@ -73,7 +74,7 @@ def test_a_tiny_model_comes_from_transformers_and_goes_back_with_merged_adapters
         assert_greedy_tokens(theirs, model, params, TOKENS[:, :5])
 
     model, params = pn.lora(model, params, "*", rank=2, alpha=0.5)
-    params = jax.tree.map(lambda leaf: leaf / 2, random_params(params))
+    params = jax.tree.map(lambda leaf: leaf / 2, as_if_trained(params))
     pn.models.save(tmp_path / "ours", *pn.merge_lora(model, params), state)
     assert_logits(auto.from_pretrained(tmp_path / "ours"), model, params, TOKENS)
 
@@ -123,13 +124,15 @@ def test_a_tied_table_may_be_stored_under_the_heads_name_alone(family, config, t
     jax.tree.map(np.testing.assert_array_equal, pn.models.load(tmp_path)[1], params)
 
 
-def test_the_publishers_options_of_generation_are_handed_on(tmp_path):
-    model = pn.models.Llama.from_config(LLAMA | {"num_hidden_layers": 1})
-    pn.models.save(tmp_path / "theirs", model, params_for(model, TOKENS))
-    options = {"eos_token_id": [2, 7], "do_sample": True, "temperature": 0.6}
-    (tmp_path / "theirs/generation_config.json").write_text(json.dumps(options))
-    pn.models.save(tmp_path / "ours", *pn.models.load(tmp_path / "theirs"))
-    assert json.loads((tmp_path / "ours/generation_config.json").read_text()) == options
+@pytest.mark.parametrize("heads", [1, 2])
+def test_a_llama_with_one_head_of_keys_is_saved_and_loaded(heads, tmp_path):
+    model = pn.models.Llama(5, 4, 4, 1, heads, num_key_value_heads=1)
+    params = params_for(model, TOKENS)
+    pn.models.save(tmp_path, model, params)
+    stored = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    expected = params["block_0"]["attention"]["key"]["kernel"][:, 0].T
+    np.testing.assert_array_equal(stored["model.layers.0.self_attn.k_proj.weight"], expected)
+    jax.tree.map(np.testing.assert_array_equal, pn.models.load(tmp_path)[1], params)
 
 
 def test_gpt2_refuses_more_steps_than_it_has_positions():
