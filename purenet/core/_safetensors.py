@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from purenet.core._digests import raw_bytes
+from purenet.text import printable
 
 TYPES: dict[str, Any] = {
     "BOOL": np.bool_,
@@ -33,8 +34,8 @@ class Tensor(NamedTuple):
     def array(self) -> np.ndarray:
         if self.dtype not in TYPES:
             raise ValueError(
-                f"{self.source} holds {self.name!r} as {self.dtype}, a type that purenet does not "
-                "read; convert it to float32 in the program that wrote it"
+                f"{printable(self.source)} holds {self.name!r} as {self.dtype}, a type that "
+                "purenet does not read; convert it to float32 in the program that wrote it"
             )
         return np.frombuffer(self.data, TYPES[self.dtype]).reshape(self.shape)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from purenet.core._files import write_atomically
-from purenet.core._tree_file import TreeFile, encode
+from purenet.core._tree_file import FileError, TreeFile, encode
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
@@ -31,7 +31,14 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
             named tuples and dataclasses come back as dicts.
 
     Raises:
-        ValueError: the file is damaged, is from a newer purenet, or does not match `like`.
+        ValueError: the file is damaged, is from a newer purenet, does not match `like`, or is of
+            a run with `shard_params`, which `read_run` reads.
     """
     file = TreeFile.decode(Path(path).expanduser().read_bytes(), str(path))
+    if isinstance(file.notes, dict) and "shards" in file.notes:
+        raise FileError(
+            f"{path} is of a run with shard_params=True, and its split arrays are in "
+            f"{file.notes['shards']['folder']}; read the run's folder with "
+            "pn.read_run(folder).weights()"
+        )
     return file.tree() if like is None else file.like(like)

@@ -21,7 +21,14 @@ _STORABLE = {np.dtype(dtype) for dtype in _safetensors.TYPES.values()}
 _PYTHON_NUMBERS = (bool, int, float)
 
 
-class DamagedFileError(ValueError):
+class FileError(ValueError):
+    """A file cannot be read, or is not the one that was asked for."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # It quotes the file's path and content.
+
+
+class DamagedFileError(FileError):
     """The bytes are not those that were written."""
 
 
@@ -60,7 +67,7 @@ class TreeFile:
                 "copy it again, or use an earlier one"
             ) from None
         if newer:
-            raise ValueError(
+            raise FileError(
                 f"{source} has format version {ours['version']}, and this purenet reads up to "
                 f"version {FORMAT_VERSION}; upgrade purenet"
             )
@@ -111,12 +118,11 @@ class TreeFile:
         for name, leaf in wanted.items():
             if name not in self.leaves:
                 near = near_paths(name, spare or self.leaves)
-                raise ValueError(f"{self.source} has no leaf {name!r}{near}")
+                raise FileError(f"{self.source} has no leaf {name!r}{near}")
             if (have := _type_of(self.leaves[name])) != (need := _type_of(leaf)):
-                raise ValueError(f"{self.source} has {name!r} as {have}, but `like` has {need}")
+                raise FileError(f"{self.source} has {name!r} as {have}, but `like` has {need}")
         if spare:
-            names = printable(", ".join(spare))
-            raise ValueError(f"{self.source} has leaves that `like` lacks: {names}")
+            raise FileError(f"{self.source} has leaves that `like` lacks: {', '.join(spare)}")
         placed = [_placed_like(self.leaves[name], leaf) for name, leaf in wanted.items()]
         return jax.tree.unflatten(jax.tree.structure(like), placed)
 

@@ -4,7 +4,7 @@ from purenet.runs._checkpoint import Checkpoint, Entry, joined_losses
 from purenet.runs._comparison import Comparison, compare_runs
 from purenet.runs._environment import environment, tracers
 from purenet.runs._fingerprint import fingerprint, released_fingerprint, trace
-from purenet.runs._folder import Folder, RunError, json_text, map_json
+from purenet.runs._folder import Folder, RunError, json_text
 from purenet.runs._identity import Identity, another_run, as_json, data_digest, last_environment
 from purenet.runs._run import Run, read_frozen, read_run
 from purenet.runs._shards import Parted, orbax, shards_beside, with_shards, write_shards

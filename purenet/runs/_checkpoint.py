@@ -4,6 +4,7 @@ The journal only grows, and a checkpoint names the start of it that is its own. 
 the same however many came before it.
 """
 
+import codecs
 import dataclasses
 import hashlib
 import itertools
@@ -25,6 +26,7 @@ from purenet.runs._folder import (
     upgraded,
 )
 from purenet.runs._shards import has_its_shards
+from purenet.text import printable
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,8 +89,8 @@ class Checkpoint:
 
     @classmethod
     def newest(cls, folder: Folder) -> Self | None:
-        """The newest one that is not damaged."""
-        files = []
+        """The newest one that is whole, and whose lines the journal has."""
+        passed_over, without_lines, found = [], [], None
         for _, path in folder.checkpoints():
             try:
                 file = TreeFile.decode(path.read_bytes(), str(path))
@@ -96,18 +98,22 @@ class Checkpoint:
                 file = None
             except ValueError as error:
                 raise RunError(str(error)) from None
-            if file is not None and file.notes is not None and has_its_shards(file):
-                files.append(path)
-                journal = folder.journal.read_bytes() if folder.journal.exists() else b""
-                if (found := cls.of(file, journal)) is not None:
-                    return found
-            warnings.warn(f"the checkpoint {path} is damaged, and is passed over", stacklevel=2)
-        if files:
+            if file is None or file.notes is None or not has_its_shards(file):
+                passed_over.append(f"the checkpoint {path} is damaged, and is passed over")
+            elif found := cls.of(file, _as_written(folder.journal)):
+                break
+            else:
+                without_lines.append(path)
+        if without_lines and not found:
             raise RunError(
-                f"{folder.journal} is missing or damaged, and the checkpoints need it; copy it "
-                f"again, or take the weights out of {files[0]} with pn.load"
+                f"{folder.journal} is missing or damaged, and the run needs its history; copy it "
+                f"again, or take the weights out of {without_lines[0]} with pn.load"
             )
-        return None
+        if without_lines:
+            passed_over.append(f"{folder.journal} has lost its end, so the run goes back a record")
+        for message in passed_over:
+            warnings.warn(printable(message), stacklevel=2)
+        return found
 
     @classmethod
     def of(cls, file: TreeFile, journal: bytes) -> Self | None:
@@ -121,6 +127,12 @@ class Checkpoint:
             if hashlib.sha256(own).hexdigest() == notes["journal"]["sha256"]
             else None
         )
+
+
+def _as_written(journal: Path) -> bytes:
+    """Without what Git or an editor does to a text file: other ends of lines, and a first mark."""
+    content = journal.read_bytes() if journal.exists() else b""
+    return b"".join(line + b"\n" for line in content.removeprefix(codecs.BOM_UTF8).splitlines())
 
 
 def _with_history_apart(file: TreeFile) -> tuple[TreeFile, bytes]:

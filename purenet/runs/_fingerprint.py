@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend import core
 
 from purenet import kernels
-from purenet.core import arrays_sha256, equations, jaxpr_of, on_host, up_to_date
+from purenet.core import arrays_sha256, equations, flow, is_key, jaxpr_of, on_host, up_to_date
 
 # These say what an op is called, or where and how it runs, but not what it computes.
 _IGNORED = re.compile(r"name|settings|debug\w*|\w*(sharding|layout|mesh)s?")
@@ -35,15 +35,17 @@ def trace(function: Callable[..., Any], *shapes: Any) -> tuple[Any, Any]:
         return up_to_date(traced, *shapes), results[-1]
 
 
-def fingerprint(*programs: Any, operands: Any = None) -> str:
+def fingerprint(*programs: Any, operands: Any = None, all_constants: bool = False) -> str:
     """Three digests with hyphens between: of the programs, their constants and their operands.
 
     Another version of a library may trace the same code to other ops, but seldom to other
-    constants. The operands, by default the first program's, are what other programs decide.
+    constants. Those of purenet's layers do change, so by default only a schedule's count. The
+    operands, by default the first program's, are what other programs decide.
     """
     lines = (line for program in programs for line in _lines(program))
     types = programs[0].in_avals if operands is None else jax.tree.leaves(operands)
-    return "-".join(map(_digest, (lines, _constants(programs[0]), map(_type, types))))
+    constants = (_constants if all_constants else _schedule_constants)(programs[0])
+    return "-".join(map(_digest, (lines, constants, map(_type, types))))
 
 
 def released_fingerprint(program: Any) -> str:
@@ -73,6 +75,24 @@ def _constants(program: Any) -> list[str]:
             on_scalars |= dict.fromkeys(size for size in sizes if size not in _NEUTRAL)
     anywhere = {*anywhere, *map(_size, tables)} - {*_NEUTRAL, *_EVERYDAY_FLOATS}
     return [*sorted(map(str, anywhere)), *map(str, on_scalars)]
+
+
+def _schedule_constants(program: Any) -> list[str]:
+    """In their order, the numbers that act on a counter: an operand that is a single integer."""
+    found: dict[Any, None] = {}
+
+    def rule(equation: Any, marks: list[Any]) -> bool:
+        types = [variable.aval for variable in (*equation.invars, *equation.outvars)]
+        if not any(marks) or any(getattr(t, "shape", None) != () or is_key(t) for t in types):
+            return False
+        sizes = (_size(v.val) for v in equation.invars if isinstance(v, core.Literal))
+        found.update(dict.fromkeys(size for size in sizes if size not in _NEUTRAL))
+        return True
+
+    counters = [t.shape == () and jnp.issubdtype(t.dtype, jnp.integer) for t in program.in_avals]
+    if any(counters):
+        flow(program, counters, rule)
+    return list(map(str, found))
 
 
 def _size(value: Any) -> float | str:

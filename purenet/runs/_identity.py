@@ -96,9 +96,11 @@ def compare_programs(old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[li
     def may_be_the_same(name: str) -> bool:
         if name.startswith("score of "):  # It is Python, but gets what the metric's program gives.
             return is_upgraded and f"metric {name.removeprefix('score of ')}" in other
-        if name.startswith("optimizer") and was[name][2:] == now[name][2:] != []:
-            return has_new_libraries and was[name][1] == now[name][1]
-        return is_upgraded
+        if not was[name][2:] or was[name][2:] != now[name][2:]:
+            return is_upgraded
+        # An optimizer's trace does not depend on purenet's source.
+        is_excused = has_new_libraries if name.startswith("optimizer") else is_upgraded
+        return is_excused and was[name][1] == now[name][1]
 
     changed = [name for name in other if not may_be_the_same(name)]
     # A wider layer gives the optimizer other operands, and so another program.

@@ -6,11 +6,15 @@ whole. In the place of a split array it holds an empty one of shape (0, *shape).
 """
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import hashlib
+import logging
+import os
+import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +22,8 @@ import jax
 import numpy as np
 
 from purenet.core import TreeFile, encode, is_split, leaf_name, write_atomically
+
+_OS_ERROR = re.compile(r"(?:os_error_code='|\[Errno )(\d+)")  # TensorStore's, and Python's.
 
 
 class Parted(NamedTuple):
@@ -55,10 +61,36 @@ def write_shards(folder: Path, tree: Any) -> Parted:
     use_ocdbt = not any(character in str(folder) for character in "[*?")
     # Weights hardly compress, and Orbax would read a dot or a slash in a key as a path.
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=use_ocdbt, use_compression=False)
-    with ocp.Checkpointer(handler) as checkpointer:
+    with _plain_os_errors(folder), ocp.Checkpointer(handler) as checkpointer:
         checkpointer.save(folder, args=ocp.args.PyTreeSave(_numbered(split.values())))
     rest = jax.tree.map(lambda a: np.empty((0, *a.shape), a.dtype) if is_split(a) else a, tree)
     return Parted(rest, folder, tuple(split))
+
+
+@contextlib.contextmanager
+def _plain_os_errors(folder: Path) -> Iterator[None]:
+    """On a full disk, each of Orbax's threads logs a traceback, and it raises a `ValueError`."""
+
+    def is_of_another_kind(record: logging.LogRecord) -> bool:
+        error = record.exc_info and record.exc_info[1]
+        return not _OS_ERROR.search(f"{record.getMessage()} {error}")
+
+    loggers = [logging.getLogger(name) for name in ("absl", "asyncio")]
+    for logger in loggers:
+        logger.addFilter(is_of_another_kind)
+    try:
+        yield
+    except Exception as error:
+        if not (found := _OS_ERROR.search(f"{error} {error.__cause__}")):
+            raise
+        for partial in folder.parent.glob(f"{folder.name}*"):
+            shutil.rmtree(partial, ignore_errors=True)
+        number = int(found[1])
+        reason = f"{os.strerror(number)}, so this was not written and no earlier file changed"
+        raise OSError(number, reason, str(folder)) from None
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_of_another_kind)
 
 
 def write_tree(path: Path, parted: Parted, notes: Mapping[str, Any] | None = None) -> None:

@@ -119,7 +119,7 @@ class Programs:
         if frozen:
             with contextlib.suppress(Exception):  # It may have a label or a mask for every weight.
                 program = trace(update, trained, trained)[0]
-        self._add(name, program or self._updates[name](), operands=trained)
+        self._add(name, program or self._updates[name](), operands=trained, all_constants=True)
 
     def identity(self, settings: Any, data: Mapping[str, Any], environment: Any) -> Identity:
         """`data` has what `data_digest` returns, or None."""
@@ -133,8 +133,8 @@ class Programs:
             has_narrow_floats=self._has_narrow_floats,
         )
 
-    def _add(self, name: str, *programs: Any, operands: Any = None) -> None:
-        self._digests[name] = fingerprint(*programs, operands=operands)
+    def _add(self, name: str, *programs: Any, **how: Any) -> None:
+        self._digests[name] = fingerprint(*programs, **how)
         variables = (v for equation in equations(programs[0]) for v in equation.outvars)
         types = {getattr(variable.aval, "dtype", bool) for variable in variables}
         if any(jnp.issubdtype(t, jnp.floating) and jnp.finfo(t).bits < 32 for t in types):

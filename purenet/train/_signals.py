@@ -1,17 +1,19 @@
 """Holding back SIGINT and SIGTERM until a checkpoint is written and all processes can stop."""
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
 
 _NUMBERS = signal.SIGINT, signal.SIGTERM
+_SIGACTION_BYTES = 512  # More than the C struct has on any system.
 _polls = itertools.count()  # JAX's notice goes by a number that rises by one with each question.
 _forking = threading.local()
 
@@ -22,18 +24,25 @@ class HeldSignals:
     def __init__(self) -> None:
         self._pending = 0
         self._usual: dict[int, Any] = {}
+        self._restorers: dict[int, Callable[[], None]] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._release()
+        try:
+            self._release()
+        finally:
+            while self._restorers:
+                self._restorers.popitem()[1]()
 
     def hold(self) -> None:
         if threading.current_thread() is threading.main_thread():
             _spare_forks()
             for number in _NUMBERS:
                 if (usual := signal.getsignal(number)) not in (signal.SIG_IGN, None):
+                    if number not in self._restorers:
+                        self._restorers[number] = _native_restorer(number)
                     self._usual[number] = usual
                     signal.signal(number, self)
 
@@ -71,6 +80,20 @@ class HeldSignals:
         number, self._pending = self._pending, 0
         if number:
             signal.raise_signal(number)
+
+
+def _native_restorer(number: int) -> Callable[[], None]:
+    """Gives the signal back to a handler in C, such as JAX's, which Python does not see."""
+    if os.name != "posix":
+        return lambda: None
+    sigaction, action = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(_SIGACTION_BYTES)
+    usual, is_read = signal.getsignal(number), sigaction(number, None, action) == 0
+
+    def restore() -> None:
+        if is_read and signal.getsignal(number) is usual:  # Else `on_epoch` has set another.
+            sigaction(number, action, None)
+
+    return restore
 
 
 def _was_preempted() -> bool:

@@ -16,6 +16,7 @@ from purenet import kernels
 from purenet.core import (
     Keyring,
     as_data,
+    check_no_draws,
     for_device,
     is_array,
     key_from_seed,
@@ -122,6 +123,7 @@ class _OwnTask(Task):
 
         with kernels.implementation("xla"):
             traced = up_to_date(trace, carry, batch)
+            check_no_draws("step", functools.partial(trace, carry, batch), traced)
         # A Python number takes the type that the step gives it, as in `lax.scan`.
         carry = jax.tree.map(
             lambda a, after: a.astype(after.dtype) if jax.typeof(a).weak_type else a,
