@@ -37,7 +37,7 @@ _USER_AND_PASSWORD = re.compile(
     re.VERBOSE,
 )
 _IN_A_QUERY = re.compile(r"""(?<=[?&\#]) (?P<name> [\w.-]+ ) = (?=[^\s&"'])""", re.VERBOSE)
-_QUERY_VALUE = re.compile(r"""[^\s&"']+""")
+_QUERY_VALUE = re.compile(r"""[^\s&"']+ (?<![,)])""", re.VERBOSE)
 _SIGNATURE = re.compile(r"(?i)(.*[-_])?(sig|signature|hmac|jwt)|key|code")
 _ASSIGNMENT = re.compile(
     r"""
@@ -173,7 +173,7 @@ def _shared(value: Any, is_secret: bool, finish: Callable[[str], str]) -> Any:
         }
     if type(value) in (list, tuple):
         items = [
-            _shared(inner, is_secret or _is_secret_flag(before), finish)
+            _shared(inner, is_secret or _follows_a_secret_flag(before, inner), finish)
             for before, inner in zip([None, *value], value, strict=False)
         ]
         return items if isinstance(value, list) else tuple(items)
@@ -187,10 +187,10 @@ def _shared(value: Any, is_secret: bool, finish: Callable[[str], str]) -> Any:
     return finish(_without_values(text, _ASSIGNMENT, _ASSIGNED_VALUE, _is_secret))
 
 
-def _is_secret_flag(word: Any) -> bool:
-    """In a command's words, such as `sys.argv`, its value is the next word."""
-    is_flag = isinstance(word, str) and word.startswith("--") and "=" not in word
-    return is_flag and _is_secret(word)
+def _follows_a_secret_flag(before: Any, word: Any) -> bool:
+    """In a command's words, such as `sys.argv`."""
+    is_flag = isinstance(before, str) and before.startswith("--") and "=" not in before
+    return is_flag and _is_secret(before) and not str(word).startswith("--")
 
 
 def _without_values(

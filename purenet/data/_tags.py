@@ -10,7 +10,7 @@ from collections import Counter
 
 import numpy as np
 
-from purenet.data._errors import DataError, quoted
+from purenet.data._errors import DataError, listed, quoted
 from purenet.data._options import Options
 from purenet.data._part import Part
 
@@ -25,30 +25,37 @@ def tags_to_rows(parts: list[Part], options: Options) -> None:
     texts = {part: _texts(part) for part in parts}
     names = list(dict.fromkeys(text for own in texts.values() for text in own))
     classes = options.classes or ()
-    if {name for name in names if name} <= set(classes):
-        return
-    for separator in _SEPARATORS:
+    for separator in (s for s in _SEPARATORS if not any(s in name for name in classes)):
         lists = {name: _tags(name, separator) for name in names}
-        if all(len(tags) < 2 or _DECIMAL.fullmatch(name) for name, tags in lists.items()):
-            continue
-        tags = {tag for own in lists.values() for tag in own}
-        if tags <= set(classes) and all(texts.values()):
-            columns = {tag: column for column, tag in enumerate(classes)}
+        several = [n for n, tags in lists.items() if len(tags) > 1 and not _DECIMAL.fullmatch(n)]
+        if any(set(lists[name]) <= set(classes) for name in several) and all(texts.values()):
             for part, own in texts.items():
-                part.labels, part.classes = np.zeros((len(own), len(classes)), np.uint8), classes
-                for example, text in enumerate(own):
-                    part.labels[example, [columns[tag] for tag in lists[text]]] = 1
+                part.labels = _rows(part, [lists[text] for text in own], classes)
+                part.classes = classes
             return
-        if not classes and (name := _evident_list(lists, separator)):
+        if several and not classes and (name := _evident_list(lists, separator)):
             part = next(part for part in parts if name in texts[part])
-            shown = sorted(tags)[:_MOST_TAGS_SHOWN] + (
-                ["..."] if len(tags) > _MOST_TAGS_SHOWN else []
-            )
+            tags = sorted({tag for own in lists.values() for tag in own})
+            shown = ",".join(tags[:_MOST_TAGS_SHOWN]) + (",..." if tags[_MOST_TAGS_SHOWN:] else "")
             raise DataError(
                 f"{part.place_of_label(texts[part].index(name))}: the label {quoted(name)} seems "
                 "to list several tags. For a 0 or a 1 for each tag, name the tags, as in "
-                f'`classes="{",".join(shown)}"`. If each label is one class, list the whole labels.'
+                f'`classes="{shown}"`. If each label is one class, list the whole labels.'
             )
+
+
+def _rows(part: Part, lists: list[tuple[str, ...]], classes: tuple[str, ...]) -> np.ndarray:
+    columns = {tag: column for column, tag in enumerate(classes)}
+    rows = np.zeros((len(lists), len(classes)), np.uint8)
+    for example, tags in enumerate(lists):
+        for tag in tags:
+            if tag not in columns:
+                raise DataError(
+                    f"{part.place_of_label(example)}: the tag {quoted(tag)} is none of "
+                    f"{listed(classes)}. `classes=` lists the tags that may occur."
+                )
+            rows[example, columns[tag]] = 1
+    return rows
 
 
 def _texts(part: Part) -> list[str]:

@@ -1,8 +1,11 @@
 """The command line of an experiment. A setting's flag with several values is an axis of a grid."""
 
+import contextlib
 import dataclasses
 import enum
+import functools
 import importlib.util
+import io
 import itertools
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -13,6 +16,7 @@ import tyro
 from purenet.program._console import Command, UsageError
 from purenet.program._earlier import find_run
 from purenet.program._settings import RUN_FLAGS, flag, kinds_of, stored
+from purenet.text import without_secrets
 
 
 def optional(metavar: str) -> Any:
@@ -104,8 +108,18 @@ def parse(
 def from_words(kind: Any, words: Sequence[str], remark: str = "") -> Any:
     command = Command.running()
     description = "\n\n".join(filter(None, [command.description, remark]))
+    cli = functools.partial(tyro.cli, kind, prog=" ".join(command.words), description=description)
     try:
-        return tyro.cli(kind, args=words, prog=" ".join(command.words), description=description)
+        if (shown := without_secrets(list(words))) == list(words):
+            return cli(args=words)
+        try:  # tyro's errors quote the words, so it reports on those that hold no secret.
+            with contextlib.redirect_stderr(io.StringIO()):
+                return cli(args=words)
+        except SystemExit as stop:
+            if stop.code:
+                cli(args=shown)
+                raise UsageError("a value that holds a secret does not fit its flag") from None
+            raise
     except ValueError as error:  # From a dataclass's own checks.
         raise UsageError(str(error)) from None
 

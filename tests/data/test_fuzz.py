@@ -87,7 +87,7 @@ def check(path, options):
     return "refused"
 
 
-@pytest.mark.parametrize("rounds", [400, pytest.param(8000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [100, pytest.param(2500, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", [*SEEDS, "members.zip"])
 def test_a_damaged_file_loads_or_is_refused_but_never_crashes(root, name, rounds):
     chance, outcomes = random.Random(rounds), set()

@@ -155,6 +155,11 @@ def test_other_signs_of_lists_are_refused_and_whole_labels_can_be_the_classes(ro
     assert load(root, classes=labels).train[1].tolist() == list(range(len(labels)))
 
 
+def test_a_tag_that_classes_lacks_is_refused_with_its_line(root):
+    with_labels(root, ["dent chip", "chip dnet"])
+    assert "line 3: the tag 'dnet'" in refusal(root, "classes", classes="chip,dent")
+
+
 def test_lists_of_tags_in_an_array_are_read_alike(root):
     np.savez(root / "a.npz", x=np.zeros((3, 2, 2), np.uint8), y=np.array([b"a|b", b"b", b"a"]))
     assert "several tags" in refusal(root / "a.npz", "classes")

@@ -1,6 +1,7 @@
 """What a run shows of its flags and notes: no secret, no path, and no raw control character."""
 
 import functools
+import itertools
 from pathlib import Path
 
 import optax
@@ -48,6 +49,12 @@ def test_secrets_are_shown_nowhere_and_a_resume_and_a_replay_still_get_them():
     assert result["lengths"] == [len(URLS[0]), 4, 4]
     settings = [result["settings"][name] for name in ("source", "max_tokens", "tokenizer")]
     assert settings == ["s3://***@bucket/x", 7, "gpt2"]
+
+
+@pytest.mark.parametrize("flags", [["--sorce", URLS[0]], ["--epochs", URLS[0]], ["--secret=hush"]])
+def test_the_error_for_a_bad_flag_holds_no_secret(flags):
+    status, output, errors = command(*flags)
+    assert (status, flags[0][:7] in errors, "hush" in output + errors) == (2, True, False)
 
 
 def test_members_that_differ_only_in_a_secret_keep_their_own_runs_as_the_grid_grows():
@@ -149,17 +156,23 @@ def test_the_title_of_the_curves_holds_no_secret(monkeypatch):
     assert titles[0].endswith("s3://***@bucket/x")
 
 
-@pytest.mark.parametrize(
-    ("flag", "words", "values"),
-    [
-        ("act", "relu gelu", ["relu", "gelu"]),
-        ("norm", "None layer", [None, "layer"]),
-        ("bits", "-1 8", [-1, 8]),
-        ("hub.side", "LEFT RIGHT", ["LEFT", "RIGHT"]),
-        ("hub.cache", "auto off", ["auto", "off"]),
-        ("hub.user", "ada bob", ["ada", "bob"]),
-    ],
-)
-def test_several_choices_of_a_flag_make_a_grid(flag, words, values):
-    succeed(f"--{flag}", *words.split(), "--out", "grid")
-    assert [m["settings"][flag] for m in result_in(Path("grid"))["members"]] == values
+def test_several_values_of_a_literal_make_a_grid():
+    succeed("--act", "relu", "gelu", "--out", "grid")
+    assert flags_by_folder("grid", "act") == {"act-relu_seed-0": "relu", "act-gelu_seed-0": "gelu"}
+
+
+def test_choices_of_every_kind_are_axes(monkeypatch):
+    def train_all(train, members, *_):
+        found.update(
+            (s.norm, s.bits, s.hub.side, s.hub.cache, s.hub.user)
+            for s in (m.settings for m in members)
+        )
+        raise KeyboardInterrupt
+
+    found = set()
+    monkeypatch.setattr("purenet.program._experiment.train_all", train_all)
+    flags = "--norm None layer --bits -1 8 --hub.side LEFT RIGHT --hub.cache off /a --hub.user a b"
+    command(*flags.split())
+    named = {(norm, bits, side.name, cache, user) for norm, bits, side, cache, user in found}
+    axes = [None, "layer"], [-1, 8], ["LEFT", "RIGHT"], ["off", Path("/a")], "ab"
+    assert named == set(itertools.product(*axes))
