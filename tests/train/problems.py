@@ -43,8 +43,8 @@ def fit_stripes(**options):
 
 
 def fit_small(optimizer=SGD, data=None, **options):
-    """The same batches, for tests that need no convolution."""
-    data, options = data or stripes(57), {"batch_size": 8, "epochs": 3} | options
+    """Seven full batches, for tests that need no convolution and no short batch."""
+    data, options = data or stripes(56), {"batch_size": 8, "epochs": 3} | options
     return pn.fit(SMALL, pn.losses.cross_entropy, optimizer, data, **options)
 
 

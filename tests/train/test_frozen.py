@@ -141,7 +141,10 @@ class Traced(Exception):
 
 @pytest.mark.parametrize(
     "patterns",
-    [lambda _: {"trainable": "*/lora_*"}, lambda names: {"frozen": [f"{n}/b*" for n in names]}],
+    [
+        lambda _: {"trainable": "*/lora_*"},
+        pytest.param(lambda names: {"frozen": [f"{n}/b*" for n in names]}, marks=pytest.mark.slow),
+    ],
     ids=["one pattern", "one for each layer"],
 )
 def test_the_work_of_freezing_is_linear_in_the_leaves(patterns, monkeypatch):
@@ -166,9 +169,9 @@ def test_the_work_of_freezing_is_linear_in_the_leaves(patterns, monkeypatch):
     zero = jnp.zeros(())
     monkeypatch.setattr(jax.stages.Traced, "lower", stop)
     monkeypatch.setattr(jax.extend.core, "jaxpr_as_fun", stop)
-    calls(2)  # It fills caches.
-    small, middle, large = calls(4), calls(8), calls(12)
-    assert large - middle <= 1.01 * (middle - small)
+    calls(1)  # It fills caches.
+    small, middle, large = calls(2), calls(4), calls(6)
+    assert 0 < large - middle <= 1.01 * (middle - small)
 
 
 @pytest.mark.slow

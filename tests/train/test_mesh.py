@@ -49,7 +49,7 @@ def test_a_run_resumes_on_another_number_of_devices(tmp_path):
 
 
 def test_data_that_is_already_sharded_is_taken_as_it_is():
-    data = jax.device_put(stripes(57), jax.NamedSharding(mesh_of(3), jax.P("data")))
+    data = jax.device_put(stripes(56), jax.NamedSharding(mesh_of(4), jax.P("data")))
     assert_close(summary(fit_small(data=data)), summary(fit_small()))
 
 

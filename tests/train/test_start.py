@@ -22,6 +22,11 @@ def start(model, optimizer=SGD, x=X, **options):
     return jax.eval_shape(lambda: pn.init_train_state(model, optimizer, x, seed=0, **options))
 
 
+def zeros(model, x=X):
+    shapes, _ = jax.eval_shape(model.init, jax.random.key(0), x)
+    return jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes)
+
+
 def fit(model, optimizer=SGD, **options):
     return pn.fit(model, output_as_loss, optimizer, (X, None), batch_size=4, epochs=2, **options)
 
@@ -52,12 +57,13 @@ def test_an_adapted_model_needs_params_wherever_it_lies(model, what):
 def test_a_loaded_model_needs_params_and_one_that_is_built_by_hand_does_not(tmp_path):
     built = pn.models.GPT2(vocab_size=4, n_positions=2, n_embd=2, n_layer=1, n_head=1)
     tokens = np.zeros((1, 2), np.int32)
-    zeros = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), start(built, x=tokens).params)
-    pn.models.save(tmp_path, built, zeros, {})
+    pn.models.save(tmp_path, built, zeros(built, tokens), {})
     loaded, params, _ = pn.models.load(tmp_path)
     with pytest.raises(ValueError, match=r"is from pn\.models\.load"):
         start(loaded, x=tokens)
-    assert start(loaded, x=tokens, params=params).params.keys() == params.keys()
+    assert (
+        start(loaded, x=tokens, params=params).params.keys() == start(built, x=tokens).params.keys()
+    )
 
 
 def test_the_params_of_init_say_that_a_random_base_is_meant_and_the_scale_stays():
@@ -117,7 +123,7 @@ def test_one_that_treats_the_copies_as_a_list_is_not(name):
 def test_stacks_are_found_in_wrappers_and_ladders_and_only_those_that_train_count():
     model, lars = pn.Sequential([pn.Remat(STACK), pn.Dense(1, name="head")]), BY_LEAF["lars"]
     with pytest.raises(ValueError, match="'repeat_0/layer/"):
-        fit(model, [SGD, lars], validation=(X, None), stop=pn.Stop(patience=1))
+        fit(model, [SGD, lars], validation=(X, None), stop=pn.Stop(patience=1), params=zeros(model))
     start(model, lars, trainable="head")
     start(model, optax.partition({0: SGD, 1: lars}, {"repeat_0": 0, "head": 1}))
     lone = pn.Repeat(pn.Repeat(pn.Dense(2, use_bias=False), 2), 2)

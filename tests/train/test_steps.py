@@ -7,7 +7,6 @@ import pytest
 
 import purenet as pn
 from tests.train.problems import (
-    ADAM,
     ONE,
     SGD,
     SMALL,
@@ -16,7 +15,7 @@ from tests.train.problems import (
     bits,
     fit_clock,
     fit_losses,
-    fit_small,
+    fit_stripes,
     interrupt_after,
     output_as_loss,
     stripes,
@@ -24,25 +23,25 @@ from tests.train.problems import (
 
 
 def test_steps_train_what_epochs_do_whatever_the_records():
-    by_epoch, by_step = fit_small(), fit_small(epochs=None, steps=24, validate_every=5)
-    assert bits(by_step)[0] == bits(by_epoch)[0] == bits(fit_small(validate_every=7))[0]
+    by_epoch, by_step = fit_stripes(), fit_stripes(epochs=None, steps=24, validate_every=5)
+    assert bits(by_step)[0] == bits(by_epoch)[0] == bits(fit_stripes(validate_every=7))[0]
     assert [record["step"] for record in by_step.history] == [5, 10, 15, 20, 24]
     sizes = [8, 8, 1, 8, 8]  # The eighth batch is the short one.
     assert by_step.history[1]["loss"] == pytest.approx(
         np.average(by_epoch.step_losses[5:10], 0, sizes)
     )
-    assert [record["step"] for record in fit_small(epochs=None, steps=10).history] == [8, 10]
+    assert [record["step"] for record in fit_stripes(epochs=None, steps=10).history] == [8, 10]
 
 
 def test_a_function_trains_what_its_batches_would_as_arrays():
-    images, labels = stripes(16)
+    images, labels = stripes(56)
 
     def batch(step):
-        return images[step % 2 * 8 :][:8], labels[step % 2 * 8 :][:8]
+        return images[step % 7 * 8 :][:8], labels[step % 7 * 8 :][:8]
 
-    arguments = SMALL, pn.losses.cross_entropy, ADAM
-    drawn = pn.fit(*arguments, batch, steps=6, validation=stripes(16))
-    whole = pn.fit(*arguments, (images, labels), batch_size=8, epochs=3, shuffle=False)
+    arguments = SMALL, pn.losses.cross_entropy, SGD
+    drawn = pn.fit(*arguments, batch, steps=14, validation=stripes(16))
+    whole = pn.fit(*arguments, (images, labels), batch_size=8, epochs=2, shuffle=False)
     assert bits(drawn)[0] == bits(whole)[0]
     assert [list(record) for record in drawn.history] == [["step", "loss", "validation_loss"]]
     with pytest.raises(ValueError, match=r"this batch is data\(4\)"):

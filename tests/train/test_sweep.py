@@ -14,7 +14,7 @@ from tests.train.problems import (
 )
 
 MODEL = pn.Sequential([pn.Dropout(0.25), pn.Dense(1)])
-X = np.random.default_rng(0).normal(size=(10, 3)).astype(np.float32)
+X = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
 DATA = X, X.sum(1, keepdims=True)
 OPTIONS = {"batch_size": 4, "epochs": 3, "validation": DATA}
 GRID = {"seeds": [0, 1, 2], "hyperparams": {"learning_rate": [0.1, 0.01]}}
@@ -24,8 +24,8 @@ def sweep(make=optax.sgd, loss=pn.losses.squared_error, **options):
     return pn.sweep(MODEL, loss, make, DATA, **{"vectorize": False} | GRID | OPTIONS | options)
 
 
-def solo(optimizer, seed, **more):
-    return pn.fit(MODEL, pn.losses.squared_error, optimizer, DATA, seed=seed, **OPTIONS, **more)
+def solo(optimizer, seed):
+    return pn.fit(MODEL, pn.losses.squared_error, optimizer, DATA, seed=seed, **OPTIONS)
 
 
 @pytest.fixture(scope="module")
@@ -37,8 +37,8 @@ def test_a_member_can_be_run_again_alone(serial):
     member = serial.members[4]
     assert (member.seed, member.hyperparams) == (1, {"learning_rate": 0.01})
     assert bits(solo(member.optimizer, member.seed)) == bits(member.result)
-    plain = solo(optax.sgd(0.01), 1, drop_remainder=True).step_losses
-    np.testing.assert_allclose(member.result.step_losses[:2], plain[:2], rtol=1e-6)
+    plain = solo(optax.sgd(0.01), 1).step_losses
+    np.testing.assert_allclose(member.result.step_losses, plain, rtol=1e-6)
 
 
 def test_the_table_has_means_and_students_intervals(serial):
@@ -62,7 +62,7 @@ def test_it_compiles_once_and_a_member_that_blows_up_stops_no_other(serial, vect
     rates = {"learning_rate": [0.1, 0.01, 1e30]}
     with counting_compilations() as names:
         found = sweep(loss=loss, hyperparams=rates, vectorize=vectorize, stop=pn.Stop())
-    assert sum("run_" in name for name in names) == 2  # One for each shape of batch.
+    assert sum("run_" in name for name in names) == 1
     for member, expected in zip(found.members, serial.members, strict=False):
         np.testing.assert_allclose(
             member.result.step_losses, expected.result.step_losses, rtol=1e-4
@@ -79,7 +79,7 @@ def test_hyper_parameters_that_python_must_see_work_with_a_warning():
 
     grid = {"rate": [-1.0], "kind": [optax.sgd]}
     with pytest.warns(UserWarning, match="needs rate as a Python number"):
-        found = sweep(make, seeds=[0], hyperparams=grid, drop_remainder=True)
+        found = sweep(make, seeds=[0], hyperparams=grid)
     start, _ = MODEL.init(jax.random.key(0), X)
     jax.tree.map(np.testing.assert_array_equal, found.members[0].result.params, start)
     assert str(found).splitlines()[1].startswith("-1.0  sgd")
