@@ -94,7 +94,7 @@ class Block(Layer):
     def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         config = self.config
         norm, dropout = LayerNorm(epsilon=config.layer_norm_epsilon), Dropout(config.resid_pdrop)
-        divisor = math.sqrt(config.n_embd // config.n_head) if config.scale_attn_weights else 1
+        divisor = math.sqrt(config.n_embd / config.n_head) if config.scale_attn_weights else 1
         divisor *= self.number + 1 if config.scale_attn_by_inverse_layer_idx else 1
         attention = MultiHeadAttention(
             config.n_head,
