@@ -96,9 +96,8 @@ class CrossEntropy:
             object.__setattr__(self, "class_weights", weights("class_weights", self.class_weights))
 
     def __call__(self, logits: Any, labels: Any) -> Any:
-        # Without `ignore_label`, stored runs hold the bits of the form for rows.
-        by_rows = self.ignore_label is None or self.label_smoothing
-        loss = self._of_rows if by_rows or _are_distributions(logits, labels) else self._of_numbers
+        by_rows = self.label_smoothing or _are_distributions(logits, labels)
+        loss = self._of_rows if by_rows else self._of_numbers
         return _ignoring(self.ignore_label, loss, logits, labels)
 
     def _of_numbers(self, logits: Any, labels: Any) -> jax.Array:
