@@ -1,5 +1,6 @@
 """A digest of what a function computes. Closures cannot be compared, but their programs can."""
 
+import functools
 import hashlib
 import math
 import re
@@ -42,7 +43,7 @@ def fingerprint(*programs: Any, operands: Any = None, all_constants: bool = Fals
     constants. Those of purenet's layers do change, so by default only a schedule's count. The
     operands, by default the first program's, are what other programs decide.
     """
-    lines = (line for program in programs for line in _lines(program))
+    lines = (line for program in programs for line in _lines(program, {}))
     types = programs[0].in_avals if operands is None else jax.tree.leaves(operands)
     constants = (_constants if all_constants else _schedule_constants)(programs[0])
     return "-".join(map(_digest, (lines, constants, map(_type, types))))
@@ -50,7 +51,7 @@ def fingerprint(*programs: Any, operands: Any = None, all_constants: bool = Fals
 
 def released_fingerprint(program: Any) -> str:
     """As purenet 0.1 and 0.2 stored it: a digest of the program, and one of its floats."""
-    lines = list(_lines(program))
+    lines = list(_lines(program, {}))
     floats = {line.partition("\0")[0] for line in lines if line.startswith(_FLOAT)}
     return f"{_digest(lines)}-{_digest(sorted(floats))}"
 
@@ -106,16 +107,19 @@ def _size(value: Any) -> float | str:
     return size if size.is_integer() else float(f"{size:.6g}")
 
 
-def _lines(value: Any) -> Iterator[str]:
+def _lines(value: Any, seen: dict[Any, list[str]]) -> Iterator[str]:
+    """`seen` has those of the inner programs, which all calls of one function share."""
     if hasattr(value, "consts"):
         yield from map(_constant, value.consts)
         value = jaxpr_of(value)
     if isinstance(value, core.Jaxpr):
-        yield from _program(value)
+        if value not in seen:
+            seen[value] = list(_program(value, seen))
+        yield from seen[value]
     elif isinstance(value, tuple | list):
         yield f"{len(value)} values"
         for inner in value:
-            yield from _lines(inner)
+            yield from _lines(inner, seen)
     elif isinstance(value, np.ndarray | jax.Array):
         yield _constant(value)
     elif isinstance(value, set | frozenset):
@@ -124,7 +128,7 @@ def _lines(value: Any) -> Iterator[str]:
         yield re.sub(r" at 0x[0-9a-f]+", "", repr(value))
 
 
-def _program(jaxpr: Any) -> Iterator[str]:
+def _program(jaxpr: Any, seen: dict[Any, list[str]]) -> Iterator[str]:
     numbers: dict[Any, int] = {}
 
     def names(variables: Any) -> str:
@@ -144,7 +148,7 @@ def _program(jaxpr: Any) -> Iterator[str]:
         for name in sorted(equation.params):
             if not _IGNORED.fullmatch(name):
                 yield name
-                yield from _lines(equation.params[name])
+                yield from _lines(equation.params[name], seen)
     yield names(jaxpr.outvars)
     yield from literals(jaxpr.outvars)
 
@@ -161,4 +165,10 @@ def _constant(value: Any) -> str:
 
 
 def _type(aval: Any) -> str:
-    return f"{getattr(aval, 'dtype', '')}{getattr(aval, 'shape', '')}"
+    return f"{_name(getattr(aval, 'dtype', ''))}{getattr(aval, 'shape', '')}"
+
+
+@functools.cache
+def _name(dtype: Any) -> str:
+    """NumPy works it out anew each time, which would be much of the cost of a digest."""
+    return str(dtype)

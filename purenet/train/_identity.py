@@ -32,8 +32,7 @@ from purenet.train._measures import Measures
 from purenet.train._plan import Plan
 from purenet.train._totals import made_up_score
 
-_PURENET = os.path.join(purenet.__path__[0], "")
-_ACTIVATIONS = os.path.join(jax.__path__[0], "_src", "nn", "")
+_LIBRARIES = tuple(os.path.join(module.__path__[0], "") for module in (jax, optax, purenet))
 
 
 class Programs:
@@ -84,7 +83,7 @@ class Programs:
             self._add("augment", program)
 
         forward, (outputs, _) = trace(training, params, state, key, inputs)
-        programs = [forward, inference := _inference(model, (params, state), inputs)]
+        programs = [forward, inference := _inference_digest(model, (params, state), inputs)]
         if _has_own_derivatives(forward):
             programs.append(trace(_with_gradient(training), params, state, key, inputs)[0])
         if not is_given:
@@ -95,7 +94,7 @@ class Programs:
                 leaf_name(path): f"{leaf.dtype}{list(leaf.shape)}"
                 for path, leaf in jax.tree.leaves_with_path({"inputs": inputs})
             },
-            "program": fingerprint(inference),
+            "program": inference,
             "layers": _layers_digest(model),
         }
         for name, measure in measures:
@@ -153,17 +152,17 @@ def is_another_model(manifest: Mapping[str, Any], model: Layer, weights: Any, in
         return jax.ShapeDtypeStruct(json.loads(bracket + sizes), jnp.dtype(dtype))
 
     shapes = jax.tree.map_with_path(as_trained, {"inputs": inputs})["inputs"]
-    if fingerprint(_inference(model, _shapes(weights), shapes)) == stored["program"]:
+    if _inference_digest(model, _shapes(weights), shapes) == stored["program"]:
         return False
     traces_alike = tracers().items() <= last_environment(manifest).items()
     return traces_alike or _layers_digest(model) != stored["layers"]
 
 
-def _inference(model: Layer, weights: Any, inputs: Any) -> Any:
+def _inference_digest(model: Layer, weights: Any, inputs: Any) -> str:
     def outputs(weights: Any, key: Any, inputs: Any) -> Any:
         return model.apply(*weights, inputs, train=False, key=key)[0]
 
-    return trace(outputs, weights, key_from_seed(0), inputs)[0]
+    return fingerprint(trace(outputs, weights, key_from_seed(0), inputs)[0])
 
 
 def _layers_digest(model: Layer) -> str:
@@ -192,8 +191,7 @@ def _words(value: Any) -> Iterator[str]:
 def _names_in(function: Any) -> list[str]:
     """The functions and attributes that it names, unless its code is a library's."""
     code = getattr(function, "__code__", None)
-    is_own = code and not code.co_filename.startswith((_PURENET, os.path.join(jax.__path__[0], "")))
-    return sorted(code.co_names) if code and is_own else []
+    return sorted(code.co_names) if code and not code.co_filename.startswith(_LIBRARIES) else []
 
 
 def _shapes(tree: Any) -> Any:
@@ -203,12 +201,13 @@ def _shapes(tree: Any) -> Any:
 def _has_own_derivatives(program: Any) -> bool:
     """A derivative rule of the user's own shows only in the gradient, which is slow to trace."""
     for equation in equations(program):
-        if equation.primitive.name.startswith("custom_"):
-            body = equation.params.get("call_jaxpr")
-            file = body and jaxpr_of(body).debug_info.func_filename
-            is_known = (file or "").startswith((_PURENET, _ACTIVATIONS))
-            if not is_known or equation.primitive.name != "custom_jvp_call":
+        if equation.primitive.name == "custom_jvp_call":
+            parts = jaxpr_of(equation.params["call_jaxpr"]), equation.params.get("jvp_jaxpr_fun")
+            origins = (getattr(part, "debug_info", None) for part in parts)
+            if not all(o and (o.func_filename or "").startswith(_LIBRARIES) for o in origins):
                 return True
+        elif equation.primitive.name.startswith("custom_vjp"):
+            return True
     return False
 
 
