@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-VERSION = 1
+VERSIONS = {"choices": 1, "verdict": 2}  # What is written. Every earlier version is read too.
 
 
 def folder() -> Path:
@@ -17,7 +17,8 @@ def folder() -> Path:
 def write(path: str | os.PathLike[str], kind: str, content: dict[str, Any]) -> None:
     from purenet.core import write_atomically  # Late: `import purenet` loads this file.
 
-    text = json.dumps({"format": f"purenet kernel {kind}", "version": VERSION, **content}, indent=1)
+    header = {"format": f"purenet kernel {kind}", "version": VERSIONS[kind]}
+    text = json.dumps(header | content, indent=1)
     write_atomically(path, f"{text}\n".encode())
 
 
@@ -28,9 +29,9 @@ def read(path: str | os.PathLike[str], kind: str) -> dict[str, Any]:
         raise ValueError(f"{path} is not valid JSON ({error}); write it again") from None
     if not isinstance(content, dict) or content.get("format") != f"purenet kernel {kind}":
         raise ValueError(f"{path} does not hold purenet's kernel {kind}; check the path")
-    if content.get("version") != VERSION:
+    if content.get("version") not in range(1, VERSIONS[kind] + 1):
         raise ValueError(
             f"{path} has format version {content.get('version')!r}, and this purenet reads "
-            f"version {VERSION}; upgrade purenet"
+            f"up to version {VERSIONS[kind]}; upgrade purenet"
         )
     return content

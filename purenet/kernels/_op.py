@@ -6,6 +6,7 @@ When JAX lowers that call, `_dispatch` chooses one of the op's forms: the "path"
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
@@ -112,16 +113,43 @@ class Op:
         return (True,) * len(arrays)
 
     def examples(self, *arrays: Shaped) -> tuple[np.ndarray, ...]:
-        """Operands for checking the kernel: small integers, whose products no card rounds."""
+        """Operands for checking the kernel: small integers, whose products and sums no card rounds.
+
+        So ties and ReLU's edges fall alike in any order of summation. Their mean is zero, or else
+        all long sums would look alike, and none is zero, so that every term counts.
+        """
         random = np.random.default_rng(0)  # JAX would take a second to compile each shape's draw.
+        is_pool = sum(jnp.issubdtype(array.dtype, jnp.floating) for array in arrays) == 1
+        sizes: Any = 1, 2, 4  # Factors: any scale, such as dropout's, rounds them all alike.
+        if is_pool or self.elementwise:  # Of few levels, a maximum would always be the highest.
+            sizes = range(1, min(self.pool_cells + 8, 128))
+        levels = np.outer(sizes, [1, -1]).ravel().astype(np.int8)
 
         def like(array: Shaped) -> np.ndarray:
+            shape, size = array.shape, math.prod(array.shape)
             if array.dtype == np.uint32:
-                return random.integers(2**32, size=array.shape, dtype=np.uint32)
-            end = self.pool_cells if jnp.issubdtype(array.dtype, jnp.integer) else 3
-            return random.integers(-1, end, array.shape, np.int8).astype(array.dtype)
+                return random.integers(2**32, size=shape, dtype=np.uint32)
+            if jnp.issubdtype(array.dtype, jnp.integer):
+                return random.integers(-1, self.pool_cells, shape, array.dtype)
+            if size <= len(levels):
+                return random.permutation(levels[:size]).reshape(shape).astype(array.dtype)
+            values = levels[random.integers(len(levels), size=shape, dtype=np.uint8)]
+            if self.elementwise:  # Where logarithms and roots are numbers.
+                values[..., 1::2] = abs(values[..., 1::2])
+            elif is_pool:  # Where padding would win, if it were taken for zeros.
+                values[::2, ..., 1::2] = -abs(values[::2, ..., 1::2])
+            return values.astype(array.dtype)
 
         return tuple(map(like, arrays))
+
+    def noise(self, *results: np.ndarray) -> list[Any]:
+        """For each result of the `examples`, the error that even a value near zero may have.
+
+        A fold rounds at each step. The other ops round only their last, in which an average's terms
+        may cancel.
+        """
+        share = 1e-4 if self.elementwise else 1e-5
+        return [share * root_mean_square(result) for result in results]
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
         """The results and their tangents."""
@@ -136,6 +164,12 @@ def total(terms: Iterable[jax.Array | None]) -> jax.Array | None:
     """The sum of tangents, or None if all are None."""
     present = [term for term in terms if term is not None]
     return functools.reduce(operator.add, present) if present else None
+
+
+def root_mean_square(array: np.ndarray) -> float:
+    """Of the finite values."""
+    finite = array[np.isfinite(array)].astype(np.float64)
+    return float(np.linalg.norm(finite)) / math.sqrt(finite.size or 1)
 
 
 def round_up(size: int, multiple: int) -> int:

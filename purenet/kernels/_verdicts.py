@@ -1,30 +1,45 @@
-"""Checks a kernel against the reference before its first use on a card, and keeps the verdict."""
+"""Has each kernel checked before its first use on a card, and keeps the verdict.
 
+A kernel may abort the process or hang. So a check stores its verdict as `unfinished` before it
+starts, and holds a file lock while it lives. A later process that finds such a verdict unlocked
+cannot tell a bad kernel from a bystander or a Ctrl-C, and goes by this table:
+
+    "started"   it takes XLA, and stores "skipped"
+    "skipped"   it stores "alone", and checks the kernel with no other beside it
+    "alone"     the kernel has failed
+
+A failure is final at once after a fatal signal during the only check, or a stage past its limit.
+"""
+
+import atexit
 import concurrent.futures
 import contextlib
+import faulthandler
 import functools
 import hashlib
+import importlib
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from purenet.kernels import _files, _settings
+from purenet.kernels import _files
+from purenet.kernels._check import check
 from purenet.kernels._choices import Choice
 from purenet.kernels._op import Arrays, Op, Shaped
 
-# The examples are exact in tf32, so float32 needs no allowance for it.
-TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2, "float16": 5e-3}
+SIDE_BY_SIDE = 4  # Each check holds its op's arrays, on the host and on the card.
+LONGEST_SECONDS = {"compile": 600, "run": 60}
+_INTERPRETER_SLOWDOWN = 100
+_TICK_SECONDS, _EXIT_SECONDS = 0.1, 2
+_UNFINISHED = "an earlier process ended during the check, so a later one will check it alone"
 
 _known: dict[Path, concurrent.futures.Future[str | None]] = {}
 _warned: set[Path] = set()
-_room = threading.Semaphore(4)  # Each check holds its op's arrays, on the host and on the card.
-_lowering = threading.Lock()
+_hung: list[str] = []  # What hangs in this process. Its thread keeps the card and its locks.
 
 
 def start(
@@ -32,25 +47,22 @@ def start(
 ) -> Path:
     """Starts to find the kernel's verdict for this kind of device, and says where it is kept."""
     subject = (choice.op, op.variant, choice.target, choice.tile, device.device_kind)
-    software = (jax.__version__, device.client.platform_version, _source_digest())
+    software = (jax.__version__, device.client.platform_version, cudnn_version(), _source_digest())
     name = hashlib.sha256(repr((subject, software)).encode()).hexdigest()[:32]
     path = _files.folder() / "verdicts" / f"{name}.json"
 
-    def verdict() -> str | None:
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            return _files.read(path, "verdict")["failure"]
-        with _room:
-            found = check(op, arrays, kernel, device)
-        if "RESOURCE_EXHAUSTED" not in (found or ""):  # A full card is not the kernel's fault.
-            with contextlib.suppress(OSError):  # A read-only cache only costs the check again.
-                _files.write(path, "verdict", {"op": choice.op, "failure": found})
-        return found
+    def find(future: concurrent.futures.Future[str | None]) -> None:
+        verdict = _Verdict(path, choice.op, interpreted=device.platform == "cpu")
+        try:
+            future.set_result(verdict.find(functools.partial(check, op, arrays, kernel, device)))
+        except BaseException as error:
+            future.set_exception(error)
 
     if path not in _known:
-        # We are in the middle of a trace. A new thread is outside it and all its settings.
-        thread = concurrent.futures.ThreadPoolExecutor(1, "purenet-check")
-        _known[path] = thread.submit(verdict)
-        thread.shutdown(wait=False)
+        # We are in the middle of a trace. A new thread is outside it and all its settings. Python
+        # would wait at its exit for any thread but a daemon.
+        future = _known[path] = concurrent.futures.Future()
+        threading.Thread(target=find, args=[future], name="purenet-check", daemon=True).start()
     return path
 
 
@@ -59,7 +71,17 @@ def failure(
 ) -> str | None:
     """How the chosen kernel fails on this kind of device, if it does. Warns once a process."""
     path = start(choice, op, arrays, kernel, device)
-    if error := _known[path].exception():  # The reference's, such as a lack of memory.
+    try:
+        while not concurrent.futures.wait([_known[path]], _TICK_SECONDS).done:
+            if _hung:
+                raise RuntimeError(
+                    f"purenet's kernel for {_hung[0]} hangs in its check, and may be holding the "
+                    "card. Start the program again, and XLA will compute that op."
+                )
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(f"purenet was checking its kernel for {choice.op}.")
+        raise
+    if error := _known[path].exception():  # Not the kernel's, but a lack of memory or the like.
         del _known[path]
         raise error
     if (found := _known[path].result()) and path not in _warned:
@@ -73,42 +95,169 @@ def failure(
     return found
 
 
-@_settings.for_kernels()
-def check(
-    op: Op, arrays: Sequence[Shaped], kernel: Callable[..., Arrays], device: Any
-) -> str | None:
-    """Compiles and runs the kernel at the operands' real shapes, and says what is wrong, if any."""
-    host, examples = device, op.examples(*arrays)
-    with contextlib.suppress(RuntimeError):  # cuDNN's transforms would break the examples' ties.
-        host = jax.local_devices(backend="cpu")[0] if op.checked_on_host else device
-    with jax.default_device(host):  # It runs while the kernel is compiled.
-        widened = [a.astype(jnp.float32) if a.dtype == jnp.bfloat16 else a for a in examples]
-        expected = jax.jit(op.reference)(*widened)
-    operands = jax.block_until_ready(jax.device_put(examples, device))
-    try:
-        with jax.default_device(device):
-            with _lowering:  # Python's lock lets only the compiler's part run side by side.
-                lowered = jax.jit(kernel).lower(*operands)
-            results = jax.device_get(lowered.compile(op.compiler_options or None)(*operands))
-    except Exception as error:  # Whatever stops a kernel, XLA can still compute the op.
-        lines = str(error).strip().splitlines() or [""]
-        cause = lines[-1] if "Traceback" in lines[0] else lines[0]  # A callback quotes its own.
-        return f"{type(error).__name__}: {cause[:200]}"
-    for result, wanted in zip(results, jax.device_get(expected), strict=True):
-        if not (distance := _distance(result, wanted)) <= TOLERANCES.get(result.dtype.name, 0):
-            return f"its relative error is {distance:.1e}"
+class _Verdict:
+    """The file of one kernel's verdict. A read-only cache only costs the check again."""
+
+    def __init__(self, path: Path, name: str, *, interpreted: bool) -> None:
+        self._path, self._name, self._interpreted = path, name, interpreted
+        self.crash_log = path.with_suffix(".crash")
+
+    def find(self, run_check: Callable[..., str | None]) -> str | None:
+        if self._is_final(stored := self._read()):
+            return stored["failure"]
+        with self._lock() as locked:
+            if self._is_final(stored := self._read()):
+                return stored["failure"]
+            state = stored.get("unfinished") if locked else None  # Else its process may be alive.
+            if state and (crash := self._crash()):
+                return self.store(f"it crashed the process: {crash}")
+            if state == "alone":
+                return self.store("the process ended during its check twice, by a crash or a hang")
+            if state == "started":
+                return self.store(_UNFINISHED, "skipped")
+            if not locked:
+                with _room.taken(None, alone=False):
+                    return self._concluded(run_check(self._stage))
+            with _room.taken(self, alone=state == "skipped"):
+                self.store(_UNFINISHED, "alone" if state == "skipped" else "started")
+                try:
+                    return self._concluded(run_check(self._stage))
+                finally:
+                    self.withdraw(self._path.unlink)
+
+    def store(self, failure: str | None, unfinished: str | None = None) -> str | None:
+        content = {"op": self._name, "failure": failure, "unfinished": unfinished}
+        with contextlib.suppress(OSError):
+            _files.write(self._path, "verdict", content)
+        return failure
+
+    def withdraw(self, how: Callable[[], Any]) -> None:
+        """For a check that ends with no verdict, and by no fault of its kernel."""
+        with contextlib.suppress(OSError):
+            if self._read().get("unfinished"):
+                how()
+
+    def _concluded(self, failure: str | None) -> str | None:
+        is_full = "RESOURCE_EXHAUSTED" in (failure or "")  # Which is not the kernel's fault.
+        return failure if is_full else self.store(failure)
+
+    def _read(self) -> dict[str, Any]:
+        try:
+            return _files.read(self._path, "verdict")
+        except (OSError, ValueError):
+            return {}
+
+    @staticmethod
+    def _is_final(stored: dict[str, Any]) -> bool:
+        if "failure" not in stored or stored.get("unfinished"):
+            return False
+        # The check behind version 1 passed permuted sums, so only its failures count.
+        return stored["version"] > 1 or stored["failure"] is not None
+
+    def _crash(self) -> str:
+        """The fatal signal that was logged, if any. It is told once."""
+        log = ""
+        with contextlib.suppress(OSError):
+            log = self.crash_log.read_text(errors="replace")
+            self.crash_log.unlink()
+        return log.strip().partition("\n")[0]
+
+    @contextlib.contextmanager
+    def _lock(self) -> Iterator[bool]:
+        """Yields whether it got the lock. It does not wait, for the holder's kernel may hang."""
+        import filelock  # Late: importing purenet loads only jax, numpy and optax.
+
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(filelock.FileLock(self._path.with_suffix(".lock"), timeout=0))
+            except (OSError, NotImplementedError):
+                locked = False
+            else:
+                locked = True
+            yield locked
+
+    @contextlib.contextmanager
+    def _stage(self, name: str) -> Iterator[None]:
+        slowdown = _INTERPRETER_SLOWDOWN if self._interpreted and name == "run" else 1
+        seconds, over = LONGEST_SECONDS[name] * slowdown, threading.Event()
+
+        def watch() -> None:
+            # Ticks are counted, since a clock would go on while the process is suspended.
+            if not any(over.wait(_TICK_SECONDS) for _ in range(round(seconds / _TICK_SECONDS))):
+                if not _hung:  # Else it may only be waiting for that one.
+                    self.store(f"it did not {name} within {seconds:g} s")
+                _hung.append(self._name)
+                over.wait()
+                _hung.remove(self._name)
+
+        threading.Thread(target=watch, name="purenet-watch", daemon=True).start()
+        try:
+            yield
+        finally:
+            over.set()
+
+
+class _Room:
+    """The checks that are under way. While there is just one, a fatal signal is logged for it."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._checks: list[_Verdict | None] = []  # None is one that stores no "unfinished".
+        self._places = SIDE_BY_SIDE
+        self._log: IO[str] | None = None
+        self._exiting = False
+
+    @contextlib.contextmanager
+    def taken(self, verdict: _Verdict | None, *, alone: bool) -> Iterator[None]:
+        places = SIDE_BY_SIDE if alone else 1
+        with self._changed:
+            self._changed.wait_for(lambda: self._places >= places and not self._exiting)
+            self._places -= places
+            self._checks.append(verdict)
+            self._log_crashes()
+            atexit.unregister(self._exit)  # The last to be registered runs first, before JAX's.
+            atexit.register(self._exit)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._places += places
+                self._checks.remove(verdict)
+                self._log_crashes()
+                self._changed.notify_all()
+
+    def _log_crashes(self) -> None:
+        with contextlib.suppress(OSError):
+            if log := self._log:
+                self._log = None
+                faulthandler.disable()
+                log.close()
+                Path(log.name).unlink()
+            # A handler that the program has enabled could not be put back.
+            is_free = not self._exiting and not faulthandler.is_enabled()
+            if is_free and len(self._checks) == 1 and (only := self._checks[0]):
+                self._log = only.crash_log.open("w")
+                faulthandler.enable(self._log)
+
+    def _exit(self) -> None:
+        """Gives the checks a moment to end. An orderly exit, as at Ctrl-C, counts against none."""
+        with self._changed:
+            self._exiting = True
+            self._log_crashes()
+            for verdict in filter(None, self._checks):
+                verdict.withdraw(functools.partial(verdict.store, _UNFINISHED, "started"))
+            self._changed.wait_for(lambda: not self._checks, _EXIT_SECONDS)
+
+
+_room = _Room()
+
+
+def cudnn_version() -> int | None:
+    """Of the library that JAX's CUDA plugin loads. JAX has no public name for it."""
+    for cuda in (13, 12):
+        with contextlib.suppress(ImportError, RuntimeError):
+            return importlib.import_module(f"jax_cuda{cuda}_plugin._versions").cudnn_get_version()
     return None
-
-
-def _distance(result: np.ndarray, wanted: np.ndarray) -> float:
-    if np.array_equal(result, wanted):
-        return 0
-    result, wanted = result.astype(np.float64), wanted.astype(np.float64)
-    finite = np.isfinite(wanted)
-    if not np.array_equal(result[~finite], wanted[~finite], equal_nan=True):
-        return np.inf
-    norm = np.linalg.norm(wanted[finite])
-    return float(np.linalg.norm(result[finite] - wanted[finite]) / (norm or 1))
 
 
 @functools.cache

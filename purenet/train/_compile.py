@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -61,6 +62,40 @@ def compiler_options(
 def program(function: Callable[..., Any], **wishes: Any) -> Program:
     """`function` for the device at hand. `wishes` go to `compiler_options`."""
     return Program(function, compiler_options(jax.default_backend(), **wishes))
+
+
+def graph_or_plain(build: Callable[[bool], Callable[..., Any]]) -> Callable[..., Any]:
+    """The program `build(True)`, with a CUDA graph, and from its first failure on `build(False)`.
+
+    CUDA captures a graph only as the program runs, and not always in its first call. No argument is
+    donated, so a call can be repeated. An error that the graph did not cause comes again.
+    """
+    graph, plain, cause = None, functools.cache(lambda: build(False)), ""
+    try:
+        graph = build(True)
+    except jax.errors.JaxRuntimeError as error:
+        cause = repr(error)
+        plain()
+
+    def run(*arguments: Any) -> Any:
+        nonlocal graph, cause
+        if graph is not None:
+            try:
+                return jax.block_until_ready(graph(*arguments))
+            except jax.errors.JaxRuntimeError as error:
+                graph, cause = None, repr(error)
+        results = jax.block_until_ready(plain()(*arguments))
+        if cause:
+            warnings.warn(
+                f"The training steps failed as a CUDA graph ({cause[:200]}), so they go on without "
+                "one. Pass cuda_graph=False to skip the attempt.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            cause = ""
+        return results
+
+    return run
 
 
 @functools.cache

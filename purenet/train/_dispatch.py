@@ -12,7 +12,7 @@ import numpy as np
 from purenet import kernels
 from purenet.core import up_to_date
 from purenet.kernels.extend import checks_kernels, trace_for_both
-from purenet.train._compile import program
+from purenet.train._compile import graph_or_plain, program
 from purenet.train._device_loop import Step, run_steps
 from purenet.train._feed import Feed
 from purenet.train._plan import Plan
@@ -46,8 +46,7 @@ class Dispatcher:
             with kernels.determinism(options.deterministic):
                 return steps(*arguments)
 
-        wishes = {"deterministic": options.deterministic, "cuda_graph": as_graph}
-        whole = program(run_loop, **wishes)
+        whole = program(run_loop, deterministic=options.deterministic)
         self._jitted, state, zero = whole.jitted, plan.devices.placed(state), np.int32(0)
         self._arguments = {
             block.shape[-1]: (state, *feed.blank(block), zero, zero, frozen)
@@ -62,7 +61,12 @@ class Dispatcher:
             if jax.config.values["jax_disable_jit"]:  # A debugger can then follow each op.
                 return steps
             traced = up_to_date(trace, *arguments)
-            return program(run_loop, jaxpr=traced.jaxpr, **wishes).compile(traced, *arguments)
+
+            def build(cuda_graph: bool) -> Callable[..., Any]:
+                how = {"deterministic": options.deterministic, "cuda_graph": cuda_graph}
+                return program(run_loop, jaxpr=traced.jaxpr, **how).compile(traced, *arguments)
+
+            return graph_or_plain(build) if as_graph else build(False)
 
         self._programs = {size: compiled(given) for size, given in self._arguments.items()}
         self.compile_seconds = time.perf_counter() - started

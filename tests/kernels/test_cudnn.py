@@ -12,9 +12,11 @@ from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
 
 import purenet as pn
 from purenet import kernels
-from purenet.kernels import _dispatch, _verdicts
+from purenet.kernels import _dispatch, _explain, _verdicts
 from purenet.kernels._cards import HOPPER
+from purenet.kernels.dot_attention import cudnn
 from tests.kernels.cases import ON_GPU, assert_matches_oracle, case
+from tests.kernels.test_check import Replay
 from tests.kernels.transforms import gradients_by_example
 
 SHAPES = (2, 6, 4, 8), (2, 6, 2, 8), (2, 6, 2, 8)
@@ -47,7 +49,7 @@ def is_part(ours, theirs):
     return all(map(is_part, ours, theirs)) if isinstance(ours, list) else str(ours) == str(theirs)
 
 
-@pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.parametrize("deterministic", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_the_calls_are_those_of_jax_and_hold_the_determinism(monkeypatch, deterministic):
     target(monkeypatch, None)
     monkeypatch.setattr(jax_cudnn, "check_cudnn_version", lambda: 92400)
@@ -75,32 +77,96 @@ def test_the_calls_are_those_of_jax_and_hold_the_determinism(monkeypatch, determ
 
 
 def stand_in(name, types, *, legacy_backend_config, **_):
-    """What cuDNN documents, with NaN wherever it promises nothing."""
+    """What cuDNN documents, with NaN wherever it promises nothing.
+
+    It rounds the factors of each product, and has the fault of cuDNN 9.24 on Hopper.
+    """
     config = json.loads(legacy_backend_config)["cudnn_fmha_backend_config"]
+    kind = config["mask_type"]
+
+    def rounded(x):
+        precision = jnp.finfo(types[0].dtype)
+        return jax.lax.reduce_precision(x, 8, precision.nmant)
 
     def call(query, key, value, *rest):
         rest = [x.astype("float32") if x.ndim > 1 else x for x in rest]
-        group, steps = query.shape[2] // key.shape[2], np.arange(query.shape[1])
+        group, steps = query.shape[2] // key.shape[2], [x.shape[1] for x in (query, key)]
         query, key, value = (x.astype("float32").swapaxes(1, 2) for x in (query, key, value))
         key, value = key.repeat(group, 1), value.repeat(group, 1)
-        rows, columns = (steps[:, None] < n[:, None, None, None] for n in rest[-2:])
-        sees = rows & columns.mT & (steps <= steps[:, None])
+        lengths = rest[-2:] if "PADDING" in kind else np.array(steps)[:, None]
+        rows, columns = (
+            np.arange(count)[:, None] < n[:, None, None, None]
+            for count, n in zip(steps, lengths, strict=True)
+        )
+        sees = rows & columns.mT & (jnp.tri(*steps, dtype=bool) | ("CAUSAL" not in kind))
         logits = jnp.where(sees, config["fmha_scale"] * query @ key.mT, -jnp.inf)
         if name.endswith("Backward"):
             weights = jnp.exp(logits - rest[0][..., None])
             cotangent, result = (x.swapaxes(1, 2) for x in rest[1:3])
             change = weights * (cotangent @ value.mT - (cotangent * result).sum(-1, keepdims=True))
-            change *= config["fmha_scale"]
-            shared = change.mT @ query, weights.mT @ cotangent
+            change = rounded(change * config["fmha_scale"])
+            shared = change.mT @ query, rounded(weights).mT @ cotangent
             shared = [x.reshape(len(x), -1, group, *x.shape[2:]).sum(2) for x in shared]
-            results = [jnp.where(rows, change @ key, jnp.nan)]
+            overflows = (kind == "NO_MASK" and steps[1] % 128 == 64) & (rest[0][..., None] < -88.7)
+            results = [jnp.where(rows & ~overflows, change @ key, jnp.nan)]
             results += [jnp.where(columns, x, jnp.nan) for x in shared]
         else:
             top = jnp.where(rows[..., 0], jax.nn.logsumexp(logits, -1), jnp.nan)
-            results = [jax.nn.softmax(logits) @ value, top]
+            results = [rounded(jax.nn.softmax(logits)) @ value, top]
         return [x.astype(t.dtype) for x, t in zip([*results, jnp.zeros(0)], types, strict=True)]
 
     return call
+
+
+def trials(call):
+    """The forward and the backward pass, each as its check sees it."""
+    arrays = [jax.ShapeDtypeStruct(shape, call.dtype) for shape in call.shapes]
+    gradient = jax.grad(lambda *a: call.function()(*a).sum())
+    return [op.trial(*operands) for op, operands, *_ in _explain.calls(gradient, *arrays)]
+
+
+def attention(batch, steps, heads, key_heads, size, **options):
+    shapes = (batch, steps, heads, size), *[(batch, steps, key_heads, size)] * 2
+    return case("attention", *shapes, **options).to("bfloat16")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("on_the_cpu")
+@pytest.mark.parametrize(
+    "call",
+    [
+        attention(1, 1025, 1, 1, 8, causal=True),
+        attention(4, 200, 4, 2, 128, causal=True, lengths=(1, 2, 3, 4), scale=1.0),
+        attention(2, 192, 2, 1, 64).to("float16"),
+        attention(1, 2, 1, 1, 8, key_lengths=(1,)),
+    ],
+    ids=str,
+)
+def test_cudnn_s_rounding_passes_the_check_and_a_few_wrong_values_do_not(monkeypatch, call):
+    monkeypatch.setattr(jax.ffi, "ffi_call", stand_in)
+    for trial, arrays in trials(call):
+        right = jax.device_get(jax.jit(trial.cudnn)(*trial.examples(*arrays)))
+        replay = Replay(trial, arrays)
+        assert replay.check(right) is None
+        for n, result in enumerate(right):
+            step = result.shape[1] * 3 // 4
+            one_step_off = result.copy()
+            one_step_off[0, step] = result[0, step - 1]
+            for wrong in (one_step_off, result[:, ::-1], np.ones_like(result)):
+                assert replay.check([*right[:n], wrong, *right[n + 1 :]])
+
+
+@pytest.mark.usefixtures("on_the_cpu")
+def test_full_lengths_keep_a_row_of_low_logits_from_nan_and_the_check_has_such_a_row(monkeypatch):
+    monkeypatch.setattr(jax.ffi, "ffi_call", stand_in)
+    _, (trial, arrays) = trials(attention(1, 64, 1, 1, 8))
+
+    def check():
+        return _verdicts.check(trial, arrays, lambda *a: trial.cudnn(*a), jax.devices("cpu")[0])
+
+    assert check() is None
+    monkeypatch.setattr(cudnn, "KEY_TILE", 2**20)
+    assert "error is nan" in check()
 
 
 @pytest.fixture

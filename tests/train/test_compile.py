@@ -1,11 +1,15 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 import pytest
 
 import purenet as pn
 from experiments.recipes import CNN_RECIPES
-from purenet.train import _compile
+from purenet.train import _compile, _dispatch
 from tests.train.problems import bits, fit_stripes, unroll_as_on_a_gpu
+
+LINE, SGD = pn.Dense(1), optax.sgd(0.1)
 
 
 @pytest.mark.parametrize("recomputes", [False, True])
@@ -35,6 +39,53 @@ def test_fit_goes_on_without_the_options_that_xla_rejects(monkeypatch):
     monkeypatch.setattr(_compile, "compiler_options", lambda _, **w: options_for("gpu", **w))
     unroll_as_on_a_gpu(monkeypatch)
     assert bits(fit_stripes()) == expected
+
+
+def failing_in_a_graph(monkeypatch, calls, *, also_without=False):
+    """Has a program with a graph fail after so many calls, or with None as it is compiled."""
+    program, made = _dispatch.program, []
+
+    def fail():
+        raise jax.errors.JaxRuntimeError("INTERNAL: CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED")
+
+    def failing(function, **how):
+        whole = program(function, **how)
+        compile_whole = whole.compile
+
+        def compile_failing(*arguments):
+            if calls is None:
+                fail()
+            compiled = compile_whole(*arguments)
+            return lambda *a: made.append(1) or (compiled(*a) if len(made) <= calls else fail())
+
+        if how.get("cuda_graph") or also_without:
+            whole.compile = compile_failing
+        return whole
+
+    monkeypatch.setattr(_dispatch, "program", failing)
+
+
+def fit_a_line(**options):
+    data = np.linspace(-1, 1, 24, dtype="float32").reshape(12, 2), np.ones((12, 1), "float32")
+    return pn.fit(LINE, pn.losses.squared_error, SGD, data, batch_size=2, epochs=3, **options)
+
+
+@pytest.mark.parametrize("calls", [None, 0, 1], ids=["compiling", "first call", "second call"])
+def test_fit_goes_on_without_a_graph_that_cuda_cannot_capture(monkeypatch, calls):
+    unroll_as_on_a_gpu(monkeypatch)
+    expected = bits(fit_a_line(cuda_graph=False))
+    failing_in_a_graph(monkeypatch, calls)
+    with pytest.warns(RuntimeWarning, match="CAPTURE_UNSUPPORTED.* without one") as caught:
+        assert bits(fit_a_line()) == expected
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_error_that_comes_without_the_graph_too_is_raised(monkeypatch):
+    unroll_as_on_a_gpu(monkeypatch)
+    failing_in_a_graph(monkeypatch, 0, also_without=True)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="CAPTURE_UNSUPPORTED"):
+        fit_a_line()
 
 
 def inner_steps_on_a_gpu(forward):

@@ -19,6 +19,9 @@ from purenet.kernels.dot_attention.reference import Attended, Inputs
 # The deterministic gradient holds the whole matrix in its workspace, on Hopper before cuDNN 9.25.
 LONGEST_DETERMINISTIC = 2048
 DETERMINISTIC_ARCHITECTURES = ("sm_90", "sm_100", "sm_103")
+# On Hopper before cuDNN 9.26, the gradient leaves the empty half of its last tile of keys unmasked,
+# and a row of logits below -88 then gives NaN. With lengths it masks them (cudnn-frontend PR 628).
+KEY_TILE = 128
 
 # XLA reads the operands' layouts from a description of each product: the batch axes and the summed
 # axis of its left and right factor, which is a sequence or the matrix.
@@ -75,6 +78,10 @@ def attend(inputs: Inputs) -> Attended:
 def gradient(
     inputs: Inputs, attended: Attended, cotangent: jax.Array, deterministic: bool
 ) -> Arrays:
+    (batch, queries, *_), keys = inputs.query.shape, inputs.key.shape[1]
+    if keys % KEY_TILE == KEY_TILE // 2 and not inputs.causal and inputs.lengths is None:
+        full = [jnp.full(batch, steps, "int32") for steps in (queries, keys)]
+        inputs = inputs._replace(lengths=full[0], key_lengths=full[1])
     # XLA writes its determinism option into only the first of several equal calls, and then finds
     # no compiled graph for the others. So each call must hold the option's value from the start.
     config = _config(inputs, _BACKWARD) | {"force_deterministic": deterministic}

@@ -5,19 +5,18 @@ results, which only save them work, and last the arrays in which they are linear
 """
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from purenet.kernels._cards import Card
 from purenet.kernels._op import Arrays, Op, Shaped, Tangents
 from purenet.kernels._primitive import run
 from purenet.kernels.dot_attention import blocks, cudnn, reference
 from purenet.kernels.dot_attention.reference import Attended, Inputs
+from purenet.kernels.dot_attention.trial import Trial
 
 # With more queries and more keys than the first size, a call goes in blocks of the second.
 CPU_LONGEST_WHOLE, CPU_BLOCK = 256, 256
@@ -91,7 +90,7 @@ class Attend(Attention):
         return tuple(cudnn.attend(self.inputs(arrays)))
 
     def trial(self, *arrays: Shaped) -> tuple[Op, Sequence[Shaped]]:
-        return Trial(self, backward=False), arrays
+        return Trial(self, GPU_BLOCK, backward=False), arrays
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
         attended, bias = run(self, *primals), self.inputs(tangents).bias
@@ -206,62 +205,9 @@ class Gradient(Derivative):
         return inputs._replace(query=query, key=key), attended, cotangent
 
     def trial(self, *arrays: Shaped) -> tuple[Op, Sequence[Shaped]]:
-        return Trial(self, backward=True), (*arrays[self.named_by], arrays[-1])
-
-
-@dataclasses.dataclass(frozen=True)
-class Trial(Op):
-    """What the check of cuDNN compares: the forward pass, and with a cotangent the backward one.
-
-    Its reference goes in blocks, and on the card, because the whole matrix might fit nowhere.
-    """
-
-    checked_on_host = False
-
-    op: Attention
-    backward: bool
-
-    @property
-    def variant(self) -> str:
-        return self.op.variant
-
-    @property
-    def compiler_options(self) -> dict[str, Any]:
-        return {"xla_gpu_deterministic_ops": True} if self.op.deterministic else {}
-
-    def reference(self, *arrays: jax.Array) -> Arrays:
-        inputs = self.op.inputs(arrays)
-        attended = blocks.attend(inputs, GPU_BLOCK)
-        if self.backward:
-            return blocks.gradient(inputs, GPU_BLOCK, attended, arrays[-1], of_bias=False)
-        return _comparable(attended)
-
-    def cudnn(self, *arrays: jax.Array) -> Arrays:
-        attended = cudnn.attend(self.op.inputs(arrays))
-        if self.backward:
-            return self.op.cudnn(*arrays[:-1], *attended, arrays[-1])
-        return _comparable(attended)
-
-    def examples(self, *arrays: Shaped) -> tuple[np.ndarray, ...]:
-        """Logits of about unit size, and lengths from the whole sequence down to none of it."""
-        normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
-        examples: list[Any] = [normal(array.shape) for array in arrays]
-        examples[0] /= max(1, abs(self.op.scale) * arrays[0].shape[3] ** 0.5)
-        if self.op.given:
-            for n, place in enumerate((3, 4, 4)):  # Of query, key and value, and of their lengths.
-                batch, steps = arrays[n].shape[:2]
-                examples[place] = np.resize([steps - 1, steps, steps // 3, 0], batch)
-                examples[n][np.arange(steps) >= examples[place][:, None]] = 0
-        return tuple(x.astype(array.dtype) for x, array in zip(examples, arrays, strict=True))
+        return Trial(self, GPU_BLOCK, backward=True), (*arrays[self.named_by], arrays[-1])
 
 
 def _for_each_example(bias: jax.Array, query: jax.Array) -> jax.Array:
     """Unlike `broadcast_to`, this splits the batch between devices as the query's is split."""
     return bias * jnp.ones_like(query[:, :1, :1, :1], bias.dtype)
-
-
-def _comparable(attended: Attended) -> Arrays:
-    """Paths share a query's sum between top and total as they like."""
-    result, top, total = attended
-    sees = (result != 0).any(-1, keepdims=True)
-    return result, jnp.where(sees, top + jnp.log(total), 0).astype(result.dtype)

@@ -1,0 +1,110 @@
+"""Runs a kernel on an op's examples, and compares each of its values with the reference's."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from purenet.kernels import _settings
+from purenet.kernels._op import Arrays, Op, Shaped
+
+# Of each value's own size. In bfloat16 it allows four roundings.
+TOLERANCES = {"float32": 1e-5, "bfloat16": 2**-6, "float16": 5e-3}
+
+Stage = Callable[[str], contextlib.AbstractContextManager[Any]]
+
+_lowering = threading.Lock()  # Python's lock lets only the compiler's part run side by side.
+_running = threading.Lock()  # So that a card that stops answering has run just one new kernel.
+
+
+@_settings.for_kernels()
+def check(
+    op: Op,
+    arrays: Sequence[Shaped],
+    kernel: Callable[..., Arrays],
+    device: Any,
+    stage: Stage = contextlib.nullcontext,
+) -> str | None:
+    """Compiles and runs the kernel at the operands' real shapes, and says what is wrong, if any.
+
+    What is not the kernel's fault raises. The kernel's own work is inside `stage("compile")` and
+    `stage("run")`.
+    """
+    examples = op.examples(*arrays)
+    with (
+        jax.default_device(_host() if op.checked_on_host else device),
+        jax.default_matmul_precision("highest"),
+    ):
+        expected = jax.jit(op.reference)(*map(_widened, examples))  # It runs during the compiling.
+    operands = jax.device_put(examples, device)
+    with jax.default_device(device):
+        try:
+            with _lowering, stage("compile"):
+                lowered = jax.jit(kernel).lower(*operands)
+            with stage("compile"):
+                compiled = lowered.compile(op.compiler_options or None)
+        except Exception as error:  # Whatever stops a kernel, XLA can still compute the op.
+            _probe(device)
+            return _summary(error)
+        expected = jax.device_get(expected)
+        with _running:
+            _probe(device)
+            try:
+                with stage("run"):
+                    results = jax.device_get(compiled(*operands))
+            except Exception as error:
+                return _summary(error)
+
+    wanted = [(y.shape, y.dtype.name) for y in jax.eval_shape(op.reference, *examples)]
+    if (found := [(y.shape, y.dtype.name) for y in results]) != wanted:
+        return f"it gives {found} in place of {wanted}"
+    return next(filter(None, map(_difference, results, expected, op.noise(*expected))), None)
+
+
+def _difference(result: np.ndarray, wanted: np.ndarray, noise: Any) -> str | None:
+    """A norm of the whole difference would let a few wrong values pass among many right ones."""
+    if jnp.issubdtype(result.dtype, jnp.integer):
+        right = result == wanted
+    else:
+        tolerance = TOLERANCES[result.dtype.name]
+        right = np.isclose(_widened(result), _widened(wanted), tolerance, noise, equal_nan=True)
+    if right.all():
+        return None
+    first = tuple(map(int, np.unravel_index(right.argmin(), right.shape)))
+    error = abs(float(result[first]) - float(wanted[first])) / (abs(float(wanted[first])) or 1)
+    count = right.size - np.count_nonzero(right)
+    return (
+        f"its relative error is {error:.1e} at {first}; {count:,} of {right.size:,} values are off"
+    )
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float32) if array.dtype in (jnp.bfloat16, jnp.float16) else array
+
+
+def _summary(error: Exception) -> str:
+    lines = str(error).strip().splitlines() or [""]
+    cause = lines[-1] if "Traceback" in lines[0] else lines[0]  # A callback quotes its own.
+    return f"{type(error).__name__}: {cause[:200]}"
+
+
+def _probe(device: Any) -> None:
+    """Raises if an earlier kernel has spoiled the card, as an illegal access does until exit."""
+    jnp.negative(jax.device_put(np.int32(0), device)).block_until_ready()
+
+
+@functools.cache
+def _host() -> Any:
+    """On a card, cuDNN's transforms would round the examples' sums, and so break their ties."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+        from jaxlib import xla_client
+
+        client: Any = xla_client.make_cpu_client()
+        return client.devices()[0]
