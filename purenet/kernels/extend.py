@@ -6,3 +6,4 @@ from purenet.kernels._op import Op
 from purenet.kernels._primitive import primitive
 from purenet.kernels._sharding import vary_alike
 from purenet.kernels._window import Padding, Sizes, per_axis, reach, transposed_padding, window_over
+from purenet.kernels.dot_attention.api import attend, quarantined
