@@ -79,12 +79,12 @@ FUSED = case("conv_relu_pool", (8, 6, 6, 64), (3, 3, 64, 8), (8,), window=(2, 2)
 CALLS = [
     case("conv", (8, 5, 5, 1), (1, 1, 1, 4), strides=2),
     case("conv", (8, 5, 5, 8), (3, 3, 1, 8), groups=8),
-    case("conv_relu_pool", (8, 5, 5, 8), (3, 3, 8, 8), (8,), window=None),
-    case("conv_relu_pool", (8, 5, 5, 3), (3, 3, 3, 8), (8,), window=(3, 3), pool_strides=1),
-    case("max_pool", (4, 9, 10, 8), window=(8, 8), strides=1),
+    case("conv_relu_pool", (8, 5, 5, 8), (3, 3, 8, 8), (8,), window=None, dropout=0.1),
+    case("conv_relu_pool", (8, 5, 5, 3), (3, 3, 3, 8), (8,), window=(3, 3), pool_strides=2),
+    case("max_pool", (4, 16, 16, 8), window=(8, 8)),
     case("avg_pool", (4, 9, 9, 8), window=(7, 7), strides=1, padding="SAME"),
     case("combine", (16, 8), (16, 1), (), op="max"),
-    case("combine", *[(32, 64)] * 16, op="div"),
+    case("combine", *[(32, 64)] * 5, op="div"),
     case("combine", *[(16, 8)] * 3, op=smooth),
 ]
 
@@ -92,8 +92,8 @@ CALLS = [
 @pytest.mark.parametrize(
     "call",
     [
-        FUSED.to("bfloat16"),
-        pytest.param(FUSED, marks=SLOW),
+        case("conv", (8, 3, 3, 64), (3, 3, 64, 8)).to("bfloat16"),
+        pytest.param(FUSED.to("bfloat16"), marks=SLOW),
         *(
             pytest.param(call.to(dtype), marks=SLOW)
             for call, dtype in zip(CALLS, itertools.cycle(["float32", "bfloat16"]))

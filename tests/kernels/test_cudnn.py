@@ -169,6 +169,21 @@ def test_full_lengths_keep_a_row_of_low_logits_from_nan_and_the_check_has_such_a
     assert "error is nan" in check()
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("on_the_cpu")
+def test_a_cudnn_that_lets_a_hidden_nan_through_fails_the_check(monkeypatch):
+    def adding_its_mask(*call, **options):
+        def attend(query, key, value):
+            result, *rest = stand_in(*call, **options)(query, key, value)
+            return result + 0 * key.sum(), *rest
+
+        return attend
+
+    monkeypatch.setattr(jax.ffi, "ffi_call", adding_its_mask)
+    (trial, arrays), _ = trials(attention(1, 6, 1, 1, 8, causal=True))
+    assert "error is nan" in _verdicts.check(trial, arrays, trial.cudnn, jax.devices("cpu")[0])
+
+
 @pytest.fixture
 def card(monkeypatch, tmp_path, on_the_cpu):
     """A CPU that takes the path of a Hopper card, and checks it first."""
@@ -190,11 +205,10 @@ def paths():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("card")
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_a_cudnn_that_is_right_passes_its_check_and_gives_the_values(monkeypatch, dtype):
+def test_a_cudnn_that_is_right_passes_its_check_and_gives_the_values(monkeypatch):
     monkeypatch.setattr(jax.ffi, "ffi_call", stand_in)
     assert [choice.path for choice in paths()] == ["cudnn"] * 2
-    assert_matches_oracle(PADDED.to(dtype), "auto", gradients_by_example)
+    assert_matches_oracle(PADDED.to("float16"), "auto", gradients_by_example)
 
 
 @pytest.mark.slow

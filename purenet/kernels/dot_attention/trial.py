@@ -43,17 +43,16 @@ class Trial(Op):
         return {"xla_gpu_deterministic_ops": True} if self.op.deterministic else {}
 
     def reference(self, *arrays: jax.Array) -> Arrays:
-        inputs = self.op.inputs(arrays)
-        attended = blocks.attend(inputs, self.size)
+        attended = blocks.attend(self.op.inputs(arrays), self.size)
         if self.backward:
-            return blocks.gradient(inputs, self.size, attended, arrays[-1], of_bias=False)
-        return _comparable(attended)
+            return self.op.blocks(self.size, *arrays[:-1], *attended, arrays[-1])
+        return self._comparable(attended)
 
     def cudnn(self, *arrays: jax.Array) -> Arrays:
         attended = cudnn.attend(self.op.inputs(arrays))
         if self.backward:
             return self.op.cudnn(*arrays[:-1], *attended, arrays[-1])
-        return _comparable(attended)
+        return self._comparable(attended)
 
     def examples(self, *arrays: Shaped) -> tuple[np.ndarray, ...]:
         """Logits of about unit size, but for one low row, and lengths from all steps to none."""
@@ -66,7 +65,12 @@ class Trial(Op):
             row = 0, min(query.shape[1] // 2, NEIGHBOURS), 0
             key[0, :, 0, 0], query[row][0] = 1, np.clip(LOW_LOGIT / scale, -(2**15), 2**15)
             if self.backward:  # Else that query would drown the others in the keys' gradient.
-                examples[-1][row] = 0
+                examples[-1][row] /= 2**10
+        if last := self._spoiled(query.shape[1]):
+            huge = min(1e30, float(jnp.finfo(arrays[0].dtype).max))
+            key[last], examples[2][last] = huge if self.backward else np.nan, huge
+            if self.backward:
+                examples[-1][last] = 0
         if self.op.given:
             for n, place in enumerate((3, 4, 4)):  # Of query, key and value, and of their lengths.
                 batch, steps = arrays[n].shape[:2]
@@ -80,12 +84,17 @@ class Trial(Op):
             return [NOISE * _largest_nearby(result) for result in results]
         return [NOISE * _largest_nearby(results[0]), LOGARITHM_NOISE]
 
+    def _spoiled(self, steps: int) -> tuple[int, int] | None:
+        """The example and step whose wild key and value `causal` must hide from earlier queries."""
+        return (0, steps - 1 - bool(self.op.given)) if self.op.causal and steps > 4 else None
 
-def _comparable(attended: Attended) -> Arrays:
-    """Paths share a query's sum between top and total as they like."""
-    result, top, total = attended
-    sees = (result != 0).any(-1, keepdims=True)
-    return result, jnp.where(sees, top + jnp.log(total), 0)
+    def _comparable(self, attended: Attended) -> Arrays:
+        """Paths share a query's sum between top and total as they like."""
+        result, top, total = attended
+        if last := self._spoiled(result.shape[1]):
+            result = result.at[last].set(0)
+        sees = (result != 0).any(-1, keepdims=True)
+        return result, jnp.where(sees, top + jnp.log(total), 0)
 
 
 def _largest_nearby(result: np.ndarray) -> np.ndarray:
