@@ -51,7 +51,8 @@ def _numpy_state() -> bytes:
 
 def _generator_of(call: Callable[[], Any]) -> str | None:
     """Whose global generator this thread moves in the call."""
-    pythons, calls, before = random.random.__self__, [], random.getstate()  # type: ignore[attr-defined]
+    pythons = random.random.__self__  # type: ignore[attr-defined]
+    calls, before = list[str](), random.getstate()
 
     def note(frame: Any, event: str, function: Any) -> None:
         is_inside = frame.f_globals is vars(random) and frame.f_locals.get("self") is pythons

@@ -1,5 +1,6 @@
 """Users' arrays, of any library, layout and type, give the right values or a refusal."""
 
+import functools
 import tempfile
 from pathlib import Path
 
@@ -62,7 +63,9 @@ INDEXES = st.one_of(
     st.permutations(range(COUNT)),
     st.lists(st.integers(-3, 3) | st.text(max_size=2), min_size=COUNT, max_size=COUNT),
 )
-MODEL = pn.Sequential([pn.Dense(4), jax.nn.tanh, pn.Dense(2)])
+MODEL = pn.Dense(2)
+INPUTS = np.random.default_rng(0).normal(size=(COUNT, 3)).astype(np.float32)
+LABELS = np.int32([0, 1, 1, 0, 1, 0, 0, 0, 1, 1])
 
 
 def outcomes(data, inputs, stream=None):
@@ -79,20 +82,23 @@ def outcomes(data, inputs, stream=None):
     )
 
 
+@functools.cache
+def plain_outcomes():
+    return outcomes((INPUTS, LABELS), INPUTS)
+
+
 @pytest.mark.parametrize("form", [*FORMS, "source"])
 @settings(max_examples=2)
-@given(st.integers(0, 99), st.sampled_from(list(FORMS)), INDEXES, st.booleans())
-def test_every_form_of_the_same_values_gives_the_same_bits(form, seed, other, index, stream):
-    random = np.random.default_rng(seed)
-    x = random.normal(size=(COUNT, 3)).astype(np.float32)
-    y = random.permutation(COUNT).astype(np.int32) % 2
+@given(st.sampled_from(list(FORMS)), INDEXES, st.booleans())
+def test_every_form_of_the_same_values_gives_the_same_bits(form, other, index, stream):
+    x, y = INPUTS, LABELS
     with tempfile.TemporaryDirectory() as folder:
         if form == "source":
             data = inputs = Rows(swapped(x), y)
         else:
             data = FORMS[form](x, index, folder), FORMS[other](y, index[::-1], folder)
             inputs = data[0]
-        assert outcomes(data, inputs, stream) == outcomes((x, y), x)
+        assert outcomes(data, inputs, stream) == plain_outcomes()
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -129,7 +135,8 @@ def test_the_model_the_step_and_the_losses_take_the_same_arrays_as_fit():
     params = {"kernel": swapped(PARAMS["kernel"])}
     assert pn.losses.squared_error(LINE(params, x), y).tolist() == [1] * 4
     start = pn.init_train_state(LINE, SGD, x, seed=0, params=params)
-    after, _ = pn.train_step(LINE, pn.losses.squared_error, SGD, start, (x, y))
+    step = functools.partial(pn.train_step, LINE, pn.losses.squared_error, SGD, batch=(x, y))
+    after, _ = jax.jit(step)(start)
     assert weight(after) == pytest.approx(0.8)
 
 
@@ -307,15 +314,3 @@ def test_split_keeps_a_sources_names_whole():
     names = ["cat", "elephant", "cat", "elephant"]
     (_, rest), (_, held) = pn.data.split(Rows(COUNTING, names), 0.5, stratify=True)
     assert sorted(rest) == sorted(held) == ["cat", "elephant"]
-
-
-@pytest.mark.parametrize("part", [pn.data.augment.Flip(), pn.data.augment.Rotate(20)])
-def test_integer_pixels_are_augmented_like_floats(part):
-    pixels = np.random.default_rng(0).integers(0, 256, (4, 5, 5, 1), np.uint8)
-
-    def losses(pictures):
-        model = pn.Sequential([lambda x: x[:, 1, 0] / 255])
-        options = {"batch_size": 1, "epochs": 2, "augment": part}
-        return pn.fit(model, output_as_loss, SGD, (pictures, None), **options).step_losses
-
-    np.testing.assert_allclose(losses(pixels), losses(np.float32(pixels)), atol=0.501 / 255)

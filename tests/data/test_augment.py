@@ -144,6 +144,7 @@ def test_a_resized_crop_is_pillows_crop_and_resize_for_pictures_and_masks(size):
             np.testing.assert_allclose(found, box.resize(size[::-1], method), rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_crop_that_cannot_fit_takes_the_centre():
     assert (boxes_of(cropped(16, scale=(1, 1), ratio=(3, 4))[1]) == [2, 0, 6, 12]).all()
 
@@ -253,9 +254,13 @@ def test_a_mask_takes_the_nearest_label_where_a_move_leaves_the_image():
     framed = np.pad(MASKS, ((0, 0), (3, 3), (3, 3)), "edge")[..., None]
     crops = [framed[:, y : y + HEIGHT, x : x + WIDTH] for y in range(7) for x in range(7)]
     assert len(set(which(masks[..., None], crops))) > 40
-    for fill, labels in ((None, {1}), (0, {0, 1})):
-        augment = Compose([Rotate(40), Scale(0.5, 1)], targets="mask", mask_fill=fill)
-        assert set(np.unique(run_pair(augment, np.ones_like(MASKS))[1])) == labels
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fill", "labels"), [(None, {1}), (0, {0, 1})])
+def test_a_turned_mask_gets_a_new_label_only_from_mask_fill(fill, labels):
+    augment = Compose([Rotate(40), Scale(0.5, 1)], targets="mask", mask_fill=fill)
+    assert set(np.unique(run_pair(augment, np.ones_like(MASKS))[1])) == labels
 
 
 def test_a_crop_of_everything_spreads_a_nan_as_far_as_resize_does():
@@ -327,6 +332,7 @@ def test_the_draws_are_pinned_under_any_flag(flags):
     assert (result[..., 0] == 0).sum((1, 2)).tolist() == [7, 22, 7, 24]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_a_sharded_batch_gets_the_same_draws_and_stays_where_it_is(axis_type):
     mesh = jax.make_mesh((4,), ("batch",), axis_types=(axis_type,), devices=jax.devices("cpu"))
@@ -359,6 +365,12 @@ def test_the_float_type_stays(dtype):
     assert (result.shape, result.dtype) == (PICTURES.shape, dtype)
 
 
+def test_integer_pixels_are_augmented_like_floats():
+    pixels, parts = np.uint8(255 * PICTURES[:4]), [Flip(), Rotate(20)]
+    found, expected = (run(Compose(parts), given) for given in (pixels, np.float32(pixels)))
+    np.testing.assert_allclose(found, expected, rtol=0, atol=0.501)
+
+
 def test_equal_settings_make_equal_augmentations():
     same = {Compose([Shift(2), Rotate(9)]), Compose((Compose([Shift(np.int8(2))]), Rotate(9.0)))}
     assert len(same) == 1
@@ -385,7 +397,11 @@ def test_equal_settings_make_equal_augmentations():
         (lambda: Compose([Compose([MixUp()], fill=1)], targets="mask"), "use CutMix"),
         (lambda: run(Compose([Flip(), MixUp()])), "changes the targets too"),
         (lambda: run_pair(Flip(), MASKS), "leaves the targets alone"),
-        (lambda: MixUp(num_classes=4)(jax.random.key(0), PICTURES, LABELS), "has label 4"),
+        pytest.param(
+            lambda: MixUp(num_classes=4)(jax.random.key(0), PICTURES, LABELS),
+            "has label 4",
+            marks=pytest.mark.slow,  # Outside jit, each op is compiled.
+        ),
         (lambda: run_pair(CutMix(), LABELS), "give it num_classes"),
         (lambda: run_pair(Compose([Flip()], targets="mask"), MASKS[:, ::2]), "for each pixel"),
         (

@@ -52,7 +52,7 @@ def test_a_lone_logit_decides_between_two_classes(shape):
         ConfusionMatrix(ignore_label=255): sklearn.confusion_matrix(truth, scores > 0),
     }.items():
         metric.check(logits, labels)
-        np.testing.assert_allclose(metric(logits, labels).result(), expected, 1e-12)
+        np.testing.assert_allclose(jax.jit(metric)(logits, labels).result(), expected, 1e-12)
 
 
 def test_auc_keeps_confident_logits_apart_and_leaves_out_a_label_of_one_side():

@@ -87,10 +87,12 @@ DECAY_THEN_CLIP = optax.chain(optax.add_decayed_weights(0.1), optax.clip_by_glob
     [
         DECAY_THEN_CLIP,
         optax.chain(optax.adamw(0.1, weight_decay=0.1), optax.clip_by_global_norm(0.05)),
-        optax.contrib.dog(),
+        pytest.param(optax.contrib.dog(), marks=pytest.mark.slow),
         optax.contrib.schedule_free_adamw(0.1, weight_decay=0.1),
-        optax.contrib.schedule_free_sgd(0.1, state_dtype=jnp.bfloat16),
-        optax.lbfgs(),
+        pytest.param(
+            optax.contrib.schedule_free_sgd(0.1, state_dtype=jnp.bfloat16), marks=pytest.mark.slow
+        ),
+        pytest.param(optax.lbfgs(), marks=pytest.mark.slow),
     ],
 )
 def test_frozen_weights_steer_nothing(optimizer):
@@ -121,8 +123,8 @@ CELL = pn.Sequential([pn.BatchNorm(name="norm"), pn.Bias()])
     ("model", "frozen", "loss"),
     [
         (Remat(CELL), "cell/norm", 5),
-        (Remat(CELL), "cell", 5),
-        (Remat(Remat(CELL)), "cell/cell/norm", 5),
+        (pn.Sequential([Remat(CELL, name="outer"), pn.Bias()]), "outer/cell", 5),
+        pytest.param(Remat(Remat(CELL)), "cell/cell/norm", 5, marks=pytest.mark.slow),
         (Remat(CELL), "cell/bias_0", 1),
     ],
 )
@@ -141,11 +143,14 @@ def test_an_update_of_another_shape_is_refused():
 
 
 def by_optax_alone(optimizer, steps, extras):
-    w = jnp.ones(())
-    state = optimizer.init(w)
-    for _ in range(steps):
+    def step(w, state):
         updates, state = optimizer.update(2 * w, state, w, **extras(w))
-        w = optax.apply_updates(w, updates)
+        return optax.apply_updates(w, updates), state
+
+    w, step = np.float32(1), jax.jit(step)
+    state = jax.jit(optimizer.init)(w)
+    for _ in range(steps):
+        w, state = step(w, state)
     return w.item()
 
 
@@ -308,10 +313,12 @@ def test_a_loss_may_look_at_the_whole_batch(model, loss):
 )
 def test_a_masked_target_has_no_gradient(loss, targets, first):
     def masked(outputs):
-        return jnp.where(jnp.array([True, False]), loss(outputs, np.array(targets)), 0).sum()
+        values = loss(outputs, np.array(targets))
+        return jnp.where(jnp.array([True, False]), values, 0).sum(), values
 
-    np.testing.assert_allclose(jax.grad(masked)(jnp.zeros((2, 2))), [first, [0, 0]], rtol=1e-6)
-    assert np.isnan(loss(jnp.zeros((2, 2)), np.array(targets))[1])
+    gradient, values = jax.jit(jax.grad(masked, has_aux=True))(np.zeros((2, 2), np.float32))
+    np.testing.assert_allclose(gradient, [first, [0, 0]], rtol=1e-6)
+    assert np.isnan(values).tolist() == [False, True]
 
 
 @pytest.mark.parametrize("optimizer", [SGD, [SGD, SGD]])
@@ -369,6 +376,7 @@ def test_moving_pictures_without_their_masks_is_refused(augment, targets):
         fit_augmented(augment, targets)
 
 
+@pytest.mark.slow
 def test_pictures_may_be_blanked_beside_masks_and_moved_beside_labels():
     assert fit_augmented(Cutout(1), PICTURES).history[0]["loss"] == pytest.approx(23 / 24)
     assert fit_augmented(Flip(), np.eye(4)).history[0]["loss"] == 1

@@ -24,7 +24,7 @@ def test_frozen_weights_and_statistics_stay_even_under_weight_decay():
     assert not kept[0]["dense_0"].pop("bias")
     assert jax.tree.all(kept)
     # So the frozen BatchNorm has normalized by its running statistics, as at inference.
-    at_inference = pn.losses.squared_error(MODEL(params, X, state=state), DATA[1]).mean()
+    at_inference = np.square(pn.predict(MODEL, params, X, state=state) - DATA[1]).mean()
     assert result.step_losses[0] == pytest.approx(float(at_inference), rel=1e-5)
 
 
@@ -60,15 +60,17 @@ def test_a_mix_gives_the_loss_rows_without_the_ignored_labels(tmp_path):
     assert result.history[0]["loss"] == pytest.approx(np.log(3))
 
 
-def test_a_model_is_made_for_cropped_pictures_and_the_masks_fill_is_checked():
-    def train(loss):
-        augment = pn.data.augment
-        crop = augment.Compose([augment.RandomResizedCrop(2)], targets="mask", mask_fill=255)
-        model = pn.Sequential([pn.Flatten(), pn.Dense(12), pn.Reshape((2, 2, 3))])
-        data = np.zeros((5, 4, 4, 1), np.float32), np.ones((5, 4, 4), np.uint8)
-        return pn.fit(model, loss, optax.sgd(0.1), data, batch_size=5, epochs=1, augment=crop)
+def fit_cropped(loss):
+    augment = pn.data.augment
+    crop = augment.Compose([augment.RandomResizedCrop(2)], targets="mask", mask_fill=255)
+    model = pn.Sequential([pn.Flatten(), pn.Dense(12), pn.Reshape((2, 2, 3))])
+    data = np.zeros((5, 4, 4, 1), np.float32), np.ones((5, 4, 4), np.uint8)
+    return pn.fit(model, loss, optax.sgd(0.1), data, batch_size=5, epochs=1, augment=crop)
 
-    result = train(pn.losses.CrossEntropy(ignore_label=255))
+
+@pytest.mark.slow
+def test_a_model_is_made_for_cropped_images_and_the_masks_fill_is_checked():
+    result = fit_cropped(pn.losses.CrossEntropy(ignore_label=255))
     assert result.history[0]["loss"] == pytest.approx(np.log(3))
     with pytest.raises(ValueError, match=r"mask_fill does not suit loss.*label 255"):
-        train(pn.losses.cross_entropy)
+        fit_cropped(pn.losses.cross_entropy)

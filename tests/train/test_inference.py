@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import purenet as pn
-from tests.train.problems import IDENTITY, METRICS, MODEL, output_as_loss, stripes
+from tests.train.problems import IDENTITY, METRICS, SMALL, output_as_loss, stripes
 
 LOSSES = np.float32([1, 1, 1, 1, 36])
 
@@ -19,10 +19,10 @@ def test_every_example_counts_once_at_any_batch_size(batch_size):
 
 def test_predict_is_the_model_at_inference():
     images, _ = stripes(6)
-    params, state = MODEL.init(jax.random.key(0), images)
-    got = pn.predict(MODEL, params, images, state=state, batch_size=3)
+    params, state = SMALL.init(jax.random.key(0), images)
+    got = pn.predict(SMALL, params, images, state=state, batch_size=3)
     assert isinstance(got, np.ndarray)
-    np.testing.assert_allclose(got, jax.jit(MODEL)(params, images, state=state), 2e-3, 1e-5)
+    np.testing.assert_allclose(got, jax.jit(SMALL)(params, images, state=state), 2e-3, 1e-5)
 
 
 def test_predict_keeps_the_structure_and_types_of_outputs():

@@ -58,7 +58,7 @@ def in_parts(logits, labels):
     return {"tokens": LOSS(logits, labels), "size": 0.1 * jnp.square(logits)}
 
 
-@pytest.mark.parametrize("batch_size", [1, 4, 11])
+@pytest.mark.parametrize("batch_size", [pytest.param(1, marks=pytest.mark.slow), 4, 11])
 def test_evaluate_gives_scikit_learns_scores_at_any_batch_size(batch_size):
     data = list(zip(*tokens(), strict=True)) if batch_size == 4 else tokens()  # Or a source.
     metrics = {"loss": LOSS, **WHOLE_SET, "accuracy": ACCURACY}

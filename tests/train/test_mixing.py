@@ -41,7 +41,10 @@ def step_loss(loss, targets, mix):
     return float(jax.jit(step)(targets))
 
 
-@pytest.mark.parametrize(("mix", "shape", "value"), [(MixUp(), (4, 1), 7.5), (CutMix(), (4,), 2.0)])
+@pytest.mark.parametrize(
+    ("mix", "shape", "value"),
+    [(MixUp(), (4, 1), 7.5), pytest.param(CutMix(), (4,), 2.0, marks=pytest.mark.slow)],
+)
 def test_float_targets_stay_values_beside_three_quantiles(mix, shape, value):
     expected = np.mean([0.1 * value, 0.5 * (value - 1), 0.9 * (value - 2)])
     assert fitted_loss(pinball, (IMAGES, np.full(shape, value)), mix) == pytest.approx(expected)
@@ -66,6 +69,7 @@ def test_a_label_that_names_no_class_is_refused_under_any_loss(loss, mix, labels
         fitted_loss(loss, (IMAGES, labels), mix)
 
 
+@pytest.mark.slow
 def test_a_source_is_refused_where_its_bad_label_is_read():
     source = [(IMAGES[0], label) for label in (0, 1, 2, 0, 1, 2, 0, 3)]
     with pytest.raises(ValueError, match=r"has label 3.*this example is data\[7\]"):

@@ -1,12 +1,14 @@
+import functools
 import threading
 
 import numpy as np
 import pytest
 
 import purenet as pn
-from tests.train.problems import ADAM, METRICS, MODEL, bits, fit_stripes, stripes
+from tests.train.problems import METRICS, SGD, bits, stripes
 
-IMAGES, LABELS = stripes(57)
+IMAGES, LABELS = stripes(57)  # Seven full batches, and a short one.
+MODEL = pn.Sequential([pn.Flatten(), pn.Dense(2)])
 
 
 class Source:
@@ -24,7 +26,12 @@ class Source:
 
 def fit(data, **options):
     options = {"batch_size": 8, "epochs": 3, "metrics": METRICS} | options
-    return pn.fit(MODEL, pn.losses.cross_entropy, ADAM, data, **options)
+    return pn.fit(MODEL, pn.losses.cross_entropy, SGD, data, **options)
+
+
+@functools.cache
+def on_arrays():
+    return fit((IMAGES, LABELS), validation=(IMAGES, LABELS))
 
 
 def mapped(folder, mode):
@@ -48,7 +55,7 @@ def _chunks_of_three_batches(monkeypatch):
     ids=["memory map", "source", "source of dicts", "list"],
 )
 def test_streams_give_the_bits_of_arrays(form, tmp_path):
-    data, expected = form(tmp_path), fit_stripes(validation=(IMAGES, LABELS))
+    data, expected = form(tmp_path), on_arrays()
     assert bits(fit(data, validation=data)) == bits(expected)
     weights = {"params": expected.params, "state": expected.state}
     score = pn.evaluate(MODEL, data=data, **weights, metrics=METRICS, batch_size=8)["accuracy"]
@@ -77,7 +84,7 @@ def test_each_item_is_read_once_an_epoch_by_another_thread():
 @pytest.mark.slow
 def test_a_run_on_arrays_resumes_on_a_source_of_the_same_rows(tmp_path):
     fit((IMAGES, LABELS), epochs=1, run_dir=tmp_path)
-    assert bits(fit(Source(), run_dir=tmp_path, resume=True)) == bits(fit_stripes())
+    assert bits(fit(Source(), run_dir=tmp_path, resume=True)) == bits(fit((IMAGES, LABELS)))
 
 
 @pytest.mark.parametrize(
