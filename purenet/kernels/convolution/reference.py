@@ -20,6 +20,10 @@ def channels_last(rank: int) -> tuple[str, str, str]:
 
 def forward(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> jax.Array:
     window = geometry.window
+    if x.dtype == jnp.float64 and geometry.groups > 1 and kernel.shape[-2] == 1:
+        # XLA would make this a dense convolution, whose zeros carry a NaN to every channel.
+        x = lax.pad(x, np.zeros((), x.dtype), [*[(0, 0, 0)] * (x.ndim - 1), (0, 1, 1)])
+        kernel = jnp.pad(kernel, [*[(0, 0)] * window.rank, (0, 1), (0, 0)])
     x, padding = _with_safe_padding(window, x)
     return lax.conv_general_dilated(
         x,
