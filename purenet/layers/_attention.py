@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purenet import kernels
 from purenet.core import check_count, check_share, is_float, wide_type
+from purenet.kernels.extend import attend, quarantined
 from purenet.layers._adapters import times_kernel
 from purenet.layers._bias import biased
 from purenet.layers._checks import array_input
@@ -29,8 +29,8 @@ class MultiHeadAttention(Layer):
 
     The input is x, `(x, lengths)`, or a dict with "x" and any of "lengths", "context",
     "context_lengths", "mask", "bias", "positions" and "context_positions". Steps past a length are
-    never read, and give zeros. A query that may see no key attends to nothing, which leaves the
-    output's bias.
+    never read, and give zeros. A hidden key may hold anything, NaN too. A query that may see no
+    key attends to nothing, which leaves the output's bias.
 
     x: (batch, queries, inputs) -> (batch, queries, out_features). context: (batch, keys, any).
     mask, bias: (batch, queries, keys) or (batch, heads, queries, keys), where any size may be 1.
@@ -108,13 +108,18 @@ class MultiHeadAttention(Layer):
         is_cached = self.causal and inputs["context"] is None and scope.decoding
         slots = scope.positions(x) if is_cached else None
         query, key = self._rotated(inputs, slots, query, key)
+        if self.causal or inputs["mask"] is not None or inputs["bias"] is not None:
+            key, value = quarantined(key, value)
         if slots is None:
-            attended = self._attend(
-                scope, query, key, value, **self._limits(inputs, real, real_keys, query, key)
-            )
+            limits = self._limits(inputs, real, real_keys, query, key)
+            attended = self._attend(scope, query, key, value, **limits)
         else:
             attended = self._attend_to_cache(scope, inputs, slots, query, key, value)
-        y = project("out", attended, self.out_features or x.shape[-1])
+        # A step whose logits overflow is NaN. That goes around the projection, where it would spoil
+        # the kernel's gradient even for a loss that leaves the step out.
+        is_nan = jnp.isnan(attended)
+        y = project("out", jnp.where(is_nan, 0, attended), self.out_features or x.shape[-1])
+        y += jnp.where(is_nan.any((2, 3))[..., None], jnp.nan, 0).astype(y.dtype)
         return y if real is None else jnp.where(real[..., None], y, 0)
 
     def _rotated(
@@ -172,39 +177,12 @@ class MultiHeadAttention(Layer):
         self, scope: Scope, query: jax.Array, key: jax.Array, value: jax.Array, **limits: Any
     ) -> jax.Array:
         """Each is (batch, steps, heads, size)."""
-        drops = (
-            scope.train and self.dropout_rate > 0
-        )  # It needs the weights, which no kernel holds.
-        # A run's fingerprint is traced under "xla", and must find the formula's floats there.
-        if not drops and kernels.current_implementation() != "xla":
-            return kernels.attention(query, key, value, scale=self.scale, **limits)
-        if (group := query.shape[2] // key.shape[2]) > 1:
-            key, value = jnp.repeat(key, group, 2), jnp.repeat(value, group, 2)
-        mask, bias = _one_mask(key.shape[1], **limits), limits.get("bias")
-        # JAX's function takes float64's softmax in float32, and a float16 product that CPUs lack.
-        if not drops and query.dtype in (jnp.float32, jnp.bfloat16):
-            attended = jax.nn.dot_product_attention(query, key, value, bias, mask, scale=self.scale)
-        else:
-            weights = self._weights(query, key, mask, bias)
-            if drops:
-                shape = (1, 1, *weights.shape[2:]) if self.broadcast_dropout else weights.shape
-                ones = jnp.ones(shape, weights.dtype)
-                weights *= scope.run("dropout", Dropout(self.dropout_rate), ones)
-            attended = jnp.einsum("bhqk,bkhd->bqhd", weights.astype(value.dtype), value)
-        if mask is None:
-            return attended
-        # The softmax of a row with no key is even over the forbidden ones.
-        return jnp.where(mask.any(-1, keepdims=True).swapaxes(1, 2), attended, 0)
-
-    def _weights(self, query: jax.Array, key: jax.Array, mask: Any, bias: Any) -> jax.Array:
-        wide = wide_type(query)
-        logits = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=wide)
-        logits = logits / math.sqrt(query.shape[-1]) if self.scale is None else logits * self.scale
-        if bias is not None:
-            logits += bias
-        if mask is not None:
-            logits = jnp.where(mask, logits, jnp.finfo(wide).min)
-        return jax.nn.softmax(logits)
+        dropout = None
+        if scope.train and self.dropout_rate > 0:
+            shared = (1, 1) if self.broadcast_dropout else (query.shape[0], self.num_heads)
+            ones = jnp.ones((*shared, query.shape[1], key.shape[1]), wide_type(query))
+            dropout = scope.run("dropout", Dropout(self.dropout_rate), ones)
+        return attend(query, key, value, scale=self.scale, dropout=dropout, **limits)
 
 
 class Projection(Layer):
@@ -286,23 +264,3 @@ def _for_each_pair(name: str, x: jax.Array, shape: tuple[int, ...]) -> jax.Array
             f"write {name}[None] for (queries, keys), or {name}[:, None] for (batch, keys)"
         )
     return full
-
-
-def _one_mask(
-    keys: int,
-    *,
-    causal: bool = False,
-    lengths: Any = None,
-    key_lengths: Any = None,
-    mask: Any = None,
-    bias: Any = None,
-) -> jax.Array | None:
-    """Which query may see which key. The layer itself clears the queries past their lengths."""
-    masks = [] if mask is None else [mask]
-    if key_lengths is not None:
-        masks.append(jnp.arange(keys).reshape(1, 1, 1, keys) < key_lengths[:, None, None, None])
-    if causal:
-        masks.append(jnp.tri(keys, dtype=bool)[None, None])
-    if bias is not None:
-        masks.append(~jnp.isneginf(bias))
-    return functools.reduce(jnp.logical_and, masks) if masks else None

@@ -43,9 +43,7 @@ class ConvReluPool(Layer):
 
 def fused(children: dict[str, Layer], scope: Scope) -> Iterator[tuple[str, Layer]]:
     """The children in order, with each run that can be fused replaced by one layer."""
-    # A run's fingerprint is traced under "xla", and must find a Dropout's scale among the floats.
-    is_plain = kernels.current_implementation() == "xla"
-    drops, names = scope.train and scope._call.key is not None and not is_plain, tuple(children)
+    drops, names = scope.train and scope._call.key is not None, tuple(children)
     while names:
         roles = [_role(children[name]) for name in names[:4]]
         match roles:

@@ -35,6 +35,7 @@ _STEPWISE = """
     split sqrt square squeeze stack stop_gradient sub tan tanh tile transpose unstack xor
 """
 _CALLS = "checkpoint closed_call custom_jvp_call custom_vjp_call jit remat remat2"
+_PAST_ANY_END = 2**30  # Steps at this position give NaN.
 
 
 class NoCacheError(ValueError):
@@ -83,7 +84,8 @@ def init_cache(
 def seek(state: Variables, positions: Any) -> Variables:
     """The state with its cache cut back to `positions` steps: a number, or one for each sequence.
 
-    After a batch of prompts that are padded at their ends, pass their lengths.
+    After a batch of prompts that are padded at their ends, pass their lengths. A position
+    past the steps in the cache raises, or under `jit` makes its sequence NaN.
     """
     own = {path: leaf for path, leaf in leaves_by_path(state).items() if path.endswith(POSITION)}
     if not own:
@@ -95,8 +97,9 @@ def seek(state: Variables, positions: Any) -> Variables:
     outside = (positions < 0) | (positions > first.reshape(-1, *batch)[0])
     if not isinstance(outside, jax.core.Tracer) and outside.any():
         raise ValueError(f"positions must be from 0 to the steps in the cache, got {positions}")
+    positions = jnp.where(outside, _PAST_ANY_END, positions.astype(first.dtype))
     for path, leaf in own.items():
-        moved = jnp.broadcast_to(positions.astype(leaf.dtype), leaf.shape)
+        moved = jnp.broadcast_to(positions, leaf.shape)
         state = written(state, tuple(path.split("/")), moved)
     return state
 

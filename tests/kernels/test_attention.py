@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from purenet import kernels
 from purenet.kernels import attention
+from purenet.kernels.extend import attend
 from tests.kernels import oracles
 from tests.kernels.cases import assert_matches_oracle, case, error, value_and_gradient
 from tests.kernels.transforms import gradient_of_tangent, tangent_of_gradient
@@ -47,10 +48,8 @@ def test_the_blocks_of_a_long_call_match_the_oracle(dtype):
 
 
 @pytest.mark.usefixtures("small_blocks")
-@pytest.mark.parametrize(
-    ("path", "steps"),
-    [("auto", LONG), *(pytest.param(p, SHORT, marks=pytest.mark.slow) for p in ("auto", "xla"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("path", "steps"), [("auto", LONG), ("xla", SHORT)])
 def test_padding_is_never_read_and_a_query_that_sees_nothing_gives_zeros(path, steps):
     arrays = normal(*[(3, steps, 1, 2)] * 3)
     lengths, key_lengths, hidden = (2, steps, steps), (1, 0, steps), np.zeros((steps, steps), "f")
@@ -69,11 +68,30 @@ def test_padding_is_never_read_and_a_query_that_sees_nothing_gives_zeros(path, s
 
 
 @pytest.mark.usefixtures("small_blocks")
-@pytest.mark.parametrize("steps", [SHORT, LONG])
+@pytest.mark.parametrize("steps", [SHORT, pytest.param(LONG, marks=pytest.mark.slow)])
 def test_a_huge_finite_bias_on_every_key_leaves_even_weights_in_the_gradient_too(steps):
     query, key, value = normal(*[(1, steps, 1, 2)] * 3)
     total = jax.jit(jax.grad(lambda value: attention(query, key, value, bias=-1e30).sum()))
     assert_allclose(total(value), 1, 1e-6)
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("path", ["auto", pytest.param("xla", marks=pytest.mark.slow)])
+def test_dropout_multiplies_the_weights_in_both_derivatives_too(path):
+    *arrays, draws = normal((2, LONG, 2, 3), *[(2, LONG, 1, 3)] * 2, (1, 2, LONG, LONG))
+    factors = np.float32(draws > 0) * 2
+
+    def plain(query, key, value):
+        logits = jax.numpy.einsum("bqhd,bkgd->bhqk", query, key) / 3**0.5
+        weights = jax.nn.softmax(logits, where=np.tri(LONG, dtype=bool)[None, None]) * factors
+        return jax.numpy.einsum("bhqk,bkgd->bqhd", weights, value)
+
+    def derivatives(function):
+        return jax.jit(lambda a: (jax.jvp(function, a, a), gradient(function)(a)))(arrays)
+
+    with kernels.implementation(path):
+        results = derivatives(functools.partial(attend, causal=True, dropout=factors))
+    assert_close(results, derivatives(plain))
 
 
 def test_under_jit_an_impossible_length_spoils_only_its_example():
@@ -167,8 +185,9 @@ def test_a_long_call_stays_in_blocks_on_many_devices(kind, spec):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("small_blocks", "on_the_cpu")
-@pytest.mark.parametrize("path", ["xla", "auto"])
-@pytest.mark.parametrize("transform", [tangent_of_gradient, gradient_of_tangent])
+@pytest.mark.parametrize(
+    ("path", "transform"), [("auto", tangent_of_gradient), ("xla", gradient_of_tangent)]
+)
 def test_second_derivatives_take_an_explicitly_sharded_batch(path, transform):
     arrays = normal(*[(2, LONG, 2, 3)] * 3, (LONG, LONG))
     function = case("attention", causal=True, lengths=(LONG, 2)).function

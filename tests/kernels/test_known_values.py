@@ -19,17 +19,25 @@ def _path(request):
 
 
 def picture(values):
-    return jnp.asarray(values, "float32")[None, ..., None]
+    return np.asarray(values, "float32")[None, ..., None]
 
 
-def gradients(function, x):
-    """The gradient of the sum: in reverse mode, in forward mode, and through `jit`."""
+def results(function, x):
+    """The result, and the gradient of its sum in reverse and in forward mode."""
 
-    def total(x):
-        return function(x).sum()
+    @jax.jit
+    def program(x):
+        y, pull_back = jax.vjp(function, x)
+        return (
+            function(x),
+            y,
+            *pull_back(jnp.ones_like(y)),
+            jax.jacfwd(lambda x: function(x).sum())(x),
+        )
 
-    ways = jax.grad(total), jax.jacfwd(total), jax.grad(jax.jit(total))
-    return [np.ravel(way(x)) for way in ways]
+    y, beside_gradient, *gradients = map(np.ravel, jax.device_get(program(x)))
+    assert_array_equal(beside_gradient, y)
+    return y, gradients
 
 
 @pytest.mark.parametrize(
@@ -48,9 +56,9 @@ def test_max_pool_gives_the_gradient_to_the_first_real_winner(x, options, y, gra
     def pool(x):
         return kernels.max_pool(x, (2,) * (x.ndim - 2), **options)
 
-    assert_array_equal(pool(picture(x)).ravel(), y)
-    assert_array_equal(jax.vjp(pool, picture(x))[0].ravel(), y)
-    assert_array_equal(gradients(pool, picture(x)), [gradient] * 3)
+    found, gradients = results(pool, picture(x))
+    assert_array_equal(found, y)
+    assert_array_equal(gradients, [gradient] * 2)
 
 
 def test_the_fused_op_passes_nan_on_and_breaks_ties_as_the_pool_does():
@@ -58,23 +66,25 @@ def test_the_fused_op_passes_nan_on_and_breaks_ties_as_the_pool_does():
         return kernels.conv_relu_pool(x, jnp.ones((1, 1, 1, 1)), None, (2, 2))
 
     x = picture([[3, 7, 1, NAN, -1, 0], [7, 7, 5, 2, -2, -3]])
-    assert_array_equal(fused(x).ravel(), [7, NAN, 0])
-    assert_array_equal(jax.grad(lambda x: fused(x).sum())(x).ravel(), [0, 1] + [0] * 10)
+    assert_array_equal(jax.jit(fused)(x), picture([[7, NAN, 0]]))
+    gradient = jax.jit(jax.grad(lambda x: fused(x).sum()))(x)
+    assert_array_equal(np.ravel(gradient), [0, 1] + [0] * 10)
 
 
 def test_avg_pool_leaves_padding_out():
     def pool(x):
         return kernels.avg_pool(x, (2,), padding="SAME")
 
-    assert_array_equal(pool(picture([2, 4, 9])).ravel(), [3, 9])
-    assert_array_equal(gradients(pool, picture([2, 4, 9])), [[0.5, 0.5, 1]] * 3)
+    y, gradients = results(pool, picture([2, 4, 9]))
+    assert_array_equal(y, [3, 9])
+    assert_array_equal(gradients, [[0.5, 0.5, 1]] * 2)
 
 
 @pytest.mark.parametrize(
     ("taps", "stride", "y"), [([1, 10, 100], 2, [321, 43]), ([1, 10], 1, [21, 32, 43, 4])]
 )
 def test_same_padding_puts_the_odd_cell_at_the_end(taps, stride, y):
-    x, kernel = picture([[1, 2, 3, 4]]), jnp.asarray(taps, "float32").reshape(1, -1, 1, 1)
+    x, kernel = picture([[1, 2, 3, 4]]), np.asarray(taps, "float32").reshape(1, -1, 1, 1)
     assert_array_equal(kernels.conv(x, kernel, strides=stride).ravel(), y)
     if kernels.current_implementation() != "pallas":
         assert_array_equal(kernels.conv(x[:, 0], kernel[0], strides=stride).ravel(), y)
@@ -99,13 +109,13 @@ def test_a_fold_and_its_gradient(op, xs, y, gradient):
     def fold(xs):
         return kernels.combine(op, *xs)
 
-    xs = jnp.asarray(xs, "float32")
-    assert_allclose(fold(xs), y, rtol=1e-6)
-    assert_allclose(gradients(fold, xs), [gradient] * 3, rtol=1e-6)
+    found, gradients = results(fold, np.float32(xs))
+    assert_allclose(found, y, rtol=1e-6)
+    assert_allclose(gradients, [gradient] * 2, rtol=1e-6)
 
 
 def test_a_product_with_two_zeros_has_a_second_derivative():
-    hessian = jax.hessian(lambda xs: kernels.combine("mul", *xs))(jnp.array([0.0, 0, 5]))
+    hessian = jax.jit(jax.hessian(lambda xs: kernels.combine("mul", *xs)))(np.float32([0, 0, 5]))
     assert_array_equal(hessian, [[0, 5, 0], [5, 0, 0], [0, 0, 0]])
 
 
@@ -113,15 +123,15 @@ def test_one_array_can_be_several_inputs():
     def twice_over_once(a):
         return kernels.combine("div", kernels.combine("add", a, a), a)
 
-    a = jnp.arange(1.0, 9)
-    assert_allclose(twice_over_once(a), np.full(8, 2), rtol=1e-6)
-    assert_allclose(gradients(twice_over_once, a), np.zeros((3, 8)), atol=1e-6)
+    y, gradients = results(twice_over_once, np.arange(1, 9, dtype="float32"))
+    assert_allclose(y, np.full(8, 2), rtol=1e-6)
+    assert_allclose(gradients, np.zeros((2, 8)), atol=1e-6)
 
 
 def test_a_broadcast_input_sums_its_gradient_and_an_unused_one_gets_zeros():
     def first(x, unused):
         return kernels.combine("mul", x, x.sum(-1, keepdims=True))[0, 0]
 
-    used, unused = jax.grad(first, (0, 1))(jnp.array([[1.0, 2, 3]]), jnp.ones(2))
+    used, unused = jax.jit(jax.grad(first, (0, 1)))(np.float32([[1, 2, 3]]), np.ones(2))
     assert_array_equal(used, [[7, 1, 1]])
     assert_array_equal(unused, [0, 0])

@@ -14,7 +14,7 @@ from tests.layers.programs import KEY, params_for, quickly
 ATTENTION = pn.MultiHeadAttention(2)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("dtype", [np.float16, pytest.param(np.float32, marks=pytest.mark.slow)])
 def test_padding_is_never_read_and_a_query_with_no_key_attends_to_nothing(dtype):
     lengths = {"lengths": LENGTHS, "context_lengths": np.int32([0, 1, 2])}
     params = params_for(ATTENTION, {"x": STEPS, "context": CONTEXT})
@@ -82,7 +82,7 @@ def in_float64(layer, params, x, context, positions, context_positions, bias, ra
     [
         ({"rotary": 1000, "num_kv_heads": 2}, [1, 0.1, 0.01], "auto"),
         ({"rotary": [0.5, 0.2], "rotary_pairing": "adjacent", "scale": 0.3}, [0.5, 0.2], "xla"),
-        # So low a rate drops nothing, but takes the formula that dropout needs.
+        # So low a rate drops nothing, but passes its factors to the op.
         (
             {"rotary": np.ones(2), "num_kv_heads": 2, "scale": 0.3, "dropout_rate": 1e-9},
             [1, 1],

@@ -60,24 +60,30 @@ def test_fusion_changes_neither_outputs_nor_gradients(layers, windows, fused_win
     assert fused_windows == windows
 
 
-@pytest.mark.parametrize("layers", [[CONV, jax.nn.relu], [CONV, ODD_POOL, jax.nn.relu]])
+@pytest.mark.parametrize(
+    "layers",
+    [[CONV, jax.nn.relu], pytest.param([CONV, ODD_POOL, jax.nn.relu], marks=pytest.mark.slow)],
+)
 def test_a_dropout_joins_the_fused_op_and_keeps_its_masks(layers):
-    model = pn.Sequential([pn.Sequential([*layers, pn.Dropout(0.3), pn.Dropout(0.5)])])
+    def model_of(layers):
+        return pn.Sequential([pn.Sequential([*layers, pn.Dropout(0.3), pn.Dropout(0.5)])])
+
+    model = model_of(layers)
     params = params_for(model, IMAGES)
 
-    def outputs(params, x):
-        return model.apply(params, {}, x, train=True, key=KEY)[0]
+    def results(model):
+        def outputs(params, x):
+            return model.apply(params, {}, x, train=True, key=KEY)[0]
 
-    def results(path):
         def both(*arguments):
             y, pull_back = jax.vjp(outputs, *arguments)
             return y, pull_back(y)
 
-        with pn.kernels.implementation(path), jax.default_matmul_precision("highest"):
+        with jax.default_matmul_precision("highest"):
             scales = str(jax.make_jaxpr(outputs)(params, IMAGES)).count("1.42")
             return scales, jax.tree.leaves(quickly(both)(params, IMAGES))
 
-    (unfused, got), (apart, expected) = results("auto"), results("xla")
+    (unfused, got), (apart, expected) = results(model), results(model_of([*layers, jnp.positive]))
     assert (unfused, apart) == (0, 1)
     np.testing.assert_array_equal(got[0] == 0, expected[0] == 0)
     for result, wanted in zip(got, expected, strict=True):
