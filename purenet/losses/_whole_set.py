@@ -185,7 +185,7 @@ class ConfusionMatrix(_OfDecisions):
     ) -> np.ndarray:
         if not counts.any():
             raise ValueError(_NO_LABEL)
-        matrix = np.zeros((classes, classes), np.int64)  # Pages that stay 0 are never touched.
+        matrix = np.zeros((classes, classes), np.int64)
         np.add.at(matrix, (labels[counts], guesses[counts]), 1)
         return np.full(matrix.shape, math.nan) if np.isnan(invalid) else matrix
 

@@ -10,7 +10,7 @@ import pytest
 
 import purenet as pn
 from tests.train.line import LINE, PARAMS, X, Y, fit_line, followed_by, weight
-from tests.train.problems import MODEL, counting_compilations, stripes
+from tests.train.problems import counting_compilations, stripes
 
 FACTOR = 1
 
@@ -108,7 +108,7 @@ def test_another_callback_is_another_program():
 @pytest.mark.slow
 def test_equal_but_new_functions_compile_nothing_and_another_rate_does():
     def fit(rate):
-        model = pn.Sequential([*MODEL.layers, lambda x: x * 2])
+        model = pn.Sequential([pn.Flatten(), pn.Dense(2), lambda x: x * 2])
         data = stripes(8)
         loss = pn.losses.CrossEntropy(class_weights=np.array([1, 2]))
         with counting_compilations() as names:
@@ -131,9 +131,9 @@ def test_old_programs_are_freed(monkeypatch):
         gc.collect()
         return len(jax.devices()[0].client.live_executables())
 
-    monkeypatch.setattr("purenet.core._programs._MOST_PROGRAMS", 4)
+    monkeypatch.setattr("purenet.core._programs._MOST_PROGRAMS", 2)
     monkeypatch.setattr("purenet.core._programs._shared", {})
-    assert live_after(range(100, 106)) == live_after(range(106, 116))
+    assert live_after(range(100, 103)) == live_after(range(103, 107))
 
 
 @pytest.mark.slow

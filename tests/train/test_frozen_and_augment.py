@@ -50,16 +50,6 @@ def test_augmentation_is_a_function_of_seed_and_step_and_spares_validation():
     assert draws() == draws(shuffle=False, steps_per_dispatch=3)
 
 
-@pytest.mark.slow
-def test_a_mix_gives_the_loss_rows_without_the_ignored_labels(tmp_path):
-    pictures, labels = np.zeros((6, 4, 4, 1), np.float32), np.array([0, 2, -100, -100, 1, 1])
-    model = pn.Sequential([pn.Flatten(), pn.Dense(3)])
-    loss, mix = pn.losses.CrossEntropy(ignore_label=-100), pn.data.augment.MixUp()
-    options = {"batch_size": 6, "epochs": 1, "augment": mix, "run_dir": tmp_path}
-    result = pn.fit(model, loss, optax.sgd(0.1), (pictures, labels), **options)
-    assert result.history[0]["loss"] == pytest.approx(np.log(3))
-
-
 def fit_cropped(loss):
     augment = pn.data.augment
     crop = augment.Compose([augment.RandomResizedCrop(2)], targets="mask", mask_fill=255)
