@@ -17,6 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 _MOST_UNROLLED = 8  # More taps are read by one gather, and summed.
+_LEAST_WEIGHT = 1e-9  # A smaller one is a 0 that rounding missed, and would let a huge value in.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Sampling:
             weights = np.maximum(1 - distances, 0)
         else:
             weights = _cubic(distances, -0.5 if self.antialias else -0.75)
+        weights *= abs(weights) >= _LEAST_WEIGHT
         if self.antialias:  # It leaves out what lies past the edge, where the others repeat it.
             weights *= (places >= 0) & (places < self.inputs)
             weights /= weights.sum(1, keepdims=True)

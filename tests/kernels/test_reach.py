@@ -201,6 +201,24 @@ def test_a_value_reaches_only_its_windows_in_a_resize(layer, dtype):
     assert_stays_in_its_windows(*functions, [(2, 13, 14, 2)], dtype)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "mode", "antialias"),
+    [(7, 25, "linear", False), (15, 11, "bicubic", False), (7, 5, "linear", True)],
+)
+def test_a_pixel_with_a_weight_of_exactly_zero_is_not_read(inputs, outputs, mode, antialias):
+    """At these sizes, a pixel lies on a zero of some result's filter only up to rounding."""
+    pixels, results = np.indices((inputs, outputs))
+    # In units of 1 / (2 * outputs) pixels, all are whole numbers.
+    distances = abs((2 * pixels + 1) * outputs - (2 * results + 1) * inputs)
+    width = 2 * (inputs if antialias else outputs)
+    unread = (distances > 0) & (distances % width == 0)
+    x = np.where(np.eye(inputs, dtype=bool), np.float32(HUGE), np.float32(1))[..., None]
+    layer = pn.Resize((outputs,), mode=mode, antialias=antialias)
+    y = np.asarray(jax.jit(layer)({}, x))[1:-1, :, 0]  # The pixels at the edges are repeated.
+    assert unread[1:-1].any()
+    np.testing.assert_allclose(y[unread[1:-1]], 1, 1e-5)
+
+
 def test_in_float64_a_nan_stays_in_its_channel():
     x = np.ones((1, 5, 4))
     x[0, 0, 0] = np.nan
