@@ -70,14 +70,8 @@ def write_shards(folder: Path, tree: Any) -> Parted:
 @contextlib.contextmanager
 def _plain_os_errors(folder: Path) -> Iterator[None]:
     """On a full disk, each of Orbax's threads logs a traceback, and it raises a `ValueError`."""
-
-    def is_of_another_kind(record: logging.LogRecord) -> bool:
-        error = record.exc_info and record.exc_info[1]
-        return not _OS_ERROR.search(f"{record.getMessage()} {error}")
-
-    loggers = [logging.getLogger(name) for name in ("absl", "asyncio")]
-    for logger in loggers:
-        logger.addFilter(is_of_another_kind)
+    for name in ("absl", "asyncio"):  # It stays, since asyncio logs when it frees a task.
+        logging.getLogger(name).addFilter(_is_no_failed_write)
     try:
         yield
     except Exception as error:
@@ -88,9 +82,11 @@ def _plain_os_errors(folder: Path) -> Iterator[None]:
         number = int(found[1])
         reason = f"{os.strerror(number)}, so this was not written and no earlier file changed"
         raise OSError(number, reason, str(folder)) from None
-    finally:
-        for logger in loggers:
-            logger.removeFilter(is_of_another_kind)
+
+
+def _is_no_failed_write(record: logging.LogRecord) -> bool:
+    text = f"{record.getMessage()} {record.exc_info and record.exc_info[1]}"
+    return not (".orbax.orbax-checkpoint-tmp" in text and _OS_ERROR.search(text))
 
 
 def write_tree(path: Path, parted: Parted, notes: Mapping[str, Any] | None = None) -> None:

@@ -3,9 +3,11 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 import purenet as pn
+from purenet.train._order import Order
 from tests.train.line import fit_line
 from tests.train.problems import Interruption, bits, interrupt_after
 
@@ -23,6 +25,28 @@ def test_a_late_record_rewrites_no_more_than_an_early_one(tmp_path):
     assert 0 < sizes[-1] < sizes[1] + 50
 
 
+@pytest.mark.parametrize("has_folder", [False, True])
+def test_the_steps_of_one_record_cost_linear_work(has_folder, tmp_path, monkeypatch):
+    def counted(function):
+        def call(*arguments, **options):
+            sizes.append((result := function(*arguments, **options)).size)
+            return result
+
+        return call
+
+    def values_made(steps):
+        sizes.clear()
+        folder = tmp_path / str(steps) if has_folder else None
+        options = {"validate_every": steps, "steps_per_dispatch": 1, "progress": True}
+        fit_line(epochs=None, steps=steps, run_dir=folder, **options)
+        return sum(sizes)
+
+    sizes = []
+    monkeypatch.setattr(np, "concatenate", counted(np.concatenate))
+    monkeypatch.setattr(Order, "sizes", counted(Order.sizes))
+    assert 0 < values_made(1000) <= 11 * values_made(100)
+
+
 @pytest.fixture(scope="module")
 def three_epochs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
@@ -37,19 +61,30 @@ def run(three_epochs, tmp_path):
     return shutil.copytree(three_epochs, tmp_path / "run")
 
 
-@pytest.mark.filterwarnings("ignore:the checkpoint")
-@pytest.mark.parametrize("damage", [lambda b: b + b'{"record": {"ep', lambda b: b[:-9]])
-def test_a_line_that_a_crash_has_cut_costs_nothing(run, damage):
+@pytest.mark.filterwarnings("error", "ignore:.*history.jsonl has lost its end")
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda b: b + b'{"record": {"ep',
+        lambda b: b[:-9],
+        lambda b: b.replace(b"\n", b"\r\n"),
+        lambda b: b"\xef\xbb\xbf" + b.rstrip(),
+    ],
+)
+def test_a_journal_that_a_crash_has_cut_or_an_editor_has_saved_resumes(run, damage):
     journal = run / "checkpoints" / "history.jsonl"
     journal.write_bytes(damage(journal.read_bytes()))
     assert bits(fit_line(epochs=5, run_dir=run, resume=True)) == bits(fit_line(epochs=5))
     assert len(journal.read_text().splitlines()) == 5
 
 
-@pytest.mark.filterwarnings("ignore:the checkpoint")
-def test_a_damaged_journal_is_named_and_the_checkpoints_stay(run):
+@pytest.mark.filterwarnings("error")  # The checkpoints are whole.
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_a_damaged_or_lost_journal_alone_is_named_and_the_checkpoints_stay(run, is_lost):
     journal = run / "checkpoints" / "history.jsonl"
     journal.write_text(journal.read_text().replace('"loss": 1.0', '"loss": 2.0'))
+    if is_lost:
+        journal.unlink()
     before = {path: path.read_bytes() for path in run.rglob("*.*")}
     with pytest.raises(pn.RunError, match=r"history\.jsonl is missing or damaged"):
         fit_line(epochs=5, run_dir=run, resume=True)

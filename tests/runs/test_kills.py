@@ -1,9 +1,40 @@
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 import purenet as pn
+from tests.train.line import fit_line
+from tests.train.problems import bits
 from tests.train.program import finish, start
+
+DYING = """
+import os, pathlib, signal, sys
+from tests.train.line import fit_line
+
+def fsync(descriptor):
+    folder = pathlib.Path(sys.argv[1], "checkpoints")
+    if any(folder.glob("*2.safetensors")) and any(folder.glob(".*.partial")):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+os.fsync = fsync
+fit_line(epochs=5, run_dir=sys.argv[1])
+"""
+
+
+def test_a_run_that_is_killed_inside_a_save_ends_as_the_unbroken_one(tmp_path):
+    command, epochs = [sys.executable, "-c", DYING, tmp_path], []
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, timeout=600)
+    assert done.returncode == -signal.SIGKILL, done.stderr
+    assert any(tmp_path.glob("checkpoints/.*.partial"))
+    note = {"on_epoch": lambda end: epochs.append(end.record["epoch"])}
+    assert bits(fit_line(epochs=5, run_dir=tmp_path, resume=True, **note)) == bits(
+        fit_line(epochs=5)
+    )
+    assert epochs == [3, 4, 5]
+    assert not any(tmp_path.glob("checkpoints/.*.partial"))
 
 
 @pytest.mark.slow

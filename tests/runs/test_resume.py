@@ -9,10 +9,11 @@ import optax
 import pytest
 
 import purenet as pn
+from tests.train.line import X, fit_line
 from tests.train.problems import (
+    ADAM,
     IDENTITY,
     METRICS,
-    MODEL,
     SGD,
     Interruption,
     after_each_dispatch,
@@ -24,17 +25,25 @@ from tests.train.problems import (
     unroll_as_on_a_gpu,
 )
 
+MODEL = pn.Sequential([pn.Flatten(), pn.Dropout(0.25), pn.Dense(2)])
+
+
+def fit(**options):
+    """Seven full batches and a last one of a single row."""
+    options = {"batch_size": 8, "epochs": 3, "metrics": METRICS} | options
+    return pn.fit(MODEL, pn.losses.cross_entropy, ADAM, stripes(57), **options)
+
 
 @pytest.fixture(scope="module")
 def unbroken():
-    return bits(fit_stripes())
+    return bits(fit())
 
 
 @pytest.fixture(scope="module")
 def two_epochs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     with pytest.raises(Interruption):
-        fit_stripes(run_dir=folder, on_epoch=interrupt_after(2))
+        fit(run_dir=folder, on_epoch=interrupt_after(2))
     return folder
 
 
@@ -46,7 +55,7 @@ def run(two_epochs, tmp_path):
 def resume(folder, **options):
     epochs = []
     note = {"on_epoch": lambda end: epochs.append(end.record["epoch"])}
-    return bits(fit_stripes(run_dir=folder, resume=True, **note | options)), epochs
+    return bits(fit(run_dir=folder, resume=True, **note | options)), epochs
 
 
 def contents(folder):
@@ -69,6 +78,11 @@ def test_a_resumed_run_ends_on_the_same_bits_and_then_has_nothing_to_do(run, unb
     assert len(checkpoints(run)) == 2
 
 
+def test_a_convolution_and_running_statistics_resume_to_the_same_bits(tmp_path):
+    fit_stripes(run_dir=tmp_path, epochs=1)
+    assert bits(fit_stripes(run_dir=tmp_path, resume=True)) == bits(fit_stripes())
+
+
 def test_it_starts_where_there_is_no_checkpoint_and_takes_more_epochs(tmp_path, unbroken):
     assert resume(tmp_path / "new", epochs=1)[1] == [1]
     assert resume(tmp_path / "new") == (unbroken, [2, 3])
@@ -87,7 +101,7 @@ def test_a_long_epoch_is_saved_as_it_goes(tmp_path, unbroken, monkeypatch, strea
         for step in range(1, 6):
             at_step(patch, step, crash if step == 5 else lambda: clock.append(clock.pop() + 25))
         with pytest.raises(Interruption):
-            fit_stripes(run_dir=tmp_path, steps_per_dispatch=1)
+            fit(run_dir=tmp_path, steps_per_dispatch=1)
     assert [pn.load(path)["train_state"]["step"] for path in checkpoints(tmp_path)] == [2, 4]
     assert resume(tmp_path, stream=stream) == (unbroken, [1, 2, 3])
 
@@ -105,7 +119,7 @@ def test_a_signal_writes_a_checkpoint_and_then_takes_its_course(
         with monkeypatch.context() as patch:
             at_step(patch, 11, lambda: os.kill(os.getpid(), number))
             with pytest.raises(Interruption):
-                fit_stripes(run_dir=tmp_path, steps_per_dispatch=1)
+                fit(run_dir=tmp_path, steps_per_dispatch=1)
         assert signal.getsignal(number) is handler
     finally:
         signal.signal(number, usual)
@@ -140,7 +154,7 @@ def test_a_full_disk_loses_no_checkpoint(run, unbroken, monkeypatch):
 def test_an_earlier_run_is_never_overwritten(run):
     before = contents(run)
     with pytest.raises(pn.RunError, match="holds an earlier run"):
-        fit_stripes(run_dir=run)
+        fit(run_dir=run)
     assert contents(run) == before
 
 
@@ -180,12 +194,10 @@ def test_a_signal_waits_for_neither_validation_nor_on_epoch(tmp_path, request):
     validation = Source(zip(*stripes(24), strict=True))
     for name, options in ("first", {"validation": validation}), ("second", {"on_epoch": on_epoch}):
         with pytest.raises(KeyboardInterrupt):
-            fit_stripes(run_dir=tmp_path / name, **options)
+            fit(run_dir=tmp_path / name, **options)
         assert pn.load(checkpoints(tmp_path / name)[-1])["train_state"]["step"] == 8
     validation = stripes(24)
-    assert resume(tmp_path / "first", validation=validation)[0] == bits(
-        fit_stripes(validation=validation)
-    )
+    assert resume(tmp_path / "first", validation=validation)[0] == bits(fit(validation=validation))
 
 
 def test_a_folder_has_one_writer(run):
@@ -208,10 +220,10 @@ ONE_PIXEL[30, 2, 2] += 1e-3
         ({"seed": 1}, "as seed was 0 and is 1"),
         ({"batch_size": 4}, "as batch_size was 8 and is 4"),
         ({"shuffle": False}, "as shuffle was True and is False"),
-        ({"frozen": "conv_0"}, r"as frozen was \[\] and is \['conv_0'\]"),
+        ({"frozen": "dense_0"}, r"as frozen was \[\] and is \['dense_0'\]"),
         ({"data": (ONE_PIXEL, LABELS)}, "as the data's content changed"),
         ({"validation": (IMAGES, LABELS)}, "as the validation is new"),
-        ({"model": with_layer(3, pn.Dropout(0.3))}, "as the model changed"),
+        ({"model": with_layer(1, pn.Dropout(0.3))}, "as the model changed"),
         ({"loss": lambda *a: 2 * pn.losses.cross_entropy(*a)}, "as the loss changed"),
         ({"optimizer": optax.adam(1.1e-2)}, "as the optimizer changed"),
         ({"metrics": None}, "as the metric accuracy is gone"),
@@ -273,6 +285,47 @@ def test_a_run_computes_what_its_manifest_says_though_a_closure_has_changed(tmp_
         assert record["loss"] == record["validation_loss"] == weight
 
 
+def test_a_source_that_does_not_repeat_gets_no_folder(tmp_path):
+    class Noisy:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, number):
+            return X[number] + random.random(1, np.float32), X[number]
+
+    random = np.random.default_rng(0)
+    with pytest.raises(ValueError, match="differs each"):
+        fit_line(data=Noisy(), run_dir=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_control_characters_in_a_folders_name_are_spelled_out(tmp_path):
+    folder, spelled = tmp_path / "a\x1b[2J\nb", r"a\\x1b\[2J\\nb"
+    with pytest.raises(pn.RunError, match=spelled):
+        pn.read_run(folder)
+    fit_line(run_dir=folder)
+    with pytest.raises(pn.RunError, match=spelled):
+        fit_line(run_dir=folder, resume=True, seed=1)
+    for path in (folder / "weights.safetensors", *checkpoints(folder)):
+        path.write_bytes(b"")
+    with pytest.raises(ValueError, match=spelled):
+        pn.read_run(folder).weights()
+    with pytest.warns(UserWarning, match=spelled), pytest.raises(pn.RunError, match=spelled):
+        fit_line(run_dir=folder, resume=True)
+
+
+def test_frozen_weights_that_cannot_be_written_end_the_run_before_its_first_step(
+    tmp_path, monkeypatch
+):
+    def full_disk(path, *_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
+
+    monkeypatch.setattr("purenet.runs._writer.write_tree", full_disk)
+    at_step(monkeypatch, 1, pytest.fail)
+    with pytest.raises(OSError, match=r"No space left.*frozen\.safetensors"):
+        fit_line(model=pn.Dense(1), params=None, frozen="bias", run_dir=tmp_path)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -285,4 +338,4 @@ def test_a_run_computes_what_its_manifest_says_though_a_closure_has_changed(tmp_
 )
 def test_a_bad_argument_is_refused(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        fit_stripes(**options)
+        fit(**options)

@@ -1,8 +1,6 @@
 """After an upgrade, a resume tells a changed program from one that is only traced otherwise."""
 
-import json
 import shutil
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -11,115 +9,258 @@ import optax
 import pytest
 
 import purenet as pn
-from tests.train.line import X, fit_line
+from tests.train.line import X, Y, fit_line
+from tests.train.problems import Interruption, after_each_dispatch, counting_compilations
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.filterwarnings("ignore:.*the run resumes, but its bits")
 
 DATA = np.float32(np.arange(8).reshape(4, 2) / 8), np.float32([[1], [0], [2], [1]])
+slow = pytest.mark.slow
 
 
-def network(activation=jax.nn.relu, epsilon=1e-6, rate=0.25):
-    norm = pn.LayerNorm(epsilon=epsilon)
-    return pn.Sequential([pn.Dense(8), norm, activation, pn.Dropout(rate), pn.Dense(1)])
+def upgrade(monkeypatch, library="purenet"):
+    if library == "purenet":  # As a new comment in its source does.
+        monkeypatch.setattr("purenet.runs._environment._source_digest", lambda: "another")
+    else:
+        monkeypatch.setattr(f"{library}.__version__", "99")
 
 
-def adamw(boundary=5000, **options):
-    rate = optax.piecewise_constant_schedule(1e-2, {boundary: 0.1})
-    return optax.adamw(rate, **options)
+def network(activation=jax.nn.relu, epsilon=1e-6, width=8):
+    return pn.Sequential([pn.Dense(width), pn.LayerNorm(epsilon=epsilon), activation, pn.Dense(1)])
 
 
-def fit(folder, epochs, **changes):
+def sgd(factors=None, **options):
+    rate = optax.piecewise_constant_schedule(0.1, factors or {5000: 0.1, 9000: 0.2})
+    return optax.sgd(rate, **{"momentum": 0.9} | options)
+
+
+def relu_otherwise(x):
+    return jnp.where(x > 0, x, 0)
+
+
+def update_otherwise(gradients, opt_state, params):
+    return sgd().update(jax.tree.map(lambda g: 2 * g - g, gradients), opt_state, params)
+
+
+def fit(folder, epochs=2, **changes):
     parts = {
         "model": network(),
         "loss": pn.losses.squared_error,
-        "optimizer": adamw(),
+        "optimizer": sgd(),
         "metrics": {"error": pn.losses.absolute_error},
-        "augment": lambda key, x: x + 0.1 * jax.random.uniform(key, x.shape),
+        "augment": lambda key, x: x + 0.1,
     }
-    options = {"batch_size": 4, "epochs": epochs, "run_dir": folder, "resume": True}
+    options = {"batch_size": 4, "epochs": epochs, "run_dir": folder, "resume": bool(folder)}
     return pn.fit(data=DATA, **parts | changes, **options)
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    fit(folder := tmp_path_factory.mktemp("run"), 1)
+def one_step(tmp_path_factory):
+    fit(folder := tmp_path_factory.mktemp("run"), epochs=1)
     return folder
 
 
 @pytest.fixture
-def run(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(jax, "__version__", "99")
-    return shutil.copytree(finished, tmp_path / "run")
+def run(one_step, tmp_path):
+    return shutil.copytree(one_step, tmp_path / "run")
+
+
+def test_a_new_run_compiles_nothing_for_its_folder(tmp_path):
+    options = {"loss": lambda y, t: 0.37 * (y - t) ** 2, "metrics": {"size": lambda y, _: abs(y)}}
+    fit_line(**options)
+    with counting_compilations() as names:
+        fit_line(**options, run_dir=tmp_path)
+    assert names in ([], ["jit(run_loop)"])  # The step itself, as `explain` can read it.
 
 
 @pytest.mark.parametrize(
-    ("change", "part"),
+    ("library", "change", "part"),
     [
-        ({"loss": pn.losses.absolute_error}, "loss"),
-        ({"metrics": {"error": pn.losses.squared_error}}, "metric error"),
-        ({"model": network(jnp.tanh)}, "model"),
-        ({"model": network(epsilon=1e-4)}, "model"),
-        ({"model": network(rate=0.3)}, "model"),
-        ({"optimizer": adamw(nesterov=True)}, "optimizer"),
-        ({"optimizer": adamw(eps=1e-7)}, "optimizer"),
-        ({"optimizer": adamw(weight_decay=0)}, "optimizer"),
-        ({"optimizer": adamw(boundary=6000)}, "optimizer"),
-        ({"augment": lambda key, x: x - 0.1 * jax.random.uniform(key, x.shape)}, "augment"),
+        ("purenet", {"optimizer": sgd({5100: 0.1, 9000: 0.2})}, "optimizer"),
+        ("purenet", {"optimizer": sgd(nesterov=True)}, "optimizer"),
+        ("optax", {"optimizer": sgd({5001: 0.1, 9000: 0.2})}, "optimizer"),
+        ("optax", {"optimizer": sgd({5000: 0.2, 9000: 0.1})}, "optimizer"),
+        ("jax", {"optimizer": sgd({5000: 0.5, 9000: 0.2})}, "optimizer"),
+        ("jax", {"optimizer": sgd(momentum=0.8)}, "optimizer"),
+        ("purenet", {"model": network(jnp.tanh)}, "model"),
+        ("purenet", {"metrics": {"error": pn.losses.squared_error}}, "metric error"),
+        pytest.param("jax", {"optimizer": sgd(nesterov=True)}, "optimizer", marks=slow),
+        pytest.param("jax", {"loss": pn.losses.absolute_error}, "loss", marks=slow),
+        pytest.param("jax", {"model": network(epsilon=1e-4)}, "model", marks=slow),
+        pytest.param("purenet", {"augment": lambda key, x: x - 0.1}, "augment", marks=slow),
     ],
 )
-def test_a_changed_program_is_refused_and_the_weights_stay(run, change, part):
-    before = (run / "weights.safetensors").read_bytes()
+def test_a_changed_program_is_refused_and_the_folder_stays(run, library, change, part, monkeypatch):
+    upgrade(monkeypatch, library)
+    before = {path: path.read_bytes() for path in run.rglob("*.*")}
     with pytest.raises(pn.RunError, match=f"as the {part} changed. Go back"):
-        fit(run, 2, **change)
-    assert (run / "weights.safetensors").read_bytes() == before
+        fit(run, **change)
+    assert {path: path.read_bytes() for path in before} == before
 
 
-def test_a_program_that_is_only_written_otherwise_resumes(run):
+@pytest.mark.parametrize("library", [None, "purenet"])
+def test_a_wider_layer_is_named_as_the_model_alone(run, library, monkeypatch):
+    if library:
+        upgrade(monkeypatch, library)
+    with pytest.raises(pn.RunError, match=r"as the model changed\. Go back"):
+        fit(run, model=network(width=9))
+
+
+def test_programs_that_are_only_written_otherwise_resume(run, monkeypatch):
     changes = {
         "loss": lambda y, t: ((y - t) * 0.25 * (y - t) * 4).sum(1),
-        "model": network(lambda x: jnp.where(x > 0, x, 0)),
+        "model": network(relu_otherwise),
+        "metrics": {"error": lambda y, t: jnp.maximum(y - t, t - y)},
+        "optimizer": sgd()._replace(update=update_otherwise),
     }
-    with pytest.warns(UserWarning, match="jax was") as caught:
-        resumed = fit(run, 2, **changes)
+    with pytest.raises(pn.RunError, match="the model changed; the loss changed; the metric"):
+        fit(run, **changes)
+    upgrade(monkeypatch, "optax")
+    with pytest.warns(UserWarning, match="optax was") as caught:
+        resumed = fit(run, **changes)
     assert len(caught) == 1
-    assert resumed.history[1] == pytest.approx(fit(run.with_name("whole"), 2).history[1])
+    assert resumed.history[1] == pytest.approx(fit(None).history[1], rel=1e-5)
 
 
-def test_a_run_without_probes_goes_by_its_float_constants(tmp_path, monkeypatch):
-    def fit_scaled(loss):
-        return fit_line(loss=loss, run_dir=tmp_path, resume=True)
+def test_a_comparison_names_a_program_only_if_the_losses_differ(tmp_path, monkeypatch):
+    fit_line(run_dir=tmp_path / "first")
+    upgrade(monkeypatch)
+    fit_line(run_dir=tmp_path / "same", loss=lambda y, t: (t - y) * (t - y))
+    fit_line(run_dir=tmp_path / "other", loss=lambda y, t: 2 * (t - y) * (t - y))
+    same, other = (pn.compare_runs(tmp_path / "first", tmp_path / n) for n in ("same", "other"))
+    assert [clause.split()[0] for clause in same.differences] == ["purenet_source"]
+    assert other.differences[0].startswith("the loss may have changed")
 
-    def without_probes(tree, notes, encode=pn.core.encode):
-        return encode(tree, notes and {name: notes[name] for name in notes if name != "probes"})
 
+def test_chaos_that_amplifies_rounding_is_no_change(tmp_path, monkeypatch):
+    def loop(formula, steps):
+        def step(x, batch, key):
+            for _ in range(4):
+                x = formula(x)
+            return x, {"x": x}
+
+        options = {"batch_size": 4, "steps": steps, "run_dir": folder, "resume": True}
+        return pn.train_loop(step, 0.3, X, **options).step_values["x"]
+
+    folder = tmp_path / "first"
+    stored = loop(lambda x: 3.99 * x * (1 - x), 8)
+    upgrade(monkeypatch)
+    with pytest.raises(pn.RunError, match="as the step changed"):
+        loop(lambda x: 3.98 * x * (1 - x), 9)
+    assert loop(lambda x: 3.99 * x - 3.99 * x * x, 9)[:8].tolist() == stored.tolist()
+    folder = tmp_path / "second"
+    assert abs(loop(lambda x: 3.99 * x - 3.99 * x * x, 8) - stored).max() > 0.01
+
+
+def test_a_schedule_inside_a_step_of_ones_own_is_compared(tmp_path, monkeypatch):
+    def loop(boundary, gradient=lambda w: 2 * w):
+        optimizer = sgd({boundary: 0.1})
+
+        def step(carry, batch, key):
+            update, opt_state = optimizer.update(gradient(carry[0]), carry[1])
+            return (carry[0] + update, opt_state), {"loss": carry[0] ** 2}
+
+        carry = 1.0, optimizer.init(1.0)
+        return pn.train_loop(step, carry, X, batch_size=4, steps=2, run_dir=tmp_path, resume=True)
+
+    loop(5000)
+    upgrade(monkeypatch)
+    with pytest.raises(pn.RunError, match="as the step changed"):
+        loop(5100)
+    assert loop(5000, lambda w: (3 * w + 3 * w) / 3).history[-1]["step"] == 2
+
+
+@slow
+def test_bfloat16_may_round_otherwise_but_not_compute_another_function(tmp_path, monkeypatch):
+    def fit_half(folder, activation):
+        model = pn.Sequential([pn.Cast("bfloat16"), pn.Dense(8), activation, pn.Dense(1)])
+        return fit(folder, epochs=6, model=model).step_losses
+
+    def tanh_otherwise(x):
+        return jnp.sinh(x) / jnp.cosh(x)
+
+    stored = fit_half(tmp_path, jnp.tanh)
+    assert abs(fit_half(None, tanh_otherwise) / stored - 1).max() > 1e-4
+    upgrade(monkeypatch)
+    with pytest.raises(pn.RunError, match="as the model changed"):
+        fit_half(tmp_path, jax.nn.relu)
+    assert fit_half(tmp_path, tanh_otherwise).tolist() == stored.tolist()
+
+
+def squared_otherwise(y, t):
+    return (t - y) * (t - y)
+
+
+def test_a_run_that_has_no_record_yet_is_held_to_its_open_steps(tmp_path, monkeypatch):
+    def crash(steps):
+        if steps == 3:
+            raise Interruption
+
+    options = {"batch_size": 1, "run_dir": tmp_path, "resume": True}
     with monkeypatch.context() as patch:
-        patch.setattr("purenet.runs._shards.encode", without_probes)
-        fit_scaled(lambda y, _: 3 * y)
-    monkeypatch.setattr(optax, "__version__", "99")
-    with pytest.raises(pn.RunError, match="the loss changed"):
-        fit_scaled(lambda y, _: 4 * y)
-    with pytest.warns(UserWarning, match="the loss changed, or else this version"):
-        fit_scaled(lambda y, _: y * 3)
-    assert "probes" not in json.loads((tmp_path / "manifest.json").read_text())
+        after_each_dispatch(patch, crash)
+        with pytest.raises(Interruption):
+            fit_line(**options, steps_per_dispatch=1, checkpoint_seconds=0)
+    upgrade(monkeypatch)
+    with pytest.raises(pn.RunError, match="as the loss changed"):
+        fit_line(**options, loss=pn.losses.absolute_error)
+    losses = fit_line(**options, loss=squared_otherwise).step_losses
+    assert losses == pytest.approx(0.64 ** np.arange(4), rel=1e-5)
 
 
-def test_a_report_refuses_another_model_of_the_same_shapes(finished, tmp_path):
-    path = pn.write_report(finished, network(), DATA, path=tmp_path / "report.html")
-    before = path.read_bytes()
-    with pytest.raises(pn.RunError, match="computes something else than the one that was trained"):
-        pn.write_report(finished, network(jnp.tanh), DATA, path=path)
-    assert path.read_bytes() == before
+def test_a_ladder_is_run_again_with_the_optimizer_of_its_first_record(tmp_path, monkeypatch):
+    ladder, stop = [optax.sgd(1e30), optax.sgd(0.1)], pn.Stop(patience=5)
+    options = {"batch_size": 1, "validation": (X, Y), "stop": stop, "resume": True}
+    assert fit_line(ladder, **options, run_dir=tmp_path).history[0]["stage"] == 1
+    upgrade(monkeypatch)
+    result = fit_line(ladder, **options, run_dir=tmp_path, epochs=2, loss=squared_otherwise)
+    assert result.step_losses == pytest.approx(0.64 ** np.arange(8), rel=1e-5)
 
 
-def test_a_source_that_does_not_repeat_gets_no_folder(tmp_path):
-    class Noisy:
-        def __len__(self):
-            return 4
+class Scaled(pn.Layer):
+    at_inference: float
 
-        def __getitem__(self, number):
-            return X[number] + random.random(1, np.float32), X[number]
+    def forward(self, scope, x):
+        kernel = scope.param("kernel", (1, 1), jax.nn.initializers.ones)
+        return x * kernel * (1 if scope.train else self.at_inference)
 
-    random = np.random.default_rng(0)
-    with warnings.catch_warnings(action="error"), pytest.raises(ValueError, match="differs each"):
-        fit_line(data=Noisy(), run_dir=tmp_path / "run")
-    assert not (tmp_path / "run").exists()
+
+def tally(power, factor=1):
+    return lambda y, _: pn.losses.Tally(
+        lambda s: (s / factor) ** power, sums={"s": factor * y.sum()}
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"metrics": {"size": tally(2)}}, "the score of size"),
+        ({"metrics": {"size": tally(2, factor=4)}}, "the metric size or the score of size"),
+        ({"model": Scaled(2.0)}, "the model"),
+        ({"metrics": {"size": tally(1, factor=4)}}, None),
+    ],
+)
+def test_what_only_validation_shows_must_give_its_scores(change, cause, tmp_path, monkeypatch):
+    stop = pn.Stop(patience=5, metric="size", mode="min")
+    options = {"model": Scaled(1.0), "metrics": {"size": tally(1)}, "validation": (X, Y)}
+    options |= {"stop": stop, "run_dir": tmp_path, "resume": True}
+    fit_line(**options)
+    upgrade(monkeypatch)
+    if cause:
+        with pytest.raises(pn.RunError, match=f"as {cause} changed"):
+            fit_line(**options | change, epochs=2)
+    else:
+        history = fit_line(**options | change, epochs=2).history
+        assert history[1]["validation_size"] == pytest.approx(4 * 0.64)
+
+
+@pytest.mark.parametrize("library", [None, "purenet"])
+def test_a_report_refuses_another_model_of_the_same_shapes(run, library, monkeypatch):
+    monkeypatch.setattr("purenet.train._report.run_page", lambda *_: b"page")
+    if library:  # It also traces a layer otherwise.
+        upgrade(monkeypatch, library)
+        monkeypatch.setattr(jax.lax, "rsqrt", lambda x: x**-0.5)
+    assert pn.write_report(run, network(), DATA).read_bytes() == b"page"
+    for model in (network(jnp.tanh), network(epsilon=1e-4)):
+        with pytest.raises(pn.RunError, match="computes something else than the one that was"):
+            pn.write_report(run, model, DATA)

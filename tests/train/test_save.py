@@ -112,6 +112,18 @@ def test_a_flipped_bit_in_an_array_is_refused(path):
         pn.load(path)
 
 
+def test_control_characters_of_a_path_or_a_leaf_are_spelled_out(tmp_path):
+    path, spelled = tmp_path / "a\x1b[2J", r"a\\x1b\[2J"
+    pn.save(path, {"b\x1b": 1})
+    for like in ({}, {"b": 1}, {"b\x1b": 1.0}):
+        with pytest.raises(ValueError, match=rf"{spelled} .*b\\x1b") as caught:
+            pn.load(path, like=like)
+        assert str(caught.value).isprintable()
+    path.write_bytes(b"")
+    with pytest.raises(ValueError, match=f"{spelled} is cut short"):
+        pn.load(path)
+
+
 def test_a_newer_version_is_refused(path):
     safetensors.numpy.save_file({}, path, metadata={"purenet": json.dumps({"version": 2})})
     with pytest.raises(ValueError, match=r"format version 2.*upgrade purenet"):

@@ -1,8 +1,10 @@
 """`shard_params`. `python -m tests.train.test_shard_params` is one of a job's two processes."""
 
+import errno
 import functools
 import json
 import os
+import resource
 import shutil
 import signal
 import socket
@@ -16,6 +18,7 @@ import optax
 import pytest
 
 import purenet as pn
+from tests.train.problems import after_each_dispatch
 from tests.train.program import finish
 
 MODEL = pn.Sequential(
@@ -30,6 +33,7 @@ MODEL = pn.Sequential(
 X = np.float32(np.sin(np.arange(27 * 8) ** 2).reshape(27, 8))
 DATA, LOSS = (X, X[:, :3].argmax(1)), pn.losses.cross_entropy
 LADDER = [optax.sgd(0.05, momentum=0.9), optax.sgd(0.01, momentum=0.5)]
+FILE_SIZE = resource.RLIMIT_FSIZE
 
 
 def mesh_of(count):
@@ -141,6 +145,53 @@ def test_a_run_whose_path_has_brackets_can_be_read(tmp_path):
     folder = tmp_path / "widths=[4,4]" / "run"
     result = fit_stored(folder, 4, epochs=1)
     jax.tree.map(np.testing.assert_array_equal, pn.read_run(folder).weights()[0], result.params)
+
+
+def fit_wide(folder, epochs=1):
+    x, how = np.ones((2, 128), np.float32), {"mesh": mesh_of(2), "shard_params": True}
+    options = {"batch_size": 2, "epochs": epochs, "run_dir": folder, "resume": True} | how
+    return pn.fit(wide(jax.nn.tanh), pn.losses.squared_error, LADDER[0], (x, x), **options)
+
+
+def wide(activation):
+    return pn.Sequential([pn.Dense(128, kernel_init=jax.nn.initializers.ones), activation])
+
+
+@pytest.fixture(scope="module")
+def split_run(tmp_path_factory):
+    fit_wide(folder := tmp_path_factory.mktemp("run"))
+    return folder
+
+
+def test_load_refuses_split_weights_and_names_read_run(split_run):
+    for path in (split_run / "weights.safetensors", *split_run.glob("checkpoints/*.safetensors")):
+        with pytest.raises(ValueError, match=r"shard_params=True.*pn\.read_run"):
+            pn.load(path)
+
+
+def test_a_report_of_split_weights_refuses_another_model(split_run, monkeypatch):
+    monkeypatch.setattr("purenet.train._report.run_page", lambda *_: b"page")
+    data = np.ones((2, 128), np.float32), np.arange(2)
+    assert pn.write_report(split_run, wide(jax.nn.tanh), data).read_bytes() == b"page"
+    with pytest.raises(pn.RunError, match="computes something else"):
+        pn.write_report(split_run, wide(jax.nn.relu), data)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # TensorStore's.
+def test_a_disk_that_refuses_the_shards_is_a_quiet_os_error(split_run, tmp_path, caplog):
+    folder, limits = shutil.copytree(split_run, tmp_path / "run"), resource.getrlimit(FILE_SIZE)
+    with pytest.MonkeyPatch.context() as patch:
+        # Only from the step on, since the tests' cache of programs has larger files.
+        after_each_dispatch(patch, lambda _: resource.setrlimit(FILE_SIZE, (30_000, limits[1])))
+        try:
+            with pytest.raises(OSError, match=r"checkpoints.*orbax") as caught:
+                fit_wide(folder, epochs=2)
+        finally:
+            resource.setrlimit(FILE_SIZE, limits)
+    assert caught.value.errno == errno.EFBIG
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+    assert len(list(folder.glob("checkpoints/*.safetensors"))) == 1
+    assert len(fit_wide(folder, epochs=2).history) == 2
 
 
 def run_pair(folder, dies_after):

@@ -53,6 +53,18 @@ terminate(when == "before")
 mesh = jax.make_mesh((2,), ("data",))
 fit_line(data=Source(), epochs=10**9, mesh=mesh, run_dir=folder or None)
 """
+AFTER = """
+jax.distributed.initialize(sys.argv[1], 1, 0, coordinator_bind_address=sys.argv[1])
+fit_line(epochs=2, on_epoch=lambda _: None)
+os.kill(os.getpid(), signal.SIGTERM)  # JAX only notes it.
+time.sleep(0.1)
+"""
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def statuses(script, *arguments_of_each):
@@ -73,12 +85,13 @@ def test_a_source_can_end_the_workers_that_it_forks(tmp_path):
     assert pn.read_run(tmp_path).finished
 
 
+def test_after_a_fit_sigterm_goes_to_jaxs_handler_again():
+    assert statuses(AFTER, [free_address()]) == [0]
+
+
 @pytest.mark.parametrize(("when", "with_folder"), [("before", True), ("during", False)])
 def test_sigterm_to_one_of_two_processes_stops_both(when, with_folder, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    folder = tmp_path if with_folder else ""
+    address, folder = free_address(), tmp_path if with_folder else ""
     first, second = statuses(DISTRIBUTED, *([address, n, when, folder] for n in (0, 1)))
     assert first == -signal.SIGTERM
     assert second in (-signal.SIGTERM, -signal.SIGABRT)  # JAX aborts once process 0 has gone.
