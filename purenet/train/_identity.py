@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-import purenet
 from purenet.core import Examples, equations, jaxpr_of, joined, key_from_seed, leaf_name, widened
 from purenet.data.extend import augmented, changes_targets
 from purenet.layers import Layer
@@ -32,7 +32,8 @@ from purenet.train._measures import Measures
 from purenet.train._plan import Plan
 from purenet.train._totals import made_up_score
 
-_LIBRARIES = tuple(os.path.join(module.__path__[0], "") for module in (jax, optax, purenet))
+_FOLDERS = jax.__path__[0], optax.__path__[0], Path(__file__).parents[1]
+_LIBRARIES = tuple(os.path.join(folder, "") for folder in _FOLDERS)
 
 
 class Programs:
