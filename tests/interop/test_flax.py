@@ -116,6 +116,7 @@ def test_a_built_nnx_module_brings_the_weights_that_it_had():
     close(jax.jit(layer)(params, (X, 1.0))[:, 0], X.sum(1) + 1)
 
 
+@pytest.mark.slow
 def test_a_linen_module_that_holds_a_list_or_has_slashes_in_its_names_computes_as_in_flax():
     module = nn.Sequential([nn.WeightNorm(nn.Dense(2)), nn.leaky_relu])
     layer = pn.from_flax(module)
@@ -123,6 +124,7 @@ def test_a_linen_module_that_holds_a_list_or_has_slashes_in_its_names_computes_a
     close(quickly(layer)(ours[0], X), quickly(module.apply)(theirs, X))
 
 
+@pytest.mark.slow
 def test_spectral_norm_goes_on_from_its_stored_vector():
     module = nn.SpectralNorm(nn.Dense(2))
     layer = pn.from_flax(module, call=lambda module, x, train: module(x, update_stats=train))
@@ -163,6 +165,7 @@ def test_a_model_inside_linen_has_its_own_params_batch_stats_and_dropout():
     check_inference(params, y, changed["batch_stats"]["inner"])
 
 
+@pytest.mark.slow
 def test_a_model_inside_nnx_trains_under_its_optimizer_and_follows_eval():
     params, state = BLOCK.init(KEY, X)
     inner = pn.to_nnx(BLOCK, params, state, rngs=nnx.Rngs(0))

@@ -79,7 +79,12 @@ def example(name):
     [
         ("resnet", resnet(), {"names": NAMES}),
         ("decoder", Decoder(), {"channels": {"": "first"}}),
-        ("reader", Reader(), {"names": {"second": "lstm.l1", "cross/out": "cross.out_proj"}}),
+        pytest.param(
+            "reader",
+            Reader(),
+            {"names": {"second": "lstm.l1", "cross/out": "cross.out_proj"}},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_model_saved_by_pytorch_gives_pytorchs_output(name, model, options):

@@ -27,17 +27,17 @@ def assert_equal(ours, expected):
 
 
 @pytest.mark.parametrize(
-    ("name", "model", "names"),
+    ("name", "model", "options"),
     [
-        ("resnet", resnet(), NAMES),
-        pytest.param("decoder", Decoder(), None, marks=pytest.mark.slow),
-        ("reader", Reader(), {"second": "lstm.l1"}),
+        ("resnet", resnet(), {"names": NAMES}),
+        pytest.param("decoder", Decoder(), {"channels": {"": "first"}}, marks=pytest.mark.slow),
+        pytest.param("reader", Reader(), {"names": {"second": "lstm.l1"}}, marks=pytest.mark.slow),
     ],
 )
-def test_saving_gives_back_the_tensors_that_pytorch_wrote(name, model, names, tmp_path):
+def test_saving_gives_back_the_tensors_that_pytorch_wrote(name, model, options, tmp_path):
     path, x, _ = example(name)
-    weights = pn.load_torch(path, model, x, names, ignore="example")
-    pn.save_torch(tmp_path / "net.safetensors", model, *weights, x, names)
+    weights = pn.load_torch(path, model, x, ignore="example", **options)
+    pn.save_torch(tmp_path / "net.safetensors", model, *weights, x, **options)
     ours, theirs = load_file(tmp_path / "net.safetensors"), load_file(path)
     assert set(ours) == {name for name in theirs if not name.startswith("example")}
     for name, tensor in ours.items():
@@ -47,7 +47,7 @@ def test_saving_gives_back_the_tensors_that_pytorch_wrote(name, model, names, tm
             np.testing.assert_allclose(tensor + ours[other], theirs[name] + theirs[other], 1e-6)
         elif "bias_hh" not in name and "num_batches" not in name:
             assert_equal(tensor, theirs[name])
-    assert_equal(pn.load_torch(ours, model, x, names), weights)
+    assert_equal(pn.load_torch(ours, model, x, **options), weights)
 
 
 def test_patterns_fused_projections_and_in_out_matrices_serve_both_directions():
@@ -103,6 +103,7 @@ def test_the_copies_of_a_repeat_are_numbered_modules_and_follow_the_order_of_fea
     assert_equal(pn.save_torch(None, model, params, state, x, names), tensors)
 
 
+@pytest.mark.slow
 def test_fresh_layers_get_what_init_draws_whatever_the_file_holds_for_them():
     body = tensors_of(body__weight=(2, 2), body__bias=2)
     drawn = PAIR.init(jax.random.key(5), VECTORS)[0]["head"]

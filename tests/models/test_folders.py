@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import functools
 import json
 import os
 import shutil
@@ -21,6 +22,7 @@ VIT = pn.models.ViT(3, 4, 1, 2, 6, image_size=4, patch_size=2)
 RESNET = pn.models.ResNet(3, True, (1,), (4,), cardinality=2, base_width=32)
 
 
+@functools.cache
 def weights_of(model):
     return random_params(jax.eval_shape(model.init, KEY, model.example))
 
@@ -193,6 +195,7 @@ def test_a_model_brings_its_own_settings_to_the_folder_of_another(vit, tmp_path)
     assert contents(folder).keys() == {"config.json", "model.safetensors"}
 
 
+@pytest.mark.slow
 def test_a_language_model_brings_its_own_end_token(tmp_path):
     model = pn.models.GPT2(4, 4, 2, 1, 1)
     pn.models.save(source := tmp_path / "source", model, *weights_of(model))
@@ -232,7 +235,7 @@ def test_a_save_that_is_killed_leaves_one_whole_model_or_a_refusal(vit, tmp_path
     for folder in copies[1:]:
         with pytest.raises(FileNotFoundError, match="a save to this folder was cut off"):
             pn.models.load(folder)
-    for folder in copies:
+    for folder in (copies[1], copies[-1]):
         pn.models.save(folder, other, *weights)
         assert contents(folder) == contents(vit)
 

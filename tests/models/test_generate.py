@@ -94,6 +94,7 @@ def assert_greedy(model, params, tokens, lengths, steps):
         assert np.array_equal(padded[row], np.r_[TOKENS[row, :length], new, [0] * 12][:WIDTH])
 
 
+@pytest.mark.slow
 def test_decoding_with_the_cache_gives_the_logits_of_the_full_pass():
     params, rows = params_for(OWN, TOKENS), np.arange(3)[:, None]
     whole = np.asarray(quickly(OWN)(params, TOKENS))
@@ -196,7 +197,9 @@ def test_samples_follow_the_softmax_of_the_likeliest_and_compile_once(caplog):
     assert (pn.generate(model, params, prompt, steps=2)[:, 1:] == 1).all()
 
 
-@pytest.mark.parametrize("wrapper", [lambda f: f, jax.jit], ids=["plain", "under its own jit"])
+@pytest.mark.parametrize(
+    "wrapper", [lambda f: f, pytest.param(jax.jit, marks=slow)], ids=["plain", "under its own jit"]
+)
 def test_a_global_that_changes_between_two_calls_takes_effect(wrapper, caplog):
     favourite = {"token": 1}
     model = pn.Sequential(

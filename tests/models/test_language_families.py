@@ -91,9 +91,8 @@ def test_a_published_model_gives_transformers_logits_and_tokens(name, monkeypatc
     assert_logits(theirs, model, params, assert_greedy_tokens(theirs, model, params, prompt))
 
 
-@pytest.mark.parametrize(
-    ("family", "name"), [pytest.param("GPT2", "gpt2", marks=pytest.mark.slow), ("Llama", "llama 3")]
-)
+@pytest.mark.parametrize(("family", "name"), [("GPT2", "gpt2"), ("Llama", "llama 3")])
+@pytest.mark.slow
 def test_a_family_comes_back_from_its_folder_and_has_a_cache_up_to_its_positions(
     family, name, tmp_path
 ):
@@ -114,6 +113,7 @@ def test_a_family_comes_back_from_its_folder_and_has_a_cache_up_to_its_positions
         ("Llama", GROUPED | {"num_hidden_layers": 1}, "model.embed_tokens.weight"),
     ],
 )
+@pytest.mark.slow
 def test_a_tied_table_may_be_stored_under_the_heads_name_alone(family, config, table, tmp_path):
     model = getattr(pn.models, family).from_config(config)
     params = params_for(model, TOKENS)
@@ -124,7 +124,7 @@ def test_a_tied_table_may_be_stored_under_the_heads_name_alone(family, config, t
     jax.tree.map(np.testing.assert_array_equal, pn.models.load(tmp_path)[1], params)
 
 
-@pytest.mark.parametrize("heads", [1, 2])
+@pytest.mark.parametrize("heads", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_a_llama_with_one_head_of_keys_is_saved_and_loaded(heads, tmp_path):
     model = pn.models.Llama(5, 4, 4, 1, heads, num_key_value_heads=1)
     params = params_for(model, TOKENS)

@@ -25,6 +25,12 @@ def shapes(tree, ending=""):
     return {path: a.shape for path, a in leaves_by_path(tree).items() if path.endswith(ending)}
 
 
+def shapes_with_adapters(model, params, patterns, **options):
+    """`pn.lora` with made-up weights, as each draw of its own would be compiled."""
+    adapted, made = jax.eval_shape(lambda p: pn.lora(model, p, patterns, **options), params)
+    return adapted, random_params(made)
+
+
 def trained(model, params):
     return quickly(lambda params: model.apply(params, {}, STEPS, train=True, key=KEY)[0])(params)
 
@@ -38,9 +44,11 @@ def as_if_trained(params):
     )
 
 
+@pytest.mark.slow
 def test_adapters_start_as_no_change_and_merge_into_the_same_function():
     base = params_for(MODEL, STEPS)
-    model, params = pn.lora(MODEL, base, ["*/value", "*/out", "*dense_0"], rank=2, alpha=0.5)
+    patterns, merge = ["*/value", "*/out", "*dense_0"], quickly(pn.merge_lora)
+    model, params = quickly(lambda base: pn.lora(MODEL, base, patterns, rank=2, alpha=0.5))(base)
     assert shapes(params, "lora_a") == {
         f"{ATTENTION}/value/lora_a": (3, 4, 2),
         f"{ATTENTION}/out/lora_a": (3, 12, 2),
@@ -48,10 +56,10 @@ def test_adapters_start_as_no_change_and_merge_into_the_same_function():
         "dense_0/lora_a": (4, 2),
     }
     assert shapes(jax.eval_shape(model.init, KEY, STEPS)[0]) == shapes(params)
-    jax.tree.map(np.testing.assert_array_equal, pn.merge_lora(model, params)[1], base)
+    jax.tree.map(np.testing.assert_array_equal, merge(model, params)[1], base)
 
     params = as_if_trained(params)
-    plain, merged = pn.merge_lora(model, params)
+    plain, merged = merge(model, params)
     assert plain == MODEL
     head = params["dense_0"]
     expected = head["kernel"] + np.float64(head["lora_a"]) @ head["lora_b"] / 4
@@ -73,7 +81,7 @@ def test_the_seed_draws_the_adapters_and_merging_keeps_a_small_change_of_bfloat1
 
 def test_a_gradient_of_the_adapters_makes_no_array_of_a_kernels_size():
     x = np.ones((2, 64), np.float32)
-    model, params = pn.lora(pn.Dense(3), params_for(pn.Dense(3), x), "*")
+    model, params = shapes_with_adapters(pn.Dense(3), params_for(pn.Dense(3), x), "*")
     adapters = {name: params[name] for name in ("lora_a", "lora_b")}
     traced = jax.make_jaxpr(jax.grad(lambda a, p: model(p | a, x).sum()))(adapters, params)
     assert all(v.aval.size != 64 * 3 for e in equations(traced) for v in e.outvars)
@@ -124,7 +132,7 @@ def test_weights_without_a_scale_take_the_models_and_train_on():
     assert result.step_losses[0] == 64
 
 
-@pytest.mark.parametrize("trainable", [None, "*/lora_*"])
+@pytest.mark.parametrize("trainable", [pytest.param(None, marks=pytest.mark.slow), "*/lora_*"])
 def test_fit_neither_trains_nor_decays_the_scale_and_a_runs_folder_has_it(trainable, tmp_path):
     model, params = adapter(alpha=4)
     optimizer = optax.chain(optax.add_decayed_weights(0.5), optax.adam(0.1))
@@ -155,9 +163,9 @@ def test_an_adapted_model_is_not_fitted_on_a_random_base():
 
 def test_mistakes_are_refused():
     base = params_for(MODEL, STEPS)
-    model, params = pn.lora(MODEL, base, "dense_0", rank=8)
+    model, params = shapes_with_adapters(MODEL, base, "dense_0", rank=8)
     unbiased = pn.Conv(4, (2,), use_bias=False)  # Its kernel looks like that of repeated Denses.
-    adapted, with_adapters = pn.lora(unbiased, params_for(unbiased, STEPS), "*")
+    adapted, with_adapters = shapes_with_adapters(unbiased, params_for(unbiased, STEPS), "*")
     mistakes = {
         "lora names '\\*/vlaue', but no weights": lambda: pn.lora(MODEL, base, "*/vlaue"),
         "'conv_0', which holds no Dense": lambda: pn.lora(MODEL, base, ["dense_0", "conv_0"]),
@@ -166,7 +174,7 @@ def test_mistakes_are_refused():
         "the model that pn.lora returned, got a Sequential": lambda: pn.merge_lora(MODEL, params),
         "lack the adapters for dense_0": lambda: pn.merge_lora(model, base),
         "dense_0: the params have an adapter": lambda: jax.eval_shape(MODEL, params, STEPS),
-        "Only Dense and attention": lambda: adapted(with_adapters, STEPS),
+        "Only Dense and attention": lambda: jax.eval_shape(adapted, with_adapters, STEPS),
     }
     for message, mistake in mistakes.items():
         with pytest.raises((TypeError, ValueError), match=message):
@@ -176,7 +184,8 @@ def test_mistakes_are_refused():
 def test_adapters_of_another_rank_are_refused():
     model = pn.Sequential([pn.Dense(4, name="head")])
     params = params_for(model, x := np.zeros((1, 3), "float32"))
-    other, trained = pn.lora(model, params, "head")[0], pn.lora(model, params, "head", rank=2)[1]
+    other, _ = shapes_with_adapters(model, params, "head")
+    _, trained = shapes_with_adapters(model, params, "head", rank=2)
     for use in (lambda: other(trained, x), lambda: pn.merge_lora(other, trained)):
         with pytest.raises(ValueError, match="adapters of rank 2"):
             use()
