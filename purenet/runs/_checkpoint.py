@@ -88,9 +88,9 @@ class Checkpoint:
         return self.file.notes["format_version"] < 3
 
     @classmethod
-    def newest(cls, folder: Folder) -> Self | None:
-        """The newest one that is whole, and whose lines the journal has."""
-        passed_over, without_lines, found = [], [], None
+    def newest(cls, folder: Folder, *, with_history: bool = True) -> Self | None:
+        """The newest one that is whole and, `with_history`, whose lines the journal has."""
+        passed_over, lacks_lines, found = [], False, None
         for _, path in folder.checkpoints():
             try:
                 file = TreeFile.decode(path.read_bytes(), str(path))
@@ -100,16 +100,18 @@ class Checkpoint:
                 raise RunError(str(error)) from None
             if file is None or file.notes is None or not has_its_shards(file):
                 passed_over.append(f"the checkpoint {path} is damaged, and is passed over")
-            elif found := cls.of(file, _as_written(folder.journal)):
+                continue
+            upgraded(path, file.notes)
+            found = cls.of(file, _as_written(folder.journal)) if with_history else cls(file, b"")
+            if found:
                 break
-            else:
-                without_lines.append(path)
-        if without_lines and not found:
+            lacks_lines = True
+        if lacks_lines and not found:
             raise RunError(
                 f"{folder.journal} is missing or damaged, and the run needs its history; copy it "
-                f"again, or take the weights out of {without_lines[0]} with pn.load"
+                "again, or take the weights out with pn.read_run"
             )
-        if without_lines:
+        if lacks_lines:
             passed_over.append(f"{folder.journal} has lost its end, so the run goes back a record")
         for message in passed_over:
             warnings.warn(printable(message), stacklevel=2)

@@ -97,7 +97,7 @@ class Run:
         folder = Folder(self.folder)
         if self.finished_steps:
             file = with_shards(_whole(folder.weights))
-        elif found := Checkpoint.newest(folder):
+        elif found := Checkpoint.newest(folder, with_history=False):
             file = with_shards(found.file)
             file = file.under("best" if file.notes["ledger"]["best_epoch"] else "train_state")
         else:

@@ -89,3 +89,4 @@ def test_a_damaged_or_lost_journal_alone_is_named_and_the_checkpoints_stay(run, 
     with pytest.raises(pn.RunError, match=r"history\.jsonl is missing or damaged"):
         fit_line(epochs=5, run_dir=run, resume=True)
     assert {path: path.read_bytes() for path in before} == before
+    assert pn.read_run(run).weights()[0]["kernel"].item() == pytest.approx(0.8**3)

@@ -101,7 +101,7 @@ def test_a_long_epoch_is_saved_as_it_goes(tmp_path, unbroken, monkeypatch, strea
         for step in range(1, 6):
             at_step(patch, step, crash if step == 5 else lambda: clock.append(clock.pop() + 25))
         with pytest.raises(Interruption):
-            fit(run_dir=tmp_path, steps_per_dispatch=1)
+            fit(run_dir=tmp_path, steps_per_dispatch=1, cuda_graph=False)
     assert [pn.load(path)["train_state"]["step"] for path in checkpoints(tmp_path)] == [2, 4]
     assert resume(tmp_path, stream=stream) == (unbroken, [1, 2, 3])
 
@@ -119,7 +119,7 @@ def test_a_signal_writes_a_checkpoint_and_then_takes_its_course(
         with monkeypatch.context() as patch:
             at_step(patch, 11, lambda: os.kill(os.getpid(), number))
             with pytest.raises(Interruption):
-                fit(run_dir=tmp_path, steps_per_dispatch=1)
+                fit(run_dir=tmp_path, steps_per_dispatch=1, cuda_graph=False)
         assert signal.getsignal(number) is handler
     finally:
         signal.signal(number, usual)
