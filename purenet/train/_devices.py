@@ -5,11 +5,12 @@ With `splits`, it has only a part of the weights too, and XLA gathers each where
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
 import numpy as np
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from purenet import kernels
@@ -173,6 +174,23 @@ class Devices:
         if failed:
             raise failure or RuntimeError(f"process 0 failed: {content.decode()}")
         return content
+
+
+@contextlib.contextmanager
+def own_mesh(mesh: Any) -> Iterator[None]:
+    """What a run on `mesh` happens in. The caller's own mesh may have other axes than the run's."""
+    with contextlib.ExitStack() as stack:
+        if mesh is not None:
+            stack.enter_context(jax.set_mesh(None))
+        # Only process 0 writes JAX's compilation cache. On CPUs, a step that it has loaded from
+        # there and that the others have compiled deadlocks.
+        if isinstance(mesh, Mesh) and mesh.is_multi_process and jax.default_backend() == "cpu":
+            option = "jax_enable_compilation_cache"
+            stack.callback(reset_cache)
+            stack.callback(jax.config.update, option, jax.config.values[option])
+            jax.config.update(option, False)
+            reset_cache()
+        yield
 
 
 def off_mesh(tree: Any, *, any_mesh: bool = False) -> Any:

@@ -9,8 +9,9 @@ import optax
 
 from purenet.core import Variables
 from purenet.layers import Layer
+from purenet.train._devices import own_mesh
 from purenet.train._fit_task import DEFAULT_SEED, FitTask
-from purenet.train._loop import Loop, own_mesh
+from purenet.train._loop import Loop
 from purenet.train._measures import Measure
 from purenet.train._result import EpochEnd, Result
 from purenet.train._step import Augment

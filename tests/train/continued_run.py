@@ -19,11 +19,15 @@ def optimizer(rate):
     return optax.contrib.schedule_free(lamb, 0.1)
 
 
+def used(path, leaf):
+    """As after some steps with the biases frozen."""
+    if "bias" in jax.tree_util.keystr(path):
+        return None
+    return leaf + 3 if leaf.ndim or leaf.dtype == "int32" else leaf
+
+
 def fit(**options):
     params = {"layer": {"kernel": X.reshape(2, 2, 2), "bias": X[:2]}}
-    first = pn.init_train_state(MODEL, optimizer(0.1), X, seed=0, params=params, frozen="*/bias")
-    opt_state = jax.tree.map(
-        lambda a: a + 3 if a.ndim or a.dtype == "int32" else a, first.opt_state
-    )
+    opt_state = jax.tree.map_with_path(used, optimizer(0.1).init(params))
     options |= {"params": params, "opt_state": opt_state, "batch_size": 2, "epochs": 4}
     return pn.fit(MODEL, pn.losses.squared_error, optimizer(0.2), (X, -X), **options)

@@ -80,6 +80,7 @@ def start_pair(folder, *flags_of_second):
 
 @pytest.mark.slow
 def test_two_processes_match_one_device_and_resume_after_one_is_killed(alone, tmp_path):
+    """The compilation cache is on, so the second start could load what the first has compiled."""
     first, second = start_pair(tmp_path, "--die-after-epoch", 1)
     try:
         second.communicate(timeout=600)

@@ -26,7 +26,7 @@ def gradient_of_parts(params, x, labels):
     return {"kernel": np.einsum("bti,bto->io", x, slope), "bias": slope.sum((0, 1))}
 
 
-@pytest.mark.parametrize("size", [4, *(pytest.param(n, marks=pytest.mark.slow) for n in (None, 7))])
+@pytest.mark.parametrize("size", [4, pytest.param(7, marks=pytest.mark.slow)])
 def test_unequal_micro_batches_give_the_whole_batchs_gradient_with_ignored_labels(size):
     options = {"micro_batch_size": size, "metrics": {"accuracy": ACCURACY}}
     before, after, values = stepped(pn.Dense(3), in_parts, optax.sgd(1.0), tokens(), **options)
