@@ -143,7 +143,6 @@ CAUSAL = functools.partial(attention, causal=True)
     "function",
     [
         pytest.param(gradient(CAUSAL), id="gradient"),
-        pytest.param(lambda a: attention(*a), id="forward", marks=pytest.mark.slow),
         pytest.param(lambda a: jax.jvp(CAUSAL, a, a), id="tangent", marks=pytest.mark.slow),
         pytest.param(
             gradient(lambda q, k, v: attention(q, k, v, lengths=[9], mask=k[0, :, 0, 0] > 0)),

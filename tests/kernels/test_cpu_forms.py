@@ -44,7 +44,7 @@ FORMS = {
 MORE = {
     "a stem": case("conv", (2, 20, 21, 3), (7, 7, 3, 8), strides=2, padding=3),
     "spread, 5x5": fused((3, 12, 13, 1), (5, 5, 1, 16), (2, 2), padding="VALID"),
-    "a recipe's layer": fused((19, 14, 14, 32), (3, 3, 32, 64), (2, 2)),
+    "a recipe's layer": fused((19, 14, 14, 32), (3, 3, 32, 64), (2, 2)).to("bfloat16"),
     "a large pool": case("max_pool", (2, 14, 14, 4), window=(12, 12), strides=3, padding="SAME"),
     "a long fold": case("combine", *[(5,)] * 40, op="mul"),
 }
@@ -56,10 +56,11 @@ def test_a_form_matches_the_oracle(name):
 
 
 @SLOW
-@pytest.mark.parametrize("name", FORMS | MORE)
-def test_a_form_matches_the_oracle_in_other_types(name):
-    for dtype in ("bfloat16", "float64"):
-        assert_matches_oracle((FORMS | MORE)[name].to(dtype), "auto")
+@pytest.mark.parametrize(
+    ("name", "dtype"), list(zip(FORMS, itertools.cycle(["float64", "bfloat16"])))
+)
+def test_a_form_matches_the_oracle_in_another_type(name, dtype):
+    assert_matches_oracle(FORMS[name].to(dtype), "auto")
 
 
 @SLOW

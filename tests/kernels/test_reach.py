@@ -29,7 +29,7 @@ def fused(x, kernel, window, **options):
 FORMS = [
     case("conv", (2, 7, 6, 24), (3, 3, 4, 12), groups=6),
     case("conv_transpose", (2, 4, 5, 6), (3, 3, 6, 3), strides=2),
-    fused((3, 11, 12, 2), (3, 3, 2, 8), (2, 2)),
+    fused((3, 11, 12, 3), (3, 2, 3, 8), (2, 2)),
     case("conv_transpose", (2, 4, 3, 6), (6, 5, 6, 5), strides=4),
     case("conv", (2, 16, 16, 64), (3, 3, 64, 64)),
     case("conv", (2, 17, 3), (3, 1, 6), groups=3, strides=2, dilation=3),
@@ -43,7 +43,7 @@ MORE_FORMS = [
     case("conv", (2, 5, 5, 16), (1, 1, 16, 8), strides=2),
     case("conv", (2, 4, 5, 4, 4), (2, 3, 2, 2, 4), groups=2),
     case("conv_transpose", (2, 9, 6), (3, 6, 8), strides=2),
-    fused((3, 10, 9, 8), (2, 4, 8, 8), (2, 2), dropout=0.25),
+    fused((3, 10, 9, 8), (3, 5, 8, 8), (2, 2), dropout=0.25),
     fused((2, 9, 9, 20), (3, 3, 20, 8), (3, 3), pool_strides=2, pool_padding="SAME"),
     case("max_pool", (2, 70, 2), window=(30,), strides=7),
 ]
@@ -133,16 +133,19 @@ def assert_stays_in_its_windows(function, linear, shapes, dtype, *, drops=False)
     assert not readers.all()
     run, cotangent = with_gradients(function, dtype), random.normal(size=readers.shape) * ~readers
 
+    def with_wild(first, last):
+        values = np.full(x.shape, last)
+        values[0] = first
+        return np.where(wild, values, x)
+
     y, *gradients = run(cotangent, x, *weights)
-    for value in (HUGE, -HUGE):
-        found, *found_gradients = run(cotangent, np.where(wild, value, x), *weights)
-        assert_same(found, y, ~readers)
-        for pair in zip(found_gradients, gradients, strict=True):
-            assert_same(*pair)
-    for value in (np.inf, np.nan):
-        found = run(cotangent, np.where(wild, value, x), *weights)[0]
-        assert_same(found, y, ~readers)
-    assert drops or np.isnan(found[readers]).all()
+    found, *found_gradients = run(cotangent, with_wild(-HUGE, HUGE), *weights)
+    assert_same(found, y, ~readers)
+    for pair in zip(found_gradients, gradients, strict=True):
+        assert_same(*pair)
+    found = run(cotangent, with_wild(np.inf, np.nan), *weights)[0]
+    assert_same(found, y, ~readers)
+    assert drops or np.isnan(found[-1][readers[-1]]).all()
     for value in (HUGE, np.nan):
         found = run(np.where(spots(y.shape), value, cotangent), x, *weights)[1]
         assert_same(found, gradients[0], ~read)

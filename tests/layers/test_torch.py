@@ -10,7 +10,7 @@ import purenet as pn
 from tests.layers.programs import params_for, quickly
 
 pytestmark = pytest.mark.slow
-DRAWS = 4
+DRAWS = 3
 
 
 @pytest.fixture

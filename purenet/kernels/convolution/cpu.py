@@ -66,6 +66,8 @@ def input_gradient(geometry: Geometry, kernel: jax.Array, *gradient: jax.Array) 
     if not cpu_spread.suits_input_gradient(geometry, *kernel.shape[-2:]):
         return directly()
     spread = functools.partial(cpu_spread.input_gradient, geometry, kernel, *gradient)
+    if all(side % 2 for side in geometry.window.size):  # Then its blocks fill a pool's window.
+        return spread()
     return _if_finite(gradient[0], spread, directly)
 
 

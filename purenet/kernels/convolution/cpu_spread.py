@@ -74,7 +74,7 @@ def gathered(spread: jax.Array) -> jax.Array:
 def input_gradient(geometry: Geometry, kernel: jax.Array, *gradient: jax.Array) -> jax.Array:
     """A pool window reaches into a few 2x2 blocks of x, and each of those is one product.
 
-    The gradient must be finite.
+    With a kernel of even size, the blocks reach past the window, so the gradient must be finite.
     """
     window, ins, outs = strided(geometry.window), kernel.shape[-2], 4 * kernel.shape[-1]
     (down, across), wide = window.overlap, side_by_side(*gradient)
