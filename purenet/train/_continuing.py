@@ -128,7 +128,7 @@ def _settings(optimizer: Any, start: TrainState) -> set[str]:
     return names
 
 
-def _between(x: jax.Array, z: jax.Array, b1: jax.Array) -> jax.Array:
+def _between(x: jax.Array, z: Any, b1: jax.Array) -> jax.Array:
     return x if z is x else jnp.where(x == z, x, b1 * x + (1 - b1) * z).astype(x.dtype)
 
 

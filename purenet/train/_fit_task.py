@@ -230,17 +230,17 @@ class FitTask(Task):
             lambda x: augmented(self.augment, key_from_seed(0), (x, None))[0],
             plan.examples.shapes(plan.rows)[0],
         )
-        survey = Survey(self.model)
+        # A run that has begun goes on as it began, whichever release accepted its start.
+        is_new = not _has_checkpoint(plan)
+        survey = Survey(self.model, is_drawn=is_new and params is None)
         self.given = starting_weights(
             survey.init, inputs, devices, seed=seed, params=params, state=state
         )
         """The first params and state, in the types that they came in."""
         trainable = self._patterns.get("trainable")
         self.frozen = frozen_paths(self._patterns["frozen"], trainable, *self.given)
-        # A run that has begun goes on as it began, whichever release accepted its start.
-        is_new = not _has_checkpoint(plan)
         if is_new:
-            survey.check(self.optimizers, self.given[0], self.frozen, is_drawn=params is None)
+            survey.check(self.optimizers, self.given[0], self.frozen)
         self.start = first_state(
             self.optimizers[0], *self.given, seed=seed, average=self._average, frozen=self.frozen
         )

@@ -88,10 +88,10 @@ def init_train_state(
     remembers what `frozen` and `trainable` freeze, and `train_step` leaves that alone.
     """
     check_optimizer(optimizer)
-    survey = Survey(as_layer(model))
+    survey = Survey(as_layer(model), is_drawn=params is None)
     weights = starting_weights(survey.init, x, Devices(), seed=seed, params=params, state=state)
     paths = frozen_paths(frozen, trainable, *weights)
-    survey.check([optimizer], weights[0], paths, is_drawn=params is None)
+    survey.check([optimizer], weights[0], paths)
     return first_state(optimizer, *weights, seed=seed, average=average, frozen=paths)
 
 
@@ -121,7 +121,7 @@ def starting_weights(
     return params, like("state", state or {}, new_state, devices)
 
 
-def _without_absent_scales(expected: Variables, given: Any) -> Variables:
+def _without_absent_scales(expected: Mapping[str, Any], given: Any) -> Variables:
     """An adapter that was stored without a scale takes the model's, so it needs no such leaf."""
     given = given if isinstance(given, Mapping) else {}
     return {

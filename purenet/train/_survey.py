@@ -18,26 +18,19 @@ class Survey:
     """A model makes its layers only as it runs, so call `init` first, and then `check`."""
 
     model: Layer
+    is_drawn: bool
+    """Whether training would start from the weights that `init` draws."""
     layers: dict[Path, Layer] = dataclasses.field(default_factory=dict)
 
     def init(self, key: jax.Array, x: Any) -> tuple[Variables, Variables]:
-        """The model's own."""
+        """The model's own. It refuses a pretrained layer before it draws any weight."""
         if type(self.model).init is not Layer.init:
-            self.layers[()] = self.model
+            self._note({(): self.model})
             return self.model.init(key, x)
-        return _Noting(self.model, lambda seen: self.layers.update(seen)).init(key, x)
+        return _Noting(self.model, lambda layers: self._note(layers)).init(key, x)
 
-    def check(
-        self,
-        optimizers: Sequence[Any],
-        params: Variables,
-        frozen: tuple[str, ...],
-        *,
-        is_drawn: bool,
-    ) -> None:
+    def check(self, optimizers: Sequence[Any], params: Variables, frozen: tuple[str, ...]) -> None:
         """Refuses a start from which training would run, but not as it is meant."""
-        if is_drawn:
-            self._check_may_be_drawn()
         check_something_trains(frozen, params)
         if axes := self._stacked_axes(without(frozen, params)):
             for optimizer in optimizers:
@@ -50,9 +43,10 @@ class Survey:
                         "optax.adamw, with masks that go by name"
                     )
 
-    def _check_may_be_drawn(self) -> None:
+    def _note(self, layers: dict[Path, Layer]) -> None:
+        self.layers = layers
         for path, layer in self._all():
-            if getattr(layer, "needs_params", False):
+            if self.is_drawn and getattr(layer, "needs_params", False):
                 what = f"the layer {'/'.join(path)!r}" if path else "the model"
                 raise ValueError(
                     f"{what} is from pn.models.load or pn.lora, and without params it would train "
