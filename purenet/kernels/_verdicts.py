@@ -255,7 +255,7 @@ _room = _Room()
 def cudnn_version() -> int | None:
     """Of the library that JAX's CUDA plugin loads. JAX has no public name for it."""
     for cuda in (13, 12):
-        with contextlib.suppress(ImportError, RuntimeError):
+        with contextlib.suppress(ImportError, RuntimeError, SystemError):  # No plugin, or no cuDNN.
             return importlib.import_module(f"jax_cuda{cuda}_plugin._versions").cudnn_get_version()
     return None
 

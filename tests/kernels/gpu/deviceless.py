@@ -1,7 +1,7 @@
 """Compiles for an NVIDIA card on a machine that has none, and reports what the compiler made.
 
 It needs jax's CUDA plugin and ptxas. Mosaic GPU keeps to the first architecture that it sees, so
-each gets a process:  python -m tests.kernels.gpu.deviceless sm_90 report.json [part of a name]
+each gets a process:  python -m tests.kernels.gpu.deviceless sm_90 report.json [part of a name ...]
 Whole steps and loops have names that start with "program", and single ops with "case".
 """
 
@@ -151,7 +151,7 @@ def every_kernel(device, architecture, case):
     """The kernels of the case's value and derivatives, in one program."""
     function, card = case.function(), CARDS[architecture]
     arrays = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
-    tiles = None if in_every_form(architecture, case) else 1
+    tiles = None if in_every_form(case) else 1
 
     def uses(*arrays):
         y, pull_back = jax.vjp(function, *arrays)
@@ -249,7 +249,8 @@ PROGRAMS |= {
     for name in (*RECIPES, "sprint", "accurate")
 }
 PROGRAMS["odd batch"] = functools.partial(whole_step, recipe=RECIPES["wide"], path="auto", batch=97)
-PROGRAMS["no graph"] = functools.partial(whole_loop, recipe=RECIPES["pooled"], cuda_graph=False)
+LINEAR = dataclasses.replace(RECIPES["pooled"], model=pn.Sequential([pn.Flatten(), pn.Dense(10)]))
+PROGRAMS["no graph"] = functools.partial(whole_loop, recipe=LINEAR, cuda_graph=False)
 
 
 def mapped_weights(device):
@@ -284,7 +285,9 @@ PROGRAMS["embedding"] = embedding
 PROGRAMS.update({"like pooled": like_pooled, "vmap": mapped_weights, "split batch": split_batch})
 
 
-def main(architecture, output, wanted=""):
+def main(architecture, output, *wanted):
+    jax.config.update("jax_enable_compilation_cache", False)  # Only the compiler itself reports.
+    jax.config.update("jax_disable_most_optimizations", False)
     os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
     [device] = devices_for(architecture)
     jobs = {
@@ -295,7 +298,7 @@ def main(architecture, output, wanted=""):
         jobs |= {f"program {name}": job for name, job in PROGRAMS.items()}
     reports = {}
     for name, job in jobs.items():
-        if wanted in name:
+        if not wanted or any(part in name for part in wanted):
             try:
                 reports[name] = job(device)
             except Exception as error:

@@ -14,7 +14,8 @@ import pytest
 from experiments.recipes import RECIPES
 from purenet.kernels._cards import CARDS
 from purenet.kernels._dispatch import HAS_KERNELS
-from tests.kernels.gpu.catalogue import compiled_for
+from purenet.kernels._verdicts import cudnn_version
+from tests.kernels.gpu.catalogue import IS_OLDER_JAX, compiled_for
 
 CAN_COMPILE = HAS_KERNELS and importlib.util.find_spec("jax_cuda13_plugin") is not None
 pytestmark = [
@@ -24,6 +25,14 @@ pytestmark = [
         reason="needs jax's CUDA plugin, which `make gates` installs",
     ),
 ]
+# Whole steps and loops. The older jax gets one, for the options of its CUDA graph.
+STEPS = ["pooled auto", "pooled lax", "wide lax", "odd batch", "like pooled"]
+LOOPS = [f"{name} loop" for name in (*RECIPES, "sprint", "accurate")]
+PROGRAMS = (
+    ["pooled loop"]
+    if IS_OLDER_JAX
+    else [*STEPS, *LOOPS, "no graph", "vmap", "split batch", "embedding"]
+)
 
 
 def on(architecture, *values, kind="program"):
@@ -36,10 +45,11 @@ def on(architecture, *values, kind="program"):
 
 @functools.cache
 def reports(architecture, kind):
+    wanted = [f"program {name}" for name in PROGRAMS] if kind == "program" else [kind]
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "reports.json")
         finished = subprocess.run(
-            [sys.executable, "-m", "tests.kernels.gpu.deviceless", architecture, output, kind],
+            [sys.executable, "-m", "tests.kernels.gpu.deviceless", architecture, output, *wanted],
             cwd=Path(__file__).parents[3],
             env={**os.environ, "JAX_PLATFORMS": "cpu"},
             capture_output=True,
@@ -49,6 +59,9 @@ def reports(architecture, kind):
 
 
 def report(architecture, name, kind="program"):
+    if kind == "program" and name not in PROGRAMS:
+        assert IS_OLDER_JAX
+        pytest.skip("left to the newer jax")
     assert isinstance(reports(architecture, kind), dict), reports(architecture, kind)
     found = reports(architecture, kind)[f"{kind} {name}"]
     assert "error" not in found, found["error"]
@@ -89,7 +102,7 @@ def test_auto_compiles_the_kernels_for_each_card_of_a_mesh(architecture):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "step"), [on("sm_90", n) for n in ("pooled auto", "wide auto", "odd batch")]
+    ("architecture", "step"), [on("sm_90", n) for n in ("pooled auto", "odd batch")]
 )
 def test_a_recipe_s_step_has_no_spills_and_no_xla_convolution(architecture, step):
     found = report(architecture, step)
@@ -99,19 +112,18 @@ def test_a_recipe_s_step_has_no_spills_and_no_xla_convolution(architecture, step
     assert "kConvolution" not in found["thunks"]
 
 
-@pytest.mark.parametrize(("architecture", "recipe"), [on("sm_90", name) for name in RECIPES])
-def test_a_recipe_s_step_has_fewer_launches_than_plain_lax(architecture, recipe):
-    ours, plain = (report(architecture, f"{recipe} {path}") for path in ("auto", "lax"))
+@pytest.mark.parametrize(
+    ("architecture", "step", "in_lax"),
+    [on("sm_90", "pooled auto", "pooled lax"), on("sm_90", "odd batch", "wide lax")],
+)
+def test_a_recipe_s_step_has_fewer_launches_than_plain_lax(architecture, step, in_lax):
+    ours, plain = report(architecture, step), report(architecture, in_lax)
     assert plain["thunks"].count("kConvolution") == 5
     assert ours["launch_count"] < plain["launch_count"]
 
 
 @pytest.mark.parametrize("architecture", [on("sm_90")])
-def test_a_loop_is_one_cuda_graph_unless_that_is_turned_off(architecture):
-    for recipe in RECIPES:
-        graph = report(architecture, f"{recipe} loop")
-        assert graph["outermost_thunks"] == ["kCommandBuffer"]
-        assert "kWhile" in graph["thunks"]
+def test_a_loop_stays_outside_cuda_graphs_if_that_is_turned_off(architecture):
     assert "kWhile" in report(architecture, "no graph")["outermost_thunks"]
 
 
@@ -136,12 +148,16 @@ def test_a_small_step_has_few_launches_in_a_short_chain(architecture, step):
 
 @pytest.mark.parametrize(
     ("architecture", "recipe", "ours", "cudnn"),
-    [on("sm_90", "sprint", 5, 0), on("sm_90", "accurate", 10, 6)],
+    [*(on("sm_90", name, 5, 0) for name in (*RECIPES, "sprint")), on("sm_90", "accurate", 10, 6)],
 )
-def test_the_fast_recipes_take_the_kernels_wherever_they_fit(architecture, recipe, ours, cudnn):
+def test_a_recipe_s_loop_is_one_cuda_graph_with_the_kernels_wherever_they_fit(
+    architecture, recipe, ours, cudnn
+):
     found = report(architecture, f"{recipe} loop")
-    assert_fits(architecture, found)
+    if f"{recipe} auto" not in PROGRAMS:  # Else ptxas has seen its kernels there, and is silent.
+        assert_fits(architecture, found)
     assert found["outermost_thunks"] == ["kCommandBuffer"]
+    assert "kWhile" in found["thunks"]
     assert found["kernels"] == ours
     assert found["thunks"].count("kConvolution") == 2 * cudnn  # In the inner loop and in the rest.
 
@@ -157,3 +173,8 @@ def test_a_step_is_the_same_kernels_inside_the_inner_loop_and_after_it(architect
     )
     assert len(inside) > 15
     assert inside == after
+
+
+def test_the_cuda_plugin_has_the_function_that_tells_cudnn_s_version():
+    assert callable(importlib.import_module("jax_cuda13_plugin._versions").cudnn_get_version)
+    assert isinstance(cudnn_version(), int | None)

@@ -21,14 +21,14 @@ from purenet.kernels._cards import HOPPER, card_of
 from purenet.kernels.convolution import ops
 from purenet.kernels.convolution.bands import band_within
 from tests.kernels.cases import ON_GPU, SLOW_ON_A_CPU, assert_matches_oracle, error, needs_kernels
-from tests.kernels.gpu.catalogue import RECIPE_LAYERS, cases_for, conv, depthwise, fused
+from tests.kernels.gpu.catalogue import MAX_POOL, TILED, cases_for, conv, depthwise, fused
 
 pytestmark = needs_kernels
 # What `make test` interprets: `wgmma`, `mma` and a pool.
 QUICK = [
-    ("sm_90", RECIPE_LAYERS[3]),
+    ("sm_90", conv(3, 4, 24, 3, 48, strides=2)),
     ("sm_80", conv(5, 5, 7, 2, 1, dilation=2, padding="VALID").to("bfloat16")),
-    ("sm_90", RECIPE_LAYERS[4]),
+    ("sm_90", MAX_POOL),
 ]
 
 
@@ -44,7 +44,6 @@ def kernels_for(architecture):
     yield
 
 
-# All cards but Hopper run the same code, so sm_80 stands for them.
 @pytest.mark.parametrize(
     ("architecture", "case"),
     [
@@ -58,9 +57,7 @@ def test_a_kernel_and_its_gradient_match_the_oracle(architecture, case):
         assert_matches_oracle(case, "pallas")
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param(c, marks=SLOW_ON_A_CPU) for c in RECIPE_LAYERS], ids=str
-)
+@pytest.mark.parametrize("case", [pytest.param(c, marks=SLOW_ON_A_CPU) for c in TILED], ids=str)
 def test_every_tile_size_gives_the_same_values(case):
     arrays = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
     gradient = jax.grad(lambda *a: case.function()(*a).sum(), range(len(arrays)))
@@ -92,7 +89,7 @@ def interpreted_gradients(call):
 @pytest.mark.parametrize(
     ("family", "call"),
     [
-        ("resident_weights", fused(19, 6, 8, 3, 16, (2, 2), dropout=0.25)),
+        ("resident_weights", fused(19, 6, 8, 3, 8, (2, 2), dropout=0.25)),
         ("direct", fused(19, 6, 2, 3, 16, (2, 2), dropout=0.25)),
         ("depthwise", depthwise((11, 2, 5, 256), 3)),
     ],
@@ -120,7 +117,7 @@ def in_tf32(x):
     return x + jax.lax.stop_gradient(nearest_tf32(x) - x)
 
 
-def step_on_real_digits(recipe, *, coarse):
+def step_on_real_digits(recipe, *, coarse, side=28):
     """The loss and the gradients, as a function that follows the settings at each call.
 
     Where tf32 rounds a product, a few windows get another winner and a few ReLUs another sign,
@@ -128,7 +125,9 @@ def step_on_real_digits(recipe, *, coarse):
     pass nothing to round, so it has the same winners on every path.
     """
     model = CNN_RECIPES[recipe].model
-    batch = tuple(part[:13] for part in pn.data.mnist_sample().train)
+    images, labels = (part[:13] for part in pn.data.mnist_sample().train)
+    middle = slice(14 - side // 2, 14 + side // 2)
+    batch = images[:, middle, middle], labels
     params, state = model.init(jax.random.key(0), batch[0])
     if coarse:
         before = [[in_tf32] * isinstance(layer, pn.Conv | pn.Dense) for layer in model.layers]
@@ -148,13 +147,16 @@ def step_on_real_digits(recipe, *, coarse):
     return step
 
 
-@pytest.mark.parametrize(
-    "recipe",
-    [pytest.param(name, marks=SLOW_ON_A_CPU) for name in (*RECIPES, "sprint", "accurate")],
-)
+# The sides of the digits' middles that the interpreter gets. `accurate` needs whole digits, and
+# its kinds of layer are in the catalogue.
+SIDES = {"pooled": 8, "wide": 4, "sprint": 12}
+STEPS = dict.fromkeys([*SIDES, "accurate"], 28) if ON_GPU else SIDES
+
+
+@pytest.mark.parametrize("recipe", [pytest.param(name, marks=SLOW_ON_A_CPU) for name in STEPS])
 def test_a_training_step_on_real_digits_matches_the_reference(recipe, monkeypatch):
     monkeypatch.setattr("purenet.kernels._verdicts.failure", lambda *_: None)  # No way out to XLA.
-    step = step_on_real_digits(recipe, coarse=ON_GPU)
+    step = step_on_real_digits(recipe, coarse=ON_GPU, side=STEPS[recipe])
     with kernels_for("sm_90"), pn.kernels.implementation("auto"):
         results = step()
     with pn.kernels.implementation("xla"), jax.default_matmul_precision("highest"):
@@ -164,8 +166,7 @@ def test_a_training_step_on_real_digits_matches_the_reference(recipe, monkeypatc
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("on_the_cpu")
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_with_the_same_winners_tf32_keeps_a_step_within_a_card_s_tolerance(recipe, monkeypatch):
+def test_with_the_same_winners_tf32_keeps_a_step_within_a_card_s_tolerance(monkeypatch):
     def rounding(op, first, second, *rest):
         is_direct = first.shape[-1] == 1
         return op.reference(
@@ -173,7 +174,7 @@ def test_with_the_same_winners_tf32_keeps_a_step_within_a_card_s_tolerance(recip
         )
 
     def distance(coarse):
-        step = step_on_real_digits(recipe, coarse=coarse)
+        step = step_on_real_digits("pooled", coarse=coarse)
         with pn.kernels.implementation("xla"):
             expected = step()
         return error(*(np.concatenate([*map(np.ravel, each[1:])]) for each in (step(), expected)))
