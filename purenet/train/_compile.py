@@ -70,7 +70,8 @@ def graph_or_plain(build: Callable[[bool], Callable[..., Any]]) -> Callable[...,
     CUDA captures a graph only as the program runs, and not always in its first call. No argument is
     donated, so a call can be repeated. An error that the graph did not cause comes again.
     """
-    graph, plain, cause = None, functools.cache(lambda: build(False)), ""
+    graph: Callable[..., Any] | None = None
+    plain, cause = functools.cache(lambda: build(False)), ""
     try:
         graph = build(True)
     except jax.errors.JaxRuntimeError as error:

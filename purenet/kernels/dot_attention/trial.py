@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,6 @@ import numpy as np
 from purenet.kernels._op import Arrays, Op, Shaped, root_mean_square
 from purenet.kernels.dot_attention import blocks, cudnn
 from purenet.kernels.dot_attention.reference import Attended
-
-if TYPE_CHECKING:
-    from purenet.kernels.dot_attention.ops import Attention
 
 LOW_LOGIT = -100  # Below -88.7, `exp(0 - top)` overflows for a padded key that is left unmasked.
 NEIGHBOURS = 16  # Steps whose results are taken to have errors of one size.
@@ -30,7 +27,7 @@ class Trial(Op):
 
     checked_on_host = False
 
-    op: "Attention"
+    op: Any  # An `ops.Attend` or `ops.Gradient`.
     size: int
     backward: bool
 
