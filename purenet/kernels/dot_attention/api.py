@@ -14,6 +14,7 @@ from purenet.kernels import _settings
 from purenet.kernels._operands import floats
 from purenet.kernels._primitive import run
 from purenet.kernels.dot_attention.ops import Attend
+from purenet.kernels.dot_attention.reference import finite
 
 
 def attention(
@@ -64,9 +65,8 @@ def quarantined(key: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array]
     A weight of 0 cannot cancel a NaN in a value, but a hidden key's logit is replaced. So after
     this, the NaN reaches just the queries that see its key.
     """
-    finite = jnp.isfinite(value)
-    sound = finite.all(-1, keepdims=True) & jnp.isfinite(key).all(-1, keepdims=True)
-    return key + jnp.where(sound, 0, jnp.nan).astype(key.dtype), jnp.where(finite, value, 0)
+    sound = jnp.isfinite(key).all(-1, keepdims=True) & jnp.isfinite(value).all(-1, keepdims=True)
+    return key + jnp.where(sound, 0, jnp.nan).astype(key.dtype), finite(value)
 
 
 def attend(

@@ -80,18 +80,24 @@ def tangent(inputs: Inputs, block: int | None, attended: Attended, *tangents: ja
 def gradient(
     inputs: Inputs, block: int | None, attended: Attended, cotangent: jax.Array, of_bias: bool
 ) -> Arrays:
-    """The cotangents of query, key and value, and if `of_bias` each example's for the bias."""
+    """The cotangents of query, key and value, and if `of_bias` each example's for the bias.
+
+    A query whose cotangent is zero adds nothing, even if its logits overflowed. The logits come
+    from the operands as they are, so that with one tile XLA can reuse those of the forward pass.
+    """
     tiles = _Tiles(inputs, block)
     queries, keys, factor = tiles.queries, tiles.keys, tiles.query.dtype
+    counts = (cotangent != 0).any(-1, keepdims=True)
     # Dividing the cotangent by the total saves dividing each weight.
-    cotangent = (cotangent.astype(tiles.wide) / attended.total).astype(factor)
+    cotangent = jnp.where(counts, cotangent.astype(tiles.wide) / attended.total, 0).astype(factor)
     mean = (cotangent.astype(tiles.wide) * attended.result.astype(tiles.wide)).sum(-1)
     top, mean, cotangent = map(queries.split, (attended.top, mean[..., None], cotangent))
-    cotangent_columns, query_columns = cotangent.mT, tiles.query.mT
-    key, value_columns = keys.split(inputs.key), keys.columns(inputs.value)
+    counts = queries.split(counts.astype(tiles.wide)) != 0
+    cotangent_columns, query_columns = cotangent.mT, reference.finite(tiles.query).mT
+    key, value_columns = reference.finite(keys.split(inputs.key)), keys.columns(inputs.value)
 
     def step(i: Any, j: Any, state: Arrays) -> Arrays:
-        weights = jnp.exp(tiles.logits(i, j) - _at(top, i))
+        weights = jnp.where(_at(counts, i), jnp.exp(tiles.logits(i, j) - _at(top, i)), 0)
         of_weights = tiles.dropped(_product(_at(cotangent, i), _at(value_columns, j)), i, j)
         of_logits = _weighted(weights, of_weights - _at(mean, i))
         narrow, kept = of_logits.astype(factor), tiles.dropped(weights, i, j).astype(factor)

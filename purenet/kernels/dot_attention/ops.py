@@ -172,7 +172,7 @@ class Gradient(Derivative):
         return self._formula(inputs, cotangent)
 
     def blocks(self, size: int | None, *arrays: jax.Array) -> Arrays:
-        inputs, attended, cotangent = self._cleared(arrays)
+        inputs, attended, [cotangent] = self._parts(arrays)
         return blocks.gradient(inputs, size, attended, cotangent, self.of_bias)
 
     def cudnn(self, *arrays: jax.Array) -> Arrays:
@@ -190,12 +190,14 @@ class Gradient(Derivative):
         """The operands, less each NaN and infinity that would only be multiplied by zeros.
 
         A query whose cotangent is zero gets weights of 0, since its logits may have overflowed. Any
-        other whose result is NaN passes that on.
+        other whose result is NaN passes that on. `blocks` does the same in its tiles.
         """
         inputs, (result, top, total), [cotangent] = self._parts(arrays)
         counts = (cotangent != 0).any(-1, keepdims=True)
-        query = jnp.where(counts & jnp.isfinite(inputs.query), inputs.query, 0)
-        key = jnp.where(jnp.isfinite(inputs.key), inputs.key, 0)
+        query, key = (
+            reference.finite(jnp.where(counts, inputs.query, 0)),
+            reference.finite(inputs.key),
+        )
         attended = Attended(
             jnp.where(counts, result, 0),
             jnp.where(counts, top, jnp.finfo(top.dtype).max),

@@ -96,6 +96,11 @@ def factor_type(x: jax.Array) -> jnp.dtype:
     return x.dtype if x.dtype == jnp.bfloat16 else wide_type(x)
 
 
+def finite(x: jax.Array) -> jax.Array:
+    """x with zeros for its NaNs and infinities, which a weight of 0 would not cancel."""
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
 def nonzero(total: jax.Array) -> jax.Array:
     """A query that sees no key has weights of 0, and so a result and gradients of 0."""
     return jnp.where(total == 0, 1, total)
