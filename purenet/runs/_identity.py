@@ -106,8 +106,8 @@ def compare_programs(old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[li
     # A wider layer gives the optimizer other operands, and so another program.
     causes = [name for name in changed if was[name][2:] == now[name][2:]] or changed
     named = [name for name in {**was, **now} if name in causes or (name in was) != (name in now)]
-    parts = ({name: head["programs"].get(name) for name in named} for head in (old, new))
-    return list(differences(*parts)), [name for name in other if name not in changed]
+    before, after = ({name: head["programs"].get(name) for name in named} for head in (old, new))
+    return list(differences(before, after)), [name for name in other if name not in changed]
 
 
 def _differ(first: Mapping[str, Any], second: Mapping[str, Any], *names: str) -> bool:

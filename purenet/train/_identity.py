@@ -161,7 +161,7 @@ def is_another_model(manifest: Mapping[str, Any], model: Layer, weights: Any, in
 
 def _inference_digest(model: Layer, weights: Any, inputs: Any) -> str:
     def outputs(weights: Any, key: Any, inputs: Any) -> Any:
-        return model.apply(*weights, inputs, train=False, key=key)[0]
+        return model.apply(weights[0], weights[1], inputs, train=False, key=key)[0]
 
     return fingerprint(trace(outputs, weights, key_from_seed(0), inputs)[0])
 

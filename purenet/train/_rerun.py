@@ -77,7 +77,7 @@ class Rerun:
         dispatcher = Dispatcher(self.plan, task.step_at(stage), start, task.frozen_on_devices, feed)
 
         def computed(start: Any) -> Values:
-            pieces = []
+            pieces: list[np.ndarray] = []
             for newest, piece in dispatcher.dispatches(start, 0, steps):
                 start, pieces = newest, [*pieces, piece]
             values, found = np.concatenate(pieces), {}

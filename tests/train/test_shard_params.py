@@ -259,6 +259,7 @@ def main(folder, port, number, dies_after):
             os.kill(os.getpid(), signal.SIGKILL)
 
     jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_enable_compilation_cache", False)  # A cached collective can hang.
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(address, 2, int(number), coordinator_bind_address=address)
     result = fit(4, run_dir=folder, resume=True, on_epoch=on_epoch)
