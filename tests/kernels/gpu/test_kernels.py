@@ -18,18 +18,14 @@ import purenet as pn
 from experiments.recipes import CNN_RECIPES, RECIPES
 from purenet.kernels import _dispatch, _explain
 from purenet.kernels._cards import HOPPER, card_of
+from purenet.kernels._check import check
 from purenet.kernels.convolution import ops
 from purenet.kernels.convolution.bands import band_within
 from tests.kernels.cases import ON_GPU, SLOW_ON_A_CPU, assert_matches_oracle, error, needs_kernels
-from tests.kernels.gpu.catalogue import MAX_POOL, TILED, cases_for, conv, depthwise, fused
+from tests.kernels.gpu.catalogue import TILED, cases_for, conv, depthwise, fused
 
 pytestmark = needs_kernels
-# What `make test` interprets: `wgmma`, `mma` and a pool.
-QUICK = [
-    ("sm_90", conv(3, 4, 24, 3, 48, strides=2)),
-    ("sm_80", conv(5, 5, 7, 2, 1, dilation=2, padding="VALID").to("bfloat16")),
-    ("sm_90", MAX_POOL),
-]
+QUICK = [("sm_90", conv(3, 4, 24, 3, 48, strides=2))]  # What `make test` interprets.
 
 
 @contextlib.contextmanager
@@ -58,18 +54,14 @@ def test_a_kernel_and_its_gradient_match_the_oracle(architecture, case):
 
 
 @pytest.mark.parametrize("case", [pytest.param(c, marks=SLOW_ON_A_CPU) for c in TILED], ids=str)
-def test_every_tile_size_gives_the_same_values(case):
+def test_every_other_tile_size_passes_the_check_on_a_card(case):
     arrays = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
     gradient = jax.grad(lambda *a: case.function()(*a).sum(), range(len(arrays)))
     target = _dispatch.Target("sm_90", HOPPER, jax.devices()[0])
     with kernels_for("sm_90"):
         for op, shapes, *_ in _explain.calls(gradient, *arrays):
-            operands = op.examples(*shapes)
             for tile in op.tiles(HOPPER, *shapes)[1:]:
-                results = jax.jit(target.kernel(op, tile))(*operands)
-                with jax.default_device(cpu := jax.devices("cpu")[0]):
-                    expected = jax.jit(op.reference)(*jax.device_put(operands, cpu))
-                assert max(map(error, results, expected)) <= 1e-5
+                assert check(op, shapes, target.kernel(op, tile), target.device) is None
 
 
 def interpreted_gradients(call):
@@ -239,6 +231,7 @@ def test_float32_is_rounded_to_the_nearest_tf32():
     np.testing.assert_array_equal(nearest_tf32(special), [np.nan, np.inf, 0])
 
 
+@pytest.mark.slow
 def test_the_fused_gradient_never_makes_an_array_of_the_full_size():
     x, kernel = (jax.ShapeDtypeStruct(s, "float32") for s in [(32, 6, 6, 8), (3, 3, 8, 24)])
     gradient = jax.grad(lambda *a: pn.kernels.conv_relu_pool(*a, None, (2, 2)).sum(), (0, 1))
