@@ -249,8 +249,3 @@ class Loop:
             f"{f'the weights of {unit} {best}' if best else 'the starting weights'}"
         )
         return True
-
-
-def own_mesh(mesh: Any) -> contextlib.AbstractContextManager[Any]:
-    """The caller's own mesh may have other axes than the run's."""
-    return contextlib.nullcontext() if mesh is None else jax.set_mesh(None)

@@ -27,9 +27,9 @@ from purenet.runs import Identity, RunError, data_digest
 from purenet.text import printable
 from purenet.train import _compile
 from purenet.train._device_loop import Step
-from purenet.train._devices import off_mesh
+from purenet.train._devices import off_mesh, own_mesh
 from purenet.train._identity import Programs
-from purenet.train._loop import Loop, own_mesh
+from purenet.train._loop import Loop
 from purenet.train._measures import check_names
 from purenet.train._plan import Options, Plan
 from purenet.train._result import EpochEnd, LoopResult

@@ -125,7 +125,6 @@ def main():
         if end.record["epoch"] == flags.die_after_epoch:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    jax.config.update("jax_enable_compilation_cache", False)  # A cached collective can hang.
     address = f"127.0.0.1:{flags.port}"
     jax.distributed.initialize(address, 2, flags.process, coordinator_bind_address=address)
     mesh, source = jax.make_mesh((2,), ("data",)), Counted()

@@ -32,7 +32,6 @@ fit_line(data=Forking(), epochs=2, run_dir=sys.argv[1])
 """
 DISTRIBUTED = """
 address, process, when, folder = sys.argv[1:]
-jax.config.update("jax_enable_compilation_cache", False)  # A cached collective can hang.
 jax.distributed.initialize(address, 2, int(process), coordinator_bind_address=address)
 
 def terminate(now):
