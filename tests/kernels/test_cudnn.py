@@ -139,6 +139,7 @@ def attention(batch, steps, heads, key_heads, size, **options):
         attention(4, 200, 4, 2, 128, causal=True, lengths=(1, 2, 3, 4), scale=1.0),
         attention(2, 192, 2, 1, 64).to("float16"),
         attention(1, 2, 1, 1, 8, key_lengths=(1,)),
+        attention(4096, 5, 1, 1, 8, causal=True),
     ],
     ids=str,
 )

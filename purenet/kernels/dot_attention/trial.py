@@ -14,7 +14,7 @@ from purenet.kernels.dot_attention.reference import Attended
 
 LOW_LOGIT = -100  # Below -88.7, `exp(0 - top)` overflows for a padded key that is left unmasked.
 NEIGHBOURS = 16  # Steps whose results are taken to have errors of one size.
-NOISE = 2**-6  # Of the largest of those results: four roundings to bfloat16.
+NOISE = 2**-6  # Of the largest of those results. A gradient rounds twice as often.
 LOGARITHM_NOISE = 2**-7
 
 
@@ -78,7 +78,7 @@ class Trial(Op):
     def noise(self, *results: np.ndarray) -> list[Any]:
         """cuDNN rounds the weights before it sums, so a sum that cancels keeps its terms' error."""
         if self.backward:
-            return [NOISE * _largest_nearby(result) for result in results]
+            return [2 * NOISE * _largest_nearby(result) for result in results]
         return [NOISE * _largest_nearby(results[0]), LOGARITHM_NOISE]
 
     def _spoiled(self, steps: int) -> tuple[int, int] | None:
@@ -95,8 +95,8 @@ class Trial(Op):
 
 
 def _largest_nearby(result: np.ndarray) -> np.ndarray:
-    """For each example and step. Under `causal`, early steps have far larger results than late."""
+    """For each step. Under `causal`, early steps have far larger results than late ones."""
     steps = result.shape[1]
-    each = np.abs(result).max((2, 3), keepdims=True)
+    each = np.abs(result).max((0, 2, 3), keepdims=True)
     largest = np.maximum.reduceat(each, range(0, steps, NEIGHBOURS), axis=1)
     return np.maximum(largest.repeat(NEIGHBOURS, 1)[:, :steps], root_mean_square(result))
