@@ -32,7 +32,7 @@ def parse(
     parser.set_defaults(on_gpu=on_gpu)
     _add_general(parser, sections, on_gpu)
     _add_step(parser.add_argument_group("step, batches, examples and parts").add_argument, on_gpu)
-    _add_networks(parser.add_argument_group("networks").add_argument)
+    _add_networks(parser.add_argument_group("networks").add_argument, on_gpu)
     _add_ops(parser.add_argument_group("check, ops, fold and attention").add_argument, on_gpu)
     _add_runs(parser.add_argument_group("sprint, lstm, checkpoints and sweep").add_argument)
     models.add_options(parser.add_argument_group("lora and generation").add_argument)
@@ -105,7 +105,7 @@ def _add_step(add: Callable[..., object], on_gpu: bool) -> None:
     )
 
 
-def _add_networks(add: Callable[..., object]) -> None:
+def _add_networks(add: Callable[..., object], on_gpu: bool) -> None:
     names = list(catalogue.NETWORKS)
     add("--networks", nargs="+", choices=names, default=names, help="which networks")
     add(
@@ -114,6 +114,14 @@ def _add_networks(add: Callable[..., object]) -> None:
         choices=section.NAMES,
         default=section.NAMES,
         help="who takes part beside purenet, where the device and the network suit them",
+    )
+    dtypes = ["bfloat16", "float32"]
+    add(
+        "--network-dtypes",
+        nargs="+",
+        choices=dtypes,
+        default=dtypes if on_gpu else ["float32"],
+        help="of the arithmetic; PyTorch gets bfloat16 by autocast",
     )
     add("--network-width", type=_positive, metavar="N", help="in place of each network's own")
     add("--network-batch", type=_positive, metavar="N", help="in place of each network's own")

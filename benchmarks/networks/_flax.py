@@ -24,16 +24,20 @@ class Network(nn.Module):
 
 def _chain(parts: list[Part], x: jax.Array, train: bool, dtype: Any) -> jax.Array:
     for part in parts:
+        rank = x.ndim - 2
         match part:
-            case "conv", features, size, stride, groups, bias:
-                window = {"padding": size // 2, "feature_group_count": groups, "use_bias": bias}
-                x = nn.Conv(features, (size, size), stride, dtype=dtype, **window)(x)
+            case "conv", features, size, stride, groups, bias, gap:
+                window = {"padding": size // 2 * gap, "kernel_dilation": gap}
+                window |= {"feature_group_count": groups, "use_bias": bias}
+                x = nn.Conv(features, (size,) * rank, stride, dtype=dtype, **window)(x)
             case "enlarge", features, size:
                 x = nn.ConvTranspose(features, (size, size), (2, 2), dtype=dtype)(x)
             case "max_pool", size, stride:
-                x = nn.max_pool(x, (size, size), (stride, stride), [((size - 1) // 2,) * 2] * 2)
+                x = nn.max_pool(
+                    x, (size,) * rank, (stride,) * rank, [((size - 1) // 2,) * 2] * rank
+                )
             case ("mean",):
-                x = x.mean((1, 2))
+                x = x.mean(range(1, rank + 1))
             case "dense", features:
                 x = nn.Dense(features, dtype=dtype)(x)
             case ("batch_norm",):
@@ -54,6 +58,8 @@ def _chain(parts: list[Part], x: jax.Array, train: bool, dtype: Any) -> jax.Arra
                 x = jax.tree.leaves(carry)[-1]
             case "add", body, shortcut:
                 x = _chain(body, x, train, dtype) + _chain(shortcut, x, train, dtype)
+            case "pointwise", body:
+                x = _chain(body, x, train, dtype)
             case "join", body:
                 x = jnp.concatenate([x, _chain(body, x, train, dtype)], -1)
             case (activation,):

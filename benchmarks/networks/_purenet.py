@@ -16,25 +16,24 @@ _EPOCHS_BEYOND_ANY_CONTEST = 1_000_000
 
 
 def build(job: Job) -> pn.Sequential:
-    layers = list(map(_layer, job.parts))
+    layers = [_layer(part, job.rank) for part in job.parts]
     if job.dtype != "float32":
         layers.insert(int(job.parts[0][0] == "embed"), pn.Cast(jnp.dtype(job.dtype)))
     return pn.Sequential(layers)
 
 
-def _chain(parts: list[Part]) -> pn.Sequential:
-    return pn.Sequential(list(map(_layer, parts)))
+def _layer(part: Part, rank: int) -> Any:
+    def chain(parts: list[Part]) -> pn.Sequential:
+        return pn.Sequential([_layer(part, rank) for part in parts])
 
-
-def _layer(part: Part) -> Any:
     match part:
-        case "conv", features, size, stride, groups, bias:
-            window = {"strides": stride, "padding": size // 2, "groups": groups}
-            return pn.Conv(features, (size, size), use_bias=bias, **window)
+        case "conv", features, size, stride, groups, bias, gap:
+            window = {"strides": stride, "padding": size // 2 * gap, "dilation": gap}
+            return pn.Conv(features, (size,) * rank, groups=groups, use_bias=bias, **window)
         case "enlarge", features, size:
             return pn.ConvTranspose(features, (size, size), strides=2)
         case "max_pool", size, stride:
-            return pn.MaxPool((size, size), strides=stride, padding=(size - 1) // 2)
+            return pn.MaxPool((size,) * rank, strides=stride, padding=(size - 1) // 2)
         case "dense", features:
             return pn.Dense(features)
         case "group_norm", groups:
@@ -46,9 +45,11 @@ def _layer(part: Part) -> Any:
         case "lstm" | "gru" as kind, features:
             return pn.Sequential([getattr(pn, kind.upper())(features), _last])
         case "add", body, shortcut:
-            return pn.Residual(_chain(body), shortcut=_chain(shortcut) if shortcut else None)
+            return pn.Residual(chain(body), shortcut=chain(shortcut) if shortcut else None)
+        case "pointwise", body:
+            return chain(body)
         case "join", body:
-            return pn.Sequential([pn.Branch([_same, _chain(body)]), _joined])
+            return pn.Sequential([pn.Branch([_same, chain(body)]), _joined])
     return {
         "mean": pn.GlobalAvgPool(),
         "batch_norm": pn.BatchNorm(),

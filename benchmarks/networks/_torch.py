@@ -23,6 +23,11 @@ class _Join(nn.Sequential):
         return torch.cat([x, super().forward(x)], 1)
 
 
+class _ChannelsLast(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
 class _Embed(nn.Embedding):
     def __init__(self, tokens: int, features: int, length: int) -> None:
         super().__init__(tokens, features)
@@ -51,26 +56,30 @@ class _LastOutput(nn.Sequential):
 
 
 def build(job: Job) -> nn.Sequential:
-    return _chain(job.parts, NETWORKS[job.network].example[-1])[0]
+    return _chain(job.parts, NETWORKS[job.network].example[-1], job.rank)[0]
 
 
-def _chain(parts: list[Part], channels: int) -> tuple[nn.Sequential, int]:
+def _chain(parts: list[Part], channels: int, rank: int) -> tuple[nn.Sequential, int]:
     chain = nn.Sequential()
     for part in parts:
-        layer, channels = _layer(part, channels)
+        layer, channels = _layer(part, channels, rank)
         chain.append(layer)
     return chain, channels
 
 
-def _layer(part: Part, ins: int) -> tuple[nn.Module, int]:
+def _layer(part: Part, ins: int, rank: int) -> tuple[nn.Module, int]:
     """The layer, and the channels that it gives."""
+
+    def ranked(name: str, *settings: Any) -> nn.Module:
+        return getattr(nn, f"{name}{rank}d")(*settings)
+
     match part:
-        case "conv", outs, size, stride, groups, bias:
-            return nn.Conv2d(ins, outs, size, stride, size // 2, groups=groups, bias=bias), outs
+        case "conv", outs, size, stride, groups, bias, gap:
+            return ranked("Conv", ins, outs, size, stride, size // 2 * gap, gap, groups, bias), outs
         case "enlarge", outs, size:
             return nn.ConvTranspose2d(ins, outs, size, 2, size // 2 - 1), outs
         case "max_pool", size, stride:
-            return nn.MaxPool2d(size, stride, (size - 1) // 2), ins
+            return ranked("MaxPool", size, stride, (size - 1) // 2), ins
         case "dense", outs:
             return nn.Linear(ins, outs), outs
         case "group_norm", groups:
@@ -82,14 +91,19 @@ def _layer(part: Part, ins: int) -> tuple[nn.Module, int]:
         case "lstm" | "gru" as kind, outs:
             return _LastOutput(getattr(nn, kind.upper())(ins, outs, batch_first=True)), outs
         case "add", body, shortcut:
-            main, outs = _chain(body, ins)
-            return _Add([main, _chain(shortcut, ins)[0]]), outs
+            main, outs = _chain(body, ins, rank)
+            return _Add([main, _chain(shortcut, ins, rank)[0]]), outs
         case "join", body:
-            inner, outs = _chain(body, ins)
+            inner, outs = _chain(body, ins, rank)
             return _Join(*inner), ins + outs
+        case "pointwise", body:
+            inner, outs = _chain(body, ins, rank)
+            return _ChannelsLast(*inner), outs
+        case ("mean",):
+            return nn.Sequential(ranked("AdaptiveAvgPool", 1), nn.Flatten()), ins
+        case ("batch_norm",):
+            return ranked("BatchNorm", ins), ins
     return {
-        "mean": nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()),
-        "batch_norm": nn.BatchNorm2d(ins),
         "layer_norm": nn.LayerNorm(ins),
         "relu": nn.ReLU(inplace=True),
         "gelu": nn.GELU("tanh"),
@@ -111,9 +125,10 @@ def run(turns: Turns, *, channels_last: bool, mode: str | None = None, **setting
     torch.manual_seed(0)
     model = build(job).to(device)
     inputs, labels = (torch.from_numpy(array).to(device) for array in job.random_data())
-    if pictures := inputs.ndim == 4:
-        layout = torch.channels_last if channels_last else torch.contiguous_format
-        inputs = inputs.permute(0, 3, 1, 2).contiguous(memory_format=layout)
+    if job.rank:
+        layouts = {2: torch.channels_last, 3: torch.channels_last_3d} if channels_last else {}
+        layout = layouts.get(job.rank, torch.contiguous_format)
+        inputs = inputs.movedim(-1, 1).contiguous(memory_format=layout)
         model.to(memory_format=layout)
     batches = list(zip(inputs.split(job.batch_size), labels.long().chunk(job.steps), strict=True))
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
@@ -123,7 +138,7 @@ def run(turns: Turns, *, channels_last: bool, mode: str | None = None, **setting
             return model(x)
 
     def mean_loss(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        scores = logits(x).movedim(1, -1) if pictures else logits(x)
+        scores = logits(x).movedim(1, -1) if job.rank else logits(x)
         return functional.cross_entropy(scores.flatten(0, -2).float(), y.flatten())
 
     turns.start()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +10,14 @@ from typing import Any
 import numpy as np
 
 Part = tuple[Any, ...]
-"""A kind and its settings. Convolutions are padded by half their size.
+"""A kind and its settings. Convolutions are padded by half their reach.
 
-("conv", features, size, stride, groups, bias), ("enlarge", features, size) with stride 2,
+("conv", features, size, stride, groups, bias, dilation), ("enlarge", features, size) with stride 2,
 ("max_pool", size, stride), ("mean",) over positions, ("dense", features), ("batch_norm",),
 ("group_norm", groups), ("layer_norm",), ("relu",), ("gelu",), ("embed", tokens, features) with
 learned positions, ("attention", heads) which is causal, ("lstm" or "gru", features) which gives its
-last output, ("add", parts, parts), and ("join", parts) which puts its input beside their output.
+last output, ("add", parts, parts), ("join", parts) which puts its input beside their output, and
+("pointwise", parts) for dense layers and norms over the channels of images.
 """
 
 RELU, BATCH_NORM, LAYER_NORM = ("relu",), ("batch_norm",), ("layer_norm",)
@@ -35,7 +37,11 @@ class Network:
 
 
 def _conv(features: int, size: int, stride: int = 1, groups: int = 1) -> list[Part]:
-    return [("conv", features, size, stride, groups, False), BATCH_NORM]
+    return [("conv", features, size, stride, groups, False, 1), BATCH_NORM]
+
+
+def _biased(features: int, size: int, *, groups: int = 1, dilation: int = 1) -> Part:
+    return "conv", features, size, 1, groups, True, dilation
 
 
 def _resnet(width: int, *, stem: bool) -> list[Part]:
@@ -59,20 +65,43 @@ def _depthwise(width: int) -> list[Part]:
     return [*parts, ("mean",), ("dense", CLASSES)]
 
 
+def _grouped(width: int) -> list[Part]:
+    """ResNeXt's blocks, with eight groups."""
+    inner = [*_conv(width, 1), RELU, *_conv(width, 3, groups=8), RELU, *_conv(2 * width, 1)]
+    blocks: list[Part] = [("add", inner, []), RELU] * 3
+    return [*_conv(2 * width, 3, 2), RELU, *blocks, ("mean",), ("dense", CLASSES)]
+
+
+def _convnext(width: int) -> list[Part]:
+    dense = [LAYER_NORM, ("dense", 4 * width), ("gelu",), ("dense", width)]
+    blocks: list[Part] = [("add", [_biased(width, 7, groups=width), ("pointwise", dense)], [])] * 3
+    return [*_conv(width, 3, 2), *blocks, ("mean",), ("dense", CLASSES)]
+
+
+def _dilated(width: int) -> list[Part]:
+    blocks = [("add", [_biased(width, 3, dilation=2**n), RELU], []) for n in range(6)]
+    return [_biased(width, 3), RELU, *blocks, ("mean",), ("dense", CLASSES)]
+
+
+def _volumes(width: int) -> list[Part]:
+    stages = ([*_conv(n * width, 3), RELU, ("max_pool", 2, 2)] for n in (1, 2, 4))
+    return [*itertools.chain(*stages), ("mean",), ("dense", CLASSES)]
+
+
 def _unet(width: int) -> list[Part]:
     def level(features: int, below: int) -> list[Part]:
-        twice = [("conv", features, 3, 1, 1, False), ("group_norm", 8), RELU] * 2
+        twice = [("conv", features, 3, 1, 1, False, 1), ("group_norm", 8), RELU] * 2
         if not below:
             return twice
         inner = [("max_pool", 2, 2), *level(2 * features, below - 1), ("enlarge", features, 2)]
         return [*twice, ("join", inner), *twice]
 
-    return [*level(width, 2), ("conv", CLASSES, 1, 1, 1, True)]
+    return [*level(width, 2), _biased(CLASSES, 1)]
 
 
 def _decoder(width: int) -> list[Part]:
     parts = [part for n in (4, 2, 1) for part in (("enlarge", n * width, 4), RELU)]
-    return [*parts, ("conv", CLASSES, 3, 1, 1, True)]
+    return [*parts, _biased(CLASSES, 3)]
 
 
 def _transformer(width: int) -> list[Part]:
@@ -92,6 +121,10 @@ NETWORKS = {
         functools.partial(_resnet, stem=True), 64, (224, 224, 3), (), 8, 256, 2
     ),
     "depthwise": Network(_depthwise, 24, (32, 32, 3), (), 32, 1024, 10),
+    "depthwise-7x7": Network(_convnext, 96, (32, 32, 3), (), 16, 512, 5),
+    "grouped": Network(_grouped, 64, (32, 32, 3), (), 32, 1024, 5),
+    "dilated-1d": Network(_dilated, 64, (1024, 8), (), 16, 512, 5),
+    "volumes-3d": Network(_volumes, 16, (24, 24, 24, 1), (), 8, 128, 5),
     "unet": Network(_unet, 32, (64, 64, 3), (64, 64), 8, 128, 3),
     "decoder": Network(_decoder, 32, (4, 4, 256), (32, 32), 32, 1024, 10),
     "transformer-128": Network(_transformer, 256, (128,), (128,), 16, 256, 3),
@@ -116,6 +149,12 @@ class Job:
     @property
     def parts(self) -> list[Part]:
         return NETWORKS[self.network].parts(self.width)
+
+    @property
+    def rank(self) -> int:
+        """The spatial axes of its convolutions, or 0 if it has none."""
+        has_windows = self.parts[0][0] in ("conv", "enlarge")
+        return len(NETWORKS[self.network].example) - 1 if has_windows else 0
 
     def random_data(self) -> tuple[np.ndarray, np.ndarray]:
         network, random = NETWORKS[self.network], np.random.default_rng(0)

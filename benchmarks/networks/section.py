@@ -36,10 +36,8 @@ _COLUMNS = (
 
 
 def pages(options: argparse.Namespace, schedule: Schedule) -> Iterator[_report.Page]:
-    for dtype, until in _budget.deadlines(
-        dict.fromkeys(["bfloat16", "float32"] if options.on_gpu else ["float32"], 1),
-        schedule.deadline,
-    ):
+    dtypes = dict.fromkeys(options.network_dtypes, 1)
+    for dtype, until in _budget.deadlines(dtypes, schedule.deadline):
         tables = []
         for name, end in _budget.deadlines(dict.fromkeys(options.networks, 1), until):
             job = make_job(name, options, dtype)
@@ -74,7 +72,7 @@ def make_job(name: str, options: argparse.Namespace, dtype: str) -> Job:
 
 def _select(wanted: Sequence[str], job: Job) -> list[Contender]:
     unfit = set() if job.on_gpu else set(_GPU_ONLY)
-    if len(NETWORKS[job.network].example) != 3:
+    if job.rank < 2:
         unfit.add("torch-channels-last")
     return [
         Contender(

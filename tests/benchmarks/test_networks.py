@@ -30,7 +30,7 @@ def test_every_library_builds_a_network_of_the_same_size(name):
     assert (logits.shape, count) == (shape, _purenet.parameter_count(job))
 
     theirs = _torch.build(job).eval()
-    axis = 1 if x.ndim == 4 else -1
+    axis = 1 if job.rank else -1
     logits = theirs(torch.from_numpy(np.moveaxis(x, -1, axis))).movedim(axis, -1)
     assert (logits.shape, _torch.parameter_count(theirs)) == (shape, count)
 
