@@ -52,7 +52,8 @@ def gates_plan(jax_version: str) -> Plan:
     """Enough to interpret and compile the GPU kernels with no GPU, and no gigabytes of CUDA."""
     pins = (ROOT / "constraints.txt").read_text()
     plugins = [f"jax-cuda13-{part}=={jax_version}" for part in ("plugin", "pjrt")]
-    libraries = ["optax", "filelock", "platformdirs", "pytest", "pytest-xdist", "hypothesis"]
+    libraries = ["optax", "llvmlite", "filelock", "platformdirs"]
+    libraries += ["pytest", "pytest-xdist", "hypothesis"]
     return Plan(
         installs=[
             [f"jax=={jax_version}", "nvidia-cuda-nvcc", *libraries],

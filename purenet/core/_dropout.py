@@ -3,9 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from purenet.core._types import wide
@@ -30,7 +32,7 @@ class Drop:
     def scaled(self, x: jax.Array) -> jax.Array:
         return (x.astype(wide(x.dtype)) * self.scale).astype(x.dtype)
 
-    def keeps(self, index: jax.Array, key_words: Sequence[jax.Array]) -> jax.Array:
+    def keeps(self, index: Any, key_words: Sequence[Any]) -> Any:
         """Whether the elements with these flat indices stay.
 
         Four multiplications an element, against Threefry's twenty rounds. Being elementwise on
@@ -40,8 +42,8 @@ class Drop:
         bits = index
         for word in key_words:
             bits ^= word
-            bits = (bits ^ (bits >> 16)) * jnp.uint32(0x7FEB352D)
-            bits = (bits ^ (bits >> 15)) * jnp.uint32(0x846CA68B)
+            bits = (bits ^ (bits >> 16)) * np.uint32(0x7FEB352D)
+            bits = (bits ^ (bits >> 15)) * np.uint32(0x846CA68B)
             bits ^= bits >> 16
         return bits >> 16 >= self.levels
 

@@ -20,7 +20,7 @@ class Choice:
     Attributes:
         op: the op with its geometry and its operands' types.
         target: "cpu", an architecture such as "sm_90", or the kind of another device.
-        path: "pallas" (our kernel), "cpu" (the tuned CPU form) or "xla" (the plain reference);
+        path: "pallas" (our kernel), "cpu" (ours for a CPU) or "xla" (the plain reference);
             for attention also "cudnn" or "blocks"; "refused" where the implementation is "pallas"
             and the call would raise.
         reason: why, in words.

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purenet.kernels import _files, _verdicts
+from purenet.kernels import _files, _verdicts, native
 from purenet.kernels._cards import HOPPER, Card, card_of, default_device
 from purenet.kernels._choices import Choice, Choices, NoKernelError
 from purenet.kernels._op import Arrays, Op, Shaped
@@ -125,7 +125,8 @@ def choose(
         pinned = settings.pinned and settings.pinned.find(describe(op, arrays), "cpu")
         if pinned and pinned.path == "xla":
             return choice("xla", "pinned")
-        return choice("cpu", "the tuned path for a CPU")
+        refused = _native_refusal(op, arrays, target)
+        return choice("cpu", f"XLA's ops, since {refused}" if refused else "a generated kernel")
 
     if refused := refusal(op, arrays, target):
         return choice("xla", refused)
@@ -143,8 +144,10 @@ def choose(
 
 def function(op: Op, choice: Choice, target: Target) -> Callable[..., Arrays]:
     """The form of `op` that `choice` names."""
+    if choice.path == "cpu":
+        return lambda *a: (op.cpu if _native_refusal(op, a, target) else op.native)(*a)
     if choice.tile is None:
-        return {"cpu": op.cpu, "cudnn": op.cudnn}.get(choice.path, op.reference)
+        return op.cudnn if choice.path == "cudnn" else op.reference
     if choice.path == "blocks":
         return functools.partial(op.blocks, choice.tile)
     return target.kernel(op, choice.tile)
@@ -185,6 +188,18 @@ def _without_pallas(
         reason = f"blocks of up to {size} keep its memory linear in the length"
         return choice("blocks", reason if on_cpu else f"{reason}; {refused}", size)
     return choice("xla", refused) if refused else choice("cpu", "the tuned path for a CPU")
+
+
+def _native_refusal(op: Op, arrays: Sequence[Shaped], target: Target) -> str | None:
+    if not op.has_native_kernel:
+        return "no generated kernel is faster"
+    if target.exported:
+        return "an exported program cannot call generated code"
+    if any(array.dtype == jnp.float64 for array in arrays):
+        return "the generated kernels take no float64"
+    if not all(math.prod(array.shape) for array in arrays):
+        return "an operand is empty"
+    return native.refusal()
 
 
 def _cudnn_refusal(op: Op, arrays: Sequence[Shaped], target: Target) -> str | None:

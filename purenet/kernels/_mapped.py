@@ -26,6 +26,10 @@ class Mapped(Op):
         return self.op.has_pallas_kernel
 
     @property
+    def has_native_kernel(self) -> bool:
+        return self.op.has_native_kernel
+
+    @property
     def named_by(self) -> slice:
         return self.op.named_by
 
@@ -47,6 +51,9 @@ class Mapped(Op):
     def cpu(self, *arrays: jax.Array) -> Arrays:
         # Mapped weights would make a grouped convolution, which XLA runs slowly on a CPU.
         return self._without_vmap(self.op.cpu, arrays)
+
+    def native(self, *arrays: jax.Array) -> Arrays:
+        return self._without_vmap(self.op.native, arrays)
 
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
         kernel = functools.partial(self.op.gpu, card, tile)

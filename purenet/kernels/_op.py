@@ -40,6 +40,10 @@ class Op:
         return True
 
     @property
+    def has_native_kernel(self) -> bool:
+        return False
+
+    @property
     def compiler_options(self) -> dict[str, Any]:
         """Those of the program around the op that its kernel's check needs too."""
         return {}
@@ -69,8 +73,12 @@ class Op:
         raise NotImplementedError
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
-        """The form that XLA runs fastest on a CPU."""
+        """The form in XLA's own ops that runs fastest on a CPU."""
         return self.reference(*arrays)
+
+    def native(self, *arrays: jax.Array) -> Arrays:
+        """The form with generated kernels for a CPU. No operand is empty, or wider than float32."""
+        raise NotImplementedError
 
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
         """The Pallas kernel, with one of `tiles`. Only called where there is no `refusal`."""

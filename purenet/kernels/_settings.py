@@ -51,7 +51,7 @@ def implementation(name: str) -> contextlib.AbstractContextManager[None]:
             y = pn.kernels.conv(x, kernel)
 
     Args:
-        name: "auto" is the tuned path on a CPU, and follows a fixed rule on a GPU. "xla" is the
+        name: "auto" takes our kernels on a CPU, and follows a fixed rule on a GPU. "xla" is the
             plain reference. "pallas" is the GPU kernels, which a CPU interprets very slowly; it
             raises for an op that no kernel fits. Attention has no such kernel, and follows "auto".
     """

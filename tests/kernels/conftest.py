@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 
 import jax
 import numpy as np
@@ -6,6 +7,9 @@ import pytest
 from jax._src import callback as callbacks
 
 from purenet.kernels.dot_attention import ops as attention
+
+# A machine with a GPU can do without llvmlite.
+collect_ignore = [] if importlib.util.find_spec("llvmlite") else ["test_native.py"]
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Shapes large enough to reach each form of the tuned CPU path."""
+"""The CPU path on unusual shapes. Float64 reaches its form in plain XLA."""
 
 import itertools
 
@@ -8,7 +8,6 @@ import pytest
 
 from purenet import kernels
 from tests.kernels.cases import assert_matches_oracle, case
-from tests.kernels.transforms import TRANSFORMS
 
 
 def fused(x, kernel, window, **options):
@@ -16,16 +15,12 @@ def fused(x, kernel, window, **options):
 
 
 SLOW = pytest.mark.slow
-# Each of these reaches a form that the property suite's small shapes do not.
+# Kinds of shapes that the property suite's small ones leave out.
 FORMS = {
-    "wide groups": case("conv", (2, 4, 4, 64), (3, 3, 32, 8), groups=2),
-    "bundles of groups": case("conv", (2, 6, 5, 24), (3, 3, 4, 12), groups=6, strides=(2, 1)),
+    "groups": case("conv", (2, 6, 5, 24), (3, 3, 4, 12), groups=6, strides=(2, 1)),
     "depthwise, widening": case("conv", (2, 8, 5, 3), (3, 2, 1, 6), groups=3, strides=(2, 1)),
-    "windows in uneven slices": case("conv", (5, 30, 30, 96), (2, 3, 96, 2), strides=(2, 1)),
-    "the gradient's windows": case("conv", (2, 7, 6, 12), (3, 2, 12, 5), dilation=(1, 2)),
-    "a product a tap": case("conv", (2, 7, 7, 5), (6, 5, 5, 6)),
     "a long window": case("conv", (2, 300, 2), (150, 2, 3), strides=4),
-    "1x1, large": case("conv", (3, 3, 3, 16), (1, 1, 16, 24), strides=2),
+    "1x1": case("conv", (3, 3, 3, 16), (1, 1, 16, 24), strides=2),
     "many phases": case("conv_transpose", (2, 3, 2, 6), (6, 5, 6, 5), strides=4),
     "padding past the window": case(
         "conv",
@@ -35,15 +30,13 @@ FORMS = {
         dilation=(2, 1),
         padding=((5, 0), (4, 3)),
     ),
-    "spread": fused((3, 9, 10, 3), (4, 3, 3, 8), (2, 2), padding=((3, 0), (1, 2))),
-    "spread gradients": fused((3, 9, 8, 8), (2, 5, 8, 5), (2, 2)),
-    "a padded pool": fused((2, 5, 7, 16), (3, 3, 16, 16), (2, 2), pool_padding="SAME"),
+    "few channels": fused((3, 9, 10, 3), (4, 3, 3, 8), (2, 2), padding=((3, 0), (1, 2))),
     "no pool": fused((2, 5, 6, 1), (3, 3, 1, 4), None),
     "a pool that only skips": fused((2, 5, 6, 1), (3, 3, 1, 4), (1, 1), pool_strides=2),
 }
 MORE = {
+    "many boxes": case("conv", (5, 30, 30, 96), (2, 3, 96, 2), strides=(2, 1)),
     "a stem": case("conv", (2, 20, 21, 3), (7, 7, 3, 8), strides=2, padding=3),
-    "spread, 5x5": fused((3, 12, 13, 1), (5, 5, 1, 16), (2, 2), padding="VALID"),
     "a recipe's layer": fused((19, 14, 14, 32), (3, 3, 32, 64), (2, 2)).to("bfloat16"),
     "a large pool": case("max_pool", (2, 14, 14, 4), window=(12, 12), strides=3, padding="SAME"),
     "a long fold": case("combine", *[(5,)] * 40, op="mul"),
@@ -63,19 +56,10 @@ def test_a_form_matches_the_oracle_in_another_type(name, dtype):
     assert_matches_oracle(FORMS[name].to(dtype), "auto")
 
 
-@SLOW
-@pytest.mark.parametrize(
-    ("transform", "name"),
-    list(zip(TRANSFORMS, itertools.cycle(["bundles of groups", "windows in uneven slices"]))),
-)
-def test_a_form_with_a_loop_works_under_every_transform(transform, name):
-    assert_matches_oracle(FORMS[name], "auto", transform)
-
-
 @pytest.mark.parametrize(
     ("ins", "outs"), [(1, 17), *(pytest.param(*both, marks=SLOW) for both in [(1, 8), (4, 32)])]
 )
-def test_a_spread_kernel_keeps_ties_and_infinities(ins, outs):
+def test_a_fused_pool_keeps_ties_and_infinities(ins, outs):
     random = np.random.default_rng(0)
     flat = np.broadcast_to(random.normal(size=(16, 1, 1, ins)), (16, 12, 12, ins)).astype("float32")
     kernel, bias = (

@@ -25,7 +25,7 @@ def fused(x, kernel, window, **options):
     return case("conv_relu_pool", x, kernel, kernel[-1:], window=window, **options)
 
 
-# With these, each form of the CPU path runs. The first are those that multiply by zeros.
+# With these, each kernel of the CPU path runs.
 FORMS = [
     case("conv", (2, 7, 6, 24), (3, 3, 4, 12), groups=6),
     case("conv_transpose", (2, 4, 5, 6), (3, 3, 6, 3), strides=2),
@@ -243,9 +243,33 @@ def test_under_pixel_cnns_mask_later_pixels_do_not_move_earlier_results():
     kernel = np.ones((3, 3, 64, 64), "float32")
     kernel[1, 1:] = kernel[2] = 0
     earlier = (np.arange(32 * 32) <= 9 * 32 + 9).reshape(1, 32, 32)
-    changed = np.where(earlier[..., None], x, HUGE).astype("float32")
-    y, other = (np.asarray(kernels.conv(each, kernel))[earlier] for each in (x, changed))
-    np.testing.assert_array_equal(other, y)
+    for later in (HUGE, x + 1):
+        changed = np.where(earlier[..., None], x, later).astype("float32")
+        y, other = (np.asarray(kernels.conv(each, kernel))[earlier] for each in (x, changed))
+        np.testing.assert_array_equal(other, y)
+
+
+@pytest.mark.parametrize("outlier", [1, 10, 100, 1e4])
+def test_winograds_method_keeps_each_pixel_exact_beside_a_larger_value(outlier):
+    random = np.random.default_rng(0)
+    x, kernel = (random.normal(size=s).astype("f") for s in [(2, 16, 16, 64), (3, 3, 64, 64)])
+    x[0, 6, 6] *= outlier
+    windows = np.lib.stride_tricks.sliding_window_view(
+        np.pad(np.float64(x), [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2)
+    )
+    expected = np.einsum("nhwcij,ijco->nhwo", windows, kernel, optimize=True)
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert "purenet_winograd" in jax.jit(kernels.conv).lower(x, kernel).as_text()
+        errors = np.linalg.norm(kernels.conv(x, kernel) - expected, axis=-1)
+    assert (errors <= 1e-5 * np.linalg.norm(expected, axis=-1)).all()
+
+
+def test_under_padding_in_front_later_pixels_do_not_move_earlier_results():
+    x = np.random.default_rng(0).normal(size=(2, 16, 16, 64)).astype("float32")
+    kernel, changed = np.ones((3, 3, 64, 64), "float32"), x.copy()
+    changed[:, 10:] += 1
+    y, other = (kernels.conv(each, kernel, padding=((2, 0), (2, 0))) for each in (x, changed))
+    np.testing.assert_array_equal(np.asarray(other)[:, :10], np.asarray(y)[:, :10])
 
 
 def test_fit_learns_beside_a_huge_pixel_that_the_loss_leaves_out():

@@ -32,6 +32,12 @@ def _gpu() -> Any:
     return gpu
 
 
+def _native() -> Any:
+    from purenet.kernels.convolution import native
+
+    return native
+
+
 def _widened(arrays: Arrays) -> Arrays:
     """The operands, with the two that are multiplied in float32 or wider."""
     return *(array.astype(wide(array.dtype)) for array in arrays[:2]), *arrays[2:]
@@ -43,6 +49,10 @@ class Convolution(Op):
 
     geometry: Geometry
     given: ClassVar[tuple[int, int]] = (X, KERNEL)
+
+    @property
+    def has_native_kernel(self) -> bool:
+        return True
 
     @property
     def channel_source(self) -> tuple[int, int] | None:
@@ -117,6 +127,12 @@ class Bilinear(Convolution):
         operands = _widened((arrays[0], self._scaled(arrays[1]), *arrays[2:]))
         return (form(self.geometry, *operands).astype(arrays[0].dtype),)
 
+    def _without_kernels(self, form: Callable[..., jax.Array], arrays: Arrays) -> Arrays:
+        def unpooling(geometry: Geometry, first: jax.Array, *gradient: jax.Array) -> jax.Array:
+            return form(geometry, first, self._unpooled(*gradient))
+
+        return self._on_a_cpu(unpooling, arrays)
+
 
 class Conv(Bilinear):
     """x, kernel -> y; with winners, only the cells of y that they name."""
@@ -131,8 +147,11 @@ class Conv(Bilinear):
         )
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
+        return (self.reference(*_widened(arrays))[0].astype(arrays[0].dtype),)
+
+    def native(self, *arrays: jax.Array) -> Arrays:
         operands, pool = _widened(arrays), self.geometry.pool
-        y = cpu.forward(self.geometry, operands[0], operands[1])
+        y = _native().forward(self.geometry, *operands[:2])
         y = pooling.Select(pool).reference(y, arrays[2])[0] if pool else y
         return (self._finished(y, operands)[0].astype(arrays[0].dtype),)
 
@@ -191,7 +210,10 @@ class InputGradient(Bilinear):
         return (self._scaled(reference.input_gradient(self.geometry, arrays[0], full)),)
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
-        return self._on_a_cpu(cpu.input_gradient, arrays)
+        return self._without_kernels(cpu.input_gradient, arrays)
+
+    def native(self, *arrays: jax.Array) -> Arrays:
+        return self._on_a_cpu(_native().input_gradient, arrays)
 
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
         return _gpu().input_gradient(card, tile, self._problem(arrays), arrays)
@@ -211,7 +233,10 @@ class KernelGradient(Bilinear):
         return (self._scaled(reference.kernel_gradient(self.geometry, arrays[0], full)),)
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
-        return self._on_a_cpu(cpu.kernel_gradient, arrays)
+        return self._without_kernels(cpu.kernel_gradient, arrays)
+
+    def native(self, *arrays: jax.Array) -> Arrays:
+        return self._on_a_cpu(_native().kernel_gradient, arrays)
 
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
         return _gpu().weight_gradients(card, tile, self._problem(arrays), arrays)[:1]
@@ -225,6 +250,10 @@ class WeightGradients(KernelGradient):
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
         return *super().cpu(*arrays), reference.bias_gradient(self._scaled(arrays[1]), arrays[2])
+
+    def native(self, *arrays: jax.Array) -> Arrays:
+        _, gradient, winners = _widened((arrays[0], self._scaled(arrays[1]), arrays[2]))
+        return *super().native(*arrays), _native().bias_gradient(gradient, winners)
 
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
         return _gpu().weight_gradients(card, tile, self._problem(arrays), arrays)
@@ -258,16 +287,20 @@ class ConvReluPool(Convolution):
         y, *winners = reference.rectify(arrays[0].dtype, arrays[2], *self._max_pool.reference(y))
         return self._dropped(y, winners, arrays[3:])
 
-    def cpu(self, *arrays: jax.Array) -> Arrays:
+    def native(self, *arrays: jax.Array) -> Arrays:
         x, kernel, bias, *draws = _widened(arrays)
-        pooled = cpu.pooled(self.geometry, x, kernel, self._max_pool.cpu)
-        results = reference.rectify(arrays[0].dtype, bias, *pooled)
-        # Else XLA pools again, from the full-size y, for each op that reads the results.
-        y, *winners = jax.lax.optimization_barrier(results)
-        y, *winners = self._dropped(y, winners, draws)
-        if self.pool_cells == 1:  # Then y tells the winners, and they need not be stored.
-            winners = [jnp.where(y > 0, 0, -1).astype(stored.dtype) for stored in winners]
-        return y, *winners
+        native, dtype = _native(), arrays[0].dtype
+        if not native.fuses(self.geometry, x, kernel):
+            y = native.forward(self.geometry, x, kernel)
+            cells = [jnp.zeros(y.shape, winner_dtype(self._max_pool.pool))][: self.with_winners]
+            y, *winners = reference.rectify(dtype, bias, y, *cells)
+            return self._dropped(y, winners, draws)
+        operands = self.geometry, x, kernel, bias.astype(x.dtype)
+        if dtype == x.dtype:
+            return native.rectified_pool(*operands, *draws, with_winners=self.with_winners)
+        # Dropout scales a value that has been rounded, as it does where it is not fused.
+        y, *winners = native.rectified_pool(*operands, with_winners=self.with_winners)
+        return self._dropped(y.astype(dtype), winners, draws)
 
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
         pool = self._max_pool.pool

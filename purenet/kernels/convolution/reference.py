@@ -47,7 +47,7 @@ def _with_safe_padding(window: Window, x: jax.Array) -> tuple[jax.Array, Pairs]:
     left = tuple(pair if 0 <= pair[0] < reach else (0, 0) for pair, reach in axes)
     if left == window.padding:
         return x, left
-    widths = [(*pair, 0) for pair in np.subtract(window.padding, left).tolist()]
+    widths = [(low, high, 0) for low, high in np.subtract(window.padding, left).tolist()]
     return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *widths, (0, 0, 0)]), left
 
 

@@ -9,7 +9,7 @@ from purenet.kernels._cards import Card
 from purenet.kernels._op import Arrays, Op, Shaped, Tangents, dtype_refusal
 from purenet.kernels._primitive import run
 from purenet.kernels._window import Window
-from purenet.kernels.pooling import cpu, reference
+from purenet.kernels.pooling import reference
 
 MOST_CELLS = 64  # A kernel unrolls its window.
 LEAST_TILE = 128  # Elements at one position that give each of a block's lanes some work.
@@ -21,9 +21,19 @@ def _gpu() -> Any:
     return gpu
 
 
+def _native() -> Any:
+    from purenet.kernels.pooling import native
+
+    return native
+
+
 @dataclasses.dataclass(frozen=True)
 class Pool(Op):
     pool: Window
+
+    @property
+    def has_native_kernel(self) -> bool:
+        return True
 
     @property
     def pool_cells(self) -> int:
@@ -73,12 +83,8 @@ class MaxPool(Pool):
             return reference.maximum_and_winners(self.pool, *arrays)
         return (reference.maximum(self.pool, *arrays),)
 
-    def cpu(self, *arrays: jax.Array) -> Arrays:
-        if self.with_winners:
-            return cpu.maximum_and_winners(self.pool, *arrays)
-        if max(self.pool.overlap) > 1:  # Where XLA's own pool is slower than the slices.
-            return cpu.maximum_and_winners(self.pool, *arrays)[:1]
-        return self.reference(*arrays)
+    def native(self, *arrays: jax.Array) -> Arrays:
+        return _native().maximum(self.pool, *arrays, with_winners=self.with_winners)
 
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
         dtypes = [arrays[0].dtype, reference.winner_dtype(self.pool)][: 1 + self.with_winners]
@@ -97,6 +103,10 @@ class Select(Linear):
     def __str__(self) -> str:
         return f"max_pool tangent ({self.pool})"
 
+    @property
+    def has_native_kernel(self) -> bool:
+        return False
+
     def reference(self, *arrays: jax.Array) -> Arrays:
         return (reference.select(self.pool, *arrays),)
 
@@ -113,8 +123,8 @@ class Scatter(Linear):
     def reference(self, *arrays: jax.Array) -> Arrays:
         return (reference.scatter(self.pool, arrays[0], arrays[1]),)
 
-    def cpu(self, *arrays: jax.Array) -> Arrays:
-        return (cpu.scatter(self.pool, *arrays),)
+    def native(self, *arrays: jax.Array) -> Arrays:
+        return (_native().scatter(self.pool, *arrays),)
 
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
         return _gpu().scatter(tile, self.pool, *arrays)
@@ -127,6 +137,9 @@ class Average(Linear):
     def reference(self, *arrays: jax.Array) -> Arrays:
         return (reference.average(self.pool, *arrays),)
 
+    def native(self, *arrays: jax.Array) -> Arrays:
+        return (_native().average(self.pool, *arrays),)
+
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
         return _gpu().average(tile, self.pool, *arrays)
 
@@ -138,8 +151,8 @@ class AverageGradient(Linear):
     def reference(self, *arrays: jax.Array) -> Arrays:
         return (reference.average_gradient(self.pool, *arrays),)
 
-    def cpu(self, *arrays: jax.Array) -> Arrays:
-        return (cpu.average_gradient(self.pool, *arrays),)
+    def native(self, *arrays: jax.Array) -> Arrays:
+        return (_native().average_gradient(self.pool, *arrays),)
 
     def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
         return _gpu().average_gradient(tile, self.pool, *arrays)

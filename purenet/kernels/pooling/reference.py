@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -47,36 +47,27 @@ def maximum_and_winners(pool: Window, x: jax.Array) -> tuple[jax.Array, jax.Arra
     return y, winners.astype(winner_dtype(pool))
 
 
-def scatter(
-    pool: Window,
-    values: jax.Array,
-    winners: jax.Array | None,
-    settle: Callable[[Any], Any] = lambda arrays: arrays,
-) -> jax.Array:
-    """Adds each of `values` to the cell that won its window; with no winners, to all its cells.
+def scatter(pool: Window, values: jax.Array, winners: jax.Array) -> jax.Array:
+    """Adds each of `values` to the cell that won its window.
 
     Each input axis is written as (stride number, place in the stride), which needs no scattered
     writes. A window reaches into `overlap` strides along an axis, and each of those gives a term.
-    `settle` is applied to the arrays that go into the terms and to their sum; the CPU path
-    passes an optimization barrier.
     """
     margins = [(0, 0), *((n - 1, n - 1) for n in pool.overlap), (0, 0)]
-    padded = jnp.pad(values, margins), None if winners is None else jnp.pad(winners, margins)
-    padded = settle(padded) if max(pool.overlap) > 1 else (values, winners)
+    if max(pool.overlap) > 1:
+        values, winners = jnp.pad(values, margins), jnp.pad(winners, margins)
     places = range(2, 2 * pool.rank + 1, 2)
     terms = []
     for shift in itertools.product(*map(range, pool.overlap)):
         axes = zip(shift, pool.overlap, pool.output, strict=True)
         part = (slice(None), *(slice(n - 1 - s, count + 2 * n - 2 - s) for s, n, count in axes))
         cells = _cell_numbers(pool, shift)
-        wanted: Any = cells >= 0
-        if not wanted.any():  # This stride lies in a gap of dilation.
+        if (cells < 0).all():  # This stride lies in a gap of dilation.
             continue
-        if padded[1] is not None:
-            wanted = jnp.expand_dims(padded[1][part], places) == cells
-        terms.append(jnp.where(wanted, jnp.expand_dims(padded[0][part], places), 0))
+        wanted = jnp.expand_dims(winners[part], places) == cells
+        terms.append(jnp.where(wanted, jnp.expand_dims(values[part], places), 0))
     total = functools.reduce(operator.add, (term.astype(wide(values.dtype)) for term in terms))
-    return join_strides(pool, settle(total.astype(values.dtype)))
+    return _join_strides(pool, total.astype(values.dtype))
 
 
 def select(pool: Window, x: jax.Array, winners: jax.Array) -> jax.Array:
@@ -85,7 +76,7 @@ def select(pool: Window, x: jax.Array, winners: jax.Array) -> jax.Array:
     return jax.linear_transpose(lambda values: scatter(pool, values, winners), pooled)(x)[0]
 
 
-def join_strides(window: Window, x: jax.Array) -> jax.Array:
+def _join_strides(window: Window, x: jax.Array) -> jax.Array:
     """(batch, strides, places, strides, places, ..., channels) -> the input, with no padding."""
     covered = [count * size for count, size in zip(x.shape[1:-1:2], x.shape[2:-1:2], strict=True)]
     axes = zip(window.input, covered, window.padding, strict=True)

@@ -1,0 +1,59 @@
+"""The CPU's generated kernels for convolutions. All take and return float32.
+
+A `gradient` is the output's, or behind a pool the pooled one and the winners. The shapes alone
+choose among the kernels, so the bits do not depend on the processor.
+"""
+
+import jax
+
+from purenet.kernels.convolution.geometry import Geometry
+from purenet.kernels.convolution.native import weights, winners, winograd
+from purenet.kernels.convolution.native.fused import rectified_pool
+from purenet.kernels.convolution.native.product import Product, convolved
+from purenet.kernels.convolution.native.weights import bias_gradient
+from purenet.kernels.pooling import native as pooling
+
+__all__ = [
+    "bias_gradient",
+    "forward",
+    "fuses",
+    "input_gradient",
+    "kernel_gradient",
+    "rectified_pool",
+]
+
+
+def fuses(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> bool:
+    """Whether to take `rectified_pool`. Winograd's method is faster, but breaks a pool's ties."""
+    pool = geometry.pool
+    pools = pool is not None and (pool.cells > 1 or pool.output != pool.input)
+    return pools or not winograd.suits(geometry, len(x), *kernel.shape[-2:])
+
+
+def forward(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return _convolved(geometry, x, kernel, transposed=False)
+
+
+def input_gradient(geometry: Geometry, kernel: jax.Array, *gradient: jax.Array) -> jax.Array:
+    if winners.suits(geometry, kernel.shape[-2]):
+        return winners.input_gradient(geometry, kernel, *gradient)
+    return _convolved(geometry, _unpooled(geometry, *gradient), kernel, transposed=True)
+
+
+def kernel_gradient(geometry: Geometry, x: jax.Array, *gradient: jax.Array) -> jax.Array:
+    if winners.suits(geometry, x.shape[-1]):
+        return winners.kernel_gradient(geometry, x, *gradient)
+    if winograd.suits(geometry, len(x), x.shape[-1], gradient[0].shape[-1]):
+        return winograd.kernel_gradient(geometry.window, x, _unpooled(geometry, *gradient))
+    return weights.kernel_gradient(geometry, x, *gradient)
+
+
+def _convolved(geometry: Geometry, x: jax.Array, kernel: jax.Array, transposed: bool) -> jax.Array:
+    product = Product.of(geometry, kernel, transposed=transposed)
+    if winograd.suits(geometry, len(x), product.channels.sources, product.channels.targets):
+        return winograd.convolved(product, x, kernel)
+    return convolved(product, x, kernel)
+
+
+def _unpooled(geometry: Geometry, gradient: jax.Array, *cells: jax.Array) -> jax.Array:
+    return pooling.scatter(geometry.pool, gradient, *cells) if geometry.pool else gradient
