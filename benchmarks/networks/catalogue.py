@@ -79,7 +79,7 @@ def _convnext(width: int) -> list[Part]:
 
 
 def _dilated(width: int) -> list[Part]:
-    blocks = [("add", [_biased(width, 3, dilation=2**n), RELU], []) for n in range(6)]
+    blocks: list[Part] = [("add", [_biased(width, 3, dilation=2**n), RELU], []) for n in range(6)]
     return [_biased(width, 3), RELU, *blocks, ("mean",), ("dense", CLASSES)]
 
 

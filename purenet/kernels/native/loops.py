@@ -308,10 +308,10 @@ class Kernel:
         choices = self.constant(yes, kind), self.constant(no, kind)
         return Value(self, self.builder.select(condition.ir, *choices))
 
-    def minimum(self, a: Index, b: Index) -> Index:
+    def minimum(self, a: Any, b: Any) -> Any:
         return min(a, b) if isinstance(a, int) and isinstance(b, int) else self.where(a < b, a, b)
 
-    def maximum(self, a: Index, b: Index) -> Index:
+    def maximum(self, a: Any, b: Any) -> Any:
         return max(a, b) if isinstance(a, int) and isinstance(b, int) else self.where(a > b, a, b)
 
     def constant(self, value: Any, kind: ir.Type) -> ir.Value:

@@ -222,9 +222,8 @@ class Tap:
 def taps(k: Kernel, window: Window, box: Box) -> Iterator[Tap]:
     """A loop over the window's taps, each with its outputs in the box."""
     for places in _nested(k, [(0, size) for size in window.size]):
-        (start, stop), *rest = (
-            tuple(_row(k, _inside(window, axis), place)) for axis, place in enumerate(places)
-        )
+        each = (_row(k, _inside(window, axis), place) for axis, place in enumerate(places))
+        (start, stop), *rest = ((first, end) for first, end in each)
         rows = k.maximum(start, box.rows[0]), k.minimum(stop, box.rows[1])
         yield Tap(k, window, places, [box.images, rows, *rest])
 

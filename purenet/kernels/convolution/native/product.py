@@ -230,10 +230,10 @@ class Product:
         own = kernel.at((block.first - group * ins) * channels.sources + group * depth)
         for tap in k.range(self.window.cells):
             for lane in k.range(block.count):
-                row = own.at((tap * ins + lane) * channels.sources)
+                weights_in = own.at((tap * ins + lane) * channels.sources)
                 column = packed.at(tap * (depth * channels.size) + lane)
                 for c in k.range(depth):
-                    column[c * channels.size] = row[c]
+                    column[c * channels.size] = weights_in[c]
 
     @property
     def _block_weights(self) -> int:

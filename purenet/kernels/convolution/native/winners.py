@@ -12,12 +12,13 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from purenet.kernels._window import Window
 from purenet.kernels.convolution.geometry import Geometry
 from purenet.kernels.convolution.native.weights import Parts, add_to, in_order
 from purenet.kernels.native import bridge, walk
-from purenet.kernels.native.loops import Array, Kernel, Variable
+from purenet.kernels.native.loops import Array, Kernel, Value, Variable
 
 LEAST_CELLS = 4
 LEAST_LINE = 16  # Finding a winner costs more than the products of a shorter line.
@@ -88,7 +89,7 @@ class _Layout:
     def _steps(self) -> list[int]:
         return [math.prod(self.padded[axis + 1 :]) * self.ins for axis in range(self.pool.rank)]
 
-    def _grid(self, size: tuple[int, ...], gaps: object) -> np.ndarray:
+    def _grid(self, size: tuple[int, ...], gaps: ArrayLike) -> np.ndarray:
         return np.indices(size).reshape(len(size), -1).T @ np.multiply(gaps, self._steps)
 
 
@@ -176,7 +177,7 @@ def input_gradient(
 
 
 def _add_rows(
-    k: Kernel, layout: _Layout, flags: walk.Index, values: Array, rows: Array, line: Array
+    k: Kernel, layout: _Layout, flags: Value, values: Array, rows: Array, line: Array
 ) -> None:
     """Adds the flagged channels' rows of weights, each times its value, to a line of the input."""
     for block in k.blocks(layout.line, layout.width(k)):

@@ -91,8 +91,8 @@ def convolved(product: Product, x: jax.Array, kernel: jax.Array) -> jax.Array:
                 for row, outputs, _ in tiles.each(k, box, y, channels.targets, margin=0):
                     for offset, vector in block.each_vector():
                         results = _transformed(_TO_OUTPUT, sums.load(row * channels.size + offset))
-                        for pixel, result in zip(outputs, results, strict=True):
-                            vector.store(pixel, [result])
+                        for output, result in zip(outputs, results, strict=True):
+                            vector.store(output, [result])
 
     has_zero = (kernel == 0).any().astype(np.int32)
     y = jax.ShapeDtypeStruct((*x.shape[:-1], channels.targets), np.float32)
@@ -136,8 +136,8 @@ def kernel_gradient(window: Window, x: jax.Array, gradient: jax.Array) -> jax.Ar
                         for offset, vector in block.each_vector():
                             taps = _transformed(_TO_KERNEL, sums.load(c * channels.size + offset))
                             for tap, total in enumerate(taps):
-                                row = own.at((tap * ins + c) * outs)
-                                weights.add_to(k, vector, row, [total], is_first)
+                                so_far = own.at((tap * ins + c) * outs)
+                                weights.add_to(k, vector, so_far, [total], is_first)
 
     each = jax.ShapeDtypeStruct((parts.count, 3, 3, ins, outs), np.float32)
     tasks = parts.count * panels.count
