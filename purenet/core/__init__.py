@@ -38,7 +38,7 @@ from purenet.core._generators import check_no_draws, without_global_draws
 from purenet.core._keys import Keyring, as_threefry, check_seed, fold_names, key_from_seed
 from purenet.core._permutation import permutation
 from purenet.core._pieces import run_in_pieces
-from purenet.core._programs import Program, up_to_date
+from purenet.core._programs import Program, traced_anew, up_to_date
 from purenet.core._safetensors import Tensor, decode
 from purenet.core._safetensors import encode as encode_tensors
 from purenet.core._save import load, save

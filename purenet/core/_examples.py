@@ -310,8 +310,9 @@ def _arrays(what: str, given: Any) -> Arrays:
     tree = jax.tree.map_with_path(
         lambda path, leaf: as_array(what + jax.tree_util.keystr(path), leaf), given
     )
+    # An Arrow table has its names in `column_names`, and its values in `columns`.
     columns = {
-        path: list(getattr(leaf, "column_names", None) or leaf.columns)  # The first is Arrow's.
+        path: list(leaf.column_names if hasattr(type(leaf), "column_names") else leaf.columns)
         for path, leaf in jax.tree.leaves_with_path(given)
         if hasattr(type(leaf), "columns")
     }

@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend import core
 
 from purenet.core._flow import jaxpr_of
-from purenet.core._programs import content, up_to_date
+from purenet.core._programs import content, traced_anew, up_to_date
 
 _WAY_ON = (
     "a compiled program would repeat the same noise at every step. Draw with jax.random: from "
@@ -29,7 +29,7 @@ def without_global_draws(what: str, function: Callable[..., Any], *arguments: An
     before = _numpy_state(), random.getstate()
     result = function(*arguments)
     has_moved = before != (_numpy_state(), random.getstate())
-    if has_moved and (owner := _generator_of(lambda: function(*arguments))):
+    if has_moved and (owner := _generator_of(lambda: traced_anew(function, *arguments))):
         raise ValueError(f"{what} draws from {owner}'s global generator, so {_WAY_ON}")
     return result
 

@@ -41,8 +41,13 @@ def up_to_date(trace: Callable[..., Any], *arguments: Any) -> Any:
     bodies = (body for call in calls for body in core.jaxprs_in_params(call.params))
     if all(_is_a_librarys(body.debug_info.func_filename or "") for body in bodies):
         return traced
+    return traced_anew(trace, *arguments)
+
+
+def traced_anew(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, with none of the traces that JAX has kept."""
     with _cache_key(next(_numbers)):
-        return trace(*arguments)
+        return function(*arguments)
 
 
 class Program:

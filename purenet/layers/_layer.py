@@ -212,6 +212,8 @@ def infer(
     model: Layer, params: Variables, state: Variables | None, x: Any, key: jax.Array | None = None
 ) -> tuple[Any, Variables]:
     """`apply` at inference, to be compiled. It refuses spare leaves, and noise from no key."""
+    if type(model).apply is not Layer.apply:  # Training goes through the model's own too.
+        return model.apply(params, state, x, train=False, key=key)
     arguments = model, params, state, x, False, key, ()
     y, after, used = without_global_draws("the model", _applied, *arguments)
     given = _paths({"params": params, "state": state})

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from purenet.core import Variables, is_split, is_under, leaf_name, on_host
+from purenet.core import Variables, is_key, is_split, is_under, leaf_name, on_host
 from purenet.layers.extend import is_adapter_scale
 from purenet.train._devices import Devices
 from purenet.train._frozen import holes, without
@@ -29,13 +29,14 @@ def for_result(opt_state: Any) -> Any:
 
 def like_own(optimizer: Any, start: TrainState, given: Any, devices: Devices) -> Any:
     """`given` in the optimizer's own layout and dtypes, with None for what was frozen in it."""
-    lacking = holes(given) | set(filter(is_adapter_scale, holes(start.opt_state)))
+    absent_scales = set(filter(is_adapter_scale, holes(start.opt_state))) - _by_name(given).keys()
+    lacking = holes(given) | absent_scales
     expected = jax.tree.map_with_path(
         lambda path, leaf: None if leaf_name(path) in lacking else leaf,
         jax.eval_shape(lambda params: first_opt_state(optimizer, params, ()), start.params),
     )
     given = like("opt_state", given, expected, devices, "the optimizer")
-    return jax.tree.map(lambda a, own: a.astype(own.dtype), given, expected)
+    return jax.tree.map(lambda a, own: a if is_key(a) else a.astype(own.dtype), given, expected)
 
 
 def continued(start: TrainState, given: Any) -> TrainState:
@@ -147,8 +148,8 @@ def _is_a(kind: type, node: Any) -> bool:
 
 
 def _equal(one: Any, other: Any) -> bool:
-    if is_split(one) or is_split(other):
-        return bool(jnp.array_equal(one, other))
+    if is_key(one) or is_split(one) or is_split(other):
+        return bool((one == other).all())
     return np.array_equal(on_host(one), on_host(other))
 
 

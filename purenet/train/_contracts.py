@@ -66,19 +66,18 @@ class Forward:
         for given_name, measure in measures:
             name = printable(given_name)
             self._check_batch_size(name, measure)
-            is_stock = str(getattr(measure, "__module__", "")).startswith("purenet.")
-            if is_stock and not any(marks):
-                continue
-            trace = functools.partial(_program, measure, self.outputs, self.batch[1])
-            check_no_draws(name, trace, program := trace())
             if any(marks):
+                program, _ = _trace(measure, self.outputs, self.batch[1])
                 unmarked = [None] * len(jax.tree.leaves(self.batch[1]))
                 flow(program, marks + unmarked, functools.partial(_refuse_as_logits, name))
-        return self._measured(measures)
+        program, shapes = self._measured(measures)
+        if own := [printable(name) for name, measure in measures if not _is_stock(measure)]:
+            check_no_draws(" or ".join(own), lambda: self._measured(measures)[0], program)
+        return shapes
 
     def check_training(self) -> None:
-        again = functools.partial(_program, self.function, self.params, self.batch[0])
-        check_no_draws("the model or augment", again, self.program)
+        arguments = self.function, self.params, self.batch[0]
+        check_no_draws("the model or augment", lambda: _trace(*arguments)[0], self.program)
         if any(map(_underflows, (v.aval for e in equations(self.program) for v in e.outvars))):
             flow(_trace(self._gradient, self.params, self.batch[0], 1.0)[0], [True], _refuse_half)
         for found in filter(None, map(re.compile(r"moving (\d+)x(\d+)").search, self.scopes)):
@@ -141,10 +140,10 @@ class Forward:
         shape = [count if size == self.count else size for size in leaf.shape]
         return jax.ShapeDtypeStruct(shape, leaf.dtype)
 
-    def _measured(self, measures: Measures) -> Measured:
-        """It raises what the step would."""
+    def _measured(self, measures: Measures) -> tuple[Any, Measured]:
+        """Their program, and the shapes of what it gives. It raises what the step would."""
         checked = functools.partial(measured, measures, count=self.count)
-        return _trace(checked, self.outputs, self.batch[1])[1]
+        return _trace(checked, self.outputs, self.batch[1])
 
     @functools.cached_property
     def _larger(self) -> tuple[int, tuple[Any, Any]] | None:
@@ -177,8 +176,8 @@ def _trace(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
         return jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
 
 
-def _program(function: Callable[..., Any], *arguments: Any) -> Any:
-    return _trace(function, *arguments)[0]
+def _is_stock(measure: Measure) -> bool:
+    return str(getattr(measure, "__module__", "")).startswith("purenet.")
 
 
 def _inner_sizes(tree: Any) -> set[int]:

@@ -262,10 +262,10 @@ class FitTask(Task):
             return training_pass(self.model, self.start, plan.examples.shapes(rows), **how)
 
         forward, size = pass_of(plan.rows), micro or plan.order.batch_size
-        examples = checked_training_targets(
+        examples, self._trained = checked_training_targets(
             plan.examples, self.measures, forward, self.augment, plan.steps
         )
-        self._trained = self._validated = forward.check_measures(self.measures)
+        self._validated = self._trained
         forward.check_training()
         smallest = pass_of(1) if micro and 1 in (micro, plan.rows % micro) else forward
         if any("of a single value" in scope for scope in smallest.scopes):

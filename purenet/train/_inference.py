@@ -21,6 +21,7 @@ from purenet.core import (
     for_device,
     key_from_seed,
     slices,
+    traced_anew,
 )
 from purenet.layers import Layer
 from purenet.layers.extend import as_layer, infer
@@ -34,7 +35,6 @@ from purenet.train._measures import (
     checked_targets,
     measured,
     named_measures,
-    weight_names,
 )
 from purenet.train._targets import check_some_label_counts
 from purenet.train._totals import Totals
@@ -144,8 +144,7 @@ class Scorer:
         examples = checked_targets(examples, self._measures, forward.outputs, rows)
         shapes = forward.check_measures(self._measures)
         check_precision(examples)
-        if weight_names(shapes.means):
-            check_some_label_counts(examples, self._measures, forward.outputs, rows)
+        check_some_label_counts(examples, self._measures, shapes, forward.outputs, rows)
         return examples, shapes
 
     def scores(
@@ -189,7 +188,7 @@ def _inferred(model: Layer, weights: Weights, inputs: Any, draws: Draws) -> Any:
 
 def _runs_with_a_seed(model: Layer, weights: Weights, inputs: Any) -> bool:
     try:
-        _inferred(model, weights, inputs, _draws(key_from_seed(0), slice(0, 0)))
+        traced_anew(_inferred, model, weights, inputs, _draws(key_from_seed(0), slice(0, 0)))
     except ValueError:
         return False
     return True

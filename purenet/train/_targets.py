@@ -12,15 +12,26 @@ from jax.extend import core
 from purenet.core import Arrays, Batches, Examples, Program, flow, slices
 from purenet.data.extend import label_checks
 from purenet.train._contracts import Forward
-from purenet.train._measures import Measures, checked_targets, measured, no_label_counts, parts_of
+from purenet.train._measures import (
+    Measured,
+    Measures,
+    checked_targets,
+    measured,
+    no_label_counts,
+    parts_of,
+    weight_names,
+)
 
 _MOST_BATCHES = 1000  # Of a function, which has no end.
 
 
 def checked_training_targets(
     examples: Examples, measures: Measures, forward: Forward, augment: Any, steps: int | None
-) -> Examples:
-    """The checks read the targets as they are given, though masks are cropped and filled."""
+) -> tuple[Examples, Measured]:
+    """The examples to train on, and the shapes of what the measures give.
+
+    The checks read the targets as they are given, though masks are cropped and filled.
+    """
     rows, outputs = forward.count, forward.outputs
     if getattr(augment, "targets", None) == "mask":
         masks, fill = forward.batch[1], augment.mask_fill
@@ -34,21 +45,29 @@ def checked_training_targets(
         )
     more = label_checks(augment, outputs, examples.shapes(rows)[1])
     examples = checked_targets(examples, measures, outputs, rows, more)
-    check_some_label_counts(examples, measures, outputs, rows, steps)
-    return examples
+    shapes = forward.check_measures(measures)
+    check_some_label_counts(examples, measures, shapes, outputs, rows, steps)
+    return examples, shapes
 
 
 def check_some_label_counts(
-    examples: Examples, measures: Measures, outputs: Any, rows: int, steps: int | None = None
+    examples: Examples,
+    measures: Measures,
+    shapes: Measured,
+    outputs: Any,
+    rows: int,
+    steps: int | None = None,
 ) -> None:
     """Refuses a mean in which nothing has a weight. It reads on until each mean has had one."""
     targets = examples.shapes(rows)[1]
     for name, measure in measures:
-        weighs = functools.partial(_weighs, ((name, measure),), rows)
+        if not weight_names({name: shapes.means.get(name, {})}):
+            continue
+        weighs = jax.jit(functools.partial(_weighs, ((name, measure),), rows))  # Traced once.
         try:
             program, parts = jax.make_jaxpr(weighs, return_shape=True)(outputs, targets)
         except Exception:
-            continue  # It takes only augmented targets, or another check names its fault.
+            continue  # It takes only augmented targets.
         # Weights that depend on the outputs may come later, as those of confident guesses do.
         marks = [True for _ in jax.tree.leaves(outputs)] + [None for _ in jax.tree.leaves(targets)]
         depends = dict(zip(sorted(parts), flow(program, marks, _depends), strict=True))

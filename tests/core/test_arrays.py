@@ -122,6 +122,11 @@ def test_a_frame_is_split_by_rows():
     assert (rest == values[numbers]).all()
 
 
+def test_a_column_may_have_the_name_of_a_tables_attribute():
+    frame = pd.DataFrame({"column_names": X[:, 0]})
+    np.testing.assert_array_equal(pn.predict(IDENTITY, {}, frame), X)
+
+
 def test_a_frame_may_mix_numbers_and_booleans_but_not_hold_text():
     frame = pd.DataFrame({"age": [30, 40], "smokes": [True, False], "size": [1.5, 2.0]})
     assert pn.predict(IDENTITY, {}, frame).tolist() == [[30, 1, 1.5], [40, 0, 2]]

@@ -78,6 +78,7 @@ def one_step(model):
         ("model", lambda: fit_line(**followed_by(pn.Remat(NOISE)))),
         ("model", lambda: jax.eval_shape(lambda: one_step(NOISE))),
         ("model", lambda: pn.predict(NOISE, {}, X)),
+        ("model", lambda: pn.predict(jax.jit(NOISE), {}, X)),
         ("mine", lambda: pn.evaluate(LINE, PARAMS, (X, Y), metrics={"mine": noisy_loss})),
         ("step", lambda: pn.train_loop(noisy_step, 0.0, X, batch_size=4, steps=1)),
     ],
@@ -85,6 +86,17 @@ def one_step(model):
 def test_so_is_any_other_traced_function(what, call):
     with pytest.raises(ValueError, match=rf"{what}.* draws from NumPy's.*scope\.key\(\)"):
         call()
+
+
+def test_the_checks_trace_a_loss_at_most_four_times_for_each_set():
+    traces = []
+
+    def loss(outputs, targets):
+        traces.append(outputs.shape)
+        return SQUARED(outputs, targets)
+
+    fit_line(loss=loss, validation=(X, Y))
+    assert len(traces) <= 8
 
 
 def test_another_thread_may_draw():

@@ -97,3 +97,11 @@ def test_leaves_that_only_training_reads_are_the_models():
     assert pn.predict(WithTrainingHead(), params, ROWS).tolist() == [[2], [2]]
     with pytest.raises(ValueError, match="does not: main/kernel"):
         pn.predict(WithTrainingHead(), params | {"main/kernel": ROWS[:1]}, ROWS)
+
+
+def test_predict_goes_through_a_models_own_apply():
+    class Doubled(pn.Layer):
+        def apply(self, params, state, x, **options):
+            return 2 * x, state
+
+    assert pn.predict(Doubled(), {}, np.ones((1, 1), np.float32)).item() == 2

@@ -85,6 +85,16 @@ def test_a_compiled_step_of_your_own_gives_nan_for_such_a_label():
     assert np.isnan(step_loss(IGNORING, np.int32([0, 255, 3, 2]), MixUp()))
 
 
+def test_labels_whose_values_are_known_are_checked_in_a_step_and_under_jit():
+    start, key = pn.init_train_state(model, STILL, IMAGES, seed=0), jax.random.key(0)
+    with pytest.raises(ValueError, match="example 2 has label 3"):
+        pn.train_step(
+            model, IGNORING, STILL, start, (IMAGES, np.int32([0, 1, 3, 2])), augment=MixUp()
+        )
+    labels = jnp.asarray(np.int32([-100, -100, 1, 2]))
+    assert jax.eval_shape(lambda: MixUp(num_classes=3)(key, IMAGES, labels))[1].shape == (4, 3)
+
+
 def test_integers_that_the_loss_takes_for_values_are_refused():
     with pytest.raises(ValueError, match="convert them to float32"):
         fitted_loss(pinball, (IMAGES, np.int32([0, 1, 2, 2])), MixUp())

@@ -38,6 +38,17 @@ def test_it_goes_on_with_the_moments_and_the_schedule_even_from_a_file(tmp_path)
     assert jax.tree.structure(second.opt_state) == jax.tree.structure(whole.opt_state)
 
 
+def test_it_goes_on_with_a_key_in_the_state():
+    noisy = optax.noisy_sgd(0.1, key=0)
+    assert weight(after(fit_line(noisy), noisy)) == weight(fit_line(noisy, epochs=2))
+
+
+def test_it_takes_the_state_of_a_loop_that_kept_moments_for_an_adapters_scale():
+    model, params = pn.lora(LINE, PARAMS, "*", rank=1)
+    result = fit_line(ADAM, model=model, params=params, opt_state=ADAM.init(params), seed=1)
+    assert result.params["lora_scale"].tolist() == [1, 1]
+
+
 def test_a_schedule_free_optimizer_goes_on_from_a_result_or_from_a_train_state():
     optimizer, ends = optax.contrib.schedule_free_adamw(0.1), []
     whole, first = (

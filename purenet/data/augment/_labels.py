@@ -30,8 +30,9 @@ class Labels:
         if not leaves:
             return targets
         shape, are_numbers = self._shape(targets), self._are_class_numbers(targets)
-        if self.loss is None and not any(isinstance(a, jax.core.Tracer) for a in leaves):
-            self.checker(targets)(targets)
+        if not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            with jax.ensure_compile_time_eval():  # The caller's `jit` may close over them.
+                self.checker(targets)(targets)
 
         def rows(leaf: jax.Array, are_numbers: bool) -> jax.Array:
             if not are_numbers:
