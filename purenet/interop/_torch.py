@@ -29,7 +29,7 @@ from purenet.interop._torch_layers import Place, Places
 from purenet.interop._torch_names import Names
 from purenet.interop._torch_order import FeatureOrders
 from purenet.interop._torch_settings import gelu_problems, setting_problems
-from purenet.layers.extend import LayerLike, Trace, as_layer, trace
+from purenet.layers.extend import LayerLike, Trace, as_layer, is_adapter_scale, trace
 from purenet.text import printable
 
 Channels = Mapping[str, Literal["first", "last"]]
@@ -78,6 +78,8 @@ def load_torch(
     places = Places(traced, names or {}, tensors)
     check_patterns("fresh", fresh, places.leaves)
     drawn = {label for label in places.leaves if is_under(label, fresh)}
+    if not any(is_adapter_scale(name.replace(".", "/")) for name in tensors):
+        drawn |= set(filter(is_adapter_scale, places.leaves))  # Adapters then take the model's.
     computed = {
         label: np.asarray(function(tensors))
         for label, function in places.table.functions.items()

@@ -30,8 +30,8 @@ from purenet.layers._layer import Layer, Scope
 # its kernel, where it would else compute without them.
 _ADAPTED = "adapted_kernel"
 _ATTENTION = {"query", "key", "value", "out"}
-# The leaf `[alpha, rank]`. `fit` freezes it. In a user's own loop it has no gradient, and weight
-# decay shrinks both numbers alike, so their ratio stays.
+# The leaf `[alpha, rank, 2 * rank]`. `fit` freezes it, but a user's own loop may not. Decay, casts
+# and averages keep both ratios, the second one exactly. Noise or a penalty under Adam spoils both.
 _SCALE = "lora_scale"
 _BESIDE_KERNEL = {"bias", "lora_a", "lora_b", _SCALE}
 
@@ -127,8 +127,8 @@ class LoRA(Layer):
             first = lecun_normal(fold_names(key, *path, "lora_a"), shape)
             first = jnp.moveaxis(first.reshape(inputs, *stack, self.rank), 0, -2)
             second = jnp.zeros((*stack, self.rank, outputs), jnp.float32)
-            scale = jnp.asarray(np.full((*stack, 2), [self.alpha, self.rank], np.float32))
-            adapter = {"lora_a": first, "lora_b": second, _SCALE: scale}
+            scale = np.full((*stack, 3), [self.alpha, self.rank, 2 * self.rank], np.float32)
+            adapter = {"lora_a": first, "lora_b": second, _SCALE: jnp.asarray(scale)}
             params = _put(params, path, {**read(params, path), **adapter})
         return params
 
@@ -144,15 +144,19 @@ class LoRA(Layer):
         return params
 
     def _scaled(self, second: Any, scale: Any) -> Any:
-        """`lora_b` times its own scale, or times the model's if it was stored without one."""
+        """`lora_b` times its own scale, or times the model's if that is absent or spoiled."""
         if scale is None:
             return second * (self.alpha / self.rank)
-        if jnp.shape(scale) != (shape := (*jnp.shape(second)[:-2], 2)):
+        if jnp.shape(scale) != (shape := (*jnp.shape(second)[:-2], 3)):
             raise ValueError(
-                f"{_SCALE} must hold alpha and the rank, in shape {shape}, got {jnp.shape(scale)}"
+                f"{_SCALE} must hold [alpha, rank, 2 * rank] in shape {shape}, "
+                f"got {jnp.shape(scale)}"
             )
-        alpha, rank = jnp.split(jax.lax.stop_gradient(jnp.asarray(scale, jnp.float32)), 2, -1)
-        return (second * (alpha / rank)[..., None]).astype(jnp.result_type(second))
+        scale = jax.lax.stop_gradient(jnp.asarray(scale, jnp.float32))
+        alpha, rank, twice = jnp.split(scale, 3, -1)
+        is_intact = (twice == 2 * rank) & (rank != 0)
+        ratio = jnp.where(is_intact, alpha, self.alpha) / jnp.where(is_intact, rank, self.rank)
+        return (second * ratio[..., None]).astype(jnp.result_type(second))
 
     def _adapted(self, params: Variables) -> list[tuple[Path, Variables]]:
         """The path of each adapted layer, and a copy of its dict."""

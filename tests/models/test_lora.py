@@ -139,21 +139,37 @@ def test_fit_neither_trains_nor_decays_the_scale_and_a_runs_folder_has_it(traina
     options = {"params": params, "trainable": trainable, "run_dir": tmp_path, **ONCE}
     result = pn.fit(model, pn.losses.squared_error, optimizer, (X, 0 * X), **options)
     for trained in (result.params, pn.read_run(tmp_path).weights()[0]):
-        np.testing.assert_array_equal(trained["d"]["lora_scale"], [4, 1])
+        np.testing.assert_array_equal(trained["d"]["lora_scale"], [4, 1, 2])
         y = pn.predict(adapter()[0], trained, X) - trained["d"]["kernel"]
         np.testing.assert_allclose(y, 4 * 0.9 * 1.9, rtol=1e-4)
 
 
-def test_weight_decay_in_a_loop_of_ones_own_leaves_the_scale():
-    (model, params), optimizer = adapter(alpha=4), optax.adamw(0.1, weight_decay=2.0)
+@pytest.mark.parametrize(
+    ("optimizer", "alpha", "product"),
+    [
+        (optax.adamw(0.1, weight_decay=2.0), 1, 0.7 * 1.5),
+        (optax.chain(optax.add_decayed_weights(0.5), optax.adam(0.1)), 4, 0.9 * 1.9),
+    ],
+)
+def test_weight_decay_in_a_loop_of_ones_own_leaves_the_strength(optimizer, alpha, product):
+    model, params = adapter(alpha=4)
+    applying = adapter(alpha=alpha)[0]
 
     @quickly
     def step(params):
         gradients = jax.grad(lambda params: model(params, X).sum())(params)
         updates, _ = optimizer.update(gradients, optimizer.init(params), params)
-        return model(optax.apply_updates(params, updates), X)
+        return applying(optax.apply_updates(params, updates), X)
 
-    np.testing.assert_allclose(step(params), -0.1 + 4 * 0.7 * 1.5, rtol=1e-4)
+    np.testing.assert_allclose(step(params), -0.1 + 4 * product, rtol=1e-4)
+
+
+def test_pytorchs_tensors_give_the_scale_or_else_the_model_does():
+    tensors = pn.save_torch(None, *adapter(alpha=4), {}, X)
+    model = adapter(alpha=3)[0]
+    assert (pn.predict(model, pn.load_torch(tensors, model, X)[0], X) == 8).all()
+    del tensors["d.lora_scale"]
+    assert (pn.predict(model, pn.load_torch(tensors, model, X)[0], X) == 6).all()
 
 
 def test_an_adapted_model_is_not_fitted_on_a_random_base():
