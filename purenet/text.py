@@ -31,7 +31,8 @@ _USER_AND_PASSWORD = re.compile(
     r"""
     (?: (?<=\w\w:/) (?P<slashes> /* )      # A `Path` keeps only one slash of a URL's two.
         (?: [^\s/:@"]{0,256} : (?!\d+/) [^\s"]{0,2048} | [^\s/?"]{1,2048} ) (?=@)
-      | (?<![^\s"'=(]) [\w.-]+ : [^\s/"]{1,2048} (?=@ (?!sha256:) [a-zA-Z\d][\w-]* [./:] \w)
+      | (?<![^\s"'=(]) [\w.-]+ : [^\s/"]{1,2048}
+        (?=@ (?!sha256:) (?: [a-zA-Z][\w-]* [./:] \w | \d+\.\d+\.\d ) )   # Not "val:map@0.5".
     )
     """,
     re.VERBOSE,
@@ -69,8 +70,8 @@ _SECRET = re.compile(
 )
 _ABOUT_A_SECRET = re.compile(r".* (count|dir|env|file|len|length|method|name|path|size|type)")
 _OF_A_VOCABULARY = re.compile(
-    r"(.* )?(blank|bos|class|cls|end|eos|eot|first|image|last|mask|max|min|next|pad|padding|per"
-    r"|sep|sos|special|start|stop|unk|unknown) token"
+    r"(.* )?(blank|bos|class|cls|d|dim|dist|drop|end|eos|eot|first|image|last|mask|max|min|n|next"
+    r"|num|pad|padding|patch|per|reg|register|sep|sos|special|start|stop|unk|unknown) token"
 )
 
 

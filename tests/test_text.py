@@ -121,6 +121,7 @@ def test_a_secret_in_a_text_is_hidden(text, shared):
 def test_addresses_and_prose_with_no_secret_stay():
     text = (
         "https://example.org:8080/@ada/x@2.png?page=2&to=a@b.org hf://datasets/a/b@main a@b.org "
+        "val:map@0.5 "
         "top:recall@5 python:3@sha256:ab max_tokens=5 --tokenizer gpt2 per token: 3.25, token=None"
     )
     assert pn.text.without_secrets(text) == text
@@ -146,7 +147,7 @@ def test_names_that_only_resemble_a_secrets_hide_nothing():
     names = (
         "max_tokens tokens tokenizer hf_tokenizer token_dropout token_type_ids pad_token eos_token "
         "eos_token_id seconds_per_token key sort_key num_key_value_heads keyword author secretary "
-        "password_length api_key_env forward_pass signature"
+        "password_length api_key_env forward_pass signature d_token register_token"
     )
     notes = dict.fromkeys(names.split(), "plain") | {"token": 0.5, "classes": ["token", "b"]}
     assert pn.text.without_secrets(notes) == notes

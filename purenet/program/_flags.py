@@ -88,7 +88,9 @@ def parse(
 
     def parsed(**chosen: list[str]) -> Any:
         each = {name: among[0] for name, among in choices.items()} | chosen
-        return from_words(both, list(itertools.chain(*each.values(), required)), _GRID_HELP)
+        shown = (_as_shown(kind, name, group) for name, group in each.items())
+        typed = [*itertools.chain(*each.values()), *required]
+        return from_words(both, typed, _GRID_HELP, [*itertools.chain(*shown), *required])
 
     first = parsed()
     flags = stored(first.own) | {name: getattr(first.run, name) for name in RUN_FLAGS}
@@ -105,12 +107,13 @@ def parse(
     return first.own, first.run, given
 
 
-def from_words(kind: Any, words: Sequence[str], remark: str = "") -> Any:
+def from_words(kind: Any, words: Sequence[str], remark: str = "", shown: Sequence[str] = ()) -> Any:
+    """`shown` stands for `words` in an error."""
     command = Command.running()
     description = "\n\n".join(filter(None, [command.description, remark]))
     cli = functools.partial(tyro.cli, kind, prog=" ".join(command.words), description=description)
     try:
-        if (shown := without_secrets(list(words))) == list(words):
+        if (shown := without_secrets(list(shown or words))) == list(words):
             return cli(args=words)
         try:  # tyro's errors quote the words, so it reports on those that hold no secret.
             with contextlib.redirect_stderr(io.StringIO()):
@@ -140,6 +143,14 @@ def _grouped(words: Sequence[str]) -> dict[str, list[str]]:
             group = groups[name] = []
         group.append(word)
     return groups
+
+
+def _as_shown(kind: type, name: str, group: list[str]) -> list[str]:
+    """Hides the values of an unknown flag, which may be the misspelt name of a secret."""
+    if kinds_of(kind, name) or kinds_of(RunFlags, name) or not group[0].startswith("-"):
+        return group
+    word, equals, _ = group[0].partition("=")
+    return [f"{word}=***" if equals else word, *("***" for _ in group[1:])]
 
 
 def _choices(kind: type, name: str, group: list[str]) -> list[list[str]]:

@@ -51,10 +51,12 @@ def test_secrets_are_shown_nowhere_and_a_resume_and_a_replay_still_get_them():
     assert settings == ["s3://***@bucket/x", 7, "gpt2"]
 
 
-@pytest.mark.parametrize("flags", [["--sorce", URLS[0]], ["--epochs", URLS[0]], ["--secret=hush"]])
+@pytest.mark.parametrize(
+    "flags", [["--sorce", URLS[0]], ["--epochs", URLS[0]], ["--tokn=hush"], ["--tokn", "hush"]]
+)
 def test_the_error_for_a_bad_flag_holds_no_secret(flags):
     status, output, errors = command(*flags)
-    assert (status, flags[0][:7] in errors, "hush" in output + errors) == (2, True, False)
+    assert (status, flags[0][:6] in errors, "hush" in output + errors) == (2, True, False)
 
 
 def test_members_that_differ_only_in_a_secret_keep_their_own_runs_as_the_grid_grows():
