@@ -8,11 +8,11 @@ from purenet.data.readers._table import _lines, _read
 from tests.data.loading import assert_examples, refusal, write, zipped
 
 pytestmark = pytest.mark.filterwarnings("error")
-HEADER, ROWS = "label,p0,p1,p2,p3\n", "7,0,255,0,9\n3,0,1,2,0\n"
+HEADER, ROWS = "label,p0,p1,p2,p3\n", "7,0,255,0,109\n3,0,1,2,0\n"
 CLEAN = HEADER + ROWS
-PIXELS, LABELS = [[[0, 255], [0, 9]], [[0, 1], [2, 0]]], [7, 3]
-UNLABELLED = "0,255,0,9\n0,1,2,0\n"
-FRACTIONS = f"7,0,1.0,0,{9 / 255}\n3,0,{1 / 255},{2 / 255},0\n"
+PIXELS, LABELS = [[[0, 255], [0, 109]], [[0, 1], [2, 0]]], [7, 3]
+UNLABELLED = "0,255,0,109\n0,1,2,0\n"
+FRACTIONS = f"7,0,1.0,0,{109 / 255}\n3,0,{1 / 255},{2 / 255},0\n"
 
 
 def each_line(change, text=CLEAN):
@@ -46,16 +46,16 @@ ORDINARY = {
     "empty rows": "\n" + each_line(lambda line: line + "\n\n,,,,\n  "),
     "separator at the end": each_line(lambda line: line + ","),
     "margin": each_line(lambda line: ",," + line),
-    "pandas's index": ",label,p0,p1,p2,p3\n41,7,0,255,0,9\n5,3,0,1,2,0\n",
-    "R's index": HEADER + '"1",7,0,255,0,9\n"2",3,0,1,2,0\n',
-    "index with no header": "1,7,0,255,0,9\n2,3,0,1,2,0\n",
-    "notes over two lines": 'Id,label,p0,p1,p2,p3,Notes\na,7,0,255,0,9,"x\n\ny"\nb,3,0,1,2,0,\n',
-    "label last": "p0,p1,p2,p3,Class\n0,255,0,9,7\n0,1,2,0,3\n",
-    "label in German": "p0,p1,p2,p3,Ziffer\n0,255,0,9,7\n0,1,2,0,3\n",
-    "numbered columns": "0,1,2,3,target\n0,255,0,9,7\n0,1,2,0,3\n",
+    "pandas's index": ",label,p0,p1,p2,p3\n41,7,0,255,0,109\n5,3,0,1,2,0\n",
+    "R's index": HEADER + '"1",7,0,255,0,109\n"2",3,0,1,2,0\n',
+    "index with no header": "1,7,0,255,0,109\n2,3,0,1,2,0\n",
+    "notes over two lines": 'Id,label,p0,p1,p2,p3,Notes\na,7,0,255,0,109,"x\n\ny"\nb,3,0,1,2,0,\n',
+    "label last": "p0,p1,p2,p3,Class\n0,255,0,109,7\n0,1,2,0,3\n",
+    "label in German": "p0,p1,p2,p3,Ziffer\n0,255,0,109,7\n0,1,2,0,3\n",
+    "numbered columns": "0,1,2,3,target\n0,255,0,109,7\n0,1,2,0,3\n",
     "columns numbered in steps": "target,10,20,30,40\n" + ROWS,
-    "columns sorted as text": "label,p10,p11,p8,p9\n7,0,9,0,255\n3,2,0,0,1\n",
-    "rows and columns sorted as text": "label,10x10,10x9,9x10,9x9\n7,9,0,255,0\n3,0,2,1,0\n",
+    "columns sorted as text": "label,p10,p11,p8,p9\n7,0,109,0,255\n3,2,0,0,1\n",
+    "rows and columns sorted as text": "label,10x10,10x9,9x10,9x9\n7,109,0,255,0\n3,0,2,1,0\n",
     "0 to 1": HEADER + FRACTIONS,
     "decimal commas": FRACTIONS.replace(",", ";").replace(".", ","),
     "quoted decimal commas": each_line(lambda line: '"' + line.replace(",", ',0","') + ',0"', ROWS),
@@ -109,12 +109,12 @@ DAMAGED = {
 }
 # The file, and the option that makes it read as the clean one.
 AMBIGUOUS = {
-    "label last": ("0,255,0,9,7\n0,1,2,0,3\n", "label", "last"),
-    "two labels": ("class,label,p0,p1,p2,p3\n1,7,0,255,0,9\n2,3,0,1,2,0\n", "label", "LABEL"),
-    "two odd names": ("a,b,p0,p1,p2,p3\n1,7,0,255,0,9\n2,3,0,1,2,0\n", "label", 2),
+    "label last": ("0,255,0,109,7\n0,1,2,0,3\n", "label", "last"),
+    "two labels": ("class,label,p0,p1,p2,p3\n1,7,0,255,0,109\n2,3,0,1,2,0\n", "label", "LABEL"),
+    "two odd names": ("a,b,p0,p1,p2,p3\n1,7,0,255,0,109\n2,3,0,1,2,0\n", "label", 2),
     "numbered columns": ("0,1,2,3,4\n" + ROWS, "header", True),
     "counts on top": ("2,4\n" + ROWS, "skip_lines", 1),
-    "16 bits": ("7,0,65535,0,2313\n3,0,257,514,0\n", "scale", 65535),
+    "16 bits": ("7,0,65535,0,28013\n3,0,257,514,0\n", "scale", 65535),
 }
 
 
@@ -172,7 +172,9 @@ def test_a_title_above_the_header_changes_nothing(root, title, header):
 
 
 def test_a_title_is_not_taken_for_a_header_of_plain_names(root):
-    path = write(root / "a.csv", "Study, Class, 4b,,\nlabel,a,b,c,d\ncat,0,255,0,9\ndog,0,1,2,0\n")
+    path = write(
+        root / "a.csv", "Study, Class, 4b,,\nlabel,a,b,c,d\ncat,0,255,0,109\ndog,0,1,2,0\n"
+    )
     assert_examples(load(path, shape=2).train, PIXELS, [0, 1])
 
 
@@ -184,7 +186,7 @@ def test_an_example_above_a_header_is_no_title(root):
     "header", ["age,weight,height,pulse,target", "x1,x2,x3,x4,y", "age,bmi,s1,s2,outcome"]
 )
 def test_columns_that_are_not_named_as_pixels_are_pictures_only_with_a_shape(root, header):
-    path = write(root / "a.csv", f"{header}\n0,255,0,9,7\n0,1,2,0,3\n")
+    path = write(root / "a.csv", f"{header}\n0,255,0,109,7\n0,1,2,0,3\n")
     assert "arrays or pandas frames" in refusal(path, "shape")
     assert "arrays or pandas frames" in refusal(path, "shape", label="last")
     assert_examples(load(path, shape=2, label="last").train, PIXELS, LABELS)
@@ -250,8 +252,14 @@ def test_labels_can_be_left_out(root):
 
 
 def test_the_source_tells_of_every_guess_and_everything_left_out(root):
-    source = load(write(root / "a.csv", "Title\n1,7,0,255,0,9\n2,3,0,1,2,0\n")).source
+    source = load(write(root / "a.csv", "Title\n1,7,0,255,0,109\n2,3,0,1,2,0\n")).source
     assert "rows from line 2, below a title; labels from column 2; without column 1" in source
+
+
+def test_a_few_rows_whose_two_ends_look_alike_ask_for_the_label(root):
+    path = write(root / "a.csv", "2,0,255,9,1\n1,7,200,0,0\n")
+    refusal(path, "label")
+    assert load(path, label="last").train[1].tolist() == [1, 0]
 
 
 @pytest.mark.parametrize("corners", ["black", "nearly black", "any"])

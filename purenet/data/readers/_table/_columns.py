@@ -102,9 +102,9 @@ def check_guess(
         if not first.any():
             problem = "is always 0, like a pixel in a corner"
         elif last.min() < last.max() and (last == np.rint(last)).all():
-            # Where a few rows fit both ways, custom decides: the label comes first.
-            by_custom = len(first) < _FEW_ROWS and first.max() <= max(9, last.max())
-            if not (_like_labels(first) and (by_custom or not _like_labels(last))):
+            # A few rows may well lack a white pixel, so three digits against one must do.
+            is_pixel = len(first) < _FEW_ROWS and first.max() < 10 and last.max() >= 100
+            if not _like_labels(first) or (_like_labels(last) and not is_pixel):
                 problem = "looks no more like labels than the last column does"
     if problem:
         raise DataError(
