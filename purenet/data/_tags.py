@@ -14,7 +14,7 @@ from purenet.data._errors import DataError, listed, quoted
 from purenet.data._options import Options
 from purenet.data._part import Part
 
-_SEPARATORS = "|;,+ "
+_SEPARATORS = "|;,+/ "
 _NEVER_IN_A_NAME = "|;"
 _DECIMAL = re.compile(r"[0-9]+,0+")
 _MOST_TAGS_SHOWN = 40
@@ -84,6 +84,8 @@ def _evident_list(lists: dict[str, tuple[str, ...]], separator: str) -> str | No
     joined = [name for name, tags in several.items() if alone.issuperset(tags)]
     if separator in _NEVER_IN_A_NAME and any(uses[t] > 1 for own in several.values() for t in own):
         return next(iter(several))
+    if separator == " " and len(joined) == 1:  # As "sea lion" beside "sea" and "lion".
+        joined = []
     # Among many names, a "house boat" beside a "boat house", or an "orange juice", proves nothing.
     if 10 * len(reordered) >= len(several) or 4 * len(joined) >= len(several):
         return [*reordered, *joined][0]

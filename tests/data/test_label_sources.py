@@ -112,7 +112,7 @@ def test_an_archive_of_loose_images_is_a_class_only_if_its_name_is_no_shards(roo
         "fir",
     )
     numbered = with_names("00.tar", "01.tar")
-    assert "may be parts of one set" in refusal(numbered, "classes")
+    assert "may be shards of one set" in refusal(numbered, "classes")
     assert seen(load(numbered, classes="00.tar,01.tar")) == {0: "00.tar", 1: "01.tar"}
 
 
@@ -144,7 +144,8 @@ def test_lists_of_tags_are_refused_until_classes_names_the_tags(root, form):
 @pytest.mark.parametrize(
     "labels",
     [
-        ["dent", "chip", "dent chip"],
+        ["dent", "chip", "rust", "dent chip", "chip rust"],
+        ["dent", "chip", "dent/chip"],
         ["dent chip", "chip dent"],
         ["big dent|chip", "chip|rust"],
         ["16 0", "7 1 2", "5"],
@@ -170,6 +171,7 @@ def test_lists_of_tags_in_an_array_are_read_alike(root):
     "labels",
     [
         ["lion", "sea lion", "golden retriever", "labrador retriever"],
+        ["lion", "sea", "sea lion"],
         ["good", "very good", "bad", "very bad"],
         ["red car", "red bus", "blue car", "blue bus", "green car", "green bus"],
         ["goldfish, Carassius auratus", "crane", "crane, bird", "C", "C++"],
@@ -184,6 +186,35 @@ def test_a_class_folder_with_a_manifest_and_a_result_is_read(root):
     exported = {"manifest.json": "{}", "result.json": "{}"}
     saved(root, {"cat": {"a.png": 0}, "dog": {"a.png": 1}, "eel": {"a.png": 2} | exported})
     assert seen(load(root)) == {0: "cat", 1: "dog", 2: "eel"}
+
+
+@pytest.mark.parametrize(
+    ("name", "held"),
+    [("eel.zip", {"a.png": 2}), ("cat/b.tgz", {"b.png": 2}), ("eel.7z", "?"), ("eel/a.tga", "?")],
+)
+def test_a_file_that_may_hold_more_examples_is_not_left_out(root, name, held):
+    saved(root, {"cat": {"a.png": 0}, "dog": {"a.png": 1}, name: held})
+    assert f'`ignore="{name}"`' in refusal(root, "ignore")
+    assert seen(load(root, ignore=name)) == {0: "cat", 1: "dog"}
+
+
+def test_an_archive_may_lie_beside_its_unpacked_files_or_hold_no_data(root):
+    pets = {"cat/a.png": 0, "dog/a.png": 1}
+    saved(root, pets | {"archive.zip": pets, "dog.7z": "?", "model.zip": {"signature.json": "{}"}})
+    with pytest.warns(UserWarning, match="Left out 3 files"):
+        assert seen(load(root)) == {0: "cat", 1: "dog"}
+
+
+@pytest.mark.parametrize("names", ["b737.zip b747.zip", "shard-0 shard-1"])
+def test_numbered_parts_that_show_no_classes_inside_are_refused(root, names):
+    saved(root, {name: {"photos/a.png": n} for n, name in enumerate(names.split())})
+    assert "may be shards" in refusal(root, "classes")
+
+
+def test_a_cls_file_serves_the_images_of_its_key_and_must_serve_one(root):
+    saved(root, {"a.tar": {"7.rgb.png": 7, "7.cls": "cat"}, "b.tar": {"7.png": 7, "8.cls": "cat"}})
+    assert seen(load(root / "a.tar")) == {7: "cat"}
+    assert "no image beside it" in refusal(root / "b.tar", "ignore")
 
 
 def test_data_among_the_files_of_a_run_is_refused(root):

@@ -118,7 +118,7 @@ def _doubt_about(tops: dict[str, Folders], loose: list[File]) -> str | None:
         if len(inner) > 1 or (() in inside.values() and any(map(is_role, inner))):
             return f"the folder {top!r} may be no single class, since it holds {listed(inner, 3)}"
     if in_a_series(tops):
-        return 'its numbered archives may be parts of one set, which `label="none"` loads as one'
+        return 'its numbered parts may be shards of one set, which `label="none"` loads as one'
     below = Counter(name for inside in tops.values() for name in _by_top(_unwrapped(inside)))
     if shared := [name for name in below if 1 < below[name] < len(tops) and not is_role(name)]:
         return f"the classes may be the inner folders, since several hold {shared[0]!r}"

@@ -120,7 +120,13 @@ def _read_with_label_files(
     read = {file for part in parts.values() for file in part.images}
     warn_of_skipped([file for file in others if file.suffix != ".cls"], "not named as pictures")
     warn_of_skipped([file for file in pictures.files if file not in read], "outside the splits")
-    return {split: with_labels(part, labels, options) for split, part in parts.items()}
+    parts = {split: with_labels(part, labels, options) for split, part in parts.items()}
+    if all(part.labels is None for part in parts.values()):
+        raise DataError(
+            f"{next(iter(labels.values()))}: no image beside it has its name. Name each label "
+            'file after its image, or leave them out with `ignore="*.cls"`.'
+        )
+    return parts
 
 
 def _check_holds_no_labels(file: File, pictures: Pictures, options: Options) -> None:

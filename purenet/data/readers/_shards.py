@@ -11,7 +11,7 @@ from purenet.data._errors import DataError, quoted
 from purenet.data._options import Options
 from purenet.data._part import Part
 from purenet.data.readers._files import File
-from purenet.data.readers._names import is_role, split_of, two_readings
+from purenet.data.readers._names import is_role, split_of
 from purenet.data.readers._stream import opened
 
 Path = tuple[str, ...]
@@ -22,6 +22,7 @@ _SHARD = re.compile(
     r"(?i)(?<![a-z])(?:shard|part|chunk|batch|vol|volume)"
     r"(?:[\W_]*(?=[0-9])|[\W_]+[a-z]$|(?-i:[A-Z])$)"
 )
+_UNPACKED = re.compile(r"(?i)(?:shard|chunk)[\W_]*[0-9]+$")  # The folder of an unpacked one.
 _CLASS = re.compile(r"(?i)n[0-9]{8}|(?:class|label|digit)[\W_]*[0-9]+")  # The first is ImageNet's.
 _LONGEST_LABEL = 1024
 
@@ -32,12 +33,14 @@ def without_shards(paths: Collection[Path], classes: Collection[str]) -> dict[Pa
     `pets-train-007.tar` becomes `pets-train`, and nothing is left of `part7.zip`.
     """
     numbered = in_a_series({name for path in paths for name in path})
+    inner = {path[at + 1 :] for path in paths for at, name in enumerate(path) if name in numbered}
 
     def joined(path: Path) -> Path:
         kept: list[str] = []
         for depth, name in enumerate(path):
             stem = "" if name in classes else _stem(name)
-            holds_classes = name in numbered and not all(map(is_role, path[depth + 1 :]))
+            is_named = name in numbered and not all(map(is_role, path[depth + 1 :]))
+            holds_classes = is_named and len(inner) > 1
             is_split = _NUMBER.search(stem) and split_of(stem)
             if not (stem and (is_split or holds_classes or _SHARD.search(stem))):
                 kept.append(name)
@@ -50,20 +53,10 @@ def without_shards(paths: Collection[Path], classes: Collection[str]) -> dict[Pa
 
 def in_a_series(names: Collection[str]) -> set[str]:
     """The archives whose names differ only in their numbers, unless those name classes."""
-    stems = {name: stem for name in names if (stem := _stem(name)) and not _CLASS.fullmatch(stem)}
+    stems = {name: name if _UNPACKED.search(name) else _stem(name) for name in names}
+    stems = {name: stem for name, stem in stems.items() if stem and not _CLASS.fullmatch(stem)}
     counts = Counter(_NUMBER.sub("0", stem) for stem in stems.values())
     return {name for name, stem in stems.items() if counts[_NUMBER.sub("0", stem)] > 1}
-
-
-def check_no_shard_is_lost(unread: list[File], pictures: list[File]) -> None:
-    """Of `part0.zip` and `part1.tar`, or an unpacked `part0/` and `part1.tar`, both hold data."""
-    read = {name: file for file in pictures for name in file.parts[:-1]} if unread else {}
-    stems = {_stem(name) or name: file for name, file in read.items()}
-    series = {_NUMBER.sub("0", stem): file for stem, file in stems.items()}
-    for file in unread:
-        stem = _stem(file.parts[-1])
-        if stem not in stems and (sibling := series.get(_NUMBER.sub("0", stem))):
-            raise two_readings(sibling, file)
 
 
 def label_files(others: list[File]) -> dict[Path, File]:
@@ -72,11 +65,12 @@ def label_files(others: list[File]) -> dict[Path, File]:
 
 def with_labels(part: Part, labels: dict[Path, File], options: Options) -> Part:
     """Gives each image the label in its `.cls` file. A whole split may lack them."""
-    if not any(_key(file) in labels for file in part.images):
+    found = {image: _label_file(image, labels) for image in part.images}
+    if not any(found.values()):
         return Part(images=part.images, labels=None, name=part.name)
     files, texts = [], []
-    for image in part.images:
-        if (file := labels.get(_key(image))) is None:
+    for image, file in found.items():
+        if file is None:
             raise DataError(
                 f"{image}: has no .cls file with its label, as the other images have. "
                 "Add one, or leave the image out with `ignore=`."
@@ -99,6 +93,12 @@ def with_labels(part: Part, labels: dict[Path, File], options: Options) -> Part:
 def _stem(name: str) -> str:
     """An archive's name without its extension; nothing for any other name."""
     return found[1] if (found := _ARCHIVE.fullmatch(name)) else ""
+
+
+def _label_file(image: File, labels: dict[Path, File]) -> File | None:
+    """WebDataset's own key ends at the first dot, so `7.cls` also serves `7.rgb.png`."""
+    *folders, name = image.parts
+    return labels.get(_key(image)) or labels.get((*folders, name.partition(".")[0]))
 
 
 def _key(file: File) -> Path:

@@ -20,7 +20,6 @@ from purenet.data.readers._files import ARCHIVES, File, file_at, files_in_folder
 from purenet.data.readers._idx import read_idx
 from purenet.data.readers._names import kind_by_name, name_of, without_documents
 from purenet.data.readers._picture_table import Pictures, find_tables, read_pictures
-from purenet.data.readers._shards import check_no_shard_is_lost
 from purenet.data.readers._stream import check_unpacked, opened
 from purenet.data.readers._table._packed import find_packed, read_packed
 from purenet.data.readers._table._read import read_table
@@ -28,6 +27,11 @@ from purenet.data.readers._tar import files_in_tar
 
 Found = tuple[dict[str, Part], str]  # The splits, and a description.
 _FORMS = ("IDX", "arrays", "table", "CIFAR")
+_OTHER_ARCHIVES = (".7z", ".rar", ".bz2", ".xz", ".zst")
+_OTHER_IMAGES = (
+    *(".arw", ".cr2", ".cr3", ".dds", ".dng", ".exr", ".fits", ".hdr", ".nef", ".nii", ".pcx"),
+    *(".psd", ".qoi", ".sgi", ".tga"),
+)
 # With the formats that cannot be read: HEIC, AVIF, JPEG 2000, JPEG XL and DICOM.
 _PICTURE_START = re.compile(
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|BM....\0{4}|P[1-6]\r?\n"
@@ -66,12 +70,55 @@ def read_path(source: str, options: Options, closing: contextlib.ExitStack) -> F
         held = f"only {listed('/'.join(file.parts) for file in files)}" if files else "no files"
         raise DataError(f"{source}: has no IDX, NumPy, CSV or picture files; it holds {held}.")
     _names.check_no_data_is_left_out(files, wanted, options, has_labels=True)
+    _check_unread(wanted, path, closing, options)
     parts, description = _read_folder(
         _with_members(wanted, (".npz",), closing, options), source, options
     )
     if all(part.labels is None for part in parts.values()):
         _names.check_no_data_is_left_out(files, wanted, options, has_labels=False)
     return parts, description
+
+
+def _check_unread(
+    files: list[File], source: Path, closing: contextlib.ExitStack, options: Options
+) -> None:
+    """Refuses the files that no reader takes if they may hold more examples.
+
+    An archive may lie beside what was unpacked from it, or hold something else, such as a model.
+    """
+    known = {file.parts: file.size for file in files if kind_by_name(file)}
+    pictures = {file.parts for file in files if kind_by_name(file) == "pictures"}
+    folders = {path[:-1] for path in pictures}
+    parents = {folder[:-1] for folder in folders if folder and len(folders) > 1}
+    names = {
+        source.resolve().name,
+        *(name for path in folders | (known.keys() - pictures) for name in path),
+    }
+    unpacked = {*names, *map(_stem, names)}
+
+    def holds_more(file: File) -> bool:
+        folder, stem = file.parts[:-1], _stem(file.parts[-1])
+        if file.suffix in _OTHER_IMAGES or (file.suffix == ".npy" and folder in folders):
+            is_copy = any((*folder, stem + end) in known for end in (".png", ".jpg", ".JPG"))
+            return bool(folder) and folder[:-1] in parents and not is_copy  # In a class's folder.
+        if stem in unpacked:
+            return False
+        if file.suffix not in ARCHIVES:
+            is_split = file.suffix == ".parquet" and not pictures and _names.split_of(stem)
+            return bool(is_split) or file.suffix in _OTHER_ARCHIVES
+        members = without_documents(_members(file, closing, options))
+        new = (member for member in members if known.get((*folder, *member.parts)) != member.size)
+        return any(kind_by_name(member) and _names.could_be_data(member, options) for member in new)
+
+    if file := next((f for f in files if f.parts not in pictures and holds_more(f)), None):
+        raise DataError(
+            f"{file}: may hold more examples, but cannot be read with the rest. Unpack or convert "
+            f'it, or leave it out, as in `ignore="{"/".join(file.parts)}"`.'
+        )
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"(?i)(\.tar|\.csv)?\.\w+$", "", name)
 
 
 def _kind_by_bytes(file: File, options: Options) -> str:
@@ -120,9 +167,6 @@ def _read_folder(files: list[File], source: str, options: Options) -> Found:
         return _read_forms(others, source, options)
     # A picture under another name is read, or refused: without it a class might be missing.
     unnamed = {file for file in others if _kind_by_bytes(file, options) == "pictures"}
-    packed = [file for file in others if file.suffix in ARCHIVES]
-    _names.check_no_split_is_lost(packed, pictures, options)
-    check_no_shard_is_lost(packed, pictures)
     named = Pictures([*pictures, *unnamed], source) if unnamed else named
     others = [file for file in others if file not in unnamed]
     return read_pictures(named, tables, others, options), f"pictures in {source}"
