@@ -287,7 +287,7 @@ def _crowded(values: np.ndarray) -> np.ndarray:
     large = np.unique(values[(sizes >= _WHOLE_IN_FLOAT32) & (sizes <= np.finfo(np.float32).max)])
     steps, gaps = np.diff(large), np.spacing(np.abs(large[1:]).astype(np.float32))
     is_noise = steps < 64 * np.spacing(np.abs(large[1:]))  # Of float64's own rounding.
-    count = max(len(steps) - is_noise.sum(), 1)
+    count = max(len(steps) - int(is_noise.sum()), 1)
     # So dense that float32 has under 100 numbers for all of them. A few may be close by chance.
     close = np.flatnonzero(~is_noise & (steps < gaps * min(100 / count, count)))
     return large[np.union1d(close, close + 1)] if 2 * len(close) >= count else large[:0]

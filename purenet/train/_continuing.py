@@ -20,7 +20,7 @@ from purenet.layers.extend import is_adapter_scale
 from purenet.train._devices import Devices
 from purenet.train._frozen import holes, without
 from purenet.train._step import TrainState, like
-from purenet.train._update import first_opt_state, shared_part, updated
+from purenet.train._update import first_opt_state, stripped, updated
 
 
 def for_result(opt_state: Any) -> Any:
@@ -65,7 +65,7 @@ def continued(start: TrainState, given: Any) -> TrainState:
 
 def check_continuable(optimizer: Any, start: TrainState, given: Any) -> None:
     """Refuses a state that would overrule the optimizer's settings, or mislead it on a weight."""
-    own = _by_name(shared_part(start.params, start.opt_state))
+    own = _by_name(stripped(("",), start.params, start.opt_state))  # Counts and settings.
     found = _by_name(continued(start, given).opt_state)
     changed = [name for name in own if not _equal(own[name], found[name])]
     settings = _settings(optimizer, start)

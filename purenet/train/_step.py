@@ -34,11 +34,11 @@ from purenet.text import printable
 from purenet.train._average import Average, check_decay
 from purenet.train._contracts import Forward
 from purenet.train._devices import Devices
-from purenet.train._frozen import check_something_trains, frozen_paths, without
+from purenet.train._frozen import check_something_trains, frozen_paths, holes, without
 from purenet.train._gradient import Objective
 from purenet.train._measures import Measure, Measures, named_measures, score_names
 from purenet.train._survey import Survey
-from purenet.train._update import check_optimizer, first_opt_state, updated
+from purenet.train._update import check_optimizer, first_opt_state, stripped, updated
 
 Augment = Callable[[jax.Array, Any], Any]
 """`f(key, inputs) -> inputs`, or one of `data.augment`, which may change the targets too."""
@@ -283,6 +283,7 @@ def _frozen_in_step(
     own = as_paths(train_state.frozen)
     paths = frozen_paths(frozen, trainable, train_state.params, train_state.state)
     if trainable is None and not as_paths(frozen):
+        _check_no_moments(train_state, as_paths(p for p in own if not is_adapter_scale(p)))
         return as_paths(dict.fromkeys([*own, *paths]))
     for path in leaves_by_path(train_state.params) | leaves_by_path(train_state.state):
         if is_under(path, own) and not is_under(path, paths):
@@ -292,6 +293,17 @@ def _frozen_in_step(
             )
     check_something_trains(paths, train_state.params)
     return paths
+
+
+def _check_no_moments(train_state: TrainState, frozen: tuple[str, ...]) -> None:
+    """A new `opt_state` for all the weights shows that they are meant to thaw."""
+    opt_state = train_state.opt_state
+    if frozen and holes(stripped(frozen, train_state.params, opt_state)) != holes(opt_state):
+        raise ValueError(
+            f"train_state has {frozen[0]!r} frozen, but its opt_state has moments for frozen "
+            "weights; thaw them with dataclasses.replace(train_state, frozen=()), or give "
+            "train_step frozen="
+        )
 
 
 def _prepared(

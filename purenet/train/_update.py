@@ -33,7 +33,7 @@ def first_opt_state(
     if not frozen:
         return jax.tree.map(jnp.asarray, optimizer.init(params))
     seen = joined(without(frozen, params), _stand_ins(optimizer, params, frozen))
-    return jax.tree.map(jnp.asarray, _stripped(frozen, params, optimizer.init(seen)))
+    return jax.tree.map(jnp.asarray, stripped(frozen, params, optimizer.init(seen)))
 
 
 def updated(
@@ -97,11 +97,6 @@ def updates_of(
     return updates, opt_state
 
 
-def shared_part(params: Variables, opt_state: Any) -> Any:
-    """`opt_state` with only the leaves that belong to no single weight, such as a step count."""
-    return _stripped(("",), params, opt_state)
-
-
 def _stand_ins(
     optimizer: optax.GradientTransformation, params: Variables, frozen: tuple[str, ...]
 ) -> Variables:
@@ -113,7 +108,7 @@ def _stand_ins(
     """
 
     def kept(seen: Variables) -> list[Any]:
-        opt_state = _stripped(frozen, params, jax.eval_shape(optimizer.init, seen))
+        opt_state = stripped(frozen, params, jax.eval_shape(optimizer.init, seen))
         return [leaf.shape for leaf in jax.tree.leaves(opt_state)]
 
     weights = only(frozen, params)
@@ -126,7 +121,8 @@ def _stand_ins(
     return jax.tree.map(lambda a: jnp.zeros_like(a, dtype), weights)
 
 
-def _stripped(frozen: tuple[str, ...], params: Variables, opt_state: Any) -> Any:
+def stripped(frozen: tuple[str, ...], params: Variables, opt_state: Any) -> Any:
+    """`opt_state`, with None in the place of what it keeps about the frozen weights."""
     return _held(frozen, params, jax.tree.map(lambda _: None, opt_state), opt_state)
 
 

@@ -1,5 +1,6 @@
 """Frozen weights cost nothing: no gradient, no optimizer state, no copy, and one file."""
 
+import dataclasses
 import functools
 import itertools
 import json
@@ -98,6 +99,15 @@ def test_a_step_refuses_to_train_what_its_state_has_frozen():
     state = pn.init_train_state(MODEL, SGD, X, seed=0, trainable="head")
     with pytest.raises(ValueError, match=r"made with 'body/.* frozen.*the same frozen"):
         pn.train_step(MODEL, LOSS, SGD, state, DATA, frozen="head")
+
+
+def test_new_moments_for_a_frozen_weight_are_refused_until_it_thaws():
+    state = jax.eval_shape(lambda: pn.init_train_state(MODEL, ADAM, X, seed=0, frozen="body"))
+    step = functools.partial(pn.train_step, MODEL, LOSS, ADAM, batch=DATA)
+    state = dataclasses.replace(state, opt_state=jax.eval_shape(ADAM.init, state.params))
+    with pytest.raises(ValueError, match=r"'body' frozen, but .* has moments.*frozen=\(\)"):
+        jax.eval_shape(step, state)
+    assert jax.eval_shape(step, dataclasses.replace(state, frozen=()))[0].frozen == ()
 
 
 @pytest.mark.parametrize(

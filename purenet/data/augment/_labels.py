@@ -42,7 +42,7 @@ class Labels:
             one_hot = jax.nn.one_hot(numbers.astype(int), shape[-1], dtype=jnp.float32)
             return jnp.where(is_known[..., None], one_hot, jnp.nan)
 
-        return structure.unflatten(map(rows, leaves, are_numbers))
+        return jax.tree.unflatten(structure, map(rows, leaves, are_numbers))
 
     def checker(self, batch: Any) -> Callable[[Any], None]:
         """Refuses the labels that `as_rows` would make NaN. `batch` has the shapes of targets."""
