@@ -198,6 +198,19 @@ def test_a_file_that_may_hold_more_examples_is_not_left_out(root, name, held):
     assert seen(load(root, ignore=name)) == {0: "cat", 1: "dog"}
 
 
+def test_a_table_does_not_excuse_an_archive_of_its_name(root):
+    saved(root, {"train/a/0.png": 0, "train/b/0.png": 1, "test.csv": "id\n0\n"})
+    assert "test.zip" in refusal(saved(root, {"test.zip": {"0.png": 2}}), "ignore")
+
+
+def test_only_the_start_of_a_tar_beside_its_unpacked_files_is_read(root):
+    pets = {"cat/a.png": 0, "dog/a.png": 1}
+    whole = contents("all.tar", pets | {"notes.md": "x" * 2**21, "more.md": "x" * 2**12})
+    write(saved(root, pets) / "all.tar", whole[: 2**21 + 2**12])
+    with pytest.warns(UserWarning, match="all.tar"):
+        assert seen(load(root)) == {0: "cat", 1: "dog"}
+
+
 def test_an_archive_may_lie_beside_its_unpacked_files_or_hold_no_data(root):
     pets = {"cat/a.png": 0, "dog/a.png": 1}
     saved(root, pets | {"archive.zip": pets, "dog.7z": "?", "model.zip": {"signature.json": "{}"}})

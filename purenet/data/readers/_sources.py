@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import re
 from collections.abc import Callable
@@ -27,6 +28,7 @@ from purenet.data.readers._tar import files_in_tar
 
 Found = tuple[dict[str, Part], str]  # The splits, and a description.
 _FORMS = ("IDX", "arrays", "table", "CIFAR")
+_PEEKED_BYTES = 2**20  # Of a tar that lies beside the data.
 _OTHER_ARCHIVES = (".7z", ".rar", ".bz2", ".xz", ".zst")
 _OTHER_IMAGES = (
     *(".arw", ".cr2", ".cr3", ".dds", ".dng", ".exr", ".fits", ".hdr", ".nef", ".nii", ".pcx"),
@@ -70,7 +72,8 @@ def read_path(source: str, options: Options, closing: contextlib.ExitStack) -> F
         held = f"only {listed('/'.join(file.parts) for file in files)}" if files else "no files"
         raise DataError(f"{source}: has no IDX, NumPy, CSV or picture files; it holds {held}.")
     _names.check_no_data_is_left_out(files, wanted, options, has_labels=True)
-    _check_unread(wanted, path, closing, options)
+    if options.subset is None:  # Else the user has chosen among the data.
+        _check_unread(wanted, path, closing, options)
     parts, description = _read_folder(
         _with_members(wanted, (".npz",), closing, options), source, options
     )
@@ -90,11 +93,8 @@ def _check_unread(
     pictures = {file.parts for file in files if kind_by_name(file) == "pictures"}
     folders = {path[:-1] for path in pictures}
     parents = {folder[:-1] for folder in folders if folder and len(folders) > 1}
-    names = {
-        source.resolve().name,
-        *(name for path in folders | (known.keys() - pictures) for name in path),
-    }
-    unpacked = {*names, *map(_stem, names)}
+    names = {name for path in folders or known for name in path}
+    unpacked = {source.resolve().name, *names, *map(_stem, names)}
 
     def holds_more(file: File) -> bool:
         folder, stem = file.parts[:-1], _stem(file.parts[-1])
@@ -106,7 +106,7 @@ def _check_unread(
         if file.suffix not in ARCHIVES:
             is_split = file.suffix == ".parquet" and not pictures and _names.split_of(stem)
             return bool(is_split) or file.suffix in _OTHER_ARCHIVES
-        members = without_documents(_members(file, closing, options))
+        members = without_documents(_members(file, closing, options, _PEEKED_BYTES))
         new = (member for member in members if known.get((*folder, *member.parts)) != member.size)
         return any(kind_by_name(member) and _names.could_be_data(member, options) for member in new)
 
@@ -290,11 +290,14 @@ def _name_idx_set(parts: dict[str, Part]) -> str:
     return f"{name}, from " if name else ""
 
 
-def _members(file: File, closing: contextlib.ExitStack, options: Options) -> list[File]:
+def _members(
+    file: File, closing: contextlib.ExitStack, options: Options, enough: float = math.inf
+) -> list[File]:
     if file.suffix != ".npz" and _kind_by_bytes(file, options) == "tar":
-        return files_in_tar(file, options)
+        return files_in_tar(file, options, enough)
     members = files_in_zip(file, closing)
-    check_unpacked(sum(member.size for member in members), file, options)
+    if enough == math.inf:
+        check_unpacked(sum(member.size for member in members), file, options)
     return members
 
 

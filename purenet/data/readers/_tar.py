@@ -2,6 +2,7 @@
 
 import functools
 import io
+import math
 import tarfile
 
 from purenet.data._errors import quoted
@@ -10,7 +11,8 @@ from purenet.data.readers._files import File, member_at
 from purenet.data.readers._stream import opened
 
 
-def files_in_tar(file: File, options: Options) -> list[File]:
+def files_in_tar(file: File, options: Options, enough: float = math.inf) -> list[File]:
+    """It stops after the member that takes it past `enough` bytes."""
     files = {}  # A later member replaces an earlier one of its name.
     with opened(file, options) as stream:
         try:
@@ -28,6 +30,8 @@ def files_in_tar(file: File, options: Options) -> list[File]:
                     contents = archive.extractfile(member).read()  # type: ignore[union-attr]
                     reader = functools.partial(_reader, contents)
                     files[parts] = File(name, parts, member.size, member.size, reader)
+                    if archive.offset > enough:
+                        return list(files.values())
             # tarfile takes a damaged header for the end, where only zeros may follow.
             if not (rest := stream.read()) or rest.strip(b"\0"):
                 raise tarfile.ReadError("it does not end as one should")
