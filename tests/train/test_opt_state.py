@@ -46,7 +46,7 @@ def test_it_goes_on_with_a_key_in_the_state():
 def test_it_takes_the_state_of_a_loop_that_kept_moments_for_an_adapters_scale():
     model, params = pn.lora(LINE, PARAMS, "*", rank=1)
     result = fit_line(ADAM, model=model, params=params, opt_state=ADAM.init(params), seed=1)
-    assert result.params["lora_scale"].tolist() == [1, 1]
+    assert result.params["lora_scale"].tolist() == params["lora_scale"].tolist()
 
 
 def test_a_schedule_free_optimizer_goes_on_from_a_result_or_from_a_train_state():
