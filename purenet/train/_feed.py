@@ -19,7 +19,8 @@ from purenet.train._order import Span
 
 # Two chunks are alive at a time. An accelerator needs more steps to hide the cost of a dispatch.
 _CPU_CHUNK_BYTES, _ACCELERATOR_CHUNK_BYTES = 2**23, 2**26
-_MOST_CHUNK_STEPS = 256
+# Each dispatch costs as much as its chunk is long, since it makes a table of values for all of it.
+_MOST_CHUNK_STEPS, _MOST_RESIDENT_STEPS = 256, 2**13
 
 
 class Chunk(NamedTuple):
@@ -33,18 +34,22 @@ class Chunk(NamedTuple):
 
 
 class Resident:
-    """All the data lies on the device, and a chunk is a whole block."""
+    """All the data lies on the device, and a chunk is a block or a long part of one."""
 
     def __init__(self, examples: Arrays) -> None:
         self._data = jax.block_until_ready(jax.device_put(examples.read(slice(None))))
 
     def blank(self, block: np.ndarray) -> tuple[Any, Any]:
         """Data and rows of the shapes that `block` will give, to compile for."""
-        return self._data, block
+        return self._data, block[:_MOST_RESIDENT_STEPS]
 
     def chunks(self, spans: Iterable[Span]) -> Generator[Chunk, None, None]:
         for block, start, stop in spans:
-            yield Chunk(self._data, jax.device_put(block), start, stop, block.shape[-1])
+            length = min(len(block), _MOST_RESIDENT_STEPS)
+            for begin in range(start, stop, length):
+                first = min(begin, len(block) - length)  # Every chunk has the same shape.
+                rows, end = jax.device_put(block[first : first + length]), min(begin + length, stop)
+                yield Chunk(self._data, rows, begin - first, end - first, block.shape[-1])
 
 
 class Streamed:

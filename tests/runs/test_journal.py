@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
@@ -45,6 +46,22 @@ def test_the_steps_of_one_record_cost_linear_work(has_folder, tmp_path, monkeypa
     monkeypatch.setattr(np, "concatenate", counted(np.concatenate))
     monkeypatch.setattr(Order, "sizes", counted(Order.sizes))
     assert 0 < values_made(1000) <= 11 * values_made(100)
+
+
+def test_a_dispatch_gets_only_a_part_of_a_long_epoch(monkeypatch):
+    def placed(value, *arguments, put=jax.device_put):
+        if getattr(value, "dtype", None) == np.int32 and value.ndim == 2:
+            lengths.append(len(value))
+        return put(value, *arguments)
+
+    x, lengths = np.float32(np.arange(1, 8)[:, None] / 8), []
+    monkeypatch.setattr("purenet.train._feed._MOST_RESIDENT_STEPS", 4)
+    monkeypatch.setattr(jax, "device_put", placed)
+    options = {"batch_size": 1, "epochs": None, "steps": 7, "validate_every": 5, "shuffle": False}
+    weights = np.cumprod(np.r_[1, 1 - 0.2 * x[:-1, 0] ** 2])
+    result = fit_line(data=(x, 0 * x), **options)
+    assert result.step_losses == pytest.approx((weights * x[:, 0]) ** 2, rel=1e-5)
+    assert lengths == [4, 4, 4]
 
 
 @pytest.fixture(scope="module")
