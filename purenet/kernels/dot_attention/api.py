@@ -55,7 +55,7 @@ def attention(
     query, key, value = _sequences(query, key, value)
     if causal or mask is not None or bias is not None:
         key, value = quarantined(key, value)
-    limits = {"lengths": lengths, "key_lengths": key_lengths, "mask": mask, "bias": bias}
+    limits: Any = {"lengths": lengths, "key_lengths": key_lengths, "mask": mask, "bias": bias}
     return attend(query, key, value, causal=causal, scale=scale, **limits)
 
 
