@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from purenet.core import PARTIAL_PATTERN, DamagedFileError, load, make_folder, w
 from purenet.runs._shards import Parted, remove_shards, write_tree
 from purenet.text import printable
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _KEPT_CHECKPOINTS = 2
 
 
@@ -132,7 +133,10 @@ class Folder:
             path.replace(path.with_suffix(".damaged"))
         for folder in (self.path, self.path / "checkpoints"):
             for partial in folder.glob(PARTIAL_PATTERN):
-                partial.unlink()
+                if partial.is_dir():  # A killed `models.save` of purenet 0.2 left a folder.
+                    shutil.rmtree(partial)
+                else:
+                    partial.unlink()
 
     def read_manifest(self, if_damaged: str = "resuming the run writes it again") -> dict[str, Any]:
         try:

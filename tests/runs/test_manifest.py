@@ -13,11 +13,9 @@ import pytest
 import purenet as pn
 from tests.train.problems import ONE, Interruption, fit_clock, fit_stripes, interrupt_after
 
-STORED = Path(__file__).with_name("run-v1")
-
 
 def fit_stored(folder, **options):
-    """The call that made the stored run, which was interrupted after epoch 4."""
+    """The call that made the stored runs, which were interrupted after epoch 4."""
     ladder = [ONE, optax.sgd(2.0, momentum=0.0)]
     scores = 0.5, 0.3, 0.4, 0.2, 9, 0.1, 9, 9
     return fit_clock(scores, pn.Stop(patience=1), ladder, run_dir=folder, **options)
@@ -88,8 +86,10 @@ def test_a_shorter_run_is_not_identical(run, tmp_path):
     assert (comparison.first_epoch, comparison.cause) == (3, "the second run ends before it")
 
 
-def test_a_run_of_version_1_opens_and_resumes(tmp_path):
-    folder = shutil.copytree(STORED, tmp_path / "run")
+@pytest.mark.parametrize("version", [1, 4])
+def test_a_stored_run_opens_and_resumes(version, tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name(f"run-v{version}"), tmp_path / "run")
+    (folder / ".purenet-of-a-killed-save.partial" / "inner").mkdir(parents=True)
     stored = pn.read_run(folder)
     assert (len(stored.history), stored.weights()[0]["time"]) == (4, 4)
     epochs = []
@@ -105,9 +105,9 @@ def test_a_run_of_version_1_opens_and_resumes(tmp_path):
 def test_a_newer_run_or_no_run_is_refused(tmp_path):
     with pytest.raises(pn.RunError, match="holds no run"):
         pn.read_run(tmp_path)
-    (tmp_path / "manifest.json").write_text('{"format": "purenet run", "format_version": 4}')
+    (tmp_path / "manifest.json").write_text('{"format": "purenet run", "format_version": 5}')
     for call in (pn.read_run, fit_stored):
-        with pytest.raises(pn.RunError, match=r"format version 4.*upgrade purenet"):
+        with pytest.raises(pn.RunError, match=r"format version 5.*upgrade purenet"):
             call(tmp_path)
 
 
