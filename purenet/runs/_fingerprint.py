@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import math
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.extend import core
 
 from purenet import kernels
@@ -17,7 +19,7 @@ from purenet.core import arrays_sha256, equations, flow, is_key, jaxpr_of, on_ho
 
 # These say what an op is called, or where and how it runs, but not what it computes.
 _IGNORED = re.compile(r"name|settings|debug\w*|\w*(sharding|layout|mesh)s?")
-_FLOAT = "float "
+_FLOAT, _OPTAX = "float ", os.path.join(optax.__path__[0], "")
 _EVERYDAY_FLOATS = (0, 0.5, 1, 2)
 _NEUTRAL = (0, 1, 2**31 - 1)  # The last is where optax's counters stop.
 
@@ -36,16 +38,14 @@ def trace(function: Callable[..., Any], *shapes: Any) -> tuple[Any, Any]:
         return up_to_date(traced, *shapes), results[-1]
 
 
-def fingerprint(*programs: Any, operands: Any = None, all_constants: bool = False) -> str:
-    """Three digests with hyphens between: of the programs, their constants and their operands.
+def fingerprint(*programs: Any, operands: Any = None, constants: Iterable[str] = ()) -> str:
+    """Three digests with hyphens between: of the programs, of `constants` and of the operands.
 
-    Another version of a library may trace the same code to other ops, but seldom to other
-    constants. Those of purenet's layers do change, so by default only a schedule's count. The
-    operands, by default the first program's, are what other programs decide.
+    An upgrade may trace the same code to other ops, but must keep `constants`. The operands, by
+    default the first program's, are what other programs decide.
     """
     lines = (line for program in programs for line in _lines(program, {}))
     types = programs[0].in_avals if operands is None else jax.tree.leaves(operands)
-    constants = (_constants if all_constants else _schedule_constants)(programs[0])
     return "-".join(map(_digest, (lines, constants, map(_type, types))))
 
 
@@ -60,7 +60,7 @@ def _digest(lines: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:32]
 
 
-def _constants(program: Any) -> list[str]:
+def all_constants(program: Any) -> list[str]:
     """Its numbers without their signs, and then those of the ops on scalars in their order.
 
     A schedule is such ops. In it a factor of 2 counts too, and so does what belongs to which step.
@@ -70,15 +70,14 @@ def _constants(program: Any) -> list[str]:
     tables = list(program.consts)
     for equation in equations(program):
         tables += (a for inner in equation.params.values() for a in getattr(inner, "consts", ()))
-        sizes = [_size(v.val) for v in equation.invars if isinstance(v, core.Literal)]
-        anywhere.update(sizes)
+        anywhere.update(sizes := _sizes(equation))
         if not any(getattr(v.aval, "shape", ()) for v in (*equation.invars, *equation.outvars)):
-            on_scalars |= dict.fromkeys(size for size in sizes if size not in _NEUTRAL)
+            on_scalars |= dict.fromkeys(sizes)
     anywhere = {*anywhere, *map(_size, tables)} - {*_NEUTRAL, *_EVERYDAY_FLOATS}
     return [*sorted(map(str, anywhere)), *map(str, on_scalars)]
 
 
-def _schedule_constants(program: Any) -> list[str]:
+def schedule_constants(program: Any) -> list[str]:
     """In their order, the numbers that act on a counter: an operand that is a single integer."""
     found: dict[Any, None] = {}
 
@@ -86,14 +85,34 @@ def _schedule_constants(program: Any) -> list[str]:
         types = [variable.aval for variable in (*equation.invars, *equation.outvars)]
         if not any(marks) or any(getattr(t, "shape", None) != () or is_key(t) for t in types):
             return False
-        sizes = (_size(v.val) for v in equation.invars if isinstance(v, core.Literal))
-        found.update(dict.fromkeys(size for size in sizes if size not in _NEUTRAL))
+        found.update(dict.fromkeys(_sizes(equation)))
         return True
 
     counters = [t.shape == () and jnp.issubdtype(t.dtype, jnp.integer) for t in program.in_avals]
     if any(counters):
         flow(program, counters, rule)
     return list(map(str, found))
+
+
+def optax_constants(program: Any) -> list[str]:
+    """The numbers in the ops that optax made, such as a weight decay or a norm to clip at."""
+    found: set[Any] = set()
+    for equation in equations(program):
+        sizes = set(_sizes(equation)) - found
+        if sizes and any(code.co_filename.startswith(_OPTAX) for code in callers(equation)):
+            found |= sizes
+    return sorted(map(str, found - {*_EVERYDAY_FLOATS}))
+
+
+def callers(equation: Any) -> list[Any]:
+    """The code objects that were running when it was traced."""
+    stack = equation.source_info.traceback
+    return stack.raw_frames()[0] if stack else []
+
+
+def _sizes(equation: Any) -> list[float | str]:
+    sizes = (_size(v.val) for v in equation.invars if isinstance(v, core.Literal))
+    return [size for size in sizes if size not in _NEUTRAL]
 
 
 def _size(value: Any) -> float | str:

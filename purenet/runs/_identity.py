@@ -40,8 +40,8 @@ class Identity:
     programs: dict[str, str]
     inference: dict[str, Any] | None
     environment: dict[str, Any]
-    released_optimizer: Callable[[str], str]
-    """From an optimizer's name, its digest as purenet 0.1 and 0.2 stored it."""
+    as_released: Mapping[str, Callable[[], Any]]
+    """By name, what traces a program in the form of which purenet 0.1 and 0.2 stored a digest."""
     has_narrow_floats: bool
     """Whether a program computes with floats of 16 bits or fewer."""
 
@@ -62,22 +62,6 @@ def check_same_run(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any])
     return doubtful
 
 
-def check_released_optimizer(
-    folder: Path, name: str, old: Mapping[str, Any], new: Identity
-) -> bool:
-    """Whether a digest of purenet 0.1 or 0.2 shows that this optimizer is the same.
-
-    It does not tell other shapes of the weights from another optimizer, so check those first.
-    """
-    if not name.startswith("optimizer") or len(was := old["programs"][name].split("-")) != 2:
-        return False
-    now = new.released_optimizer(name).split("-")
-    has_new_libraries = _differ(last_environment(old), new.environment, "jax", "optax")
-    if was != now and not (has_new_libraries and was[1] == now[1]):
-        raise another_run(folder, f"the {name} changed")
-    return was == now
-
-
 def another_run(folder: Path, cause: str, evidence: str = "") -> RunError:
     return RunError(
         f"cannot resume the run in {folder}, as {cause}. "
@@ -87,9 +71,9 @@ def another_run(folder: Path, cause: str, evidence: str = "") -> RunError:
 
 def compare_programs(old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     """Of two manifests: a clause for each program that changed, and the names of those in doubt."""
-    environments = last_environment(old), last_environment(new)
-    has_new_libraries = _differ(*environments, "jax", "optax")
-    is_upgraded = has_new_libraries or _differ(*environments, "purenet_source")
+    first, second = last_environment(old), last_environment(new)
+    has_new_libraries = any(first[name] != second[name] for name in ("jax", "optax"))
+    is_upgraded = has_new_libraries or first["purenet_source"] != second["purenet_source"]
     was, now = ({n: d.split("-") for n, d in head["programs"].items()} for head in (old, new))
     other = [name for name in was if name in now and was[name][0] != now[name][0]]
 
@@ -108,10 +92,6 @@ def compare_programs(old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[li
     named = [name for name in {**was, **now} if name in causes or (name in was) != (name in now)]
     before, after = ({name: head["programs"].get(name) for name in named} for head in (old, new))
     return list(differences(before, after)), [name for name in other if name not in changed]
-
-
-def _differ(first: Mapping[str, Any], second: Mapping[str, Any], *names: str) -> bool:
-    return any(first[name] != second[name] for name in names)
 
 
 def last_environment(head: Mapping[str, Any]) -> dict[str, Any]:

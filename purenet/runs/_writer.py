@@ -12,13 +12,8 @@ from purenet import kernels
 from purenet.core import in_background, save
 from purenet.runs._checkpoint import Checkpoint, Entry, Journal
 from purenet.runs._folder import FORMAT_VERSION, Folder, RunError
-from purenet.runs._identity import (
-    Identity,
-    check_released_optimizer,
-    check_same_run,
-    differences,
-    last_environment,
-)
+from purenet.runs._identity import Identity, check_same_run, differences, last_environment
+from purenet.runs._released import check_released
 from purenet.runs._scores import Scores
 from purenet.runs._shards import Parted, files_sha256, write_tree
 from purenet.text import printable
@@ -76,8 +71,7 @@ class RunWriter:
     def doubt(self) -> Doubt:
         """What digests cannot settle. Ask once the checkpoint is known to fit the model."""
         old, new = self._old, self._identity
-        path = self.folder.path
-        names = [n for n in self._doubtful if not check_released_optimizer(path, n, old, new)]
+        names = [n for n in self._doubtful if not check_released(self.folder.path, n, old, new)]
         later = [resume["environment"] for resume in old["resumes"]]
         environments = [old["environment"], *later, new.environment]
         return Doubt(names, new.has_narrow_floats, environments)
@@ -189,7 +183,7 @@ class RunWriter:
         head.update({name: old[name] for name in ("environment", "kernels", "resumes")})
         head["notes"] = old["notes"] if self._notes is None else self._notes
         if not goes_on:  # They stay those that were the last to train.
-            head.update(programs=old["programs"], inference=old.get("inference"))
+            head.update(programs=old["programs"], inference=old.get("inference", head["inference"]))
             return
         changed = {name: value for name, value in now.items() if was.get(name) != value}
         head["resumes"].append({"step": step, "environment": changed})

@@ -21,9 +21,12 @@ from purenet.layers import Layer
 from purenet.losses import Tally
 from purenet.runs import (
     Identity,
+    all_constants,
+    differs_from_released,
     fingerprint,
     last_environment,
-    released_fingerprint,
+    optax_constants,
+    schedule_constants,
     trace,
     tracers,
 )
@@ -40,12 +43,13 @@ class Programs:
     def __init__(self) -> None:
         self._digests: dict[str, str] = {}
         self._inference: dict[str, Any] | None = None
-        self._updates: dict[str, Callable[[], Any]] = {}
-        """Each traces an optimizer with the frozen weights too."""
+        self._as_released: dict[str, Callable[[], Any]] = {}
         self._has_narrow_floats = False
 
     def add_step(self, step: Callable[..., Any], carry: Any, examples: Examples, rows: int) -> None:
-        self._add("step", trace(step, carry, examples.shapes(rows), key_from_seed(0))[0])
+        program = trace(step, carry, examples.shapes(rows), key_from_seed(0))[0]
+        self._add("step", program, constants=schedule_constants(program) + optax_constants(program))
+        self._as_released["step"] = lambda: program
 
     def add_model(
         self,
@@ -89,7 +93,11 @@ class Programs:
             programs.append(trace(_with_gradient(training), params, state, key, inputs)[0])
         if not is_given:
             programs.append(trace(model.init, key, inputs)[0])
-        self._add("model", *programs, operands=inputs)
+        # No loss shows a change in some settings, such as BatchNorm's momentum.
+        floats = [f"{word:.6g}" for word in _words(model) if isinstance(word, float | np.floating)]
+        constants = schedule_constants(forward) + floats
+        self._add("model", *programs, operands=inputs, constants=constants)
+        self._as_released["model"] = functools.partial(_model_as_released, model, inputs)
         self._inference = {
             "inputs": {
                 leaf_name(path): f"{leaf.dtype}{list(leaf.shape)}"
@@ -114,12 +122,13 @@ class Programs:
         self, name: str, optimizer: Any, params: Any, frozen: tuple[str, ...]
     ) -> None:
         update, trained = functools.partial(_first_update, optimizer), without(frozen, params)
-        self._updates[name] = lambda: trace(update, params, params)[0]
+        self._as_released[name] = whole = lambda: trace(update, params, params)[0]
         program = None
         if frozen:
             with contextlib.suppress(Exception):  # It may have a label or a mask for every weight.
                 program = trace(update, trained, trained)[0]
-        self._add(name, program or self._updates[name](), operands=trained, all_constants=True)
+        program = program or whole()
+        self._add(name, program, operands=trained, constants=all_constants(program))
 
     def identity(self, settings: Any, data: Mapping[str, Any], environment: Any) -> Identity:
         """`data` has what `data_digest` returns, or None."""
@@ -129,7 +138,7 @@ class Programs:
             programs=self._digests,
             inference=self._inference,
             environment=environment,
-            released_optimizer=lambda name: released_fingerprint(self._updates[name]()),
+            as_released=self._as_released,
             has_narrow_floats=self._has_narrow_floats,
         )
 
@@ -144,19 +153,38 @@ class Programs:
 def is_another_model(manifest: Mapping[str, Any], model: Layer, weights: Any, inputs: Any) -> bool:
     """Whether `model` is known to differ from the run's. `inputs` gives their structure."""
     if not (stored := manifest.get("inference")):
-        return False
-
-    def as_trained(path: Any, leaf: Any) -> Any:
-        dtype, bracket, sizes = stored["inputs"].get(leaf_name(path), "").partition("[")
-        if not dtype:
-            return leaf
-        return jax.ShapeDtypeStruct(json.loads(bracket + sizes), jnp.dtype(dtype))
-
-    shapes = jax.tree.map_with_path(as_trained, {"inputs": inputs})["inputs"]
+        if "augment" in manifest["programs"]:  # It may have given the model other types.
+            return False
+        data = manifest["data"]["data"]
+        shapes = _as_stored(inputs, data, min(manifest["settings"]["batch_size"], data["examples"]))
+        return differs_from_released(manifest, "model", _model_as_released(model, shapes))
+    shapes = _as_stored(inputs, stored["inputs"])
     if _inference_digest(model, _shapes(weights), shapes) == stored["program"]:
         return False
     traces_alike = tracers().items() <= last_environment(manifest).items()
     return traces_alike or _layers_digest(model) != stored["layers"]
+
+
+def _as_stored(inputs: Any, types: Mapping[str, str], *rows: int) -> Any:
+    """With the types that a manifest has for its leaves. Those of one example need `rows`."""
+
+    def stored(path: Any, leaf: Any) -> Any:
+        dtype, bracket, sizes = types.get(leaf_name(path), "").partition("[")
+        if not dtype:
+            return leaf
+        return jax.ShapeDtypeStruct((*rows, *json.loads(bracket + sizes)), jnp.dtype(dtype))
+
+    return jax.tree.map_with_path(stored, {"inputs": inputs})["inputs"]
+
+
+def _model_as_released(model: Layer, inputs: Any) -> Any:
+    def whole(key: Any, inputs: Any) -> Any:
+        params, state = model.init(key, inputs)
+        training = _with_gradient(functools.partial(model.apply, train=True, key=key))
+        trained = training(params, state, inputs)
+        return trained, model.apply(params, state, inputs, train=False, key=key)[0]
+
+    return trace(whole, key_from_seed(0), inputs)[0]
 
 
 def _inference_digest(model: Layer, weights: Any, inputs: Any) -> str:
@@ -167,10 +195,10 @@ def _inference_digest(model: Layer, weights: Any, inputs: Any) -> str:
 
 
 def _layers_digest(model: Layer) -> str:
-    return hashlib.sha256("\n".join(_words(model)).encode()).hexdigest()
+    return hashlib.sha256("\n".join(map(str, _words(model))).encode()).hexdigest()
 
 
-def _words(value: Any) -> Iterator[str]:
+def _words(value: Any) -> Iterator[Any]:
     """What the user wrote to make a model, which no upgrade changes. Defaults are left out."""
     if isinstance(value, Layer):
         yield value.kind
@@ -183,16 +211,18 @@ def _words(value: Any) -> Iterator[str]:
     elif isinstance(value, functools.partial):
         yield from _words((value.func, value.args, sorted(value.keywords.items())))
     elif isinstance(value, str | int | float | np.generic | np.dtype):
-        yield str(value)
+        yield value
     else:
         yield getattr(value, "__name__", type(value).__name__)
         yield from _names_in(value)
 
 
 def _names_in(function: Any) -> list[str]:
-    """The functions and attributes that it names, unless its code is a library's."""
+    """The functions, attributes and floats that it names, unless its code is a library's."""
     code = getattr(function, "__code__", None)
-    return sorted(code.co_names) if code and not code.co_filename.startswith(_LIBRARIES) else []
+    if not code or code.co_filename.startswith(_LIBRARIES):
+        return []
+    return sorted([*code.co_names, *(str(c) for c in code.co_consts if isinstance(c, float))])
 
 
 def _shapes(tree: Any) -> Any:

@@ -1,5 +1,6 @@
 """What purenet 0.2.0 stored: its unfinished runs resume, and its model and adapter open."""
 
+import json
 import shutil
 import warnings
 from pathlib import Path
@@ -10,10 +11,15 @@ import optax
 import pytest
 
 import purenet as pn
+from purenet.train._identity import is_another_model
 from tests.runs import stored_jobs
 
 STORED = Path(__file__).with_name("stored-0.2.0")
-VERSIONS = jax.__version__, optax.__version__
+LIBRARIES = pn.read_run(STORED / "lora" / "run").manifest["environment"]
+same_libraries = pytest.mark.skipif(
+    (LIBRARIES["jax"], LIBRARIES["optax"]) != (jax.__version__, optax.__version__),
+    reason="other libraries explain any other digest of that release",
+)
 
 
 def assert_close(got, expected):
@@ -48,16 +54,13 @@ def fused_dropout(folder, *, channels=4, rate=0.25, boundary=9):
 @pytest.mark.parametrize(
     ("change", "part"),
     [
-        ({"boundary": 10}, "optimizer"),
+        pytest.param({"boundary": 10}, "optimizer", marks=same_libraries),
         pytest.param({"rate": 0.3}, "model( or the [a-z]+)*", marks=pytest.mark.slow),
         pytest.param({"channels": 5}, "model", marks=pytest.mark.slow),
     ],
 )
 def test_a_stored_run_refuses_another_program(change, part, tmp_path):
     folder = shutil.copytree(STORED / "fused_dropout" / "run", tmp_path / "run")
-    stored = pn.read_run(folder).manifest["environment"]
-    if part == "optimizer" and (stored["jax"], stored["optax"]) != VERSIONS:
-        pytest.skip("the digest of that release holds no integers of their own")
     with pytest.raises(pn.RunError, match=f"as the {part} changed. Go back"):
         fused_dropout(folder, **change)
 
@@ -67,6 +70,40 @@ def test_a_report_of_a_stored_run_takes_its_model(tmp_path, monkeypatch):
     folder, data = STORED / "shard_params" / "run", stored_jobs.examples(0, 8)
     page = pn.write_report(folder, stored_jobs.SHARDED, data, path=tmp_path / "page.html")
     assert page.read_bytes() == b"page"
+
+
+@same_libraries
+def test_a_report_of_a_stored_run_refuses_another_model(tmp_path):
+    model = pn.Sequential([pn.Flatten(), pn.Dense(8), jax.nn.relu, pn.Dropout(0.25), pn.Dense(4)])
+    folder, data = STORED / "shard_params" / "run", stored_jobs.examples(0, 8)
+    with pytest.raises(pn.RunError, match="computes something else than the one that was"):
+        pn.write_report(folder, model, data, path=tmp_path / "page.html")
+
+
+@same_libraries
+def test_a_stored_loop_refuses_a_boundary_that_its_first_steps_do_not_reach(tmp_path, monkeypatch):
+    folder = shutil.copytree(STORED / "train_loop" / "run", tmp_path / "run")
+    optimizer = optax.adam(1e-2)
+
+    def update(gradients, opt_state, params):
+        updates, opt_state = optimizer.update(gradients, opt_state, params)
+        return jax.tree.map(lambda u: u * (opt_state[0].count < 5000), updates), opt_state
+
+    monkeypatch.setattr(optax, "adam", lambda _: optimizer._replace(update=update))
+    with pytest.raises(pn.RunError, match="as the step changed"):
+        stored_jobs.train_loop(run_dir=folder, resume=True)
+
+
+@pytest.mark.slow
+@same_libraries
+def test_no_layer_passes_for_another_than_the_one_that_the_release_traced():
+    """If this fails, add the layer's code to `_RETRACED`, or its stored runs will be refused."""
+    from tests.layers.catalogue import CATALOGUE
+
+    manifest = pn.read_run(STORED / "shard_params" / "run").manifest
+    for name, digest in json.loads((STORED / "layer_digests.json").read_text()).items():
+        head = manifest | {"programs": {"model": digest}, "data": {"data": {"examples": 3}}}
+        assert not is_another_model(head, CATALOGUE[name].layer, None, CATALOGUE[name].x), name
 
 
 def test_a_saved_model_gives_its_logits():

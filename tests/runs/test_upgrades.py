@@ -83,10 +83,10 @@ def test_a_new_run_compiles_nothing_for_its_folder(tmp_path):
         ("jax", {"optimizer": sgd({5000: 0.5, 9000: 0.2})}, "optimizer"),
         ("jax", {"optimizer": sgd(momentum=0.8)}, "optimizer"),
         ("purenet", {"model": network(jnp.tanh)}, "model"),
+        ("jax", {"model": network(epsilon=1.01e-6)}, "model"),  # No loss would show it.
         ("purenet", {"metrics": {"error": pn.losses.squared_error}}, "metric error"),
         pytest.param("jax", {"optimizer": sgd(nesterov=True)}, "optimizer", marks=slow),
         pytest.param("jax", {"loss": pn.losses.absolute_error}, "loss", marks=slow),
-        pytest.param("jax", {"model": network(epsilon=1e-4)}, "model", marks=slow),
         pytest.param("purenet", {"augment": lambda key, x: x - 0.1}, "augment", marks=slow),
     ],
 )
@@ -152,9 +152,9 @@ def test_chaos_that_amplifies_rounding_is_no_change(tmp_path, monkeypatch):
     assert abs(loop(lambda x: 3.99 * x - 3.99 * x * x, 8) - stored).max() > 0.01
 
 
-def test_a_schedule_inside_a_step_of_ones_own_is_compared(tmp_path, monkeypatch):
-    def loop(boundary, gradient=lambda w: 2 * w):
-        optimizer = sgd({boundary: 0.1})
+def test_the_optimizer_inside_a_step_of_ones_own_is_compared(tmp_path, monkeypatch):
+    def loop(boundary, gradient=lambda w: 2 * w, limit=30.0):
+        optimizer = optax.chain(optax.clip(limit), sgd({boundary: 0.1}))
 
         def step(carry, batch, key):
             update, opt_state = optimizer.update(gradient(carry[0]), carry[1])
@@ -165,8 +165,9 @@ def test_a_schedule_inside_a_step_of_ones_own_is_compared(tmp_path, monkeypatch)
 
     loop(5000)
     upgrade(monkeypatch)
-    with pytest.raises(pn.RunError, match="as the step changed"):
-        loop(5100)
+    for change in ({"boundary": 5100}, {"boundary": 5000, "limit": 40.0}):
+        with pytest.raises(pn.RunError, match="as the step changed"):
+            loop(**change)
     assert loop(5000, lambda w: (3 * w + 3 * w) / 3).history[-1]["step"] == 2
 
 
