@@ -114,16 +114,19 @@ class TreeFile:
     def like(self, like: Any) -> Any:
         """The pytree in the structure and the shardings of `like`, whose leaves must match."""
         wanted = _by_name(like)
-        spare = [name for name in self.leaves if name not in wanted]
+        # Adapters of purenet 0.2.0 have no scale. Zeros stand for none, so they take the model's.
+        scales = (name for name in wanted if name.rpartition("/")[2] == "lora_scale")
+        leaves = {n: np.zeros(wanted[n].shape, wanted[n].dtype) for n in scales} | self.leaves
+        spare = [name for name in leaves if name not in wanted]
         for name, leaf in wanted.items():
-            if name not in self.leaves:
-                near = near_paths(name, spare or self.leaves)
+            if name not in leaves:
+                near = near_paths(name, spare or leaves)
                 raise FileError(f"{self.source} has no leaf {name!r}{near}")
-            if (have := _type_of(self.leaves[name])) != (need := _type_of(leaf)):
+            if (have := _type_of(leaves[name])) != (need := _type_of(leaf)):
                 raise FileError(f"{self.source} has {name!r} as {have}, but `like` has {need}")
         if spare:
             raise FileError(f"{self.source} has leaves that `like` lacks: {', '.join(spare)}")
-        placed = [_placed_like(self.leaves[name], leaf) for name, leaf in wanted.items()]
+        placed = [_placed_like(leaves[name], leaf) for name, leaf in wanted.items()]
         return jax.tree.unflatten(jax.tree.structure(like), placed)
 
 

@@ -112,7 +112,9 @@ def test_a_saved_model_gives_its_logits():
     assert_close(logits, pn.load(STORED / "logits.safetensors")["model"])
 
 
-def test_a_saved_adapter_gives_its_logits():
-    model, _ = stored_jobs.adapted_gpt()
-    logits = pn.predict(model, pn.load(STORED / "adapter.safetensors"), stored_jobs.TOKENS[:2])
+@pytest.mark.parametrize("has_like", [False, True])
+def test_a_saved_adapter_gives_its_logits(has_like):
+    model, like = stored_jobs.adapted_gpt()
+    params = pn.load(STORED / "adapter.safetensors", like=like if has_like else None)
+    logits = pn.predict(model, params, stored_jobs.TOKENS[:2])
     assert_close(logits, pn.load(STORED / "logits.safetensors")["adapter"])
