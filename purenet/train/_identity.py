@@ -153,7 +153,8 @@ class Programs:
 def is_another_model(manifest: Mapping[str, Any], model: Layer, weights: Any, inputs: Any) -> bool:
     """Whether `model` is known to differ from the run's. `inputs` gives their structure."""
     if not (stored := manifest.get("inference")):
-        if "augment" in manifest["programs"]:  # It may have given the model other types.
+        programs = manifest.get("programs", {})
+        if "model" not in programs or "augment" in programs:  # That may change the inputs' types.
             return False
         data = manifest["data"]["data"]
         shapes = _as_stored(inputs, data, min(manifest["settings"]["batch_size"], data["examples"]))
