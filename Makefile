@@ -59,11 +59,13 @@ benchmark:
 gates: $(addprefix gates-,$(GATE_JAX_VERSIONS))
 
 # The pinned jax gets both gates. The interpreter is slow, so any other gets only the compiler.
+# Both also run the test of a fault in the CPU convolution of jax 0.11. The largest groups start first.
 gates-%:
 	@$(SET_UP) $@ --gates $*
 	JAX_PLATFORMS=cpu PURENET_REQUIRE_GATES=1 .venvs/$@/bin/python -m pytest \
 		tests/kernels$(if $(shell grep "^jax==$* " constraints.txt),,/gpu/test_compiler.py) \
 		-m slow --numprocesses 2 --dist loadgroup $(ARGS)
+	JAX_PLATFORMS=cpu .venvs/$@/bin/python -m pytest tests/kernels/test_reach.py -k padding_longer $(ARGS)
 
 # Needs uv. Keeps the versions that are there, unless ARGS=--upgrade.
 constraints:

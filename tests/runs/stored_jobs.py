@@ -23,6 +23,7 @@ import purenet as pn
 from tests.runs.stored_cnn import examples
 from tests.train.problems import after_each_dispatch
 
+STORED = Path(__file__).with_name("stored-0.2.0")
 LOSS = pn.losses.cross_entropy
 GPT = pn.models.GPT2(vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=2)
 TOKENS = np.int32((np.arange(14)[:, None] * 5 + np.arange(7) ** 2) % 16)
@@ -49,6 +50,11 @@ def adapted_gpt():
 def lora(**options):
     """Attention with dropout, and adapters on a frozen base."""
     model, params = adapted_gpt()
+    # Another processor or jax draws other last bits, and a resume compares the weights' digest.
+    for name, drawn in pn.load(STORED / "lora" / "drawn.safetensors").items():
+        layer = params["block_0"]["attention"][name]
+        np.testing.assert_allclose(layer["lora_a"], drawn, atol=1e-6)
+        layer["lora_a"] = drawn
     data = TOKENS[:, :-1], TOKENS[:, 1:]
     options |= {"params": params, "trainable": "*/lora_*"}
     return pn.fit(model, LOSS, optax.adam(1e-2), data, batch_size=4, epochs=3, seed=5, **options)

@@ -3,7 +3,6 @@
 import json
 import shutil
 import warnings
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -13,8 +12,8 @@ import pytest
 import purenet as pn
 from purenet.train._identity import is_another_model
 from tests.runs import stored_jobs
+from tests.runs.stored_jobs import STORED
 
-STORED = Path(__file__).with_name("stored-0.2.0")
 LIBRARIES = pn.read_run(STORED / "lora" / "run").manifest["environment"]
 same_libraries = pytest.mark.skipif(
     (LIBRARIES["jax"], LIBRARIES["optax"]) != (jax.__version__, optax.__version__),
