@@ -73,23 +73,27 @@ class Program:
         program, results = self._by_shapes[shapes]
         return results.unflatten(program(*leaves))
 
-    def compile(self, traced: Any, *arguments: Any) -> Callable[..., Any]:
-        """Compiles now. `traced` is from `self.jitted`, for these arguments."""
-        program = self._find(traced).lower(*jax.tree.leaves(arguments)).compile()
+    def compile(self, traced: Any, *arguments: Any, donated: int = 0) -> Callable[..., Any]:
+        """Compiles now. `traced` is from `self.jitted`, for these arguments.
+
+        The program overwrites the first `donated` leaves of its arguments.
+        """
+        program = self._find(traced, donated).lower(*jax.tree.leaves(arguments)).compile()
         results = traced.out_tree
         return lambda *arguments: results.unflatten(program(*jax.tree.leaves(arguments)))
 
-    def _find(self, traced: Any) -> Any:
+    def _find(self, traced: Any, donated: int = 0) -> Any:
         """A jitted function of the leaves. JAX itself keeps devices and its flags apart."""
         keys = _Keys()
-        key = keys.of(traced.jaxpr), tuple(self._options.items())
+        key = keys.of(traced.jaxpr), tuple(self._options.items()), donated
         with _lock:
             entry = _shared.pop(key, None)
             # A program may read its NumPy constants as it runs, and their owner may change them.
             if entry is None or any(content(array) != was for array, was in entry[1]):
                 function: Any = functools.partial(core.jaxpr_as_fun(traced.jaxpr))
                 function.__name__ = self._name
-                entry = jax.jit(function, compiler_options=self._options or None), keys.arrays
+                how: Any = {"compiler_options": self._options or None}
+                entry = jax.jit(function, donate_argnums=range(donated), **how), keys.arrays
             _shared[key] = entry
             if len(_shared) > _MOST_PROGRAMS:
                 del _shared[next(iter(_shared))]

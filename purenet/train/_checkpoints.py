@@ -59,10 +59,10 @@ def params_as_stored(plan: Plan, params: Any) -> Any:
 
 
 class Checkpoints:
-    def __init__(self, plan: Plan, task: Task, files: contextlib.ExitStack) -> None:
-        """`files` gets the lock, and all that is open."""
+    def __init__(self, plan: Plan, task: Task, files: contextlib.ExitStack, at_start: Any) -> None:
+        """`files` gets the lock, and all that is open. `at_start` is for `blown_up`."""
         self._plan, self._task, self._files = plan, task, files
-        self._lead, self._start = plan.devices.from_leader, task.weights(task.start)
+        self._lead, self._at_start = plan.devices.from_leader, at_start
         self.path = Path(plan.options.run_dir or "").expanduser().absolute()
         self._saved_at = self._seen_at = time.monotonic()
         self._skipped = 0
@@ -148,7 +148,7 @@ class Checkpoints:
 
     def save(self, state: LoopState) -> None:
         # Weights that have just blown up must not push out the last good checkpoint.
-        if not (found := blown_up(self._start, self._task.weights(state.train_state))):
+        if not (found := blown_up(self._at_start, self._task.weights(state.train_state))):
             parted = self._parted(_tree(state), lambda folder: folder.next_checkpoint)
             self._lead(lambda: self._writer.save(parted, self._ledger(state)))
         elif self._skipped and self._skipped != state.steps:  # No loss has shown it since.

@@ -22,6 +22,8 @@ _DISPATCH_SECONDS = 1.0
 # On a CPU each dispatch gets its scratch memory anew from the system, which for a large batch costs
 # half a step. So slow steps go several at a time.
 _LEAST_STEPS, _LONGEST_SECONDS = 8, 4.0
+# A larger state is donated, so that it exists once. A smaller one is not worth the first copy.
+MOST_KEPT_BYTES = 2**24
 
 
 class Dispatcher:
@@ -48,6 +50,10 @@ class Dispatcher:
 
         whole = program(run_loop, deterministic=options.deterministic)
         self._jitted, state, zero = whole.jitted, plan.devices.placed(state), np.int32(0)
+        leaves, is_compiled = jax.tree.leaves(state), not jax.config.values["jax_disable_jit"]
+        is_large = sum(leaf.nbytes for leaf in leaves) > MOST_KEPT_BYTES
+        # A call that fails as a graph is made again, so it needs its arguments.
+        self._donated = len(leaves) if is_large and is_compiled and not as_graph else 0
         self._arguments = {
             block.shape[-1]: (state, *feed.blank(block), zero, zero, frozen)
             for block in plan.order.blocks(1)
@@ -58,18 +64,23 @@ class Dispatcher:
         trace = functools.partial(trace_for_both, whole.jitted) if explained else whole.jitted.trace
 
         def compiled(arguments: tuple[Any, ...]) -> Any:
-            if jax.config.values["jax_disable_jit"]:  # A debugger can then follow each op.
+            if not is_compiled:  # A debugger can then follow each op.
                 return steps
             traced = up_to_date(trace, *arguments)
 
             def build(cuda_graph: bool) -> Callable[..., Any]:
                 how = {"deterministic": options.deterministic, "cuda_graph": cuda_graph}
-                return program(run_loop, jaxpr=traced.jaxpr, **how).compile(traced, *arguments)
+                own = program(run_loop, jaxpr=traced.jaxpr, **how)
+                return own.compile(traced, *arguments, donated=self._donated)
 
             return graph_or_plain(build) if as_graph else build(False)
 
         self._programs = {size: compiled(given) for size, given in self._arguments.items()}
         self.compile_seconds = time.perf_counter() - started
+
+    def forget_state(self) -> None:
+        """Lets go of the state that it was compiled for. `choices` then no longer works."""
+        self._arguments = {}
 
     def choices(self) -> list[kernels.Choice]:
         """The path that each op of the step takes."""
@@ -77,10 +88,17 @@ class Dispatcher:
         return list(dict.fromkeys(choice for choices in explained for choice in choices))
 
     def dispatches(
-        self, state: Any, first: int, last: int
+        self, state: Any, first: int, last: int, *, is_shared: bool = True
     ) -> Generator[tuple[Any, np.ndarray], None, None]:
-        """Trains from step `first` up to `last`. Yields the state and values: (steps, names)."""
-        state, spans = self._plan.devices.placed(state), self._plan.order.spans(first, last)
+        """Trains from step `first` up to `last`. Yields the state and values: (steps, names).
+
+        A dispatch may overwrite the state before it. So one that `is_shared` is first copied, leaf
+        by leaf, and is freed on the way if it turns out that nobody holds it.
+        """
+        state, structure = jax.tree.flatten(self._plan.devices.placed(state))
+        for n in range(self._donated if is_shared else 0):
+            state[n] = jax.block_until_ready(jax.device_put(state[n], may_alias=False))
+        state, spans = structure.unflatten(state), self._plan.order.spans(first, last)
         with contextlib.closing(self._feed.chunks(spans)) as chunks:
             for data, rows, start, end, size in chunks:
                 while start < end:

@@ -112,6 +112,9 @@ class FitTask(Task):
             self.freeze({name: only(self.frozen, getattr(self.start, name)) for name in fields})
             self.start = without_frozen(self.start, self.frozen_weights)
 
+    def forget_start(self) -> None:
+        del self.start, self.given, self._opt_state
+
     def step_at(self, stage: int) -> Step:
         return dataclasses.replace(self.step, function=self._function(stage))
 

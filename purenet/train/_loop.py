@@ -16,7 +16,7 @@ from purenet.text import printable
 from purenet.train._checkpoints import Checkpoints
 from purenet.train._dispatch import Dispatcher
 from purenet.train._feed import Feed, feed_for
-from purenet.train._loop_state import FIRST_STEPS, LoopState, blown_up
+from purenet.train._loop_state import FIRST_STEPS, LoopState, blown_up, not_finite
 from purenet.train._plan import Plan
 from purenet.train._progress import Progress
 from purenet.train._rerun import Rerun
@@ -29,10 +29,11 @@ class Loop:
     """`run` does it all. A sweep that trains many at once calls `advance` and `record` itself."""
 
     def __init__(self, plan: Plan, task: Task) -> None:
-        self.plan, self.task, self._start = plan, task, task.weights(task.start)
+        self.plan, self.task, first = plan, task, task.weights(task.start)
+        self._at_start = not_finite(first)
         self.state = LoopState(
             train_state=task.start,
-            best=self._start if plan.options.stop else None,
+            best=first if plan.options.stop else None,
             open_pieces=[np.zeros((0, len(task.step.names)))],
         )
         self._checkpoints: Checkpoints | None = None
@@ -46,6 +47,7 @@ class Loop:
         with self._display, self._signals, self._folder() as feed:
             if self._checkpoints or jax.distributed.is_initialized():
                 self._signals.hold()
+            self.task.forget_start()
             while self.state.goes_on(plan.steps):
                 self._run_stage(feed)
             weights, fields = self.outcome()
@@ -56,6 +58,7 @@ class Loop:
     def advance(self, train_state: Any, values: np.ndarray) -> None:
         """Takes in some more steps. values: (steps, names)."""
         state, losses = self.state, self.task.losses
+        state.train_state = train_state  # The one before may be gone.
         if (bad := np.argwhere(~np.isfinite(values[:, : len(losses)]))).size:
             (row, column), step = bad[0], state.steps + bad[0, 0] + 1
             epoch = "" if self.plan.counts_steps else f", in epoch {len(state.entries) + 1}"
@@ -64,7 +67,6 @@ class Loop:
                 "lower the learning rate, or look for NaN, huge values, and indices or lengths "
                 "out of range in the data; pn.first_nan names the layer",
             )
-        state.train_state = train_state
         state.add(values)
 
     def record(self) -> EpochEnd:
@@ -109,7 +111,7 @@ class Loop:
         elif state.best is not None and ledger.best_epoch is not None:
             weights, best = state.best, ledger.best_epoch
         # A bad gradient shows in the next step's loss, but the last step has no next.
-        if found := blown_up(self._start, weights):
+        if found := blown_up(self._at_start, weights):
             raise NonFiniteLossError(
                 f"{found} after the last step, step {state.steps}, though the loss was finite",
                 "lower the learning rate, or look for a NaN gradient, such as that of a square "
@@ -135,7 +137,7 @@ class Loop:
             yield feed()
             return
         with contextlib.ExitStack() as files:
-            self._checkpoints = Checkpoints(plan, self.task, files)
+            self._checkpoints = Checkpoints(plan, self.task, files, self._at_start)
             if restored := self._checkpoints.restored(self.state):
                 self.state = state = restored
                 self._display.say(f"resuming {self._checkpoints.path} after step {state.steps}")
@@ -159,9 +161,12 @@ class Loop:
         state.ledger.compile_seconds += dispatcher.compile_seconds
         if self._checkpoints:
             self._checkpoints.note_kernels(dispatcher.choices)
+        dispatcher.forget_state()
+        first = state.steps
+        records_share = bool(on_epoch or self.plan.options.stop or self.task.shows_state)
         while state.goes_on(self.plan.steps) and state.ledger.stage == stage:
             try:
-                self._train(dispatcher)
+                self._train(dispatcher, is_shared=records_share or state.steps == first)
                 end = self.record()
             except NonFiniteLossError as error:
                 if not self._turn(error.cause):
@@ -170,14 +175,17 @@ class Loop:
                 if on_epoch is not None:  # After the checkpoint, so an error here loses nothing.
                     with self._signals.released():
                         on_epoch(end)
+                del end  # It holds the state.
 
-    def _train(self, dispatcher: Dispatcher) -> None:
+    def _train(self, dispatcher: Dispatcher, *, is_shared: bool) -> None:
         state, last = self.state, self.plan.next_record(self.state.steps_before)
         self._display.start(state.steps_before, state.steps, last)
+        if state.steps == last:  # The run was stopped as it validated.
+            return
         started = time.perf_counter() - state.ledger.open_seconds
-        with contextlib.closing(
-            dispatcher.dispatches(state.train_state, state.steps, last)
-        ) as steps:
+        steps = dispatcher.dispatches(state.train_state, state.steps, last, is_shared=is_shared)
+        state.train_state = None  # So that it is freed as it is copied.
+        with contextlib.closing(steps):
             for train_state, values in steps:
                 state.ledger.open_seconds = time.perf_counter() - started
                 self.advance(train_state, values)

@@ -1,6 +1,7 @@
 """Where a run stands: all that a checkpoint holds, and how a record's scores move it on."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -101,17 +102,29 @@ class LoopState:
         ledger.turns.append({"stage": ledger.stage, "epoch": number + 1, "reason": reason})
 
 
-def blown_up(start: Any, now: Any) -> str | None:
-    """A clause on the first weight that has become NaN or infinite. A mask may start as -inf."""
-    for before, (path, leaf) in zip(
-        jax.tree.leaves(start), jax.tree.leaves_with_path(now), strict=True
-    ):
-        if jnp.issubdtype(leaf.dtype, jnp.inexact):
-            xp: Any = jnp if is_split(leaf) else np  # NumPy needs no compiling, but would gather.
-            values = xp.asarray(leaf)
-            if not (finite := xp.isfinite(values)).all():
-                first = xp.asarray(before)
-                kept = (values == first) | (xp.isnan(values) & xp.isnan(first))
-                if (~finite & ~kept).any():
-                    return f"{leaf_name(path[1:] or path)!r} holds infinity or NaN"
+def not_finite(weights: Any) -> dict[Any, Any]:
+    """By path, the leaves that hold NaN or infinity."""
+    return {
+        path: leaf
+        for path, leaf in jax.tree.leaves_with_path(weights)
+        if jnp.issubdtype(leaf.dtype, jnp.inexact) and not _numpy(leaf).isfinite(leaf).all()
+    }
+
+
+def blown_up(at_start: Mapping[Any, Any], now: Any) -> str | None:
+    """A clause on the first weight that has become NaN or infinite.
+
+    `at_start` is `not_finite` of the first weights, since a mask may start as -inf.
+    """
+    for path, leaf in not_finite(now).items():
+        xp = _numpy(leaf)
+        values, first = xp.asarray(leaf), xp.asarray(at_start.get(path, 0))
+        kept = (values == first) | (xp.isnan(values) & xp.isnan(first))
+        if (~xp.isfinite(values) & ~kept).any():
+            return f"{leaf_name(path[1:] or path)!r} holds infinity or NaN"
     return None
+
+
+def _numpy(leaf: Any) -> Any:
+    """NumPy needs no compiling, but would gather a split array."""
+    return jnp if is_split(leaf) else np

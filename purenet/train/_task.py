@@ -23,6 +23,8 @@ class Task(abc.ABC):
     """The first of the step's names. They must stay finite, and each step's values are kept."""
     ladder = 0
     """The number of stages, if there is a ladder."""
+    shows_state = False
+    """Whether `validation` hands the state to the user's code, which may keep it."""
     frozen_weights: Mapping[str, Any] = {}
     """By the state's fields, the leaves that never change. The state has None in their place."""
     frozen_on_devices: Mapping[str, Any] = {}
@@ -57,6 +59,10 @@ class Task(abc.ABC):
 
     def whole(self, weights: dict[str, Any]) -> dict[str, Any]:
         return joined(weights, self.frozen_weights) if self.frozen_weights else weights
+
+    def forget_start(self) -> None:
+        """Lets go of the first state, once the loop has it."""
+        del self.start
 
     def step_at(self, stage: int) -> Step:
         return self.step

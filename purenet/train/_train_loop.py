@@ -109,6 +109,7 @@ class _OwnTask(Task):
         if plan.options.stop and validate is None:
             raise ValueError("stop watches the validation scores; pass validate=")
         self._plan, self._own, self._validate = plan, step, validate
+        self.shows_state = validate is not None
         carry = off_mesh(_as_arrays(carry), any_mesh=plan.options.mesh is not None)
         start = _State(carry, jnp.zeros((), jnp.int32), key_from_seed(plan.options.seed))
         batch, keys = plan.examples.shapes(plan.rows), Keyring(start.key)

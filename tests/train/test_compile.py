@@ -52,10 +52,10 @@ def failing_in_a_graph(monkeypatch, calls, *, also_without=False):
         whole = program(function, **how)
         compile_whole = whole.compile
 
-        def compile_failing(*arguments):
+        def compile_failing(*arguments, **options):
             if calls is None:
                 fail()
-            compiled = compile_whole(*arguments)
+            compiled = compile_whole(*arguments, **options)
             return lambda *a: made.append(1) or (compiled(*a) if len(made) <= calls else fail())
 
         if how.get("cuda_graph") or also_without:
