@@ -14,7 +14,7 @@ from benchmarks.files import lazy, loading, streaming
 from benchmarks.models import sections as models
 from benchmarks.networks import section as networks
 from benchmarks.ops import attention, check, fold, timings
-from benchmarks.runs import checkpoints, depth, folder, imports, loop, refit, sweep
+from benchmarks.runs import checkpoints, depth, folder, imports, loop, memory, refit, sweep
 from benchmarks.sprint import section as sprint
 from benchmarks.step import lstm, parts, sections
 
@@ -46,6 +46,7 @@ _SECTIONS = {
     "lstm": _Section(lstm.pages, 3),
     "checkpoints": _Section(checkpoints.pages, 4),
     "folder": _Section(folder.pages, 2),
+    "memory": _Section(memory.pages, 2),
     "streaming": _Section(streaming.pages, 4),
     "sweep": _Section(sweep.pages, 4),
     "loading": _Section(loading.pages, 4),

@@ -13,12 +13,12 @@ from benchmarks.files import loading
 from benchmarks.models import sections as models
 from benchmarks.networks import catalogue, section
 from benchmarks.ops import cases
-from benchmarks.runs import folder, sweep
+from benchmarks.runs import folder, memory, sweep
 from benchmarks.step import contenders, lstm
 
 _GPU_SECTIONS = ["check", "step", "ops", "fold", "batches"]
 # A round of sprint is a seed, and the others' turns are long.
-_OWN_ROUNDS = {"sprint": 10, "checkpoints": 3, "folder": 5, "sweep": 2, "loading": 2}
+_OWN_ROUNDS = {"sprint": 10, "checkpoints": 3, "folder": 5, "memory": 2, "sweep": 2, "loading": 2}
 
 
 def parse(
@@ -37,6 +37,7 @@ def parse(
     _add_runs(parser.add_argument_group("sprint, lstm, checkpoints and sweep").add_argument)
     models.add_options(parser.add_argument_group("lora and generation").add_argument)
     folder.add_options(parser.add_argument_group("folder").add_argument)
+    memory.add_options(parser.add_argument_group("memory").add_argument)
     _add_files(parser.add_argument_group("streaming, loading and lazy").add_argument)
     options = parser.parse_args(arguments)
     options.own_rounds = {} if "rounds" in options else _OWN_ROUNDS

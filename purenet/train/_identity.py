@@ -121,6 +121,7 @@ class Programs:
     def add_optimizer(
         self, name: str, optimizer: Any, params: Any, frozen: tuple[str, ...]
     ) -> None:
+        params = jax.eval_shape(lambda tree: tree, params)  # The run must not keep the values.
         update, trained = functools.partial(_first_update, optimizer), without(frozen, params)
         self._as_released[name] = whole = lambda: trace(update, params, params)[0]
         program = None

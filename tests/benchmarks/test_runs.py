@@ -80,3 +80,9 @@ def test_train_loop_and_the_scan_do_the_same_work_and_a_history_has_both_ends(ch
     assert ours == pytest.approx(scan, rel=0.1)
     [early], [late], [growth] = tables["history"]["with run_dir"]["measures"].values()
     assert growth == late / early
+
+
+@pytest.mark.slow
+def test_each_contender_of_the_memory_section_trains(cheaply):
+    rows = cheaply("--sections memory --memory-width 4")["memory"]
+    assert [row["status"] for row in rows.values()] == ["ok"] * 3
