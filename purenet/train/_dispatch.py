@@ -98,7 +98,7 @@ class Dispatcher:
         state, structure = jax.tree.flatten(self._plan.devices.placed(state))
         for n in range(self._donated if is_shared else 0):
             state[n] = jax.block_until_ready(jax.device_put(state[n], may_alias=False))
-        state, spans = structure.unflatten(state), self._plan.order.spans(first, last)
+        state, spans = jax.tree.unflatten(structure, state), self._plan.order.spans(first, last)
         with contextlib.closing(self._feed.chunks(spans)) as chunks:
             for data, rows, start, end, size in chunks:
                 while start < end:

@@ -127,7 +127,7 @@ SMALL = {
     "combine": case("combine", (2, 5), (5,), (), op="mul"),
     "depthwise": case("conv", (2, 2, 3, 8), (2, 2, 1, 8), strides=(1, 2), groups=8),
 }
-JITTED = together(*(transform for transform in TRANSFORMS if transform not in EAGER))
+JITTED = [transform for transform in TRANSFORMS if transform not in EAGER]
 
 
 @pytest.mark.parametrize(
@@ -153,9 +153,16 @@ def test_a_path_matches_the_oracle_at_any_shape_type_and_transform(op, path, exa
     matches()
 
 
-@covered(1, op=SMALL, path=PATHS)
+@pytest.mark.parametrize(("number", "op"), list(enumerate(SMALL)))
+def test_every_op_works_under_a_third_of_the_transforms(number, op):
+    assert_matches_oracle(SMALL[op], "auto", together(*JITTED[number % 3 :: 3]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("op", SMALL)
 def test_every_op_works_under_every_transform(op, path):
-    assert_matches_oracle(SMALL[op], path, JITTED)
+    assert_matches_oracle(SMALL[op], path, together(*JITTED))
 
 
 @pytest.mark.slow
@@ -186,7 +193,7 @@ def test_attention_matches_the_oracle_at_any_shape_type_and_transform(
     ("steps", "transform"),
     [
         *((7, transform) for transform in QUICK),
-        pytest.param(7, JITTED, marks=pytest.mark.slow),
+        pytest.param(7, together(*JITTED), marks=pytest.mark.slow),
         pytest.param(7, eager_gradient, marks=pytest.mark.slow),
         pytest.param(3, together(*QUICK), marks=pytest.mark.slow),
     ],
