@@ -1,7 +1,6 @@
 """What every part stands on: paths, keys, checks, users' arrays, programs and files."""
 
 from purenet.core._arrays import as_array, as_values, for_device, is_array, shapes_at, shapes_of
-from purenet.core._caches import cache_folder
 from purenet.core._checks import check_count, check_share
 from purenet.core._digests import (
     arrays_sha256,
@@ -36,6 +35,7 @@ from purenet.core._files import PARTIAL_PATTERN, make_folder, write_atomically
 from purenet.core._flow import MOVING, equations, flow, jaxpr_of
 from purenet.core._generators import check_no_draws, without_global_draws
 from purenet.core._keys import Keyring, as_threefry, check_seed, fold_names, key_from_seed
+from purenet.core._machine import cache_folder, core_count
 from purenet.core._permutation import permutation
 from purenet.core._pieces import run_in_pieces
 from purenet.core._programs import Program, traced_anew, up_to_date

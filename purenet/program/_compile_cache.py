@@ -14,6 +14,7 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
+from purenet.core import core_count
 from purenet.data import cache_folder
 
 _MOST_BYTES = 256 * 2**20
@@ -113,5 +114,4 @@ def _machine() -> str:
         traits = []
     threads = [os.environ.get(name) for name in ("NPROC", "PJRT_NPROC")]  # XLA obeys these.
     digest = hashlib.sha256(repr((traits or platform.node(), threads)).encode()).hexdigest()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"{platform.machine()}-{cores}-cores-{digest[:16]}"
+    return f"{platform.machine()}-{core_count()}-cores-{digest[:16]}"

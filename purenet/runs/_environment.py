@@ -18,12 +18,12 @@ import numpy as np
 import optax
 
 from purenet import __version__
+from purenet.core import core_count
 
 
 def environment(mesh: jax.sharding.Mesh | None, *, splits: bool = False) -> dict[str, Any]:
     device = jax.local_devices()[0] if mesh is None else mesh.local_devices[0]
     devices = [device] if mesh is None else list(mesh.devices.flat)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return {
         "purenet": __version__,
         **tracers(),
@@ -32,7 +32,7 @@ def environment(mesh: jax.sharding.Mesh | None, *, splits: bool = False) -> dict
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
         "processor": _processor(),
-        "cores": cores,
+        "cores": core_count(),
         "device": device.device_kind,
         "runtime": " ".join(device.client.platform_version.split()),
         "devices": len(devices),

@@ -256,4 +256,5 @@ def test_a_cached_program_runs_in_a_new_process_on_any_threads_and_beside_a_fork
 
     *digests, was_cached = run("first")
     assert was_cached == "False"
-    assert run("one core") == run("more", PJRT_NPROC="13") == [*digests, "True"]
+    assert run("more", PJRT_NPROC="13") == [*digests, "True"]
+    assert run("one core")[:-1] == digests

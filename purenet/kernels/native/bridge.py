@@ -16,12 +16,13 @@ import jax
 import llvmlite.binding as llvm
 import numpy as np
 
+from purenet.core import core_count
 from purenet.kernels._op import Arrays, Shaped
 from purenet.kernels.native import processor
 from purenet.kernels.native.loops import Kernel
 from purenet.kernels.native.processor import Processor
 
-MOST_THREADS = os.cpu_count() or 1
+MOST_THREADS = core_count()
 
 # The first types are the leading fields of those in jaxlib's include/xla/ffi/api/c_api.h.
 _RUNTIME = """

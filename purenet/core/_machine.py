@@ -1,7 +1,12 @@
-"""Where the caches of data, kernels and programs lie."""
+"""The machine at hand: its cores, and where the caches of data, kernels and programs lie."""
 
 import os
 from pathlib import Path
+
+
+def core_count() -> int:
+    """The cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def cache_folder() -> Path:
