@@ -28,7 +28,7 @@ def run(turns: Turns, *, folder: bool = False, **settings: Any) -> None:
         trained = jax.block_until_ready(epoch.train_state)
         seconds, leaves = turns.stop(), jax.tree.leaves_with_path(trained.params)
         check_loss(epoch.record["loss"])
-        count = sum(leaf.size for path, leaf in leaves if "lora_" in jax.tree_util.keystr(path))
+        count = sum(leaf.size for path, leaf in leaves if path[-1].key in ("lora_a", "lora_b"))
         sizes = [path.stat().st_size for path in Path(scratch).glob("checkpoints/purenet-*")]
         turns.report(seconds, jax_facts("purenet"), trained=count, bytes=max(sizes, default=0))
 
