@@ -172,7 +172,7 @@ def test_with_the_same_winners_tf32_keeps_a_step_within_a_card_s_tolerance(monke
         return error(*(np.concatenate([*map(np.ravel, each[1:])]) for each in (step(), expected)))
 
     for op in (ops.ConvReluPool, ops.InputGradient, ops.WeightGradients):
-        monkeypatch.setattr(op, "cpu", rounding)
+        monkeypatch.setattr(op, "native", rounding)
     jax.clear_caches()
     try:
         assert distance(coarse=True) < 5e-4 < 2e-3 < distance(coarse=False)
