@@ -31,6 +31,7 @@ def run(
     model: str | None = None,
 ) -> None:
     """LoRA on `model`, or else `mnist_cnn` on so many `examples` for training and validation."""
+    jax.config.update("jax_enable_compilation_cache", True)  # Workers start with it off.
     jax.config.update("jax_compilation_cache_dir", os.path.join(scratch, "programs"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     job = _mnist_cnn(*examples) if model is None else _lora(model)
