@@ -9,7 +9,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
-_PROCESSOR = "Zen 5"
+_PROCESSOR = "Zen 3"
 _OURS, _PEERS = "#0072b2", "#b0b7bd"
 
 

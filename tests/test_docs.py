@@ -122,5 +122,5 @@ def test_missing_files_and_anchors_are_found(tmp_path):
 def test_the_readmes_picture_shows_the_figures_of_the_benchmarks():
     shown = re.findall(r">([\d.]+)</text>", (ROOT / "docs/speed.svg").read_text())
     panels = make_speed_chart.panels((ROOT / "docs/benchmarks.md").read_text())
-    assert len(panels) == (ROOT / "docs/speed.svg").read_text().count("on two Zen 5 cores") == 3
+    assert len(panels) == (ROOT / "docs/speed.svg").read_text().count("on two Zen 3 cores") == 3
     assert shown == [time for panel in panels.values() for time in panel.values()]
