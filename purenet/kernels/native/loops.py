@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from purenet.kernels._op import round_up
 from purenet.kernels.native.processor import Processor
 
 INDEX, INT32, FLOAT, POINTER = ir.IntType(64), ir.IntType(32), ir.FloatType(), ir.PointerType()
@@ -60,9 +61,6 @@ class Value:
     __truediv__ = _operator("", "fdiv")
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lt__, __le__, __gt__, __ge__, equals = map(_comparison, ("<", "<=", ">", ">=", "=="))
-
-    def __neg__(self) -> "Value":
-        return Value(self.k, self.k.builder.fneg(self.ir))
 
     def __invert__(self) -> "Value":
         return Value(self.k, self.k.builder.not_(self.ir))
@@ -218,7 +216,7 @@ class Kernel:
     def scratch(self, size: int, dtype: Any = np.float32) -> Array:
         """Memory of the thread's own. It keeps its values from the previous task."""
         start = Array(self, self._scratch, np.dtype(np.int8)).at(self.scratch_bytes)
-        self.scratch_bytes += -(-size * np.dtype(dtype).itemsize // CACHE_LINE) * CACHE_LINE
+        self.scratch_bytes += round_up(size * np.dtype(dtype).itemsize, CACHE_LINE)
         return Array(self, start.pointer, np.dtype(dtype))
 
     def table(self, values: Any) -> Array:

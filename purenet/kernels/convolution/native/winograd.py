@@ -19,6 +19,7 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
+from purenet.kernels._op import round_up
 from purenet.kernels._window import Window
 from purenet.kernels.convolution.geometry import Geometry
 from purenet.kernels.convolution.native import weights
@@ -144,6 +145,11 @@ def kernel_gradient(window: Window, x: jax.Array, gradient: jax.Array) -> jax.Ar
     return weights.in_order(*bridge.launch(winograd_kernel_gradient, tasks, [each], x, gradient))
 
 
+def _odd_lines(floats: int) -> int:
+    """Rounds up to an odd number of cache lines. Rows that far apart share no set of the cache."""
+    return round_up(floats, 16) | 16
+
+
 def _panels(channels: Channels, shares: int) -> Panels:
     """Each panel transforms the inputs again, so there are only as many as the threads need."""
     return channels.panels(-(-channels.blocks // -(-2 * bridge.MOST_THREADS // shares)))
@@ -160,7 +166,7 @@ class _Planes:
 
     @classmethod
     def of(cls, k: Kernel, rows: int, stride: int) -> "_Planes":
-        size = (-(-rows * stride // 16) | 1) * 16  # Odd cache lines, so that they share no set.
+        size = _odd_lines(rows * stride)
         return cls(k.scratch(36 * size), rows, stride, size)
 
     def load(self, at: Index) -> list[Value]:
@@ -199,7 +205,7 @@ class _Tiles:
 
     def planes(self, k: Kernel, channels: Channels) -> _Planes:
         """A row for each tile. Both sides have room for the spare rows of a register tile."""
-        stride = (-(-(self.channels + channels.rows) // 16) | 1) * 16
+        stride = _odd_lines(self.channels + channels.rows)
         return _Planes.of(k, self.boxes.most_pixels + channels.rows, stride)
 
     def each(
