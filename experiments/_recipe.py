@@ -10,7 +10,7 @@ import optax
 import purenet as pn
 
 if TYPE_CHECKING:
-    from purenet.program.pictures import Profile
+    from experiments._images import Profile
 
 
 def _adam(recipe: "Recipe", steps_per_epoch: int) -> optax.GradientTransformation:

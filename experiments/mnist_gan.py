@@ -10,8 +10,8 @@ import numpy as np
 import optax
 
 import purenet as pn
+from experiments._images import Pictures, PictureSettings
 from purenet.program import FREE, UsageError, facts, say
-from purenet.program.pictures import Pictures, PictureSettings
 
 NOISE, SAMPLES, SHOWN_CLASSES = 32, 2000, 20
 leaky = functools.partial(jax.nn.leaky_relu, negative_slope=0.2)

@@ -12,8 +12,8 @@ import optax
 
 import purenet as pn
 from experiments._classification import ClassifierSettings, classify
+from experiments._images import Profile
 from experiments._recipe import Recipe
-from purenet.program.pictures import Profile
 
 
 class Gate(pn.Layer):

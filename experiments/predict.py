@@ -1,26 +1,112 @@
 """Give the class and the confidence of a finished run for your pictures, or for a CSV of pixels."""
 
-from typing import Any
+import dataclasses
+import itertools
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal
 
-import purenet as pn
-from experiments import mnist_lstm, mnist_mlp, recipes
-from purenet.program import UsageError, predicting
-from purenet.program.pictures import Profile
+import numpy as np
+import tyro
 
-_RECIPES = {
-    "mnist_cnn": recipes.CNN_RECIPES,
-    "mnist_lstm": mnist_lstm.RECIPES,
-    "mnist_mlp": mnist_mlp.RECIPES,
-}
+from experiments._digits import fitted, to_digit_form
+from experiments._inputs import Question, ReadingOptions, questions_in
+from experiments._predictions import Prediction, predictions_csv, predictions_table
+from experiments._trained import Trained
+from purenet.core import write_atomically
+from purenet.program import UsageError, as_command, say, warn
+from purenet.program.flags import Number, Switch, from_words, optional
+from purenet.report import contact_sheet
+from purenet.text import printable
+
+_PICTURES_AT_ONCE, _MOST_IN_A_SHEET = 1024, 1000
 
 
-def classifier(run: Any, profile: Profile) -> pn.Layer:
-    if run.experiment not in _RECIPES:
-        raise UsageError(f"{run.folder} is a run of {run.experiment}, not of {', '.join(_RECIPES)}")
-    if (recipe := _RECIPES[run.experiment].get(run.flags["recipe"])) is None:
-        raise UsageError(f"{run.folder} is of a recipe that this version lacks; upgrade purenet")
-    return recipe.fitted_to(profile).classifier
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Flags:
+    run: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="RUN")]
+    """The folder of a finished run."""
+    files: Annotated[tyro.conf.Positional[tuple[str, ...]], optional("FILE...")]
+    """Pictures, folders of them, or tables with a picture a row."""
+    format: Literal["table", "csv"] = "table"
+    """How the answers are printed."""
+    top: Number = 1
+    """How many of the likeliest classes to give."""
+    digit_form: Literal["auto", "always", "never"] = "auto"
+    """Whether to bring each picture to MNIST's form: light on black, fitted and centred.
+    auto: only if the run was trained on pictures of that form."""
+    show: Switch = False
+    """Draw what the model saw under each row of the table."""
+    seen: Annotated[Path | None, optional("FILE.png")] = None
+    """Save what the model saw, ten pictures a row, to a new file."""
+    reading: tyro.conf.OmitArgPrefixes[ReadingOptions] = dataclasses.field(
+        default_factory=ReadingOptions
+    )
+
+    def __post_init__(self) -> None:
+        if not self.files:
+            raise UsageError("name at least one picture or table after the run's folder")
+        if self.top < 1:
+            raise UsageError(f"--top must be at least 1, got {self.top}")
+        if self.show and self.format == "csv":
+            raise UsageError("--show draws into the table; with --format csv, use --seen FILE.png")
+        if (sheet := self.seen and self.seen.expanduser()) is None:
+            return
+        if sheet.suffix.lower() != ".png":
+            raise UsageError(f"--seen must name a .png file, got {printable(str(sheet))}")
+        if sheet.exists():  # `--seen *.png` would overwrite the first picture.
+            raise UsageError(f"--seen never overwrites, and {printable(str(sheet))} exists")
+        if not sheet.parent.is_dir():
+            raise UsageError(
+                f"--seen needs a folder that exists, not {printable(str(sheet.parent))}"
+            )
+
+
+def main() -> None:
+    """Prints an answer for each picture. One bad file does not cost the others theirs."""
+    with as_command():
+        flags: _Flags = from_words(tyro.conf.DisallowNone[_Flags], sys.argv[1:])
+        trained, faults = Trained.load(flags.run), list[str]()
+        top = min(flags.top, len(trained.profile.classes))
+        asked = questions_in(flags.files, trained.profile.shape, flags.reading, trained.run, faults)
+        answers = list(_answered(asked, trained, flags, top, faults))
+        if answers and flags.format == "csv":
+            say(predictions_csv(answers, top))
+        elif answers:
+            say(predictions_table(answers, top, drawings=flags.show))
+        if answers and flags.seen is not None:
+            shown = [answer.seen for answer in answers[:_MOST_IN_A_SHEET]]
+            write_atomically(flags.seen, contact_sheet(shown))
+            if len(shown) < len(answers):
+                warn(f"{printable(str(flags.seen))} shows only the first {len(shown):,} pictures")
+        if faults:
+            raise UsageError("\nerror: ".join(map(printable, faults)))
+
+
+def _answered(
+    questions: Iterator[Question], trained: Trained, flags: _Flags, top: int, faults: list[str]
+) -> Iterator[Prediction]:
+    """A picture with no digit gets no guess, and a fault."""
+    profile = trained.profile
+    as_digits = {"auto": profile.mnist_form, "always": True, "never": False}[flags.digit_form]
+
+    def prepared(question: Question) -> tuple[Prediction, np.ndarray, bool]:
+        picture = to_digit_form(question.picture) if as_digits else question.picture
+        if blank := picture is None:
+            faults.append(f"{question}: found no digit; --digit-form never takes it as it is")
+        picture = fitted(np.zeros((1, 1, 1)) if picture is None else picture, profile.shape)
+        seen = picture if flags.show or flags.seen else None
+        return Prediction(question.file, question.row, (), seen), picture, blank
+
+    pending = map(prepared, questions)  # Lazily: only one photograph is held at its full size.
+    while batch := list(itertools.islice(pending, _PICTURES_AT_ONCE)):
+        shares = trained.probabilities(np.array([picture for _, picture, _ in batch], np.float32))
+        for (prediction, _, blank), row in zip(batch, shares, strict=True):
+            likeliest = np.argsort(-row, kind="stable")[: 0 if blank else top]
+            guesses = [(profile.classes[index], float(row[index])) for index in likeliest]
+            yield dataclasses.replace(prediction, guesses=guesses)
 
 
 if __name__ == "__main__":
-    predicting.command(classifier)
+    main()

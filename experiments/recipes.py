@@ -11,7 +11,7 @@ from experiments._recipe import Recipe
 from purenet.data import augment
 
 if TYPE_CHECKING:
-    from purenet.program.pictures import Profile
+    from experiments._images import Profile
 
 POOLED = pn.Sequential(
     [

@@ -8,8 +8,8 @@ import purenet as pn
 from benchmarks._machine import jax_facts
 from benchmarks._worker import Turns
 from benchmarks.sprint import _digits
+from experiments._images import Profile
 from experiments.recipes import CNN_RECIPES
-from purenet.program.pictures import Profile
 
 
 def run(turns: Turns, *, file: str, kernels: str) -> None:

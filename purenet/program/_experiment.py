@@ -43,11 +43,11 @@ def experiment(train: Train, *, seed: int = 0) -> None:
             `fit` or `train_loop`, and returns their result or an `Outcome`.
         seed: the default of `--seed`.
     """
-    from purenet.program import _flags  # Late: importing purenet does not load tyro.
+    from purenet.program import flags as command_line  # Late: importing purenet does not load tyro.
 
     kind = _settings_type(train)
     with as_command():
-        settings, run, given = _flags.parse(kind, sys.argv[1:], seed)
+        settings, run, given = command_line.parse(kind, sys.argv[1:], seed)
         earlier = _find_earlier(run, given, settings)
         flags, grid = _merged(stored(settings) | {"seed": run.seed}, earlier, given, run.resume)
         out, stem = _places(run, flags, grid, earlier)

@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 
 import purenet as pn
-from experiments import predict
-from purenet.program.predicting import Trained
+from experiments._trained import Trained
 
 
 def command(program, *flags):
@@ -38,7 +37,7 @@ def start(program, *flags):
 
 
 def trained_in(folder):
-    return Trained.load(Path(folder), predict.classifier)
+    return Trained.load(Path(folder))
 
 
 def succeed(experiment, *flags):

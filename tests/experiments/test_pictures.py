@@ -7,9 +7,7 @@ from PIL import Image
 
 import purenet as pn
 from experiments import mnist_cnn, mnist_mlp
-from purenet.data.digits import have_mnist_form
-from purenet.program._reading import in_flags
-from purenet.program.pictures import Pictures, PictureSettings
+from experiments._images import Pictures, PictureSettings, have_mnist_form, in_flags
 from tests.experiments.running import command, raising, write_colors
 
 pytestmark = pytest.mark.usefixtures("sealed")

@@ -10,9 +10,9 @@ from PIL import Image
 
 import purenet as pn
 from experiments import mnist_mlp, predict
+from experiments._digits import fitted, to_digit_form
+from experiments._trained import Trained
 from experiments.recipes import RECIPES
-from purenet.data.digits import fitted, to_digit_form
-from purenet.program.predicting import Trained
 from tests.experiments import running, scans
 from tests.experiments.running import trained_in
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from experiments._digits import fitted
 from purenet.text import aligned, printable
 
 _SHADES, _WIDEST_DRAWING = " .:-=+*#%@", 36
@@ -64,8 +65,6 @@ def _no_formula(cell: str) -> str:
 
 def _drawing(picture: np.ndarray) -> list[str]:
     """A character is twice as high as wide, so it stands for two pixels."""
-    from purenet.data.digits import fitted  # Late: it loads SciPy and Pillow.
-
     width = min(picture.shape[1], _WIDEST_DRAWING)
     height = max(round(picture.shape[0] * width / picture.shape[1] / 2), 1)
     levels = np.round(fitted(picture, (height, width, 1))[..., 0] * (len(_SHADES) - 1)).astype(int)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import os
+import re
+import shlex
 import warnings
 from collections.abc import Sequence
 from typing import Annotated, Any, Self
@@ -10,13 +12,79 @@ import numpy as np
 import tyro
 
 from purenet import data as sets
-from purenet.data.digits import have_mnist_form
-from purenet.program._console import UsageError, warn
-from purenet.program._flags import Number, OptionalNumber, check_seed, optional
-from purenet.program._reading import BUILT_IN, Reading, in_flags
-from purenet.program._settings import CHECKED, flag
+from purenet.program import CHECKED, FREE, UsageError, flag, warn
+from purenet.program.flags import Number, OptionalNumber, check_seed, optional
 
 Examples = tuple[np.ndarray, np.ndarray]
+_PICTURES_JUDGED = 2000
+BUILT_IN = ("mnist", "sample")
+
+_TrueOrFalse = Annotated[bool | None, optional("{True,False}"), tyro.conf.FlagConversionOff]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reading:
+    """The options of `pn.data.load`, under their own names."""
+
+    label: Annotated[str | None, optional("NAME")] = dataclasses.field(
+        default=None, metadata=CHECKED
+    )
+    """The column (its name, its number from 1, first or last), array or feature of the labels."""
+    inputs: Annotated[str | None, optional("NAME")] = None
+    """The array or tfds feature that holds the pictures."""
+    ignore: Annotated[str | None, optional("A,B")] = dataclasses.field(
+        default=None, metadata=CHECKED
+    )
+    """Columns to leave out, by name or number; or files and folders."""
+    header: _TrueOrFalse = None
+    """Whether a table's first row names its columns."""
+    skip_lines: OptionalNumber = None
+    """Lines to pass over at the top of a table."""
+    encoding: Annotated[str | None, optional("NAME")] = None
+    """A table's encoding, if it is not Unicode."""
+    classes: Annotated[str | None, optional("A,B")] = dataclasses.field(
+        default=None, metadata=CHECKED
+    )
+    """The labels that may occur, in order."""
+    subset: Annotated[str | None, optional("NAME")] = None
+    """Which of several sets in one folder, such as EMNIST's letters."""
+    shape: Annotated[str | None, optional("HxW")] = dataclasses.field(
+        default=None, metadata=CHECKED
+    )
+    """How a picture is stored: 28x28, 32x32x3 or 3x32x32."""
+    transpose: _TrueOrFalse = None
+    """Whether to swap rows and columns. Without it: only for EMNIST."""
+    scale: Annotated[float | None, optional("X")] = dataclasses.field(
+        default=None, metadata=CHECKED
+    )
+    """The value of white in a table or an array."""
+    size: Annotated[str | None, optional("HxW")] = None
+    """Resize every picture; one number gives a square."""
+    channels: Annotated[int | None, optional("{1,3}")] = None
+    """Convert every picture to grey or to colour."""
+    max_bytes: OptionalNumber = dataclasses.field(default=None, metadata=FREE)
+    """Raise the limit on a file once unpacked, and on all the pictures in memory."""
+    max_ratio: Annotated[float | None, optional("X")] = dataclasses.field(
+        default=None, metadata=FREE
+    )
+    """Raise the limit on how many times larger a file unpacks."""
+    max_pixels: OptionalNumber = dataclasses.field(default=None, metadata=FREE)
+    """Raise the limit on one picture file."""
+
+
+def in_flags(message: str) -> str:
+    """Respells the options in a message of `pn.data.load`: `shape=(28, 28)` is --shape 28x28."""
+
+    def respelled(match: re.Match[str]) -> str:
+        name, value = match.groups()
+        if name not in Reading.__dataclass_fields__:
+            return match[0]
+        value = (
+            value[1:-1].upper().replace(", ", "x") if value.startswith("(") else value.strip('"')
+        )
+        return shlex.join([flag(name), value]) if value else flag(name)
+
+    return re.sub(r"`(\w+)=([^`]*)`", respelled, message)
 
 
 def _absolute(source: str | None) -> str | None:
@@ -135,6 +203,20 @@ class Pictures:
         parts = {name: part for name, part in parts.items() if len(part[1])}
         details |= {f"{name}_examples": len(part[1]) for name, part in parts.items()}
         return cls(parts=parts, profile=profile, details=details | {"classes": profile.classes})
+
+
+def have_mnist_form(pictures: np.ndarray) -> bool:
+    """True of MNIST's strokes, and false of Fashion-MNIST's clothes, which reach the edge."""
+    if pictures.shape[1:] != (28, 28, 1):
+        return False
+    some = pictures[:: max(len(pictures) // _PICTURES_JUDGED, 1), :, :, 0]
+    edge = np.ones((28, 28), bool)
+    edge[1:-1, 1:-1] = False
+    if some[:, edge].mean() > 0.005 or not 0.02 < some.mean() < 0.25:
+        return False
+    ink, places = np.maximum(some.sum((1, 2)), 1e-6), np.arange(28) - 13.5
+    off_centre = np.hypot(some.sum(2) @ places / ink, some.sum(1) @ places / ink)
+    return bool(np.median(off_centre) < 2.5 and np.median(some.max((1, 2))) > 0.5)
 
 
 def _split(data: sets.Dataset, settings: PictureSettings) -> tuple[Examples, Examples, str]:

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 import tyro
 
+from experiments._images import BUILT_IN, Reading, in_flags
 from purenet.data import DataError, Dataset, load, read_picture
-from purenet.program._console import warn
-from purenet.program._earlier import Earlier
-from purenet.program._reading import BUILT_IN, Reading, in_flags
+from purenet.program import Earlier, warn
 from purenet.text import printable
 
 _PICTURE_NAME = re.compile(r"\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|p[bgpn]m|hei[cf]|avif)$", re.I)
