@@ -1,24 +1,53 @@
-"""`draw`: a picture of the model's graph. Matplotlib renders it; no system program is needed."""
+"""`draw`: a picture of the model's graph. Matplotlib renders it; no system program is needed.
+
+The traced operations are grouped into nodes, the nodes are placed in rows, and the rows are drawn.
+"""
 
 import dataclasses
 import io
 import itertools
 import os
+import statistics
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from purenet.core import write_atomically
-from purenet.inspection._graph import Node, nodes
-from purenet.inspection._layout import Slot, layout
-from purenet.layers.extend import LayerLike, trace
+import jax
 
+from purenet.core import write_atomically
+from purenet.inspection._text import layer_type, shapes
+from purenet.layers.extend import ConvReluPool, LayerLike, Operation, Run, Trace, trace
+from purenet.text import printable
+
+_MOST_NAMES = 4  # Of operations in a node's label.
 _FORMATS = ("svg", "png", "pdf")
-_COLOURS = {"layer": "#dbe9f6", "fused": "#fde3b8", "operations": "#e2f0d9"}
+_COLORS = {"layer": "#dbe9f6", "fused": "#fde3b8", "operations": "#e2f0d9"}
 # Lengths are in points.
 _FONT_SIZE, _LETTER, _LINE, _PADDING, _GAP, _ROW_GAP = 9, 5.45, 12, 5, 18, 24
 _HEIGHT = 2 * _LINE + 2 * _PADDING
 _MOST_PIXELS = 2**15  # Along a side, which deep models would pass.
+_SWEEPS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Node:
+    """A box of the drawing.
+
+    Attributes:
+        kind: "input", "layer", "fused", "operations" (a layer's own code between its children)
+            or "output".
+        title: the path, or paths where layers are fused.
+        detail: what it computes.
+        shape: of its result.
+        sources: the places in the list of the nodes that feed it. They are all before it.
+    """
+
+    kind: str
+    title: str
+    detail: str
+    shape: str
+    sources: tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -55,9 +84,148 @@ class Drawing:
 def draw(model: LayerLike, x: Any) -> Drawing:
     """The graph of inference on x, with shapes, branches and fused ops. Only shapes are read.
 
-    pn.draw(model, images[:1]).save("model.svg")
+    Layers are blue, fused ops orange, and a layer's own operations between its children green.
+
+        pn.draw(model, images[:1]).save("model.svg")
     """
-    return Drawing(tuple(nodes(trace(model, x, fused=True))))
+    return Drawing(tuple(_nodes(trace(model, x, fused=True))))
+
+
+@dataclasses.dataclass
+class _Group:
+    """The operations that become one node; none for an input."""
+
+    operations: list[Operation] = dataclasses.field(default_factory=list)
+    sources: list[int] = dataclasses.field(default_factory=list)
+
+
+def _nodes(traced: Trace) -> list[Node]:
+    """The inputs, a node for each group of operations, and the outputs, in that order."""
+    groups = [_Group() for _ in traced.inputs]
+    # For each value, the place in `groups` of the one that makes it.
+    maker = {value: place for place, value in enumerate(traced.inputs)}
+    first_open = len(groups)  # Operations join only groups made since the last change of layer.
+    previous: Run | None = None
+    for operation in traced.operations:
+        sources = [maker[value] for value in operation.inputs if value in maker]
+        if operation.run is not previous:
+            first_open, previous = len(groups), operation.run
+        if not operation.run.has_children:
+            place = first_open
+        elif not sources or not operation.outputs:
+            continue  # It works on weights or constants alone, or only prints.
+        elif operation.mark:
+            maker[operation.outputs[0]] = sources[0]
+            continue
+        else:
+            place = max(sources) if max(sources) >= first_open else len(groups)
+        if place == len(groups):
+            groups.append(_Group())
+        groups[place].operations.append(operation)
+        groups[place].sources += [source for source in sources if source != place]
+        maker.update(dict.fromkeys(operation.outputs, place))
+
+    model = traced.runs[0]
+    found = [Node("input", title, "", shape, ()) for title, shape in _ends("input", model.inputs)]
+    found += map(_node, groups[len(found) :])
+    for (title, shape), value in zip(_ends("output", model.outputs), traced.outputs, strict=True):
+        found.append(Node("output", title, "", shape, (maker[value],) if value in maker else ()))
+    return found
+
+
+def _ends(word: str, tree: Any) -> list[tuple[str, str]]:
+    return [
+        (printable(word + jax.tree_util.keystr(keys)), shapes(leaf))
+        for keys, leaf in jax.tree.leaves_with_path(tree)
+    ]
+
+
+def _node(group: _Group) -> Node:
+    run = group.operations[0].run
+    kind, title, detail = "layer", run.path or "model", layer_type(run.layer)
+    shape = shapes(run.outputs)
+    if run.has_children:
+        names = list(dict.fromkeys(each.equation.primitive.name for each in group.operations))
+        kind, shape = "operations", shapes(group.operations[-1].equation.outvars[0].aval)
+        detail += ": " + ", ".join(names[:_MOST_NAMES])
+        if len(names) > _MOST_NAMES:
+            detail += ", ..."
+    elif isinstance(run.layer, ConvReluPool):
+        kind, title = "fused", " + ".join([run.path, *run.layer.names[1:]])
+        detail = "fused Conv, relu" if run.layer.pool is None else "fused Conv, relu, MaxPool"
+    if (times := min(each.times for each in group.operations)) > 1:
+        detail += f" ({times} runs)"
+    sources = tuple(dict.fromkeys(group.sources))
+    return Node(kind, printable(title), printable(detail), printable(shape), sources)
+
+
+@dataclasses.dataclass(eq=False)
+class Slot:
+    row: int
+    width: float
+    x: float = 0.0  # Of its middle.
+    above: list["Slot"] = dataclasses.field(default_factory=list)
+    below: list["Slot"] = dataclasses.field(default_factory=list)
+
+
+def layout(
+    widths: Sequence[float], sources: Sequence[Sequence[int]], gap: float
+) -> tuple[list[Slot], list[list[Slot]]]:
+    """A slot for each node, and for each edge the slots that it passes, both ends included.
+
+    An edge that skips rows gets a thin slot in each of them, so that it crosses no node. Slots are
+    ordered, then moved, towards the middle of their neighbours: Sugiyama's method at its plainest.
+    """
+    slots: list[Slot] = []
+    edges: list[list[Slot]] = []
+    for width, feeding in zip(widths, sources, strict=True):
+        slot = Slot(max((slots[source].row + 1 for source in feeding), default=0), width)
+        for source in feeding:
+            between = [Slot(row, 0) for row in range(slots[source].row + 1, slot.row)]
+            edges.append([slots[source], *between, slot])
+        slots.append(slot)
+    for upper, lower in itertools.chain(*map(itertools.pairwise, edges)):
+        upper.below.append(lower)
+        lower.above.append(upper)
+
+    rows: list[list[Slot]] = [[] for _ in range(max(slot.row for slot in slots) + 1)]
+    for slot in dict.fromkeys(itertools.chain(slots, *edges)):
+        rows[slot.row].append(slot)
+    for sweep in range(_SWEEPS + 1):
+        for row in rows[:: -1 if sweep % 2 else 1]:
+            _place(row, {s: _middle(s.below if sweep % 2 else s.above, s.x) for s in row}, gap)
+    for edge in edges:
+        _straighten(edge[1:-1], rows, gap)
+    return slots, edges
+
+
+def _middle(neighbours: list[Slot], otherwise: float) -> float:
+    return statistics.fmean(slot.x for slot in neighbours) if neighbours else otherwise
+
+
+def _place(row: list[Slot], targets: dict[Slot, float], gap: float) -> None:
+    """Moves each slot as near to its target as it can be without touching the next."""
+    row.sort(key=lambda slot: round(targets[slot], 6))
+    steps = ((left.width + right.width) / 2 + gap for left, right in itertools.pairwise(row))
+    offsets = list(itertools.accumulate(steps, initial=0.0))
+    blocks: list[list[float]] = []  # Slots that push against each other move as one.
+    for slot, offset in zip(row, offsets, strict=True):
+        blocks.append([targets[slot] - offset])
+        while len(blocks) > 1 and statistics.fmean(blocks[-2]) > statistics.fmean(blocks[-1]):
+            blocks[-2:] = [blocks[-2] + blocks[-1]]
+    shifts = [statistics.fmean(block) for block in blocks for _ in block]
+    for slot, offset, shift in zip(row, offsets, shifts, strict=True):
+        slot.x = offset + shift
+
+
+def _straighten(passes: list[Slot], rows: list[list[Slot]], gap: float) -> None:
+    """Makes a long edge vertical, if one of its slots has a place that suits them all."""
+    others = [other for slot in passes for other in rows[slot.row] if other is not slot]
+    for x in [slot.x for slot in passes]:
+        if all(abs(x - other.x) >= (other.width + gap) / 2 for other in others):
+            for slot in passes:
+                slot.x = x
+            return
 
 
 def _figure(graph: tuple[Node, ...]) -> Any:
@@ -83,10 +251,10 @@ def _figure(graph: tuple[Node, ...]) -> Any:
             )
         )
     for node, label, slot in zip(graph, labels, slots, strict=True):
-        corner, colour = (slot.x - slot.width / 2, _top(slot)), _COLOURS.get(node.kind, "#eeeeee")
+        corner, color = (slot.x - slot.width / 2, _top(slot)), _COLORS.get(node.kind, "#eeeeee")
         axes.add_artist(
             patches.FancyBboxPatch(
-                corner, slot.width, _HEIGHT, "round,pad=0,rounding_size=4", fc=colour, **style
+                corner, slot.width, _HEIGHT, "round,pad=0,rounding_size=4", fc=color, **style
             )
         )
         for line, (text, weight) in enumerate(zip(label, ("bold", "normal"), strict=True)):

@@ -2,13 +2,15 @@
 
 import collections
 import dataclasses
+import math
 import textwrap
 from typing import Any
 
 import jax
 
+from purenet.core import unsharded
 from purenet.inspection import _text
-from purenet.inspection._flops import flops
+from purenet.kernels.extend import primitive
 from purenet.layers.extend import LayerLike, Run, trace
 
 _HEADER = ("Path", "Layer", "Output", "Params", "FLOPs")
@@ -73,17 +75,20 @@ class Summary:
 
 
 def summary(model: LayerLike, x: Any) -> Summary:
-    """The layers that inference on x runs. x holds arrays or `ShapeDtypeStruct`s; nothing runs.
+    """A table of the layers that inference runs. It traces the model, and computes nothing.
 
-    FLOPs are those of matrix products and convolutions, two a multiply-add, for the whole batch.
-    Shared weights count once, and each of their uses counts towards the FLOPs.
+    FLOPs are two for each multiply-add of a matrix product or a convolution, for the whole batch.
+    Shared weights count once. Each of their uses, and each step of a `scan`, adds to the FLOPs.
 
         print(pn.summary(model, images[:1]))
+
+    Args:
+        x: a batch of inputs, as arrays or `ShapeDtypeStruct`s.
     """
     traced = trace(model, x)
     costs, runs, exact = collections.Counter[str](), collections.Counter[str](), True
     for operation in traced.operations:
-        cost = flops(operation.equation)
+        cost = _flops(operation.equation)
         costs[operation.run.path] += operation.times * cost
         runs[operation.run.path] += operation.times * (operation.mark == ("out", 0))
         exact &= not (cost and operation.uncertain)
@@ -114,3 +119,21 @@ def summary(model: LayerLike, x: Any) -> Summary:
 
 def _size(tree: Any) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(tree))
+
+
+def _flops(equation: Any) -> int:
+    """The FLOPs of one equation. Our own ops count as their plain form, whichever path runs."""
+    if equation.primitive is primitive:
+        operands = unsharded([variable.aval for variable in equation.invars])
+        plain_form = jax.make_jaxpr(equation.params["op"].reference)(*operands)
+        return sum(map(_flops, plain_form.eqns))
+    if equation.primitive.name not in ("dot_general", "conv_general_dilated"):
+        return 0
+    left, right, result = (v.aval.shape for v in (*equation.invars, *equation.outvars))
+    axes = equation.params["dimension_numbers"]
+    if equation.primitive.name == "dot_general":
+        return 2 * math.prod(result) * math.prod(left[axis] for axis in axes[0][0])
+    # A transposed convolution spreads its input out with zeros, which cost nothing.
+    spread = max(equation.params["lhs_dilation"], default=1) > 1
+    shape, order = (left, axes.lhs_spec) if spread else (result, axes.out_spec)
+    return 2 * math.prod(shape) // shape[order[1]] * math.prod(right)

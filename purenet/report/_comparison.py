@@ -1,19 +1,76 @@
-"""One page that compares many runs."""
+"""Many runs side by side: means over seeds with their 95% intervals, as text and as a page."""
 
 import dataclasses
 import itertools
+import math
+import sys
 import urllib.parse
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from purenet.report import _plots
-from purenet.report._history import History, line_of, number, unit_of
-from purenet.report._markup import counted, note, picture, table, tag
-from purenet.report._page import page
-from purenet.report._table import CAPTION, Row, cells
+from purenet.report._html import Content, counted, image, note, number, page, table, tag
+from purenet.report._run_page import History, line_of, unit_of
+from purenet.text import aligned, printable
+
+_CAPTION = "means over seeds, +/- their 95% intervals"
+
+
+@dataclasses.dataclass(frozen=True)
+class Interval:
+    """A mean over seeds, with Student's 95% interval for it. One seed gives NaN bounds."""
+
+    mean: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> Self:
+        from scipy import special  # Late: importing purenet loads only jax, numpy and optax.
+
+        mean, count, half = float(np.mean(values)), len(values), math.nan
+        if count > 1:
+            error = np.std(values, ddof=1) / math.sqrt(count)
+            half = float(special.stdtrit(count - 1, 0.975) * error)
+        return cls(mean, mean - half, mean + half)
+
+    def __str__(self) -> str:
+        half = self.high - self.mean
+        return f"{self.mean:#.4g}" + ("" if math.isnan(half) else f" +/- {half:#.2g}")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Row:
+    """One combination of hyper-parameters. Members that failed are counted, and left out."""
+
+    hyperparams: dict[str, Any]
+    labels: dict[str, str]
+    """The hyper-parameters as text."""
+    count: int
+    failed: int
+    scores: dict[str, Interval]
+
+
+def _cells(rows: Sequence[Row]) -> list[list[str]]:
+    """The header, and then the rows."""
+    names = list(dict.fromkeys(name for row in rows for name in row.scores))
+    return [[*rows[0].labels, "seeds", *names]] + [
+        [
+            *row.labels.values(),
+            f"{row.count}" + (f" of {row.count + row.failed}" if row.failed else ""),
+            *(str(row.scores.get(name, "")) for name in names),
+        ]
+        for row in rows
+    ]
+
+
+def table_text(rows: Sequence[Row], failures: Mapping[str, str]) -> str:
+    """`failures` has the error of each member that has one, by its title."""
+    failed = [printable(f"{title} failed: {why}", sys.stdout) for title, why in failures.items()]
+    return "\n".join([*aligned(_cells(rows)), f"({_CAPTION})", *failed])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,8 +88,8 @@ class Trial:
 
 
 def comparison_page(title: str, rows: Sequence[Row], trials: Sequence[Trial]) -> bytes:
-    header, *means = cells(rows)
-    keyed: Any = ([_swatch(index), *row] for index, row in enumerate(means))
+    header, *means = _cells(rows)
+    keyed: list[list[Content]] = [[_swatch(index), *row] for index, row in enumerate(means)]
     failures = [
         tag("p", f"{t.title} failed: {t.error}", class_="failed") for t in trials if t.error
     ]
@@ -41,7 +98,7 @@ def comparison_page(title: str, rows: Sequence[Row], trials: Sequence[Trial]) ->
         tag(
             "section",
             tag("h2", "Scores"),
-            note(f"{CAPTION.capitalize()}, at the record that each run's weights are from."),
+            note(f"{_CAPTION.capitalize()}, at the record that each run's weights are from."),
             table(["", *header], keyed, class_="figures"),
             *failures,
             id="scores",
@@ -50,7 +107,9 @@ def comparison_page(title: str, rows: Sequence[Row], trials: Sequence[Trial]) ->
         tag(
             "section",
             tag("h2", counted(len(trials), "run")),
-            table(["run", *names], (_cells(trial, names) for trial in trials), class_="figures"),
+            table(
+                ["run", *names], (_trial_cells(trial, names) for trial in trials), class_="figures"
+            ),
             id="runs",
         ),
     ]
@@ -70,15 +129,15 @@ def _curves(rows: Sequence[Row], trials: Sequence[Trial]) -> Element:
             for row in rows
         ]
         svg = _plots.compared(list(map(_band, groups)), unit)
-        image = picture(svg, "image/svg+xml", alt=f"{name} by {unit}")
-        figures.append(tag("figure", tag("figcaption", tag("b", name)), image))
+        chart = image(svg, "image/svg+xml", alt=f"{name} by {unit}")
+        figures.append(tag("figure", tag("figcaption", tag("b", name)), chart))
     remark = note("A line is the mean of the seeds that got so far, and its band their range.")
     charts = tag("div", *figures, class_="charts")
     return tag("section", tag("h2", "Curves"), remark, charts, id="curves")
 
 
 def _band(lines: Sequence[_plots.Line]) -> np.ndarray:
-    """(4, places): each place, with the mean, the least and the most of the values there."""
+    """(4, places): each place, with the mean, the minimum and the maximum of the values there."""
     found: dict[float, list[float]] = {}
     for place, value in (point for line in lines for point in zip(*line, strict=True)):
         found.setdefault(place, []).append(value)
@@ -91,7 +150,7 @@ def _swatch(index: int) -> Element:
     return tag("span", class_="swatch", style=f"border-top: 3px {dashes} {color}")
 
 
-def _cells(trial: Trial, names: Sequence[str]) -> list[Element | str]:
+def _trial_cells(trial: Trial, names: Sequence[str]) -> list[Element | str]:
     if trial.error:
         return [tag("span", f"{trial.title} (failed)", class_="failed"), *[""] * len(names)]
     link = tag("a", trial.title, href=urllib.parse.quote(trial.report))

@@ -1,4 +1,7 @@
-"""The drawings. Users' text stays out of those for a page, where any script has a font."""
+"""Charts and grids of images, as SVG or PNG.
+
+An SVG holds none of the user's text. That stays in the page, where every script has a font.
+"""
 
 import contextlib
 import dataclasses
@@ -6,15 +9,21 @@ import io
 import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from purenet.text import printable, sharing
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 # Okabe and Ito's, which are told apart with any color vision.
 _COLORS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
 _MOST_BATCHES, _STRETCHES, _MOST_MARKERS, _PANELS_ACROSS = 2000, 400, 40, 3
+_THUMBNAIL_SIDE, _TILE_SIDE, _TILES_ACROSS = 160, 84, 10
+
 
 Line = tuple[np.ndarray, np.ndarray]
 
@@ -41,7 +50,7 @@ class Curve:
 
 
 def curve(shown: Curve) -> bytes:
-    """An SVG."""
+    """An SVG of one score of one run."""
     with _figure(4.6, 3.3) as figure:
         _draw(figure.subplots(), shown)
         figure.legend(
@@ -56,15 +65,15 @@ def panels(curves: Mapping[str, Curve], title: str) -> bytes:
     down, file, entries = max(-(-len(curves) // across), 1), io.BytesIO(), dict[str, Any]()
     with _figure(max(10, 4.5 * across), 0.7 + 3.5 * down) as figure, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The page has the text in any script.
-        lines = (textwrap.fill(_shared(line), 110, max_lines=3) for line in title.split("\n"))
+        lines = (
+            textwrap.fill(_without_paths(line), 110, max_lines=3) for line in title.split("\n")
+        )
         figure.suptitle("\n".join(lines), fontsize=11, parse_math=False)
         for number, (name, shown) in enumerate(curves.items(), 1):
             _draw(axes := figure.add_subplot(down, across, number), shown)
-            axes.set_ylabel(_shared(name), parse_math=False)
-            entries |= {
-                label: handle
-                for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
-            }
+            axes.set_ylabel(_without_paths(name), parse_math=False)
+            handles, labels = axes.get_legend_handles_labels()
+            entries.update(zip(labels, handles, strict=True))
         figure.legend(entries.values(), entries, loc="outside lower center", ncols=4, frameon=False)
         figure.savefig(file, format="png", dpi=130)
     return file.getvalue()
@@ -76,7 +85,7 @@ def pen(index: int) -> tuple[str, str]:
 
 
 def compared(bands: Sequence[np.ndarray], unit: str) -> bytes:
-    """An SVG. Each band is (4, places): the places, a mean, and the least and the most."""
+    """An SVG. Each band is (4, places): the places, a mean, a minimum and a maximum."""
     with _figure(4.6, 3.1) as figure:
         axes = figure.subplots()
         for index, (places, mean, low, high) in enumerate(bands):
@@ -105,7 +114,7 @@ def heat_map(shares: np.ndarray) -> bytes:
         return _svg(figure)
 
 
-def _draw(axes: Any, shown: Curve) -> None:
+def _draw(axes: "Axes", shown: Curve) -> None:
     batches, (blue, red, *_) = shown.batches, _COLORS
     if batches is not None and len(batches[0]) > _MOST_BATCHES:
         axes.fill_between(*_envelope(*batches), color=blue, alpha=0.2, lw=0, label="batches")
@@ -124,7 +133,7 @@ def _draw(axes: Any, shown: Curve) -> None:
     _frame(axes, shown.values, shown.is_logarithmic, shown.unit, shown.end)
 
 
-def _frame(axes: Any, values: np.ndarray, logarithmic: bool, unit: str, end: float) -> None:
+def _frame(axes: "Axes", values: np.ndarray, logarithmic: bool, unit: str, end: float) -> None:
     from matplotlib import ticker
 
     if logarithmic:
@@ -141,7 +150,7 @@ def _frame(axes: Any, values: np.ndarray, logarithmic: bool, unit: str, end: flo
 
 
 def _marked(values: np.ndarray) -> np.ndarray:
-    """All of a few points, and of many those that no line reaches."""
+    """Which points get a marker: all of a few, and of many those that no line reaches."""
     finite = np.pad(np.isfinite(values), 1)
     return (len(values) <= _MOST_MARKERS) | ~(finite[:-2] | finite[2:])
 
@@ -150,18 +159,18 @@ def _spans_decades(values: np.ndarray) -> bool:
     return bool(values.size and 0 < 30 * values.min() < values.max())
 
 
-def _shared(text: str) -> str:
+def _without_paths(text: str) -> str:
     return printable(sharing()(text))
 
 
 def _envelope(places: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The least and the most of each stretch, so that thinning loses no spike."""
+    """The minimum and maximum of each stretch, so that thinning loses no spike."""
     starts = np.linspace(0, len(values), _STRETCHES, endpoint=False).astype(int)
     return places[starts], np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
 
 
 @contextlib.contextmanager
-def _figure(width: float, height: float) -> Iterator[Any]:
+def _figure(width: float, height: float) -> Iterator["Figure"]:
     """A figure that needs no display, and that neither the user's style nor chance changes."""
     from matplotlib import style
     from matplotlib.figure import Figure
@@ -170,7 +179,39 @@ def _figure(width: float, height: float) -> Iterator[Any]:
         yield Figure(figsize=(width, height), layout="constrained")
 
 
-def _svg(figure: Any) -> bytes:
+def _svg(figure: "Figure") -> bytes:
     file = io.BytesIO()
     figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
+    return file.getvalue()
+
+
+def thumbnails(images: np.ndarray) -> list[bytes]:
+    """A small PNG of each. images: (count, height, width, 1, 3 or 4)."""
+    return [_png(pixels, _THUMBNAIL_SIDE) for pixels in _as_bytes(images)]
+
+
+def contact_sheet(images: Any) -> bytes:
+    """A PNG of the images in reading order, ten a row, magnified by a whole factor."""
+    tiles = _as_bytes(np.asarray(images))
+    factor, across = max(_TILE_SIDE // max(tiles.shape[1:3]), 1), min(len(tiles), _TILES_ACROSS)
+    gaps = (0, -len(tiles) % across), (1, 1), (1, 1), (0, 0)
+    tiles = np.pad(tiles.repeat(factor, 1).repeat(factor, 2), gaps, constant_values=128)
+    return _png(np.vstack([np.hstack(row) for row in tiles.reshape(-1, across, *tiles.shape[1:])]))
+
+
+def _as_bytes(images: np.ndarray) -> np.ndarray:
+    """Values outside [0, 1] are stretched to fit."""
+    values = images / 255 if images.dtype == np.uint8 else images.astype(np.float32)
+    values = np.nan_to_num(values, posinf=0, neginf=0)
+    low, high = min(values.min(), 0), max(values.max(), 1)
+    return np.round((values - low) / (high - low) * 255).astype(np.uint8)
+
+
+def _png(pixels: np.ndarray, side: int | None = None) -> bytes:
+    from PIL import Image
+
+    image, file = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), io.BytesIO()
+    if side is not None:
+        image.thumbnail((side, side))
+    image.save(file, "png")
     return file.getvalue()

@@ -1,4 +1,4 @@
-"""`write_report`: from a run's folder to its page."""
+"""`write_report`: runs a trained classifier on some data, and writes the page about its run."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -6,17 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from purenet.core import as_examples, key_from_seed, write_atomically
+from purenet.core import Examples, Variables, as_examples, key_from_seed, slices, write_atomically
 from purenet.layers import Layer
 from purenet.layers.extend import as_layer
-from purenet.report import Answers, run_page
+from purenet.report import NO_ANSWER, Answers, run_page
 from purenet.runs import RunError, read_run
-from purenet.train._answers import NotAClassifierError, answers_of
+from purenet.train._compile import program
+from purenet.train._devices import examples_off_mesh
 from purenet.train._identity import is_another_model
 
+Classifier = Callable[[Variables, Variables, Any], Any]
+"""`f(params, state, inputs) -> scores`."""
 _MOST_PICTURES = 1000
+_SUM_TOLERANCE = 1e-2  # As in the losses: bfloat16 probabilities miss 1 by up to 2**-8.
 
 
 def write_report(
@@ -34,11 +39,24 @@ def write_report(
     """Writes one self-contained page about a run, to `path` or `run_dir/report.html`.
 
     It has the curves and the manifest. A classifier's also has the confusion matrix and the most
-    confident mistakes of the run's weights on `data`, a pair or a source as `evaluate` takes it.
-    `model` must be the one that was trained. `inputs` makes its inputs from a batch of `data`'s,
-    and `logits` makes logits from its outputs. `pictures` has batches to show, by their headings.
+    confident mistakes of `pn.read_run(run_dir).weights()`. The page needs no script or network,
+    and holds no absolute path and no secret.
 
         pn.write_report("runs/first", model, data.test, classes=data.classes)
+
+    Args:
+        run_dir: a folder that `fit` or `train_loop` wrote. The run need not have finished.
+        model: the one that was trained. One with another traced program is refused; after an
+            upgrade, only if its layers' settings or functions differ too.
+        data: the examples to judge it on, as `evaluate` takes them.
+        classes: a name for each output; by default, its number. Two names make a model with one
+            output a binary classifier.
+        title: by default, the folder's name.
+        path: a file that ends in .html. It is replaced atomically.
+        inputs: makes the model's inputs from a batch of `data`'s.
+        logits: makes logits from the model's outputs.
+        pictures: batches of images to show, by their headings: `{"Samples": batch}`. A batch is
+            (up to 1,000, height, width, 1, 3 or 4).
     """
     if isinstance(classes, str):
         raise TypeError(f"classes must be a list of names, one a class, got the text {classes!r}")
@@ -58,13 +76,13 @@ def write_report(
                 "; pass that one, and any steps around it as inputs= and logits="
             )
 
-        def classifier(params: Any, state: Any, x: Any) -> Any:
+        def classifier(params: Variables, state: Variables, x: Any) -> Any:
             key = key_from_seed(run.manifest["settings"]["seed"])  # For a model that draws.
             return logits(layer.apply(params, state, inputs(x), train=False, key=key)[0])
 
         try:
-            answers = answers_of(classifier, weights, examples, names)
-        except NotAClassifierError as error:
+            answers = _answers(classifier, weights, examples, names)
+        except _NotAClassifierError as error:
             if names is not None:
                 raise ValueError(f"classes is for a classifier, but {error}") from None
             answers = str(error)
@@ -88,3 +106,84 @@ def _checked(pictures: Any) -> dict[str, np.ndarray]:
                 f"channels), with 1 to {_MOST_PICTURES} pictures of 1, 3 or 4 channels"
             )
     return batches
+
+
+class _NotAClassifierError(ValueError):
+    """The outputs and targets are not one class an example. The message says why."""
+
+
+def _answers(
+    classifier: Classifier,
+    weights: tuple[Variables, Variables],
+    examples: Examples,
+    classes: Sequence[str] | None,
+) -> Answers:
+    inputs, targets = examples.shapes(1)
+    outputs = jax.eval_shape(classifier, *weights, inputs)
+    if len(getattr(outputs, "shape", ())) != 2 or not hasattr(targets, "shape"):
+        raise _NotAClassifierError("the model does not give one row of scores for one label")
+    # A lone output is more often a regression than a logit, so only two names make it one.
+    binary = outputs.shape[1] == 1 and classes is not None and len(classes) == 2
+    count = 2 if binary else outputs.shape[1]
+    if count < 2:
+        raise _NotAClassifierError("the model has one output")
+    if classes is not None and len(classes) != count:
+        raise ValueError(f"classes has {len(classes)} names, but the model has {count} outputs")
+
+    labels, predictions, odds_if_logits, odds_if_probabilities = [], [], [], []
+    forward, weights = program(classifier, deterministic=True), jax.device_put(weights)
+    for inputs, targets in map(examples_off_mesh(examples).read, slices(examples.count, 256)):
+        labels.append(_labels(np.asarray(targets, np.float64), count))
+        scores = np.asarray(forward(*weights, inputs), np.float64)
+        logits = np.hstack([np.zeros_like(scores), scores]) if binary else scores
+        shares = np.hstack([1 - scores, scores]) if binary else scores
+        predictions.append(np.stack([_argmax(logits), _argmax(shares)]))
+        odds_if_logits.append(_log_odds(logits))
+        if _are_probabilities(shares[~np.isnan(shares).any(1)]):
+            with np.errstate(divide="ignore"):
+                odds_if_probabilities.append(_log_odds(np.log(shares)))
+    probabilities = len(odds_if_probabilities) == len(odds_if_logits)
+    if probabilities and binary:  # Small logits lie in [0, 1] too, and their threshold is 0.
+        probabilities = _is_bounded(forward, *weights, inputs)
+    return Answers(
+        examples=examples,
+        classes=tuple(map(str, range(count)) if classes is None else classes),
+        labels=np.concatenate(labels),
+        predictions=np.hstack(predictions)[int(probabilities)],
+        log_odds=np.concatenate(odds_if_probabilities if probabilities else odds_if_logits),
+    )
+
+
+def _labels(targets: np.ndarray, count: int) -> np.ndarray:
+    if targets.shape[1:] == (count,) and _are_probabilities(targets):
+        return targets.argmax(1)
+    if targets.shape[1:] in ((), (1,)) and np.isin(targets, np.arange(count)).all():
+        return targets.reshape(-1).astype(np.int64)
+    raise _NotAClassifierError(
+        f"the targets are neither class numbers from 0 to {count - 1} nor one-hot rows"
+    )
+
+
+def _are_probabilities(rows: np.ndarray) -> bool:
+    return bool((rows >= 0).all() and (np.abs(rows.sum(1) - 1) <= _SUM_TOLERANCE).all())
+
+
+def _is_bounded(classifier: Classifier, params: Variables, state: Variables, inputs: Any) -> bool:
+    """Whether the output stays in [0, 1] under far other weights, as a sigmoid's does."""
+
+    def outputs(shift: int) -> np.ndarray:
+        moved = jax.tree.map(
+            lambda a: a + shift if jnp.issubdtype(a.dtype, jnp.floating) else a, params
+        )
+        return np.asarray(classifier(moved, state, inputs), np.float32)
+
+    return not any((np.abs(outputs(shift) - 0.5) > 0.5).any() for shift in (-3, 3))
+
+
+def _argmax(scores: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(scores).any(1), NO_ANSWER, scores.argmax(1))
+
+
+def _log_odds(logits: np.ndarray) -> np.ndarray:
+    ordered = np.sort(np.nan_to_num(logits, posinf=1e300, neginf=-1e300), axis=1)
+    return ordered[:, -1] - np.logaddexp.reduce(ordered[:, :-1], axis=1)

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import purenet as pn
-from purenet.inspection._layout import layout
+from purenet.inspection._drawing import layout
 from tests.inspection.models import CNN, IMAGES, RESIDUAL, TWO_INPUTS, VECTORS, Scanned
 
 
