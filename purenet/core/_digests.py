@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from purenet.core._variables import Variables
+from purenet.core._variables import Variables, leaf_name
 
 _BLOCK_BYTES = 2**24
 _T = TypeVar("_T")
@@ -78,10 +78,6 @@ def _rows_everywhere(array: jax.Array, rows: jax.Array, mesh: Any) -> jax.Array:
     # The devices' parts are joined by a sum, which would turn a float's -0 into 0.
     bits = array.view(f"uint{8 * min(array.dtype.itemsize, 4)}")
     return jax.lax.with_sharding_constraint(bits[rows], jax.NamedSharding(mesh, jax.P()))
-
-
-def leaf_name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 def is_key(leaf: Any) -> bool:

@@ -15,8 +15,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from purenet.core._flow import jaxpr_of
 from purenet.core._programs import content, traced_anew, up_to_date
+from purenet.core.jaxprs import jaxpr_of
 
 _WAY_ON = (
     "a compiled program would repeat the same noise at every step. Draw with jax.random: from "

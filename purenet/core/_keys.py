@@ -7,12 +7,13 @@ import contextlib
 import contextvars
 import dataclasses
 import hashlib
-import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from purenet.core._checks import check_seed
 
 _THREEFRY = "threefry2x32"
 _in_use: contextvars.ContextVar["Keyring | None"] = contextvars.ContextVar("keyring", default=None)
@@ -35,15 +36,6 @@ class Keyring:
             yield self.key
         finally:
             _in_use.reset(token)
-
-
-def check_seed(seed: int) -> int:
-    """Refuses the seeds that JAX would silently fold onto other seeds."""
-    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
-        raise TypeError(f"seed must be a whole number in [0, 2**32), got {seed!r}")
-    if not 0 <= int(seed) < 2**32:
-        raise ValueError(f"seed must be in [0, 2**32), got {seed}")
-    return int(seed)
 
 
 def key_from_seed(seed: int) -> jax.Array:

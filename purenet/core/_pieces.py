@@ -9,8 +9,8 @@ import jax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from purenet.core._flow import jaxpr_of
 from purenet.core._programs import Program, up_to_date
+from purenet.core.jaxprs import jaxpr_of
 
 _FEW_PIECES = 32  # Up to here one program compiles sooner, since XLA shares it among the cores.
 

@@ -18,7 +18,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from purenet.core._flow import equations, jaxpr_of
+from purenet.core.jaxprs import equations, jaxpr_of
 
 _MOST_PROGRAMS = 64
 """Each holds megabytes and hundreds of memory maps, of which a process may have 65,530."""

@@ -1,9 +1,13 @@
 """The tensors in the bytes of a safetensors file. `safetensors.numpy` reads no 8-bit floats."""
 
+import contextlib
+import functools
+import io
 import itertools
 import json
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,14 +26,18 @@ TYPES: dict[str, Any] = {
 }
 
 
+class NotSafetensorsError(ValueError):
+    """A file is cut short, damaged or of another format. Its message is the library's reason."""
+
+
 class Tensor(NamedTuple):
-    """As it is stored. `source` names its file in messages."""
+    """A tensor as it is stored. `source` names its file in messages, and `data` gives its bytes."""
 
     source: str
     name: str
     dtype: str
-    shape: list[int]
-    data: bytes
+    shape: Sequence[int]
+    data: bytes | Callable[[], bytes]
 
     def array(self) -> np.ndarray:
         if self.dtype not in TYPES:
@@ -37,7 +45,8 @@ class Tensor(NamedTuple):
                 f"{printable(self.source)} holds {self.name!r} as {self.dtype}, a type that "
                 "purenet does not read; convert it to float32 in the program that wrote it"
             )
-        return np.frombuffer(self.data, TYPES[self.dtype]).reshape(self.shape)
+        data = self.data() if callable(self.data) else self.data
+        return np.frombuffer(data, TYPES[self.dtype]).reshape(self.shape)
 
 
 def encode(arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> list[Any]:
@@ -55,10 +64,44 @@ def encode(arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> lis
 
 
 def decode(content: bytes, source: str) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors by name, and the metadata. Raises `safetensors.SafetensorError`."""
+    """The tensors by name, and the metadata, from the bytes of a whole file."""
+    with _library() as safetensors:
+        stored = safetensors.deserialize(content)
+    tensors = {name: Tensor(source, name, t["dtype"], t["shape"], t["data"]) for name, t in stored}
+    return tensors, _header(io.BytesIO(content))[1]
+
+
+def open_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """As `decode`, but a tensor is read from the file whenever its `array` is asked for."""
+    # The library checks the table against the file. Its map of the file would count as a copy of
+    # all the weights, so it reads none of them.
+    with path.open("rb") as file, _library() as safetensors, safetensors.safe_open(path, "numpy"):
+        table, metadata = _header(file)
+        start = file.tell()
+
+    def read(first: int, end: int) -> bytes:
+        with path.open("rb") as file:
+            file.seek(start + first)
+            return file.read(end - first)
+
+    def tensor(name: str, entry: Mapping[str, Any]) -> Tensor:
+        data = functools.partial(read, *entry["data_offsets"])
+        return Tensor(str(path), name, entry["dtype"], tuple(entry["shape"]), data)
+
+    return {name: tensor(name, entry) for name, entry in table.items()}, metadata
+
+
+def _header(file: BinaryIO) -> tuple[dict[str, Any], dict[str, str]]:
+    """Reads the table of tensors and the metadata, up to the first byte of data."""
+    table = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    return table, table.pop("__metadata__", None) or {}
+
+
+@contextlib.contextmanager
+def _library() -> Iterator[Any]:
     import safetensors  # Late: importing purenet loads only jax, numpy and optax.
 
-    stored = safetensors.deserialize(content)
-    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-    tensors = {name: Tensor(source, name, t["dtype"], t["shape"], t["data"]) for name, t in stored}
-    return tensors, header.get("__metadata__") or {}
+    try:
+        yield safetensors
+    except safetensors.SafetensorError as error:
+        raise NotSafetensorsError(str(error)) from None

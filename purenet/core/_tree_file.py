@@ -53,15 +53,13 @@ class TreeFile:
     @classmethod
     def decode(cls, content: bytes, source: str) -> Self:
         """Checks and reads the bytes. A safetensors file from another program gives a flat dict."""
-        import safetensors  # Late: importing purenet loads only jax, numpy and optax.
-
         try:
             tensors, metadata = _safetensors.decode(content, source)
             ours = json.loads(metadata.get("purenet", "null"))
             newer = ours is not None and ours["version"] > FORMAT_VERSION
             arrays = {} if newer or ours is None else _arrays(tensors)
             whole = ours is None or newer or ours["sha256"] == _checksum(arrays, ours["content"])
-        except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError) as error:
             raise DamagedFileError(
                 f"{source} is cut short, damaged or no safetensors file ({error}); "
                 "copy it again, or use an earlier one"

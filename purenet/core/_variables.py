@@ -3,10 +3,11 @@
 import difflib
 import fnmatch
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from purenet.text import printable
 
@@ -62,6 +63,51 @@ def leaves_by_path(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             leaves[f"{prefix}{name}"] = value
     return leaves
+
+
+def leaf_name(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def leaves_by_name(tree: Any) -> dict[str, Any]:
+    """As `leaves_by_path`, for any pytree, and in the order in which JAX flattens it."""
+    return {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+class Unmatched(NamedTuple):
+    """The names of the leaves by which one tree differs from another."""
+
+    missing: list[str]
+    unlike: list[str]
+    spare: list[str]
+
+
+def unmatched(
+    have: Mapping[str, Any], need: Mapping[str, Any], form: Callable[[Any], object] = np.shape
+) -> Unmatched:
+    """Compares two sets of leaves by name. Two leaves are alike if their `form` is equal."""
+    return Unmatched(
+        missing=[name for name in need if name not in have],
+        unlike=[name for name in need if name in have and form(have[name]) != form(need[name])],
+        spare=[name for name in have if name not in need],
+    )
+
+
+def check_leaves(
+    what: str, have: Mapping[str, Any], need: Mapping[str, Any], maker: str = "the model"
+) -> None:
+    """Refuses the leaves `have`, unless they have just the names and shapes that `maker` needs."""
+    missing, unlike, spare = unmatched(have, need)
+    if missing:
+        raise ValueError(f"{what} has no {missing[0]!r}{near_paths(missing[0], have)}")
+    if unlike:
+        raise ValueError(
+            f"{what} has {unlike[0]!r} of shape {np.shape(have[unlike[0]])}, "
+            f"but {maker} needs {np.shape(need[unlike[0]])} for this input"
+        )
+    if spare:
+        names = printable(", ".join(sorted(spare)))
+        raise ValueError(f"{what} has leaves that {maker} does not: {names}")
 
 
 class _Patterns(tuple[str, ...]):

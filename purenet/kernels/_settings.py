@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from purenet.core import is_analysed
 from purenet.kernels._cards import Card, card_named
 from purenet.kernels._choices import Choices
 
@@ -34,6 +35,8 @@ context: Any = jax.make_user_context(Settings(os.environ.get("PURENET_KERNELS") 
 
 def current() -> Settings:
     _check(context.value.implementation, "PURENET_KERNELS")
+    if is_analysed():
+        return dataclasses.replace(context.value, implementation="xla")
     return context.value
 
 

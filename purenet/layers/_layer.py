@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
-from purenet import kernels
 from purenet.core import (
     FrozenState,
     Path,
     Variables,
+    analysing,
     as_paths,
     as_threefry,
     check_frozen,
@@ -119,7 +119,7 @@ class Layer:
         key = as_threefry(key)
         shapes = jax.eval_shape(lambda x: x, shapes_of("x", x))
         # Weights must not depend on the caller's flags, nor on which kernels fit these shapes.
-        with jax.threefry_partitionable(True), kernels.implementation("xla"), watched_by(None):
+        with jax.threefry_partitionable(True), analysing(), watched_by(None):
             return run_in_pieces(functools.partial(_create, self, shapes), key)
 
     def apply(

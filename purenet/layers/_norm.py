@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.nn.initializers import ones, zeros
 
 from purenet.core import check_share, wide_type
+from purenet.core.jaxprs import SingleValueStatistics, noted
 from purenet.layers._checks import check_epsilon, float_input
 from purenet.layers._layer import Layer, Scope
 from purenet.layers._statistics import statistics
@@ -55,7 +56,7 @@ class BatchNorm(Layer):
                     kept = float(self.momentum)
                     scope.update(name, kept * old + (1 - kept) * new.astype(old.dtype))
             else:
-                with jax.named_scope("statistics of a single value"):  # `fit` looks for this name.
+                with noted(SingleValueStatistics()):
                     var = jnp.copy(var)
         else:
             batch, var = None, old_var.astype(wide.dtype)

@@ -10,8 +10,7 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
-from purenet import kernels
-from purenet.core import Variables, jaxpr_of, leaves_by_path, shapes_of
+from purenet.core import Variables, analysing, jaxpr_of, leaves_by_path, shapes_of
 from purenet.layers._layer import Layer, LayerLike, as_layer
 from purenet.layers._watching import Watcher, watched_by
 
@@ -92,7 +91,7 @@ def trace(model: LayerLike, x: Any, *, fused: bool = False, every_path: bool = F
     def infer(x: Any, params: Variables, state: Variables) -> Any:
         return layer.apply(params, state, x, train=False, key=jax.random.key(0))[0]
 
-    with watched_by(recorder), kernels.implementation("xla"):
+    with watched_by(recorder), analysing():
         jaxpr = jaxpr_of(jax.make_jaxpr(infer)(x, params, state))
     inputs, outputs = list(range(len(jaxpr.invars))), list[int]()
     walk = _Walk(recorder.runs, itertools.count(len(inputs)))

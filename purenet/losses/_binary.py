@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from purenet.core.jaxprs import TakesLogits, noted
 from purenet.losses._operands import (
     check_same_shape,
     checked_by,
@@ -89,7 +90,7 @@ def binary_accuracy(logits: Any, labels: Any) -> jax.Array:
     Shapes are as in `binary_cross_entropy`. NaN logits and labels outside [0, 1] give NaN.
     """
     logits, labels = paired(logits, labels)
-    with jax.named_scope("sign of logits"):  # By this name, `fit` refuses probabilities here.
+    with noted(TakesLogits()):
         yes = logits > 0
     right = (yes == (labels > 0.5)).astype(jnp.float32)
     return example_means(nan_unless(_are_valid(labels) & ~jnp.isnan(logits), right))

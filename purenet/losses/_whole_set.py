@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from purenet.core import slices
+from purenet.core.jaxprs import TakesLogits, noted
 from purenet.losses._binary import check_binary_labels
 from purenet.losses._classification import check_labels, class_mask, label_weights, labelled_class
 from purenet.losses._operands import check_same_shape, paired, shape_of, widened
@@ -77,7 +78,7 @@ class _OfDecisions:
         return _Decisions(logits, guessed & counts, actual & counts, counts, invalid)
 
     def _is_yes(self, logits: jax.Array) -> jax.Array:
-        with jax.named_scope("sign of logits"):  # By this name, `fit` refuses probabilities here.
+        with noted(TakesLogits()):
             return logits > 0
 
 
@@ -204,7 +205,7 @@ class AUC(_OfDecisions):
     def __call__(self, logits: Any, labels: Any) -> Tally:
         logits, _, actual, counts, invalid = self._decisions(logits, labels)
         if not self.multilabel and logits.shape[-1] > 2:
-            with jax.named_scope("softmax of logits"):  # As in `_is_yes`.
+            with noted(TakesLogits()):
                 logits = jnp.copy(logits)
         rows = {"logits": logits, "actual": actual, "counts": counts}
         return Tally(self._score, sums={"invalid": invalid}, rows=rows)

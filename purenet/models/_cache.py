@@ -11,9 +11,9 @@ from jax.export import is_symbolic_dim, symbolic_shape
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from purenet import kernels
 from purenet.core import (
     Variables,
+    analysing,
     check_count,
     jaxpr_of,
     leaves_by_path,
@@ -122,7 +122,7 @@ def layout(model: Layer, params: Variables, state: Variables, x: Any) -> Layout:
         return jax.ShapeDtypeStruct((x.shape[0], steps, *x.shape[2:]), x.dtype)
 
     try:
-        with rehearsal(rehearsed), kernels.implementation("xla"):
+        with rehearsal(rehearsed), analysing():
             made = jax.eval_shape(lambda x: model.init(jax.random.key(0), x)[1], with_steps(1))
             ours = (POSITION, *ROOM_AXIS)
             leaves = tuple(item for item in leaves_by_path(made).items() if item[0].endswith(ours))

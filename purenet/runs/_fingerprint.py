@@ -14,8 +14,16 @@ import numpy as np
 import optax
 from jax.extend import core
 
-from purenet import kernels
-from purenet.core import arrays_sha256, equations, flow, is_key, jaxpr_of, on_host, up_to_date
+from purenet.core import (
+    analysing,
+    arrays_sha256,
+    equations,
+    flow,
+    is_key,
+    jaxpr_of,
+    on_host,
+    up_to_date,
+)
 
 # These say what an op is called, or where and how it runs, but not what it computes.
 _IGNORED = re.compile(r"name|settings|debug\w*|\w*(sharding|layout|mesh)s?")
@@ -34,7 +42,7 @@ def trace(function: Callable[..., Any], *shapes: Any) -> tuple[Any, Any]:
         results.append(found)
         return program
 
-    with kernels.implementation("xla"):
+    with analysing():
         return up_to_date(traced, *shapes), results[-1]
 
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from purenet import kernels
-from purenet.core import MOVING, check_no_draws, equations, flow, shapes_at
+from purenet.core import MOVING, analysing, check_no_draws, equations, flow, shapes_at
+from purenet.core.jaxprs import MovesImages, TakesLogits, notes_in, notes_on
 from purenet.losses import Tally
 from purenet.text import printable
 from purenet.train._measures import Measure, Measured, Measures, measured
@@ -80,14 +79,10 @@ class Forward:
         check_no_draws("the model or augment", lambda: _trace(*arguments)[0], self.program)
         if any(map(_underflows, (v.aval for e in equations(self.program) for v in e.outvars))):
             flow(_trace(self._gradient, self.params, self.batch[0], 1.0)[0], [True], _refuse_half)
-        for found in filter(None, map(re.compile(r"moving (\d+)x(\d+)").search, self.scopes)):
-            for target in jax.tree.leaves(self.batch[1]):
-                _refuse_masks(target.shape, int(found[1]), int(found[2]))
-
-    @functools.cached_property
-    def scopes(self) -> set[str]:
-        """The stacks of `jax.named_scope`, by which layers and augmentations tell what they do."""
-        return {str(equation.source_info.name_stack) for equation in equations(self.program)}
+        for note in notes_in(self.program):
+            if isinstance(note, MovesImages):
+                for target in jax.tree.leaves(self.batch[1]):
+                    _refuse_masks(target.shape, note.height, note.width)
 
     def _gradient(self, params: Any, inputs: Any, cotangent: Any) -> Any:
         return jax.vjp(lambda params: total(self.function(params, inputs)), params)[1](
@@ -172,7 +167,7 @@ def total(tree: Any) -> jax.Array:
 
 def _trace(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
     # A new wrapper, or JAX would answer with an earlier trace. Shapes are the same for all kernels.
-    with kernels.implementation("xla"):
+    with analysing():
         return jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
 
 
@@ -205,9 +200,7 @@ def _stage(equation: Any, marks: list[Any]) -> str | None:
 
 
 def _refuse_as_logits(name: str, equation: Any, marks: list[Any]) -> str | None:
-    takes_logits = equation.params.get("name") == "softplus" or "of logits" in str(
-        equation.source_info.name_stack
-    )
+    takes_logits = equation.params.get("name") == "softplus" or TakesLogits() in notes_on(equation)
     if (takes_logits and "probability" in marks) or (
         equation.primitive.name == "exp" and marks == ["shifted"]
     ):

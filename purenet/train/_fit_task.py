@@ -24,6 +24,7 @@ from purenet.core import (
     tree_sha256,
     weights_sha256,
 )
+from purenet.core.jaxprs import SingleValueStatistics, notes_in
 from purenet.data.extend import augmented, for_loss
 from purenet.layers.extend import as_layer
 from purenet.runs import Folder, Identity, as_json, data_digest
@@ -271,7 +272,7 @@ class FitTask(Task):
         self._validated = self._trained
         forward.check_training()
         smallest = pass_of(1) if micro and 1 in (micro, plan.rows % micro) else forward
-        if any("of a single value" in scope for scope in smallest.scopes):
+        if SingleValueStatistics() in notes_in(smallest.program):
             way = "choose a micro_batch_size that leaves no example alone" if micro else None
             raise ValueError(
                 "BatchNorm gets a single value a channel in each batch, and turns it into 0; "

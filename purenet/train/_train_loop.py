@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet import kernels
 from purenet.core import (
     Keyring,
+    analysing,
     as_data,
     check_no_draws,
     for_device,
@@ -122,7 +122,7 @@ class _OwnTask(Task):
         def trace(*arguments: Any) -> Any:
             return jax.jit(functools.partial(first)).trace(*arguments)
 
-        with kernels.implementation("xla"):
+        with analysing():
             traced = up_to_date(trace, carry, batch)
             check_no_draws("step", functools.partial(trace, carry, batch), traced)
         # A Python number takes the type that the step gives it, as in `lax.scan`.

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from purenet.core import for_device
+from purenet.core.jaxprs import MovesImages, noted
 from purenet.data.augment._draws import beta, more_pairs, named_keys, uniform_pairs, whole_below
 from purenet.data.augment._labels import Labels
 from purenet.data.augment._resample import (
@@ -320,13 +321,9 @@ class Compose:
         return jnp.asarray(for_device("pictures", pictures))
 
     def _moving(self, pictures: jax.Array) -> Any:
-        """By this name, `fit` refuses targets that would stay behind."""
+        """By this note, `fit` refuses targets that would stay behind."""
         _, height, width, _ = pictures.shape
-        return (
-            contextlib.nullcontext()
-            if self.targets
-            else jax.named_scope(f"moving {height}x{width}")
-        )
+        return contextlib.nullcontext() if self.targets else noted(MovesImages(height, width))
 
     def _masks(self, change: Callable[[Any], Any], targets: Any, pictures: jax.Array) -> Any:
         return each_mask(change, targets, pictures.shape[:3]) if self.targets else targets
