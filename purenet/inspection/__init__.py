@@ -4,15 +4,3 @@ from purenet.inspection._drawing import Drawing, draw
 from purenet.inspection._step import CompiledStep, compile_step
 from purenet.inspection._summary import Summary, summary
 from purenet.inspection._values import NanOrigin, activations, first_nan
-
-__all__ = [
-    "CompiledStep",
-    "Drawing",
-    "NanOrigin",
-    "Summary",
-    "activations",
-    "compile_step",
-    "draw",
-    "first_nan",
-    "summary",
-]

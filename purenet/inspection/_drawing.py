@@ -16,7 +16,7 @@ from typing import Any
 import jax
 
 from purenet.core import write_atomically
-from purenet.inspection._text import layer_type, shapes
+from purenet.inspection._summary import layer_type, shapes
 from purenet.layers.extend import ConvReluPool, LayerLike, Operation, Run, Trace, trace
 from purenet.text import printable
 

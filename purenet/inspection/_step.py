@@ -22,7 +22,7 @@ import optax
 
 from purenet import kernels
 from purenet.core import check_count, for_device, key_from_seed
-from purenet.inspection import _text
+from purenet.inspection._summary import html_table, rounded, text_table
 from purenet.layers import Layer
 from purenet.layers.extend import Watcher, as_layer, watched_by
 from purenet.text import printable
@@ -62,10 +62,10 @@ class Profile:
 
     def __repr__(self) -> str:
         trace = printable(f"Trace: {self.trace}", sys.stdout)
-        return f"{_text.text_table(_HEADER, self._cells(), 3)}\n\n{trace}"
+        return f"{text_table(_HEADER, self._cells(), 3)}\n\n{trace}"
 
     def _repr_html_(self) -> str:
-        return _text.html_table(_HEADER, self._cells(), 3, [f"Trace: {self.trace}"])
+        return html_table(_HEADER, self._cells(), 3, [f"Trace: {self.trace}"])
 
     def _cells(self) -> list[tuple[str, ...]]:
         total = sum(sum(parts.values()) for parts in self.seconds.values()) or 1
@@ -147,7 +147,7 @@ class CompiledStep:
         return Profile(Path(run, found.name), seconds)
 
     def __repr__(self) -> str:
-        lines = [f"  {part:<12}{_text.rounded(size, 'B'):>8}" for part, size in self.memory.items()]
+        lines = [f"  {part:<12}{rounded(size, 'B'):>8}" for part, size in self.memory.items()]
         return "\n".join([f"Compiled in {self.compile_seconds:.2f} s. Memory a device:", *lines])
 
     def _warm_step(self) -> Callable[[], Any]:

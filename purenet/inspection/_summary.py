@@ -1,19 +1,29 @@
-"""`summary`: a model's layers with their shapes, parameters and FLOPs."""
+"""`summary`: a model's layers with their shapes, parameters and FLOPs, as a table.
+
+The other tools print their shapes, sizes and tables in the same way. Users' names stay text, in a
+terminal and in HTML.
+"""
 
 import collections
 import dataclasses
+import html
+import io
 import math
+import sys
 import textwrap
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 
-from purenet.core import unsharded
-from purenet.inspection import _text
+from purenet.core import jaxprs, unsharded
 from purenet.kernels.extend import primitive
-from purenet.layers.extend import LayerLike, Run, trace
+from purenet.layers import Layer
+from purenet.layers.extend import Function, LayerLike, Run, trace
+from purenet.text import printable
 
 _HEADER = ("Path", "Layer", "Output", "Params", "FLOPs")
+_WIDTH = 80
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,28 +56,28 @@ class Summary:
     """False if a product sits in a while loop or a conditional, where it counts once."""
 
     def __repr__(self) -> str:
-        notes = [line for note in self._notes() for line in textwrap.wrap(note, _text.WIDTH)]
-        return "\n".join([_text.text_table(_HEADER, self._cells(), 2), "", *notes])
+        notes = [line for note in self._notes() for line in textwrap.wrap(note, _WIDTH)]
+        return "\n".join([text_table(_HEADER, self._cells(), 2), "", *notes])
 
     def _repr_html_(self) -> str:
-        return _text.html_table(_HEADER, self._cells(), 2, self._notes())
+        return html_table(_HEADER, self._cells(), 2, self._notes())
 
     def _cells(self) -> list[tuple[str, ...]]:
-        cells: list[tuple[str, ...]] = [("(input)", "", _text.shapes(self.input), "", "")]
+        cells: list[tuple[str, ...]] = [("(input)", "", shapes(self.input), "", "")]
         for path, row in self.rows.items():
             if path or row.parameters or row.flops or len(self.rows) == 1:
                 layer = row.layer if row.runs <= 1 else f"{row.layer} ({row.runs} runs)"
                 parameters = f"{row.parameters:,}" if row.parameters else ""
-                cost = _text.rounded(row.flops) if row.flops else ""
-                cells.append((path or "(model)", layer, _text.shapes(row.output), parameters, cost))
+                cost = rounded(row.flops) if row.flops else ""
+                cells.append((path or "(model)", layer, shapes(row.output), parameters, cost))
         return cells
 
     def _notes(self) -> list[str]:
-        size = _text.rounded(self.parameter_bytes, "B")
+        size = rounded(self.parameter_bytes, "B")
         state = f"; {self.state_values:,} values of state" if self.state_values else ""
         notes = [
             f"{self.parameters:,} parameters ({size}){state}",
-            f"{_text.rounded(self.flops, 'FLOPs')} in products and convolutions, for this input",
+            f"{rounded(self.flops, 'FLOPs')} in products and convolutions, for this input",
         ]
         if not self.flops_are_exact:
             notes.append("The body of a while loop, and each branch of a conditional, counts once.")
@@ -98,7 +108,7 @@ def summary(model: LayerLike, x: Any) -> Summary:
     owned = traced.variables_by_layer(traced.params)
     rows = {
         path: Row(
-            layer=_text.layer_type(run.layer),
+            layer=layer_type(run.layer),
             output=run.outputs,
             parameters=_size(owned[path]),
             flops=costs[path],
@@ -126,7 +136,7 @@ def _flops(equation: Any) -> int:
     if equation.primitive is primitive:
         operands = unsharded([variable.aval for variable in equation.invars])
         plain_form = jax.make_jaxpr(equation.params["op"].reference)(*operands)
-        return sum(map(_flops, plain_form.eqns))
+        return sum(map(_flops, jaxprs.own_equations(plain_form)))
     if equation.primitive.name not in ("dot_general", "conv_general_dilated"):
         return 0
     left, right, result = (v.aval.shape for v in (*equation.invars, *equation.outvars))
@@ -137,3 +147,61 @@ def _flops(equation: Any) -> int:
     spread = max(equation.params["lhs_dilation"], default=1) > 1
     shape, order = (left, axes.lhs_spec) if spread else (result, axes.out_spec)
     return 2 * math.prod(shape) // shape[order[1]] * math.prod(right)
+
+
+def layer_type(layer: Layer) -> str:
+    return layer.kind if isinstance(layer, Function) else type(layer).__name__
+
+
+def shapes(tree: Any) -> str:
+    """`8x28x28x1`, or `(8x10, 8x3)` for several arrays."""
+    if hasattr(tree, "shape"):
+        return "x".join(map(str, tree.shape)) or "scalar"
+    if isinstance(tree, Mapping):
+        return "{" + ", ".join(f"{name}: {shapes(part)}" for name, part in tree.items()) + "}"
+    if isinstance(tree, tuple | list):
+        return "(" + ", ".join(map(shapes, tree)) + ")"
+    return "None" if tree is None else type(tree).__name__
+
+
+def rounded(value: float, unit: str = "") -> str:
+    """Three digits and an SI prefix: `1.25 MB`."""
+    value = float(f"{value:.3g}")
+    power = next((power for power in range(6) if value < 1000 ** (power + 1)), 6)
+    return f"{value / 1000**power:.3g} {' kMGTPE'[power].strip()}{unit}".strip()
+
+
+def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -> str:
+    """At most `_WIDTH` columns. The last `numbers` columns are flush right, and never folded."""
+    from rich import box, console, table, text  # Late: importing purenet must stay quick.
+
+    rule = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
+    grid = table.Table(box=rule, show_edge=False, pad_edge=False, collapse_padding=True)
+    for title in header[:-numbers]:
+        grid.add_column(title, overflow="fold")
+    for title in header[-numbers:]:
+        grid.add_column(title, justify="right", no_wrap=True)
+    for row in rows:
+        grid.add_row(*(text.Text(printable(cell, sys.stdout)) for cell in row))
+    page = io.StringIO()
+    console.Console(
+        file=page, width=_WIDTH, height=25, color_system=None, force_jupyter=False
+    ).print(grid)
+    return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
+
+
+def html_table(
+    header: Sequence[str], rows: Sequence[Sequence[str]], numbers: int, notes: Sequence[str]
+) -> str:
+    def line(tag: str, cells: Sequence[str]) -> str:
+        sides = ["left"] * (len(cells) - numbers) + ["right"] * numbers
+        return "".join(
+            f'<{tag} style="text-align: {side}"><code>{html.escape(printable(cell))}</code></{tag}>'
+            for side, cell in zip(sides, cells, strict=True)
+        )
+
+    body = "".join(f"<tr>{line('td', row)}</tr>" for row in rows)
+    return (
+        f"<table><thead><tr>{line('th', header)}</tr></thead><tbody>{body}</tbody></table>"
+        f"<p>{'<br>'.join(map(html.escape, notes))}</p>"
+    )
