@@ -59,6 +59,9 @@ def test_import_starts_no_device(report):
     assert report["devices"] == 3
 
 
-def test_every_public_name_of_a_part_is_exported_at_the_top():
-    parts = pn.layers, pn.train, pn.inspection, pn.interop
-    assert {name for part in parts for name in part.__all__} <= set(pn.__all__) <= set(dir(pn))
+def test_a_star_import_gives_the_public_names_alone():
+    names = {}
+    exec("from purenet import *", names)
+    assert {"Dense", "fit", "kernels", "losses"} <= names.keys() - {"__builtins__"} <= set(dir(pn))
+    assert not {"ast", "core", "as_layer"} & names.keys()
+    assert names["Run"] is pn.runs.Run

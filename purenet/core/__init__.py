@@ -45,7 +45,11 @@ from purenet.core._machine import cache_folder, core_count
 from purenet.core._permutation import permutation
 from purenet.core._pieces import run_in_pieces
 from purenet.core._programs import Program, traced_anew, up_to_date
-from purenet.core._safetensors import NotSafetensorsError, Tensor, open_tensors
+from purenet.core._safetensors import (
+    NotSafetensorsError,
+    Tensor,
+    open_tensors,
+)
 from purenet.core._safetensors import encode as encode_tensors
 from purenet.core._save import load, save
 from purenet.core._tree_file import DamagedFileError, TreeFile, encode

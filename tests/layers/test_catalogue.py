@@ -98,7 +98,7 @@ def test_every_exported_layer_is_in_the_catalogue():
     def kinds(layer):
         return {type(layer)}.union(*map(kinds, getattr(layer, "children", {}).values()))
 
-    exported = {getattr(pn.layers, name) for name in pn.layers.__all__}
+    exported = [getattr(pn, name) for name in pn.__all__]
     layers = {kind for kind in exported if isinstance(kind, type) and issubclass(kind, pn.Layer)}
     assert layers.difference(*(kinds(entry.layer) for entry in CATALOGUE.values())) == {pn.Layer}
 
