@@ -10,6 +10,7 @@ import jax
 
 from purenet import kernels
 from purenet.kernels._cards import CARDS
+from purenet.kernels._dispatch import table_of
 from purenet.kernels._tuning import tuning_target
 
 _fused = functools.partial(kernels.conv_relu_pool, window=(2, 2))
@@ -54,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     with kernels.emulate(options.emulate) if options.emulate else contextlib.nullcontext():
         try:
-            table = tuning_target().table
+            table = table_of(tuning_target())
         except RuntimeError as error:
             parser.exit(1, f"{error}\n")
         for name in options.layers:

@@ -1,10 +1,12 @@
 """Runs a kernel on an op's examples, and compares each of its values with the reference's."""
 
 import contextlib
+import dataclasses
 import functools
+import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +24,72 @@ _lowering = threading.Lock()  # Python's lock lets only the compiler's part run 
 _running = threading.Lock()  # So that a card that stops answering has run just one new kernel.
 
 
+@dataclasses.dataclass(frozen=True)
+class Trial(Op):
+    """An op as its check sees it: with operands to try, and the error that is allowed."""
+
+    on_host: ClassVar[bool] = True  # Where the reference is computed.
+
+    op: Op
+
+    @property
+    def variant(self) -> str:
+        return self.op.variant
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        """Those of the program around the op that its check needs too."""
+        return {}
+
+    def reference(self, *arrays: jax.Array) -> Arrays:
+        return self.op.reference(*arrays)
+
+    def examples(self, *arrays: Shaped) -> tuple[np.ndarray, ...]:
+        """Operands for checking the kernel: small integers, whose products and sums no card rounds.
+
+        So ties and ReLU's edges fall alike in any order of summation. Their mean is zero, or else
+        all long sums would look alike, and none is zero, so that every term counts.
+        """
+        random = np.random.default_rng(0)  # JAX would take a second to compile each shape's draw.
+        is_pool = sum(jnp.issubdtype(array.dtype, jnp.floating) for array in arrays) == 1
+        sizes: Any = 1, 2, 4  # Factors: any scale, such as dropout's, rounds them all alike.
+        if is_pool or self.op.elementwise:  # Of few levels, a maximum would always be the highest.
+            sizes = range(1, min(self.op.unmapped.pool_cells + 8, 128))
+        levels = np.outer(sizes, [1, -1]).ravel().astype(np.int8)
+
+        def like(array: Shaped) -> np.ndarray:
+            shape, size = array.shape, math.prod(array.shape)
+            if array.dtype == np.uint32:
+                return random.integers(2**32, size=shape, dtype=np.uint32)
+            if jnp.issubdtype(array.dtype, jnp.integer):
+                return random.integers(-1, self.op.unmapped.pool_cells, shape, array.dtype)
+            if size <= len(levels):
+                return random.permutation(levels[:size]).reshape(shape).astype(array.dtype)
+            values = levels[random.integers(len(levels), size=shape, dtype=np.uint8)]
+            if self.op.elementwise:  # Where logarithms and roots are numbers.
+                values[..., 1::2] = abs(values[..., 1::2])
+            elif is_pool:  # Where padding would win, if it were taken for zeros.
+                values[::2, ..., 1::2] = -abs(values[::2, ..., 1::2])
+            return values.astype(array.dtype)
+
+        return tuple(map(like, arrays))
+
+    def noise(self, *results: np.ndarray) -> list[Any]:
+        """For each result of the `examples`, the error that even a value near zero may have.
+
+        A fold rounds at each step. The other ops round only their last, in which an average's terms
+        may cancel.
+        """
+        share = 1e-4 if self.op.elementwise else 1e-5
+        return [share * root_mean_square(result) for result in results]
+
+
+def root_mean_square(array: np.ndarray) -> float:
+    """Of the finite values."""
+    finite = array[np.isfinite(array)].astype(np.float64)
+    return float(np.linalg.norm(finite)) / math.sqrt(finite.size or 1)
+
+
 @_settings.for_kernels()
 def check(
     op: Op,
@@ -35,9 +103,10 @@ def check(
     What is not the kernel's fault raises. The kernel's own work is inside `stage("compile")` and
     `stage("run")`.
     """
+    op = op if isinstance(op, Trial) else Trial(op)
     examples = op.examples(*arrays)
     with (
-        jax.default_device(_host() if op.checked_on_host else device),
+        jax.default_device(_host() if op.on_host else device),
         jax.default_matmul_precision("highest"),
     ):
         expected = jax.jit(op.reference)(*map(_widened, examples))  # It runs during the compiling.

@@ -10,7 +10,7 @@ from purenet.core import equations, jaxpr_of
 from purenet.kernels import _dispatch, _placement, _program, _settings, _sharding
 from purenet.kernels._cards import card_named, default_device
 from purenet.kernels._choices import Choice, Choices
-from purenet.kernels._op import Op, Shaped
+from purenet.kernels._op import Op, Shaped, Target
 from purenet.kernels._plain import mark
 from purenet.kernels._primitive import primitive
 
@@ -41,15 +41,17 @@ def explain(function: Callable[..., Any], /, *args: Any, card: str | None = None
     def choice(equation: Any, wait: bool) -> Choice:
         params, settings = equation.params, equation.params["settings"]
         if card is None:
-            target = _dispatch.Target.of(default_device().platform, settings)
+            target = Target.of(default_device().platform, settings)
         else:
-            target = _dispatch.Target(card_named(card).architecture, card_named(card))
+            target = Target(card_named(card).architecture, card_named(card))
         if equation.primitive is mark:
             name = _dispatch.describe(params["name"], params["arrays"])
             path = "refused" if params["refused"] else "xla"
             return Choice(name, target.name, path, params["reason"])
         op, arrays, _, partitioned = _call(equation, program)
-        return _dispatch.choose(op, arrays, target, settings, partitioned=partitioned, wait=wait)
+        form = _dispatch.choose(op, arrays, target, settings, partitioned=partitioned, wait=wait)
+        name = _dispatch.describe(op, arrays)
+        return Choice(name, target.name, form.path, form.reason, form.tile)
 
     for equation in found:  # So that the kernels are checked side by side.
         choice(equation, wait=False)
@@ -59,7 +61,7 @@ def explain(function: Callable[..., Any], /, *args: Any, card: str | None = None
 def checks_kernels() -> bool:
     """Whether an op that is compiled now may have to wait for its kernel's check."""
     settings = _settings.current()
-    target = _dispatch.Target.of(default_device().platform, settings)
+    target = Target.of(default_device().platform, settings)
     return settings.implementation == "auto" and target.card is not None
 
 

@@ -1,25 +1,90 @@
-"""What an op tells the primitive: how to compute it on each path, and how to differentiate it.
+"""What an op is: a reference that defines it, faster forms of it, and its derivatives.
 
-Start here. A public function (`convolution/api.py`, say) builds an `Op` and calls `_primitive.run`.
-When JAX lowers that call, `_dispatch` chooses one of the op's forms: the "path".
+Start here. A public function, such as `conv`, builds an `Op` and calls `_primitive.run`. When JAX
+lowers that call, `_dispatch.choose` takes the first of the op's `forms` that fits, or else the
+reference.
 """
 
 import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
 
-from purenet.kernels._cards import Card
+from purenet.kernels import native
+from purenet.kernels._cards import HOPPER, Card, card_of, default_device
+from purenet.kernels._settings import Settings
 
 Arrays = tuple[jax.Array, ...]
+Function = Callable[..., Arrays]
 Tangents = Sequence[jax.Array | None]  # None stands for zeros, or for an integer's tangent.
 Shaped = Any  # Anything with a shape and a dtype.
+
+HAS_KERNELS = jax.__version_info__ >= (0, 11, 2)  # Whether this JAX can compile the GPU kernels.
+MOST_ELEMENTS = 2**31  # The GPU kernels index with 32-bit integers.
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Where an op will run.
+
+    Attributes:
+        name: the card's architecture, or else the platform. A CPU that plays a card has the card's.
+        card: the card whose kernels apply, if any.
+        device: the device that runs or interprets them; None if that is not at hand.
+        exported: the program is for `jax.export`, which refuses generated code and cuDNN's calls.
+    """
+
+    name: str
+    card: Card | None = None
+    device: Any = None
+    exported: bool = False
+
+    @classmethod
+    def of(cls, platform: str, settings: Settings) -> "Target":
+        forced = HOPPER if settings.implementation == "pallas" else None
+        device = default_device()
+        if platform == "cpu":
+            card = settings.emulated or forced
+            return cls(card.architecture, card, jax.devices("cpu")[0]) if card else cls("cpu")
+        if platform not in ("cuda", "gpu"):
+            return cls(platform)
+        if device.platform == "cpu":  # The program is being exported for some other machine.
+            return cls("cuda", forced)
+        card = card_of(device)
+        runs = "compile_only" not in device.client.runtime_type
+        name = card.architecture if card else device.device_kind
+        return cls(name, card, device if runs else None)
+
+
+class Form(NamedTuple):
+    """One way to compute an op on a target.
+
+    Attributes:
+        path: its name in `explain`, one of `PATHS`.
+        function: takes the operands, and returns what the reference returns.
+        reason: why it is taken, in words.
+        tile: how much of the work it takes at a time. Path and tile tell an op's GPU forms apart.
+        refusal: why it cannot compute these operands, if it cannot.
+        objection: why "auto" passes it over although it fits. A pin or a table overrides that.
+        rival: only a pin or a tuned table takes this form.
+        trial: the op, operands and function that stand for this form in its check on a card.
+    """
+
+    path: str
+    function: Function
+    reason: str = ""
+    tile: int | None = None
+    refusal: str | None = None
+    objection: str | None = None
+    rival: bool = False
+    trial: tuple["Op", Sequence[Shaped], Function] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,26 +92,32 @@ class Op:
     """A hashable description of a function from arrays to a tuple of arrays.
 
     Only `reference` is required. The derivative rules call `run` on other ops, so derivatives of
-    any order stay on the path that was chosen.
+    any order have forms of their own. Two texts are stored, and must not change: `str(op)` is the
+    key of pins and tables, and `repr(op)` is in the digest of a run's program.
     """
 
     elementwise: ClassVar[bool] = False  # The operands have one rank, and they broadcast.
     sums_batch: ClassVar[bool] = False  # Else each result has the batch as its first axis.
-    checked_on_host: ClassVar[bool] = True  # Where a kernel's check computes the reference.
 
-    @property
-    def has_pallas_kernel(self) -> bool:
-        """Else the op's paths on a GPU are `cudnn` and `blocks`."""
-        return True
+    def reference(self, *arrays: jax.Array) -> Arrays:
+        """The plain XLA form, which defines the result."""
+        raise NotImplementedError
 
-    @property
-    def has_native_kernel(self) -> bool:
-        return False
+    def forms(self, target: Target, *arrays: Shaped) -> list[Form]:
+        """The faster forms, with the best first. `generated` and `pallas` make the usual ones."""
+        return []
 
-    @property
-    def compiler_options(self) -> dict[str, Any]:
-        """Those of the program around the op that its kernel's check needs too."""
-        return {}
+    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+        """The results and their tangents."""
+        raise NotImplementedError
+
+    def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
+        """The cotangents of the operands that are None, in which the op is linear."""
+        raise NotImplementedError(f"{self} is not linear, so it has no transpose")
+
+    def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
+        """Which operands have the batch as their first axis."""
+        return (True,) * len(arrays)
 
     @property
     def channel_source(self) -> tuple[int, int] | None:
@@ -65,107 +136,71 @@ class Op:
 
     @property
     def pool_cells(self) -> int:
-        """The cells in a pool's window. A signed operand holds winners: numbers below this."""
+        """The cells in a pool's window. A signed operand holds argmax indices below this."""
         return 1
 
-    def reference(self, *arrays: jax.Array) -> Arrays:
-        """The plain XLA form, which defines the result."""
-        raise NotImplementedError
+    @property
+    def unmapped(self) -> "Op":
+        """The op inside all `vmap`s."""
+        return self
 
-    def cpu(self, *arrays: jax.Array) -> Arrays:
-        """The form in XLA's own ops that runs fastest on a CPU."""
-        return self.reference(*arrays)
 
-    def native(self, *arrays: jax.Array) -> Arrays:
-        """The form with generated kernels for a CPU. No operand is empty, or wider than float32."""
-        raise NotImplementedError
+def generated(
+    target: Target,
+    arrays: Sequence[Shaped],
+    kernel: Function | None,
+    *,
+    refusal: str | None = None,
+    otherwise: Function | None = None,
+) -> list[Form]:
+    """The form of a generated CPU kernel, or no form on another target.
 
-    def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
-        """The Pallas kernel, with one of `tiles`. Only called where there is no `refusal`."""
-        raise NotImplementedError
+    The kernel gets no float64 and no empty operand, and `refusal` adds the op's own limits. Where
+    it is refused, `otherwise` is a form in XLA's ops that suits a CPU.
+    """
+    if target.name != "cpu":
+        return []
+    if kernel is None:
+        refusal = "no generated kernel is faster"
+    elif target.exported:
+        refusal = "an exported program cannot call generated code"
+    elif any(array.dtype == jnp.float64 for array in arrays):
+        refusal = "the generated kernels take no float64"
+    elif not all(math.prod(array.shape) for array in arrays):
+        refusal = "an operand is empty"
+    refusal = refusal or native.refusal()
+    if refusal and otherwise:
+        return [Form("cpu", otherwise, f"XLA's ops, since {refusal}")]
+    assert kernel is not None
+    return [Form("cpu", kernel, "a generated kernel", refusal=refusal)]
 
-    def refusal(self, card: Card, *arrays: Shaped) -> str | None:
-        """Why no kernel can compute this, if none can."""
-        return "it has no kernel"
 
-    def objection(self, card: Card, *arrays: Shaped) -> str | None:
-        """Why "auto" should leave this to XLA although a kernel fits, if it should."""
+def pallas(kernels: Mapping[int, Function], objection: str | None) -> list[Form]:
+    """The forms of GPU kernels, which are given by their tiles with the default first."""
+    reason = "launches and memory decide its speed"
+    return [
+        Form("pallas", kernel, reason, tile, objection=objection, rival=n > 0)
+        for n, (tile, kernel) in enumerate(kernels.items())
+    ]
+
+
+def pallas_refusal(op: Op, target: Target, arrays: Sequence[Shaped]) -> str | None:
+    """Why no GPU kernel of any op can take these operands on the target, if none can."""
+    if not HAS_KERNELS:
+        return f"the kernels need jax 0.11.2 or newer (Python 3.12), not jax {jax.__version__}"
+    if target.card is None:
+        return "the kernels need an NVIDIA card from sm_80 to sm_121"
+    sizes = [math.prod(a.shape) for a in (*arrays, *jax.eval_shape(op.reference, *arrays))]
+    if not all(isinstance(size, int) and 0 < size < MOST_ELEMENTS for size in sizes):
+        return "the kernels take arrays of a known size, from 1 to 2**31 elements"
+    return None
+
+
+def dtype_refusal(dtype: DTypeLike) -> str | None:
+    """Why the GPU kernels cannot take this dtype, if they cannot."""
+    if dtype in (jnp.float32, jnp.bfloat16):
         return None
-
-    def tiles(self, card: Card, *arrays: Shaped) -> tuple[int, ...]:
-        """The tile sizes that the kernel accepts, with the default first."""
-        raise NotImplementedError
-
-    def blocks(self, size: int | None, *arrays: jax.Array) -> Arrays:
-        """The form in plain JAX that saves memory by taking `size` steps at a time, or else all."""
-        raise NotImplementedError
-
-    def block(self, on_cpu: bool, *arrays: Shaped) -> int | None:
-        """The size for `blocks`, if the operands are long enough to need it."""
-        return None
-
-    def cudnn(self, *arrays: jax.Array) -> Arrays:
-        """The call of cuDNN. Only called where there is no `cudnn_refusal`."""
-        raise NotImplementedError
-
-    def cudnn_refusal(self, card: Card, *arrays: Shaped) -> str | None:
-        """Why cuDNN cannot compute this, if it cannot."""
-        raise NotImplementedError
-
-    def trial(self, *arrays: Shaped) -> tuple["Op", Sequence[Shaped]]:
-        """The op and the operands on which `cudnn` is checked."""
-        raise NotImplementedError
-
-    def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
-        """Which operands have the batch as their first axis."""
-        return (True,) * len(arrays)
-
-    def examples(self, *arrays: Shaped) -> tuple[np.ndarray, ...]:
-        """Operands for checking the kernel: small integers, whose products and sums no card rounds.
-
-        So ties and ReLU's edges fall alike in any order of summation. Their mean is zero, or else
-        all long sums would look alike, and none is zero, so that every term counts.
-        """
-        random = np.random.default_rng(0)  # JAX would take a second to compile each shape's draw.
-        is_pool = sum(jnp.issubdtype(array.dtype, jnp.floating) for array in arrays) == 1
-        sizes: Any = 1, 2, 4  # Factors: any scale, such as dropout's, rounds them all alike.
-        if is_pool or self.elementwise:  # Of few levels, a maximum would always be the highest.
-            sizes = range(1, min(self.pool_cells + 8, 128))
-        levels = np.outer(sizes, [1, -1]).ravel().astype(np.int8)
-
-        def like(array: Shaped) -> np.ndarray:
-            shape, size = array.shape, math.prod(array.shape)
-            if array.dtype == np.uint32:
-                return random.integers(2**32, size=shape, dtype=np.uint32)
-            if jnp.issubdtype(array.dtype, jnp.integer):
-                return random.integers(-1, self.pool_cells, shape, array.dtype)
-            if size <= len(levels):
-                return random.permutation(levels[:size]).reshape(shape).astype(array.dtype)
-            values = levels[random.integers(len(levels), size=shape, dtype=np.uint8)]
-            if self.elementwise:  # Where logarithms and roots are numbers.
-                values[..., 1::2] = abs(values[..., 1::2])
-            elif is_pool:  # Where padding would win, if it were taken for zeros.
-                values[::2, ..., 1::2] = -abs(values[::2, ..., 1::2])
-            return values.astype(array.dtype)
-
-        return tuple(map(like, arrays))
-
-    def noise(self, *results: np.ndarray) -> list[Any]:
-        """For each result of the `examples`, the error that even a value near zero may have.
-
-        A fold rounds at each step. The other ops round only their last, in which an average's terms
-        may cancel.
-        """
-        share = 1e-4 if self.elementwise else 1e-5
-        return [share * root_mean_square(result) for result in results]
-
-    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
-        """The results and their tangents."""
-        raise NotImplementedError
-
-    def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
-        """The cotangents of the operands that are None, in which the op is linear."""
-        raise NotImplementedError(f"{self} is not linear, so it has no transpose")
+    return f"the kernels take float32 and bfloat16, not {jnp.dtype(dtype).name}"
 
 
 def total(terms: Iterable[jax.Array | None]) -> jax.Array | None:
@@ -174,18 +209,101 @@ def total(terms: Iterable[jax.Array | None]) -> jax.Array | None:
     return functools.reduce(operator.add, present) if present else None
 
 
-def root_mean_square(array: np.ndarray) -> float:
-    """Of the finite values."""
-    finite = array[np.isfinite(array)].astype(np.float64)
-    return float(np.linalg.norm(finite)) / math.sqrt(finite.size or 1)
+def plain_jvp(function: Function, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+    """JAX's own derivative of `function`, by the operands that have a tangent."""
+    live = [n for n, tangent in enumerate(tangents) if tangent is not None]
+
+    def of_live(*values: jax.Array) -> Arrays:
+        return function(*replaced(primals, live, values))
+
+    return jax.jvp(of_live, [primals[n] for n in live], [tangents[n] for n in live])
+
+
+def replaced(values: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> list[Any]:
+    """`values`, with `new` at the `places`."""
+    replacements = dict(zip(places, new, strict=True))
+    return [replacements.get(n, value) for n, value in enumerate(values)]
 
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def dtype_refusal(dtype: Any) -> str | None:
-    """Why the GPU kernels cannot take this type, if they cannot."""
-    if dtype in (jnp.float32, jnp.bfloat16):
-        return None
-    return f"the kernels take float32 and bfloat16, not {jnp.dtype(dtype).name}"
+@dataclasses.dataclass(frozen=True)
+class Mapped(Op):
+    """`op` under `vmap`, over a new first axis that the results and the `mapped` operands have."""
+
+    op: Op
+    mapped: tuple[bool, ...]
+
+    def __str__(self) -> str:
+        flags = "".join(str(int(flag)) for flag in self.mapped[self.unmapped.named_by])
+        return f"vmap[{flags}] {self.op}"
+
+    @property
+    def variant(self) -> str:
+        return f"{self.mapped} {self.op.variant}"
+
+    @property
+    def unmapped(self) -> Op:
+        return self.op.unmapped
+
+    def reference(self, *arrays: jax.Array) -> Arrays:
+        return jax.vmap(self.op.reference, self._axes)(*arrays)
+
+    def forms(self, target: Target, *arrays: Shaped) -> list[Form]:
+        is_one_batch = self._extends_batch(arrays)
+        seen = jax.eval_shape(self._joined, *arrays) if is_one_batch else self.members(arrays)
+
+        def mapped(form: Form) -> Form:
+            if form.path == "pallas":
+                form = form._replace(refusal=pallas_refusal(self, target, arrays) or form.refusal)
+            if is_one_batch:
+                return form._replace(function=functools.partial(self._as_one_batch, form.function))
+            if form.path == "pallas":
+                return form._replace(function=jax.vmap(form.function, self._axes))
+            # Mapped weights would make a grouped convolution, which XLA runs slowly on a CPU.
+            return form._replace(function=functools.partial(self._in_turn, form.function))
+
+        return list(map(mapped, self.op.forms(target, *seen)))
+
+    def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
+        return self.mapped
+
+    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+        return jax.vmap(self.op.jvp, (self._axes, list(self._axes)))(primals, list(tangents))
+
+    def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
+        each = jax.vmap(self.op.transpose, (0, list(self._axes)))(cotangents, list(operands))
+        return [c if c is None or mapped else c.sum(0) for c, mapped in self._flagged(each)]
+
+    @property
+    def _axes(self) -> tuple[int | None, ...]:
+        return tuple(0 if flag else None for flag in self.mapped)
+
+    def _flagged(self, arrays: Sequence[Shaped]) -> list[tuple[Shaped, bool]]:
+        return list(zip(arrays, self.mapped, strict=True))
+
+    def members(self, arrays: Sequence[Shaped]) -> list[Shaped]:
+        """The operands of one member of the map."""
+        return [jax.ShapeDtypeStruct(a.shape[m:], a.dtype) for a, m in self._flagged(arrays)]
+
+    def _extends_batch(self, arrays: Sequence[Shaped]) -> bool:
+        """Whether the new axis only brings more examples, and no other weights."""
+        return (
+            not self.op.sums_batch and self.op.split_operands(*self.members(arrays)) == self.mapped
+        )
+
+    def _joined(self, *arrays: jax.Array) -> list[jax.Array]:
+        return [lax.collapse(a, 0, 2) if mapped else a for a, mapped in self._flagged(arrays)]
+
+    def _as_one_batch(self, function: Function, *arrays: jax.Array, **options: int) -> Arrays:
+        leading = arrays[self.mapped.index(True)].shape[:2]
+        results = function(*self._joined(*arrays), **options)
+        return tuple(y.reshape(*leading, *y.shape[1:]) for y in results)
+
+    def _in_turn(self, function: Function, *arrays: jax.Array, **options: int) -> Arrays:
+        def one(index: jax.Array) -> Arrays:
+            return function(*(a[index] if m else a for a, m in self._flagged(arrays)), **options)
+
+        return lax.map(one, lax.iota("int32", arrays[self.mapped.index(True)].shape[0]))

@@ -18,8 +18,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from purenet.core import unsharded
 from purenet.kernels import _dispatch, _placement, _program, _settings, _sharding
 from purenet.kernels._cards import default_device
-from purenet.kernels._mapped import Mapped
-from purenet.kernels._op import Arrays, Op
+from purenet.kernels._op import Arrays, Mapped, Op, Target
 from purenet.kernels._settings import Settings
 
 primitive = Primitive("purenet")
@@ -33,9 +32,9 @@ def run(op: Op, *arrays: jax.Array) -> Arrays:
     def bind(*local: jax.Array, left_to_xla: bool = current.left_to_xla) -> Arrays:
         settings = dataclasses.replace(current, left_to_xla=left_to_xla)
         # Refuse now, while the caller is on the stack.
-        if settings.implementation == "pallas" and op.has_pallas_kernel and not settings.explaining:
-            target = _dispatch.Target.of(default_device().platform, settings)
-            _dispatch.choose(op, unsharded(local), target, settings, partitioned=False)
+        if settings.implementation == "pallas" and not settings.explaining:
+            target = Target.of(default_device().platform, settings)
+            _dispatch.candidates(op, unsharded(local), target, settings)
         return tuple(primitive.bind(*_sharding.vary_alike(local), op=op, settings=settings))
 
     return _sharding.prepared(op, bind, arrays)
@@ -73,8 +72,13 @@ def _summed_to(operand: Any, cotangent: jax.Array) -> jax.Array:
     return (cotangent.sum(axes, keepdims=True) if axes else cotangent).astype(operand.dtype)
 
 
-def _batch(operands: Arrays, axes: Sequence[int | None], *, op: Op, settings: Settings) -> Any:
+def _batch(
+    _: object, operands: Arrays, axes: Sequence[int | None], *, op: Op, settings: Settings
+) -> tuple[Arrays, Sequence[int | None]]:
     mapped = tuple(axis is not None for axis in axes)
+    if not any(mapped):
+        results = primitive.bind(*operands, op=op, settings=settings)
+        return results, [None] * len(results)
     moved = [
         operand if axis is None else jnp.moveaxis(operand, axis, 0)
         for operand, axis in zip(operands, axes, strict=True)
@@ -88,29 +92,29 @@ def _batch(operands: Arrays, axes: Sequence[int | None], *, op: Op, settings: Se
 
 
 def _lower(platform: str, context: Any, *operands: Any, op: Op, settings: Settings) -> Any:
-    target = _dispatch.Target.of(platform, settings)
+    target = Target.of(platform, settings)
     target = dataclasses.replace(
         target, exported=context.module_context.lowering_parameters.for_export
     )
     types = context.avals_in
     program = _program.being_lowered(context.module_context)
     arrays, shares, partitioned = _placement.place(op, types, settings, program)
-    choice = _dispatch.choose(op, arrays, target, settings, partitioned=partitioned)
-    function = _dispatch.function(op, choice, target)
+    form = _dispatch.choose(op, arrays, target, settings, partitioned=partitioned)
+    function = _dispatch.runnable(op, form, target)
     # On automatic axes XLA itself splits these, however they turn out to be sharded.
-    splittable = choice.path in ("xla", "blocks") or (choice.path == "cpu" and op.elementwise)
+    splittable = form.path in _dispatch.SPLITTABLE or (form.path == "cpu" and op.elementwise)
     if shares and not (splittable and shares.mesh.are_all_axes_auto):
         function = _sharding.on_each_device(function, shares)
     else:  # A path knows nothing of the axes that its arrays vary over.
         context = context.replace(avals_in=[_sharding.unvarying(aval) for aval in types])
-    with _settings.for_kernels() if choice.path == "pallas" else contextlib.nullcontext():
+    with _settings.for_kernels() if form.path == "pallas" else contextlib.nullcontext():
         return mlir.lower_fun(function, multiple_results=True)(context, *operands)
 
 
 primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
 ad.primitive_jvps[primitive] = _jvp
 ad.primitive_transposes[primitive] = _transpose
-batching.primitive_batchers[primitive] = _batch
+batching.fancy_primitive_batchers[primitive] = _batch
 mlir.register_lowering(primitive, functools.partial(_lower, "another platform"))
 for _platform in ("cpu", "cuda"):
     mlir.register_lowering(primitive, functools.partial(_lower, _platform), platform=_platform)

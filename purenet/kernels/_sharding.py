@@ -9,8 +9,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from purenet.core import unsharded
-from purenet.kernels._mapped import Mapped
-from purenet.kernels._op import Arrays, Op, Shaped
+from purenet.kernels._op import Arrays, Mapped, Op, Shaped
 from purenet.kernels._program import axis_names
 
 
@@ -69,7 +68,7 @@ def split(op: Op, arrays: Sequence[Shaped], mesh: Any, entries: Sequence[Any]) -
         PartitionSpec(*(entry for axis, entry in axes if n in axis.operands))
         for n in range(len(arrays))
     )
-    if _sums_batch(op):
+    if op.unmapped.sums_batch:
         return Shares(mesh, operands, PartitionSpec(*entries[:-1]), entries[-1])
     return Shares(mesh, operands, PartitionSpec(*entries), None)
 
@@ -107,18 +106,14 @@ def on_each_device(function: Callable[..., Arrays], how: Shares) -> Callable[...
     return on_all
 
 
-def _sums_batch(op: Op) -> bool:
-    return _sums_batch(op.op) if isinstance(op, Mapped) else op.sums_batch
-
-
 def _result_spec(op: Op, types: Sequence[Any], mesh: Any, shape: tuple[int, ...]) -> PartitionSpec:
     """Splits each axis of the result as the operands split it, where its size allows that."""
     specs = [t.sharding.spec for t in types]
     sources = list(specs) if op.elementwise else [specs[op.split_operands(*types).index(True)]]
     if op.sums_batch:
         sources = []
-    if op.channel_source:
-        operand, axis = op.channel_source
+    if op.unmapped.channel_source:
+        operand, axis = op.unmapped.channel_source
         sources.insert(0, (*[None] * (len(shape) - 1), specs[operand][axis]))
     entries: list[Any] = [None] * len(shape)
     used: set[str] = set()

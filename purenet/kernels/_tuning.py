@@ -11,10 +11,11 @@ from typing import Any
 import jax
 from jax import lax
 
-from purenet.kernels import _dispatch, _explain, _settings, _verdicts
+from purenet.kernels import _dispatch, _explain, _settings
 from purenet.kernels._cards import default_device
+from purenet.kernels._check import Trial
 from purenet.kernels._choices import Choice, Choices
-from purenet.kernels._op import Arrays, Op, Shaped
+from purenet.kernels._op import HAS_KERNELS, Arrays, Form, Op, Shaped, Target
 
 ROUNDS = 5
 LAUNCHES = 50  # In one dispatch, which alone takes longer than a small kernel.
@@ -32,22 +33,24 @@ def tune(function: Callable[..., Any], /, *args: Any) -> Choices:
     winners: dict[str, Choice] = {}
     for op, arrays, *_ in _explain.calls(function, *args):
         name = _dispatch.describe(op, arrays)
-        if name not in winners and not _dispatch.refusal(op, arrays, target):
-            winners[name] = _fastest(op, arrays, target)
+        kernels = [f for f in op.forms(target, *arrays) if f.path == "pallas" and not f.refusal]
+        if kernels and name not in winners:
+            winners[name] = _fastest(op, arrays, kernels, target)
 
     import filelock  # Late: importing purenet loads only jax, numpy and optax.
 
-    target.table.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(target.table.with_suffix(".lock")):
-        earlier = Choices.load(target.table) if target.table.exists() else Choices()
-        Choices(tuple({**{c.op: c for c in earlier}, **winners}.values())).save(target.table)
+    table = _dispatch.table_of(target)
+    table.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(table.with_suffix(".lock")):
+        earlier = Choices.load(table) if table.exists() else Choices()
+        Choices(tuple({**{c.op: c for c in earlier}, **winners}.values())).save(table)
     jax.clear_caches()  # Programs compiled so far follow the old table.
     return Choices(tuple(winners.values()))
 
 
-def tuning_target() -> _dispatch.Target:
-    target = _dispatch.Target.of(default_device().platform, _settings.current())
-    if not _dispatch.HAS_KERNELS or target.card is None or target.device is None:
+def tuning_target() -> Target:
+    target = Target.of(default_device().platform, _settings.current())
+    if not HAS_KERNELS or target.card is None or target.device is None:
         raise RuntimeError(
             "Tuning needs jax 0.11.2 or newer and an NVIDIA card from sm_80 to sm_121, but this is "
             f"jax {jax.__version__} on {target.name}. If there is a card, install purenet[cuda]."
@@ -56,16 +59,14 @@ def tuning_target() -> _dispatch.Target:
 
 
 @_settings.for_kernels()
-def _fastest(op: Op, arrays: Sequence[Shaped], target: _dispatch.Target) -> Choice:
+def _fastest(op: Op, arrays: Sequence[Shaped], kernels: Sequence[Form], target: Target) -> Choice:
     """The winner among XLA (under the tile None) and each tile size that passes its check."""
     name = _dispatch.describe(op, arrays)
     functions: dict[int | None, Callable[..., Arrays]] = {None: op.reference}
-    assert target.card is not None
-    for tile in op.tiles(target.card, *arrays):
-        kernel, candidate = target.kernel(op, tile), Choice(name, target.name, "pallas", "", tile)
-        if not _verdicts.failure(candidate, op, arrays, kernel, target.device):
-            functions[tile] = kernel
-    operands = jax.device_put(op.examples(*arrays), target.device)
+    for form in kernels:
+        if not _dispatch.failure(op, arrays, form, target):
+            functions[form.tile] = _dispatch.runnable(op, form, target)
+    operands = jax.device_put(Trial(op).examples(*arrays), target.device)
     launches = 1 if target.device.platform == "cpu" else LAUNCHES  # The interpreter is slow enough.
     seconds = _seconds(list(functions.values()), operands, launches)
     times = dict(zip(functions, seconds, strict=True))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from purenet import kernels
-from purenet.kernels._dispatch import HAS_KERNELS
+from purenet.kernels._op import HAS_KERNELS
 from tests.kernels import oracles
 
 ON_GPU = jax.default_backend() == "gpu"

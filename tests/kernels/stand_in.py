@@ -46,7 +46,7 @@ def main(*behaviours):
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-    _dispatch.Target.kernel = lambda _, op, tile: lambda x: kernel(op, x)
+    _dispatch.runnable = lambda op, *_: lambda x: kernel(op, x)
     _verdicts.check = check_together
     with kernels.emulate("sm_90"):
         print(pools(len(behaviours)))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from purenet.kernels import _check, _explain
+from purenet.kernels._op import Target
 from purenet.kernels._window import Window
 from purenet.kernels.convolution.ops import KernelGradient
 from purenet.kernels.pooling.ops import Scatter
@@ -51,9 +52,12 @@ class Replay:
 
 def like_a_card(op, arrays):
     """The CPU path's results. It sums in float32 and in another order, and rounds at the end."""
-    examples = op.examples(*arrays)
+    examples = _check.Trial(op).examples(*arrays)
     widened = [x.astype("float32") if x.dtype == jnp.bfloat16 else x for x in examples]
-    pairs = zip(jax.jit(op.cpu)(*widened), jax.eval_shape(op.reference, *examples), strict=True)
+    [in_xla] = op.forms(Target("cpu", exported=True), *arrays)
+    pairs = zip(
+        jax.jit(in_xla.function)(*widened), jax.eval_shape(op.reference, *examples), strict=True
+    )
     return [np.asarray(result).astype(wanted.dtype) for result, wanted in pairs]
 
 
@@ -123,7 +127,7 @@ def test_a_long_sum_in_bfloat16_passes_in_any_order_and_fails_when_scrambled(sha
     channels, size = shape[-1], shape[1]
     call = case("conv", shape, (3, 3, channels // groups, channels), groups=groups).to("bfloat16")
     [(op, arrays)] = [found for found in calls(call) if isinstance(found[0], KernelGradient)]
-    x, slope = (array.astype("float32") for array in op.examples(*arrays))
+    x, slope = (array.astype("float32") for array in _check.Trial(op).examples(*arrays))
     x, replay = np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), Replay(op, arrays)
 
     def gradient(images):
@@ -146,7 +150,7 @@ def test_the_examples_have_ties_and_zeros_under_relu_and_no_card_rounds_them():
     [(op, arrays), *_] = calls(
         case("conv_relu_pool", (8, 6, 6, 2), (3, 3, 2, 8), (8,), window=(2, 2))
     )
-    x, kernel, bias = examples = op.examples(*arrays)
+    x, kernel, bias = examples = _check.Trial(op).examples(*arrays)
     for array in examples:  # What bfloat16 holds, tf32 does.
         np.testing.assert_array_equal(array.astype(jnp.bfloat16).astype("float32"), array)
     windows = np.lib.stride_tricks.sliding_window_view(
@@ -202,4 +206,4 @@ def test_the_reference_runs_on_the_host_where_jax_s_platforms_leave_the_cpu_out(
         host = _check._host.__wrapped__()
     monkeypatch.setattr(_check, "_host", lambda: host)
     assert host.platform == "cpu"
-    assert check(SCATTER, POOLED, SCATTER.cpu) is None
+    assert check(SCATTER, POOLED, SCATTER.reference) is None

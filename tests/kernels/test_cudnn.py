@@ -12,8 +12,9 @@ from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
 
 import purenet as pn
 from purenet import kernels
-from purenet.kernels import _dispatch, _explain, _verdicts
+from purenet.kernels import _explain, _verdicts
 from purenet.kernels._cards import HOPPER
+from purenet.kernels._op import Target
 from purenet.kernels.dot_attention import cudnn
 from tests.kernels.cases import ON_GPU, assert_matches_oracle, case
 from tests.kernels.test_check import Replay
@@ -23,8 +24,8 @@ SHAPES = (2, 6, 4, 8), (2, 6, 2, 8), (2, 6, 2, 8)
 
 
 def target(monkeypatch, device):
-    found = _dispatch.Target("sm_90", HOPPER, device)
-    monkeypatch.setattr(_dispatch.Target, "of", lambda *_: found)
+    found = Target("sm_90", HOPPER, device)
+    monkeypatch.setattr(Target, "of", lambda *_: found)
     jax.clear_caches()
 
 
@@ -122,7 +123,8 @@ def trials(call):
     """The forward and the backward pass, each as its check sees it."""
     arrays = [jax.ShapeDtypeStruct(shape, call.dtype) for shape in call.shapes]
     gradient = jax.grad(lambda *a: call.function()(*a).sum())
-    return [op.trial(*operands) for op, operands, *_ in _explain.calls(gradient, *arrays)]
+    calls, hopper = _explain.calls(gradient, *arrays), Target("sm_90", HOPPER)
+    return [op.forms(hopper, *operands)[0].trial[:2] for op, operands, *_ in calls]
 
 
 def attention(batch, steps, heads, key_heads, size, **options):
@@ -189,8 +191,8 @@ def test_a_cudnn_that_lets_a_hidden_nan_through_fails_the_check(monkeypatch):
 def card(monkeypatch, tmp_path, on_the_cpu):
     """A CPU that takes the path of a Hopper card, and checks it first."""
     target(monkeypatch, jax.devices("cpu")[0])
-    monkeypatch.setattr(_dispatch, "_cudnn_refusal", lambda op, a, _: op.cudnn_refusal(HOPPER, *a))
-    monkeypatch.setattr(_dispatch._files, "folder", lambda: tmp_path)
+    monkeypatch.setattr(cudnn, "target_refusal", lambda _: None)
+    monkeypatch.setenv("PURENET_CACHE", str(tmp_path))
     with kernels.determinism(True):
         yield
     jax.clear_caches()

@@ -22,7 +22,7 @@ import purenet as pn
 from experiments.recipes import CNN_RECIPES, RECIPES
 from purenet import kernels
 from purenet.kernels import __main__ as command
-from purenet.kernels import _dispatch, _tuning, _verdicts
+from purenet.kernels import _op, _tuning, _verdicts
 from purenet.kernels._cards import card_of
 from purenet.kernels.pooling.ops import MaxPool
 from tests.kernels.cases import case, needs_kernels
@@ -43,7 +43,7 @@ def as_in_a_new_process():
     _verdicts._known.clear()
     _verdicts._warned.clear()
     jax.clear_caches()
-    if _dispatch.HAS_KERNELS:
+    if _op.HAS_KERNELS:
         from purenet.kernels.mosaic import interpreter
 
         interpreter._jitted.cache_clear()
@@ -103,7 +103,7 @@ def test_the_environment_sets_the_default(value, output):
 
 
 def test_an_old_jax_leaves_everything_to_xla_and_says_why(monkeypatch):
-    monkeypatch.setattr(_dispatch, "HAS_KERNELS", False)
+    monkeypatch.setattr(_op, "HAS_KERNELS", False)
     assert paths(pool, X, card="sm_90") == ["xla"]
     with kernels.implementation("pallas"), pytest.raises(ValueError, match=r"need jax 0\.11\.2"):
         pool(X)
@@ -227,8 +227,8 @@ def test_a_kernel_is_checked_once_and_then_used(hopper, monkeypatch):
 @pytest.mark.parametrize(
     ("kernel", "cause"),
     [
-        (lambda self, card, tile, x: (x[:, :1, :1],), "relative error"),
-        (lambda self, card, tile, x: (x[:, :1, :1] * np.nan,), "relative error is nan"),
+        (lambda self, tile, x: (x[:, :1, :1],), "relative error"),
+        (lambda self, tile, x: (x[:, :1, :1] * np.nan,), "relative error is nan"),
         (lambda *_: 1 / 0, "division by zero"),
     ],
 )

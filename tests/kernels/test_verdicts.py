@@ -33,7 +33,7 @@ def checked(on_the_cpu, tmp_path, monkeypatch):
         return op.reference(x)
 
     monkeypatch.setenv("PURENET_CACHE", str(tmp_path))
-    monkeypatch.setattr(_dispatch.Target, "kernel", lambda _, op, tile: lambda x: kernel(op, x))
+    monkeypatch.setattr(_dispatch, "runnable", lambda op, *_: lambda x: kernel(op, x))
     with kernels.emulate("sm_90"):
         yield numbers
 
@@ -120,7 +120,7 @@ def test_the_check_of_a_process_that_lives_is_neither_blamed_nor_waited_for():
 def test_a_hang_that_nobody_stops_raises_and_later_runs_take_xla(monkeypatch, tmp_path):
     released = threading.Event()
     monkeypatch.setitem(_verdicts.LONGEST_SECONDS, "compile", 0.1)
-    monkeypatch.setattr(_dispatch.Target, "kernel", lambda *_: lambda x: released.wait() and ())
+    monkeypatch.setattr(_dispatch, "runnable", lambda *_: lambda x: released.wait() and ())
     try:
         with pytest.raises(RuntimeError, match=r"max_pool .* hangs .* Start the program again"):
             next_run()
@@ -144,14 +144,14 @@ def test_a_kernel_that_spoils_the_card_is_blamed_and_the_next_one_is_not(monkeyp
         if spoiled:
             raise jax.errors.JaxRuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS")
 
-    def kernel(_, op, tile):
+    def kernel(op, *_):
         return lambda x: jax.pure_callback(
             lambda: use_the_card(spoil=True), jax.eval_shape(op.reference, x)
         )
 
     with monkeypatch.context() as patch:
         patch.setattr(_check, "_probe", lambda _: use_the_card())
-        patch.setattr(_dispatch.Target, "kernel", kernel)
+        patch.setattr(_dispatch, "runnable", kernel)
         assert next_run()[0] == ["xla"]
         with pytest.raises(jax.errors.JaxRuntimeError, match="ILLEGAL_ADDRESS"):
             next_run(2)

@@ -69,7 +69,7 @@ def _slide(
     The band is [row][parity of the column][pair][image][channel]. So each warpgroup's product has
     one cell of 8 neighbouring 2x2 windows, and a pool is the maximum of the four products.
     """
-    band, batch = problem.band(card), Batch(problem.batch, IMAGES)
+    band, batch = problem.band(), Batch(problem.batch, IMAGES)
     (height, width), turned = band.size, problem.makes_x
     side, pooled = pool_side(problem.geometry) if turned else 1, pool_side(result) > 1
     kernel = pad_to(kernel.reshape(-1, *kernel.shape[-2:]), {1: 8, 2: 8})

@@ -8,6 +8,7 @@ only the scale. `Affine` and `WeightGradients` are the same pair with a bias bes
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -15,11 +16,22 @@ import jax
 import jax.numpy as jnp
 
 from purenet.core import wide
-from purenet.kernels._cards import Card
-from purenet.kernels._op import Arrays, Op, Shaped, Tangents, total
+from purenet.kernels._op import (
+    Arrays,
+    Form,
+    Op,
+    Shaped,
+    Tangents,
+    Target,
+    generated,
+    pallas,
+    pallas_refusal,
+    total,
+)
 from purenet.kernels._primitive import run
-from purenet.kernels.convolution import cpu, plan, reference
+from purenet.kernels.convolution import cpu, reference
 from purenet.kernels.convolution.geometry import Geometry
+from purenet.kernels.convolution.plan import Plan, Problem
 from purenet.kernels.pooling import ops as pooling
 from purenet.kernels.pooling.reference import winner_dtype
 
@@ -51,10 +63,6 @@ class Convolution(Op):
     given: ClassVar[tuple[int, int]] = (X, KERNEL)
 
     @property
-    def has_native_kernel(self) -> bool:
-        return True
-
-    @property
     def channel_source(self) -> tuple[int, int] | None:
         return {(X, KERNEL): (1, -1), (KERNEL, Y): (0, -2), (X, Y): (1, -1)}[self.given]
 
@@ -70,14 +78,26 @@ class Convolution(Op):
     def pool_cells(self) -> int:
         return self.geometry.pool.cells if self.geometry.pool else 1
 
-    def refusal(self, card: Card, *arrays: Shaped) -> str | None:
-        return plan.refusal(card, self._problem(arrays))
+    def cpu(self, *arrays: jax.Array) -> Arrays:
+        """The form in XLA's ops that is fastest on a CPU."""
+        return self.reference(*arrays)
 
-    def objection(self, card: Card, *arrays: Shaped) -> str | None:
-        return plan.objection(card, self._problem(arrays))
+    def native(self, *arrays: jax.Array) -> Arrays:
+        raise NotImplementedError
 
-    def tiles(self, card: Card, *arrays: Shaped) -> tuple[int, ...]:
-        return plan.tiles(card, self._problem(arrays))
+    def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
+        raise NotImplementedError
+
+    def forms(self, target: Target, *arrays: Shaped) -> list[Form]:
+        if target.name == "cpu":
+            return generated(target, arrays, self.native, otherwise=self.cpu)
+        if refusal := pallas_refusal(self, target, arrays):
+            return [Form("pallas", self.reference, refusal=refusal)]
+        problem = self._problem(target, arrays)
+        if refusal := problem.refusal():
+            return [Form("pallas", self.reference, refusal=refusal)]
+        kernels = {plan.tile: functools.partial(self.gpu, plan) for plan in problem.plans()}
+        return pallas(kernels, problem.objection())
 
     def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
         return *(role != KERNEL for role in self.given), *[True] * len(arrays[2:])
@@ -85,9 +105,11 @@ class Convolution(Op):
     def _scaled(self, y: jax.Array) -> jax.Array:
         return self.geometry.drop.scaled(y) if self.geometry.drop else y
 
-    def _problem(self, arrays: tuple[Shaped, ...]) -> plan.Problem:
+    def _problem(self, target: Target, arrays: tuple[Shaped, ...]) -> Problem:
+        assert target.card is not None
         shapes = {role: array.shape for role, array in zip(self.given, arrays, strict=False)}
-        return plan.Problem(
+        return Problem(
+            target.card,
             self.geometry,
             arrays[0].dtype,
             batch=shapes[X if X in shapes else Y][0],
@@ -141,25 +163,25 @@ class Conv(Bilinear):
         return f"{'conv_relu_pool tangent' if self.geometry.pool else 'conv'} ({self.geometry})"
 
     def reference(self, *arrays: jax.Array) -> Arrays:
-        y, pool = reference.forward(self.geometry, *arrays[:2]), self.geometry.pool
-        return self._finished(
-            pooling.Select(pool).reference(y, arrays[2])[0] if pool else y, arrays
-        )
+        return self._computed(reference.forward, arrays)
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
-        return (self.reference(*_widened(arrays))[0].astype(arrays[0].dtype),)
+        return (self._computed(reference.forward, _widened(arrays))[0].astype(arrays[0].dtype),)
 
     def native(self, *arrays: jax.Array) -> Arrays:
-        operands, pool = _widened(arrays), self.geometry.pool
-        y = _native().forward(self.geometry, *operands[:2])
-        y = pooling.Select(pool).reference(y, arrays[2])[0] if pool else y
-        return (self._finished(y, operands)[0].astype(arrays[0].dtype),)
+        return (self._computed(_native().forward, _widened(arrays))[0].astype(arrays[0].dtype),)
 
-    def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
-        [y] = _gpu().forward(card, tile, self._problem(arrays), arrays[:2], [arrays[0].dtype])
+    def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
+        [y] = _gpu().forward(plan, arrays[:2], [arrays[0].dtype])
         if pool := self.geometry.pool:
             select = pooling.Select(pool)
-            [y] = select.gpu(card, select.tiles(card, y)[0], y, arrays[2])
+            [y] = select.gpu(select.tiles[0], y, arrays[2])
+        return self._finished(y, arrays)
+
+    def _computed(self, forward: Callable[..., jax.Array], arrays: Arrays) -> Arrays:
+        y = forward(self.geometry, *arrays[:2])
+        if pool := self.geometry.pool:
+            [y] = pooling.Select(pool).reference(y, arrays[2])
         return self._finished(y, arrays)
 
     def _finished(self, y: jax.Array, arrays: Arrays) -> Arrays:
@@ -215,8 +237,8 @@ class InputGradient(Bilinear):
     def native(self, *arrays: jax.Array) -> Arrays:
         return self._on_a_cpu(_native().input_gradient, arrays)
 
-    def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
-        return _gpu().input_gradient(card, tile, self._problem(arrays), arrays)
+    def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
+        return _gpu().input_gradient(plan, arrays)
 
 
 class KernelGradient(Bilinear):
@@ -238,8 +260,8 @@ class KernelGradient(Bilinear):
     def native(self, *arrays: jax.Array) -> Arrays:
         return self._on_a_cpu(_native().kernel_gradient, arrays)
 
-    def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
-        return _gpu().weight_gradients(card, tile, self._problem(arrays), arrays)[:1]
+    def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
+        return _gpu().weight_gradients(plan, arrays)[:1]
 
 
 class WeightGradients(KernelGradient):
@@ -255,8 +277,8 @@ class WeightGradients(KernelGradient):
         _, gradient, winners = _widened((arrays[0], self._scaled(arrays[1]), arrays[2]))
         return *super().native(*arrays), _native().bias_gradient(gradient, winners)
 
-    def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
-        return _gpu().weight_gradients(card, tile, self._problem(arrays), arrays)
+    def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
+        return _gpu().weight_gradients(plan, arrays)
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
         by_x = KernelGradient(self.geometry).tangent(primals, (tangents[0], None))
@@ -302,10 +324,10 @@ class ConvReluPool(Convolution):
         y, *winners = native.rectified_pool(*operands, with_winners=self.with_winners)
         return self._dropped(y.astype(dtype), winners, draws)
 
-    def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
+    def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
         pool = self._max_pool.pool
         dtypes = [arrays[0].dtype, winner_dtype(pool)][: 1 + self.with_winners]
-        return _gpu().forward(card, tile, self._problem(arrays), arrays, dtypes)
+        return _gpu().forward(plan, arrays, dtypes)
 
     def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
         return (True, False, False, True)[: len(arrays)]

@@ -30,6 +30,7 @@ class Problem:
     `ins` and `outs` count the input and the output channels.
     """
 
+    card: Card
     geometry: Geometry
     dtype: Any
     batch: int
@@ -46,82 +47,101 @@ class Problem:
     def direct(self) -> bool:
         return not self.makes_x and self.ins <= DIRECT_CHANNELS
 
-    def is_resident(self, card: Card) -> bool:
+    @property
+    def resident(self) -> bool:
         window, pool = self.geometry.window, self.geometry.pool
         slides = {*window.strides, *window.dilation} == {1} and set(window.size) <= RESIDENT_TAPS
         pools = not pool or (
             {*pool.size, *pool.strides} in ({1}, {2}) and not any(map(any, pool.padding))
         )
         channels = not self.direct and max(self.ins, self.outs) <= RESIDENT_CHANNELS
-        return card.has_wgmma and slides and pools and channels
+        return self.card.has_wgmma and slides and pools and channels
 
-    def band(self, card: Card) -> Band:
+    def band(self) -> Band:
         window, channels = self.geometry.window, (self.ins, self.outs)
         sizes = (
             (window.input[1], *channels[::-1]) if self.makes_x else (window.output[1], *channels)
         )
-        return band_within(card.shared_memory, self.dtype, window.size, *sizes)
+        return band_within(self.card.shared_memory, self.dtype, window.size, *sizes)
 
+    def refusal(self) -> str | None:
+        """Why no kernel can compute it, if none can."""
+        geometry = self.geometry
+        if geometry.window.rank != 2 or not (geometry.groups == 1 or self.depthwise):
+            return (
+                "the kernels take two spatial axes, "
+                "and one group or one for each channel in and out"
+            )
+        if self.depthwise:
+            return self._depthwise_refusal() or dtype_refusal(self.dtype)
+        if max(geometry.window.size) > MOST_WIDTH:
+            return f"the kernels take up to {MOST_WIDTH}x{MOST_WIDTH} taps"
+        if geometry.pool and geometry.pool.cells > MOST_POOL_CELLS:
+            return f"the fused kernels take pools of up to {MOST_POOL_CELLS} cells"
+        if self.dtype == jnp.float32 and not self.direct:
+            if geometry.exact:
+                return (
+                    "the tensor cores would round float32 to tf32, and the precision forbids that"
+                )
+            if not self.card.has_wgmma:
+                return "float32 runs on the tensor cores only on Hopper; bfloat16 does on any card"
+        return dtype_refusal(self.dtype)
 
-def refusal(card: Card, problem: Problem) -> str | None:
-    """Why no kernel can compute it, if none can."""
-    geometry = problem.geometry
-    if geometry.window.rank != 2 or not (geometry.groups == 1 or problem.depthwise):
-        return "the kernels take two spatial axes, and one group or one for each channel in and out"
-    if problem.depthwise:
-        return _depthwise_refusal(problem) or dtype_refusal(problem.dtype)
-    if max(geometry.window.size) > MOST_WIDTH:
-        return f"the kernels take up to {MOST_WIDTH}x{MOST_WIDTH} taps"
-    if geometry.pool and geometry.pool.cells > MOST_POOL_CELLS:
-        return f"the fused kernels take pools of up to {MOST_POOL_CELLS} cells"
-    if problem.dtype == jnp.float32 and not problem.direct:
-        if geometry.exact:
-            return "the tensor cores would round float32 to tf32, and the precision forbids that"
-        if not card.has_wgmma:
-            return "float32 runs on the tensor cores only on Hopper; bfloat16 does on any card"
-    return dtype_refusal(problem.dtype)
-
-
-def _depthwise_refusal(problem: Problem) -> str | None:
-    window, pool = problem.geometry.window, problem.geometry.pool
-    if max(window.reach) > DEPTHWISE_REACH or max(window.strides) > DEPTHWISE_STRIDE:
-        return (
-            f"the depthwise kernels take windows that span up to {DEPTHWISE_REACH}x"
-            f"{DEPTHWISE_REACH}, and strides up to {DEPTHWISE_STRIDE}"
-        )
-    if problem.ins % 8:
-        return "the depthwise kernels take channels in multiples of 8"
-    if pool and {*pool.size, *pool.strides} != {1}:
-        return "the depthwise kernels fuse no pool"
-    return None
-
-
-def objection(card: Card, problem: Problem) -> str | None:
-    """Why "auto" leaves it to XLA although a kernel fits, if it does."""
-    window = problem.geometry.window
-    if problem.batch < LEAST_BATCH and not problem.geometry.pool:
-        return f"with under {LEAST_BATCH} images, most of each tile would be padding"
-    if problem.depthwise:
+    def _depthwise_refusal(self) -> str | None:
+        window, pool = self.geometry.window, self.geometry.pool
+        if max(window.reach) > DEPTHWISE_REACH or max(window.strides) > DEPTHWISE_STRIDE:
+            return (
+                f"the depthwise kernels take windows that span up to {DEPTHWISE_REACH}x"
+                f"{DEPTHWISE_REACH}, and strides up to {DEPTHWISE_STRIDE}"
+            )
+        if self.ins % 8:
+            return "the depthwise kernels take channels in multiples of 8"
+        if pool and {*pool.size, *pool.strides} != {1}:
+            return "the depthwise kernels fuse no pool"
         return None
-    patch = window.cells * problem.ins
-    products = problem.batch * math.prod(window.output) * patch * problem.outs
-    is_brief = problem.is_resident(card) and window.size == (3, 3) and products <= FEW_PRODUCTS
-    is_small = is_brief or patch * problem.outs <= FEW_WEIGHTS
-    if not is_small or (problem.direct and patch > SMALL_PATCH):
-        return "arithmetic decides its speed, and no measurement has shown our kernel to be faster"
-    if not problem.direct and (set(window.strides) != {1} or window.cells == 1):
-        return "with strides or a single tap, XLA is faster than our tensor-core kernels"
-    return None
+
+    def objection(self) -> str | None:
+        """Why "auto" leaves it to XLA although a kernel fits, if it does."""
+        window = self.geometry.window
+        if self.batch < LEAST_BATCH and not self.geometry.pool:
+            return f"with under {LEAST_BATCH} images, most of each tile would be padding"
+        if self.depthwise:
+            return None
+        patch = window.cells * self.ins
+        products = self.batch * math.prod(window.output) * patch * self.outs
+        is_brief = self.resident and window.size == (3, 3) and products <= FEW_PRODUCTS
+        is_small = is_brief or patch * self.outs <= FEW_WEIGHTS
+        if not is_small or (self.direct and patch > SMALL_PATCH):
+            return (
+                "arithmetic decides its speed, and no measurement has shown our kernel to be faster"
+            )
+        if not self.direct and (set(window.strides) != {1} or window.cells == 1):
+            return "with strides or a single tap, XLA is faster than our tensor-core kernels"
+        return None
+
+    def plans(self) -> list["Plan"]:
+        """Each kernel that can compute it, with the default first."""
+        window, pool = self.geometry.window, self.geometry.pool
+        if self.depthwise:
+            rows = DEPTHWISE_ROWS if window.input[0] > DEPTHWISE_ROWS[0] else DEPTHWISE_ROWS[:1]
+            return [Plan(**vars(self), family="depthwise", tile=tile) for tile in rows]
+        tiles = [16, 32] if self.direct and self.makes_kernel else [32, 16]
+        if self.batch % 32 or (pool and pool.cells > 4) or max(window.size) > 5:
+            tiles = [16]
+        family = "direct" if self.direct else "stepping"
+        plans = [Plan(**vars(self), family=family, tile=tile) for tile in tiles]
+        if self.resident:
+            plans.insert(0, Plan(**vars(self), family="resident", tile=IMAGES))
+        return plans
 
 
-def tiles(card: Card, problem: Problem) -> tuple[int, ...]:
-    """The images that a block takes at one position. `IMAGES` stands for the resident kernels.
+@dataclasses.dataclass(frozen=True)
+class Plan(Problem):
+    """A problem with its family of kernels.
 
-    For the depthwise kernels it is the rows that a block walks down.
+    `tile` is the images that a block takes at one position, or the rows that a depthwise block
+    walks down.
     """
-    if problem.depthwise:
-        return DEPTHWISE_ROWS[: 1 + (problem.geometry.window.input[0] > DEPTHWISE_ROWS[0])]
-    pool, resident = problem.geometry.pool, (IMAGES,) * problem.is_resident(card)
-    if problem.batch % 32 or (pool and pool.cells > 4) or max(problem.geometry.window.size) > 5:
-        return *resident, 16
-    return (16, 32) if problem.direct and problem.makes_kernel else (*resident, 32, 16)
+
+    family: str
+    tile: int

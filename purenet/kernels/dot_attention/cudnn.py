@@ -12,8 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purenet.kernels._cards import Card
-from purenet.kernels._op import Arrays
+from purenet.kernels._op import Arrays, Target
 from purenet.kernels.dot_attention.reference import Attended, Inputs
 
 # The deterministic gradient holds the whole matrix in its workspace, on Hopper before cuDNN 9.25.
@@ -38,13 +37,23 @@ _BACKWARD = {
 }
 
 
-def refusal(card: Card, inputs: Inputs) -> str | None:
+def target_refusal(target: Target) -> str | None:
+    if target.exported:
+        return "an exported program cannot call cuDNN"
+    if target.card is None or (target.device is not None and target.device.platform == "cpu"):
+        return "cuDNN needs an NVIDIA card from sm_80 to sm_121"
+    return None
+
+
+def refusal(target: Target, inputs: Inputs) -> str | None:
     query, key = inputs.query, inputs.key
+    if inputs.dropout is not None:
+        return "cuDNN would draw another mask for dropout"
     if query.dtype not in (jnp.bfloat16, jnp.float16):
         return f"cuDNN takes bfloat16 and float16, not {jnp.dtype(query.dtype).name}"
     if inputs.mask is not None or inputs.bias is not None:
         return "cuDNN is given causal and lengths, but no mask or bias"
-    largest = 256 if card.architecture == "sm_90" else 128
+    largest = 256 if target.name == "sm_90" else 128
     if query.shape[3] % 8 or query.shape[3] > largest:
         return f"cuDNN takes heads whose size is a multiple of 8, up to {largest}"
     sizes = [math.prod(x.shape) for x in (query, key)]
@@ -55,11 +64,11 @@ def refusal(card: Card, inputs: Inputs) -> str | None:
     return None
 
 
-def gradient_refusal(card: Card, inputs: Inputs, deterministic: bool | None) -> str | None:
+def gradient_refusal(target: Target, inputs: Inputs, deterministic: bool | None) -> str | None:
     """What the gradient needs beyond the forward pass."""
     if deterministic is None:
         return "cuDNN's gradient needs kernels.determinism to say how the program is compiled"
-    if deterministic and card.architecture not in DETERMINISTIC_ARCHITECTURES:
+    if deterministic and target.name not in DETERMINISTIC_ARCHITECTURES:
         return "cuDNN's gradient may not be deterministic on this card"
     if deterministic and min(inputs.query.shape[1], inputs.key.shape[1]) > LONGEST_DETERMINISTIC:
         return "cuDNN's deterministic gradient may hold the whole matrix"

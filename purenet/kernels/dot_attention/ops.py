@@ -6,13 +6,13 @@ results, which only save them work, and last the arrays in which they are linear
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from purenet.kernels._cards import Card
-from purenet.kernels._op import Arrays, Op, Shaped, Tangents
+from purenet.kernels._op import Arrays, Form, Op, Shaped, Tangents, Target, plain_jvp
 from purenet.kernels._primitive import run
 from purenet.kernels.dot_attention import blocks, cudnn, reference
 from purenet.kernels.dot_attention.reference import Attended, Inputs
@@ -40,10 +40,6 @@ class Attention(Op):
         return f"{self.name} ({', '.join(details)})"
 
     @property
-    def has_pallas_kernel(self) -> bool:
-        return False
-
-    @property
     def named_by(self) -> slice:
         return slice(3 + len(self.given))
 
@@ -51,18 +47,23 @@ class Attention(Op):
     def variant(self) -> str:
         return f"deterministic={self.deterministic}"
 
-    def cpu(self, *arrays: jax.Array) -> Arrays:
-        return self.blocks(None, *arrays)
+    def blocks(self, *arrays: jax.Array, size: int | None) -> Arrays:
+        """The form in plain JAX that takes `size` steps at a time, or else all."""
+        raise NotImplementedError
 
-    def block(self, on_cpu: bool, *arrays: Shaped) -> int | None:
+    def cudnn_form(self, target: Target, *arrays: Shaped) -> Form:
+        raise NotImplementedError
+
+    def forms(self, target: Target, *arrays: Shaped) -> list[Form]:
+        on_cpu = target.name == "cpu"
         longest, size = (CPU_LONGEST_WHOLE, CPU_BLOCK) if on_cpu else (GPU_LONGEST_WHOLE, GPU_BLOCK)
-        lengths = [array.shape[1] for array in arrays[:2]]
-        return size if all(isinstance(n, int) and n > longest for n in lengths) else None
-
-    def cudnn_refusal(self, card: Card, *arrays: Shaped) -> str | None:
-        if "dropout" in self.given:
-            return "cuDNN would draw another mask for dropout"
-        return cudnn.refusal(card, self.inputs(arrays))
+        is_long = all(isinstance(x.shape[1], int) and x.shape[1] > longest for x in arrays[:2])
+        reason = f"blocks of up to {size} keep its memory linear in the length"
+        in_blocks = Form("blocks", partial(self.blocks, size=size), reason, size, rival=not is_long)
+        if on_cpu:
+            whole = Form("cpu", partial(self.blocks, size=None), "the tuned path for a CPU")
+            return [in_blocks, whole]
+        return [self.cudnn_form(target, *arrays), in_blocks]
 
     def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
         return tuple(array.shape[0] == arrays[0].shape[0] for array in arrays)
@@ -83,14 +84,15 @@ class Attend(Attention):
     def reference(self, *arrays: jax.Array) -> Arrays:
         return tuple(reference.attend(self.inputs(arrays)))
 
-    def blocks(self, size: int | None, *arrays: jax.Array) -> Arrays:
+    def blocks(self, *arrays: jax.Array, size: int | None) -> Arrays:
         return tuple(blocks.attend(self.inputs(arrays), size))
 
     def cudnn(self, *arrays: jax.Array) -> Arrays:
         return tuple(cudnn.attend(self.inputs(arrays)))
 
-    def trial(self, *arrays: Shaped) -> tuple[Op, Sequence[Shaped]]:
-        return Trial(self, GPU_BLOCK, backward=False), arrays
+    def cudnn_form(self, target: Target, *arrays: Shaped) -> Form:
+        refusal = cudnn.target_refusal(target) or cudnn.refusal(target, self.inputs(arrays))
+        return Trial(self, GPU_BLOCK, backward=False).form(arrays, refusal)
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
         attended, bias = run(self, *primals), self.inputs(tangents).bias
@@ -105,14 +107,12 @@ class Attend(Attention):
 class Derivative(Attention):
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
         """In plain JAX. `_formula` computes `Attend`'s results anew, and so their tangents too."""
-        live = [n for n, tangent in enumerate(tangents) if tangent is not None]
 
-        def of_live(*arrays: jax.Array) -> Arrays:
-            changed = dict(zip(live, arrays, strict=True))
-            inputs, _, linear = self._parts([changed.get(n, x) for n, x in enumerate(primals)])
+        def formula(*arrays: jax.Array) -> Arrays:
+            inputs, _, linear = self._parts(arrays)
             return self._formula(inputs, *linear)
 
-        return jax.jvp(of_live, [primals[n] for n in live], [tangents[n] for n in live])
+        return plain_jvp(formula, primals, tangents)
 
     def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
         known: Any = operands[: self.named_by.stop + 3]
@@ -151,12 +151,13 @@ class Tangent(Derivative):
         inputs, _, tangents = self._parts(arrays)
         return self._formula(inputs, *tangents)
 
-    def blocks(self, size: int | None, *arrays: jax.Array) -> Arrays:
+    def blocks(self, *arrays: jax.Array, size: int | None) -> Arrays:
         inputs, attended, tangents = self._parts(arrays)
         return blocks.tangent(inputs, size, attended, *tangents)
 
-    def cudnn_refusal(self, card: Card, *arrays: Shaped) -> str | None:
-        return "cuDNN has no forward mode"
+    def cudnn_form(self, target: Target, *arrays: Shaped) -> Form:
+        refusal = cudnn.target_refusal(target) or "cuDNN has no forward mode"
+        return Form("cudnn", self.reference, refusal=refusal)
 
     def _formula(self, inputs: Inputs, *linear: jax.Array) -> Arrays:
         return (jax.jvp(*self._plain(inputs), linear)[1],)
@@ -171,16 +172,19 @@ class Gradient(Derivative):
         inputs, _, cotangent = self._cleared(arrays)
         return self._formula(inputs, cotangent)
 
-    def blocks(self, size: int | None, *arrays: jax.Array) -> Arrays:
+    def blocks(self, *arrays: jax.Array, size: int | None) -> Arrays:
         inputs, attended, [cotangent] = self._parts(arrays)
         return blocks.gradient(inputs, size, attended, cotangent, self.of_bias)
 
     def cudnn(self, *arrays: jax.Array) -> Arrays:
         return cudnn.gradient(*self._cleared(arrays), bool(self.deterministic))
 
-    def cudnn_refusal(self, card: Card, *arrays: Shaped) -> str | None:
-        refusal = super().cudnn_refusal(card, *arrays)
-        return refusal or cudnn.gradient_refusal(card, self.inputs(arrays), self.deterministic)
+    def cudnn_form(self, target: Target, *arrays: Shaped) -> Form:
+        inputs = self.inputs(arrays)
+        refusal = cudnn.target_refusal(target) or cudnn.refusal(target, inputs)
+        refusal = refusal or cudnn.gradient_refusal(target, inputs, self.deterministic)
+        trial = Trial(self, GPU_BLOCK, backward=True)
+        return trial.form((*arrays[self.named_by], arrays[-1]), refusal)
 
     def _formula(self, inputs: Inputs, *linear: jax.Array) -> Arrays:
         function, primals = self._plain(inputs)
@@ -205,9 +209,6 @@ class Gradient(Derivative):
         )
         cotangent = jnp.where(jnp.isnan(attended.top + attended.total), jnp.nan, cotangent)
         return inputs._replace(query=query, key=key), attended, cotangent
-
-    def trial(self, *arrays: Shaped) -> tuple[Op, Sequence[Shaped]]:
-        return Trial(self, GPU_BLOCK, backward=True), (*arrays[self.named_by], arrays[-1])
 
 
 def _for_each_example(bias: jax.Array, query: jax.Array) -> jax.Array:

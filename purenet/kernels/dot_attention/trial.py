@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.kernels._op import Arrays, Op, Shaped, root_mean_square
+from purenet.kernels import _check
+from purenet.kernels._op import Arrays, Form, Shaped
 from purenet.kernels.dot_attention import blocks, cudnn
 from purenet.kernels.dot_attention.reference import Attended
 
@@ -19,21 +21,22 @@ LOGARITHM_NOISE = 2**-7
 
 
 @dataclasses.dataclass(frozen=True)
-class Trial(Op):
+class Trial(_check.Trial):
     """The forward pass of `op`, and with a cotangent the backward one.
 
     Its reference goes in blocks of `size`, and on the card, since the matrix might fit nowhere.
     """
 
-    checked_on_host = False
+    on_host = False
 
     op: Any  # An `ops.Attend` or `ops.Gradient`.
     size: int
     backward: bool
 
-    @property
-    def variant(self) -> str:
-        return self.op.variant
+    def form(self, arrays: Sequence[Shaped], refusal: str | None) -> Form:
+        """The op's form on cuDNN, which is checked by this trial on `arrays`."""
+        trial = self, arrays, self.cudnn
+        return Form("cudnn", self.op.cudnn, "its fused kernel fits", refusal=refusal, trial=trial)
 
     @property
     def compiler_options(self) -> dict[str, Any]:
@@ -42,7 +45,7 @@ class Trial(Op):
     def reference(self, *arrays: jax.Array) -> Arrays:
         attended = blocks.attend(self.op.inputs(arrays), self.size)
         if self.backward:
-            return self.op.blocks(self.size, *arrays[:-1], *attended, arrays[-1])
+            return self.op.blocks(*arrays[:-1], *attended, arrays[-1], size=self.size)
         return self._comparable(attended)
 
     def cudnn(self, *arrays: jax.Array) -> Arrays:
@@ -99,4 +102,4 @@ def _largest_nearby(result: np.ndarray) -> np.ndarray:
     steps = result.shape[1]
     each = np.abs(result).max((0, 2, 3), keepdims=True)
     largest = np.maximum.reduceat(each, range(0, steps, NEIGHBOURS), axis=1)
-    return np.maximum(largest.repeat(NEIGHBOURS, 1)[:, :steps], root_mean_square(result))
+    return np.maximum(largest.repeat(NEIGHBOURS, 1)[:, :steps], _check.root_mean_square(result))

@@ -15,13 +15,27 @@ import jax.numpy as jnp
 from jax import lax
 
 from purenet.core import wide
-from purenet.kernels._cards import Card
-from purenet.kernels._op import Arrays, Op, Shaped, Tangents, dtype_refusal
+from purenet.kernels._op import (
+    Arrays,
+    Form,
+    Op,
+    Shaped,
+    Tangents,
+    Target,
+    dtype_refusal,
+    generated,
+    pallas,
+    pallas_refusal,
+    plain_jvp,
+    replaced,
+)
 from purenet.kernels._primitive import run
 from purenet.kernels.fold.steps import Step
 
 PIECE = 16  # The most inputs of one op: a kernel holds them all in registers.
 RECOMPUTED = 4  # The most steps of a fold that a CPU may compute again for each gradient.
+# The elements in a tile, by the most operands. A kernel holds all of those in registers at once.
+TILES = {6: (1024, 512, 2048), PIECE + 1: (512, 256), 2 * PIECE: (256,)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,35 +55,31 @@ class Elementwise(Op):
         results = zip(self.compute(*values), self._result_dtypes(arrays), strict=True)
         return tuple(result.astype(dtype) for result, dtype in results)
 
-    def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
+    def gpu(self, tile: int, *arrays: jax.Array) -> Arrays:
         from purenet.kernels.fold import gpu
 
         results = jax.eval_shape(self.reference, *arrays)
         return gpu.elementwise(type(self).__name__.lower(), tile, self.compute, arrays, results)
 
-    def refusal(self, card: Card, *arrays: Shaped) -> str | None:
-        return self.step.refusal or dtype_refusal(arrays[-1].dtype)
+    def cpu(self, *arrays: jax.Array) -> Arrays:
+        return self.reference(*arrays)
 
-    def objection(self, card: Card, *arrays: Shaped) -> str | None:
-        return "XLA fuses a fold into the ops around it, and is faster even without them"
-
-    def tiles(self, card: Card, *arrays: Shaped) -> tuple[int, ...]:
-        """Elements in a tile: fewer for many operands, since all are in registers at once."""
-        if len(arrays) <= 6:
-            return (1024, 512, 2048)
-        return (512, 256) if len(arrays) <= PIECE + 1 else (256,)
+    def forms(self, target: Target, *arrays: Shaped) -> list[Form]:
+        if target.name == "cpu":
+            return generated(target, arrays, None, otherwise=self.cpu)
+        refusal = pallas_refusal(self, target, arrays) or self.step.refusal
+        if refusal := refusal or dtype_refusal(arrays[-1].dtype):
+            return [Form("pallas", self.reference, refusal=refusal)]
+        tiles = next(tiles for most, tiles in TILES.items() if len(arrays) <= most)
+        objection = "XLA fuses a fold into the ops around it, and is faster even without them"
+        return pallas({tile: functools.partial(self.gpu, tile) for tile in tiles}, objection)
 
     def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
         return tuple(array.shape[:1] not in ((), (1,)) for array in arrays)
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
         """Second and higher derivatives are JAX's own, of the reference."""
-        live = [n for n, tangent in enumerate(tangents) if tangent is not None]
-
-        def of_live(*values: jax.Array) -> Arrays:
-            return self.reference(*_replaced(primals, live, values))
-
-        return jax.jvp(of_live, [primals[n] for n in live], [tangents[n] for n in live])
+        return plain_jvp(self.reference, primals, tangents)
 
     def _inputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
         """The operands that are the fold's own inputs, and not tangents or a gradient."""
@@ -109,7 +119,7 @@ class Fold(Elementwise):
         zero = jnp.zeros((1,) * cotangents[0].ndim, self.dtype)
         inputs = [zero if operand is None else operand for operand in operands]
         gradients = run(Gradient(self.step, self.dtype, live), *inputs, *cotangents)
-        return _replaced([None] * len(operands), live, gradients)
+        return replaced([None] * len(operands), live, gradients)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +130,7 @@ class Derivative(Elementwise):
 
     def _by_live(self, inputs: Sequence[jax.Array]) -> tuple[Any, list[jax.Array]]:
         def fold(*values: jax.Array) -> jax.Array:
-            return self._fold(_replaced(inputs, self.live, values))
+            return self._fold(replaced(inputs, self.live, values))
 
         return fold, [inputs[n] for n in self.live]
 
@@ -183,9 +193,3 @@ class Gradient(Derivative):
 
     def _result_dtypes(self, arrays: Arrays) -> list[Any]:
         return [arrays[n].dtype for n in self.live]
-
-
-def _replaced(values: Sequence[Any], numbers: Sequence[int], new: Sequence[Any]) -> list[Any]:
-    """`values`, with `new` at the places `numbers`."""
-    replacements = dict(zip(numbers, new, strict=True))
-    return [replacements.get(n, value) for n, value in enumerate(values)]

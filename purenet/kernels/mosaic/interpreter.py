@@ -23,7 +23,7 @@ from jax.interpreters import mlir
 from jaxlib import xla_client
 
 from purenet.kernels._cards import Card
-from purenet.kernels._op import Arrays, Op
+from purenet.kernels._op import Arrays, Op, Target
 from purenet.kernels._settings import for_kernels
 
 _one_at_a_time = threading.Lock()  # The interpreter keeps its simulated memory in globals.
@@ -35,7 +35,7 @@ _group = jax.jit(jax.core.eval_jaxpr, static_argnums=0, compiler_options=_UNOPTI
 
 
 def interpreted(op: Op, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
-    """`op.gpu`, as a function that a CPU program can call."""
+    """The op's kernel with this tile, as a function that a CPU program can call."""
     results = jax.eval_shape(op.reference, *arrays)
     callback = functools.partial(
         interpret, _jitted(op, dataclasses.replace(card, interpreted=True), tile)
@@ -67,7 +67,11 @@ def interpret(kernel: Callable[..., Any], *arrays: Any) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _jitted(op: Op, card: Card, tile: int) -> Callable[..., Arrays]:
-    return jax.jit(functools.partial(op.gpu, card, tile), compiler_options=_UNOPTIMISED)
+    def kernel(*arrays: jax.Array) -> Arrays:
+        forms = op.forms(Target(card.architecture, card), *arrays)
+        return next(form for form in forms if form.tile == tile).function(*arrays)
+
+    return jax.jit(kernel, compiler_options=_UNOPTIMISED)
 
 
 def _run_group(device: Any, jaxpr: Any, constants: Any, *arguments: Any) -> None:

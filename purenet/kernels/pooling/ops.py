@@ -1,12 +1,23 @@
 """The pooling ops. Given its winners a max pool is `Select`, whose transpose is `Scatter`."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 
-from purenet.kernels._cards import Card
-from purenet.kernels._op import Arrays, Op, Shaped, Tangents, dtype_refusal
+from purenet.kernels._op import (
+    Arrays,
+    Form,
+    Op,
+    Shaped,
+    Tangents,
+    Target,
+    dtype_refusal,
+    generated,
+    pallas,
+    pallas_refusal,
+)
 from purenet.kernels._primitive import run
 from purenet.kernels._window import Window
 from purenet.kernels.pooling import reference
@@ -32,28 +43,37 @@ class Pool(Op):
     pool: Window
 
     @property
-    def has_native_kernel(self) -> bool:
-        return True
-
-    @property
     def pool_cells(self) -> int:
         return self.pool.cells
 
-    def refusal(self, card: Card, *arrays: Shaped) -> str | None:
+    @property
+    def tiles(self) -> tuple[int, ...]:
+        """The elements in a tile of the GPU kernel, with the default first."""
+        return (1024, 512, 2048) if self.pool.cells <= 9 else (128, 256)
+
+    def native(self, *arrays: jax.Array) -> Arrays:
+        raise NotImplementedError
+
+    def gpu(self, tile: int, *arrays: jax.Array) -> Arrays:
+        raise NotImplementedError
+
+    def forms(self, target: Target, *arrays: Shaped) -> list[Form]:
+        if target.name == "cpu":
+            kernel = None if isinstance(self, Select) else self.native
+            return generated(target, arrays, kernel, otherwise=self.reference)
+        if refusal := pallas_refusal(self, target, arrays) or self._refusal(arrays[0]):
+            return [Form("pallas", self.reference, refusal=refusal)]
+        (batch, *_, channels), objection = arrays[0].shape, None
+        if channels % 8 or batch * channels < LEAST_TILE:
+            objection = "so few images or such a number of channels would leave most lanes idle"
+        return pallas({tile: functools.partial(self.gpu, tile) for tile in self.tiles}, objection)
+
+    def _refusal(self, x: Shaped) -> str | None:
         if self.pool.cells > MOST_CELLS:
             return f"the kernels take windows of up to {MOST_CELLS} cells"
         if self.pool.reach != self.pool.size:
             return "the kernels take no dilation"
-        return dtype_refusal(arrays[0].dtype)
-
-    def objection(self, card: Card, *arrays: Shaped) -> str | None:
-        batch, *_, channels = arrays[0].shape
-        if channels % 8 or batch * channels < LEAST_TILE:
-            return "so few images or such a number of channels would leave most lanes idle"
-        return None
-
-    def tiles(self, card: Card, *arrays: Shaped) -> tuple[int, ...]:
-        return (1024, 512, 2048) if self.pool.cells <= 9 else (128, 256)
+        return dtype_refusal(x.dtype)
 
 
 class Linear(Pool):
@@ -86,7 +106,7 @@ class MaxPool(Pool):
     def native(self, *arrays: jax.Array) -> Arrays:
         return _native().maximum(self.pool, *arrays, with_winners=self.with_winners)
 
-    def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
+    def gpu(self, tile: int, *arrays: jax.Array) -> Arrays:
         dtypes = [arrays[0].dtype, reference.winner_dtype(self.pool)][: 1 + self.with_winners]
         return _gpu().maximum(tile, self.pool, *arrays, dtypes)
 
@@ -103,14 +123,10 @@ class Select(Linear):
     def __str__(self) -> str:
         return f"max_pool tangent ({self.pool})"
 
-    @property
-    def has_native_kernel(self) -> bool:
-        return False
-
     def reference(self, *arrays: jax.Array) -> Arrays:
         return (reference.select(self.pool, *arrays),)
 
-    def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
+    def gpu(self, tile: int, *arrays: jax.Array) -> Arrays:
         return _gpu().select(tile, self.pool, *arrays)
 
 
@@ -126,7 +142,7 @@ class Scatter(Linear):
     def native(self, *arrays: jax.Array) -> Arrays:
         return (_native().scatter(self.pool, *arrays),)
 
-    def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
+    def gpu(self, tile: int, *arrays: jax.Array) -> Arrays:
         return _gpu().scatter(tile, self.pool, *arrays)
 
 
@@ -140,7 +156,7 @@ class Average(Linear):
     def native(self, *arrays: jax.Array) -> Arrays:
         return (_native().average(self.pool, *arrays),)
 
-    def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
+    def gpu(self, tile: int, *arrays: jax.Array) -> Arrays:
         return _gpu().average(tile, self.pool, *arrays)
 
 
@@ -154,7 +170,7 @@ class AverageGradient(Linear):
     def native(self, *arrays: jax.Array) -> Arrays:
         return (_native().average_gradient(self.pool, *arrays),)
 
-    def gpu(self, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
+    def gpu(self, tile: int, *arrays: jax.Array) -> Arrays:
         return _gpu().average_gradient(tile, self.pool, *arrays)
 
 

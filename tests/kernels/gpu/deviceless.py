@@ -29,6 +29,7 @@ from experiments.recipes import CNN_RECIPES, RECIPES
 from purenet.core import Keyring, take
 from purenet.kernels import _explain
 from purenet.kernels._cards import CARDS
+from purenet.kernels._op import Target
 from purenet.train._compile import INNER_STEPS, compiler_options
 from purenet.train._device_loop import Step, run_steps
 from purenet.train._step import training_pass, unchecked_step
@@ -165,9 +166,9 @@ def every_kernel(device, architecture, case):
 
     def launches(operands):
         return [
-            call.op.gpu(card, tile, *these)
+            form.function(*these)
             for call, these in zip(calls, operands, strict=True)
-            for tile in call.op.tiles(card, *call.arrays)[:tiles]
+            for form in call.op.forms(Target(architecture, card), *call.arrays)[:tiles]
         ]
 
     return report(device, launches, [call.arrays for call in calls])

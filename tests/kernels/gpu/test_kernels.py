@@ -18,7 +18,8 @@ import purenet as pn
 from experiments.recipes import CNN_RECIPES, RECIPES
 from purenet.kernels import _dispatch, _explain
 from purenet.kernels._cards import HOPPER, card_of
-from purenet.kernels._check import check
+from purenet.kernels._check import Trial, check
+from purenet.kernels._op import Target
 from purenet.kernels.convolution import ops
 from purenet.kernels.convolution.bands import band_within
 from tests.kernels.cases import ON_GPU, SLOW_ON_A_CPU, assert_matches_oracle, error, needs_kernels
@@ -57,11 +58,12 @@ def test_a_kernel_and_its_gradient_match_the_oracle(architecture, case):
 def test_every_other_tile_size_passes_the_check_on_a_card(case):
     arrays = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
     gradient = jax.grad(lambda *a: case.function()(*a).sum(), range(len(arrays)))
-    target = _dispatch.Target("sm_90", HOPPER, jax.devices()[0])
+    target = Target("sm_90", HOPPER, jax.devices()[0])
     with kernels_for("sm_90"):
         for op, shapes, *_ in _explain.calls(gradient, *arrays):
-            for tile in op.tiles(HOPPER, *shapes)[1:]:
-                assert check(op, shapes, target.kernel(op, tile), target.device) is None
+            for form in op.forms(target, *shapes)[1:]:
+                kernel = _dispatch.runnable(op, form, target)
+                assert check(op, shapes, kernel, target.device) is None
 
 
 def interpreted_gradients(call):
@@ -71,8 +73,8 @@ def interpreted_gradients(call):
     arrays = [jax.ShapeDtypeStruct(shape, call.dtype) for shape in call.shapes]
     gradient = jax.grad(lambda *a: call.function()(*a).sum(), range(1, len(arrays)))
     *_, (op, shapes, _, _) = _explain.calls(gradient, *arrays)
-    card, operands = dataclasses.replace(HOPPER, interpreted=True), op.examples(*shapes)
-    kernel = jax.jit(functools.partial(op.gpu, card, op.tiles(card, *shapes)[0]))
+    card, operands = dataclasses.replace(HOPPER, interpreted=True), Trial(op).examples(*shapes)
+    kernel = jax.jit(op.forms(Target("sm_90", card), *shapes)[0].function)
     return zip(interpret(kernel, *operands), jax.jit(op.reference)(*operands), strict=True)
 
 
@@ -239,6 +241,5 @@ def test_the_fused_gradient_never_makes_an_array_of_the_full_size():
     assert len(calls) == 3
     for op, arrays, *_ in calls:
         assert "f32[32,6,6,24]" in str(jax.make_jaxpr(op.reference)(*arrays))
-        for tile in op.tiles(HOPPER, *arrays):
-            kernel = functools.partial(op.gpu, HOPPER, tile)
-            assert "[32,6,6,24]" not in str(jax.make_jaxpr(kernel)(*arrays))
+        for form in op.forms(Target("sm_90", HOPPER), *arrays):
+            assert "[32,6,6,24]" not in str(jax.make_jaxpr(form.function)(*arrays))
