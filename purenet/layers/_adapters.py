@@ -12,6 +12,7 @@ import numpy as np
 
 from purenet import kernels
 from purenet.core import (
+    Initializer,
     Path,
     Variables,
     check_count,
@@ -19,11 +20,11 @@ from purenet.core import (
     fold_names,
     is_under,
     leaves_by_path,
+    lecun_normal,
     read,
     wide_type,
     written,
 )
-from purenet.layers._initializers import Initializer, lecun_normal
 from purenet.layers._layer import Layer, Scope
 
 # Within `LoRA`, an adapted kernel has this name. Code that knows nothing of adapters then misses

@@ -1,4 +1,4 @@
-"""Multi-head attention."""
+"""Multi-head attention, with its rotary positions and its cache of keys and values."""
 
 import dataclasses
 import functools
@@ -8,20 +8,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from purenet.core import check_count, check_share, is_float, wide_type
+from purenet.core import Initializer, check_count, check_share, is_float, lecun_normal, wide_type
 from purenet.kernels.extend import attend, quarantined
 from purenet.layers._adapters import times_kernel
-from purenet.layers._bias import biased
-from purenet.layers._checks import array_input
-from purenet.layers._decoding import KEYS, VALUES, rehearsal, remembered
-from purenet.layers._dropout import Dropout
-from purenet.layers._initializers import Initializer, lecun_normal
-from purenet.layers._layer import Layer, Scope
-from purenet.layers._rotary import Rotary, checked_rotary, rotated
-from purenet.layers._sequences import named_inputs, padded_sequences
+from purenet.layers._checks import array_input, known_values, named_inputs, padded_sequences
+from purenet.layers._layer import Layer, Scope, rehearsal
+from purenet.layers._simple import Dropout, biased
 
 _INPUTS = ("context", "context_lengths", "mask", "bias", "positions", "context_positions")
+
+Rotary = float | tuple[float, ...]
+"""A base, or the frequencies."""
+
+
+KEYS, VALUES = "cache_keys", "cache_values"
+"""The names of the cache in the state: (batch, heads, size, room) and (batch, heads, room, size).
+
+The products read keys and values as they lie. In any other order XLA would copy them at each step.
+"""
+ROOM_AXIS = {KEYS: -1, VALUES: -2}
 
 
 class MultiHeadAttention(Layer):
@@ -167,7 +174,7 @@ class MultiHeadAttention(Layer):
             raise ValueError(f"attention with a cache takes no {given[0]!r}")
         if rehearsal.value is not None and not scope._call.creating:
             return query
-        key, value = remembered(scope, KEYS, key, slots), remembered(scope, VALUES, value, slots)
+        key, value = _cached(scope, KEYS, key, slots), _cached(scope, VALUES, value, slots)
         room, slots = key.shape[1], slots[:, None, :, None]
         mask = jnp.arange(room).reshape(1, 1, 1, room) <= slots
         attended = self._attend(scope, query, key, value, mask=mask)
@@ -205,6 +212,27 @@ class Projection(Layer):
         if self.use_bias:
             y = biased(y, scope.param("bias", self.features, as_dense(self.bias_init, size)))
         return y.astype(x.dtype)
+
+
+def _cached(scope: Scope, name: str, new: jax.Array, positions: jax.Array) -> jax.Array:
+    """The keys or values so far, with the new ones. Both are (batch, steps, heads, size)."""
+    batch, _, heads, size = new.shape
+    axis = ROOM_AXIS[name]
+    room = 1 if scope._call.creating else scope._stored("state", name).shape[axis]
+    if (known := known_values(positions)) is not None and known.max() >= room:
+        raise ValueError(
+            f"step {known.max() + 1} does not fit a cache of {room}; give init_cache a greater "
+            "length"
+        )
+    # Each head is an index too: XLA turns a scatter of one index into code that copies the cache.
+    place = [jnp.arange(batch)[:, None, None], jnp.arange(heads)[None, None], slice(None)]
+    place.insert(4 + axis, positions[..., None])
+    sizes = [batch, heads, size]
+    sizes.insert(4 + axis, room)
+    cache = scope.state(name, sizes, jax.nn.initializers.zeros, dtype=new.dtype)
+    cache = cache.at[tuple(place)].set(new.astype(cache.dtype), mode="drop")
+    scope.update(name, cache)
+    return jnp.moveaxis(cache, axis, 1)
 
 
 def _context(inputs: dict[str, Any], x: jax.Array, real: Any) -> tuple[jax.Array, Any]:
@@ -264,3 +292,40 @@ def _for_each_pair(name: str, x: jax.Array, shape: tuple[int, ...]) -> jax.Array
             f"write {name}[None] for (queries, keys), or {name}[:, None] for (batch, keys)"
         )
     return full
+
+
+def checked_rotary(what: str, rotary: Any) -> Rotary:
+    """In a form that is hashable."""
+    values = np.asarray(rotary)
+    if values.dtype.kind not in "iuf" or values.ndim > 1 or not values.size:
+        raise TypeError(
+            f"{what} must be a base, such as 10_000, or a list of frequencies, got {rotary!r}"
+        )
+    if not np.isfinite(values).all() or (values.ndim == 0 and values <= 0):
+        raise ValueError(f"{what} must be finite, and a base above 0, got {rotary!r}")
+    return tuple(map(float, values)) if values.ndim else float(values)
+
+
+def frequencies(base: float, size: int) -> np.ndarray:
+    """The angle by which each pair of a head of `size` features turns from one step to the next."""
+    if size % 2:
+        raise ValueError(
+            f"rotary positions turn pairs of features, but a head has {size}; change "
+            "qkv_features or num_heads"
+        )
+    return np.exp(-math.log(base) * np.arange(0, size, 2) / size)
+
+
+def rotated(x: jax.Array, positions: jax.Array, rotary: Rotary, pairing: str) -> jax.Array:
+    """x: (batch, steps, heads, size). positions: (batch or 1, steps)."""
+    size, wide = x.shape[-1], wide_type(x)
+    rates = frequencies(rotary, size) if isinstance(rotary, numbers.Real) else np.array(rotary)
+    if 2 * len(rates) > size:
+        raise ValueError(f"{len(rates)} frequencies need heads of {2 * len(rates)}, got {size}")
+    angles = positions.astype(wide)[..., None, None] * rates.astype(wide)[None, None, None]
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    turning, rest = jnp.split(x.astype(wide), [2 * len(rates)], -1)
+    pairs, axis = ((2, len(rates)), -2) if pairing == "halves" else ((len(rates), 2), -1)
+    first, second = jnp.unstack(turning.reshape(*x.shape[:-1], *pairs), axis=axis)
+    turned = jnp.stack([first * cos - second * sin, second * cos + first * sin], axis)
+    return jnp.concatenate([turned.reshape(turning.shape), rest], -1).astype(x.dtype)

@@ -1,17 +1,23 @@
-"""Convolution, plain and transposed."""
+"""Layers that slide a window over their input: convolutions and pools."""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from purenet import kernels
-from purenet.core import check_count
-from purenet.layers._bias import biased
-from purenet.layers._checks import check_window, spatial_input
-from purenet.layers._initializers import Initializer, lecun_normal
+from purenet.core import Initializer, check_count, lecun_normal, wide_type
+from purenet.layers._checks import (
+    check_window,
+    float_input,
+    named_inputs,
+    padded_sequences,
+    spatial_input,
+)
 from purenet.layers._layer import Layer, Scope
+from purenet.layers._simple import biased
 
 
 class _Convolution(Layer):
@@ -82,3 +88,71 @@ class ConvTranspose(_Convolution):
     def forward(self, scope: Scope, x: Any) -> jax.Array:
         x, kernel, bias = self._operands(scope, x)
         return biased(kernels.conv_transpose(x, kernel, **self._geometry), bias)
+
+
+class _Pool(Layer):
+    window: tuple[int, ...]
+    _: dataclasses.KW_ONLY
+    strides: int | Sequence[int] | None = None
+    padding: str | int | Sequence[tuple[int, int]] = "VALID"
+    dilation: int | Sequence[int] = 1
+    ceil_mode: bool = False
+
+    def __post_init__(self) -> None:
+        check_window(f"{type(self).__name__}'s window", self.window)
+
+    @property
+    def _geometry(self) -> dict[str, Any]:
+        return {n: getattr(self, n) for n in ("strides", "padding", "dilation", "ceil_mode")}
+
+
+class MaxPool(_Pool):
+    """The largest value of each window. Strides default to the window, not to 1.
+
+    The first of ties takes the gradient, and NaN passes on. `ceil_mode=True` rounds the result's
+    size up, as in PyTorch. x: (batch, *spatial, channels).
+
+        pn.MaxPool((2, 2))  # (8, 28, 28, 3) -> (8, 14, 14, 3)
+    """
+
+    def forward(self, scope: Scope, x: Any) -> jax.Array:
+        return kernels.max_pool(spatial_input(x, self.window), self.window, **self._geometry)
+
+
+class AvgPool(_Pool):
+    """The mean of each window, padding left out. Strides default to the window, not to 1.
+
+    `count_padding=True` counts the padding as zeros, as Flax and PyTorch do by default.
+    `ceil_mode` is as in `MaxPool`. x: (batch, *spatial, channels).
+
+        pn.AvgPool((3, 3), strides=1, padding="SAME")  # Keeps the shape.
+    """
+
+    _: dataclasses.KW_ONLY
+    count_padding: bool | None = None  # As False, but `load_torch` can tell it is unstated.
+
+    def forward(self, scope: Scope, x: Any) -> jax.Array:
+        x, counted = spatial_input(x, self.window), bool(self.count_padding)
+        return kernels.avg_pool(x, self.window, count_padding=counted, **self._geometry)
+
+
+class GlobalAvgPool(Layer):
+    """The mean over all positions: (batch, *spatial, channels) -> (batch, channels).
+
+    Sequences may come as `(x, lengths)`. Padding is then left out, and a length of 0 gives zeros.
+    """
+
+    def forward(self, scope: Scope, x: Any) -> jax.Array:
+        inputs = named_inputs(x)
+        x = float_input(inputs["x"])
+        if x.ndim < 3 or 0 in x.shape[1:-1]:
+            raise ValueError(
+                f"expected input of shape (batch, *spatial, channels) with a position or more, "
+                f"got {x.shape}; x[..., None] adds a channel axis"
+            )
+        if inputs["lengths"] is None:
+            return x.astype(wide_type(x)).mean(tuple(range(1, x.ndim - 1))).astype(x.dtype)
+        x, real = padded_sequences(x, inputs["lengths"])
+        assert real is not None
+        counts = jnp.maximum(real.sum(1, keepdims=True), 1).astype(wide_type(x))
+        return (x.astype(counts.dtype).sum(1) / counts).astype(x.dtype)

@@ -7,10 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purenet.core import check_count
+from purenet.core import Initializer, check_count, lecun_normal
 from purenet.layers._adapters import times_kernel
 from purenet.layers._checks import array_input, float_input
-from purenet.layers._initializers import Initializer, lecun_normal
 from purenet.layers._layer import Layer, Scope
 
 

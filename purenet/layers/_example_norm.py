@@ -8,11 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purenet.core import check_count, wide_type
-from purenet.layers._bias import biased
+from purenet.core import Initializer, check_count, wide_type
 from purenet.layers._checks import check_epsilon, float_input
-from purenet.layers._initializers import Initializer
 from purenet.layers._layer import Layer, Scope
+from purenet.layers._simple import biased
 from purenet.layers._statistics import statistics
 
 

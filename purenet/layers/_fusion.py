@@ -6,10 +6,9 @@ from typing import Any
 import jax
 
 from purenet import kernels
-from purenet.layers._conv import Conv
-from purenet.layers._dropout import Dropout
+from purenet.layers._conv import Conv, MaxPool
 from purenet.layers._layer import Function, Layer, Scope
-from purenet.layers._pool import MaxPool
+from purenet.layers._simple import Dropout
 
 
 class ConvReluPool(Layer):

@@ -11,10 +11,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import get_opaque_trace_state
 
 from purenet.core import (
     FrozenState,
+    Initializer,
     Path,
     Variables,
     analysing,
@@ -30,17 +32,15 @@ from purenet.core import (
     run_in_pieces,
     seen_from,
     shapes_of,
-    without_global_draws,
     written,
 )
 from purenet.layers._checks import check_name
-from purenet.layers._decoding import POSITION, advance, rehearsal
-from purenet.layers._initializers import Initializer
 from purenet.layers._watching import current_watcher, watched_by
 from purenet.text import printable
 
 _FLAX = ("flax.linen", "flax.nnx")
-_MOST_NAMES = 8
+POSITION = "cache_position"
+"""The name of the state, (batch,), in which a layer with a cache counts the steps that it saw."""
 
 
 def _hashable_fields(initialize: Callable[..., None]) -> Callable[..., None]:
@@ -136,7 +136,7 @@ class Layer:
 
         `frozen` holds paths of layers: a BatchNorm there uses and keeps its running statistics.
         """
-        return _applied(self, params, state, x, train, key, frozen)[:2]
+        return apply_and_track(self, params, state, x, train, key, frozen)[:2]
 
     def __call__(self, params: Variables, x: Any, *, state: Variables | None = None) -> Any:
         """The output at inference. `state` may be left out where it is empty."""
@@ -178,7 +178,7 @@ def as_layer(layer: LayerLike) -> Layer:
     return Function(layer)
 
 
-def _applied(
+def apply_and_track(
     model: Layer,
     params: Variables,
     state: Variables | None,
@@ -208,40 +208,6 @@ def _applied(
     return y, FrozenState.of(call.variables["state"], around), call.used
 
 
-def infer(
-    model: Layer, params: Variables, state: Variables | None, x: Any, key: jax.Array | None = None
-) -> tuple[Any, Variables]:
-    """`apply` at inference, to be compiled. It refuses spare leaves, and noise from no key."""
-    if type(model).apply is not Layer.apply:  # Training goes through the model's own too.
-        return model.apply(params, state, x, train=False, key=key)
-    arguments = model, params, state, x, False, key, ()
-    y, after, used = without_global_draws("the model", _applied, *arguments)
-    given = _paths({"params": params, "state": state})
-    if given <= used:
-        return y, after
-    # Only `init` knows the leaves that are read in training alone, or under a transform.
-    try:
-        made = jax.eval_shape(lambda: model.init(jax.random.key(0), x))
-    except Exception:
-        return y, after  # The model trains on other inputs than these.
-    if spare := sorted(given - used - _paths({"params": made[0], "state": made[1]})):
-        part = spare[0][0]
-        names = ["/".join(path[1:]) for path in spare if path[0] == part]
-        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-        raise ValueError(
-            f"{part} has leaves that the model does not: "
-            f"{printable(', '.join(names[:_MOST_NAMES]))}{more}; pass the model that they belong "
-            "to, or remove them"
-        )
-    return y, after
-
-
-def _paths(tree: Any, path: Path = ()) -> set[Path]:
-    if not isinstance(tree, Mapping):
-        return {path} if jax.tree.leaves(tree) else set()
-    return {found for name, part in tree.items() for found in _paths(part, (*path, str(name)))}
-
-
 def _create(model: Layer, shapes: Any, key: jax.Array) -> tuple[Variables, Variables]:
     # The output is dropped, so neither the forward pass nor these zeros are computed.
     x = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
@@ -264,6 +230,23 @@ class _Call:
     used: set[Path] = dataclasses.field(default_factory=set)  # Each starts with its collection.
     trace: Any = dataclasses.field(default_factory=get_opaque_trace_state)
     located_error: int | None = None  # The id of the error that already names its layer.
+
+
+@dataclasses.dataclass(eq=False)
+class Rehearsal:
+    """A trace that learns whether a model can use a cache. It computes nothing.
+
+    At `init`, the layers declare their caches, with room for one step. At `apply`, they leave out
+    all that looks along the steps, so that whatever still does so is not covered by a cache.
+    """
+
+    steps: tuple[int, Any]
+    """The batch's size, and the symbol for the number of steps."""
+    limits: list[int] = dataclasses.field(default_factory=list)
+    """The numbers of positions that layers have."""
+
+
+rehearsal: Any = jax.make_user_context(None)  # It is part of the key of every JAX cache.
 
 
 class Scope:
@@ -307,7 +290,7 @@ class Scope:
             )
         batch, steps = jnp.shape(x)[:2]
         if self.decoding:
-            return advance(self, batch, steps, limit)
+            return self._advance(batch, steps, limit)
         if limit is not None and steps > limit:
             raise ValueError(f"got {steps} steps, but there are only {limit} positions")
         return jax.lax.broadcasted_iota(jnp.int32, (batch, steps), 1)
@@ -377,6 +360,20 @@ class Scope:
         if watcher := current_watcher.get():
             watcher.lend(name, layer, params)
         return params, FrozenState.of(state, seen_from("/".join(path), self._call.frozen))
+
+    def _advance(self, batch: int, steps: int, limit: int | None) -> jax.Array:
+        """The positions of the next steps, (batch, steps). The layer's position moves past them."""
+        start = self.state(POSITION, (batch,), jax.nn.initializers.zeros, dtype=jnp.int32)
+        if (trial := rehearsal.value) is None:
+            self.update(POSITION, start + steps)
+            return start[:, None] + jnp.arange(steps, dtype=jnp.int32)[None]
+        if not self._call.creating:
+            if (batch, steps) != trial.steps:
+                raise ValueError("its first two axes are not the batch and the steps")
+            if limit is not None:
+                trial.limits.append(limit)
+            self.update(POSITION, checkpoint_name(start + 1, POSITION))
+        return jnp.broadcast_to(start[:, None], (batch, steps))
 
     def _stored(self, collection: str, name: str) -> Any:
         """A variable of whatever shape, or None."""

@@ -7,14 +7,12 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from purenet.core import check_count, wide_type
-from purenet.layers._bias import biased
+from purenet.core import Initializer, check_count, lecun_normal, orthogonal, wide_type
 from purenet.layers._cells import GRU_CELL, LSTM_CELL
-from purenet.layers._checks import float_input
-from purenet.layers._initializers import Initializer, lecun_normal, orthogonal
+from purenet.layers._checks import float_input, named_inputs, padded_sequences
 from purenet.layers._layer import Layer, Scope
 from purenet.layers._recurrence import Carry, Cell, Weights, product_of_all_steps, recur
-from purenet.layers._sequences import named_inputs, padded_sequences
+from purenet.layers._simple import biased
 
 
 class _Recurrent(Layer):

@@ -1,18 +1,63 @@
-"""A model's inference pass as a flat list of JAX operations, each with the layer that ran it."""
+"""A model's inference pass: checked for compiling, or as a flat list of JAX operations."""
 
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
-from purenet.core import Variables, analysing, jaxpr_of, leaves_by_path, shapes_of
-from purenet.layers._layer import Layer, LayerLike, as_layer
+from purenet.core import (
+    Path,
+    Variables,
+    analysing,
+    jaxpr_of,
+    leaves_by_path,
+    shapes_of,
+    without_global_draws,
+)
+from purenet.layers._layer import Layer, LayerLike, apply_and_track, as_layer
 from purenet.layers._watching import Watcher, watched_by
+from purenet.text import printable
+
+_MOST_NAMES = 8
+
+
+def infer(
+    model: Layer, params: Variables, state: Variables | None, x: Any, key: jax.Array | None = None
+) -> tuple[Any, Variables]:
+    """`apply` at inference, to be compiled. It refuses spare leaves, and noise from no key."""
+    if type(model).apply is not Layer.apply:  # Training goes through the model's own too.
+        return model.apply(params, state, x, train=False, key=key)
+    arguments = model, params, state, x, False, key, ()
+    y, after, used = without_global_draws("the model", apply_and_track, *arguments)
+    given = _paths({"params": params, "state": state})
+    if given <= used:
+        return y, after
+    # Only `init` knows the leaves that are read in training alone, or under a transform.
+    try:
+        made = jax.eval_shape(lambda: model.init(jax.random.key(0), x))
+    except Exception:
+        return y, after  # The model trains on other inputs than these.
+    if spare := sorted(given - used - _paths({"params": made[0], "state": made[1]})):
+        part = spare[0][0]
+        names = ["/".join(path[1:]) for path in spare if path[0] == part]
+        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+        raise ValueError(
+            f"{part} has leaves that the model does not: "
+            f"{printable(', '.join(names[:_MOST_NAMES]))}{more}; pass the model that they belong "
+            "to, or remove them"
+        )
+    return y, after
+
+
+def _paths(tree: Any, path: Path = ()) -> set[Path]:
+    if not isinstance(tree, Mapping):
+        return {path} if jax.tree.leaves(tree) else set()
+    return {found for name, part in tree.items() for found in _paths(part, (*path, str(name)))}
 
 
 @dataclasses.dataclass(eq=False)

@@ -17,7 +17,7 @@ TABLE = np.random.default_rng(0).normal(size=(ROWS, 3)).astype("float32")
 @pytest.fixture(autouse=True)
 def _as_on_a_gpu(monkeypatch):
     card = types.SimpleNamespace(platform="gpu")
-    monkeypatch.setattr("purenet.layers._embed.default_device", lambda: card)
+    monkeypatch.setattr("purenet.layers._simple.default_device", lambda: card)
 
 
 def look_up(table, indices):
