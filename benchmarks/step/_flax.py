@@ -92,7 +92,7 @@ def run(
 
     options = {"xla_gpu_deterministic_ops": True} if job.deterministic else {}
     if cuda_graph:
-        from purenet.train._compile import compiler_options
+        from purenet.train._device_loop import compiler_options
 
         options |= compiler_options("gpu", deterministic=False, cuda_graph=True)
         options.pop("xla_gpu_command_buffer_unroll_loops", None)  # It would take the whole epoch.

@@ -4,9 +4,9 @@ from purenet.train._fit import fit
 from purenet.train._inference import evaluate, predict
 from purenet.train._measures import Measure
 from purenet.train._report import write_report
-from purenet.train._result import EpochEnd, LoopResult, NonFiniteLossError, Result
-from purenet.train._step import TrainState, init_train_state, train_step
-from purenet.train._stop import Stop
+from purenet.train._result import EpochEnd, LoopResult, NonFiniteLossError, Result, Stop
+from purenet.train._start import TrainState, init_train_state
+from purenet.train._step import train_step
 from purenet.train._sweep import sweep
 from purenet.train._sweep_table import Member, Sweep
 from purenet.train._train_loop import train_loop

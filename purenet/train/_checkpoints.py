@@ -1,4 +1,4 @@
-"""Between the loop and its folder: when to save, and a `LoopState` to and from a checkpoint.
+"""Between the loop and its folder: when to save, and a `RunState` to and from a checkpoint.
 
 Of many processes, only the first reads and writes, except for the shards of split weights.
 """
@@ -12,7 +12,6 @@ import re
 import time
 import warnings
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ import jax
 import numpy as np
 
 from purenet import kernels
-from purenet.core import Batches, TreeFile, in_background, leaf_name, tree_sha256, widened
+from purenet.core import Batches, TreeFile, in_background, joined, leaf_name, tree_sha256, widened
 from purenet.layers.extend import without_adapter_scales
 from purenet.runs import (
     Checkpoint,
@@ -32,16 +31,16 @@ from purenet.runs import (
     RunWriter,
     another_run,
     as_json,
-    environment,
     orbax,
     read_frozen,
     shards_beside,
     with_shards,
     write_shards,
 )
-from purenet.train._loop_state import Ledger, LoopState, blown_up
+from purenet.train._dispatch import Feed
+from purenet.train._job import Counters, Job, Outcome, RunState, Weights
 from purenet.train._plan import Plan
-from purenet.train._task import Task
+from purenet.train._rerun import Rerun
 
 _WEIGHT = re.compile("(train_state/)?(params|state)/")
 
@@ -58,21 +57,70 @@ def params_as_stored(plan: Plan, params: Any) -> Any:
     return params
 
 
-class Checkpoints:
-    def __init__(self, plan: Plan, task: Task, files: contextlib.ExitStack, at_start: Any) -> None:
-        """`files` gets the lock, and all that is open. `at_start` is for `blown_up`."""
-        self._plan, self._task, self._files = plan, task, files
-        self._lead, self._at_start = plan.devices.from_leader, at_start
+def has_checkpoint(plan: Plan) -> bool:
+    """Whether the call resumes a run from one."""
+    if not plan.options.resume:
+        return False
+    folder = Folder(Path(plan.options.run_dir or "").expanduser())
+    return bool(plan.devices.from_leader(lambda: b"yes" if folder.checkpoints() else None))
+
+
+class Writer:
+    """What the loop asks of a run's folder. This one is for a run that has none."""
+
+    path: Path | None = None
+
+    def restore(
+        self, job: Job, state: RunState, feed: Callable[[], Feed], say: Callable[[str], None]
+    ) -> tuple[Job, RunState]:
+        return job, state
+
+    def digest(self, weights: Weights) -> str | None:
+        return None
+
+    def is_due(self) -> bool:
+        return False
+
+    def begin(self, job: Job, state: RunState, entries: list[Entry]) -> None: ...
+    def note_kernels(self, choices: Callable[[], list[kernels.Choice]]) -> None: ...
+    def save(self, state: RunState) -> None: ...
+    def add(self, state: RunState, entry: Entry) -> None: ...
+    def finish(self, outcome: Outcome) -> None: ...
+
+
+def open_writer(job: Job) -> contextlib.AbstractContextManager[Writer]:
+    """Locks the job's folder. The writer keeps neither the job nor its state."""
+    if job.plan.options.run_dir is None:
+        return contextlib.nullcontext(Writer())
+    with contextlib.ExitStack() as files:
+        writer = Checkpoints(job, files)
+        writer.files = files.pop_all()
+    return writer
+
+
+class Checkpoints(Writer):
+    path: Path
+
+    def __enter__(self) -> Writer:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.files.__exit__(*error)
+
+    def __init__(self, job: Job, files: contextlib.ExitStack) -> None:
+        """`files` gets the lock, and all that is open."""
+        plan = job.plan
+        self._plan, self.files, self._lead = plan, files, plan.devices.from_leader
+        self._names, self._weights = job.step.names, job.weights
         self.path = Path(plan.options.run_dir or "").expanduser().absolute()
         self._saved_at = self._seen_at = time.monotonic()
         self._skipped = 0
         if plan.devices.splits:
             self._check_splitting()
         # The digest of a split array takes all processes, which must ask in one order.
-        now, frozen = plan.devices.splits, task.frozen_weights
-        given = in_background(task.given_sha256, now=now)
+        now, frozen = plan.devices.splits, job.constants
         digest = in_background(lambda: tree_sha256(frozen) if frozen else "", now=now)
-        self._lead(functools.partial(self._open, given))
+        self._lead(functools.partial(self._open, job))
         self._frozen_sha256 = digest.result()
         if plan.devices.splits:
             self._check_shared_folder()
@@ -81,51 +129,68 @@ class Checkpoints:
         """For a record. The frozen weights are not read again."""
         return "-".join(filter(None, [tree_sha256(weights), self._frozen_sha256]))
 
-    def restored(self, start: LoopState) -> LoopState | None:
-        plan, task, checkpoint = self._plan, self._task, self._shared_checkpoint()
-        if checkpoint is None:
-            return None
+    def restore(
+        self, job: Job, state: RunState, feed: Callable[[], Feed], say: Callable[[str], None]
+    ) -> tuple[Job, RunState]:
+        if (checkpoint := self._shared_checkpoint()) is None:
+            return job, state
+        job, state = self._restored(job, state, checkpoint)
+        del checkpoint
+        say(f"resuming {self.path} after step {state.steps}")
+        if (doubt := self.doubt()).names:
+            say("after an upgrade: running its first steps again")
+            Rerun(self._plan, job, state, doubt, self.path).check(feed())
+        return job, state
+
+    def _restored(self, job: Job, start: RunState, checkpoint: Checkpoint) -> tuple[Job, RunState]:
+        plan = self._plan
         file, entries = self._with_shards(checkpoint.file), checkpoint.entries
         ledger = dict(file.notes["ledger"])
-        names = ledger.pop("names", task.step.names)
+        names = ledger.pop("names", self._names)
         self._check_batches(ledger.pop("batch", None))
 
         def at_stage(stage: int) -> Any:
-            restart = functools.partial(task.restarted, step=0, stage=stage)
-            return jax.eval_shape(restart, task.start, start.best) if stage else task.start
+            if not stage:
+                return job.start
+            return jax.eval_shape(
+                job.ladder[stage].restart, job.start, start.best, job.constants, 0
+            )
 
         like = dataclasses.replace(start, open_pieces=[file.leaves["open_values"]])
         like.train_state = at_stage(ledger["stage"])
         if "beside_best" in dict(file.structure["dict"]):
             best = entries[ledger["best_epoch"] - 1].record
-            like.beside_best = task.beside(at_stage(best.get("stage", 0) if task.ladder else 0))
-        if task.frozen_weights:
-            self._restore_frozen(checkpoint)
+            like.best_opt_state = at_stage(best.get("stage", 0) if job.ladder else 0).opt_state
+        if job.constants:
+            job = self._restore_frozen(job, checkpoint)
         tree = self._matched(file, _tree(like), among_others=checkpoint.holds_frozen)
-        if set(names) != set(task.step.names):
+        if set(names) != set(self._names):
             raise another_run(self.path, "the loss or a metric changed")
-        values = tree.pop("open_values")[:, [names.index(name) for name in task.step.names]]
+        values = tree.pop("open_values")[:, [names.index(name) for name in self._names]]
         opened: Any = {"open_pieces": [values], "open_steps": len(values)}
-        state = LoopState(**tree, **opened, entries=entries, ledger=Ledger(**ledger))
+        tree["best_opt_state"] = tree.pop("beside_best", None)
+        state = dataclasses.replace(
+            start, **tree, **opened, entries=entries, counters=Counters(**ledger)
+        )
         self._check_length(state.steps)
         if state.steps != plan.steps:
-            state.ledger.early_record = None
+            state.counters.early_record = None
         for number, entry in enumerate(entries, 1):
             if not plan.is_due(number):  # It may have been validated as it was once the last.
                 for name in [name for name in entry.record if name.startswith("validation_")]:
                     del entry.record[name]
-        return state
+        return job, state
 
     def doubt(self) -> Doubt:
         """Of a restored run."""
         return Doubt(*json.loads(self._lead(lambda: json.dumps(self._writer.doubt()).encode())))
 
-    def begin(self, state: LoopState, entries: list[Entry]) -> None:
+    def begin(self, job: Job, state: RunState, entries: list[Entry]) -> None:
         def begin() -> None:
             # With its newest checkpoint gone, a run could otherwise end before its final weights.
             self._check_length(self._writer.folder.finished_steps() or 0)
             goes_on, tensorboard = state.goes_on(self._plan.steps), self._plan.options.tensorboard
-            self._files.enter_context(
+            self.files.enter_context(
                 self._writer.begin(
                     entries, step=state.steps, goes_on=goes_on, tensorboard=tensorboard
                 )
@@ -133,7 +198,7 @@ class Checkpoints:
 
         self._lead(begin)
         if self._frozen_sha256 and not self._lead(lambda: b"1" * self._writer.has_frozen()):
-            parted = self._parted(self._task.frozen_weights, lambda folder: folder.frozen)
+            parted = self._parted(job.constants, lambda folder: folder.frozen)
             self._lead(lambda: self._writer.keep_frozen(parted, self._frozen_sha256))
 
     def note_kernels(self, choices: Callable[[], list[kernels.Choice]]) -> None:
@@ -146,9 +211,9 @@ class Checkpoints:
         self._seen_at = now
         return 2 * now - before - self._saved_at >= self._plan.options.checkpoint_seconds
 
-    def save(self, state: LoopState) -> None:
+    def save(self, state: RunState) -> None:
         # Weights that have just blown up must not push out the last good checkpoint.
-        if not (found := blown_up(self._at_start, self._task.weights(state.train_state))):
+        if not (found := state.blown_up(self._weights(state.train_state))):
             parted = self._parted(_tree(state), lambda folder: folder.next_checkpoint)
             self._lead(lambda: self._writer.save(parted, self._ledger(state)))
         elif self._skipped and self._skipped != state.steps:  # No loss has shown it since.
@@ -156,41 +221,28 @@ class Checkpoints:
         self._skipped = state.steps if found else 0
         self._saved_at = self._seen_at = time.monotonic()
 
-    def add(self, state: LoopState, entry: Entry) -> None:
-        if state.ledger.early_record is None:
+    def add(self, state: RunState, entry: Entry) -> None:
+        if state.counters.early_record is None:
             self._lead(lambda: self._writer.journal(entry))
         self.save(state)
         self._lead(lambda: self._writer.publish(entry))
 
-    def finish(self, weights: Any, fields: Mapping[str, Any]) -> None:
+    def finish(self, outcome: Outcome) -> None:
+        weights, frozen, fields = outcome.weights, outcome.constants, vars(outcome.result)
         result = {name: fields[name] for name in ("reason", "best_epoch", "turns")}
-        result["weights_sha256"] = tree_sha256(self._task.whole(weights))
-        losses = self._task.stored_values(fields["step_values"])
+        result["weights_sha256"] = tree_sha256(joined(weights, frozen) if frozen else weights)
+        values = fields["step_values"]
+        losses = {"step_values": values} if "carry" in weights else {"step_losses": values["loss"]}
         losses["steps"] = fields["history"][-1]["step"]
         parted = self._parted(weights, lambda folder: folder.weights)
         self._lead(lambda: self._writer.finish(parted, losses, result))
 
-    def _open(self, given: Future[dict[str, Any]]) -> None:
+    def _open(self, job: Job) -> None:
         plan, options = self._plan, self._plan.options
-        settings = {
-            "seed": options.seed,
-            "batch_size": plan.order.batch_size,
-            "epochs": options.epochs,
-            "steps": options.steps,
-            "records": "by step" if plan.counts_steps else "by epoch",
-            "validate_every": plan.every if plan.counts_steps else None,
-            "shuffle": bool(plan.order.shuffle),
-            "drop_remainder": bool(plan.order.drop_remainder),
-            "stop": options.stop and dataclasses.asdict(options.stop),
-            "kernels": kernels.current_implementation(),
-            "deterministic": bool(options.deterministic),
-        }
-        around = environment(plan.devices.mesh, splits=plan.devices.splits)
-        identity = self._task.identity(as_json(settings), around)
-        identity.settings.update(given.result())
+        assert job.identity is not None
         how: Any = {"resume": options.resume, "notes": as_json(options.notes), "steps": plan.steps}
-        self._writer = self._files.enter_context(
-            RunWriter.opened(Folder(self.path), identity, **how)
+        self._writer = self.files.enter_context(
+            RunWriter.opened(Folder(self.path), job.identity(), **how)
         )
 
     def _shared_checkpoint(self) -> Checkpoint | None:
@@ -208,17 +260,18 @@ class Checkpoints:
         source = os.fsdecode(self._lead(lambda: os.fsencode(f.source) if (f := read()) else None))
         return TreeFile.decode(self._lead(Path(source).read_bytes), source) if source else None
 
-    def _restore_frozen(self, checkpoint: Checkpoint) -> None:
+    def _restore_frozen(self, job: Job, checkpoint: Checkpoint) -> Job:
         """Those that the run began with. A seed may draw other last bits on another machine."""
-        task, notes = self._task, checkpoint.file.notes
+        notes = checkpoint.file.notes
         if checkpoint.holds_frozen:
             file = checkpoint.file.under("train_state")
         elif notes["frozen"]["weights_sha256"] != self._frozen_sha256:
             file = self._with_shards(self._shared(lambda: read_frozen(Folder(self.path), notes)))
         else:
-            return
-        task.freeze(self._matched(file, task.frozen_weights, among_others=True))
-        self._frozen_sha256 = tree_sha256(task.frozen_weights)
+            return job
+        constants = self._matched(file, job.constants, among_others=True)
+        self._frozen_sha256 = tree_sha256(constants)
+        return dataclasses.replace(job, constants=constants)
 
     def _with_shards(self, file: TreeFile) -> TreeFile:
         devices = self._plan.devices
@@ -253,12 +306,12 @@ class Checkpoints:
         folder = self._lead(lambda: os.fsencode(shards_beside(file(self._writer.folder))))
         return write_shards(Path(os.fsdecode(folder)), tree)
 
-    def _ledger(self, state: LoopState) -> dict[str, Any]:
-        more: dict[str, Any] = {"names": self._task.step.names}
+    def _ledger(self, state: RunState) -> dict[str, Any]:
+        more: dict[str, Any] = {"names": self._names}
         if isinstance(examples := self._plan.examples, Batches) and examples.newest:
             step, batch = examples.newest[0]
             more["batch"] = {"step": step, "sha256": tree_sha256(batch)}
-        return vars(state.ledger) | more
+        return vars(state.counters) | more
 
     def _check_splitting(self) -> None:
         orbax()
@@ -294,9 +347,9 @@ class Checkpoints:
             )
 
 
-def _tree(state: LoopState) -> dict[str, Any]:
+def _tree(state: RunState) -> dict[str, Any]:
     tree = {"train_state": state.train_state, "best": state.best, "open_values": state.open_values}
-    return tree if state.beside_best is None else tree | {"beside_best": state.beside_best}
+    return tree if state.best_opt_state is None else tree | {"beside_best": state.best_opt_state}
 
 
 def _on_devices(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -18,9 +18,8 @@ import optax
 from purenet.core import Variables, is_key, is_split, is_under, leaf_name, on_host
 from purenet.layers.extend import is_adapter_scale
 from purenet.train._devices import Devices
-from purenet.train._frozen import holes, without
-from purenet.train._step import TrainState, like
-from purenet.train._update import first_opt_state, stripped, updated
+from purenet.train._start import TrainState, like
+from purenet.train._update import first_opt_state, holes, stripped, updated, without
 
 
 def for_result(opt_state: Any) -> Any:

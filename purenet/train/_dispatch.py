@@ -1,21 +1,29 @@
-"""The host's side of the device loop: it compiles it, and calls it about once a second."""
+"""The host's side of the device loop: it brings the batches, and calls it about once a second.
 
+A feed has all the data on the device, or streams it in chunks. Both give the device loop an array
+of examples and the row numbers of each batch, so it computes the same values whichever feeds it.
+"""
+
+import concurrent.futures
 import contextlib
+import dataclasses
 import functools
+import itertools
+import threading
 import time
-from collections.abc import Callable, Generator, Mapping
-from typing import Any
+import warnings
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from purenet import kernels
-from purenet.core import up_to_date
+from purenet.core import Arrays, Examples, Program, example_bytes, up_to_date
 from purenet.kernels.extend import checks_kernels, trace_for_both
-from purenet.train._compile import graph_or_plain, program
-from purenet.train._device_loop import Step, run_steps
-from purenet.train._feed import Feed
-from purenet.train._plan import Plan
+from purenet.train._device_loop import Constants, State, Step, compiler_options, run_steps
+from purenet.train._devices import Devices
+from purenet.train._plan import Plan, Span
 
 # Long enough to hide the cost of a dispatch, short enough for the bar and for Ctrl-C.
 _DISPATCH_SECONDS = 1.0
@@ -23,24 +31,141 @@ _DISPATCH_SECONDS = 1.0
 # half a step. So slow steps go several at a time.
 _LEAST_STEPS, _LONGEST_SECONDS = 8, 4.0
 # A larger state is donated, so that it exists once. A smaller one is not worth the first copy.
-MOST_KEPT_BYTES = 2**24
+_MOST_KEPT_BYTES = 2**24
+# Two chunks are alive at a time. An accelerator needs more steps to hide the cost of a dispatch.
+_CPU_CHUNK_BYTES, _ACCELERATOR_CHUNK_BYTES = 2**23, 2**26
+# Each dispatch costs as much as its chunk is long, since it makes a table of values for all of it.
+_MOST_CHUNK_STEPS, _MOST_RESIDENT_STEPS = 256, 2**13
+
+
+class Chunk(NamedTuple):
+    """The batches `data[rows[n]]`, for each n from `start` to `stop`. All have `size` examples."""
+
+    data: Any
+    rows: Any
+    start: int
+    stop: int
+    size: int
+
+
+class Resident:
+    """All the data lies on the device, and a chunk is a block or a long part of one."""
+
+    def __init__(self, examples: Arrays) -> None:
+        self._data = jax.block_until_ready(jax.device_put(examples.read(slice(None))))
+
+    def blank(self, block: np.ndarray) -> tuple[Any, Any]:
+        """Data and rows of the shapes that `block` will give, to compile for."""
+        return self._data, block[:_MOST_RESIDENT_STEPS]
+
+    def chunks(self, spans: Iterable[Span]) -> Generator[Chunk, None, None]:
+        for block, start, stop in spans:
+            length = min(len(block), _MOST_RESIDENT_STEPS)
+            for begin in range(start, stop, length):
+                first = min(begin, len(block) - length)  # Every chunk has the same shape.
+                rows, end = jax.device_put(block[first : first + length]), min(begin + length, stop)
+                yield Chunk(self._data, rows, begin - first, end - first, block.shape[-1])
+
+
+class Streamed:
+    """A thread reads the next chunk while the device trains on this one."""
+
+    def __init__(self, examples: Examples, devices: Devices) -> None:
+        if isinstance(examples, Arrays):  # Else the thread would read rows through the device.
+            tree = jax.tree.map(
+                lambda a: np.asarray(a) if isinstance(a, jax.Array) else a, examples.tree
+            )
+            examples = dataclasses.replace(examples, tree=tree)
+        self._examples, self._devices = examples, devices
+        self._one, self._example_bytes = examples.shapes(1), example_bytes(examples)
+        self._room = (
+            _CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK_BYTES
+        )
+
+    def blank(self, block: np.ndarray) -> tuple[Any, Any]:
+        return self._placed(self._read(block, block[:0], threading.Event()), block, 0)[:2]
+
+    def chunks(self, spans: Iterable[Span]) -> Generator[Chunk, None, None]:
+        parts = (
+            (block, block[first : min(first + self._capacity(block), stop)])
+            for block, start, stop in spans
+            for first in range(start, stop, self._capacity(block))
+        )
+        dropped = threading.Event()
+        with concurrent.futures.ThreadPoolExecutor(1, "purenet-prefetch") as thread:
+            reads = ((thread.submit(self._read, *part, dropped), *part) for part in parts)
+            try:
+                ahead = next(reads, None)
+                while ahead:
+                    chunk = self._placed(ahead[0].result(), ahead[1], len(ahead[2]))
+                    ahead = next(reads, None)
+                    yield chunk
+            finally:
+                dropped.set()
+
+    def _capacity(self, block: np.ndarray) -> int:
+        """The steps that a chunk has room for."""
+        step_bytes = max(1, self._example_bytes * block.shape[1])
+        return max(1, min(self._room // step_bytes, len(block), _MOST_CHUNK_STEPS))
+
+    def _read(self, block: np.ndarray, batches: np.ndarray, dropped: threading.Event) -> Any:
+        """Leaves of shape (capacity, this process's share, ...). Steps past the last never run."""
+        share = self._devices.share(block.shape[1])
+        lead = self._capacity(block), share.stop - share.start
+        ones, structure = jax.tree.flatten(self._one)
+        chunk = [np.zeros((*lead, *one.shape[1:]), one.dtype) for one in ones]
+        for step, rows in enumerate(batches):
+            if dropped.is_set():
+                break
+            batch = jax.tree.leaves(self._examples.read(rows[share]))
+            for whole, leaf in zip(chunk, batch, strict=True):
+                whole[step] = leaf
+        return jax.tree.unflatten(structure, chunk)
+
+    def _placed(self, data: Any, block: np.ndarray, steps: int) -> Chunk:
+        capacity, size = self._capacity(block), block.shape[1]
+        if self._devices.mesh is not None:  # Whole batches are picked, so no row changes device.
+            rows = self._devices.everywhere(np.arange(capacity, dtype=np.int32))
+            return Chunk(self._devices.spread(data, size, axis=1), rows, 0, steps, size)
+        flat = jax.tree.map(lambda a: a.reshape(capacity * size, *a.shape[2:]), data)
+        rows = np.arange(capacity * size, dtype=np.int32).reshape(capacity, size)
+        return Chunk(jax.device_put(flat), jax.device_put(rows), 0, steps, size)
+
+
+Feed = Resident | Streamed
+
+
+def feed_for(examples: Examples, devices: Devices, stream: bool | None) -> Feed:
+    """`stream` is that of `fit`. A source, and any data on a mesh, is always streamed."""
+    whole = fits_on_the_device(examples) if stream is None else not stream
+    if whole and isinstance(examples, Arrays) and devices.mesh is None:
+        return Resident(examples)
+    return Streamed(examples, devices)
+
+
+def fits_on_the_device(examples: Examples) -> bool:
+    """Whether it is in memory, and would leave half of the device's memory to the model."""
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", np.inf)
+    return examples.in_memory and example_bytes(examples) * examples.count <= limit / 2
 
 
 class Dispatcher:
-    """One step's compiled programs, one for each size of batch."""
+    """One step's compiled programs, one for each size of batch. It keeps no state."""
 
     def __init__(
         self,
         plan: Plan,
         step: Step,
-        state: Any,
-        frozen: Mapping[str, Any],
+        state: State,
+        constants: Constants,
         feed: Feed,
         loop: Callable[..., Any] = run_steps,
+        note_kernels: Callable[[Callable[[], list[kernels.Choice]]], None] = lambda choices: None,
     ) -> None:
+        """Compiles. `note_kernels` then gets a function that lists the path which each op takes."""
         options, started = plan.options, time.perf_counter()
-        self._plan, self._feed, self._inner_steps = plan, feed, step.inner_steps
-        self._frozen = frozen
+        self._plan, self._feed, self._constants = plan, feed, constants
+        self._inner_steps = step.inner_steps
         self._stride = options.steps_per_dispatch or step.inner_steps
         steps, as_graph = functools.partial(loop, step), options.cuda_graph and step.inner_steps > 1
 
@@ -48,48 +173,48 @@ class Dispatcher:
             with kernels.determinism(options.deterministic):
                 return steps(*arguments)
 
-        whole = program(run_loop, deterministic=options.deterministic)
-        self._jitted, state, zero = whole.jitted, plan.devices.placed(state), np.int32(0)
+        jitted, state, zero = Program(run_loop).jitted, plan.devices.placed(state), np.int32(0)
         leaves, is_compiled = jax.tree.leaves(state), not jax.config.values["jax_disable_jit"]
-        is_large = sum(leaf.nbytes for leaf in leaves) > MOST_KEPT_BYTES
+        is_large = sum(leaf.nbytes for leaf in leaves) > _MOST_KEPT_BYTES
         # A call that fails as a graph is made again, so it needs its arguments.
         self._donated = len(leaves) if is_large and is_compiled and not as_graph else 0
-        self._arguments = {
-            block.shape[-1]: (state, *feed.blank(block), zero, zero, frozen)
+        by_size = {
+            block.shape[-1]: (state, *feed.blank(block), zero, zero, constants)
             for block in plan.order.blocks(1)
         }
-        if checks_kernels():  # All at once, where the compiler would come upon one after another.
-            self.choices()
-        explained = checks_kernels() or options.run_dir is not None
-        trace = functools.partial(trace_for_both, whole.jitted) if explained else whole.jitted.trace
 
-        def compiled(arguments: tuple[Any, ...]) -> Any:
+        def choices() -> list[kernels.Choice]:
+            each = (kernels.explain(jitted, *arguments) for arguments in by_size.values())
+            return list(dict.fromkeys(itertools.chain.from_iterable(each)))
+
+        if checks_kernels():  # All at once, where the compiler would come upon one after another.
+            choices()
+        explained = checks_kernels() or options.run_dir is not None
+        trace = functools.partial(trace_for_both, jitted) if explained else jitted.trace
+
+        def compiled(arguments: tuple[Any, ...]) -> Callable[..., Any]:
             if not is_compiled:  # A debugger can then follow each op.
                 return steps
             traced = up_to_date(trace, *arguments)
 
             def build(cuda_graph: bool) -> Callable[..., Any]:
-                how = {"deterministic": options.deterministic, "cuda_graph": cuda_graph}
-                own = program(run_loop, jaxpr=traced.jaxpr, **how)
-                return own.compile(traced, *arguments, donated=self._donated)
+                flags = compiler_options(
+                    jax.default_backend(),
+                    deterministic=options.deterministic,
+                    cuda_graph=cuda_graph,
+                    jaxpr=traced.jaxpr,
+                )
+                return Program(run_loop, flags).compile(traced, *arguments, donated=self._donated)
 
-            return graph_or_plain(build) if as_graph else build(False)
+            return _graph_or_plain(build) if as_graph else build(False)
 
-        self._programs = {size: compiled(given) for size, given in self._arguments.items()}
+        self._programs = {size: compiled(arguments) for size, arguments in by_size.items()}
         self.compile_seconds = time.perf_counter() - started
-
-    def forget_state(self) -> None:
-        """Lets go of the state that it was compiled for. `choices` then no longer works."""
-        self._arguments = {}
-
-    def choices(self) -> list[kernels.Choice]:
-        """The path that each op of the step takes."""
-        explained = (kernels.explain(self._jitted, *given) for given in self._arguments.values())
-        return list(dict.fromkeys(choice for choices in explained for choice in choices))
+        note_kernels(choices)
 
     def dispatches(
-        self, state: Any, first: int, last: int, *, is_shared: bool = True
-    ) -> Generator[tuple[Any, np.ndarray], None, None]:
+        self, state: State, first: int, last: int, *, is_shared: bool = True
+    ) -> Generator[tuple[State, np.ndarray], None, None]:
         """Trains from step `first` up to `last`. Yields the state and values: (steps, names).
 
         A dispatch may overwrite the state before it. So one that `is_shared` is first copied, leaf
@@ -105,7 +230,7 @@ class Dispatcher:
                     stop, started = min(start + self._stride, end), time.perf_counter()
                     bounds = np.int32(start), np.int32(stop)
                     state, values = jax.block_until_ready(
-                        self._programs[size](state, data, rows, *bounds, self._frozen)
+                        self._programs[size](state, data, rows, *bounds, self._constants)
                     )
                     self._note_pace(stop - start, time.perf_counter() - started)
                     yield state, np.asarray(values)[start:stop].astype(np.float64)
@@ -118,3 +243,38 @@ class Dispatcher:
             wanted = max(rate * _DISPATCH_SECONDS, min(_LEAST_STEPS, rate * _LONGEST_SECONDS))
             stride = max(1, int(wanted / self._inner_steps)) * self._inner_steps
             self._stride = int(self._plan.devices.gathered(stride).min())
+
+
+def _graph_or_plain(build: Callable[[bool], Callable[..., Any]]) -> Callable[..., Any]:
+    """The program `build(True)`, with a CUDA graph, and from its first failure on `build(False)`.
+
+    CUDA captures a graph only as the program runs, and not always in its first call. No argument is
+    donated, so a call can be repeated. An error that the graph did not cause comes again.
+    """
+    graph: Callable[..., Any] | None = None
+    plain, cause = functools.cache(lambda: build(False)), ""
+    try:
+        graph = build(True)
+    except jax.errors.JaxRuntimeError as error:
+        cause = repr(error)
+        plain()
+
+    def run(*arguments: Any) -> Any:
+        nonlocal graph, cause
+        if graph is not None:
+            try:
+                return jax.block_until_ready(graph(*arguments))
+            except jax.errors.JaxRuntimeError as error:
+                graph, cause = None, repr(error)
+        results = jax.block_until_ready(plain()(*arguments))
+        if cause:
+            warnings.warn(
+                f"The training steps failed as a CUDA graph ({cause[:200]}), so they go on without "
+                "one. Pass cuda_graph=False to skip the attempt.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            cause = ""
+        return results
+
+    return run

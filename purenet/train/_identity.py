@@ -6,7 +6,7 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,31 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from purenet.core import Examples, equations, jaxpr_of, joined, key_from_seed, leaf_name, widened
+from purenet import kernels
+from purenet.core import (
+    Examples,
+    Variables,
+    as_paths,
+    equations,
+    in_background,
+    jaxpr_of,
+    joined,
+    key_from_seed,
+    leaf_name,
+    tree_sha256,
+    weights_sha256,
+    widened,
+)
 from purenet.data.extend import augmented, changes_targets
 from purenet.layers import Layer
 from purenet.losses import Tally
 from purenet.runs import (
     Identity,
     all_constants,
+    as_json,
+    data_digest,
     differs_from_released,
+    environment,
     fingerprint,
     last_environment,
     optax_constants,
@@ -30,13 +47,112 @@ from purenet.runs import (
     trace,
     tracers,
 )
-from purenet.train._frozen import without
-from purenet.train._measures import Measures
+from purenet.train._measures import Measured, Measures, made_up_score, parts_of
 from purenet.train._plan import Plan
-from purenet.train._totals import made_up_score
+from purenet.train._step import Trainer
+from purenet.train._update import without
 
 _FOLDERS = jax.__path__[0], optax.__path__[0], Path(__file__).parents[1]
 _LIBRARIES = tuple(os.path.join(folder, "") for folder in _FOLDERS)
+
+
+def fit_identity(
+    plan: Plan,
+    trainer: Trainer,
+    optimizers: Sequence[optax.GradientTransformation],
+    *,
+    is_ladder: bool,
+    validation: Examples | None,
+    measured: Measured,
+    weights: tuple[Variables, Variables],
+    is_given: bool,
+    opt_state: optax.OptState | None,
+    frozen: str | Sequence[str],
+    trainable: str | Sequence[str] | None,
+    average: float | None,
+) -> Callable[[], Identity] | None:
+    """All processes call this, and the leader calls what it returns. None without a folder."""
+    if plan.options.run_dir is None:
+        return None
+
+    def digests() -> dict[str, Any]:
+        return {
+            "starting_weights": weights_sha256(*weights) if is_given else None,
+            "opt_state": None if opt_state is None else tree_sha256(opt_state),
+        }
+
+    # The digest of a split array takes all processes, which must ask in one order.
+    given = in_background(digests, now=plan.devices.splits)
+
+    def identity() -> Identity:
+        own: dict[str, Any] = {"frozen": sorted(as_paths(frozen))}
+        if trainable is not None:
+            own["trainable"] = sorted(as_paths(trainable))
+        own["average"] = None if average is None else float(average)
+        parts = sorted(parts_of(measured.means).keys() - dict(trainer.measures).keys())
+        rare = {"micro_batch_size": trainer.micro_batch_size, "parts": parts}
+        own |= {name: value for name, value in rare.items() if value}
+        data = {
+            name: examples
+            and data_digest(
+                examples, dict(zip(("inputs", "targets"), examples.shapes(1), strict=True))
+            )
+            for name, examples in (("data", plan.examples), ("validation", validation))
+        }
+        programs = Programs()
+        programs.add_model(
+            plan,
+            trainer.model,
+            weights,
+            trainer.augment,
+            trainer.frozen,
+            trainer.measures,
+            is_given=is_given,
+        )
+        for name, tally in measured.tallies.items():
+            programs.add_score(name, tally)
+        for stage, optimizer in enumerate(optimizers, 1):
+            name = f"optimizer {stage}" if is_ladder else "optimizer"
+            programs.add_optimizer(name, optimizer, weights[0], trainer.frozen)
+        settings = _settings(plan) | as_json(own) | given.result()
+        return programs.identity(settings, data, _environment(plan))
+
+    return identity
+
+
+def step_identity(
+    plan: Plan, step: Callable[..., Any], carry: Any, names: Sequence[str]
+) -> Callable[[], Identity]:
+    def identity() -> Identity:
+        examples, programs = plan.examples, Programs()
+        programs.add_step(step, carry, examples, plan.rows)
+        own = {"starting_carry": tree_sha256(carry), "values": sorted(names)}
+        data = {"data": data_digest(examples, {"batch": examples.shapes(1)})}
+        return programs.identity(_settings(plan) | own, data, _environment(plan))
+
+    return identity
+
+
+def _settings(plan: Plan) -> dict[str, Any]:
+    options = plan.options
+    settings = {
+        "seed": options.seed,
+        "batch_size": plan.order.batch_size,
+        "epochs": options.epochs,
+        "steps": options.steps,
+        "records": "by step" if plan.counts_steps else "by epoch",
+        "validate_every": plan.every if plan.counts_steps else None,
+        "shuffle": bool(plan.order.shuffle),
+        "drop_remainder": bool(plan.order.drop_remainder),
+        "stop": options.stop and dataclasses.asdict(options.stop),
+        "kernels": kernels.current_implementation(),
+        "deterministic": bool(options.deterministic),
+    }
+    return as_json(settings)
+
+
+def _environment(plan: Plan) -> dict[str, Any]:
+    return environment(plan.devices.mesh, splits=plan.devices.splits)
 
 
 class Programs:

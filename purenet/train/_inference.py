@@ -25,19 +25,18 @@ from purenet.core import (
 )
 from purenet.layers import Layer
 from purenet.layers.extend import as_layer, infer
-from purenet.train._compile import program
 from purenet.train._contracts import Forward
+from purenet.train._device_loop import program
 from purenet.train._devices import Devices, examples_off_mesh
 from purenet.train._measures import (
     Measure,
     Measured,
     Measures,
-    checked_targets,
+    Totals,
     measured,
     named_measures,
 )
-from purenet.train._targets import check_some_label_counts
-from purenet.train._totals import Totals
+from purenet.train._targets import check_some_label_counts, checked_targets
 
 Weights = tuple[Variables, Variables | None]
 Draws = tuple[jax.Array, Any] | None

@@ -1,18 +1,23 @@
-"""The contract of losses and metrics: what they may return, and an optional `check`."""
+"""Losses and metrics: what they may return, and how the batches' values become a set's scores."""
 
-import dataclasses
+import collections
 import functools
+import math
 import operator
+import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from purenet.core import Arrays, Examples, shapes_at, wide_type
+from purenet.core import wide_type
 from purenet.losses import Tally, Weighted
 from purenet.text import printable
+
+_MADE_UP_VALUES = 2**12
 
 Measure = Callable[[Any, Any], Any]
 """A loss or a metric: `f(outputs, targets)`. It returns an array with the batch first, a
@@ -129,6 +134,11 @@ def weight_names(means: Means) -> dict[str, str]:
     return {name: f"{name}/weight" for name, part in parts if part.weights is not None}
 
 
+def value_names(means: Means) -> tuple[str, ...]:
+    """The names of the `step_values`, with the loss first."""
+    return *score_names(means), *weight_names(means).values()
+
+
 def step_values(means: Means) -> dict[str, jax.Array]:
     """A batch's scores, and what they weigh in a record of the history."""
     parts: dict[str, Any] = parts_of(means)
@@ -142,41 +152,6 @@ def no_label_counts(what: str, measure: str, part: str) -> ValueError:
         f"{what} has no label that counts for {printable(name)}, so it has no mean; "
         "look at ignore_label, or at the weights"
     )
-
-
-def checked_targets(
-    examples: Examples,
-    measures: Measures,
-    outputs: Any,
-    rows: int,
-    more: Iterable[Callable[[Any], None]] = (),
-) -> Examples:
-    """Calls each measure's `check`. `outputs` has the model's shapes for a batch of `rows`.
-
-    `more` are further checks of the targets. A source is checked on its first batch now, and
-    comes back set to check whatever is read.
-    """
-
-    def check_all(targets: Any, count: int) -> None:
-        shapes = jax.tree.map(
-            lambda a: shapes_at(a, count) if a.shape[:1] == (rows,) else a, outputs
-        )
-        for name, measure in measures:
-            if (check := getattr(measure, "check", None)) is not None:
-                try:
-                    check(shapes, targets)
-                except ValueError as error:
-                    error.args = (f"{examples.what} does not suit {printable(name)}: {error}",)
-                    raise
-        for check in more:
-            check(targets)
-
-    if isinstance(examples, Arrays):
-        check_all(examples.tree[1], examples.count)
-        return examples
-    examples = dataclasses.replace(examples, check=check_all)
-    examples.read(slice(rows))
-    return examples
 
 
 def _part(what: str, values: Any, count: int) -> Part:
@@ -214,3 +189,82 @@ def _check_rows(what: str, values: Any, count: int) -> None:
             f"{printable(what)} must return a value for each example, of shape ({count}, ...), "
             f"got {got}; leave the mean over the batch out"
         )
+
+
+class Totals:
+    """Adds up the batches of a whole set on the host, in float64."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, float] = collections.defaultdict(float)
+        self._weights: dict[str, float] = collections.defaultdict(float)
+        self._sums: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+        self._rows: dict[str, list[Mapping[str, Any]]] = collections.defaultdict(list)
+
+    def add(self, batch: Measured) -> None:
+        self._last = batch
+        for name, (totals, weights) in parts_of(batch.means).items():
+            self._totals[name] += float(totals.sum(dtype=np.float64))
+            self._weights[name] += len(totals) if weights is None else float(weights.sum(None, "d"))
+        for name, tally in batch.tallies.items():
+            sums = self._sums[name]
+            sums |= {key: sums.get(key, 0) + _wide(values) for key, values in tally.sums.items()}
+            self._rows[name].append(tally.rows)
+
+    def scores(self, what: str) -> dict[str, Any]:
+        """`what` names the set."""
+        means, tallies = self._last
+        for name, parts in means.items():
+            for part in parts:
+                if not self._weights[part]:
+                    raise no_label_counts(what, name, part)
+        each = {name: total / self._weights[name] for name, total in self._totals.items()}
+        scores = with_sums(means, each)
+        for name, tally in tallies.items():
+            rows = {k: np.concatenate([own[k] for own in self._rows[name]]) for k in tally.rows}
+            try:
+                scores[name] = Tally(tally.score, sums=self._sums[name], rows=rows).result()
+            except Exception as error:
+                error.add_note(f"in the metric {printable(name)}, of {what}")
+                raise
+        return scores
+
+
+def example_means(names: Sequence[str], values: np.ndarray, sizes: np.ndarray) -> dict[str, float]:
+    """The means of some steps, in which a short batch weighs less. values: (steps, names)."""
+    means = (values * sizes[:, None]).sum(0) / sizes.sum()
+    return dict(zip(names, means.tolist(), strict=True))
+
+
+def record_means(means: Means, values: np.ndarray, sizes: np.ndarray) -> dict[str, float]:
+    """The scores of some steps. values: (steps, `value_names`)."""
+    names = value_names(means)
+    scores, steps = example_means(names, values, sizes), dict(zip(names, values.T, strict=True))
+    for name, weight in weight_names(means).items():
+        scores[name] = float((steps[name] * steps[weight]).sum() / (steps[weight].sum() or 1))
+    return with_sums(means, scores)
+
+
+def made_up_score(shapes: Tally) -> Any:
+    """What a tally's own Python makes of fixed values. None if it refuses them."""
+
+    def filled(number: int, shape: tuple[int, ...], dtype: Any, most: int) -> np.ndarray:
+        values = np.random.RandomState(number).randint(most + 1, size=shape)
+        return _wide(values.astype(dtype)) if most > 1 else values.astype(dtype)
+
+    sums = {k: filled(n, a.shape, a.dtype, 99) for n, (k, a) in enumerate(shapes.sums.items())}
+    size = max((math.prod(a.shape[1:]) for a in shapes.rows.values()), default=1)
+    count = min(max(_MADE_UP_VALUES // max(size, 1), 2), 64)
+    rows = {
+        key: filled(n, (count, *a.shape[1:]), a.dtype, 1)  # Any label may be 0 or 1.
+        for n, (key, a) in enumerate(shapes.rows.items())
+    }
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return Tally(shapes.score, sums=sums, rows=rows).result()
+        except Exception:
+            return None
+
+
+def _wide(values: np.ndarray) -> np.ndarray:
+    is_whole = not jnp.issubdtype(values.dtype, jnp.inexact)
+    return values.astype(np.int64 if is_whole else np.result_type(values, np.float64))

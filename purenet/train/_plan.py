@@ -1,28 +1,51 @@
-"""What `fit` and `train_loop` share: their options, and the run that these lay out."""
+"""The options that `fit` and `train_loop` share, and the run that they lay out.
+
+A step's batch follows from the seed and the step's number alone. That order is API: golden files
+pin it.
+"""
 
 import dataclasses
 import importlib.util
 import numbers
 import os
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
+import numpy as np
 
-from purenet.core import Arrays, Batches, Examples, check_count, check_precision, check_seed
+from purenet.core import (
+    Arrays,
+    Batches,
+    Examples,
+    check_count,
+    check_precision,
+    check_seed,
+    permutation,
+)
 from purenet.runs import as_json
 from purenet.train._devices import Devices, examples_off_mesh
-from purenet.train._order import Endless, Order
-from purenet.train._stop import Stop
+from purenet.train._result import EpochEnd, Stop
 
 _MOST_BATCHES_AHEAD = 256
 _MOST_STEPS = 2**31 - 1  # The train state and optax count steps in int32.
 
 
+class Dataset(Protocol):
+    """A source of examples, such as a list or one of PyTorch's datasets."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+Data = tuple[Any, Any] | Dataset | Callable[[int], Any]
+"""`(inputs, targets)`, a source of such pairs, or a function from a step's number to its batch."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """`fit` describes them."""
+    """The keyword arguments that the loop reads. `fit` and `train_loop` describe them."""
 
     batch_size: int | None
     epochs: int | None
@@ -39,17 +62,18 @@ class Options:
     checkpoint_seconds: float
     notes: Mapping[str, Any] | None
     tensorboard: bool
-    on_epoch: Callable[[Any], object] | None
+    on_epoch: Callable[[EpochEnd], object] | None
     progress: bool | None
     deterministic: bool
     cuda_graph: bool
     steps_per_dispatch: int | None
     shard_params: bool = False
+    validate: Callable[..., Mapping[str, Any]] | None = None
 
-    @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> Self:
-        names = (field.name for field in dataclasses.fields(cls))
-        return cls(**{name: arguments[name] for name in names if name in arguments})
+    @property
+    def lends_state(self) -> bool:
+        """Whether the user's code or the stop rule may keep the state that a record ends with."""
+        return any(keeper is not None for keeper in (self.on_epoch, self.validate, self.stop))
 
     def __post_init__(self) -> None:
         check_seed(self.seed)
@@ -88,6 +112,68 @@ class Options:
         as_json(self.notes)
 
 
+class Span(NamedTuple):
+    """The batches `block[start:stop]`. A block is row numbers, as (steps, batch)."""
+
+    block: np.ndarray
+    start: int
+    stop: int
+
+
+@dataclasses.dataclass(kw_only=True)
+class Order:
+    """Epoch after epoch. A step's batch follows from its number alone, which counts from 0."""
+
+    count: int
+    batch_size: int
+    seed: int
+    shuffle: bool
+    drop_remainder: bool
+
+    def __post_init__(self) -> None:
+        self._newest: tuple[int, list[np.ndarray]] = 0, []
+
+    @property
+    def steps_an_epoch(self) -> int:
+        full, rest = divmod(self.count, self.batch_size)
+        return full + bool(rest and not self.drop_remainder)
+
+    def rows(self, epoch: int) -> np.ndarray:
+        """The row numbers in this epoch's order. Epochs count from 1."""
+        if not self.shuffle:
+            return np.arange(self.count, dtype=np.int32)
+        return permutation(self.count, f"order/{self.seed}/{epoch}").astype(np.int32)
+
+    def blocks(self, epoch: int) -> list[np.ndarray]:
+        """The full batches, then the short one if there is any."""
+        rows, full = self.rows(epoch), self.count // self.batch_size * self.batch_size
+        blocks = [rows[:full].reshape(-1, self.batch_size), rows[full:][None]]
+        return [block for block in blocks[: 1 if self.drop_remainder else 2] if block.size]
+
+    def spans(self, start: int, stop: int) -> Iterator[Span]:
+        while start < stop:
+            before, place = divmod(start, self.steps_an_epoch)
+            if self._newest[0] != before + 1:  # Many records may fall into one epoch.
+                self._newest = before + 1, self.blocks(before + 1)
+            full, *short = self._newest[1]
+            block, first = (full, place) if place < len(full) else (short[0], 0)
+            steps = min(len(block) - first, stop - start)
+            yield Span(block, first, first + steps)
+            start += steps
+
+    def sizes(self, start: int, stop: int) -> np.ndarray:
+        """The examples in the batch of each of these steps."""
+        places = np.arange(start, stop) % self.steps_an_epoch
+        return np.minimum(self.batch_size, self.count - places * self.batch_size)
+
+
+class Endless(Order):
+    """The order of `Batches`, which never repeats. An epoch is just `count` more examples."""
+
+    def rows(self, epoch: int) -> np.ndarray:
+        return np.arange((epoch - 1) * self.count, epoch * self.count)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
     """Which batch each step gets, on which devices, and after which steps there is a record."""
@@ -97,7 +183,7 @@ class Plan:
     order: Order
     devices: Devices
     steps: int | None
-    """Of the whole run, unless the stop rule alone ends it."""
+    """The length of the whole run. It is None if the stop rule alone ends the run."""
     every: int | None
     """The steps from one record to the next. With None, only the last step has one."""
 
@@ -106,23 +192,23 @@ class Plan:
         examples = examples_off_mesh(examples)
         devices = Devices.of(options.mesh, splits=options.shard_params)
         order = _order(options, examples)
-        each = None if isinstance(examples, Batches) else order.steps_an_epoch
         steps = _steps(options, order)
         _check_shared(devices, order, steps)
         check_precision(examples)
         check_repeats(examples, options)
-        every = options.validate_every or each
+        epoch = None if isinstance(examples, Batches) else order.steps_an_epoch
         return cls(
             options=options,
             examples=examples,
             order=order,
             devices=devices,
             steps=steps,
-            every=every,
+            every=options.validate_every or epoch,
         )
 
     @property
     def counts_steps(self) -> bool:
+        """Whether the history's records go by steps, and not by epochs."""
         return bool(self.options.steps or self.options.validate_every)
 
     @property

@@ -14,7 +14,7 @@ from purenet.layers import Layer
 from purenet.layers.extend import as_layer
 from purenet.report import NO_ANSWER, Answers, run_page
 from purenet.runs import RunError, read_run
-from purenet.train._compile import program
+from purenet.train._device_loop import program
 from purenet.train._devices import examples_off_mesh
 from purenet.train._identity import is_another_model
 

@@ -19,11 +19,9 @@ import numpy as np
 
 from purenet.core import is_float, wide
 from purenet.runs import Doubt, another_run
-from purenet.train._dispatch import Dispatcher
-from purenet.train._feed import Feed
-from purenet.train._loop_state import FIRST_STEPS, LoopState
+from purenet.train._dispatch import Dispatcher, Feed
+from purenet.train._job import FIRST_STEPS, Job, RunState
 from purenet.train._plan import Plan
-from purenet.train._task import Task
 
 _SHORT_RECORD = 32
 """The most steps that are run again to get a metric's mean."""
@@ -40,8 +38,8 @@ Values = Mapping[str, np.ndarray]
 @dataclasses.dataclass(frozen=True)
 class Rerun:
     plan: Plan
-    task: Task
-    state: LoopState
+    job: Job
+    state: RunState
     """The checkpoint's."""
     doubt: Doubt
     folder: Path
@@ -52,29 +50,29 @@ class Rerun:
         self._check_validation()
 
     def _check_first_steps(self, feed: Feed) -> None:
-        task, state = self.task, self.state
+        job, state = self.job, self.state
         # A ladder whose first optimizer diverged at once began again with a later one.
         stage = self._stage(0)
-        start = task.start
+        start = job.start
         if stage:
-            start = task.restarted(start, task.weights(start), 0, stage)
+            start = job.ladder[stage].restart(start, job.weights(start), job.constants, 0)
         by_step = {n: values for n, values in self._first_values().items() if self._causes(n)}
         steps = max(map(len, by_step.values()), default=0)
         stored: dict[str, Any] = dict(by_step)
         record = state.entries[0].record if state.entries and self._later_steps_count else {}
         # Purenet 0.1 and 0.2 kept only the mean of a metric.
-        means = [n for n in task.step.names if n in record and n not in stored and self._causes(n)]
+        means = [n for n in job.step.names if n in record and n not in stored and self._causes(n)]
         if means and record["step"] <= _SHORT_RECORD:
             stored |= {name: record[name] for name in means}
             steps = max(steps, record["step"])
         if not steps:
             return
-        first = task.weights(start)
+        first = job.weights(start)
         # No loss shows the last update, which in so short a run may be the only one.
-        is_whole = steps == state.steps and stage == state.ledger.stage
+        is_whole = steps == state.steps and stage == state.counters.stage
         if is_whole and self._later_steps_count and self._causes(_MOVE):
-            stored[_MOVE] = _distance(first, task.weights(state.train_state))
-        dispatcher = Dispatcher(self.plan, task.step_at(stage), start, task.frozen_on_devices, feed)
+            stored[_MOVE] = _distance(first, job.weights(state.train_state))
+        dispatcher = Dispatcher(self.plan, job.step_at(stage), start, job.device_constants, feed)
 
         def computed(start: Any) -> Values:
             pieces: list[np.ndarray] = []
@@ -82,10 +80,10 @@ class Rerun:
                 start, pieces = newest, [*pieces, piece]
             values, found = np.concatenate(pieces), {}
             if means and (last := record["step"]) <= steps:
-                found = task.means(values[:last], self.plan.order.sizes(0, last))
+                found = job.summarize(values[:last], self.plan.order.sizes(0, last))
             if _MOVE in stored:
-                found[_MOVE] = _distance(first, task.weights(self.plan.devices.here(start)))
-            columns = dict(zip(task.step.names, values.T, strict=True))
+                found[_MOVE] = _distance(first, job.weights(self.plan.devices.here(start)))
+            columns = dict(zip(job.step.names, values.T, strict=True))
             found |= {name: columns[name][: len(own)] for name, own in by_step.items()}
             return {name: np.reshape(found[name], (-1, 1)) for name in stored}
 
@@ -94,44 +92,43 @@ class Rerun:
 
     def _stage(self, index: int) -> int:
         """That of a record, or of the open steps after the last."""
-        entries, is_ladder = self.state.entries, bool(self.task.ladder)
+        entries, is_ladder = self.state.entries, bool(self.job.ladder)
         is_closed = is_ladder and index < len(entries)
-        return entries[index].record["stage"] if is_closed else self.state.ledger.stage
+        return entries[index].record["stage"] if is_closed else self.state.counters.stage
 
     def _first_values(self) -> dict[str, Any]:
         """By name, those of the first steps, as far as these had one optimizer."""
-        state, names = self.state, self.task.step.names
+        state, names = self.state, self.job.step.names
         found = dict(zip(names, state.open_values.T, strict=True))
         if state.entries:
             each = [*(entry.losses for entry in state.entries[:FIRST_STEPS]), found]
             each = [own for n, own in enumerate(each) if self._stage(n) == self._stage(0)]
             losses = {name: np.concatenate([own[name] for own in each]) for name in each[0]}
-            found = state.ledger.first_values | losses
+            found = state.counters.first_values | losses
         count = FIRST_STEPS if self._later_steps_count else 1
         return {name: values[:count] for name, values in found.items()}
 
     def _check_validation(self) -> None:
         """It shows what training does not: the model at inference, and scores of the whole set."""
-        state, task, best = self.state, self.task, self.state.ledger.best_epoch
+        state, job, best = self.state, self.job, self.state.counters.best_epoch
         if state.best is not None and best:
             weights, record = state.best, state.entries[best - 1].record
         elif state.entries and not state.open_steps:
-            weights, record = task.weights(state.train_state), state.entries[-1].record
+            weights, record = job.weights(state.train_state), state.entries[-1].record
         else:
             return
         names = (name for name in record if name.startswith("validation_"))
         scores = {name.removeprefix("validation_"): record[name] for name in names}
         watched = [name for name in scores if set(self._causes(name)) & {"model", "loss"}]
-        watched += [name for name in scores if name not in task.losses and self._causes(name)]
+        watched += [name for name in scores if name not in job.step.losses and self._causes(name)]
 
         def computed(start: Any) -> Values:
-            now = task.validation(self.plan.devices.here(start), lambda: None)
+            now = job.validate(self.plan.devices.here(start), job.device_constants, lambda: None)
             return {name: np.reshape(now[name], (1, -1)).astype(float) for name in watched}
 
         if watched:
             wanted = {name: np.reshape(scores[name], (1, -1)) for name in watched}
-            start = task.restarted(task.start, weights, 0, 0)
-            self._compare(wanted, computed, start, f"in the validation at step {record['step']}")
+            self._compare(wanted, computed, weights, f"in the validation at step {record['step']}")
 
     def _compare(
         self, stored: Values, computed: Callable[[Any], Values], start: Any, where: str
@@ -150,14 +147,17 @@ class Rerun:
                 pairs += [(name, *pair) for pair in zip(was[is_off], now[is_off], strict=True)]
             return pairs
 
-        weights = {name: getattr(start, name) for name in self.task.weights(start)}
+        is_weights = isinstance(start, dict)
+        weights = start if is_weights else {n: getattr(start, n) for n in self.job.weights(start)}
         for phase, sign in itertools.takewhile(lambda _: misfits(), _NOISES):
             noisy = _with_noise(weights, phase, sign, 4 * rounding)
-            for name, values in computed(dataclasses.replace(start, **noisy)).items():
+            for name, values in computed(
+                noisy if is_weights else dataclasses.replace(start, **noisy)
+            ).items():
                 gaps = np.nan_to_num(abs(values - found[name]), posinf=0).max(1, keepdims=True)
                 spread[name] = np.maximum(spread[name], gaps)
         if left := misfits():
-            name, was, now = min(left, key=lambda misfit: misfit[0] not in self.task.losses)
+            name, was, now = min(left, key=lambda misfit: misfit[0] not in self.job.step.losses)
             cause = f"the {' or the '.join(self._causes(name))} changed"
             evidence = f"After the upgrade, {name} {where} is {now:.7g}, not {was:.7g}"
             raise another_run(self.folder, cause, evidence)
@@ -165,7 +165,7 @@ class Rerun:
     def _causes(self, value: str) -> list[str]:
         """The programs in doubt that a value of this name would show."""
         of_metrics = [n for n in self.doubt.names if n.startswith(("metric ", "score of "))]
-        if value in (*self.task.losses, _MOVE):
+        if value in (*self.job.step.losses, _MOVE):
             return [name for name in self.doubt.names if name not in of_metrics]
         return [name for name in of_metrics if name in (f"metric {value}", f"score of {value}")]
 

@@ -1,7 +1,8 @@
-"""Checks of the training targets, and that each mean has a label that counts."""
+"""Checks of the targets: each measure accepts them, and each mean has a label that counts."""
 
+import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -9,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from purenet.core import Arrays, Batches, Examples, Program, flow, slices
+from purenet.core import Arrays, Batches, Examples, Program, flow, shapes_at, slices
 from purenet.data.extend import label_checks
+from purenet.text import printable
 from purenet.train._contracts import Forward
 from purenet.train._measures import (
     Measured,
     Measures,
-    checked_targets,
     measured,
     no_label_counts,
     parts_of,
@@ -23,6 +24,41 @@ from purenet.train._measures import (
 )
 
 _MOST_BATCHES = 1000  # Of a function, which has no end.
+
+
+def checked_targets(
+    examples: Examples,
+    measures: Measures,
+    outputs: Any,
+    rows: int,
+    more: Iterable[Callable[[Any], None]] = (),
+) -> Examples:
+    """Calls each measure's `check`. `outputs` has the model's shapes for a batch of `rows`.
+
+    `more` are further checks of the targets. A source is checked on its first batch now, and
+    comes back set to check whatever is read.
+    """
+
+    def check_all(targets: Any, count: int) -> None:
+        shapes = jax.tree.map(
+            lambda a: shapes_at(a, count) if a.shape[:1] == (rows,) else a, outputs
+        )
+        for name, measure in measures:
+            if (check := getattr(measure, "check", None)) is not None:
+                try:
+                    check(shapes, targets)
+                except ValueError as error:
+                    error.args = (f"{examples.what} does not suit {printable(name)}: {error}",)
+                    raise
+        for check in more:
+            check(targets)
+
+    if isinstance(examples, Arrays):
+        check_all(examples.tree[1], examples.count)
+        return examples
+    examples = dataclasses.replace(examples, check=check_all)
+    examples.read(slice(rows))
+    return examples
 
 
 def checked_training_targets(

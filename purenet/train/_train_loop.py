@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import numbers
 import os
 from collections.abc import Callable, Mapping
@@ -20,22 +19,21 @@ from purenet.core import (
     for_device,
     is_array,
     key_from_seed,
-    tree_sha256,
     up_to_date,
 )
-from purenet.runs import Identity, RunError, data_digest
 from purenet.text import printable
-from purenet.train import _compile
-from purenet.train._device_loop import Step
+from purenet.train._device_loop import Constants, Step, inner_steps
 from purenet.train._devices import off_mesh, own_mesh
-from purenet.train._identity import Programs
+from purenet.train._identity import step_identity
+from purenet.train._job import Job
 from purenet.train._loop import Loop
-from purenet.train._measures import check_names
+from purenet.train._measures import check_names, example_means
 from purenet.train._plan import Options, Plan
-from purenet.train._result import EpochEnd, LoopResult
+from purenet.train._result import EpochEnd, LoopResult, Stop
 from purenet.train._step import step_key
-from purenet.train._stop import Stop
-from purenet.train._task import Task
+
+UserStep = Callable[[Any, Any, jax.Array], tuple[Any, Mapping[str, Any]]]
+"""`f(carry, batch, key) -> (carry, values)`."""
 
 
 def train_loop(
@@ -71,7 +69,7 @@ def train_loop(
             ...
             return carry, {"generator": g, "critic": c}
 
-        result = pn.train_loop(step, carry, pictures, batch_size=64, steps=10_000)
+        result = pn.train_loop(step, carry, images, batch_size=64, steps=10_000)
 
     Args:
         step: a pure function. `key` is new for each step, and follows from `seed` and the step's
@@ -85,11 +83,32 @@ def train_loop(
         NonFiniteLossError: a value, a validation score or the final carry is NaN or infinite.
         RunError: `run_dir` is in use, or holds a run that this call would overwrite or change.
     """
-    options = Options.among(locals())
+    options = Options(
+        batch_size=batch_size,
+        epochs=epochs,
+        steps=steps,
+        validate=validate,
+        seed=seed,
+        validate_every=validate_every,
+        shuffle=shuffle,
+        drop_remainder=drop_remainder,
+        stop=stop,
+        mesh=mesh,
+        stream=stream,
+        run_dir=run_dir,
+        resume=resume,
+        checkpoint_seconds=checkpoint_seconds,
+        notes=notes,
+        tensorboard=tensorboard,
+        on_epoch=on_epoch,
+        progress=progress,
+        deterministic=deterministic,
+        cuda_graph=cuda_graph,
+        steps_per_dispatch=steps_per_dispatch,
+    )
     with own_mesh(mesh):
-        plan = Plan.of(options, as_data(data, pairs=False))
-        weights, fields = Loop(plan, _OwnTask(plan, step, carry, validate)).run()
-    return LoopResult(**weights, **fields)
+        outcome = Loop(_job(step, carry, data, options)).run()
+    return LoopResult(**outcome.weights, **vars(outcome.result))
 
 
 @jax.tree_util.register_dataclass
@@ -99,83 +118,82 @@ class _State:
     step: jax.Array
     key: jax.Array
 
+    @property
+    def opt_state(self) -> None:
+        """The carry holds the user's optimizers."""
 
-class _OwnTask(Task):
-    def __init__(self, plan: Plan, step: Any, carry: Any, validate: Any) -> None:
-        if not callable(step):
-            raise TypeError(f"step must be a function f(carry, batch, key), got {step!r:.80}")
-        if validate is not None and not callable(validate):
-            raise TypeError("validate must be a function f(carry) that returns scores by name")
-        if plan.options.stop and validate is None:
-            raise ValueError("stop watches the validation scores; pass validate=")
-        self._plan, self._own, self._validate = plan, step, validate
-        self.shows_state = validate is not None
-        carry = off_mesh(_as_arrays(carry), any_mesh=plan.options.mesh is not None)
-        start = _State(carry, jnp.zeros((), jnp.int32), key_from_seed(plan.options.seed))
-        batch, keys = plan.examples.shapes(plan.rows), Keyring(start.key)
 
-        def first(carry: Any, batch: Any) -> Any:
-            carry, values = _checked(step, carry, batch, keys)
-            self.losses = tuple(values)  # In the user's order: JAX would sort them.
-            return carry, values
+def _job(step: UserStep, carry: Any, data: Any, options: Options) -> Job:
+    plan = Plan.of(options, as_data(data, pairs=False))
+    if not callable(step):
+        raise TypeError(f"step must be a function f(carry, batch, key), got {step!r:.80}")
+    if options.validate is not None and not callable(options.validate):
+        raise TypeError("validate must be a function f(carry) that returns scores by name")
+    if options.stop and options.validate is None:
+        raise ValueError("stop watches the validation scores; pass validate=")
+    carry = off_mesh(_as_arrays(carry), any_mesh=options.mesh is not None)
+    key, batch = key_from_seed(options.seed), plan.examples.shapes(plan.rows)
+    keys, names = Keyring(key), list[str]()
 
-        def trace(*arguments: Any) -> Any:
-            return jax.jit(functools.partial(first)).trace(*arguments)
+    def first_step(carry: Any, batch: Any) -> Any:
+        carry, values = _checked(step, carry, batch, keys)
+        names[:] = values  # In the user's order: JAX would sort them.
+        return carry, values
 
-        with analysing():
-            traced = up_to_date(trace, carry, batch)
-            check_no_draws("step", functools.partial(trace, carry, batch), traced)
-        # A Python number takes the type that the step gives it, as in `lax.scan`.
-        carry = jax.tree.map(
-            lambda a, after: a.astype(after.dtype) if jax.typeof(a).weak_type else a,
-            carry,
-            traced.out_info[0],
+    def trace(*arguments: Any) -> Any:
+        return jax.jit(functools.partial(first_step)).trace(*arguments)
+
+    with analysing():
+        traced = up_to_date(trace, carry, batch)
+        check_no_draws("step", functools.partial(trace, carry, batch), traced)
+    # A Python number takes the type that the step gives it, as in `lax.scan`.
+    carry = jax.tree.map(
+        lambda a, after: a.astype(after.dtype) if jax.typeof(a).weak_type else a,
+        carry,
+        traced.out_info[0],
+    )
+    return Job(
+        plan=plan,
+        step=Step(
+            function=functools.partial(_take_step, step),
+            names=tuple(names),
+            losses=tuple(names),
+            inner_steps=inner_steps(traced.jaxpr, whole=True),
+            key_paths=tuple(sorted(keys.missed)),
+            devices=plan.devices,
+        ),
+        start=_State(carry, jnp.zeros((), jnp.int32), key),
+        constants={},
+        validate=lambda weights, constants, between: _scores(options, weights["carry"]),
+        identity=step_identity(plan, step, carry, names),
+        weights=lambda state: {"carry": state.carry},
+        summarize=functools.partial(example_means, names),
+        show=lambda state, constants: {"carry": state.carry},
+    )
+
+
+def _take_step(
+    step: UserStep, state: _State, constants: Constants, batch: Any, keys: Keyring | None
+) -> tuple[_State, dict[str, Any]]:
+    keys = keys or Keyring(step_key(state.key, state.step))
+    carry, values = _checked(step, state.carry, batch, keys)
+    return _State(carry, state.step + 1, state.key), values
+
+
+def _scores(options: Options, carry: Any) -> dict[str, float]:
+    if options.validate is None:
+        return {}
+    scores = options.validate(jax.tree.map(lambda leaf: leaf, carry))  # It gets dicts of its own.
+    _check_numbers("validate", scores)
+    if (stop := options.stop) and stop.metric not in scores:
+        raise ValueError(
+            f"stop watches {stop.metric!r}, but validate returns {list(scores)}; name one of "
+            "those in pn.Stop(metric=...)"
         )
-        self.start = dataclasses.replace(start, carry=carry)
-        length, paths = _compile.inner_steps(traced.jaxpr, whole=True), tuple(sorted(keys.missed))
-        self.step = Step(self._function, self.losses, length, paths, plan.devices)
-
-    def weights(self, state: _State) -> dict[str, Any]:
-        return {"carry": state.carry}
-
-    def validation(self, state: _State, between: Callable[[], None]) -> dict[str, float]:
-        return self._scores(state.carry)
-
-    def check_best(self, weights: dict[str, Any], score: float) -> None:
-        stop: Any = self._plan.options.stop
-        if not math.isclose(
-            now := self._scores(weights["carry"])[stop.metric], score, rel_tol=1e-3
-        ):
-            raise RunError(
-                f"cannot resume, as validate changed: the {stop.metric} of the best carry was "
-                f"{score:g} and is {now:g}. Go back to what it was, or use another folder"
-            )
-
-    def identity(self, settings: dict[str, Any], environment: dict[str, Any]) -> Identity:
-        examples, programs = self._plan.examples, Programs()
-        programs.add_step(self._own, self.start.carry, examples, self._plan.rows)
-        own = {"starting_carry": tree_sha256(self.start.carry), "values": sorted(self.losses)}
-        data = {"data": data_digest(examples, {"batch": examples.shapes(1)})}
-        return programs.identity(settings | own, data, environment)
-
-    def _scores(self, carry: Any) -> dict[str, float]:
-        own = jax.tree.map(lambda leaf: leaf, carry)  # Its dicts are not the run's.
-        scores = {} if self._validate is None else self._validate(own)
-        _check_numbers("validate", scores)
-        if (stop := self._plan.options.stop) and stop.metric not in scores:
-            raise ValueError(
-                f"stop watches {stop.metric!r}, but validate returns {list(scores)}; name one of "
-                "those in pn.Stop(metric=...)"
-            )
-        return {name: float(score) for name, score in scores.items()}
-
-    def _function(self, state: _State, batch: Any, keys: Keyring | None) -> tuple[_State, Any]:
-        keys = keys or Keyring(step_key(state.key, state.step))
-        carry, values = _checked(self._own, state.carry, batch, keys)
-        return _State(carry, state.step + 1, state.key), values
+    return {name: float(score) for name, score in scores.items()}
 
 
-def _checked(step: Any, carry: Any, batch: Any, keys: Keyring) -> tuple[Any, dict[str, Any]]:
+def _checked(step: UserStep, carry: Any, batch: Any, keys: Keyring) -> tuple[Any, dict[str, Any]]:
     with keys.in_use() as key:
         returned = step(jax.tree.map(lambda leaf: leaf, carry), batch, key)
     if not isinstance(returned, tuple | list) or len(returned) != 2:

@@ -1,4 +1,8 @@
-"""What stands between the step and optax: its many signatures, its wrappers, and frozen weights."""
+"""The optimizer's update: optax's many signatures and wrappers, and the weights that stay frozen.
+
+`frozen` is a tuple of paths. It splits a tree into two of the same layout, `without` and `only`,
+of which each has None where the other has a leaf. `joined` puts them together again.
+"""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -9,9 +13,26 @@ import jax.numpy as jnp
 import optax
 
 from purenet.core import Variables, is_under, joined, leaf_name
-from purenet.train._frozen import only, without
 
 Objective = Callable[[Variables], jax.Array]
+
+
+def without(frozen: tuple[str, ...], tree: Any) -> Any:
+    """`tree`, with None under the frozen paths."""
+    if not frozen:
+        return tree
+    return jax.tree.map_with_path(lambda p, a: None if is_under(leaf_name(p), frozen) else a, tree)
+
+
+def only(frozen: tuple[str, ...], tree: Any) -> Any:
+    """`tree`, with None everywhere else."""
+    return jax.tree.map_with_path(lambda p, a: a if is_under(leaf_name(p), frozen) else None, tree)
+
+
+def holes(tree: Any) -> set[str]:
+    """The paths at which `tree` has None."""
+    found = jax.tree.leaves_with_path(tree, lambda node: node is None)
+    return {leaf_name(path) for path, leaf in found if leaf is None}
 
 
 def check_optimizer(optimizer: Any) -> None:
@@ -29,7 +50,7 @@ def stages(given: Any) -> Sequence[Any]:
 def first_opt_state(
     optimizer: optax.GradientTransformation, params: Variables, frozen: tuple[str, ...]
 ) -> Any:
-    """It has None in the place of all that it would keep about a frozen weight."""
+    """The state has None in the place of all that it would keep about a frozen weight."""
     if not frozen:
         return jax.tree.map(jnp.asarray, optimizer.init(params))
     seen = joined(without(frozen, params), _stand_ins(optimizer, params, frozen))

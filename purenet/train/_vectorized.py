@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.core import as_data
+from purenet.core import as_data, joined
 from purenet.train._device_loop import Step, run_steps
-from purenet.train._dispatch import Dispatcher
-from purenet.train._feed import feed_for, fits_on_the_device
-from purenet.train._fit_task import FitTask
+from purenet.train._dispatch import Dispatcher, feed_for, fits_on_the_device
+from purenet.train._fit import FitOptions, fit_job, fit_result
+from purenet.train._job import Job
 from purenet.train._loop import Loop
-from purenet.train._order import Order
+from purenet.train._plan import Order
 from purenet.train._progress import Progress
 from purenet.train._result import NonFiniteLossError
 from purenet.train._sweep_table import Member
@@ -36,22 +36,26 @@ def obstacle(arguments: Mapping[str, Any], members: list[Member]) -> str | None:
 
 def fit_together(arguments: Mapping[str, Any], members: list[Member]) -> list[Member]:
     """A member that has stopped or failed is carried along, and what it computes is dropped."""
-    tasks: list[FitTask] = []
+    jobs: list[Job] = []
     is_shared = arguments["params"] is not None  # One copy of the frozen weights then serves all.
+    keywords = dict(arguments)
+    model, loss, _, data = map(keywords.pop, ("model", "loss", "optimizer", "data"))
     for member in members:
-        given = dict(zip(("params", "state"), tasks[0].given, strict=True)) if tasks else {}
-        own = {"optimizer": member.optimizer, "seed": member.seed, **(given if is_shared else {})}
-        tasks.append(FitTask({**arguments, **own}))
-    loops, plan = [Loop(task.plan, task) for task in tasks], tasks[0].plan
-    plan = dataclasses.replace(plan, order=_Stacked([task.plan.order for task in tasks]))
-    states = _stacked([task.start for task in tasks])
-    frozen = tasks[0].frozen_weights if is_shared else _stacked([t.frozen_weights for t in tasks])
+        options = FitOptions(**keywords | {"seed": member.seed})
+        jobs.append(job := fit_job(model, loss, member.optimizer, data, options))
+        if is_shared:
+            weights = {"params": job.start.params, "state": job.start.state}
+            keywords |= joined(weights, job.constants) if job.constants else weights
+    loops, plan = [Loop(job) for job in jobs], jobs[0].plan
+    plan = dataclasses.replace(plan, order=_Stacked([job.plan.order for job in jobs]))
+    states = _stacked([job.start for job in jobs])
+    frozen = jobs[0].constants if is_shared else _stacked([t.constants for t in jobs])
     going, step, members = dict(enumerate(loops)), 0, list(members)
     with Progress(arguments["progress"], plan, len(members)) as display:
         display.compiling()
         feed = feed_for(plan.examples, plan.devices, stream=False)
         run_all = functools.partial(_run_all, None if is_shared else 0)
-        dispatcher = Dispatcher(plan, tasks[0].step, states, frozen, feed, run_all)
+        dispatcher = Dispatcher(plan, jobs[0].step, states, frozen, feed, run_all)
         while going:
             before, last, started, pieces = step, plan.next_record(step), time.perf_counter(), []
             display.start(before, before, last)
@@ -61,14 +65,14 @@ def fit_together(arguments: Mapping[str, Any], members: list[Member]) -> list[Me
                 display.advance(step, {"loss": piece[..., 0].mean()})
             seconds, values, losses = time.perf_counter() - started, np.concatenate(pieces), []
             for number, loop in list(going.items()):
-                loop.state.ledger.open_seconds = seconds / len(members)
-                loop.state.ledger.compile_seconds = dispatcher.compile_seconds / len(members)
+                loop.state.counters.open_seconds = seconds / len(members)
+                loop.state.counters.compile_seconds = dispatcher.compile_seconds / len(members)
                 try:
                     loop.advance(jax.tree.map(lambda a, n=number: a[n], states), values[:, number])
                     losses.append(loop.record().record["loss"])
                     if loop.state.goes_on(plan.steps):
                         continue
-                    end: Any = {"result": tasks[number].result(loop, *loop.outcome())}
+                    end: Any = {"result": fit_result(loop.outcome())}
                 except NonFiniteLossError as error:
                     end = {"error": str(error)}
                 members[number] = dataclasses.replace(members[number], **end)

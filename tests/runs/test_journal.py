@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import purenet as pn
-from purenet.train._order import Order
+from purenet.train._plan import Order
 from tests.train.line import fit_line
 from tests.train.problems import Interruption, bits, interrupt_after
 
@@ -55,7 +55,7 @@ def test_a_dispatch_gets_only_a_part_of_a_long_epoch(monkeypatch):
         return put(value, *arguments)
 
     x, lengths = np.float32(np.arange(1, 8)[:, None] / 8), []
-    monkeypatch.setattr("purenet.train._feed._MOST_RESIDENT_STEPS", 4)
+    monkeypatch.setattr("purenet.train._dispatch._MOST_RESIDENT_STEPS", 4)
     monkeypatch.setattr(jax, "device_put", placed)
     options = {"batch_size": 1, "epochs": None, "steps": 7, "validate_every": 5, "shuffle": False}
     weights = np.cumprod(np.r_[1, 1 - 0.2 * x[:-1, 0] ** 2])

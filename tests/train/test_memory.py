@@ -25,7 +25,7 @@ def fit(optimizer=ADAM, **options):
 @pytest.fixture
 def large(monkeypatch):
     """From then on, every state counts as large."""
-    return lambda: monkeypatch.setattr(_dispatch, "MOST_KEPT_BYTES", 0)
+    return lambda: monkeypatch.setattr(_dispatch, "_MOST_KEPT_BYTES", 0)
 
 
 @pytest.mark.parametrize("on_epoch", [None, lambda end: None], ids=["alone", "with on_epoch"])

@@ -41,7 +41,7 @@ def mapped(folder, mode):
 
 @pytest.fixture(autouse=True)
 def _chunks_of_three_batches(monkeypatch):
-    monkeypatch.setattr("purenet.train._feed._MOST_CHUNK_STEPS", 3)
+    monkeypatch.setattr("purenet.train._dispatch._MOST_CHUNK_STEPS", 3)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_streams_give_the_bits_of_arrays(form, tmp_path):
 
 
 def test_a_memory_map_never_goes_to_the_device_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr("purenet.train._feed.Resident", None)
+    monkeypatch.setattr("purenet.train._dispatch.Resident", None)
     assert fit((mapped(tmp_path, "r")[:], LABELS)).history
     assert fit((IMAGES, LABELS), stream=True).history
 

@@ -30,9 +30,9 @@ from purenet.core import Keyring, take
 from purenet.kernels import _explain
 from purenet.kernels._cards import CARDS
 from purenet.kernels._op import Target
-from purenet.train._compile import INNER_STEPS, compiler_options
-from purenet.train._device_loop import Step, run_steps
-from purenet.train._step import training_pass, unchecked_step
+from purenet.train._device_loop import INNER_STEPS, Step, compiler_options, run_steps
+from purenet.train._devices import Devices
+from purenet.train._step import Trainer
 from tests.kernels import oracles
 from tests.kernels.gpu.catalogue import compiled_for, in_every_form
 
@@ -218,15 +218,23 @@ def whole_loop(device, recipe, cuda_graph=True):
     optimizer = recipe.optimizer(recipe, 100)
     rows, bound = np.zeros((100, recipe.batch_size), "int32"), np.int32(0)
     arguments = *start(recipe.model, optimizer, rows.size, 28, 28, 1), rows, bound, bound
-    keys, how = Keyring(jax.random.key(0)), {"augment": recipe.augment, "frozen": ()}
+    keys = Keyring(jax.random.key(0))
+    trainer = Trainer(recipe.model, (("loss", recipe.loss),), optimizer, recipe.augment)
     batch = jax.eval_shape(take, arguments[1], rows[0])
     state = jax.tree.map(lambda a: jax.numpy.zeros(a.shape, a.dtype), arguments[0])
-    assert training_pass(recipe.model, state, batch, keys=keys, **how).outputs.shape
-    parts = recipe.model, (("loss", recipe.loss),), optimizer
-    one = functools.partial(unchecked_step, *parts, **how)
-    step = Step(one, ("loss",), INNER_STEPS, tuple(sorted(keys.missed)))
+    assert trainer.forward(state, batch, keys).outputs.shape
+    step = Step(
+        function=lambda state, constants, batch, keys: trainer.step(state, batch, keys),
+        names=("loss",),
+        losses=("loss",),
+        inner_steps=INNER_STEPS,
+        key_paths=tuple(sorted(keys.missed)),
+        devices=Devices(),
+    )
     options = options_of_fit(deterministic=True, cuda_graph=cuda_graph)
-    return report(device, functools.partial(run_steps, step), *arguments, options=options)
+    return report(
+        device, functools.partial(run_steps, step, constants={}), *arguments, options=options
+    )
 
 
 def like_pooled(device):

@@ -1,0 +1,360 @@
+"""`TrainState`, and how the first one is made: its weights, what is frozen, and its EMA."""
+
+import dataclasses
+import functools
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from purenet.core import (
+    Path,
+    Variables,
+    as_paths,
+    check_patterns,
+    for_device,
+    is_float,
+    is_under,
+    joined,
+    key_from_seed,
+    leaf_name,
+    leaves_by_path,
+    near_paths,
+    weights_to_keep,
+    widened,
+)
+from purenet.layers import Layer, Remat, Repeat, Scope
+from purenet.layers.extend import LoRA, as_layer, is_adapter_scale
+from purenet.text import printable
+from purenet.train._devices import Devices
+from purenet.train._stacks import treats_copies_apart
+from purenet.train._update import check_optimizer, first_opt_state, without
+
+Patterns = str | Iterable[str]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Average:
+    """The exponential moving average (EMA) of the weights. A frozen weight has None.
+
+    The weights of k steps ago count `decay**k` times as much as the newest, and the starting ones
+    count for nothing after the first step. Floats are kept in float32 or wider, where a small
+    change is not rounded away. Other leaves are just the newest.
+    """
+
+    params: Variables
+    state: Variables
+    rate: jax.Array
+    """1 - decay, which float32 holds more exactly than the decay."""
+    count: jax.Array
+    """The steps that are in it."""
+
+    @classmethod
+    def starting(cls, params: Variables, state: Variables, rate: Any) -> Self:
+        params, state = jax.tree.map(widened, (params, state))
+        rate, count = jnp.asarray(rate, jnp.float32), jnp.zeros((), jnp.int32)
+        return cls(params=params, state=state, rate=rate, count=count)
+
+    def after(self, params: Variables, state: Variables) -> Self:
+        """With one more step's weights in it."""
+        count = self.count + 1
+        share = self.rate / -jnp.expm1(count.astype(jnp.float32) * jnp.log1p(-self.rate))
+
+        def moved(old: jax.Array | None, new: jax.Array) -> jax.Array | None:
+            if old is None:
+                return None
+            if not is_float(new):
+                return new
+            new = new.astype(old.dtype)
+            # A leaf that stays keeps its bits, which arithmetic would not do for -0 and infinity.
+            return jnp.where(new == old, new, old + share.astype(old.dtype) * (new - old))
+
+        params, state = jax.tree.map(
+            moved, (self.params, self.state), (params, state), is_leaf=lambda node: node is None
+        )
+        return dataclasses.replace(self, params=params, state=state, count=count)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainState:
+    """All that one step hands to the next. It is a pytree; change it with `dataclasses.replace`."""
+
+    params: Variables
+    state: Variables
+    opt_state: Any
+    step: jax.Array
+    """How many steps have been taken."""
+    key: jax.Array
+    """The seed's key. It never changes: each step folds its number into it."""
+    average: Average | None = None
+    """The moving average of `params` and `state`, if one is kept."""
+    frozen: tuple[str, ...] = dataclasses.field(default=(), repr=False, metadata={"static": True})
+    """The paths that were frozen when it was made. Every step leaves them alone."""
+
+    @property
+    def weights(self) -> tuple[Variables, Variables]:
+        """The `(params, state)` to evaluate and to keep: the averaged ones, if there are any."""
+        averaged = self.average and (self.average.params, self.average.state)
+        return weights_to_keep(self.params, self.state, self.opt_state, averaged)
+
+
+def init_train_state(
+    model: Layer,
+    optimizer: optax.GradientTransformation,
+    x: Any,
+    *,
+    seed: int,
+    params: Variables | None = None,
+    state: Variables | None = None,
+    average: float | None = None,
+    frozen: str | Sequence[str] = (),
+    trainable: str | Sequence[str] | None = None,
+) -> TrainState:
+    """The state before the first step, for inputs shaped like x.
+
+    Weights that are narrower than float32 become float32, except the frozen ones.
+
+    Args:
+        seed: the weights are those of `model.init(jax.random.key(seed), x)`.
+        params, state: weights to start from, in place of the seed's.
+        average: a decay as in `fit`. Each step then also updates the weights' moving average.
+        frozen, trainable: as in `fit`. The state remembers them, and `train_step` obeys it.
+    """
+    check_optimizer(optimizer)
+    survey = Survey(as_layer(model), is_drawn=params is None)
+    weights = starting_weights(survey.init, x, Devices(), seed=seed, params=params, state=state)
+    paths = frozen_paths(frozen, trainable, *weights)
+    survey.check([optimizer], weights[0], paths)
+    return first_state(optimizer, *weights, seed=seed, average=average, frozen=paths)
+
+
+def starting_weights(
+    init: Callable[..., tuple[Variables, Variables]],
+    x: Any,
+    devices: Devices,
+    *,
+    seed: int,
+    params: Variables | None,
+    state: Variables | None,
+) -> tuple[Variables, Variables]:
+    """The given weights, checked against the model's `init`, or else the seed's."""
+    init, key = functools.partial(init, x=x), key_from_seed(seed)
+    if params is None:
+        params, new_state = devices.made(init, key)
+        return params, new_state if state is None else like("state", state, new_state, devices)
+    new_params, new_state = jax.eval_shape(init, key)
+    if state is None and (paths := list(leaves_by_path(new_state))):
+        raise ValueError(
+            f"params is given but state is not, so {paths[0]!r} would start anew; pass the state "
+            "that goes with these params, from the model's init or from fit"
+        )
+    if isinstance(params, Mapping):
+        new_params = _without_absent_scales(new_params, params)
+    params = like("params", params, new_params, devices)
+    return params, like("state", state or {}, new_state, devices)
+
+
+def _without_absent_scales(expected: Mapping[str, Any], given: Any) -> Variables:
+    """An adapter that was stored without a scale takes the model's, so it needs no such leaf."""
+    given = given if isinstance(given, Mapping) else {}
+    return {
+        name: _without_absent_scales(node, given.get(name)) if isinstance(node, Mapping) else node
+        for name, node in expected.items()
+        if name in given or not is_adapter_scale(name)
+    }
+
+
+def first_state(
+    optimizer: optax.GradientTransformation,
+    params: Variables,
+    state: Variables,
+    *,
+    seed: int,
+    average: float | None,
+    frozen: tuple[str, ...],
+) -> TrainState:
+    if average is not None:
+        _check_decay(average)
+    # In bfloat16, an update of less than a 256th of the weight is rounded away.
+    trained = jax.tree.map(widened, (without(frozen, params), without(frozen, state)))
+    params, state = joined(trained, (params, state))
+    rate = None if average is None else 1 - float(average)
+    return TrainState(
+        params=params,
+        state=state,
+        opt_state=first_opt_state(optimizer, params, frozen),
+        step=jnp.zeros((), jnp.int32),
+        key=key_from_seed(seed),
+        average=None if rate is None else Average.starting(trained[0], trained[1], rate),
+        frozen=frozen,
+    )
+
+
+def like(what: str, given: Any, expected: Any, devices: Devices, maker: str = "the model") -> Any:
+    """`given` as JAX arrays, if it has just the leaves and shapes that its `maker` makes."""
+    if isinstance(expected, Mapping) and not isinstance(given, Mapping):
+        raise TypeError(f"{what} must be a dict as init returns it, got {type(given).__name__}")
+    have, need = (
+        {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+        for tree in (for_device(what, given), expected)
+    )
+    for path, leaf in need.items():
+        if path not in have:
+            raise ValueError(f"{what} has no {path!r}{near_paths(path, have)}")
+        if jnp.shape(have[path]) != leaf.shape:
+            raise ValueError(
+                f"{what} has {path!r} of shape {jnp.shape(have[path])}, "
+                f"but {maker} needs {leaf.shape} for this input"
+            )
+    if unused := sorted(have.keys() - need.keys()):
+        raise ValueError(f"{what} has leaves that {maker} does not: {printable(', '.join(unused))}")
+
+    def as_made(leaf: Any, own: Any) -> jax.Array:
+        is_whole = not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
+        to_float = is_whole and jnp.issubdtype(own.dtype, jnp.floating)
+        leaf = devices.placed(leaf) if devices.splits else leaf
+        return jnp.asarray(leaf, own.dtype if to_float else None)
+
+    leaves = [as_made(have[path], own) for path, own in need.items()]
+    return jax.tree.unflatten(jax.tree.structure(expected), leaves)
+
+
+def frozen_paths(
+    frozen: Patterns, trainable: Patterns | None, params: Variables, state: Variables
+) -> tuple[str, ...]:
+    """The layers and leaves that `fit`'s two arguments freeze, as plain paths.
+
+    An adapter's scale is a setting that travels with the weights, so it is always frozen.
+    """
+    frozen, weights, statistics = as_paths(frozen), leaves_by_path(params), leaves_by_path(state)
+    leaves = [*weights, *statistics]
+    check_patterns("frozen", frozen, leaves)
+    plain = tuple(path for path in frozen if "*" not in path)
+    if trainable is None and plain == frozen:
+        return as_paths([*plain, *filter(is_adapter_scale, weights)])
+    moving = {path for path in leaves if not (is_under(path, frozen) or is_adapter_scale(path))}
+    if trainable is not None:
+        check_patterns("trainable", trainable := as_paths(trainable), leaves)
+        named = {path for path in moving if is_under(path, trainable)}
+        if not named:
+            cause = "frozen covers all that it names" if trainable else "it is empty"
+            raise ValueError(f"trainable leaves nothing to train, as {cause}")
+        # A layer that trains goes by its batch's statistics, so its running ones must follow.
+        layers, training = _around(weights), _around(named & weights.keys())
+        moving = named | {
+            path
+            for path in moving & statistics.keys()
+            if max(_around([path]) & layers, key=len, default=None) in training
+        }
+    opened = _around(moving) | moving | {""}
+    whole = (min((_around([p]) | {p}) - opened, key=len) for p in leaves if p not in moving)
+    return as_paths(dict.fromkeys([*plain, *whole]))
+
+
+def check_something_trains(frozen: tuple[str, ...], params: Variables) -> None:
+    if (paths := leaves_by_path(params)) and all(is_under(path, frozen) for path in paths):
+        raise ValueError(
+            "frozen and trainable leave nothing to train, as all the params are frozen; let one "
+            f"train, such as {next(iter(paths))!r}. Statistics, such as BatchNorm's, are no params"
+        )
+
+
+def _around(paths: Iterable[str]) -> set[str]:
+    """The layers that they lie in, with the model itself as the empty path."""
+    parts = (path.split("/") for path in paths)
+    return {"/".join(names[:count]) for names in parts for count in range(len(names))}
+
+
+def _check_decay(decay: Any) -> None:
+    if isinstance(decay, bool) or not isinstance(decay, numbers.Real):
+        raise TypeError(f"average must be a decay such as 0.99, or None, got {decay!r}")
+    if not 0 <= float(decay) < 1:
+        raise ValueError(
+            f"average must be at least 0 and below 1, got {decay!r}; "
+            "1 - 1 / n averages about the last n steps"
+        )
+
+
+@dataclasses.dataclass
+class Survey:
+    """Finds what a model's layers ask of its training.
+
+    A model makes its layers only as it runs, so call `init` first, and then `check`.
+    """
+
+    model: Layer
+    is_drawn: bool
+    """Whether training would start from the weights that `init` draws."""
+    layers: dict[Path, Layer] = dataclasses.field(default_factory=dict)
+
+    def init(self, key: jax.Array, x: Any) -> tuple[Variables, Variables]:
+        """The model's `init`. It refuses a pretrained layer before it draws any weight."""
+        if type(self.model).init is not Layer.init:
+            self._note({(): self.model})
+            return self.model.init(key, x)
+        return _Noting(self.model, lambda layers: self._note(layers)).init(key, x)
+
+    def check(self, optimizers: Sequence[Any], params: Variables, frozen: tuple[str, ...]) -> None:
+        """Refuses a start from which training would run, but not as it is meant."""
+        check_something_trains(frozen, params)
+        if axes := self._stacked_axes(without(frozen, params)):
+            for optimizer in optimizers:
+                if not treats_copies_apart(optimizer, params, axes):
+                    raise ValueError(
+                        f"Repeat stacks the weights of its copies, as in {next(iter(axes))!r}, and "
+                        "the optimizer would take each stack for one weight: it goes by a leaf's "
+                        "norm or shape, as LAMB, Muon and a mask by ndim do. Write the copies as "
+                        "pn.Sequential([layer] * count), or use an elementwise optimizer such as "
+                        "optax.adamw, with masks that go by name"
+                    )
+
+    def _note(self, layers: dict[Path, Layer]) -> None:
+        self.layers = layers
+        for path, layer in self._all():
+            if self.is_drawn and getattr(layer, "needs_params", False):
+                what = f"the layer {'/'.join(path)!r}" if path else "the model"
+                raise ValueError(
+                    f"{what} is from pn.models.load or pn.lora, and without params it would train "
+                    "from random weights; pass the params that came with it, or those of "
+                    "model.init(key, x) if you mean to train from scratch"
+                )
+
+    def _stacked_axes(self, trained: Variables) -> dict[str, int]:
+        """The number of `Repeat`s around each trained weight that lies in one."""
+        repeats = {path for path, layer in self._all() if isinstance(layer, Repeat)}
+        axes = {}
+        for name, leaf in leaves_by_path(trained).items():
+            path = tuple(name.split("/"))
+            count = sum(path[:depth] in repeats for depth in range(len(path)))
+            if count and leaf is not None:
+                axes[name] = count
+        return axes
+
+    def _all(self) -> Iterator[tuple[Path, Layer]]:
+        """A wrapper shares its path with the layer in it."""
+        for path, layer in self.layers.items():
+            yield path, layer
+            while isinstance(layer, Remat | LoRA):
+                layer = layer.model if isinstance(layer, LoRA) else as_layer(layer.layer)
+                yield path, layer
+
+
+class _Noting(Layer):
+    """Runs a model in its own place, and hands `note` the layers that it has run, by path."""
+
+    model: Layer
+    note: Callable[[dict[Path, Layer]], None]
+
+    @property
+    def kind(self) -> str:
+        return self.model.name or self.model.kind
+
+    def forward(self, scope: Scope, x: Any) -> Any:
+        y = self.model.forward(scope, x)
+        self.note({(): self.model, **scope._call.owners})
+        return y
