@@ -170,7 +170,7 @@ def is_float(leaf: Any) -> bool:
 
 
 def widened(leaf: jax.Array) -> jax.Array:
-    """In float32, if it is a narrower float."""
+    """Converts a narrower float to float32, and leaves anything else."""
     return leaf.astype(wide(leaf.dtype)) if is_float(leaf) else leaf
 
 

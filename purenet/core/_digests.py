@@ -61,7 +61,7 @@ def is_split(leaf: Any) -> bool:
 
 
 def _blocks(array: Any) -> Iterator[np.ndarray]:
-    """Its bits, some rows at a time, so that no device or host holds a large array whole."""
+    """Yields the bits some rows at a time, so that no device or host holds a large array whole."""
     count, own = len(array), array.sharding.mesh
     mesh = jax.sharding.Mesh(own.devices, own.axis_names)  # With automatic axes.
     array = jax.device_put(array, jax.NamedSharding(mesh, array.sharding.spec))
@@ -69,12 +69,12 @@ def _blocks(array: Any) -> Iterator[np.ndarray]:
     for start in range(0, count, size):
         rows = np.minimum(np.arange(start, start + size, dtype=np.int32), count - 1)
         with jax.set_mesh(mesh):
-            block = _rows_everywhere(array, rows, mesh)
+            block = _replicated_rows(array, rows, mesh)
         yield on_host(block)[: count - start]
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _rows_everywhere(array: jax.Array, rows: jax.Array, mesh: Any) -> jax.Array:
+def _replicated_rows(array: jax.Array, rows: jax.Array, mesh: Any) -> jax.Array:
     # The devices' parts are joined by a sum, which would turn a float's -0 into 0.
     bits = array.view(f"uint{8 * min(array.dtype.itemsize, 4)}")
     return jax.lax.with_sharding_constraint(bits[rows], jax.NamedSharding(mesh, jax.P()))

@@ -29,11 +29,11 @@ class Arrays:
         return shapes_at(shapes_of(self.what, self.tree), count)
 
     def values(self, rows: Any) -> Any:
-        """In their own types. rows: a slice, or an array of numbers."""
+        """Gives the examples in their own dtypes. rows: a slice, or an array of numbers."""
         return jax.tree.map(lambda leaf: _rows_of(self.what, leaf, rows), self.tree)
 
     def read(self, rows: Any) -> Any:
-        """As the device takes them."""
+        """Gives the examples in the dtypes that the device takes."""
         return for_device(self.what, self.values(rows))
 
     @property
@@ -62,11 +62,11 @@ class Source:
 
     def values(self, rows: Any) -> Any:
         numbers = self._numbers(rows)
-        firsts, structure = _flatten(self.first)
-        batch = [np.empty((len(numbers), *a.shape[1:]), _roomy(a.dtype)) for a in firsts]
+        firsts, structure = jax.tree.flatten(self.first)
+        batch = [np.empty((len(numbers), *a.shape[1:]), _batch_dtype(a.dtype)) for a in firsts]
         for place, (number, item) in enumerate(zip(numbers, self._items(numbers), strict=True)):
             example = _as_example(f"{self.what}[{number}]", item, self.pick)
-            leaves, own_structure = _flatten(example)
+            leaves, own_structure = jax.tree.flatten(example)
             if own_structure != structure or any(map(_unlike, leaves, firsts)):
                 for leaf in leaves:  # Text has a better message.
                     for_device(f"{self.what}[{number}]", leaf)
@@ -270,7 +270,7 @@ def check_precision(examples: Examples) -> None:
             continue
         columns = leaf.reshape(-1, leaf.shape[-1]).T if leaf.ndim > 1 else []
         for values in (*columns, leaf):
-            if (crowd := _crowded(values)).size:
+            if (crowd := _too_close(values)).size:
                 raise ValueError(
                     f"{examples.what}{jax.tree_util.keystr(path)} has values that lie within "
                     f"{np.ptp(crowd):.3g} of {crowd[0]:.10g}, where JAX's float32 has steps of "
@@ -278,7 +278,7 @@ def check_precision(examples: Examples) -> None:
                 )
 
 
-def _crowded(values: np.ndarray) -> np.ndarray:
+def _too_close(values: np.ndarray) -> np.ndarray:
     """The large values that lie too close to the next for float32, if most of them do.
 
     It goes by neighbours and not by the whole range, which one placeholder such as 0 would widen.
@@ -326,7 +326,7 @@ def _source(what: str, items: Any, pick: Callable[[str, Any], Any]) -> Source:
 
 
 def _copied(batch: Examples) -> Any:
-    """The function that gave it may fill its buffers again."""
+    """Copies a batch, since the function that gave it may fill its buffers again."""
     return jax.tree.map(np.array, batch.values(slice(None)))
 
 
@@ -402,17 +402,13 @@ def _as_example(what: str, item: Any, pick: Callable[[str, Any], Any]) -> Any:
     )
 
 
-def _flatten(tree: Any) -> tuple[list[Any], Any]:
-    return jax.tree.flatten(tree)
-
-
-def _roomy(dtype: np.dtype) -> np.dtype:
-    """Names, which only `split` takes, differ in length."""
+def _batch_dtype(dtype: np.dtype) -> np.dtype:
+    """Strings, which only `split` takes, differ in length, so a batch holds them as objects."""
     return np.dtype(object) if dtype.kind in "SU" else dtype
 
 
 def _unlike(leaf: np.ndarray, first: np.ndarray) -> bool:
-    return leaf.shape != first.shape or _roomy(leaf.dtype) != _roomy(first.dtype)
+    return leaf.shape != first.shape or _batch_dtype(leaf.dtype) != _batch_dtype(first.dtype)
 
 
 def _describe(tree: Any, first_axis: int = 1) -> str:

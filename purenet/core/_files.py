@@ -22,6 +22,10 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     A save that fails or is killed leaves an earlier file as it was.
 
         pn.save("weights.safetensors", {"params": result.params, "state": result.state})
+
+    Args:
+        path: the file. Its folder is made if need be.
+        tree: any pytree of numbers, keys, and arrays of bool, integers, floats or complex64.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"the path comes first, as in save(path, tree); got {type(path).__name__}")
@@ -34,6 +38,7 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
         params = pn.load("weights.safetensors")["params"]
 
     Args:
+        path: the file. A safetensors file from another program gives a flat dict.
         like: a pytree of arrays or `ShapeDtypeStruct`s. The file must have just its leaves, with
             their shapes and types, and the result gets its structure and shardings. Without it,
             named tuples and dataclasses come back as dicts.

@@ -21,7 +21,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from purenet.core.jaxprs import equations, jaxpr_of
+from purenet.core.jaxprs import Equation, bodies, equations, jaxpr_of, own_equations
 
 _MOST_PROGRAMS = 64
 """Each holds megabytes and hundreds of memory maps, of which a process may have 65,530."""
@@ -40,9 +40,9 @@ def up_to_date(trace: Callable[..., Any], *arguments: Any) -> Any:
     JAX keeps the first trace of such code. Hiding its caches is slow, so that is done only then.
     """
     traced = trace(*arguments)
-    calls = (e for e in equations(traced) if e.primitive.name in _KEEP_TRACES)
-    bodies = (body for call in calls for body in core.jaxprs_in_params(call.params))
-    if all(_is_a_librarys(body.debug_info.func_filename or "") for body in bodies):
+    calls = (e for e in equations(traced) if _keeps_its_trace(e))
+    origins = (body.debug_info.func_filename for call in calls for body in bodies(call))
+    if all(_is_library_code(file or "") for file in origins):
         return traced
     return traced_anew(trace, *arguments)
 
@@ -54,7 +54,7 @@ def traced_anew(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 class Program:
-    """`function`, compiled. Make one for each job: it is traced once for each set of shapes."""
+    """A compiled `function`. Make one for each job: it is traced once for each set of shapes."""
 
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any] = {}) -> None:
         """`options` go to the compiler."""
@@ -70,7 +70,7 @@ class Program:
         shapes = structure, *((np.shape(a), getattr(a, "dtype", type(a))) for a in leaves)
         if shapes not in self._by_shapes:
             traced = up_to_date(self.jitted.trace, *arguments)
-            if len(traced.jaxpr.in_avals) > len(leaves) or _any_traced(leaves):
+            if len(traced.jaxpr.in_avals) > len(leaves) or any(map(_is_tracer, leaves)):
                 return self.jitted(*arguments)  # It is part of the caller's own transform.
             self._by_shapes[shapes] = self._find(traced), traced.out_tree
         program, results = self._by_shapes[shapes]
@@ -92,7 +92,7 @@ class Program:
         with _lock:
             entry = _shared.pop(key, None)
             # A program may read its NumPy constants as it runs, and their owner may change them.
-            if entry is None or any(content(array) != was for array, was in entry[1]):
+            if entry is None or any(_content(array) != was for array, was in entry[1]):
                 function: Any = functools.partial(core.jaxpr_as_fun(traced.jaxpr))
                 function.__name__ = self._name
                 how: Any = {"compiler_options": self._options or None}
@@ -124,12 +124,12 @@ class _Keys:
         return value if isinstance(value, Hashable) else object()
 
     def _constant(self, value: Any) -> Hashable:
-        held = content(value)
+        held = _content(value)
         if np.ndim(value) and not isinstance(value, jax.Array):
             self.arrays.append((value, held))
         return held
 
-    def _equations(self, jaxpr: Any) -> Hashable:
+    def _equations(self, jaxpr: core.Jaxpr) -> Hashable:
         numbers: dict[Any, int] = {}
 
         def name(variable: Any) -> Hashable:
@@ -138,7 +138,7 @@ class _Keys:
             return variable.aval, numbers.setdefault(variable, len(numbers))
 
         lines: list[Hashable] = [*map(name, [*jaxpr.constvars, *jaxpr.invars])]
-        for equation in jaxpr.eqns:
+        for equation in own_equations(jaxpr):
             params = equation.params
             # Their rules are new objects in every trace, and have been applied where needed.
             if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
@@ -149,37 +149,42 @@ class _Keys:
         return (*lines, *map(name, jaxpr.outvars))
 
 
-def content(value: Any) -> Hashable:
+def _content(value: Any) -> Hashable:
     """Equal only for constants with the same bits."""
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        return value.dtype, content(jax.random.key_data(value))
+        return value.dtype, _content(jax.random.key_data(value))
     array = np.asarray(value, order="C")
     raw = array.reshape(-1).view(np.uint8)
     return array.dtype, array.shape, hashlib.sha256(raw.data).digest()
 
 
-def _is_a_librarys(file: str) -> bool:
-    """`Layer.apply` runs the user's code."""
+def _keeps_its_trace(equation: Equation) -> bool:
+    # A custom derivative has its function's trace cached only under JAX's `*3` flags.
+    return equation.primitive.name in _KEEP_TRACES or "traced" in equation.params
+
+
+def _is_library_code(file: str) -> bool:
+    """Whether no user can change what it does. `Layer.apply`, in _layer.py, runs users' code."""
     roots = (sys.modules[name].__path__[0] + os.sep for name in _LIBRARIES if name in sys.modules)
     return file.startswith(tuple(roots)) and not file.endswith(f"{os.sep}_layer.py")
 
 
-def _any_traced(leaves: list[Any]) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+def _is_tracer(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
 
 
 _FEW_PIECES = 32  # Up to here one program compiles sooner, since XLA shares it among the cores.
 
 
 def run_in_pieces(function: Callable[[jax.Array], Any], key: jax.Array) -> Any:
-    """`function(key)`, cut wherever it folds a number into a key.
+    """Runs `function(key)` as many short programs, cut wherever it folds a number into a key.
 
-    Pieces that differ only in their keys, as the initializers of like layers do, are compiled once.
-    What the results do not need is left out.
+    XLA's time grows faster than a program's length. Pieces that differ only in their keys, as the
+    initializers of like layers do, are compiled once. What the results do not need is left out.
     """
     program = Program(function)
     traced = up_to_date(program.jitted.trace, key)
-    if isinstance(key, jax.core.Tracer) or len(traced.jaxpr.in_avals) > 1:
+    if _is_tracer(key) or len(traced.jaxpr.in_avals) > 1:
         return program.jitted(key)  # It is part of the caller's own transform.
     whole = jaxpr_of(traced)
     jaxpr, _ = partial_eval.dce_jaxpr(whole, [True] * len(whole.outvars), instantiate=True)
@@ -200,11 +205,11 @@ def run_in_pieces(function: Callable[[jax.Array], Any], key: jax.Array) -> Any:
     return traced.out_tree.unflatten(map(jax.numpy.asarray, leaves))
 
 
-def _folds(equation: Any) -> bool:
+def _folds(equation: Equation) -> bool:
     return equation.primitive.name == "random_fold_in"
 
 
-def _inputs(piece: Sequence[Any]) -> list[Any]:
+def _inputs(piece: Sequence[Equation]) -> list[Any]:
     made = {variable for equation in piece for variable in equation.outvars}
     read = (variable for equation in piece for variable in _variables(equation.invars))
     return [variable for variable in dict.fromkeys(read) if variable not in made]
@@ -214,19 +219,23 @@ def _variables(atoms: Sequence[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, core.Literal)]
 
 
-_WAY_ON = (
+_HOW_TO_DRAW = (
     "a compiled program would repeat the same noise at every step. Draw with jax.random: from "
     "scope.key() in a layer, and from the key that a step or an augmentation is given"
 )
 
 
 def without_global_draws(what: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`, unless it draws from NumPy's or Python's global generator."""
+    """`function(*arguments)`, unless it draws from NumPy's or Python's global generator.
+
+    Tracing would draw once, and every step would get the same numbers. Nothing here seeds or
+    restores a generator, and what another thread draws is never blamed.
+    """
     before = _numpy_state(), random.getstate()
     result = function(*arguments)
     has_moved = before != (_numpy_state(), random.getstate())
     if has_moved and (owner := _generator_of(lambda: traced_anew(function, *arguments))):
-        raise ValueError(f"{what} draws from {owner}'s global generator, so {_WAY_ON}")
+        raise ValueError(f"{what} draws from {owner}'s global generator, so {_HOW_TO_DRAW}")
     return result
 
 
@@ -237,7 +246,7 @@ def check_no_draws(what: str, trace: Callable[[], Any], first: Any) -> None:
     if _differ(first, second) and _differ(second, up_to_date(trace)):
         raise ValueError(
             f"{what} has other numbers each time it is traced, as from a generator of NumPy's or "
-            f"Python's, a counter or a clock, so {_WAY_ON}"
+            f"Python's, a counter or a clock, so {_HOW_TO_DRAW}"
         )
 
 
@@ -276,26 +285,26 @@ def _generator_of(call: Callable[[], Any]) -> str | None:
 
 def _differ(first: Any, second: Any) -> bool:
     def are_alike(a: Any, b: Any) -> bool:
-        if a is b or isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer):
+        if a is b or _is_tracer(a) or _is_tracer(b):
             return True
-        return a is not None and b is not None and content(a) == content(b)
+        return a is not None and b is not None and _content(a) == _content(b)
 
     programs = (p if hasattr(p, "eqns") else p.jaxpr for p in (first, second))
-    return not all(itertools.starmap(are_alike, itertools.zip_longest(*map(_numbers, programs))))
+    return not all(itertools.starmap(are_alike, itertools.zip_longest(*map(_numbers_in, programs))))
 
 
-def _numbers(value: Any) -> Iterator[Any]:
+def _numbers_in(value: Any) -> Iterator[Any]:
     """A program's constants and numeric settings, between the names of its primitives."""
     if hasattr(value, "eqns"):
         yield from getattr(value, "consts", ())
-        for equation in jaxpr_of(value).eqns:
+        for equation in own_equations(value):
             yield equation.primitive.name
-            yield from _numbers((*equation.invars, *equation.params.values()))
-        yield from _numbers(jaxpr_of(value).outvars)
+            yield from _numbers_in((*equation.invars, *equation.params.values()))
+        yield from _numbers_in(jaxpr_of(value).outvars)
     elif isinstance(value, core.Literal):
         yield value.val
     elif isinstance(value, tuple | list):
         for part in value:
-            yield from _numbers(part)
+            yield from _numbers_in(part)
     elif isinstance(value, int | float | np.number | np.ndarray):
         yield value

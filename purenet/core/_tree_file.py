@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from purenet.core._digests import arrays_sha256, is_key, on_host, raw_bytes
-from purenet.core._variables import leaf_name, near_paths
+from purenet.core._variables import leaf_name, near_paths, unmatched
 from purenet.text import printable
 
 TYPES: dict[str, Any] = {
@@ -214,17 +214,17 @@ class TreeFile:
         # Adapters of purenet 0.2.0 have no scale. Zeros stand for none, so they take the model's.
         scales = (name for name in wanted if name.rpartition("/")[2] == "lora_scale")
         leaves = {n: np.zeros(wanted[n].shape, wanted[n].dtype) for n in scales} | self.leaves
-        spare = [name for name in leaves if name not in wanted]
-        for name, leaf in wanted.items():
-            if name not in leaves:
-                near = near_paths(name, spare or leaves)
-                raise FileError(f"{self.source} has no leaf {name!r}{near}")
-            if (have := _type_of(leaves[name])) != (need := _type_of(leaf)):
-                raise FileError(f"{self.source} has {name!r} as {have}, but `like` has {need}")
+        missing, unlike, spare = unmatched(leaves, wanted, _type_of)
+        if missing:
+            near = near_paths(missing[0], spare or leaves)
+            raise FileError(f"{self.source} has no leaf {missing[0]!r}{near}")
+        if unlike:
+            have, need = (_type_of(tree[unlike[0]]) for tree in (leaves, wanted))
+            raise FileError(f"{self.source} has {unlike[0]!r} as {have}, but `like` has {need}")
         if spare:
             raise FileError(f"{self.source} has leaves that `like` lacks: {', '.join(spare)}")
-        placed = [_placed_like(leaves[name], leaf) for name, leaf in wanted.items()]
-        return jax.tree.unflatten(jax.tree.structure(like), placed)
+        arrays = [_put_like(leaves[name], leaf) for name, leaf in wanted.items()]
+        return jax.tree.unflatten(jax.tree.structure(like), arrays)
 
 
 def _arrays(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
@@ -254,7 +254,7 @@ def _storable(name: str, leaf: Any) -> np.ndarray:
 
 
 def _structure(node: Any, path: tuple[Any, ...]) -> Any:
-    """As JSON: None, {"leaf": path, "kind": ...}, or {"dict" | "list" | "tuple": pairs}."""
+    """Gives JSON: None, {"leaf": path, "kind": ...}, or {"dict" | "list" | "tuple": pairs}."""
     children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
     if node is None:
         return None
@@ -291,14 +291,14 @@ def _revived(array: np.ndarray, kind: str) -> Any:
 
 
 def _on_device(array: Any) -> Any:
-    """Unless JAX would round it, as it does float64 by default."""
+    """Puts the array on a device, unless JAX would round it, as it does float64 by default."""
     if isinstance(array, jax.Array):
         return array
     fits = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
     return jax.device_put(array) if fits else array
 
 
-def _placed_like(value: Any, like: Any) -> Any:
+def _put_like(value: Any, like: Any) -> Any:
     if type(like) in _PYTHON_NUMBERS:
         return type(like)(value)
     value = value if hasattr(value, "dtype") else np.asarray(value)

@@ -117,7 +117,7 @@ class _Patterns(tuple[str, ...]):
 
     @functools.cached_property
     def _by_head(self) -> dict[str, list[str]]:
-        """Each under the deepest layer that it spells with no star."""
+        """Lists each pattern under the deepest layer that it spells with no star."""
         index: dict[str, list[str]] = {}
         for pattern in self:
             head, star, _ = pattern.partition("*")
@@ -126,7 +126,7 @@ class _Patterns(tuple[str, ...]):
 
     @functools.cached_property
     def _by_outer(self) -> dict[str, list[str]]:
-        """Each under all the layers around that one."""
+        """Lists each pattern under all the layers around that one."""
         index: dict[str, list[str]] = {}
         for head, patterns in self._by_head.items():
             for outer in _lineage(head)[:-1]:
@@ -134,12 +134,12 @@ class _Patterns(tuple[str, ...]):
         return index
 
     def around(self, path: str) -> Iterator[str]:
-        """Those that begin with `path` or a layer around it, and go on only with a star's part."""
+        """The patterns whose part before any star is `path` or a layer around it."""
         for head in _lineage(path):
             yield from self._by_head.get(head, ())
 
     def inside(self, path: str) -> list[str]:
-        """Those that begin with a layer or a leaf inside `path`."""
+        """The patterns that begin with a layer or a leaf inside `path`."""
         return self._by_outer.get(path, [])
 
     def matching(self, path: str) -> Iterator[str]:
@@ -215,7 +215,7 @@ def check_frozen(frozen: tuple[str, ...], params: Variables, state: Variables) -
 
 
 def joined(tree: Any, other: Any) -> Any:
-    """`tree`, with `other`'s leaves where it has None. Trained and frozen weights part so."""
+    """Fills the Nones of `tree` with `other`'s leaves, as to join trained and frozen weights."""
     return jax.tree.map(
         lambda own, leaf: leaf if own is None else own, tree, other, is_leaf=lambda n: n is None
     )
@@ -224,7 +224,7 @@ def joined(tree: Any, other: Any) -> Any:
 def weights_to_keep(
     params: Variables, state: Variables, opt_state: Any, averaged: Any
 ) -> tuple[Variables, Variables]:
-    """The `averaged` pair in the types of the trained one, if there is one."""
+    """Returns the EMA `averaged` in the trained weights' dtypes, or without one those weights."""
     trained = to_evaluate(params, opt_state), state
     if averaged is None:
         return trained

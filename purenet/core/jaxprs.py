@@ -139,7 +139,7 @@ def _classic(equation: Equation) -> Equation:
         return equation
     params = dict(hidden.params)
     if "traced" in params:
-        params["call_jaxpr"] = params.pop("traced").jaxpr
+        params["call_jaxpr"] = params["traced"].jaxpr
     return equation.replace(primitive=_stand_in(name), params=params)
 
 

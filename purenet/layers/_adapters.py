@@ -18,6 +18,7 @@ from purenet.core import (
     check_count,
     check_patterns,
     fold_names,
+    is_real,
     is_under,
     leaves_by_path,
     lecun_normal,
@@ -25,7 +26,7 @@ from purenet.core import (
     wide_type,
     written,
 )
-from purenet.layers._layer import Layer, Scope
+from purenet.layers._layer import Layer, MissingVariableError, Scope
 
 # Within `LoRA`, an adapted kernel has this name. Code that knows nothing of adapters then misses
 # its kernel, where it would else compute without them.
@@ -62,7 +63,7 @@ class LoRA(Layer):
 
     def __post_init__(self) -> None:
         check_count("LoRA's rank", self.rank)
-        if not hasattr(self.alpha, "__float__") or not 0 < self.alpha < math.inf:
+        if not is_real(self.alpha) or not 0 < self.alpha < math.inf:
             raise ValueError(f"LoRA's alpha must be a number above 0, got {self.alpha!r}")
         object.__setattr__(self, "name", self.name or self.model.name)
 
@@ -93,8 +94,8 @@ class LoRA(Layer):
         call.variables["params"] = _put(outer, path, inner)
         try:
             return self.model.forward(scope, x)
-        except (ValueError, KeyError) as error:
-            if "kernel'" in str(error):
+        except (MissingVariableError, KeyError) as error:
+            if _lacks_a_kernel(error):
                 error.add_note(
                     "Only Dense and attention can use an adapter. If another layer reads this "
                     "kernel, give pn.lora patterns that leave it out."
@@ -134,7 +135,7 @@ class LoRA(Layer):
         return params
 
     def merged(self, params: Variables) -> Variables:
-        """The params for the model alone."""
+        """Returns params for the model alone, with the adapters folded into its kernels."""
         for path, own in self._adapted(params):
             first, second = (jnp.asarray(own.pop(name)) for name in ("lora_a", "lora_b"))
             second = self._scaled(second, own.pop(_SCALE, None))
@@ -176,6 +177,11 @@ class LoRA(Layer):
         return layers
 
 
+def _lacks_a_kernel(error: MissingVariableError | KeyError) -> bool:
+    missing = error.name if isinstance(error, MissingVariableError) else next(iter(error.args), "")
+    return missing == "kernel"
+
+
 def times_kernel(
     scope: Scope, x: jax.Array, shape: tuple[int, ...], init: Initializer, axes: int = 1
 ) -> jax.Array:
@@ -196,7 +202,7 @@ def times_kernel(
 
 def _times(x: jax.Array, kernel: jax.Array, axes: int = 1) -> jax.Array:
     kernel, wide = kernel.astype(x.dtype), wide_type(x)
-    # `load_torch` and the cache follow the axes through a trace under "xla". A reshape hides them.
+    # This is the plain form. `load_torch` and the cache follow its axes, which a reshape hides.
     if kernels.current_implementation() == "xla":
         return jnp.tensordot(x, kernel, axes, preferred_element_type=wide)
     # As matrices: for a product over more axes, XLA's backward pass copies an operand transposed.

@@ -3,14 +3,21 @@
 import dataclasses
 import functools
 import math
-import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.core import Initializer, check_count, check_share, is_float, lecun_normal, wide_type
+from purenet.core import (
+    Initializer,
+    check_count,
+    check_share,
+    is_float,
+    is_real,
+    lecun_normal,
+    wide_type,
+)
 from purenet.kernels.extend import attend, quarantined
 from purenet.layers._adapters import times_kernel
 from purenet.layers._checks import array_input, known_values, named_inputs, padded_sequences
@@ -19,6 +26,8 @@ from purenet.layers._simple import Dropout, biased
 
 _INPUTS = ("context", "context_lengths", "mask", "bias", "positions", "context_positions")
 
+_Real = jax.Array | None
+"""Which steps are no padding: (batch, steps), or None for all."""
 Rotary = float | tuple[float, ...]
 """A base, or the frequencies."""
 
@@ -34,25 +43,36 @@ ROOM_AXIS = {KEYS: -1, VALUES: -2}
 class MultiHeadAttention(Layer):
     """Scaled dot-product attention of x to itself, or to a context. A mask is true where allowed.
 
-    The input is x, `(x, lengths)`, or a dict with "x" and any of "lengths", "context",
-    "context_lengths", "mask", "bias", "positions" and "context_positions". Steps past a length are
-    never read, and give zeros. A hidden key may hold anything, NaN too. A query that may see no
-    key attends to nothing, which leaves the output's bias.
-
-    x: (batch, queries, inputs) -> (batch, queries, out_features). context: (batch, keys, any).
-    mask, bias: (batch, queries, keys) or (batch, heads, queries, keys), where any size may be 1.
-    `qkv_features`, the width of all heads together, and `out_features` default to `inputs`.
-    The children `query`, `key`, `value` and `out` hold a `kernel` and a `bias`, laid out as Flax's.
+    x: (batch, queries, inputs) -> (batch, queries, out_features). The children `query`, `key`,
+    `value` and `out` hold a `kernel` and a `bias`, laid out as Flax's.
 
         pn.Residual(pn.Sequential([pn.LayerNorm(), pn.MultiHeadAttention(4, causal=True)]))
 
-    Attributes:
+    The input is x, `(x, lengths)`, or a dict with "x" and any of these:
+
+    - "lengths", "context_lengths": (batch,). Steps past a length are never read, and give zeros.
+    - "context": (batch, keys, any width), the keys and values for cross attention.
+    - "mask": booleans, (batch, queries, keys) or (batch, heads, queries, keys). Any size may be 1.
+    - "bias": floats that are added to the logits, shaped as a mask is. `-inf` hides a key.
+    - "positions", "context_positions": for `rotary`, (batch, steps) or (steps,).
+
+    A hidden key may hold anything, NaN too. A query that may see no key attends to nothing, which
+    leaves the output's bias; Flax would average over the hidden keys.
+
+    Args:
+        num_heads: the heads of the query.
         num_kv_heads: the heads of key and value, each shared by neighbouring heads of the query.
-        rotary: a base for rotary positions, such as 10_000, or a frequency for each pair of
-            features that turns. The input "positions" is (batch, queries) or (queries,).
-        rotary_pairing: "halves" pairs feature i with i + pairs, as transformers' Llama does;
-            "adjacent" pairs 2i with 2i + 1.
+        qkv_features, out_features: the width of all heads together, and of the output. Both
+            default to that of x.
+        causal: lets a step see only itself and the steps before it.
+        rotary: a base for rotary positions, such as 10_000, which gives pair i the frequency
+            `base ** (-2 * i / size)`. Or n frequencies, which turn a head's first 2n features.
+        rotary_pairing: "halves" pairs feature i with i + n, as transformers' Llama does;
+            "adjacent" pairs 2i with 2i + 1, as GPT-J does.
         scale: the factor on the logits, before "bias" is added. By default 1 / sqrt(a head's size).
+        dropout_rate: dropout on the attention weights. Its mask is held in memory.
+        broadcast_dropout: shares one (queries, keys) mask among all examples and heads.
+        use_bias, kernel_init, bias_init: as in `Dense`, for all four projections.
     """
 
     num_heads: int
@@ -82,16 +102,14 @@ class MultiHeadAttention(Layer):
                 f"num_kv_heads ({self.num_kv_heads})"
             )
         if self.rotary is not None:
-            rotary = checked_rotary("MultiHeadAttention's rotary", self.rotary)
+            rotary = _checked_rotary("MultiHeadAttention's rotary", self.rotary)
             object.__setattr__(self, "rotary", rotary)
         if self.rotary_pairing not in ("halves", "adjacent"):
             raise ValueError(
                 "MultiHeadAttention's rotary_pairing must be 'halves' or 'adjacent', got "
                 f"{self.rotary_pairing!r}"
             )
-        if self.scale is not None and not (
-            isinstance(self.scale, numbers.Real) and math.isfinite(self.scale)
-        ):
+        if self.scale is not None and not (is_real(self.scale) and math.isfinite(self.scale)):
             raise ValueError(f"MultiHeadAttention's scale must be a number, got {self.scale!r}")
 
     def forward(self, scope: Scope, x: Any) -> jax.Array:
@@ -130,7 +148,7 @@ class MultiHeadAttention(Layer):
         return y if real is None else jnp.where(real[..., None], y, 0)
 
     def _rotated(
-        self, inputs: dict[str, Any], slots: Any, query: jax.Array, key: jax.Array
+        self, inputs: dict[str, Any], slots: jax.Array | None, query: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         own, others = inputs["positions"], inputs["context_positions"]
         if self.rotary is None:
@@ -139,11 +157,16 @@ class MultiHeadAttention(Layer):
             return query, key
         own = _positions("positions", slots if own is None else own, query)
         others = own if inputs["context"] is None else _positions("context_positions", others, key)
-        turn = functools.partial(rotated, rotary=self.rotary, pairing=self.rotary_pairing)
+        turn = functools.partial(_turned, rotary=self.rotary, pairing=self.rotary_pairing)
         return turn(query, own), turn(key, others)
 
     def _limits(
-        self, inputs: dict[str, Any], real: Any, real_keys: Any, query: jax.Array, key: jax.Array
+        self,
+        inputs: dict[str, Any],
+        real: _Real,
+        real_keys: _Real,
+        query: jax.Array,
+        key: jax.Array,
     ) -> dict[str, Any]:
         """Which query sees which key, and how well, as arguments of `kernels.attention`."""
         shape = (query.shape[0], self.num_heads, query.shape[1], key.shape[1])
@@ -183,7 +206,7 @@ class MultiHeadAttention(Layer):
     def _attend(
         self, scope: Scope, query: jax.Array, key: jax.Array, value: jax.Array, **limits: Any
     ) -> jax.Array:
-        """Each is (batch, steps, heads, size)."""
+        """Query, key and value are each (batch, steps, heads, size)."""
         dropout = None
         if scope.train and self.dropout_rate > 0:
             shared = (1, 1) if self.broadcast_dropout else (query.shape[0], self.num_heads)
@@ -235,7 +258,7 @@ def _cached(scope: Scope, name: str, new: jax.Array, positions: jax.Array) -> ja
     return jnp.moveaxis(cache, axis, 1)
 
 
-def _context(inputs: dict[str, Any], x: jax.Array, real: Any) -> tuple[jax.Array, Any]:
+def _context(inputs: dict[str, Any], x: jax.Array, real: _Real) -> tuple[jax.Array, _Real]:
     """What the keys and values are made of, and which of its steps are real."""
     if inputs["context"] is None:
         for name in ("lengths", "positions"):
@@ -294,8 +317,8 @@ def _for_each_pair(name: str, x: jax.Array, shape: tuple[int, ...]) -> jax.Array
     return full
 
 
-def checked_rotary(what: str, rotary: Any) -> Rotary:
-    """In a form that is hashable."""
+def _checked_rotary(what: str, rotary: Any) -> Rotary:
+    """Returns the setting in a hashable form."""
     values = np.asarray(rotary)
     if values.dtype.kind not in "iuf" or values.ndim > 1 or not values.size:
         raise TypeError(
@@ -316,10 +339,10 @@ def frequencies(base: float, size: int) -> np.ndarray:
     return np.exp(-math.log(base) * np.arange(0, size, 2) / size)
 
 
-def rotated(x: jax.Array, positions: jax.Array, rotary: Rotary, pairing: str) -> jax.Array:
+def _turned(x: jax.Array, positions: jax.Array, rotary: Rotary, pairing: str) -> jax.Array:
     """x: (batch, steps, heads, size). positions: (batch or 1, steps)."""
     size, wide = x.shape[-1], wide_type(x)
-    rates = frequencies(rotary, size) if isinstance(rotary, numbers.Real) else np.array(rotary)
+    rates = np.array(rotary) if isinstance(rotary, tuple) else frequencies(rotary, size)
     if 2 * len(rates) > size:
         raise ValueError(f"{len(rates)} frequencies need heads of {2 * len(rates)}, got {size}")
     angles = positions.astype(wide)[..., None, None] * rates.astype(wide)[None, None, None]

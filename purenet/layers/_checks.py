@@ -1,7 +1,6 @@
 """Checks of the settings and inputs that several layers share, padded sequences among them."""
 
 import contextlib
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.core import as_values, check_count, for_device, is_array
+from purenet.core import as_values, check_count, check_number, for_device, is_array
 
 
 def check_name(name: Any) -> None:
@@ -18,10 +17,7 @@ def check_name(name: Any) -> None:
 
 
 def check_epsilon(what: str, value: Any) -> None:
-    if not hasattr(value, "__float__"):  # YAML reads 1e-5 as a string.
-        raise TypeError(f"{what} must be a number, got {value!r}")
-    if not 0 <= value < math.inf:
-        raise ValueError(f"{what} must be finite and >= 0, got {value}")
+    check_number(what, value, least=0)
 
 
 def float_type(what: str, dtype: Any) -> str:

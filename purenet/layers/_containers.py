@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
@@ -13,7 +12,7 @@ from jax.extend.core import get_opaque_trace_state
 from jax.interpreters import ad
 
 from purenet import kernels
-from purenet.core import Path, Variables, check_count, leaves_by_path, read, written
+from purenet.core import Path, Variables, check_count, is_whole, leaves_by_path, read, written
 from purenet.layers._checks import array_input
 from purenet.layers._fusion import fused
 from purenet.layers._layer import Layer, LayerLike, Scope, as_layer
@@ -43,7 +42,7 @@ class Sequential(_Container):
 
     A `Conv` followed by `jax.nn.relu`, with or without a `MaxPool` on either side of the ReLU,
     runs as one fused op, together with a `Dropout` behind them. Params and masks stay the same,
-    and results the same within rounding.
+    and results the same within rounding. The ReLU must be `jax.nn.relu` itself.
 
         pn.Sequential([pn.Conv(32, (3, 3)), jax.nn.relu, pn.MaxPool((2, 2))])
     """
@@ -142,7 +141,7 @@ class Concatenate(Layer):
     axis: int = -1
 
     def __post_init__(self) -> None:
-        if isinstance(self.axis, bool) or not isinstance(self.axis, numbers.Integral):
+        if not is_whole(self.axis):
             raise TypeError(
                 f"Concatenate's axis must be a whole number, got {self.axis!r}; "
                 "its inputs come from the layer before it, such as a Branch"
@@ -239,7 +238,9 @@ class Repeat(Layer):
     """Runs `count` copies of a layer in turn, as a `scan` that compiles the layer once.
 
     Each copy has its own weights, state and random draws. Every leaf of params and state has a
-    first axis of `count`. The layer must return the shapes and types that it takes.
+    first axis of `count`. The layer must return the shapes and dtypes that it takes. A path names
+    its layer in all copies, so use two `Repeat`s to freeze only the first blocks. `fit` refuses an
+    optimizer that goes by a leaf's shape or norm, such as LAMB or Muon.
 
         pn.Repeat(pn.Residual(pn.Dense(64)), 48)  # residual_0/dense_0/kernel: (48, 64, 64)
     """

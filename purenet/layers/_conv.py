@@ -62,13 +62,21 @@ class _Convolution(Layer):
 
 
 class Conv(_Convolution):
-    """Channels-last convolution. `kernel_size` is a tuple, and its length gives the rank.
+    """Channels-last convolution of any rank.
 
     x: (batch, *spatial, channels) -> (batch, *spatial, features).
     kernel: (*kernel_size, channels // groups, features). bias: (features,).
-    `padding` is "SAME", "VALID", an int, or a (low, high) pair for each spatial axis.
 
         pn.Conv(32, (3, 3), strides=2)
+
+    Args:
+        features: the output's channels.
+        kernel_size: a tuple with a size for each spatial axis, so its length gives the rank.
+        strides, dilation: one number, or one for each spatial axis.
+        padding: "SAME", "VALID", an int, or a (low, high) pair for each spatial axis.
+        groups: the number of groups that the channels and the features are split into.
+        use_bias: whether the layer adds a bias.
+        kernel_init, bias_init: `init(key, shape, dtype)`. The defaults are LeCun normal and zeros.
     """
 
     def forward(self, scope: Scope, x: Any) -> jax.Array:
@@ -109,10 +117,14 @@ class _Pool(Layer):
 class MaxPool(_Pool):
     """The largest value of each window. Strides default to the window, not to 1.
 
-    The first of ties takes the gradient, and NaN passes on. `ceil_mode=True` rounds the result's
-    size up, as in PyTorch. x: (batch, *spatial, channels).
+    Of tied values the first takes the gradient, and NaN passes on. x: (batch, *spatial, channels).
 
         pn.MaxPool((2, 2))  # (8, 28, 28, 3) -> (8, 14, 14, 3)
+
+    Args:
+        window: a tuple with a size for each spatial axis.
+        strides, padding, dilation: as in `Conv`.
+        ceil_mode: keeps a last window that reaches past the padding, as in PyTorch.
     """
 
     def forward(self, scope: Scope, x: Any) -> jax.Array:
@@ -120,12 +132,13 @@ class MaxPool(_Pool):
 
 
 class AvgPool(_Pool):
-    """The mean of each window, padding left out. Strides default to the window, not to 1.
-
-    `count_padding=True` counts the padding as zeros, as Flax and PyTorch do by default.
-    `ceil_mode` is as in `MaxPool`. x: (batch, *spatial, channels).
+    """The mean of each window, padding left out. Its other arguments are those of `MaxPool`.
 
         pn.AvgPool((3, 3), strides=1, padding="SAME")  # Keeps the shape.
+
+    Args:
+        count_padding: counts the padding as zeros, as Flax and PyTorch do by default. What
+            `ceil_mode` adds never counts.
     """
 
     _: dataclasses.KW_ONLY

@@ -43,6 +43,14 @@ POSITION = "cache_position"
 """The name of the state, (batch,), in which a layer with a cache counts the steps that it saw."""
 
 
+class MissingVariableError(ValueError):
+    """The params or the state lack the variable that a layer asked for by `name`."""
+
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
+
+
 def _hashable_fields(initialize: Callable[..., None]) -> Callable[..., None]:
     """Wraps `__init__`, so that these checks hold whatever a subclass's `__post_init__` does."""
 
@@ -87,6 +95,10 @@ class Layer:
             def forward(self, scope, x):
                 init = jax.nn.initializers.constant(self.start)
                 return x * scope.param("scale", x.shape[-1:], init)
+
+    Args:
+        name: this layer's part of a path. Without one, a container names it by kind, as `conv_0`.
+            Weights and random draws depend on the path, so a new named layer changes no other's.
     """
 
     name: str | None = dataclasses.field(default=None, kw_only=True)
@@ -132,9 +144,15 @@ class Layer:
         key: jax.Array | None = None,
         frozen: str | Iterable[str] = (),
     ) -> tuple[Any, Variables]:
-        """`(output, new state)`. Layers that are random in training need `key`.
+        """Returns `(output, new state)`.
 
-        `frozen` holds paths of layers: a BatchNorm there uses and keeps its running statistics.
+        Args:
+            params, state: as `init` or `fit` returned them. None is an empty state.
+            x: any pytree. Images and sequences have their channels last.
+            train: whether dropout drops and BatchNorm uses the batch. It must be static under `jit`.
+            key: a JAX key. Layers that are random in training need it.
+            frozen: paths of layers whose state stays: a BatchNorm there uses and keeps its running
+                statistics. Gradients still reach their params, unlike with `fit`'s `frozen`.
         """
         return apply_and_track(self, params, state, x, train, key, frozen)[:2]
 
@@ -187,7 +205,7 @@ def apply_and_track(
     key: jax.Array | None,
     frozen: str | Iterable[str],
 ) -> tuple[Any, Variables, set[Path]]:
-    """`Layer.apply`, and the variables that it is known to have read."""
+    """Returns what `Layer.apply` does, and the variables that the pass is known to have read."""
     if isinstance(train, jax.core.Tracer):
         raise TypeError("train must be True or False; under jit, use static_argnames='train'")
     variables = {"params": params, "state": {} if state is None else state}
@@ -358,7 +376,7 @@ class Scope:
         variables, path = self._call.variables, (*self._path, name)
         params, state = (read(variables[part], path) or {} for part in ("params", "state"))
         if watcher := current_watcher.get():
-            watcher.lend(name, layer, params)
+            watcher.note_borrowed(name, layer, params)
         return params, FrozenState.of(state, seen_from("/".join(path), self._call.frozen))
 
     def _advance(self, batch: int, steps: int, limit: int | None) -> jax.Array:
@@ -403,9 +421,10 @@ class Scope:
                 raise ValueError(f"the initializer of {name!r} gave {value.shape}, not {shape}")
             call.variables[collection] = written(tree, path, value)
         if value is None:
-            raise ValueError(
+            raise MissingVariableError(
                 f"{collection} has no {label!r}{near_paths(label, leaves_by_path(tree))}; "
-                f"pass the {collection} that this model's init or fit returned"
+                f"pass the {collection} that this model's init or fit returned",
+                name,
             )
         if isinstance(value, Mapping):
             raise ValueError(f"{label!r} names both a variable and a child layer; rename one")

@@ -8,7 +8,6 @@ scatter, which is slow, and a `custom_vjp` would forbid forward mode, so this is
 import dataclasses
 import functools
 import math
-import numbers
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -20,7 +19,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from purenet import kernels
-from purenet.core import check_count, wide_type
+from purenet.core import check_count, is_real, wide_type
 from purenet.layers._checks import float_input
 from purenet.layers._layer import Layer, Scope
 
@@ -34,18 +33,21 @@ _MODES = ("nearest", "nearest-exact", *_SMOOTH, "area")
 class Resize(Layer):
     """Resizes the spatial axes as PyTorch's `interpolate` does. `jax.image.resize` differs.
 
-    x: (batch, *spatial, channels). Give `size` or `scale`.
+    x: (batch, *spatial, channels). Give `size` or `scale`. A pixel whose weight is 0 is not read,
+    so a NaN reaches only the results that depend on it.
 
         pn.Resize(scale=2)  # (8, 14, 14, 3) -> (8, 28, 28, 3)
         pn.Resize((224, 224), mode="bicubic", antialias=True)
 
-    Attributes:
+    Args:
         size: the result's, with an entry for each spatial axis.
         scale: one factor, or one for each spatial axis. Sizes are rounded down.
         mode: "nearest", "nearest-exact", "linear", "bicubic" or "area". Each takes any number of
             axes, and "bilinear" and "trilinear" mean "linear".
-        align_corners: the first and last pixels keep their centres, not their outer edges.
-        antialias: when shrinking, widens the filter so that every input counts, as Pillow does.
+        align_corners: for linear and bicubic, the first and last pixels keep their centres, not
+            their outer edges.
+        antialias: for linear and bicubic without `align_corners`, widens the filter when shrinking
+            so that every input counts, as Pillow does.
     """
 
     size: tuple[int, ...] | None = None
@@ -66,7 +68,7 @@ class Resize(Layer):
         for size in self.size or ():
             check_count("each entry of Resize's size", size)
         for scale in () if self.scale is None else _entries(self.scale):
-            if not (isinstance(scale, numbers.Real) and 0 < float(scale) < math.inf):
+            if not (is_real(scale) and 0 < float(scale) < math.inf):
                 raise ValueError(f"Resize's scale must be above 0 and finite, got {self.scale!r}")
         if self.mode not in _MODES:
             raise ValueError(f"Resize's mode must be one of {_MODES}, got {self.mode!r}")
@@ -151,7 +153,7 @@ def _resampled(x: jax.Array, samplings: Iterable["Sampling"]) -> jax.Array:
     y = x.astype(wide_type(x))
     # The axis that shrinks most goes first, so that nothing in between is larger than both ends.
     for axis, each in sorted(enumerate(samplings, 1), key=lambda a: a[1].outputs / a[1].inputs):
-        y = resample(y, axis, each)
+        y = _resample_axis(y, axis, each)
     return y.astype(x.dtype)
 
 
@@ -204,16 +206,13 @@ class Sampling:
         return places, weights
 
 
-def resample(x: jax.Array, axis: int, sampling: Sampling) -> jax.Array:
+def _resample_axis(x: jax.Array, axis: int, sampling: Sampling) -> jax.Array:
     places, weights = _table(sampling, False)
     times = len(places) // sampling.inputs
-    if times and (weights == 1).all() and np.array_equal(places.T, [_repeats(sampling, times)]):
+    repeats = np.arange(sampling.inputs).repeat(times)
+    if times and (weights == 1).all() and np.array_equal(places.T, [repeats]):
         return jnp.repeat(x, times, axis)  # A broadcast.
     return _primitive.bind(x, axis=axis, sampling=sampling, transposed=False)
-
-
-def _repeats(sampling: Sampling, times: int) -> np.ndarray:
-    return np.arange(sampling.inputs).repeat(times)
 
 
 def _cubic(distance: np.ndarray, slope: float) -> np.ndarray:
@@ -265,13 +264,16 @@ def _transpose(gradient: Any, x: Any, *, transposed: bool, **options: Any) -> li
     return [_primitive.bind(gradient, transposed=not transposed, **options)]
 
 
-def _mapped(operands: Any, mapped: Any, *, axis: int, **options: Any) -> tuple[jax.Array, int]:
-    return _primitive.bind(*operands, axis=axis + (mapped[0] <= axis), **options), mapped[0]
+def _mapped(_: Any, operands: Any, mapped: Any, *, axis: int, **options: Any) -> tuple[Any, Any]:
+    [along] = mapped
+    if along is not None and along <= axis:
+        axis += 1
+    return _primitive.bind(*operands, axis=axis, **options), along
 
 
 _primitive = Primitive("purenet_resample")
 _primitive.def_impl(jax.jit(_weighted_sums, static_argnames=("axis", "sampling", "transposed")))
 _primitive.def_abstract_eval(_result)
 ad.deflinear2(_primitive, _transpose)
-batching.primitive_batchers[_primitive] = _mapped
+batching.fancy_primitive_batchers[_primitive] = _mapped
 mlir.register_lowering(_primitive, mlir.lower_fun(_weighted_sums, multiple_results=False))

@@ -15,6 +15,7 @@ from purenet.core import (
     check_count,
     check_share,
     embedding_normal,
+    is_float,
     wide,
     wide_type,
 )
@@ -26,8 +27,10 @@ from purenet.layers._layer import Layer, Scope
 class Bias(Layer):
     """Adds a parameter `bias` that is shaped like the last `axes` axes of x.
 
-    On images, `Bias()` has a value for each channel and `Bias(axes=3)` one for every position too.
-    On sequences, `Bias(axes=2)` is a learned position embedding.
+    Args:
+        axes: on images, 1 gives a value for each channel and 3 one for every position too. On
+            sequences, 2 gives a learned position embedding.
+        bias_init: `init(key, shape, dtype)`. The default is zeros.
     """
 
     axes: int = 1
@@ -130,23 +133,25 @@ class Cast(Layer):
     def forward(self, scope: Scope, x: Any) -> Any:
         x = jax.tree.map(array_input, x)
         arrays = jax.tree.leaves(x)
-        if arrays and not any(map(_is_float, arrays)):
+        if arrays and not any(map(is_float, arrays)):
             float_input(arrays[0])  # Raises: with nothing to convert, this is a mistake.
-        return jax.tree.map(lambda a: a.astype(self.dtype) if _is_float(a) else a, x)
-
-
-def _is_float(array: jax.Array) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.floating)
+        return jax.tree.map(lambda a: a.astype(self.dtype) if is_float(a) else a, x)
 
 
 class Embed(Layer):
-    """Looks up a row for each index. One out of range raises; under your own `jit` it gives NaN.
+    """Looks up a row of a table for each index.
 
-    Indices have no float type to follow, so `dtype` sets the output's. The table stays float32.
+    An index that is negative or too large raises in a plain call, `predict` and `evaluate`. In a
+    training step or under your own `jit` it gives NaN, and `first_nan` names it.
 
     x: integers, (...) -> (..., features). embedding: (num_embeddings, features).
 
         pn.Embed(50_000, 256, dtype="bfloat16")
+
+    Args:
+        num_embeddings, features: the table's rows and columns.
+        dtype: the output's float dtype, since indices have none to follow. The table stays float32.
+        embedding_init: `init(key, shape, dtype)`. The default is normal with variance 1 / features.
     """
 
     num_embeddings: int

@@ -15,6 +15,7 @@ from purenet.core import (
     Variables,
     analysing,
     jaxpr_of,
+    jaxprs,
     leaves_by_path,
     shapes_of,
     without_global_draws,
@@ -82,7 +83,7 @@ class Operation:
         uncertain: whether a while loop or a conditional decides how often it runs.
     """
 
-    equation: Any
+    equation: jaxprs.Equation
     run: Run
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
@@ -188,7 +189,13 @@ class _Walk:
     loops: list[Operation] = dataclasses.field(default_factory=list)
 
     def through(
-        self, jaxpr: Any, given: list[int], results: list[int], outer: Run, times: int, vague: bool
+        self,
+        jaxpr: core.Jaxpr,
+        given: list[int],
+        results: list[int],
+        outer: Run,
+        times: int,
+        vague: bool,
     ) -> Iterator[Operation]:
         """Yields the operations of a jaxpr, then appends the numbers of its results."""
         known = dict(zip(jaxpr.invars, given, strict=True))
@@ -198,7 +205,7 @@ class _Walk:
                 return next(self.numbers)
             return known.setdefault(variable, next(self.numbers))
 
-        for equation in jaxpr.eqns:
+        for equation in jaxprs.own_equations(jaxpr):
             owners = re.findall(r"purenet#(\d+)", str(equation.source_info.name_stack))
             run = self.runs[int(owners[-1])] if owners else outer
             inputs, name = [number(v) for v in equation.invars], equation.primitive.name
@@ -226,17 +233,12 @@ class _Walk:
         results.extend(map(number, jaxpr.outvars))
 
 
-def _bodies(equation: Any, inputs: list[int]) -> list[tuple[Any, list[int]]]:
+def _bodies(equation: jaxprs.Equation, inputs: list[int]) -> list[tuple[core.Jaxpr, list[int]]]:
     """The programs that a call, a loop or a conditional runs, each with its arguments."""
-    name = equation.primitive.name
-    bodies = list(core.jaxprs_in_params(equation.params))
+    name, bodies = equation.primitive.name, jaxprs.bodies(equation)
     if name == "while":
-        body = jaxpr_of(equation.params["body_jaxpr"])
-        return [(body, inputs[-len(body.invars) :])]
-    if name == "cond":
-        return [(body, inputs[1:]) for body in bodies]
-    is_call = name in ("scan", "jit", "shard_map", "checkpoint") or re.search("call|remat", name)
-    if is_call and name != "pallas_call" and len(bodies) == 1:
-        arity = len(bodies[0].invars), len(bodies[0].outvars)
-        return [(bodies[0], inputs)] if arity == (len(inputs), len(equation.outvars)) else []
-    return []
+        bodies = [jaxpr_of(equation.params["body_jaxpr"])]
+    elif name not in (*jaxprs.CALLS, "cond", "scan", "shard_map"):
+        return []
+    # What a body does not take comes first: a branch's index, or the constants of other programs.
+    return [(body, inputs[len(inputs) - len(body.invars) :]) for body in bodies]

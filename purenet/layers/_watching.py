@@ -19,7 +19,7 @@ _numbers = itertools.count()
 
 
 @dataclasses.dataclass
-class _Loan:
+class _BorrowedChild:
     """A child that `Scope.pure` has handed out."""
 
     path: Path
@@ -50,16 +50,16 @@ class Watcher:
 
     def __init__(self) -> None:
         self._running: list[_Frame] = []
-        self._lent: list[_Loan] = []
+        self._borrowed: list[_BorrowedChild] = []
 
     def around(self, path: str, layer: Any, forward: Callable[[Any], Any], x: Any) -> Any:
         """Returns `forward(x)`. The model's own path is empty."""
         raise NotImplementedError
 
-    def lend(self, name: str, layer: Any, params: Variables) -> None:
+    def note_borrowed(self, name: str, layer: Any, params: Variables) -> None:
         """Notes a child that `Scope.pure` hands out, so that `_roots` knows it when it runs."""
         frame = self._running[-1]
-        self._lent += [_Loan((*parent, name), layer, params) for parent in frame.paths]
+        self._borrowed += [_BorrowedChild((*parent, name), layer, params) for parent in frame.paths]
         # Else JAX would reuse its trace of an equal child, with that child's path in it.
         frame.until_done.enter_context(_number(next(_numbers)))
 
@@ -84,15 +84,15 @@ class Watcher:
         if not self._running:
             return [()]
         parents = self._running[-1].paths
-        own = (loan for loan in self._lent if loan.path[:-1] in parents)
-        alike = [loan for loan in own if _unnamed(loan.layer) == _unnamed(layer)]
-        # Equal layers are told apart by their params, or else by being lent and run in turn.
-        found = [loan for loan in alike if loan.params is params]
-        if not found and any(loan.layer == layer for loan in alike):
-            found = [loan for loan in alike if not loan.has_run] or alike
-            for loan in found:
-                loan.has_run = True
-        paths = list(dict.fromkeys(loan.path for loan in found))
+        own = (child for child in self._borrowed if child.path[:-1] in parents)
+        alike = [child for child in own if _unnamed(child.layer) == _unnamed(layer)]
+        # Equal layers are told apart by their params, or else by being borrowed and run in turn.
+        found = [child for child in alike if child.params is params]
+        if not found and any(child.layer == layer for child in alike):
+            found = [child for child in alike if not child.has_run] or alike
+            for child in found:
+                child.has_run = True
+        paths = list(dict.fromkeys(child.path for child in found))
         return paths or [(*parent, layer.name or layer.kind) for parent in parents]
 
 
