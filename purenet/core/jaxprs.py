@@ -43,7 +43,8 @@ MOVING = frozenset(
 
 CALLS = frozenset(
     """
-    checkpoint closed_call custom_jvp_call custom_vjp_call eval_jaxpr jit remat remat2
+    call checkpoint closed_call custom_jvp_call custom_vjp_call custom_vmap_call eval_jaxpr jit
+    remat remat2
     """.split()  # noqa: SIM905
 )
 """They run their one body once, on their operands."""

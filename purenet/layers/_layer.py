@@ -98,7 +98,7 @@ class Layer:
 
     Args:
         name: this layer's part of a path. Without one, a container names it by kind, as `conv_0`.
-            Weights and random draws depend on the path, so a new named layer changes no other's.
+            Weights and random draws follow from the path, so adding a named layer changes none.
     """
 
     name: str | None = dataclasses.field(default=None, kw_only=True)

@@ -51,7 +51,7 @@ def test_a_changed_constant_under_a_transform_gives_new_predictions(turn_on, wra
         scaled.defjvp(lambda x, tangents: (scaled(*x), tangents[0]))
     for factor in (2, 3):
         held["factors"] = jnp.full((1, 3), factor, "float32")
-        np.testing.assert_array_equal(pn.predict(pn.Sequential([scaled]), {}, {}, X), X * factor)
+        np.testing.assert_array_equal(pn.predict(pn.Sequential([scaled]), {}, X), X * factor)
 
 
 def test_a_model_with_a_remat_keeps_its_cache(turn_on):
