@@ -149,7 +149,7 @@ class Layer:
         Args:
             params, state: as `init` or `fit` returned them. None is an empty state.
             x: any pytree. Images and sequences have their channels last.
-            train: whether dropout drops and BatchNorm uses the batch. It must be static under `jit`.
+            train: whether dropout drops and BatchNorm uses the batch. Under `jit`, make it static.
             key: a JAX key. Layers that are random in training need it.
             frozen: paths of layers whose state stays: a BatchNorm there uses and keeps its running
                 statistics. Gradients still reach their params, unlike with `fit`'s `frozen`.
