@@ -10,8 +10,9 @@ from scipy import special
 
 import purenet as pn
 from experiments._images import Pictures, PictureSettings
+from experiments._printing import is_first_seed, record_printer
 from experiments._recipe import Recipe
-from purenet.program import UsageError, facts, find_run, is_first_seed, record_printer, say
+from purenet.program import UsageError, facts, find_run, say
 
 _PREDICTIONS_SHOWN = 5
 _PURPOSES = {"train": "to train", "validation": "to validate", "test": "to test"}

@@ -13,7 +13,7 @@ import tyro
 
 from experiments._images import BUILT_IN, Reading, in_flags
 from purenet.data import DataError, Dataset, load, read_picture
-from purenet.program import Earlier, warn
+from purenet.program import StoredRun, warn
 from purenet.text import printable
 
 _PICTURE_NAME = re.compile(r"\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|p[bgpn]m|hei[cf]|avif)$", re.I)
@@ -46,7 +46,7 @@ def questions_in(
     files: Sequence[str],
     shape: tuple[int, int, int],
     options: ReadingOptions,
-    run: Earlier,
+    run: StoredRun,
     faults: list[str],
 ) -> Iterator[Question]:
     """Adds to `faults` for each file that cannot be read, and goes on with the next."""
@@ -96,7 +96,7 @@ def _files_under(folder: Path, above: tuple[Path, ...], faults: list[str]) -> It
 
 
 def _rows(
-    path: Path, shape: tuple[int, int, int], options: ReadingOptions, run: Earlier
+    path: Path, shape: tuple[int, int, int], options: ReadingOptions, run: StoredRun
 ) -> np.ndarray:
     """At the run's scale, so that a row's answer does not depend on the rows beside it."""
     usual = 255 if run.flags.get("data") in BUILT_IN else None

@@ -10,7 +10,7 @@ from scipy import special
 import purenet as pn
 from experiments import mnist_lstm, mnist_mlp, recipes
 from experiments._images import Profile
-from purenet.program import Earlier, UsageError, find_finished, warn
+from purenet.program import StoredRun, UsageError, find_finished, warn
 
 _RECIPES = {
     "mnist_cnn": recipes.CNN_RECIPES,
@@ -21,7 +21,7 @@ _RECIPES = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Trained:
-    run: Earlier
+    run: StoredRun
     profile: Profile
     model: pn.Layer
     weights: tuple[pn.Variables, pn.Variables]
@@ -56,7 +56,7 @@ class Trained:
         return special.softmax(logits.astype(np.float64), -1)
 
 
-def _classifier(run: Earlier, profile: Profile) -> pn.Layer:
+def _classifier(run: StoredRun, profile: Profile) -> pn.Layer:
     if run.experiment not in _RECIPES:
         raise UsageError(f"{run.folder} is a run of {run.experiment}, not of {', '.join(_RECIPES)}")
     if (recipe := _RECIPES[run.experiment].get(run.flags["recipe"])) is None:

@@ -10,7 +10,8 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 import purenet as pn
-from purenet.program import UsageError, facts, is_first_seed, record_printer, say
+from experiments._printing import is_first_seed, record_printer
+from purenet.program import UsageError, facts, say
 
 
 def combined(op: str, *layers: Any) -> pn.Layer:

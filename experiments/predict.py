@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
@@ -16,7 +15,7 @@ from experiments._predictions import Prediction, predictions_csv, predictions_ta
 from experiments._trained import Trained
 from purenet.core import write_atomically
 from purenet.program import UsageError, as_command, say, warn
-from purenet.program.flags import Number, Switch, from_words, optional
+from purenet.program.flags import Number, Switch, optional, parse_argv
 from purenet.report import contact_sheet
 from purenet.text import printable
 
@@ -66,7 +65,7 @@ class _Flags:
 def main() -> None:
     """Prints an answer for each picture. One bad file does not cost the others theirs."""
     with as_command():
-        flags: _Flags = from_words(tyro.conf.DisallowNone[_Flags], sys.argv[1:])
+        flags: _Flags = parse_argv(tyro.conf.DisallowNone[_Flags])
         trained, faults = Trained.load(flags.run), list[str]()
         top = min(flags.top, len(trained.profile.classes))
         asked = questions_in(flags.files, trained.profile.shape, flags.reading, trained.run, faults)

@@ -1,29 +1,45 @@
-"""`experiment`: it starts, resumes or replays a training function, once or over a grid."""
+"""`experiment` and `study`: they start, resume or replay a training function, once or on a grid."""
 
 import contextlib
+import copy
 import dataclasses
 import inspect
 import itertools
+import os
 import re
-import sys
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
 from purenet import kernels
 from purenet.core import tree_sha256
-from purenet.program import _earlier, _folder, _outcome, _text
-from purenet.program._console import Command, RunsDifferError, UsageError, as_command, say, warn
-from purenet.program._earlier import Earlier
+from purenet.program import _folders, _results
+from purenet.program._command import (
+    Command,
+    RunsDifferError,
+    UsageError,
+    as_command,
+    facts,
+    say,
+    warn,
+)
+from purenet.program._folders import Given, StoredRun
+from purenet.program._results import Outcome
 from purenet.program._settings import flattened, stored, with_stored
-from purenet.program._study import Train, in_their_folders, notes_for, train_all, train_one
-from purenet.runs import Folder, compare_runs, read_run
+from purenet.runs import Folder, RunError, compare_runs, read_run
 from purenet.text import as_text, printable, without_secrets
-from purenet.train import Member, NonFiniteLossError
-from purenet.train.extend import members_of
+from purenet.train import Member, NonFiniteLossError, Sweep
+from purenet.train.extend import listed, members_of
+
+if TYPE_CHECKING:
+    from purenet.program.flags import RunFlags
+
+Train = Callable[..., Any]
+Grid = Mapping[str, list[Any]]
+"""The stored values of each setting that varies."""
 
 
 def experiment(train: Train, *, seed: int = 0) -> None:
@@ -35,38 +51,90 @@ def experiment(train: Train, *, seed: int = 0) -> None:
         if __name__ == "__main__":
             pn.experiment(train)
 
-    Each field of the settings gets a flag, and several values for one make a grid. A bad flag or
-    folder ends the process with status 2, and a run that fails with 1.
+    Each field of the settings gets a flag, and several values for one make a grid. A field may be
+    a number, text, a boolean, a `Literal`, an enum, a path, a tuple or dict of those, or another
+    dataclass. The exit status is 2 for a bad flag or folder, 1 for a run that fails or a replay
+    that differs, and 130 after Ctrl-C.
 
     Args:
-        train: its first parameter is annotated with a dataclass of settings. It passes `run` on to
-            `fit` or `train_loop`, and returns their result or an `Outcome`.
+        train: its first parameter is annotated with a dataclass of settings. It passes all of
+            `run` (`seed`, `run_dir`, `resume`, `notes` and `tensorboard`) on to one call of `fit`
+            or `train_loop`, and returns their result or an `Outcome`.
         seed: the default of `--seed`.
     """
-    from purenet.program import flags as command_line  # Late: importing purenet does not load tyro.
+    from purenet.program.flags import parse  # Importing purenet must not load tyro.
 
     kind = _settings_type(train)
     with as_command():
-        settings, run, given = command_line.parse(kind, sys.argv[1:], seed)
+        settings, run, given = parse(kind, seed)
         earlier = _find_earlier(run, given, settings)
-        flags, grid = _merged(stored(settings) | {"seed": run.seed}, earlier, given, run.resume)
+        flags, grid = _merged(stored(settings) | {"seed": seed}, earlier, given, run.resume)
         out, stem = _places(run, flags, grid, earlier)
         with (
             _kernels(flags["kernels"]),
             kernels.pin(earlier.choices) if earlier else contextlib.nullcontext(),
-            _folder.claim(out, stem, resume=run.resume, grid=bool(flags["seeds"])) as folder,
+            _folders.claim(out, stem, resume=run.resume, grid=bool(flags["seeds"])) as folder,
             _saying_how_to_resume(folder),
         ):
             members = _members(settings, flags, grid, folder)
-            notes = _notes(flags, grid, earlier, run.resume)
             if run.resume and earlier is None and not Folder(folder).checkpoints():
                 warn("there is no run to resume, so this one starts from the beginning.")
             action = "resuming" if run.resume else earlier and f"replaying {earlier.folder}"
             say(_heading(f"{folder} ({action if earlier else 'new'})", members, grid))
+            notes = _notes(flags, grid, earlier, replay=not run.resume)
             shared = {"resume": run.resume, "tensorboard": flags["tensorboard"], "notes": notes}
-            _train(train, members, shared, folder)
+            _train_and_print(train, members, shared, folder)
         if earlier is not None and not run.resume:
             _compare(earlier, members, folder)
+
+
+def study(
+    train: Train,
+    settings: Iterable[Any],
+    *,
+    seeds: Iterable[int],
+    run_dir: str | os.PathLike[str] | None = None,
+) -> Sweep:
+    """Calls `train(one, **run)` for each one of `settings` with each seed, as `experiment` would.
+
+        print(pn.study(train, [Settings(width=32), Settings(width=64)], seeds=range(3)))
+
+    A member whose loss blows up stops no other.
+
+    Args:
+        train: as for `experiment`.
+        settings: instances of one dataclass. The fields that differ name the table's rows.
+        seeds: each of the settings is trained once with each of these.
+        run_dir: a folder for each member's run, and for a page that compares them. Runs that are
+            there already go on, or are taken as they are if they have finished.
+    """
+    if dataclasses.is_dataclass(settings) or not isinstance(settings, Iterable):
+        got = without_secrets(repr(settings))
+        raise TypeError(f"settings must be a list, such as [Settings(width=32)], got {got}")
+    settings = list(settings)
+    if len(kinds := set(map(type, settings))) > 1 or not all(map(dataclasses.is_dataclass, kinds)):
+        raise TypeError("settings must all be instances of one dataclass")
+    points = listed(
+        "settings", [{n: s.value for n, s in flattened(one).items()} for one in settings]
+    )
+    axes = [name for name in points[0] if len({repr(point.get(name)) for point in points}) > 1]
+    points = [{name: point.get(name) for name in axes} for point in points]
+    folder = None if run_dir is None else Path(run_dir).expanduser()
+    members = members_of(points, [{"settings": one} for one in settings], seeds, folder)
+    if folder is None:
+        return run_grid(members, lambda m: _train(train, m, {"resume": False, "notes": None})[0])
+    each = [stored(one) for one in settings]
+    grid = {name: list({repr(one[name]): one[name] for one in each}.values()) for name in axes}
+    flags = {"seeds": list(dict.fromkeys(member.seed for member in members)), "tensorboard": False}
+    with _folders.claim(folder, resume=True, grid=True):
+        earlier = _folders.find_run(folder)
+        if earlier and earlier.experiment != Command.running().name:
+            raise RunError(f"{folder} holds runs of {earlier.experiment}; use another folder")
+        members = _in_their_folders(members, _folders.run_folders(folder))
+        run = {"resume": True, "notes": _notes(flags, grid)}
+        sweep = run_grid(members, lambda member: _train(train, member, run)[0])
+        _results.write_grid_results(sweep, Command.running().name, folder)
+    return sweep
 
 
 def _settings_type(train: Train) -> type:
@@ -79,22 +147,22 @@ def _settings_type(train: Train) -> type:
     return kind
 
 
-def _find_earlier(run: Any, given: _earlier.Given, settings: Any) -> Earlier | None:
+def _find_earlier(run: "RunFlags", given: Given, settings: Any) -> StoredRun | None:
     if run.replay is not None:
-        earlier: Earlier | None = _earlier.find_finished(run.replay.expanduser())
+        earlier: StoredRun | None = _folders.find_finished(run.replay.expanduser())
     elif run.resume and run.out is not None:
-        earlier = _earlier.find_run(run.out.expanduser())
+        earlier = _folders.find_run(run.out.expanduser())
     else:
-        return _earlier.newest(given, flattened(settings)) if run.resume else None
+        return _folders.find_newest(given, flattened(settings)) if run.resume else None
     if earlier is not None:
-        _earlier.check_flags(earlier, given, flattened(settings), run.resume)
+        _folders.check_flags(earlier, given, flattened(settings), run.resume)
     return earlier
 
 
 def _merged(
-    defaults: dict[str, Any], earlier: Earlier | None, given: _earlier.Given, resume: bool
-) -> tuple[dict[str, Any], dict[str, list[Any]]]:
-    """The flags and the grid's axes but the seeds. What is typed goes before what is stored."""
+    defaults: dict[str, Any], earlier: StoredRun | None, given: Given, resume: bool
+) -> tuple[dict[str, Any], Grid]:
+    """Returns the flags, and the grid without its seeds. A given flag overrides a stored one."""
     flags = {
         "kernels": None,
         "tensorboard": False,
@@ -109,15 +177,15 @@ def _merged(
 
 
 def _places(
-    run: Any, flags: Mapping[str, Any], grid: Mapping[str, Any], earlier: Earlier | None
+    run: "RunFlags", flags: Mapping[str, Any], grid: Grid, earlier: StoredRun | None
 ) -> tuple[Path | None, Path]:
-    """The folder that must be used, if there is one, and the stem of a new one."""
+    """Returns the folder that must be used, if there is one, and the stem of a new one's name."""
     parts = [
         Command.running().name,
         None if "recipe" in grid else without_secrets(flags.get("recipe")),
     ]
     parts.append("grid" if grid else "seeds" if flags["seeds"] else f"seed{flags['seed']}")
-    stem = _folder.RUNS / re.sub(r"[^\w.+-]+", "-", "-".join(str(part) for part in parts if part))
+    stem = _folders.RUNS / re.sub(r"[^\w.+-]+", "-", "-".join(str(part) for part in parts if part))
     if earlier is None:
         return run.out, stem
     if run.resume:
@@ -130,11 +198,9 @@ def _places(
     return run.out, stem
 
 
-def _members(
-    settings: Any, flags: Mapping[str, Any], grid: Mapping[str, list[Any]], folder: Path
-) -> list[Member]:
-    axes = [name for name in flattened(settings) if name in grid]  # However they were typed.
-    points = [dict(zip(axes, v, strict=True)) for v in itertools.product(*map(grid.get, axes))]  # type: ignore[arg-type]
+def _members(settings: Any, flags: Mapping[str, Any], grid: Grid, folder: Path) -> list[Member]:
+    # The axes follow the dataclass, so the order of the flags changes no folder's name.
+    points = points_of({name: grid[name] for name in flattened(settings) if name in grid})
     try:
         own = [{"settings": with_stored(settings, {**flags, **point})} for point in points]
         members = members_of(points, own, flags["seeds"] or [flags["seed"]], folder)
@@ -146,20 +212,68 @@ def _members(
             raise UsageError(f"the run had {name} {had}, which cannot be restored; give it again")
     if not flags["seeds"]:
         return [dataclasses.replace(members[0], folder=folder)]
-    return in_their_folders(members, _folder.run_folders(folder))
+    return _in_their_folders(members, _folders.run_folders(folder))
 
 
-def _notes(flags: Any, grid: Any, earlier: Earlier | None, resume: bool) -> dict[str, Any]:
-    """`train` finds in them what it added to the earlier run's."""
-    if earlier is None:
-        return notes_for(flags, grid)
-    original = earlier.notes["replay_of"] if resume else str(earlier.folder.absolute())
-    kept = {name: value for name, value in earlier.notes.items() if name != "grid"}
-    return kept | notes_for(flags, grid) | {"replay_of": original}
+def _in_their_folders(members: list[Member], folders: list[Path]) -> list[Member]:
+    """Gives each member the one of `folders` that holds its run, which is found by its settings.
+
+    A folder's name does not tell: it has only the settings that vary, and it spells no secret.
+    """
+    flags = {path: Folder(path).read_manifest()["notes"]["flags"] for path in folders}
+    found: dict[Member, Path] = {}
+    for member in members:
+        own, usual = _identity(member), Path(str(member.folder))
+        candidates = itertools.chain([usual] if usual in flags else [], flags)
+        if path := next((p for p in candidates if own.items() <= flags[p].items()), None):
+            del flags[path]
+            # The name that purenet 0.2 gave it may spell a secret, which a page would link to.
+            spelled = (re.sub(r"[^\w.+-]+", "-", str(v)) for v in _secrets(member).values())
+            is_renamed = any(secret in path.name for secret in spelled) and not usual.exists()
+            found[member] = path.rename(usual) if is_renamed else path
+    for member in (member for member in members if member not in found):
+        secrets = _secrets(member).items()
+        others = (path for path in flags if not secrets <= flags[path].items())
+        taken = {*found.values(), *others}
+        names = (Path(f"{member.folder}{'+' * count}") for count in itertools.count())
+        found[member] = next(path for path in names if path not in taken)
+    return [dataclasses.replace(member, folder=found[member]) for member in members]
 
 
-def _heading(run: str, members: list[Member], grid: Mapping[str, Any]) -> str:
-    def values(texts: Any) -> str:
+def _identity(member: Member) -> dict[str, Any]:
+    """Returns its seed and its settings, without those that a resume may change for all members."""
+    return {"seed": member.seed} | {
+        name: setting.stored
+        for name, setting in flattened(member.settings).items()
+        if name in member.labels or not (setting.on_resume or name in _folders.LENGTHS)
+    }
+
+
+def _secrets(member: Member) -> dict[str, Any]:
+    """Returns its values on the grid's axes that hold a secret."""
+    varying = {name: v for name, v in stored(member.settings).items() if name in member.labels}
+    return {name: v for name, v in varying.items() if without_secrets(v, name) != v}
+
+
+def _notes(
+    flags: Mapping[str, Any], grid: Grid, earlier: StoredRun | None = None, replay: bool = False
+) -> dict[str, Any]:
+    """Returns what each run's manifest keeps, so that `find_run` can make the call again."""
+    # `train` finds in them whatever it added to the earlier run's.
+    notes = {name: v for name, v in earlier.notes.items() if name != "grid"} if earlier else {}
+    notes |= {
+        "format_version": _folders.FORMAT_VERSION,
+        "experiment": Command.running().name,
+        "flags": {**flags, "kernels": kernels.current_implementation()},
+        "replay_of": str(earlier.folder.absolute())
+        if earlier and replay
+        else notes.get("replay_of"),
+    }
+    return notes | {"grid": dict(grid)} if grid else notes
+
+
+def _heading(run: str, members: list[Member], grid: Grid) -> str:
+    def values(texts: Iterable[object]) -> str:
         return " ".join(dict.fromkeys(map(str, texts)))
 
     def text(name: str, value: Any) -> str | None:
@@ -174,23 +288,45 @@ def _heading(run: str, members: list[Member], grid: Mapping[str, Any]) -> str:
     }
     seeds = values(member.seed for member in members)
     place = {"kernels": kernels.current_implementation(), "device": jax.devices()[0].device_kind}
-    return _text.facts({"run": run, **shown, "seeds" if " " in seeds else "seed": seeds, **place})
+    return facts({"run": run, **shown, "seeds" if " " in seeds else "seed": seeds, **place})
 
 
-def _train(train: Train, members: list[Member], run: Mapping[str, Any], folder: Path) -> None:
+def _train_and_print(
+    train: Train, members: list[Member], run: Mapping[str, Any], folder: Path
+) -> None:
+    def announce(member: Member, number: int) -> None:
+        say(f"\n{member.title} ({number} of {len(members)})")
+
     if members[0].folder == folder:
-        member, record = train_one(train, members[0], run)
-        say("\n" + _text.outcome(record, member.scores, folder))
+        member, record = _train(train, members[0], run)
+        say("\n" + _results.summary(record, member.scores, folder))
         return
-    sweep = train_all(train, members, run, say)
-    record = _outcome.keep_all(sweep, Command.running().name, folder)
-    say("\n" + _text.grid_outcome(sweep, record, folder))
+    sweep = run_grid(members, lambda member: _train(train, member, run)[0], announce)
+    record = _results.write_grid_results(sweep, Command.running().name, folder)
+    say("\n" + _results.grid_summary(sweep, record, folder))
     if failed := [member for member in sweep.members if member.error]:
         first = f"the first was {failed[0].title}: {failed[0].error}"
         raise NonFiniteLossError(f"{len(failed)} of {len(members)} runs failed; {first}")
 
 
-def _compare(earlier: Earlier, members: list[Member], folder: Path) -> None:
+def _train(train: Train, member: Member, run: Mapping[str, Any]) -> tuple[Member, dict[str, Any]]:
+    """Returns the member with its result, and what its result.json holds."""
+    if notes := copy.deepcopy(run["notes"]):
+        notes["flags"] |= stored(member.settings) | {"seed": member.seed}
+    own = {"seed": member.seed, "run_dir": member.folder, "notes": notes}
+    outcome = train(member.settings, **{**run, **own})
+    outcome = outcome if isinstance(outcome, Outcome) else Outcome(outcome)
+    folder = member.folder
+    kept = read_run(folder) if folder and Folder(folder).manifest.exists() else None
+    lacks_notes = folder and _folders.NOTES - set(kept.notes if kept else ())
+    if outcome.result.seed != member.seed or lacks_notes:
+        raise TypeError("train must pass all of **run on to pn.fit or pn.train_loop")
+    record = _results.write_results(outcome, kept) if kept else {}
+    scores = _results.scalar_test_scores(outcome)
+    return dataclasses.replace(member, result=outcome.result, test_scores=scores), record
+
+
+def _compare(earlier: StoredRun, members: list[Member], folder: Path) -> None:
     def point(run_folder: Any) -> str:
         manifest = Folder(run_folder).read_manifest()
         flags = manifest["notes"]["flags"] | {"seed": manifest["settings"]["seed"]}
@@ -245,8 +381,36 @@ def _saying_how_to_resume(folder: Path) -> Iterator[None]:
     try:
         yield
     except (KeyboardInterrupt, OSError) as error:
-        if _folder.run_folders(folder):
-            error.add_note(f"To go on: {_earlier.resume_command(folder)}")
+        if _folders.run_folders(folder):
+            error.add_note(f"To go on: {_folders.resume_command(folder)}")
         else:
             error.add_note("Training had not begun, so nothing was saved.")
         raise
+
+
+def points_of(axes: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
+    """Returns every combination of the axes' values, with the last axis changing fastest."""
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def run_grid(
+    members: list[Member],
+    train: Callable[[Member], Member],
+    announce: Callable[[Member, int], None] = lambda *_: None,
+) -> Sweep:
+    """Trains the members in turn, so each has the bits of a run by itself.
+
+    `train` returns its member with the result. A member whose loss blows up stops no other.
+    """
+    done: dict[Member, Member] = {}
+    # Runs that have begun come first, so that a refused resume costs no new run's training.
+    for member in sorted(members, key=lambda m: not (m.folder and m.folder.exists())):
+        announce(member, len(done) + 1)
+        try:
+            done[member] = train(member)
+        except NonFiniteLossError as error:
+            done[member] = dataclasses.replace(member, error=str(error))
+        except Exception as error:
+            error.add_note(f"This was in the run of {member.title}.")
+            raise
+    return Sweep([done[member] for member in members])

@@ -1,26 +1,27 @@
-"""The command line of an experiment. A setting's flag with several values is an axis of a grid."""
+"""The command line of an experiment, parsed by tyro. A flag with several values makes a grid."""
 
 import contextlib
 import dataclasses
-import enum
 import functools
 import importlib.util
-import io
-import itertools
-from collections.abc import Collection, Sequence
+import sys
+import typing
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tyro
+from tyro import constructors
+from tyro.constructors import PrimitiveConstructorSpec, StructFieldSpec, StructTypeInfo
 
-from purenet.program._console import Command, UsageError
-from purenet.program._earlier import find_run
-from purenet.program._settings import RUN_FLAGS, flag, kinds_of, stored
+from purenet.program._command import Command, UsageError
+from purenet.program._folders import Given, find_run
+from purenet.program._settings import flag, from_stored, replaced, stored, types_in
 from purenet.text import without_secrets
 
 
 def optional(metavar: str) -> Any:
-    """A flag whose help text says what its absence means."""
+    """Annotates a flag whose own help text says what its absence means."""
     return tyro.conf.arg(metavar=metavar, help_behavior_hint="")
 
 
@@ -29,6 +30,8 @@ OptionalNumber = Annotated[int | None, optional("N")]
 Switch = tyro.conf.FlagCreatePairsOff[bool]
 
 _GRID_HELP = "Several values for a setting's flag make a grid, with a run for each combination."
+# A field with one of these takes its words as tyro says, so it makes no grid.
+_OTHER_FORMS = {tyro.conf.Positional, tyro.conf.PositionalRequiredArgs, tyro.conf.UseAppendAction}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,7 +55,7 @@ class RunFlags:
     Flags left off keep the run's values. Epochs, steps, seeds and a grid may grow."""
     replay: Annotated[Path | None, optional("RUN")] = None
     """Repeat the finished run in this folder, and say whether every bit is the same."""
-    tensorboard: bool = False
+    tensorboard: Annotated[bool | None, tyro.conf.arg(help_behavior_hint="(default: False)")] = None
     """Also write the metrics for TensorBoard."""
 
     def __post_init__(self) -> None:
@@ -70,122 +73,186 @@ class RunFlags:
             raise UsageError("--tensorboard needs a package: pip install tensorboard")
 
 
-def parse(
-    kind: type, words: Sequence[str], seed: int
-) -> tuple[Any, RunFlags, dict[str, list[Any]]]:
-    """The settings and the run's flags, and the stored values of each flag that was typed."""
-    if taken := sorted(RunFlags.__dataclass_fields__.keys() & kind.__dataclass_fields__.keys()):  # type: ignore[attr-defined]
-        raise TypeError(
-            f"{kind.__name__} has the field {taken[0]!r}, but every experiment has that flag "
-            "already; leave it out. train gets the seed, and the folder as run_dir, in **run"
-        )
-    usual, unnamed = dataclasses.field(default=RunFlags(seed=seed)), tyro.conf.arg(name="")
-    run = "run", Annotated[RunFlags, unnamed, tyro.conf.DisallowNone], usual
-    both = dataclasses.make_dataclass("Flags", [("own", Annotated[kind, unnamed]), run])
-    groups = _grouped(words)
-    choices = {name: _choices(kind, name, group) for name, group in groups.items()}
-    required = _required_of_earlier(kind, groups)
-
-    def parsed(**chosen: list[str]) -> Any:
-        each = {name: among[0] for name, among in choices.items()} | chosen
-        shown = (_as_shown(kind, name, group) for name, group in each.items())
-        typed = [*itertools.chain(*each.values()), *required]
-        return from_words(both, typed, _GRID_HELP, [*itertools.chain(*shown), *required])
-
-    first = parsed()
-    flags = stored(first.own) | {name: getattr(first.run, name) for name in RUN_FLAGS}
-    given = {name: [value] for name, value in flags.items() if {name, _negated(name)} & set(groups)}
-    for name, among in choices.items():
-        if len(among) > 1:
-            given[name] = [stored(parsed(**{name: group}).own)[name] for group in among]
-            if len(set(map(repr, given[name]))) < len(among):
-                raise UsageError(f"{flag(name)} has a value twice, so one run would count as two")
-    if given.pop("seeds", None):
-        if "seed" in given:
-            raise UsageError("--seed trains one run, and --seeds several; give only one")
-        given["seed"] = list(first.run.seeds)
-    return first.own, first.run, given
-
-
-def from_words(kind: Any, words: Sequence[str], remark: str = "", shown: Sequence[str] = ()) -> Any:
-    """`shown` stands for `words` in an error."""
-    command = Command.running()
-    description = "\n\n".join(filter(None, [command.description, remark]))
-    cli = functools.partial(tyro.cli, kind, prog=" ".join(command.words), description=description)
-    try:
-        if (shown := without_secrets(list(shown or words))) == list(words):
-            return cli(args=words)
-        try:  # tyro's errors quote the words, so it reports on those that hold no secret.
-            with contextlib.redirect_stderr(io.StringIO()):
-                return cli(args=words)
-        except SystemExit as stop:
-            if stop.code:
-                cli(args=shown)
-                raise UsageError("a value that holds a secret does not fit its flag") from None
-            raise
-    except ValueError as error:  # From a dataclass's own checks.
-        raise UsageError(str(error)) from None
-
-
 def check_seed(name: str, seed: int) -> None:
     if not 0 <= seed < 2**32:
         raise UsageError(f"{name} must be from 0 to {2**32 - 1}, got {seed}")
 
 
-def _grouped(words: Sequence[str]) -> dict[str, list[str]]:
-    """Each flag with its values, by its name. Of one that is typed twice, the last counts."""
-    groups: dict[str, list[str]] = {}
-    group: list[str] = []
-    for word in words:
-        if not group or word.startswith("--") or word == "-h":
-            name = word.removeprefix("--").partition("=")[0].replace("-", "_")
-            groups.pop(name, None)
-            group = groups[name] = []
-        group.append(word)
-    return groups
+class _DefaultSeed(int):
+    """Tells the default from the same number given as `--seed`."""
 
 
-def _as_shown(kind: type, name: str, group: list[str]) -> list[str]:
-    """Hides the values of an unknown flag, which may be the misspelt name of a secret."""
-    if kinds_of(kind, name) or kinds_of(RunFlags, name) or not group[0].startswith("-"):
-        return group
-    word, equals, _ = group[0].partition("=")
-    return [f"{word}=***" if equals else word, *("***" for _ in group[1:])]
+def parse(kind: type, seed: int) -> tuple[Any, RunFlags, Given]:
+    """Returns the settings (the first of a grid), the run's flags, and the flags that are given."""
+    own = {field.name for field in dataclasses.fields(kind)}
+    if taken := sorted(own & RunFlags.__dataclass_fields__.keys()):
+        raise TypeError(
+            f"{kind.__name__} has the field {taken[0]!r}, but every experiment has that flag "
+            "already; leave it out. train gets the seed, and the folder as run_dir, in **run"
+        )
+    unnamed, default = tyro.conf.arg(name=""), RunFlags(seed=_DefaultSeed(seed))
+    run_field = "run", Annotated[RunFlags, unnamed, tyro.conf.DisallowNone], default
+    both = dataclasses.make_dataclass("Flags", [("own", Annotated[kind, unnamed]), run_field])
+    registry = _Registry(kind, _stored_defaults(kind))
+    flags = parse_argv(both, remark=_GRID_HELP, registry=registry)
+    settings, run = flags.own, flags.run
+
+    given = {}
+    for name, first in stored(settings).items():
+        if values := registry.given[id(settings)].get(name):
+            try:
+                others = [replaced(settings, {name: value}) for value in values[1:]]
+            except ValueError as error:
+                raise UsageError(str(error)) from None
+            given[name] = [first, *(stored(other)[name] for other in others)]
+            if len(set(map(repr, given[name]))) < len(values):
+                raise UsageError(f"{flag(name)} has a value twice, so one run would count as two")
+    for name in ("seed", "kernels", "tensorboard"):
+        if (value := getattr(run, name)) is not getattr(default, name):
+            given[name] = [value]
+    if run.seeds:
+        if "seed" in given:
+            raise UsageError("--seed trains one run, and --seeds several; give only one")
+        given["seed"] = list(run.seeds)
+    return settings, run, given
 
 
-def _choices(kind: type, name: str, group: list[str]) -> list[list[str]]:
-    """The words for each value of a flag."""
-    (word, *values), kinds = group, kinds_of(kind, name)
-    if (
-        kinds == [bool]
-        and values
-        and {"True", "False"} >= set(values)
-        and name not in _required(kind)
-    ):
-        return [[flag(name if value == "True" else _negated(name))] for value in values]
-    types = (kind for kind in kinds if isinstance(kind, type))
-    is_one = any(issubclass(k, Collection) and not issubclass(k, str | enum.Enum) for k in types)
-    if len(values) < 2 or "=" in word or is_one or not kinds:
-        return [group]
-    return [[f"{word}={value}"] for value in values]
+def parse_argv(kind: Any, *, remark: str = "", **options: Any) -> Any:
+    """Calls `tyro.cli` on the program's arguments, so that no error shows a secret.
+
+    tyro's errors quote the arguments. So it parses in silence, and reports on a censored copy.
+    """
+    command, words, unknown = Command.running(), sys.argv[1:], list[str]()
+    description = "\n\n".join(filter(None, [command.description, remark]))
+    options |= {"prog": " ".join(command.words), "description": description}
+    cli: Callable[..., Any] = functools.partial(tyro.cli, kind, **options)
+    try:
+        with contextlib.suppress(SystemExit):
+            parsed, unknown = cli(args=words, return_unknown_args=True, console_outputs=False)
+            if not unknown:
+                return parsed
+        if any(word.startswith("--") for word in unknown):  # It may be a secret's misspelt name.
+            hidden = {w: w.partition("=")[0] if w.startswith("--") else "***" for w in unknown}
+            words = [hidden.get(word, word) for word in words]
+        cli(args=without_secrets(words), return_unknown_args=not unknown)
+    except ValueError as error:  # A dataclass's own checks raise it.
+        raise UsageError(str(error)) from None
+    raise UsageError("a value that holds a secret does not fit its flag")
 
 
-def _required(kind: type) -> list[str]:
+def _stored_defaults(kind: type) -> dict[str, Any]:
+    """Returns the values that a resumed or replayed run had for the settings with no default."""
     fields = dataclasses.fields(kind)
-    return [f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING]
+    required = [f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING]
+    if not required:
+        return {}
+    with contextlib.suppress(SystemExit):  # The parser of all the flags reports the mistake next.
+        run, _ = tyro.cli(RunFlags, return_unknown_args=True, console_outputs=False)
+        folder = run.out if run.resume else run.replay
+        if folder and (earlier := find_run(folder.expanduser())):
+            hints, flags = typing.get_type_hints(kind), earlier.flags
+            return {n: from_stored(flags[n], hints[n]) for n in required if n in flags}
+    return {}
 
 
-def _required_of_earlier(kind: type, groups: dict[str, list[str]]) -> list[str]:
-    """The words for the settings with no default that a resume or a replay leaves off."""
-    named = groups.get("replay") or groups.get("out" if "resume" in groups else "", [])
-    missing = [name for name in _required(kind) if name not in groups]
-    folder = Path(named[-1] if named[1:] else "".join(named).partition("=")[2]).expanduser()
-    flags = earlier.flags if missing and named and (earlier := find_run(folder)) else {}
-    values = {name: flags[name] for name in missing if name in flags}
-    each = ([flag(n), *(v if isinstance(v, list) else [v])] for n, v in values.items())
-    return list(map(str, itertools.chain(*each)))
+class _Values(list[Any]):
+    """The values that one flag is given."""
 
 
-def _negated(name: str) -> str:
-    group, dot, last = name.rpartition(".")
-    return f"{group}{dot}no_{last}"
+class _Registry(constructors.ConstructorRegistry):
+    """Makes tyro take several values for a setting, and note which settings are given.
+
+    tyro builds each dataclass from the first values. `given` then holds all of them by their
+    dotted names, under the `id` of the instance.
+    """
+
+    def __init__(self, kind: type, defaults: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.given: dict[int, dict[str, list[Any]]] = {}
+        self._kind, self._defaults, self._is_asking_tyro = kind, defaults, False
+        self.struct_rule(self._rule)
+
+    def _rule(self, info: StructTypeInfo) -> constructors.StructConstructorSpec | None:
+        if self._is_asking_tyro or info.type is RunFlags or not dataclasses.is_dataclass(info.type):
+            return None
+        if not isinstance(plain := self._plain_spec(info), constructors.StructConstructorSpec):
+            return None
+        defaults = self._defaults if info.type is self._kind else {}
+        fields = [
+            dataclasses.replace(f, default=defaults.get(f.name, f.default)) for f in plain.fields
+        ]
+        instantiate = functools.partial(self._instantiate, plain.instantiate, fields)
+        flags = tuple(each for field in fields for each in self._flags_of(field, info.markers))
+        return constructors.StructConstructorSpec(instantiate, flags)
+
+    def _plain_spec(self, info: StructTypeInfo) -> object:
+        self._is_asking_tyro = True
+        try:
+            return self.get_struct_spec(info)
+        finally:
+            self._is_asking_tyro = False
+
+    def _flags_of(
+        self, field: StructFieldSpec, inherited: tuple[Any, ...]
+    ) -> list[StructFieldSpec]:
+        """Returns the field with a parser that gives `_Values`, and a boolean's `--no-` flag."""
+        info = StructTypeInfo.make(field.type, field.default, in_union_context=False)
+        markers, notes = {*inherited, *info.markers}, getattr(field.type, "__metadata__", ())
+        is_required = (
+            field.default is constructors.MISSING or field.default is constructors.MISSING_NONPROP
+        )
+        hint: Any = info.type | None if field.default is None else info.type
+        one = self.get_primitive_spec(constructors.PrimitiveTypeInfo.make(hint, markers))
+        is_custom = any(
+            isinstance(note, PrimitiveConstructorSpec) or getattr(note, "constructor_factory", None)
+            for note in notes
+        )
+        is_group = self._plain_spec(info) or any(map(dataclasses.is_dataclass, types_in(hint)))
+        if (
+            is_custom
+            or is_group
+            or markers & _OTHER_FORMS
+            or not isinstance(one, PrimitiveConstructorSpec)
+        ):
+            return [field]
+        is_switch = hint is bool and not is_required and tyro.conf.FlagConversionOff not in markers
+
+        def values(words: list[str]) -> _Values:
+            if one.nargs != 1:  # The words make up one tuple or dict.
+                return _Values([one.instance_from_str(words)])
+            if not (words or is_switch):
+                raise ValueError("it needs a value")
+            return _Values(one.instance_from_str([word]) for word in words or ["True"])
+
+        several = dataclasses.replace(
+            one,
+            nargs="*" if one.nargs == 1 else one.nargs,
+            metavar=f"[{one.metavar}]" if is_switch else one.metavar,
+            instance_from_str=values,
+        )
+        annotated: Any = Annotated[hint, several, tyro.conf.FlagConversionOff, *notes]
+        flags = [dataclasses.replace(field, type=annotated)]
+        if is_switch:
+            negation: Any = Annotated[Switch, tyro.conf.arg(help_behavior_hint="")]
+            flags.append(StructFieldSpec(f"no_{field.name}", negation, False, "Turns that off."))
+        return flags
+
+    def _instantiate(
+        self, make: Callable[..., Any], fields: list[StructFieldSpec], /, **parsed: Any
+    ) -> Any:
+        arguments, given = {}, dict[str, list[Any]]()
+        for field in fields:
+            name, value = field.name, parsed[field.name]
+            if parsed.get(f"no_{name}") is True:
+                if isinstance(value, _Values):
+                    raise UsageError(f"give only one of {flag(name)} and {flag(f'no_{name}')}")
+                value = _Values([False])
+            if isinstance(value, _Values):
+                given[name], value = value, value[0]
+            elif repr(value) != repr(field.default):  # tyro has parsed it in its own way.
+                given[name] = [value]
+            given |= {f"{name}.{inner}": v for inner, v in self.given.get(id(value), {}).items()}
+            arguments[name] = value
+        instance = make(**arguments)
+        self.given[id(instance)] = given
+        return instance

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from purenet.program import _compile_cache
+from purenet.program import _command
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +35,7 @@ def start(warn=pytest.fail, added=14):
     try:
         with python_warnings.catch_warnings(action="always"):
             python_warnings.showwarning = lambda message, *_: warn(str(message))
-            with _compile_cache.in_use():
+            with _command.compile_cache():
                 assert jax.jit(lambda x: x * 3 + added)(np.float32(2)).item() == 6 + added
     finally:
         jax.monitoring.unregister_event_listener(listen)
@@ -67,7 +67,7 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(cache):
 def test_the_programs_that_were_used_longest_ago_go_first(cache, monkeypatch):
     start(added=1)
     [file] = cache.glob("*/*-cache")
-    monkeypatch.setattr(_compile_cache, "_MOST_BYTES", file.stat().st_size * 5 // 2)
+    monkeypatch.setattr(_command, "_MOST_CACHE_BYTES", file.stat().st_size * 5 // 2)
     assert [start(added=n) for n in (2, 1, 3, 1, 2)] == [False, True, False, True, False]
 
 

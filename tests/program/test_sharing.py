@@ -164,17 +164,15 @@ def test_several_values_of_a_literal_make_a_grid():
 
 
 def test_choices_of_every_kind_are_axes(monkeypatch):
-    def train_all(train, members, *_):
-        found.update(
-            (s.norm, s.bits, s.hub.side, s.hub.cache, s.hub.user)
-            for s in (m.settings for m in members)
-        )
-        raise KeyboardInterrupt
+    def train(s: script.Settings, **run):
+        found.add((s.norm, s.bits, s.hub.side, s.hub.cache, s.hub.user))
+        raise pn.NonFiniteLossError("at step 1")
 
     found = set()
-    monkeypatch.setattr("purenet.program._experiment.train_all", train_all)
     flags = "--norm None layer --bits -1 8 --hub.side LEFT RIGHT --hub.cache off /a --hub.user a b"
-    command(*flags.split())
+    monkeypatch.setattr("sys.argv", ["", *flags.split()])
+    with pytest.raises(SystemExit):
+        pn.experiment(train)
     named = {(norm, bits, side.name, cache, user) for norm, bits, side, cache, user in found}
     axes = [None, "layer"], [-1, 8], ["LEFT", "RIGHT"], ["off", Path("/a")], "ab"
     assert named == set(itertools.product(*axes))

@@ -1,4 +1,4 @@
-"""What a finished run leaves beside the loop's own files: result.json, curves and a report."""
+"""What a finished run or grid leaves and prints: result.json, curves, a report and a summary."""
 
 import contextlib
 import dataclasses
@@ -14,15 +14,21 @@ import numpy as np
 from purenet import report
 from purenet.core import write_atomically
 from purenet.layers import Layer
-from purenet.program import _text
-from purenet.program._folder import CURVES_FILE, REPORT_FILE, RESULT_FILE
-from purenet.program._settings import RUN_FLAGS
+from purenet.program._command import facts
+from purenet.program._folders import CURVES_FILE, REPORT_FILE, RESULT_FILE
 from purenet.runs import Run, as_json, json_text, read_run
-from purenet.text import classes_in, sharing
-from purenet.train import LoopResult, Result, Sweep, write_report
+from purenet.text import aligned, classes_in, sharing
+from purenet.train import LoopResult, Member, Result, Sweep, write_report
 
 FORMAT_VERSION = 1
 """Goes up when a key of result.json is removed or changes its meaning."""
+_RUN_FLAGS = ("seed", "seeds", "kernels", "tensorboard")
+_ENDINGS = {
+    "epochs": "its limit of epochs",
+    "steps": "its limit of steps",
+    "plateau": "a plateau at the last learning rate",
+    "target": "its target",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +38,7 @@ class Outcome:
         return pn.Outcome(result, test_scores=pn.evaluate(...), model=model, data=data.test)
 
     Attributes:
+        result: what `fit` or `train_loop` returned.
         test_scores: numbers by name. Tables and result.json have them as `test_accuracy` and so on.
             An array, such as a confusion matrix, is only in result.json.
         details: anything else for result.json.
@@ -57,8 +64,7 @@ class Outcome:
             )
 
 
-def named_test_scores(outcome: Outcome) -> dict[str, float]:
-    """Those that are one number."""
+def scalar_test_scores(outcome: Outcome) -> dict[str, float]:
     return {name: v for name, v in _test_scores(outcome).items() if isinstance(v, float)}
 
 
@@ -69,7 +75,7 @@ def _test_scores(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def keep(outcome: Outcome, run: Run) -> dict[str, Any]:
+def write_results(outcome: Outcome, run: Run) -> dict[str, Any]:
     """Writes the three files, and returns what result.json holds."""
     folder, result = run.folder, outcome.result
     own = {
@@ -90,7 +96,7 @@ def keep(outcome: Outcome, run: Run) -> dict[str, Any]:
     if stored.get("weights_sha256") == record["weights_sha256"]:  # Nothing was trained here.
         record |= {key: stored[key] for key in ("device", "jax_version") if key in stored}
     _write(folder, record, () if outcome.classes is None else map(str, outcome.classes))
-    title = _text.title(record)
+    title = _title(record)
     source = f"\n{record['data']}" if isinstance(record.get("data"), str) else ""
     write_atomically(folder / CURVES_FILE, report.curves_png(run, title + source))
     names = "model", "data", "classes", "inputs", "logits", "pictures"
@@ -98,7 +104,7 @@ def keep(outcome: Outcome, run: Run) -> dict[str, Any]:
     return record
 
 
-def keep_all(sweep: Sweep, name: str, folder: Path) -> dict[str, Any]:
+def write_grid_results(sweep: Sweep, name: str, folder: Path) -> dict[str, Any]:
     """Writes the result.json and the page of a grid, from those of its runs."""
     members, rows = sweep.members, sweep.table
     records = [_stored(m.folder) if m.folder and m.result else {} for m in members]
@@ -152,7 +158,7 @@ def _head(run: Run) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "experiment": run.notes["experiment"],
         **({"recipe": flags["recipe"]} if "recipe" in flags else {}),
-        "settings": {name: value for name, value in flags.items() if name not in RUN_FLAGS},
+        "settings": {name: value for name, value in flags.items() if name not in _RUN_FLAGS},
         "batch_size": settings["batch_size"],
         "kernels": settings["kernels"],
         "device": jax.devices()[0].device_kind,
@@ -160,8 +166,8 @@ def _head(run: Run) -> dict[str, Any]:
     }
 
 
-def _name(member: Any) -> str:
-    return member.folder.name
+def _name(member: Member) -> str:
+    return member.folder.name if member.folder else ""
 
 
 def _bounds(interval: report.Interval) -> list[float] | None:
@@ -178,3 +184,71 @@ def _write(folder: Path, record: dict[str, Any], classes: Iterable[str] = ()) ->
     """The file is passed on like the report, so it holds no secret and no absolute path."""
     shared = sharing([*classes, *classes_in(record)])(record)
     write_atomically(folder / RESULT_FILE, f"{json_text(shared)}\n".encode())
+
+
+def _title(record: Mapping[str, Any]) -> str:
+    name = " ".join(str(record[key]) for key in ("experiment", "recipe") if record.get(key))
+    trained = f", trained on {n:,} examples" if (n := record.get("train_examples")) else ""
+    scores = [
+        f": {k} {v}{_tested_on(record)}" for k, v in list(_test_score_texts(record).items())[:1]
+    ]
+    return "".join([f"{name}, seed {record['seed']}{trained}", *scores])
+
+
+def summary(record: Mapping[str, Any], scores: Mapping[str, float], folder: Path) -> str:
+    """Returns the text that ends a single run's output."""
+    unit, totals = "epoch" if record["epochs"] else "record", {}
+    for turn in record["turns"]:
+        totals[f"stage {turn['stage']}"] = f"from {unit} {turn['epoch']}: {turn['reason']}"
+    if record["best_epoch"] is not None:
+        totals["ended"] = f"after {unit} {len(record['history'])}, at {_ENDINGS[record['reason']]}"
+        totals["weights"] = f"of {unit} {record['best_epoch']}, the best on validation"
+    tested = {name: text + _tested_on(record) for name, text in _test_score_texts(record).items()}
+    totals |= tested or {name.replace("_", " "): _score(name, v) for name, v in scores.items()}
+    totals |= {
+        "training": f"{record['train_seconds']:.1f} s",
+        "compiling": f"{record['compile_seconds']:.1f} s",
+        "weights sha256": record["weights_sha256"],
+        "result": str(folder / RESULT_FILE),
+        "curves": str(folder / CURVES_FILE),
+        "report": str(folder / REPORT_FILE),
+    }
+    return facts(totals)
+
+
+def grid_summary(sweep: Sweep, record: Mapping[str, Any], folder: Path) -> str:
+    """Returns the text that ends a grid's output: each run's main score, and the means."""
+    first = next((member for member in sweep.members if member.result), sweep.members[0])
+    held_out = [name for name in first.scores if name.startswith("validation_")]
+    names, totals = [*first.test_scores, *held_out, *first.scores][:1], {}
+    runs = [["seed", *(name.replace("_", " ") for name in names), "run"]] + [
+        [m.seed, *(_score(n, m.scores[n]) if n in m.scores else "failed" for n in names), m.folder]
+        for m in sweep.members
+    ]
+    for name in names:
+        if bounds := record.get(f"{name}_interval"):
+            mean = f"{_score(name, record[name])}{_tested_on(record)}, the mean of the seeds"
+            totals[name.replace("_", " ")] = mean
+            totals["95% interval"] = " to ".join(
+                _score(name, bound, record[name]) for bound in bounds
+            )
+    totals["training"] = f"{record['train_seconds']:.1f} s"
+    totals |= {"result": str(folder / RESULT_FILE), "report": str(folder / REPORT_FILE)}
+    return "\n".join(
+        [*aligned(runs, right=range(1 + len(names))), "", repr(sweep), "", facts(totals)]
+    )
+
+
+def _test_score_texts(record: Mapping[str, Any]) -> dict[str, str]:
+    found = {k: v for k, v in record.items() if k.startswith("test_") and isinstance(v, float)}
+    return {name.replace("_", " "): _score(name, value) for name, value in found.items()}
+
+
+def _score(name: str, value: float, like: float | None = None) -> str:
+    is_share = name.endswith("accuracy") and (value if like is None else like) <= 1
+    return f"{value:.2%}" if is_share else f"{value:.3g}"
+
+
+def _tested_on(record: Mapping[str, Any]) -> str:
+    caveat = " of the bundled SAMPLE, not of full MNIST" if record.get("data_fallback") else ""
+    return f" on {count:,} examples{caveat}" if (count := record.get("test_examples")) else ""

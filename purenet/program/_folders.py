@@ -1,34 +1,106 @@
-"""Finds the run that `--resume` or `--replay` means, and the flags that it had."""
+"""An experiment's folders: claiming one to write to, and finding a run to resume or replay.
+
+One process writes to a folder at a time, and an earlier run is never overwritten.
+"""
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import os
 import shlex
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from purenet import kernels
-from purenet.program._console import Command, UsageError
-from purenet.program._folder import RUNS, run_folders
+from purenet.program._command import Command, UsageError
 from purenet.program._settings import Setting, flag
 from purenet.runs import Folder, RunError, read_run
 from purenet.text import as_text, printable
 
+RUNS = Path("runs")
+RESULT_FILE, CURVES_FILE, REPORT_FILE = "result.json", "curves.png", "report.html"
+_LOCK_FILE = ".experiment.lock"  # The run's own lock covers neither loading nor the results.
+
 FORMAT_VERSION = 1
-"""Of the notes that an experiment keeps in a run's manifest."""
+"""The version of the notes that an experiment keeps in a run's manifest."""
 NOTES = {"format_version", "experiment", "flags"}
-"""Those that it always has."""
+"""The keys that those notes always have."""
 LENGTHS = ("epochs", "steps")
 """The settings that a resume may make larger."""
 
 Given = Mapping[str, list[Any]]
-"""The values of each flag that was typed."""
+"""The values of each flag that was given, in their stored form."""
+
+
+def run_folders(folder: Path) -> list[Path]:
+    """Returns the folder if it holds a run, or else the folders of its grid's runs."""
+    if os.path.isfile(Folder(folder).manifest):
+        return [folder]
+    return sorted(path.parent for path in folder.glob("*seed-*/manifest.json"))
+
+
+@contextlib.contextmanager
+def claim(chosen: Path | None, stem: Path = RUNS, *, resume: bool, grid: bool) -> Iterator[Path]:
+    """Locks a folder that is known to be writable. A failed start leaves no empty one behind."""
+    try:
+        folder = _new_folder(stem) if chosen is None else chosen.expanduser()
+        made = chosen is None or not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise RunError(
+            f"cannot write to {chosen or stem.parent}: {cause}; choose another with --out"
+        ) from None
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(Folder(folder).locked(_LOCK_FILE))
+        stack.callback(_remove_if_unused, folder, made)
+        _check_free(folder, resume, grid)
+        yield folder
+
+
+def _check_free(folder: Path, resume: bool, grid: bool) -> None:
+    elsewhere = "choose another --out, or leave --out off for a new folder under runs/"
+    runs, has_checkpoints = run_folders(folder), Folder(folder).checkpoints()
+    if grid and (runs == [folder] or has_checkpoints):
+        raise RunError(f"{folder} holds a single run, which is never overwritten; {elsewhere}")
+    if resume and (runs or has_checkpoints):
+        return
+    # One run may take the place of another that failed before it had anything to keep.
+    if runs not in ([], [folder]) or Folder(folder).holds_work():
+        raise RunError(
+            f"{folder} holds an earlier run, which is never overwritten; "
+            f"add --resume to go on with it, {elsewhere}"
+        )
+    for name in (RESULT_FILE, CURVES_FILE, REPORT_FILE):
+        if (folder / name).exists():
+            raise RunError(f"{folder / name} exists, and is never overwritten; {elsewhere}")
+
+
+def _remove_if_unused(folder: Path, made: bool) -> None:
+    if not run_folders(folder):
+        with contextlib.suppress(OSError):
+            (folder / _LOCK_FILE).unlink()
+            if made:
+                folder.rmdir()
+
+
+def _new_folder(stem: Path) -> Path:
+    """Makes the first of stem-1, stem-2, ... that is free. Two processes never get the same."""
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    numbers = itertools.count(1)
+    while True:
+        folder = stem.with_name(f"{stem.name}-{next(numbers)}")
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            return folder
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Earlier:
+class StoredRun:
     """An experiment's run, or the runs of its grid."""
 
     folder: Path
@@ -45,8 +117,8 @@ class Earlier:
         return self.notes["experiment"]
 
 
-def find_run(folder: Path) -> Earlier | None:
-    """What an experiment has left in the folder, with its `flags` and `notes`, or None."""
+def find_run(folder: Path) -> StoredRun | None:
+    """Reads what an experiment has left in the folder, or returns None."""
     if not (folders := run_folders(folder)):
         return None
     manifests = [_manifest(Folder(path)) for path in folders]
@@ -63,7 +135,7 @@ def find_run(folder: Path) -> Earlier | None:
         and all(manifest["notes"]["flags"].get(n) == lengths[n] for n in lengths)
     ]
     choices = {(c["op"], c["target"]): kernels.Choice(**c) for m in manifests for c in m["kernels"]}
-    return Earlier(
+    return StoredRun(
         folder=folder,
         run_folders=folders,
         finished=len(done) >= _size(grid),
@@ -74,8 +146,8 @@ def find_run(folder: Path) -> Earlier | None:
     )
 
 
-def find_finished(folder: Path) -> Earlier:
-    """The run as it last finished, with the length of that time if it was made longer since."""
+def find_finished(folder: Path) -> StoredRun:
+    """Reads a run as it last finished. If it was extended since, the flags have its old length."""
     if (earlier := find_run(folder)) is None:
         cause = "it has no manifest.json" if os.path.exists(folder) else "there is no such folder"
         raise UsageError(f"{folder} is not a run: {cause}; name a folder such as those under runs/")
@@ -97,9 +169,9 @@ def find_finished(folder: Path) -> Earlier:
 
 
 def check_flags(
-    earlier: Earlier, given: Given, settings: Mapping[str, Setting], resume: bool
+    earlier: StoredRun, given: Given, settings: Mapping[str, Setting], resume: bool
 ) -> None:
-    """Of a run that was named. Its data may have moved, or need one more flag to be read."""
+    """Refuses flags that contradict the run. Its data may have moved, or need another flag."""
     command = Command.running()
     if earlier.experiment != command.name:
         other = earlier.experiment
@@ -116,8 +188,8 @@ def check_flags(
         )
 
 
-def newest(given: Given, settings: Mapping[str, Setting]) -> Earlier | None:
-    """Of this program's runs under runs/ that can go on with the given flags."""
+def find_newest(given: Given, settings: Mapping[str, Setting]) -> StoredRun | None:
+    """Returns this program's newest run under runs/ that can go on with the given flags."""
     written = {
         folder: max(file.stat().st_mtime_ns for path in paths for file in path.glob("m*.json*"))
         for folder in RUNS.glob("*/")
@@ -140,7 +212,7 @@ def resume_command(folder: Path, name: str | None = None) -> str:
     return f"{command.named(name or command.name)} --resume --out {shlex.quote(path)}"
 
 
-def _conflicts(earlier: Earlier, given: Given, resume: bool) -> list[str]:
+def _conflicts(earlier: StoredRun, given: Given, resume: bool) -> list[str]:
     def suits(name: str, values: list[Any]) -> bool:
         if (had := earlier.grid.get(name)) is not None:
             return all(value in values for value in had) and (resume or len(had) == len(values))
@@ -170,6 +242,7 @@ def _size(grid: Given) -> int:
 
 
 def _extent(notes: dict[str, Any]) -> tuple[int, ...]:
+    """Orders notes by the size of their grid, and then by the length of a run."""
     lengths = (notes["flags"].get(name) for name in LENGTHS)
     return _size(_grid(notes)), *(n if isinstance(n, int) else 0 for n in lengths)
 
