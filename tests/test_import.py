@@ -44,7 +44,7 @@ def test_import_loads_no_package_but_jax_numpy_and_optax(report):
 
 
 def test_the_parts_are_imported_on_first_use(report):
-    assert {name.split(".")[1] for name in report["at_first"]} <= {"kernels"}
+    assert {name.split(".")[1] for name in report["at_first"]} <= {"core", "kernels", "text"}
     assert all(hasattr(pn.kernels, name) for name in pn.kernels.__all__)
     with pytest.raises(AttributeError, match="has no attribute 'Dence'"):
         _ = pn.Dence

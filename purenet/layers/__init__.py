@@ -21,6 +21,7 @@ from purenet.layers._layer import (
     Function,
     Layer,
     LayerLike,
+    MissingVariableError,
     Rehearsal,
     Scope,
     as_layer,
