@@ -15,7 +15,7 @@ import numpy as np
 from purenet import kernels
 from purenet.core import Variables, shapes_of, write_atomically
 from purenet.interop import _exported
-from purenet.layers.extend import LayerLike, as_layer, infer
+from purenet.layers import LayerLike, as_layer, infer
 
 
 def export(

@@ -9,8 +9,7 @@ from typing import Any
 import jax
 
 from purenet.core import Variables
-from purenet.layers import Layer
-from purenet.layers.extend import LayerLike, as_layer
+from purenet.layers import Layer, LayerLike, as_layer
 
 
 def from_flax(

@@ -1,4 +1,7 @@
-"""`load_torch` and `save_torch`: a model's weights from and to PyTorch's `state_dict`."""
+"""`load_torch` and `save_torch`: a model's weights from and to PyTorch's `state_dict`.
+
+Both refuse a model that would give another result than PyTorch's with the same weights.
+"""
 
 import fnmatch
 import os
@@ -8,8 +11,10 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 from jax.typing import DTypeLike
 
+from purenet import layers
 from purenet.core import (
     Variables,
     as_paths,
@@ -18,23 +23,25 @@ from purenet.core import (
     encode_tensors,
     is_under,
     key_from_seed,
+    leaf_name,
     leaves_by_path,
     near_paths,
     shapes_of,
+    unmatched,
     write_atomically,
 )
 from purenet.interop._torch_axes import Shape
 from purenet.interop._torch_files import ProblemsError, Tensors, printable_errors
-from purenet.interop._torch_layers import Place, Places
-from purenet.interop._torch_names import Names
 from purenet.interop._torch_order import FeatureOrders
-from purenet.interop._torch_settings import gelu_problems, setting_problems
-from purenet.layers.extend import LayerLike, Trace, as_layer, is_adapter_scale, trace
+from purenet.interop._torch_places import Names, Place, Places
+from purenet.kernels.extend import Padding, Sizes, per_axis, reach, transposed_padding, window_over
+from purenet.layers import LayerLike, Operation, Run, Trace
 from purenet.text import printable
 
 Channels = Mapping[str, Literal["first", "last"]]
 METADATA = {"format": "pt"}  # transformers asks for it.
 _MOST_PROBLEMS = 20
+_GELU_CUBIC = 0.044715  # The factor of x ** 3 in gelu's tanh form.
 
 
 @printable_errors()
@@ -60,7 +67,8 @@ def load_torch(
 
     Args:
         path: a safetensors file, the `.index.json` of its shards, the folder of either, or a dict
-            of arrays or of PyTorch's tensors.
+            of arrays or of PyTorch's tensors. A pickle is never read.
+        x: an input, or its `jax.ShapeDtypeStruct`, with the channels last.
         names: our paths to PyTorch's names. A layer's path gives its module, and serves for the
             layers inside it too; a path that is left out is its own name, with dots. A leaf's
             path gives a tensor of its shape, or a function from the file's tensors to the leaf.
@@ -74,23 +82,24 @@ def load_torch(
         tanh_gelu: whether PyTorch's model has gelu's tanh form wherever this one has it.
     """
     dtype, seed, fresh = _float_type(dtype), check_seed(seed), as_paths(fresh)
-    traced, tensors = trace(model, x, every_path=True), Tensors(path)
-    places = Places(traced, names or {}, tensors)
-    check_patterns("fresh", fresh, places.leaves)
-    drawn = {label for label in places.leaves if is_under(label, fresh)}
-    if not any(is_adapter_scale(name.replace(".", "/")) for name in tensors):
-        drawn |= set(filter(is_adapter_scale, places.leaves))  # Adapters then take the model's.
+    traced, tensors = layers.trace(model, x, every_path=True), Tensors(path)
+    leaves = leaves_by_path(traced.params) | leaves_by_path(traced.state)
+    check_patterns("fresh", fresh, leaves)
+    drawn = {label for label in leaves if is_under(label, fresh)}
+    if not any(layers.is_adapter_scale(name.replace(".", "/")) for name in tensors):
+        drawn |= set(filter(layers.is_adapter_scale, leaves))  # Adapters then take the model's.
+    places, orders, problems = _compared(traced, names, channels, tanh_gelu, drawn, tensors)
     computed = {
         label: np.asarray(function(tensors))
-        for label, function in places.table.functions.items()
-        if label not in drawn
+        for label, function in (names or {}).items()
+        if callable(function) and label not in drawn
     }
-    orders, problems = _compared(traced, places, channels, tanh_gelu, {*computed, *drawn})
-    for label, leaf in places.leaves.items():
-        if label not in computed:
-            is_shown = label not in drawn and len(problems) < _MOST_PROBLEMS
-            misfits = list(_claim(tensors, places, label, tensors if is_shown else ()))
-            problems += [] if label in drawn else misfits
+    for label, leaf in leaves.items():
+        if label in drawn:
+            list(_claim(tensors, places, label, ()))  # Whatever the file has for it is not unused.
+        elif label not in computed:
+            near = tensors if len(problems) < _MOST_PROBLEMS else ()
+            problems += _claim(tensors, places, label, near)
         elif (shape := computed[label].shape) != leaf.shape:
             problems.append(
                 f"the result of your function has shape {shape}, but {label} needs {leaf.shape}"
@@ -106,17 +115,21 @@ def load_torch(
     values = _drawn(model, x, seed, drawn) if drawn else {}
     for numbers, stated in zip(traced.numbers, (dtype, None), strict=True):
         for label in (label for label in numbers if label not in drawn):
-            leaf = places.leaves[label]
+            leaf = leaves[label]
             value = np.empty(leaf.shape, leaf.dtype if stated is None else stated)
             if label in computed:
                 _write(value, computed.pop(label), label)
             else:
                 for index, place in places.of(label):
-                    _write(_copy(value, index), _read(tensors, place), label)
+                    _write(value[*index, ...], _read(tensors, place), label)
                 value = orders.reordered(numbers[label], value)
             # Waiting frees this copy before the next is made.
             values[label] = jax.block_until_ready(jax.device_put(value))
-    return _shaped_like(traced.params, values), _shaped_like(traced.state, values)
+    params, state = (
+        jax.tree.map_with_path(lambda keys, _: values[leaf_name(keys)], shapes)
+        for shapes in (traced.params, traced.state)
+    )
+    return params, state
 
 
 @printable_errors()
@@ -146,12 +159,12 @@ def save_torch(
     """
     if not isinstance(path, str | os.PathLike | None):
         raise TypeError(f"save_torch takes the path first, or None; got {type(path).__name__}")
-    dtype, traced = _float_type(dtype), trace(model, x, every_path=True)
-    places = Places(traced, names or {})
-    orders, problems = _compared(traced, places, channels, tanh_gelu, places.table.functions)
+    dtype, traced = _float_type(dtype), layers.trace(model, x, every_path=True)
+    places, orders, problems = _compared(traced, names, channels, tanh_gelu)
     problems += [
         f"names gives {label} as a function, which has no inverse; give its tensor or its module"
-        for label in places.table.functions
+        for label, name in (names or {}).items()
+        if callable(name)
     ]
     problems += _misfits("params", params, traced.params)
     problems += _misfits("state", state or {}, traced.state)
@@ -162,7 +175,7 @@ def save_torch(
         for label, leaf in leaves_by_path(tree or {}).items():
             value = orders.reordered(numbers[label], np.asarray(leaf), inverse=True)
             for index, place in places.of(label):
-                written.put(place, _copy(value, index), label, stated)
+                written.put(place, value[*index, ...], label, stated)
     if path is not None:
         write_atomically(path, encode_tensors(written.tensors, METADATA))
     return written.tensors
@@ -170,29 +183,44 @@ def save_torch(
 
 def _compared(
     traced: Trace,
-    places: Places,
+    names: Names | None,
     channels: Channels | None,
     tanh_gelu: bool,
-    any_order: Collection[str],
-) -> tuple[FeatureOrders, list[str]]:
-    """The order of features, and why PyTorch would give another result with the same weights."""
-    for path, place in (channels or {}).items():
-        if path not in places.layers:
-            near = near_paths(str(path), places.layers)
+    drawn: Collection[str] = (),
+    stored: Collection[str] = (),
+) -> tuple[Places, FeatureOrders, list[str]]:
+    """How the leaves lie in PyTorch's tensors, and why PyTorch would give another result."""
+    names, channels, paths = names or {}, channels or {}, {run.path for run in traced.runs}
+    for path, place in channels.items():
+        if path not in paths:
+            near = near_paths(str(path), sorted(paths))
             raise ValueError(f"channels has {path!r}, which is no layer's path{near}")
         if place not in ("first", "last"):
             raise ValueError(f'channels[{path!r}] must be "first" or "last", got {place!r}')
-    orders = FeatureOrders(traced, places.shapes, channels or {}, any_order)
-    places.on_maps = orders.on_maps
-    settings = [problem for run in traced.runs for problem in setting_problems(run)]
-    return orders, [*orders.problems, *settings, *([] if tanh_gelu else gelu_problems(traced))]
+    any_order = {*drawn, *(label for label, name in names.items() if callable(name))}
+    orders = FeatureOrders(traced, channels, any_order)
+    places, problems = Places(traced, names, orders.on_maps, stored), orders.problems
+    for path in sorted(orders.on_maps - any_order):
+        sizes = np.trim_zeros(np.subtract(places.shapes[path], 1), "f")
+        if len(sizes) > 1 and len(set(sizes)) == 1:
+            problems.append(
+                f"{path} lies on maps, and its shape {places.shapes[path]} does not show whether "
+                "PyTorch's has the channels first; give it in names as a function, such as "
+                "`lambda tensors: np.moveaxis(tensors[name], 0, -1)`"
+            )
+    for run in traced.runs:
+        problems += _setting_problems(run)
+    if not tanh_gelu:
+        problems += _gelu_problems(traced)
+    return places, orders, problems
 
 
 def _refuse(title: str, problems: list[str]) -> None:
-    if problems := list(dict.fromkeys(problems)):
-        more = len(problems) - _MOST_PROBLEMS
-        lines = problems[:_MOST_PROBLEMS] + [f"... and {more} more"] * (more > 0)
-        raise ProblemsError("\n  ".join(map(printable, [f"{title}:", *lines])))
+    problems = list(dict.fromkeys(problems))
+    if len(problems) > _MOST_PROBLEMS:
+        problems[_MOST_PROBLEMS:] = [f"... and {len(problems) - _MOST_PROBLEMS} more"]
+    if problems:
+        raise ProblemsError("\n  ".join(map(printable, [f"{title}:", *problems])))
 
 
 def _claim(tensors: Tensors, places: Places, label: str, near: Iterable[str]) -> Iterator[str]:
@@ -205,11 +233,10 @@ def _claim(tensors: Tensors, places: Places, label: str, near: Iterable[str]) ->
             if name not in tensors:
                 yield f"{name!r} is missing, for {label}{near_paths(name, near)}"
             elif (shape := tensors.claim(name)) != place.shape:
-                is_turned = (
-                    place.axis is not None and len(shape) == 2 and shape == place.shape[::-1]
-                )
-                hint = '; a name ends in " (in, out)" if its matrices are stored so' * is_turned
-                yield f"{name!r} has shape {shape}, but {label} needs {place.shape}{hint}"
+                problem = f"{name!r} has shape {shape}, but {label} needs {place.shape}"
+                if place.axis is not None and len(shape) == 2 and shape == place.shape[::-1]:
+                    problem += '; a name ends in " (in, out)" if its matrices are stored so'
+                yield problem
 
 
 def _read(tensors: Tensors, place: Place) -> np.ndarray:
@@ -219,11 +246,6 @@ def _read(tensors: Tensors, place: Place) -> np.ndarray:
         value = value.astype(np.float64)  # The sum must not be rounded to 16 bits.
         value[:count] += tensors[name][:count].astype(np.float64)
     return value
-
-
-def _copy(leaf: np.ndarray, index: Any) -> np.ndarray:
-    """One copy's part of a `Repeat`'s leaf, as a view even where that is a scalar."""
-    return leaf[*index, ...]
 
 
 def _write(target: np.ndarray, value: np.ndarray, label: str) -> None:
@@ -241,18 +263,12 @@ def _drawn(model: LayerLike, x: Any, seed: int, labels: Collection[str]) -> dict
     """These leaves of `init`. The compiler drops the draws of the others."""
 
     def draw(key: jax.Array) -> dict[str, jax.Array]:
-        params, state = as_layer(model).init(key, shapes_of("x", x))
+        params, state = layers.as_layer(model).init(key, shapes_of("x", x))
         leaves = leaves_by_path(params) | leaves_by_path(state)
         return {label: leaves[label] for label in labels}
 
     with jax.threefry_partitionable(True):
         return jax.jit(draw)(key_from_seed(seed))
-
-
-def _shaped_like(tree: Variables, values: Mapping[str, jax.Array]) -> Variables:
-    return jax.tree.map_with_path(
-        lambda path, _: values[jax.tree_util.keystr(path, simple=True, separator="/")], tree
-    )
 
 
 def _float_type(dtype: DTypeLike | None) -> np.dtype | None:
@@ -268,13 +284,12 @@ def _misfits(what: str, tree: Variables, shapes: Variables) -> Iterator[str]:
     if not isinstance(tree, Mapping):
         raise TypeError(f"{what} must be a dict, got {type(tree).__name__}")
     given, wanted = leaves_by_path(tree), leaves_by_path(shapes)
-    for label in wanted | given:
-        if label not in wanted:
-            yield f"{what} has {label!r}, which is no leaf of this model"
-        elif label not in given:
-            yield f"{what} has no {label!r}"
-        elif (shape := np.shape(given[label])) != wanted[label].shape:
-            yield f"{label!r} has shape {shape}, but the model needs {wanted[label].shape}"
+    missing, unlike, spare = unmatched(given, wanted)
+    yield from (f"{what} has no {label!r}" for label in missing)
+    yield from (f"{what} has {label!r}, which is no leaf of this model" for label in spare)
+    for label in unlike:
+        shape = np.shape(given[label])
+        yield f"{label!r} has shape {shape}, but the model needs {wanted[label].shape}"
 
 
 class _Written:
@@ -309,3 +324,91 @@ class _Written:
             wider = jnp.promote_types(self.tensors[name].dtype, dtype)
             self.tensors[name] = self.tensors[name].astype(wider)
         return self.tensors[name]
+
+
+def _setting_problems(run: Run) -> Iterator[str]:
+    """The settings whose default here is not PyTorch's. The file holds none, so the user must."""
+    layer, where = run.layer, run.path or run.layer.kind
+    if isinstance(getattr(layer, "epsilon", None), layers.Unstated):
+        theirs = "1.1920929e-7" if isinstance(layer, layers.RMSNorm) else "1e-5"
+        yield (
+            f"{where} leaves epsilon at 1e-6, where PyTorch's default is {theirs}; "
+            f"write epsilon={theirs}, or the value that the network was trained with"
+        )
+    if isinstance(layer, layers.ConvTranspose):
+        yield from _transposed_padding(layer, where)
+    elif isinstance(layer, layers.Conv):
+        yield from _padding(run, layer.kernel_size, layer.strides, layer.padding, layer.dilation)
+    elif isinstance(layer, layers.MaxPool | layers.AvgPool):
+        strides = layer.strides or layer.window
+        yield from _padding(run, layer.window, strides, layer.padding, layer.dilation)
+
+
+def _gelu_problems(traced: Trace) -> Iterator[str]:
+    """The tanh form is JAX's default, so its operations do not show that the user chose it."""
+    with_tanh = {op.run for op in traced.operations if op.equation.primitive.name == "tanh"}
+    for run in (op.run for op in traced.operations if op.run in with_tanh and _has_cubic(op)):
+        function = run.layer.function if isinstance(run.layer, layers.Function) else None
+        if not getattr(function, "keywords", {}).get("approximate"):
+            yield (
+                f"{run.path or run.layer.kind} approximates gelu with tanh, where PyTorch's "
+                "default is exact; give jax.nn.gelu approximate=False, or pass tanh_gelu=True to "
+                "load_torch if the network was trained so"
+            )
+
+
+def _has_cubic(operation: Operation) -> bool:
+    """Whether it multiplies by gelu's constant, as the operands' type rounds it."""
+    equation = operation.equation
+    if equation.primitive.name != "mul":
+        return False
+    dtype = equation.outvars[0].aval.dtype
+    return jnp.issubdtype(dtype, jnp.floating) and any(
+        np.array_equal(np.asarray(operand.val, dtype), np.asarray(_GELU_CUBIC, dtype))
+        for operand in equation.invars
+        if isinstance(operand, core.Literal)
+    )
+
+
+def _padding(
+    run: Run, size: tuple[int, ...], strides: Sizes, padding: Padding, dilation: Sizes
+) -> Iterator[str]:
+    """With a stride, "SAME" depends on the input's size, and PyTorch's padding does not."""
+    layer, where = run.layer, run.path or run.layer.kind
+    window = window_over(where, run.inputs.shape[1:-1], size, strides, padding, dilation)
+    axes = list(zip(window.reach, window.strides, window.padding, strict=True))
+    if _is_same(padding) and any(extent > 1 and step > 1 for extent, step, _ in axes):
+        usual = tuple(
+            pair if step == 1 else (extent // 2 if extent % 2 else max(extent - step, 0) // 2,) * 2
+            for extent, step, pair in axes
+        )
+        yield (
+            f'{where} pads {window.padding} with "SAME" at this stride, where PyTorch pads {usual} '
+            f"as a rule, and alike for inputs of every size; write padding={usual}, or the padding "
+            "that the network was trained with"
+        )
+    is_unstated = isinstance(layer, layers.AvgPool) and layer.count_padding is None
+    if is_unstated and window.padded != window.input:
+        yield (
+            f"{where} leaves its padding out of the mean, where PyTorch's default counts it; "
+            "write count_padding=True, or False if the network was trained so"
+        )
+
+
+def _transposed_padding(layer: layers.ConvTranspose, where: str) -> Iterator[str]:
+    """PyTorch pads both ends alike, and its output_padding adds to the end only."""
+    if not _is_same(layer.padding):
+        return
+    rank = len(layer.kernel_size)
+    extents = reach(layer.kernel_size, per_axis(where, "dilation", layer.dilation, rank))
+    axes = zip(extents, per_axis(where, "strides", layer.strides, rank), strict=True)
+    ours = tuple(transposed_padding("SAME", *axis) for axis in axes)
+    if ours != (theirs := tuple((min(pair), max(pair)) for pair in ours)):
+        yield (
+            f'{where} pads {ours} with "SAME" at this stride, where PyTorch pads {theirs}; '
+            f"write padding={theirs}, or padding={ours} if the network was trained so"
+        )
+
+
+def _is_same(padding: Padding) -> bool:
+    return isinstance(padding, str) and padding.upper() == "SAME"

@@ -7,33 +7,33 @@ the label is fixed.
 
 import dataclasses
 import itertools
-import math
+import operator
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from purenet.core import jaxpr_of
-from purenet.layers.extend import Operation
+from purenet.core.jaxprs import ELEMENTWISE, REDUCTIONS, Equation, bodies
+from purenet.layers import Operation
 
 Shape = tuple[int, ...]
-# A value's number, and a place counted from the end, which stays the same inside a scan.
-Axis = tuple[int, int]
 
-_ELEMENTWISE = """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp convert_element_type
-    copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite le log
-    log1p log2 logistic lt max min mul name ne neg not one_minus_square or pow reduce_precision rem
-    reshard round rsqrt select_n sharding_constraint sign sin sinh sqrt square stop_gradient sub tan
-    tanh xor
-"""
-_REDUCTIONS = ("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_and", "reduce_or")
+
+class Axis(NamedTuple):
+    """`place` counts from the end, so it stays the same inside a scan. `value` is `Trace`'s."""
+
+    value: int
+    place: int
 
 
 class Span(NamedTuple):
-    """An axis, and where it lies on its line: a concatenation's parts lie side by side."""
+    """An axis, its array's shape, and where it starts on its line, as a concatenated part does."""
 
     axis: Axis
+    shape: Shape
     start: int
-    size: int
+
+    @property
+    def size(self) -> int:
+        return self.shape[self.axis.place]
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,7 +44,11 @@ class Line:
     inputs: list[Span] = dataclasses.field(default_factory=list)
     outputs: list[Span] = dataclasses.field(default_factory=list)
     fixed: bool = False
-    regroups: bool = False  # Whether a reshape joins or splits these axes.
+
+    @property
+    def regroups(self) -> bool:
+        """Whether a reshape joins or splits these axes."""
+        return self.fixed and self.operation.equation.primitive.name == "reshape"
 
 
 class _Label(NamedTuple):
@@ -53,7 +57,7 @@ class _Label(NamedTuple):
     fixed: bool = False
 
 
-_Labels = list[list[_Label]]
+_Labels = list[list[_Label]]  # Of each operand and each result.
 _FREE, _FIXED = _Label(None), _Label(None, fixed=True)
 
 
@@ -61,30 +65,29 @@ def shapes(variables: Sequence[Any]) -> list[Shape]:
     return [getattr(variable.aval, "shape", ()) for variable in variables]
 
 
-def is_elementwise(equation: Any) -> bool:
-    ours = getattr(equation.params.get("op"), "elementwise", False)
-    return ours or equation.primitive.name in _ELEMENTWISE.split()
+def is_elementwise(equation: Equation) -> bool:
+    is_fold = getattr(equation.params.get("op"), "elementwise", False)
+    return is_fold or equation.primitive.name in ELEMENTWISE
 
 
 def lines(operation: Operation) -> list[Line]:
-    """Every axis of the operation is on exactly one of them."""
+    """The operation's lines. Each of its axes is on exactly one of them."""
     equation, count = operation.equation, len(operation.inputs)
     ins, outs = shapes(equation.invars), shapes(equation.outvars)
     if equation.primitive.name == "cond":  # Its inputs are an index and the branches' results.
         ins = [(), *itertools.islice(itertools.cycle(outs), count - 1)]
     values, found = (*operation.inputs, *operation.outputs), dict[Hashable, Line]()
     arrays = zip(values, ins + outs, _labels(equation, ins, outs), strict=True)
-    for place, (value, shape, labels) in enumerate(arrays):
-        for axis, size, label in zip(range(-len(shape), 0), shape, labels, strict=True):
+    for number, (value, shape, labels) in enumerate(arrays):
+        for place, label in zip(range(-len(shape), 0), labels, strict=True):
             line = found.setdefault(object() if label.name is None else label.name, Line(operation))
-            side = line.inputs if place < count else line.outputs
-            side.append(Span((value, axis), label.start, size))
+            side = line.inputs if number < count else line.outputs
+            side.append(Span(Axis(value, place), shape, label.start))
             line.fixed |= label.fixed
-            line.regroups |= label.fixed and equation.primitive.name == "reshape"
     return list(found.values())
 
 
-def _labels(equation: Any, ins: list[Shape], outs: list[Shape]) -> _Labels:
+def _labels(equation: Equation, ins: list[Shape], outs: list[Shape]) -> _Labels:
     name, params = equation.primitive.name, equation.params
     axes = range(len(outs[0]) if outs else 0)
     plain = [_Label(axis) for axis in axes]
@@ -105,7 +108,7 @@ def _labels(equation: Any, ins: list[Shape], outs: list[Shape]) -> _Labels:
 
     def side_by_side(parts: list[Shape], along: int) -> _Labels:
         starts = itertools.accumulate((part[along] for part in parts[:-1]), initial=0)
-        return [[_Label(axis, start * (axis == along)) for axis in axes] for start in starts]
+        return [[_Label(a, start if a == along else 0) for a in axes] for start in starts]
 
     if is_elementwise(equation):
         return [spread(shape, axes) for shape in ins + outs]
@@ -116,7 +119,7 @@ def _labels(equation: Any, ins: list[Shape], outs: list[Shape]) -> _Labels:
             return [plain, [plain[axis] for axis in params["permutation"]]]
         case "squeeze":
             return [without(params["dimensions"], ins[0], _FREE), plain]
-        case _ if name in _REDUCTIONS:
+        case _ if name in REDUCTIONS:
             return [without(params["axes"], ins[0], _FREE), plain]
         case "stack":
             return [plain[:-1]] * len(ins) + [without([params["axis"]], outs[0], _FIXED)]
@@ -135,8 +138,6 @@ def _labels(equation: Any, ins: list[Shape], outs: list[Shape]) -> _Labels:
             return by_place([axis for axis in axes if any(params["padding_config"][axis])])
         case "rev":
             return by_place(params["dimensions"])
-        case "purenet_resample":
-            return by_place([params["axis"]])
         case "reshape":
             return _reshape(ins[0], outs[0], params["dimensions"] or range(len(ins[0])))
         case "dot_general":
@@ -147,23 +148,26 @@ def _labels(equation: Any, ins: list[Shape], outs: list[Shape]) -> _Labels:
             results = [[_Label((n, a)) for a in range(len(shape))] for n, shape in enumerate(outs)]
             return [[], *itertools.islice(itertools.cycle(results), len(ins) - 1), *results]
         case "scan":
-            return _scan(ins, outs, jaxpr_of(params["jaxpr"]))
+            [body] = bodies(equation)
+            return [*_carried(ins, shapes(body.invars)), *_carried(outs, shapes(body.outvars))]
     return by_place(None)
 
 
 def _reshape(old: Shape, new: Shape, order: Sequence[int]) -> _Labels:
     """Axes that hold the same elements before and after form a group. Sizes of 1 are in none."""
-    sides = [[axis for axis in order if old[axis] > 1], [a for a, n in enumerate(new) if n > 1]]
-    ends = [
-        list(itertools.accumulate((shape[axis] for axis in side), lambda a, b: a * b))
-        for shape, side in zip((old, new), sides, strict=True)
-    ]
-    common = {*ends[0]} & {*ends[1]} | {max(math.prod(old), 1)}
-    groups = [[min((c for c in common if c >= end), default=0) for end in side] for side in ends]
+
+    def ends(shape: Shape, axes: Sequence[int]) -> dict[int, int]:
+        long = [axis for axis in axes if shape[axis] > 1]
+        products = itertools.accumulate((shape[axis] for axis in long), operator.mul)
+        return dict(zip(long, products, strict=True))
+
+    sides = ends(old, order), ends(new, range(len(new)))
+    common = set(sides[0].values()) & set(sides[1].values())
     labels = [[_FREE] * len(old), [_FREE] * len(new)]
-    for found, side, names in zip(labels, sides, groups, strict=True):
-        for axis, name in zip(side, names, strict=True):
-            found[axis] = _Label(name, fixed=names.count(name) > 1)
+    for found, side in zip(labels, sides, strict=True):
+        groups = [min((c for c in common if c >= end), default=0) for end in side.values()]
+        for axis, group in zip(side, groups, strict=True):
+            found[axis] = _Label(group, fixed=groups.count(group) > 1)
     return labels
 
 
@@ -188,16 +192,12 @@ def _gather(ins: list[Shape], out: Shape, numbers: Any) -> _Labels:
     return labels
 
 
-def _scan(ins: list[Shape], outs: list[Shape], body: Any) -> _Labels:
-    """The body's operations have lines of their own. The loop adds the carries and the steps."""
-
-    def side(outer: list[Shape], inner: list[Shape]) -> Iterator[list[_Label]]:
-        # Constants come first, then the carries, then what has an axis for the steps.
-        whole = sum(len(a) == len(b) for a, b in zip(outer, inner, strict=True))
-        for place, shape in enumerate(inner):
-            if place < whole:
-                yield [_Label((whole - place, axis)) for axis in range(len(shape))]
-            else:
-                yield [_FIXED, *[_FREE] * len(shape)]
-
-    return [*side(ins, shapes(body.invars)), *side(outs, shapes(body.outvars))]
+def _carried(outer: list[Shape], inner: list[Shape]) -> Iterator[list[_Label]]:
+    """One side of a scan. It only ties the carries, since its body has lines of its own."""
+    # Constants come first, then the carries, then what has an axis for the steps.
+    whole = sum(len(a) == len(b) for a, b in zip(outer, inner, strict=True))
+    for place, shape in enumerate(inner):
+        if place < whole:
+            yield [_Label((whole - place, axis)) for axis in range(len(shape))]
+        else:
+            yield [_FIXED, *[_FREE] * len(shape)]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from purenet.core import Tensor
+from purenet.core import NotSafetensorsError, open_tensors
 from purenet.interop._torch_axes import Shape
 from purenet.text import printable
 
@@ -141,43 +141,23 @@ def _in_files(path: Path) -> dict[str, _Stored]:
     files: dict[str, Path] = {}
     ties: dict[str, str] = {}
     for file in _files(path):
-        header, start = _header(file)
-        ties |= header.pop("__metadata__", None) or {}
-        for name, entry in header.items():
+        try:
+            tensors, metadata = open_tensors(file)
+        except NotSafetensorsError as error:
+            raise ValueError(
+                f"{file} is not a whole safetensors file ({error}). If it was cut short, fetch it "
+                f"again; {NO_PICKLES}"
+            ) from None
+        ties |= metadata
+        for name, tensor in tensors.items():
             if files.setdefault(name, file) != file:
                 raise ValueError(
                     f"{files[name]} and {file} both hold {name!r}; "
                     "pass the one file or index to load"
                 )
-            read = functools.partial(_read, file, start, name, entry)
-            stored[name] = _Stored(name, name, tuple(entry["shape"]), read)
+            stored[name] = _Stored(name, name, tuple(tensor.shape), tensor.array)
     # `save_model` stores a tied tensor once, and notes its other names in the metadata.
     return {name: stored[kept] for name, kept in ties.items() if kept in stored} | stored
-
-
-def _header(file: Path) -> tuple[dict[str, Any], int]:
-    """A whole file's table of tensors, and where their bytes start."""
-    import safetensors  # Late: importing purenet loads only jax, numpy and optax.
-
-    with file.open("rb") as stream:
-        try:
-            with safetensors.safe_open(file, "numpy"):  # It checks the table against the file.
-                size = int.from_bytes(stream.read(8), "little")
-                return json.loads(stream.read(size)), 8 + size
-        except safetensors.SafetensorError as error:
-            raise ValueError(
-                f"{file} is not a whole safetensors file ({error}). If it was cut short, fetch it "
-                f"again; {NO_PICKLES}"
-            ) from None
-
-
-def _read(file: Path, start: int, name: str, entry: Mapping[str, Any]) -> np.ndarray:
-    """Not through safetensors, whose map of the file would count as a copy of all the weights."""
-    first, end = entry["data_offsets"]
-    with file.open("rb") as stream:
-        stream.seek(start + first)
-        data = stream.read(end - first)
-    return Tensor(str(file), name, entry["dtype"], entry["shape"], data).array()
 
 
 def _files(path: Path) -> list[Path]:

@@ -21,8 +21,7 @@ from purenet.core import (
     written,
 )
 from purenet.kernels.extend import primitive
-from purenet.layers import Layer
-from purenet.layers.extend import POSITION, ROOM_AXIS, Rehearsal, as_layer, rehearsal
+from purenet.layers import POSITION, ROOM_AXIS, Layer, Rehearsal, as_layer, rehearsal
 from purenet.text import printable
 
 # These treat each step alone and alike, provided that the steps' axis comes out as it went in.

@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from purenet.interop.extend import ADAPTER, NO_PICKLES, adapter_error, shard_names
+from purenet.interop import ADAPTER, NO_PICKLES, adapter_error, shard_names
 from purenet.models._family import CONFIG, Config
 
 WEIGHTS = "model.safetensors"

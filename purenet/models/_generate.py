@@ -25,8 +25,7 @@ from purenet.core import (
     leaves_by_path,
     widened,
 )
-from purenet.layers import Layer
-from purenet.layers.extend import as_layer, infer
+from purenet.layers import Layer, as_layer, infer
 from purenet.models._cache import Layout, NoCacheError, layout, seek
 
 _PROMPT_CHUNK = 512  # Steps read at once. Their attention takes this many rows of the cache's size.

@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.layers import Dense, Embed, Layer, MultiHeadAttention, RMSNorm, Scope
-from purenet.layers.extend import frequencies
+from purenet.layers import Dense, Embed, Layer, MultiHeadAttention, RMSNorm, Scope, frequencies
 from purenet.models._family import (
     ACTIVATIONS,
     GENERATION,

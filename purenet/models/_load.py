@@ -10,8 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from purenet.core import Variables, as_paths
-from purenet.interop import load_torch
-from purenet.interop.extend import Tensors, printable_errors
+from purenet.interop import Tensors, load_torch, printable_errors
 from purenet.models._family import CONFIG, Config, Family, check_size, unnamed_classes
 from purenet.models._files import open_source
 from purenet.models._gpt2 import GPT2

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from purenet.core import Variables, as_paths, key_from_seed
-from purenet.layers import Layer
-from purenet.layers.extend import LoRA, as_layer
+from purenet.layers import Layer, LoRA, as_layer
 
 
 def lora(

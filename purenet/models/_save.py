@@ -14,8 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from purenet.core import Variables, encode_tensors, leaves_by_path, make_folder
-from purenet.interop import save_torch
-from purenet.interop.extend import ADAPTER, METADATA, printable_errors, shard_names
+from purenet.interop import ADAPTER, METADATA, printable_errors, save_torch, shard_names
 from purenet.layers import Layer
 from purenet.models._family import CONFIG, GENERATION, PREPROCESSOR, Config, Family
 from purenet.models._files import INDEX, UNFINISHED, WEIGHTS, Folder

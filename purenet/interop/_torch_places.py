@@ -1,4 +1,4 @@
-"""Where each kind of leaf lies among PyTorch's tensors.
+"""Where each leaf lies among PyTorch's tensors: under which name, and in which layout.
 
 A place is a NumPy view of a tensor. Loading reads through it and saving writes through it, so
 each layout is written down once.
@@ -6,21 +6,110 @@ each layout is written down once.
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from purenet import layers
-from purenet.core import leaves_by_path
+from purenet.core import leaves_by_path, near_paths
 from purenet.interop._torch_axes import Shape
-from purenet.interop._torch_names import COPY, Name, Names, Table
-from purenet.layers.extend import Trace
+from purenet.layers import Trace
 
+Names = Mapping[Any, str | Callable[[Mapping[str, np.ndarray]], Any]]
+_COPY = "#"  # In a name, the number of a copy in a `Repeat`.
+_IN_OUT = " (in, out)"
 _NORMS = (layers.BatchNorm, layers.LayerNorm, layers.GroupNorm, layers.RMSNorm)
 _NORM_NAMES = {"scale": "weight", "mean": "running_mean", "var": "running_var"}
 _RECURRENT = (layers.LSTM, layers.GRU)
 _QKV = ("query", "key", "value")
+
+
+class _Name(NamedTuple):
+    """What PyTorch calls a layer or a leaf.
+
+    Attributes:
+        in_out: whether its matrices are stored as (inputs, outputs).
+        stated: whether it has an entry of its own.
+        fused: the paths of all the layers that are parts of this module, if it has parts.
+    """
+
+    text: str
+    in_out: bool = False
+    stated: bool = False
+    fused: tuple[str, ...] = ()
+
+
+class _Entry(NamedTuple):
+    pattern: str
+    regex: re.Pattern[str]
+    name: str
+    fused: tuple[str, ...]
+
+
+class _Table:
+    """The user's map of names, with its defaults. `repeats` has the paths of the `Repeat`s."""
+
+    def __init__(
+        self, names: Names, layers: Iterable[str], leaves: Collection[str], repeats: Collection[str]
+    ) -> None:
+        known, self._repeats = dict.fromkeys([*layers, *leaves]), repeats
+        entries = []
+        for key, name in names.items():
+            fused = key if isinstance(key, tuple) else ()
+            for pattern in map(str, fused or [key]):
+                regex = re.compile(re.escape(pattern)) if pattern in known else _regex(pattern)
+                _check(pattern, regex, name, known, is_leaf=key in leaves)
+                if isinstance(name, str):
+                    entries.append(_Entry(pattern, regex, name, fused))
+            if len({part.count("*") for part in fused}) > 1:
+                raise ValueError(f"the parts of names[{key!r}] must have as many stars each")
+        # A path comes before any pattern, and a longer pattern before a shorter.
+        self._entries = sorted(entries, key=lambda e: (e.regex.groups > 0, -len(e.pattern)))
+
+    def __getitem__(self, path: str) -> _Name:
+        above, _, child = path.rpartition("/")
+        outer = self[above] if path else _Name("")
+        for entry in self._entries:
+            if found := entry.regex.fullmatch(path):
+                stars = [star.replace("/", ".") for star in found.groups()]
+                if stars and entry.pattern.startswith("*/") and entry.name.startswith("*"):
+                    stars[0] = self[found[1]].text
+                text = _filled(entry.name.removesuffix(_IN_OUT), stars).removeprefix(".")
+                fused = tuple(_filled(part, found.groups()) for part in entry.fused)
+                return _Name(text, outer.in_out or entry.name.endswith(_IN_OUT), True, fused)
+        child = _COPY if path and above in self._repeats else child
+        return _Name(f"{outer.text}.{child}".strip("."), outer.in_out)
+
+
+def _regex(pattern: str) -> re.Pattern[str]:
+    """A star at the end needs no slashes: what lies inside a layer takes on its name anyway."""
+    text = "(.*)".join(map(re.escape, pattern.removesuffix("*").split("*")))
+    return re.compile(f"{text}([^/]*)" if pattern.endswith("*") else text, re.DOTALL)
+
+
+def _filled(text: str, stars: Iterable[str]) -> str:
+    values = iter(stars)
+    return re.sub(r"\*", lambda _: next(values, "*"), text)
+
+
+def _check(
+    pattern: str, regex: re.Pattern[str], name: Any, known: Collection[str], is_leaf: bool
+) -> None:
+    if not any(map(regex.fullmatch, known)):
+        raise ValueError(
+            f"names has {pattern!r}, which is no path of the model{near_paths(pattern, known)}; "
+            "its keys are purenet's paths, and its values PyTorch's names"
+        )
+    if not isinstance(name, str) and not (callable(name) and is_leaf):
+        raise TypeError(
+            f"names[{pattern!r}] must be PyTorch's name, or for one leaf a function, got {name!r}"
+        )
+    if isinstance(name, str) and name.count("*") > pattern.count("*"):
+        raise ValueError(
+            f"names[{pattern!r}] is {name!r}, which has more stars than the path fills; "
+            f"write {_COPY} for the number of a copy in a Repeat"
+        )
 
 
 class Place(NamedTuple):
@@ -42,25 +131,31 @@ class Place(NamedTuple):
 
 
 class Places:
-    """`stored` has the names in the file, which decide where PyTorch has two forms of a layer."""
+    """The places of a model's leaves.
 
-    def __init__(self, traced: Trace, names: Names, stored: Collection[str] = ()) -> None:
-        self.layers = {run.path: run.layer for run in reversed(traced.runs)}
+    Args:
+        on_maps: the paths of the leaves that act on maps, whose channels PyTorch has first.
+        stored: the names in the file, which decide where PyTorch has two forms of a layer.
+    """
+
+    def __init__(
+        self, traced: Trace, names: Names, on_maps: Collection[str], stored: Collection[str]
+    ) -> None:
+        self._layers = {run.path: run.layer for run in reversed(traced.runs)}
         self.leaves = leaves_by_path(traced.params) | leaves_by_path(traced.state)
         self._counts = {
             path: layer.count
-            for path, layer in sorted(self.layers.items())
+            for path, layer in sorted(self._layers.items())
             if isinstance(layer, layers.Repeat)
         }
         self.shapes = {path: a.shape[len(self._copies(path)) :] for path, a in self.leaves.items()}
-        self.table = Table(names, self.layers, self.leaves, self._counts)
-        self.on_maps: Collection[str] = ()  # As `FeatureOrders` finds them.
-        self._stored = stored
+        self._table = _Table(names, self._layers, self.leaves, self._counts)
+        self._on_maps, self._stored = on_maps, stored
 
     def of(self, label: str) -> Iterator[tuple[Shape, Place]]:
         """The leaf's place; inside a `Repeat`, the index and the place of each copy."""
-        name, counts = self.table[label], self._copies(label)
-        if name.stated and COPY not in name.text:
+        name, counts = self._table[label], self._copies(label)
+        if name.stated and _COPY not in name.text:
             yield (), Place(name.text, self.leaves[label].shape)
             return
         place = Place(name.text, self.shapes[label]) if name.stated else self._place(label)
@@ -70,7 +165,7 @@ class Places:
 
     def counters(self) -> Iterator[str]:
         """The buffers that PyTorch's batch norms have beside their statistics."""
-        for path, layer in self.layers.items():
+        for path, layer in self._layers.items():
             if isinstance(layer, layers.BatchNorm):
                 for _, place in self.of(f"{path}/mean".removeprefix("/")):
                     if place.name.endswith("running_mean"):
@@ -83,16 +178,16 @@ class Places:
 
     def _place(self, label: str) -> Place:
         path = label.rpartition("/")[0]
-        while path not in self.layers:
+        while path not in self._layers:
             path = path.rpartition("/")[0]
-        leaf, module = label.removeprefix(f"{path}/"), self.table[path]
+        leaf, module = label.removeprefix(f"{path}/"), self._table[path]
         above, _, child = path.rpartition("/")
         if module.fused:
             return self._fused(module, module.fused, path, leaf)
         if module.stated or leaf not in ("kernel", "bias") or not self._is_projection(path):
             return self._alone(module, path, leaf)
         # `nn.MultiheadAttention` stacks query, key and value, unless their inputs differ in size.
-        module = self.table[above]
+        module = self._table[above]
         if child == "out":
             return self._alone(module._replace(text=_inside(module.text, "out_proj")), path, leaf)
         parts = [f"{above}/{name}".removeprefix("/") for name in _QKV]
@@ -108,10 +203,10 @@ class Places:
 
     def _is_projection(self, path: str) -> bool:
         above, _, child = path.rpartition("/")
-        parent = self.layers.get(above)
+        parent = self._layers.get(above)
         return child in (*_QKV, "out") and isinstance(parent, layers.MultiHeadAttention)
 
-    def _fused(self, module: Name, paths: Sequence[str], path: str, leaf: str) -> Place:
+    def _fused(self, module: _Name, paths: Sequence[str], path: str, leaf: str) -> Place:
         whole = all(f"{part}/{leaf}" in self.leaves for part in paths)
         parts = [self._alone(module, part, leaf) for part in paths] if whole else []
         forms = {(p.axis, *np.delete(p.shape, p.axis or 0)) for p in parts}
@@ -126,10 +221,10 @@ class Places:
         shape = (*own.shape[:axis], sum(sizes), *own.shape[axis + 1 :])
         return own._replace(shape=shape, view=lambda tensor: own.view(tensor[part]), start=start)
 
-    def _alone(self, module: Name, path: str, leaf: str) -> Place:
+    def _alone(self, module: _Name, path: str, leaf: str) -> Place:
         """The place of a leaf whose layer is a whole module."""
         label = f"{path}/{leaf}".removeprefix("/")
-        layer, shape = self.layers[path], self.shapes[label]
+        layer, shape = self._layers[path], self.shapes[label]
         weight, bias = _inside(module.text, "weight"), _inside(module.text, "bias")
         is_linear = isinstance(layer, layers.Dense) or self._is_projection(path)
         if isinstance(layer, _RECURRENT):
@@ -151,17 +246,17 @@ class Places:
             return Place(weight, shape)
         name = _NORM_NAMES.get(leaf, leaf) if isinstance(layer, _NORMS) else leaf.replace("/", ".")
         name = _inside(module.text, name)
-        if isinstance(layer, _NORMS) and label in self.on_maps and len(shape) > 1:
+        if isinstance(layer, _NORMS) and label in self._on_maps and len(shape) > 1:
             return Place(name, (shape[-1], *shape[:-1]), lambda scale: np.moveaxis(scale, 0, -1))
         return Place(name, shape)
 
-    def _recurrent(self, module: Name, path: str, leaf: str, shape: Shape) -> Place:
+    def _recurrent(self, module: _Name, path: str, leaf: str, shape: Shape) -> Place:
         """The gates have PyTorch's order. "rnn.l1" names the second layer of the stack "rnn"."""
         (above, _, child), text, suffix = path.rpartition("/"), module.text, ""
-        if path and isinstance(self.layers.get(above), _RECURRENT) and not module.stated:
-            text, suffix = self.table[above].text, "_reverse" * (child == "backward")
-        first = text.replace(COPY, "0")
-        level = re.fullmatch(rf"(?:(.*)\.)?(l(?:\d+|{COPY}))", text)
+        if path and isinstance(self._layers.get(above), _RECURRENT) and not module.stated:
+            text, suffix = self._table[above].text, "_reverse" if child == "backward" else ""
+        first = text.replace(_COPY, "0")
+        level = re.fullmatch(rf"(?:(.*)\.)?(l(?:\d+|{_COPY}))", text)
         is_cell = _inside(first, "weight_ih") in self._stored  # Only a cell's names have no number.
         if level and not is_cell and _inside(first, "weight_ih_l0") not in self._stored:
             text, suffix = level[1] or "", f"_{level[2]}{suffix}"
@@ -172,7 +267,7 @@ class Places:
             return Place(_inside(text, f"weight_{side}{suffix}"), shape[::-1], np.transpose)
         size = shape[0] * (3 if leaf == "recurrent_bias" else 1)
         # The reset gate scales the candidate's second bias, so only that one cannot join the first.
-        joined = 2 * size // 3 if isinstance(self.layers[path], layers.GRU) else size
+        joined = 2 * size // 3 if isinstance(self._layers[path], layers.GRU) else size
         second = _inside(text, f"bias_hh{suffix}")
         if leaf == "recurrent_bias":
             return Place(second, (size,), lambda bias: bias[joined:], start=joined)
@@ -185,7 +280,7 @@ def _inside(module: str, name: str) -> str:
 
 def _numbered(name: str, index: Shape) -> str:
     for number in index:
-        name = name.replace(COPY, str(number), 1)
+        name = name.replace(_COPY, str(number), 1)
     return name
 
 
