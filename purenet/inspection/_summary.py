@@ -17,7 +17,7 @@ from typing import Any
 import jax
 
 from purenet.core import jaxprs, unsharded
-from purenet.kernels.extend import primitive
+from purenet.kernels import primitive
 from purenet.layers import Layer
 from purenet.layers.extend import Function, LayerLike, Run, trace
 from purenet.text import printable

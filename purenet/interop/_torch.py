@@ -34,7 +34,7 @@ from purenet.interop._torch_axes import Shape
 from purenet.interop._torch_files import ProblemsError, Tensors, printable_errors
 from purenet.interop._torch_order import FeatureOrders
 from purenet.interop._torch_places import Names, Place, Places
-from purenet.kernels.extend import Padding, Sizes, per_axis, reach, transposed_padding, window_over
+from purenet.kernels import Padding, Sizes, per_axis, reach, transposed_padding, window_over
 from purenet.layers import LayerLike, Operation, Run, Trace
 from purenet.text import printable
 

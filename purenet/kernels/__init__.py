@@ -12,19 +12,30 @@ from purenet.kernels._choices import Choice, Choices, NoKernelError
 from purenet.kernels._settings import (
     batch_axis,
     current_implementation,
+    default_device,
     determinism,
     emulate,
     implementation,
     pin,
 )
 
-if TYPE_CHECKING:
-    from purenet.kernels._explain import explain
-    from purenet.kernels._tuning import tune
-    from purenet.kernels.convolution.api import conv, conv_relu_pool, conv_transpose
-    from purenet.kernels.dot_attention.api import attention
-    from purenet.kernels.fold.api import combine
-    from purenet.kernels.pooling.api import avg_pool, max_pool
+if TYPE_CHECKING:  # Those that `__all__` lacks are for the other parts of purenet.
+    from purenet.kernels._explain import checks_kernels, explain, trace_for_both, tune
+    from purenet.kernels._op import Op
+    from purenet.kernels._primitive import primitive
+    from purenet.kernels._sharding import vary_alike
+    from purenet.kernels._window import (
+        Padding,
+        Sizes,
+        per_axis,
+        reach,
+        transposed_padding,
+        window_over,
+    )
+    from purenet.kernels.convolution import conv, conv_relu_pool, conv_transpose
+    from purenet.kernels.dot_attention import attend, attention, quarantined
+    from purenet.kernels.fold import combine
+    from purenet.kernels.pooling import avg_pool, max_pool
 
 __all__ = [
     "Choice",
@@ -48,24 +59,25 @@ __all__ = [
 ]
 
 _IMPORTED_ON_FIRST_USE = {
-    "attention": "dot_attention.api",
-    "avg_pool": "pooling.api",
-    "combine": "fold.api",
-    "conv": "convolution.api",
-    "conv_relu_pool": "convolution.api",
-    "conv_transpose": "convolution.api",
-    "explain": "_explain",
-    "max_pool": "pooling.api",
-    "tune": "_tuning",
+    "_explain": ("checks_kernels", "explain", "trace_for_both", "tune"),
+    "_op": ("Op",),
+    "_primitive": ("primitive",),
+    "_sharding": ("vary_alike",),
+    "_window": ("Padding", "Sizes", "per_axis", "reach", "transposed_padding", "window_over"),
+    "convolution": ("conv", "conv_relu_pool", "conv_transpose"),
+    "dot_attention": ("attend", "attention", "quarantined"),
+    "fold": ("combine",),
+    "pooling": ("avg_pool", "max_pool"),
 }
 
 if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
 
     def __getattr__(name: str) -> Any:
-        if name not in _IMPORTED_ON_FIRST_USE:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = importlib.import_module(f"{__name__}.{_IMPORTED_ON_FIRST_USE[name]}")
-        return globals().setdefault(name, getattr(module, name))
+        for home, names in _IMPORTED_ON_FIRST_USE.items():
+            if name in names:
+                module = importlib.import_module(f"{__name__}.{home}")
+                return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 
 from purenet import kernels
-from purenet.kernels._cards import CARDS
 from purenet.kernels._dispatch import table_of
-from purenet.kernels._tuning import tuning_target
+from purenet.kernels._explain import tuning_target
+from purenet.kernels._settings import CARDS
 
 _fused = functools.partial(kernels.conv_relu_pool, window=(2, 2))
 # name: (the op, the shape of one example, the shapes of the weights)

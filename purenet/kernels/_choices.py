@@ -1,12 +1,23 @@
-"""Which path each op takes, as values that can be printed, stored and pinned."""
+"""Which path each op takes, as values that can be printed, stored and pinned.
+
+The kernels' files are JSON with `format` and `version`. Tables and verdicts are kept under
+`kernels/` in the cache folder, and can be deleted at any time.
+
+    choices and tables, version 1   `choices`, each with the fields of `Choice`
+    verdicts, version 2             `op`, `failure`, and `unfinished` for a check that has not ended
+"""
 
 import dataclasses
+import json
 import os
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
-from purenet.kernels import _files
+from purenet.core import write_atomically
 
 PATHS = ("pallas", "xla", "cpu", "blocks", "cudnn", "refused")
+VERSIONS = {"choices": 1, "verdict": 2}  # What is written. Every earlier version is read too.
 
 
 class NoKernelError(ValueError):
@@ -58,12 +69,12 @@ class Choices:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the choices as JSON, all or nothing."""
-        _files.write(path, "choices", {"choices": [dataclasses.asdict(c) for c in self]})
+        write_json(path, "choices", {"choices": [dataclasses.asdict(c) for c in self]})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Choices":
         """Reads what `save` or `python -m purenet.kernels tune` wrote."""
-        content = _files.read(path, "choices")
+        content = read_json(path, "choices")
         try:
             entries = tuple(Choice(**entry) for entry in content["choices"])
             hash(entries)
@@ -73,3 +84,24 @@ class Choices:
             if choice.path not in PATHS:
                 raise ValueError(f"{path}: {choice.path!r} is no path; use one of {PATHS}")
         return cls(entries)
+
+
+def write_json(path: str | os.PathLike[str], kind: str, content: dict[str, Any]) -> None:
+    header = {"format": f"purenet kernel {kind}", "version": VERSIONS[kind]}
+    text = json.dumps(header | content, indent=1)
+    write_atomically(path, f"{text}\n".encode())
+
+
+def read_json(path: str | os.PathLike[str], kind: str) -> dict[str, Any]:
+    try:
+        content = json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON ({error}); write it again") from None
+    if not isinstance(content, dict) or content.get("format") != f"purenet kernel {kind}":
+        raise ValueError(f"{path} does not hold purenet's kernel {kind}; check the path")
+    if content.get("version") not in range(1, VERSIONS[kind] + 1):
+        raise ValueError(
+            f"{path} has format version {content.get('version')!r}, and this purenet reads "
+            f"up to version {VERSIONS[kind]}; upgrade purenet"
+        )
+    return content

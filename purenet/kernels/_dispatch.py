@@ -7,7 +7,8 @@ from pathlib import Path
 
 import jax.numpy as jnp
 
-from purenet.kernels import _files, _verdicts
+from purenet.core import cache_folder
+from purenet.kernels import _verdicts
 from purenet.kernels._choices import Choice, Choices, NoKernelError
 from purenet.kernels._op import Form, Function, Op, Shaped, Target
 from purenet.kernels._settings import Settings
@@ -132,4 +133,4 @@ def describe(op: Op | str, arrays: Sequence[Shaped]) -> str:
 def table_of(target: Target) -> Path:
     """Where `tune` keeps its table for this kind of device."""
     kind = re.sub(r"\W+", "-", f"{target.device.device_kind} {target.name}")
-    return _files.folder() / f"table-{kind}.json"
+    return cache_folder() / "kernels" / f"table-{kind}.json"

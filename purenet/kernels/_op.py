@@ -18,8 +18,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from purenet.kernels import native
-from purenet.kernels._cards import HOPPER, Card, card_of, default_device
-from purenet.kernels._settings import Settings
+from purenet.kernels._settings import HOPPER, Card, Settings, card_of, default_device
 
 Arrays = tuple[jax.Array, ...]
 Function = Callable[..., Arrays]

@@ -16,10 +16,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from purenet.core import unsharded
-from purenet.kernels import _dispatch, _placement, _program, _settings, _sharding
-from purenet.kernels._cards import default_device
+from purenet.kernels import _dispatch, _settings, _sharding
 from purenet.kernels._op import Arrays, Mapped, Op, Target
-from purenet.kernels._settings import Settings
+from purenet.kernels._settings import Settings, default_device
 
 primitive = Primitive("purenet")
 primitive.multiple_results = True
@@ -97,8 +96,9 @@ def _lower(platform: str, context: Any, *operands: Any, op: Op, settings: Settin
         target, exported=context.module_context.lowering_parameters.for_export
     )
     types = context.avals_in
-    program = _program.being_lowered(context.module_context)
-    arrays, shares, partitioned = _placement.place(op, types, settings, program)
+    program = _sharding.being_lowered(context.module_context)
+    arrays, shares = _sharding.place(op, types, settings, program)
+    partitioned = program.partitioned and not shares
     form = _dispatch.choose(op, arrays, target, settings, partitioned=partitioned)
     function = _dispatch.runnable(op, form, target)
     # On automatic axes XLA itself splits these, however they turn out to be sharded.
@@ -106,7 +106,8 @@ def _lower(platform: str, context: Any, *operands: Any, op: Op, settings: Settin
     if shares and not (splittable and shares.mesh.are_all_axes_auto):
         function = _sharding.on_each_device(function, shares)
     else:  # A path knows nothing of the axes that its arrays vary over.
-        context = context.replace(avals_in=[_sharding.unvarying(aval) for aval in types])
+        plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in types]
+        context = context.replace(avals_in=plain)
     with _settings.for_kernels() if form.path == "pallas" else contextlib.nullcontext():
         return mlir.lower_fun(function, multiple_results=True)(context, *operands)
 

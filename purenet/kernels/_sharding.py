@@ -1,22 +1,32 @@
-"""Ops on many devices. XLA would gather a kernel's operands, so kernels run in `shard_map`."""
+"""Ops on many devices: each device computes its share of an op alone, or else XLA splits the op.
+
+XLA cannot split a kernel, and would gather its operands on every device. So an op whose batch alone
+is split runs inside a `shard_map`, and any other takes a form in XLA's own ops.
+
+Explicit mesh axes are in the operands' types. XLA settles automatic ones only after the path is
+chosen, so there the batch's axis is the one that the caller states, or that the program's arguments
+show. `custom_partitioning` would see the real shardings, but it cannot hand an op back to XLA, it
+loses the interpreter's callbacks, and it puts an address into programs that are cached or exported.
+"""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import PartitionSpec
+from jax.extend.mlir.dialects import sdy
+from jax.sharding import AbstractMesh, PartitionSpec
 
-from purenet.core import unsharded
-from purenet.kernels._op import Arrays, Mapped, Op, Shaped
-from purenet.kernels._program import axis_names
+from purenet.core import equations, unsharded
+from purenet.kernels._op import Arrays, Function, Mapped, Op, Shaped
+from purenet.kernels._settings import Settings
 
 
 class Shares(NamedTuple):
     """How devices share an op that each can compute alone; `summed` names the axes to add over."""
 
-    mesh: Any
+    mesh: AbstractMesh
     operands: tuple[PartitionSpec, ...]
     result: PartitionSpec
     summed: Any
@@ -29,14 +39,43 @@ class LeadingAxis(NamedTuple):
     operands: dict[int, int]
 
 
-def prepared(op: Op, bind: Callable[..., Arrays], arrays: Arrays) -> Arrays:
+class Argument(NamedTuple):
+    """`spec` has the mesh axes that split each axis, and `mesh` the size of every mesh axis."""
+
+    shape: tuple[int, ...]
+    spec: tuple[tuple[str, ...], ...]
+    mesh: dict[str, int]
+
+    @property
+    def split_axes(self) -> list[int]:
+        return [n for n, names in enumerate(self.spec) if any(self.mesh[m] > 1 for m in names)]
+
+
+class Program(NamedTuple):
+    """`partitioned` says that XLA, and not a `shard_map`, splits it between devices."""
+
+    partitioned: bool
+    arguments: Sequence[Argument] = ()
+
+    @property
+    def mesh(self) -> AbstractMesh:
+        """The arguments' mesh. Operands' types lack it where only `in_shardings` names it."""
+        sizes = next((argument.mesh for argument in self.arguments if argument.mesh), {})
+        automatic = (jax.sharding.AxisType.Auto,) * len(sizes)
+        return AbstractMesh(tuple(sizes.values()), tuple(sizes), automatic)
+
+
+# Explicit axes, and `shard_map`
+
+
+def prepared(op: Op, bind: Function, arrays: Arrays) -> Arrays:
     """Calls `bind` with the batch sharded alike in all operands, or else on automatic mesh axes."""
     types = [jax.typeof(array) for array in arrays]
     mesh = next((t.sharding.mesh for t in types if any(t.sharding.spec)), None)
     if mesh is None:
         return bind(*arrays)
     with jax.sharding.use_abstract_mesh(mesh):
-        if found := shares(op, types):
+        if found := _explicit(op, types):
             return bind(*jax.sharding.reshard(arrays, found.operands))
         results = jax.eval_shape(op.reference, *unsharded(arrays))
         placed = tuple(_result_spec(op, types, mesh, result.shape) for result in results)
@@ -44,12 +83,12 @@ def prepared(op: Op, bind: Callable[..., Arrays], arrays: Arrays) -> Arrays:
         return jax.sharding.auto_axes(by_xla, axes=mesh.explicit_axes, out_sharding=placed)(*arrays)
 
 
-def mesh_of(types: Sequence[Any]) -> Any:
+def mesh_of(types: Sequence[Any]) -> AbstractMesh:
     meshes = [t.sharding.mesh for t in types]
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
-def leading_axes(op: Op, arrays: Sequence[Shaped]) -> list[LeadingAxis]:
+def _leading_axes(op: Op, arrays: Sequence[Shaped]) -> list[LeadingAxis]:
     """The axis of each `vmap`, from the outermost, and then the batch."""
     shapes, axes = list(unsharded(arrays)), []
     while True:
@@ -61,9 +100,9 @@ def leading_axes(op: Op, arrays: Sequence[Shaped]) -> list[LeadingAxis]:
         shapes, op = op.members(shapes), op.op
 
 
-def split(op: Op, arrays: Sequence[Shaped], mesh: Any, entries: Sequence[Any]) -> Shares:
-    """The shares when each of the `leading_axes` is split by its entry's mesh axes."""
-    axes = list(zip(leading_axes(op, arrays), entries, strict=True))
+def _split(op: Op, arrays: Sequence[Shaped], mesh: AbstractMesh, entries: Sequence[Any]) -> Shares:
+    """The shares when each of the `_leading_axes` is split by its entry's mesh axes."""
+    axes = list(zip(_leading_axes(op, arrays), entries, strict=True))
     operands = tuple(
         PartitionSpec(*(entry for axis, entry in axes if n in axis.operands))
         for n in range(len(arrays))
@@ -73,12 +112,12 @@ def split(op: Op, arrays: Sequence[Shaped], mesh: Any, entries: Sequence[Any]) -
     return Shares(mesh, operands, PartitionSpec(*entries), None)
 
 
-def shares(op: Op, types: Sequence[Any]) -> Shares | None:
+def _explicit(op: Op, types: Sequence[Any]) -> Shares | None:
     """The shares on a mesh of explicit axes, if it splits only the batch and `vmap`'s axes."""
     mesh = mesh_of(types)
     if mesh.empty or not mesh.are_all_axes_explicit:
         return None
-    specs, axes = [tuple(t.sharding.spec) for t in types], leading_axes(op, types)
+    specs, axes = [tuple(t.sharding.spec) for t in types], _leading_axes(op, types)
     entries = [
         next((specs[n][place] for n, place in axis.operands.items() if specs[n][place]), None)
         for axis in axes
@@ -87,10 +126,10 @@ def shares(op: Op, types: Sequence[Any]) -> Shares | None:
     names = [name for entry in entries for name in axis_names(entry)]
     if any(map(any, rest)) or len(set(names)) < len(names):
         return None
-    return split(op, types, mesh, entries)
+    return _split(op, types, mesh, entries)
 
 
-def on_each_device(function: Callable[..., Arrays], how: Shares) -> Callable[..., Arrays]:
+def on_each_device(function: Function, how: Shares) -> Function:
     """`function` in a `shard_map`, with its results added up where the op sums over the batch."""
 
     def on_one(*arrays: jax.Array) -> Arrays:
@@ -106,7 +145,9 @@ def on_each_device(function: Callable[..., Arrays], how: Shares) -> Callable[...
     return on_all
 
 
-def _result_spec(op: Op, types: Sequence[Any], mesh: Any, shape: tuple[int, ...]) -> PartitionSpec:
+def _result_spec(
+    op: Op, types: Sequence[Any], mesh: AbstractMesh, shape: tuple[int, ...]
+) -> PartitionSpec:
     """Splits each axis of the result as the operands split it, where its size allows that."""
     specs = [t.sharding.spec for t in types]
     sources = list(specs) if op.elementwise else [specs[op.split_operands(*types).index(True)]]
@@ -143,13 +184,156 @@ def vary_alike(arrays: Arrays) -> Arrays:
 
 def placed(op: Op, operands: Sequence[Any], result: Any) -> Any:
     """The type of `result` on the operands' mesh, varying over the same axes."""
-    found = shares(op, operands)
+    found = _explicit(op, operands)
     sharding = jax.NamedSharding(mesh_of(operands), found.result if found else PartitionSpec())
     return operands[0].update(
         shape=result.shape, dtype=result.dtype, weak_type=False, sharding=sharding
     )
 
 
-def unvarying(aval: Any) -> Any:
-    """The type without its mesh, and without the axes that it varies over."""
-    return jax.core.ShapedArray(aval.shape, aval.dtype)
+# Automatic axes
+
+
+def place(
+    op: Op, types: Sequence[Any], settings: Settings, program: Program
+) -> tuple[tuple[Shaped, ...], Shares | None]:
+    """The operands as a form sees them, and the shares if each device computes its own.
+
+    Explicit axes decide first, then `batch_axis`, then what the program's arguments show.
+    """
+    mesh, arrays = mesh_of(types), unsharded(types)
+    mesh = program.mesh if mesh.empty else mesh
+    shares = _explicit(op, types)
+    if not shares and mesh.size > 1 and mesh.are_all_axes_auto and not settings.left_to_xla:
+        if settings.batch_axes is None:
+            shares = _inferred(op, arrays, mesh, program)
+        else:
+            shares = _stated(op, arrays, mesh, settings.batch_axes)
+    if not shares:
+        return arrays, None
+    local = (
+        jax.ShapeDtypeStruct(jax.NamedSharding(mesh, spec).shard_shape(a.shape), a.dtype)
+        for a, spec in zip(arrays, shares.operands, strict=True)
+    )
+    return tuple(local), shares
+
+
+def _stated(
+    op: Op, arrays: Sequence[Shaped], mesh: AbstractMesh, names: tuple[str, ...]
+) -> Shares | None:
+    """Splits the batch, or else the innermost axis of a `vmap` that divides, or else nothing."""
+    if not set(names) <= set(mesh.axis_names):
+        raise ValueError(
+            f"kernels.batch_axis names {', '.join(map(repr, names))}, but the axes of the mesh are "
+            f"{', '.join(map(repr, mesh.axis_names))}; name the ones that split the batch"
+        )
+    sizes = [axis.size for axis in _leading_axes(op, arrays)]
+    if not all(isinstance(size, int) for size in sizes):  # An export with a symbolic batch.
+        return None
+    devices = math.prod(mesh.shape[name] for name in names)
+    dividing = [n for n, size in enumerate(sizes) if names and size % devices == 0]
+    entries = [names if n in dividing[-1:] else None for n in range(len(sizes))]
+    return _split(op, arrays, mesh, entries)
+
+
+def _inferred(
+    op: Op, arrays: Sequence[Shaped], mesh: AbstractMesh, program: Program
+) -> Shares | None:
+    """The shares, if the program's arguments leave no doubt that only this op's batch is split.
+
+    A wrong guess would still give right values, but XLA would move arrays between devices.
+    """
+    split = [argument for argument in program.arguments if argument.split_axes]
+    batches = set(map(_batch_of, split))
+    if len(batches) != 1 or (batch := batches.pop()) is None:
+        return None
+    size, names = batch
+    if math.prod(mesh.shape.get(name, 0) for name in names) != mesh.size:
+        return None  # Constraints inside the program may split anything along the other axes.
+    axes = _leading_axes(op, arrays)
+    matching = [axis for axis in axes if axis.size == size]
+    if len(matching) != 1:
+        return None
+    weights = {_squeezed(a.shape) for n, a in enumerate(arrays) if n not in matching[0].operands}
+    if any(_squeezed(argument.shape) in weights for argument in split):
+        return None
+    return _split(op, arrays, mesh, [names if a.size == size else None for a in axes])
+
+
+def _batch_of(argument: Argument) -> tuple[int, tuple[str, ...]] | None:
+    """The size and mesh axes of an argument's batch, if it is a split batch or a stack of them."""
+    shape, axes = argument.shape, argument.split_axes
+    if axes == [0] or (axes == [1] and shape[0] != shape[1]):
+        return shape[axes[0]], argument.spec[axes[0]]
+    return None
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
+# The program around an op
+
+
+def being_lowered(module_context: Any) -> Program:
+    """The program around the op that JAX is lowering in this context."""
+    axes = module_context.axis_context
+    if hasattr(axes, "manual_axes"):
+        return Program(is_left_to_xla(axes.mesh, axes.manual_axes))
+    if getattr(axes, "num_devices", 1) == 1:
+        return Program(partitioned=False)
+    return Program(True, list(_arguments_of_main(module_context.module)))
+
+
+def traced(jaxpr: Any, shardings: Sequence[Any], used: Sequence[bool]) -> Program:
+    """What `being_lowered` will find, given each argument's sharding and whether it is used."""
+    if not any(map(_is_spread, (*shardings, *_shardings_inside(jaxpr)))):
+        return Program(partitioned=False)
+    arguments = [
+        Argument(variable.aval.shape, tuple(map(axis_names, s.spec)), dict(s.mesh.shape))
+        for variable, s, is_used in zip(jaxpr.invars, shardings, used, strict=True)
+        if is_used and isinstance(s, jax.NamedSharding)
+    ]
+    return Program(True, arguments)
+
+
+def is_left_to_xla(mesh: AbstractMesh, manual_axes: Collection[str]) -> bool:
+    """Whether the mesh has an axis of several devices that no `shard_map` has taken over."""
+    return any(mesh.shape[name] > 1 for name in mesh.shape if name not in manual_axes)
+
+
+def axis_names(entry: Any) -> tuple[str, ...]:
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    return (entry,) if isinstance(entry, str) else tuple(entry or ())
+
+
+def _arguments_of_main(module: Any) -> Iterator[Argument]:
+    """JAX's lowering context lacks the arguments' shardings, but its module already has them."""
+    for function in module.body.operations:
+        attributes = function.attributes
+        if "arg_attrs" in attributes and attributes["sym_name"].value == "main":
+            for array, notes in zip(function.type.inputs, function.arg_attrs, strict=True):
+                if "sdy.sharding" in notes:
+                    yield _argument(array, sdy.TensorShardingAttr(notes["sdy.sharding"]))
+
+
+def _argument(array: Any, sharding: Any) -> Argument:
+    axes = map(sdy.DimensionShardingAttr, sharding.dimension_shardings)
+    spec = tuple(tuple(sdy.AxisRefAttr(name).name for name in axis.axes) for axis in axes)
+    mesh = map(sdy.MeshAxisAttr, sdy.MeshAttr(sharding.mesh_or_ref).axes)
+    return Argument(tuple(array.shape) if spec else (), spec, {a.name: a.size for a in mesh})
+
+
+def _is_spread(sharding: Any) -> bool:
+    return isinstance(sharding, jax.sharding.Sharding) and sharding.num_devices > 1
+
+
+def _shardings_inside(jaxpr: Any) -> Iterator[Any]:
+    """Those of constraints, of inner `jit`s and of `shard_map`s; any one spreads the program."""
+    for equation in equations(jaxpr):
+        params = equation.params
+        yield params.get("sharding")
+        if equation.primitive.name == "jit":
+            yield from (*params["in_shardings"], *params["out_shardings"])
+        if equation.primitive.name == "shard_map":
+            yield jax.NamedSharding(params["mesh"], jax.P())

@@ -26,10 +26,10 @@ from typing import IO, Any
 
 import jax
 
-from purenet.kernels import _files
+from purenet.core import cache_folder
 from purenet.kernels._check import check
-from purenet.kernels._choices import Choice
-from purenet.kernels._op import Arrays, Op, Shaped
+from purenet.kernels._choices import Choice, read_json, write_json
+from purenet.kernels._op import Function, Op, Shaped
 
 SIDE_BY_SIDE = 4  # Each check holds its op's arrays, on the host and on the card.
 LONGEST_SECONDS = {"compile": 600, "run": 60}
@@ -42,14 +42,12 @@ _warned: set[Path] = set()
 _hung: list[str] = []  # What hangs in this process. Its thread keeps the card and its locks.
 
 
-def start(
-    choice: Choice, op: Op, arrays: Sequence[Shaped], kernel: Callable[..., Arrays], device: Any
-) -> Path:
+def start(choice: Choice, op: Op, arrays: Sequence[Shaped], kernel: Function, device: Any) -> Path:
     """Starts to find the kernel's verdict for this kind of device, and says where it is kept."""
     subject = (choice.op, op.variant, choice.target, choice.tile, device.device_kind)
     software = (jax.__version__, device.client.platform_version, cudnn_version(), _source_digest())
     name = hashlib.sha256(repr((subject, software)).encode()).hexdigest()[:32]
-    path = _files.folder() / "verdicts" / f"{name}.json"
+    path = cache_folder() / "kernels" / "verdicts" / f"{name}.json"
 
     def find(future: concurrent.futures.Future[str | None]) -> None:
         verdict = _Verdict(path, choice.op, interpreted=device.platform == "cpu")
@@ -67,7 +65,7 @@ def start(
 
 
 def failure(
-    choice: Choice, op: Op, arrays: Sequence[Shaped], kernel: Callable[..., Arrays], device: Any
+    choice: Choice, op: Op, arrays: Sequence[Shaped], kernel: Function, device: Any
 ) -> str | None:
     """How the chosen kernel fails on this kind of device, if it does. Warns once a process."""
     path = start(choice, op, arrays, kernel, device)
@@ -116,9 +114,9 @@ class _Verdict:
             if state == "started":
                 return self.store(_UNFINISHED, "skipped")
             if not locked:
-                with _room.taken(None, alone=False):
+                with _checks.admitted(None, alone=False):
                     return self._concluded(run_check(self._stage))
-            with _room.taken(self, alone=state == "skipped"):
+            with _checks.admitted(self, alone=state == "skipped"):
                 self.store(_UNFINISHED, "alone" if state == "skipped" else "started")
                 try:
                     return self._concluded(run_check(self._stage))
@@ -128,7 +126,7 @@ class _Verdict:
     def store(self, failure: str | None, unfinished: str | None = None) -> str | None:
         content = {"op": self._name, "failure": failure, "unfinished": unfinished}
         with contextlib.suppress(OSError):
-            _files.write(self._path, "verdict", content)
+            write_json(self._path, "verdict", content)
         return failure
 
     def withdraw(self, how: Callable[[], Any]) -> None:
@@ -143,7 +141,7 @@ class _Verdict:
 
     def _read(self) -> dict[str, Any]:
         try:
-            return _files.read(self._path, "verdict")
+            return read_json(self._path, "verdict")
         except (OSError, ValueError):
             return {}
 
@@ -197,7 +195,7 @@ class _Verdict:
             over.set()
 
 
-class _Room:
+class _RunningChecks:
     """The checks that are under way. While there is just one, a fatal signal is logged for it."""
 
     def __init__(self) -> None:
@@ -208,7 +206,7 @@ class _Room:
         self._exiting = False
 
     @contextlib.contextmanager
-    def taken(self, verdict: _Verdict | None, *, alone: bool) -> Iterator[None]:
+    def admitted(self, verdict: _Verdict | None, *, alone: bool) -> Iterator[None]:
         places = SIDE_BY_SIDE if alone else 1
         with self._changed:
             self._changed.wait_for(lambda: self._places >= places and not self._exiting)
@@ -249,7 +247,7 @@ class _Room:
             self._changed.wait_for(lambda: not self._checks, _EXIT_SECONDS)
 
 
-_room = _Room()
+_checks = _RunningChecks()
 
 
 def cudnn_version() -> int | None:

@@ -1,16 +1,21 @@
-"""The geometry of a window that slides over the spatial axes, for convolutions and pools."""
+"""The geometry of a sliding window, and the checks of what users give convolutions and pools."""
 
 import dataclasses
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
+
+from purenet.core import is_whole
 
 Sizes = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
 Pairs = tuple[tuple[int, int], ...]
+_SPATIAL_AXES = {1: "length", 2: "height, width", 3: "depth, height, width"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,4 +147,28 @@ def transposed_padding(padding: str, extent: int, stride: int) -> tuple[int, int
 
 
 def is_count(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0
+    return is_whole(value) and int(value) >= 0
+
+
+def floats(op: str, name: str, value: ArrayLike) -> jax.Array:
+    array = jnp.asarray(value)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(
+            f"{op}: {name} must hold floats, but it is {array.dtype}; convert it first, "
+            f"as in {name}.astype('float32') (and divide 8-bit pixels by 255)"
+        )
+    return array
+
+
+def channels_last(op: str, value: ArrayLike, rank: int, source: str) -> jax.Array:
+    """`value` as a float batch with `rank` spatial axes, the number that `source` asks for."""
+    x = floats(op, "x", value)
+    if rank not in _SPATIAL_AXES:
+        raise ValueError(f"{op}: {source} must have 1, 2 or 3 spatial axes, but it has {rank}")
+    if x.ndim != rank + 2:
+        advice = "; x[None] adds a batch axis, x[..., None] a channel" if x.ndim < rank + 2 else ""
+        raise ValueError(
+            f"{op}: {source} needs x as (batch, {_SPATIAL_AXES[rank]}, channels), "
+            f"but x has shape {x.shape}{advice}"
+        )
+    return x

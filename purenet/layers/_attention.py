@@ -18,7 +18,7 @@ from purenet.core import (
     lecun_normal,
     wide_type,
 )
-from purenet.kernels.extend import attend, quarantined
+from purenet.kernels import attend, quarantined
 from purenet.layers._adapters import times_kernel
 from purenet.layers._checks import array_input, known_values, named_inputs, padded_sequences
 from purenet.layers._layer import Layer, Scope, rehearsal

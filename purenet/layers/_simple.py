@@ -19,7 +19,7 @@ from purenet.core import (
     wide,
     wide_type,
 )
-from purenet.kernels.extend import default_device, vary_alike
+from purenet.kernels import default_device, vary_alike
 from purenet.layers._checks import array_input, float_input, float_type, integer_input, known_values
 from purenet.layers._layer import Layer, Scope
 

@@ -20,7 +20,7 @@ from purenet.core import (
     shapes_of,
     written,
 )
-from purenet.kernels.extend import primitive
+from purenet.kernels import primitive
 from purenet.layers import POSITION, ROOM_AXIS, Layer, Rehearsal, as_layer, rehearsal
 from purenet.text import printable
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from purenet import kernels
 from purenet.core import Arrays, Examples, Program, example_bytes, up_to_date
-from purenet.kernels.extend import checks_kernels, trace_for_both
+from purenet.kernels import checks_kernels, trace_for_both
 from purenet.train._device_loop import Constants, State, Step, compiler_options, run_steps
 from purenet.train._devices import Devices
 from purenet.train._plan import Plan, Span

@@ -11,8 +11,7 @@ from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
 
 from purenet import kernels
-from purenet.kernels import attention
-from purenet.kernels.extend import attend
+from purenet.kernels import attend, attention
 from tests.kernels import oracles
 from tests.kernels.cases import assert_matches_oracle, case, error, value_and_gradient
 from tests.kernels.transforms import gradient_of_tangent, tangent_of_gradient

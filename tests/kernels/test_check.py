@@ -12,7 +12,7 @@ from purenet.kernels import _check, _explain
 from purenet.kernels._op import Target
 from purenet.kernels._window import Window
 from purenet.kernels.convolution.ops import KernelGradient
-from purenet.kernels.pooling.ops import Scatter
+from purenet.kernels.pooling import Scatter
 from tests.kernels.cases import case
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu")

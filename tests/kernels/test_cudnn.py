@@ -13,8 +13,8 @@ from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
 import purenet as pn
 from purenet import kernels
 from purenet.kernels import _explain, _verdicts
-from purenet.kernels._cards import HOPPER
 from purenet.kernels._op import Target
+from purenet.kernels._settings import HOPPER
 from purenet.kernels.dot_attention import cudnn
 from tests.kernels.cases import ON_GPU, assert_matches_oracle, case
 from tests.kernels.test_check import Replay

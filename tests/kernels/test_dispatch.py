@@ -22,9 +22,9 @@ import purenet as pn
 from experiments.recipes import CNN_RECIPES, RECIPES
 from purenet import kernels
 from purenet.kernels import __main__ as command
-from purenet.kernels import _op, _tuning, _verdicts
-from purenet.kernels._cards import card_of
-from purenet.kernels.pooling.ops import MaxPool
+from purenet.kernels import _explain, _op, _verdicts
+from purenet.kernels._settings import card_of
+from purenet.kernels.pooling import MaxPool
 from tests.kernels.cases import case, needs_kernels
 
 X = np.arange(16 * 4 * 8, dtype="float32").reshape(16, 2, 2, 8)
@@ -326,9 +326,9 @@ def test_a_damaged_file_of_choices_is_refused(tmp_path, old, new, message):
 def test_a_tuned_table_overrides_the_rule_and_a_pin_overrides_the_table(hopper, monkeypatch):
     by_rule, narrow = kernels.explain(pool, X), X[..., :3]
     assert [by_rule[0].path, *paths(pool, narrow)] == ["pallas", "xla"]
-    monkeypatch.setattr(_tuning, "_seconds", lambda *_: [1, 2, 3, 4])
+    monkeypatch.setattr(_explain, "_seconds", lambda *_: [1, 2, 3, 4])
     kernels.tune(pool, X)
-    monkeypatch.setattr(_tuning, "_seconds", lambda *_: [4, 3, 1, 2])
+    monkeypatch.setattr(_explain, "_seconds", lambda *_: [4, 3, 1, 2])
     kernels.tune(pool, narrow)
     tuned = [*kernels.explain(pool, X), *kernels.explain(pool, narrow)]
     assert [(choice.path, choice.tile) for choice in tuned] == [("xla", None), ("pallas", 512)]

@@ -1,6 +1,6 @@
 """Depthwise convolution and its gradients, on plain multiply-adds in full float32.
 
-A block walks down a strip of the picture, a few columns wide, for a tile of (images, channels).
+A block walks down a strip of the image, a few columns wide, for a tile of (images, channels).
 The weights and the rows under the window stay in registers, so it loads each value once, a step
 before it needs it. Only the margins are loaded again, by the blocks beside and below. Blocks that
 share a gradient's sum write one part each, and XLA adds the parts.
@@ -16,12 +16,24 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
 from purenet.kernels._op import Arrays, round_up
 from purenet.kernels.convolution.gpu_parts import Batch, Result, load_cells, shares, sum_of_parts
-from purenet.kernels.convolution.plan import Problem
-from purenet.kernels.mosaic.blocks import Index, Ref, Runs, launch, span, unravel
-from purenet.kernels.mosaic.registers import LANES, VECTOR, WARPS, Tile, store
+from purenet.kernels.convolution.plan import Plan
+from purenet.kernels.mosaic import (
+    LANES,
+    VECTOR,
+    WARPS,
+    Index,
+    Ref,
+    Runs,
+    Tile,
+    launch,
+    span,
+    store,
+    unravel,
+)
 
 REGISTERS = 172  # Of a lane's 255: the most for values. The rest hold addresses and masks.
 NARROW, WIDE = 4, 8  # A strip's columns. Beside fewer, its margins would be most of the loads.
@@ -42,11 +54,11 @@ class Axis:
     links: Sequence[tuple[int, int, int]]
 
     @classmethod
-    def of(cls, problem: Problem, axis: int, length: int) -> "Axis":
-        window = problem.geometry.window
+    def of(cls, plan: Plan, axis: int, length: int) -> "Axis":
+        window = plan.geometry.window
         stride, gap, low = window.strides[axis], window.dilation[axis], window.padding[axis][0]
         taps = [(tap, tap * gap - low) for tap in range(window.size[axis])]
-        if not problem.makes_x:
+        if not plan.makes_x:
             links = [(n, tap, n * stride + at) for n in range(length) for tap, at in taps]
             return cls(length, length * stride, links)
         length = round_up(length, stride)  # So that each step has the same taps.
@@ -65,29 +77,29 @@ class Axis:
 
 
 class Walk:
-    """Cuts a result into strips, those into bands of up to `rows` steps, and sizes the tile."""
+    """Cuts a result into strips, and those into bands of up to `plan.tile` steps."""
 
-    def __init__(self, problem: Problem, rows: int) -> None:
-        window = problem.geometry.window
-        height, width = window.input if problem.makes_x else window.output
-        self.down = Axis.of(problem, 0, 1)
+    def __init__(self, plan: Plan) -> None:
+        window = plan.geometry.window
+        height, width = window.input if plan.makes_x else window.output
+        self.down = Axis.of(plan, 0, 1)
 
         def fits(vector: int, columns: int) -> bool:
-            across, under = Axis.of(problem, 1, columns), len(self.down.sources)
+            across, under = Axis.of(plan, 1, columns), len(self.down.sources)
             loaded = (under + min(under, self.down.advance)) * len(across.sources)
-            results = self.down.length * across.length * (1 + problem.makes_kernel)
+            results = self.down.length * across.length * (1 + plan.makes_kernel)
             return vector * (window.cells + loaded + results) <= REGISTERS
 
         vector = next((n for n in (VECTOR, 2) if fits(n, NARROW)), 1)  # Channels in a lane.
         widest = max(n for n in range(1, WIDE + 1) if fits(vector, n))
-        self.across = Axis.of(problem, 1, pl.cdiv(width, pl.cdiv(width, widest)))
+        self.across = Axis.of(plan, 1, pl.cdiv(width, pl.cdiv(width, widest)))
         steps = pl.cdiv(height, self.down.length)
-        bands, self.steps = shares(steps, pl.cdiv(steps, rows))
+        bands, self.steps = shares(steps, pl.cdiv(steps, plan.tile))
         self.grid = bands, pl.cdiv(width, self.across.length)
 
-        elements, most = WARPS * LANES * vector, 1 << problem.batch.bit_length() - 1
-        self.images = min(most, elements // math.gcd(problem.ins, LANES * vector))
-        self.channels = math.gcd(problem.ins, elements // self.images)
+        elements, most = WARPS * LANES * vector, 1 << plan.batch.bit_length() - 1
+        self.images = min(most, elements // math.gcd(plan.ins, LANES * vector))
+        self.channels = math.gcd(plan.ins, elements // self.images)
 
     def products(self) -> Iterator[tuple[Any, ...]]:
         """Each of a step's products as (result, tap, source), where all are (row, column)."""
@@ -97,7 +109,7 @@ class Walk:
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """What a block holds of a picture, or of a gradient with its winners, as it walks a strip."""
+    """What a block holds of an image, or of a gradient with its winners, as it walks a strip."""
 
     tile: Tile
     refs: Sequence[Ref]
@@ -136,16 +148,15 @@ def _walk(
 
 
 def convolve(
-    rows: int, problem: Problem, source: Sequence[jax.Array], kernel: jax.Array, result: Result
+    plan: Plan, source: Arrays, kernel: jax.Array, dtypes: Sequence[DTypeLike], *fused: jax.Array
 ) -> Arrays:
-    """The result from x, or x's gradient from the result's with any winners."""
-    walk = Walk(problem, rows)
-    runs = Runs(problem.batch, sorted({max(1, walk.images >> n) for n in (0, 2, 4, 6)})[::-1])
+    walk, result = Walk(plan), Result(plan, dtypes, fused)
+    runs = Runs(plan.batch, sorted({max(1, walk.images >> n) for n in (0, 2, 4, 6)})[::-1])
     down, across = walk.down, walk.across
 
     def body(block: Any, inputs: Sequence[Ref], outputs: Sequence[Ref], _: Any) -> None:
         (run, band, strip), channels = block[:3], span(block[3], walk.channels)
-        sources, fused = inputs[1 : 1 + len(source)], inputs[1 + len(source) :]
+        sources, last = inputs[1 : 1 + len(source)], inputs[1 + len(source) :]
 
         def for_images(images: Any, count: int) -> None:
             tile = Tile(count, walk.channels)
@@ -153,7 +164,7 @@ def convolve(
                 tap: tile.load_along(1, inputs[0].at[(*tap, 0, channels)]).astype(jnp.float32)
                 for tap in itertools.product(*map(range, kernel.shape[:2]))
             }
-            own = [*fused[:1], *(draws.at[images] for draws in fused[1:])]
+            own = [*last[:1], *(draws.at[images] for draws in last[1:])]
             put = result.writer(
                 Batch(count, count), 0, channels, own, [ref.at[images] for ref in outputs]
             )
@@ -167,23 +178,21 @@ def convolve(
                     put((step * down.length + row, strip * across.length + column), [(total, True)])
                 return state
 
-            picture = Source(tile, sources, images, strip, channels, down, across)
-            _walk([picture], band, walk.steps, write)
+            image = Source(tile, sources, images, strip, channels, down, across)
+            _walk([image], band, walk.steps, write)
 
         runs.visit(run, for_images)
 
-    grid = (runs.count, *walk.grid, problem.ins // walk.channels)
-    name = "depthwise_conv" + "_input_gradient" * problem.makes_x
-    outputs = [jax.ShapeDtypeStruct(result.shape, dtype) for dtype in result.dtypes]
-    return launch(name, body, grid, [kernel, *source, *result.operands], outputs)
+    grid = (runs.count, *walk.grid, plan.ins // walk.channels)
+    name = "depthwise_conv_input_gradient" if plan.makes_x else "depthwise_conv"
+    outputs = [jax.ShapeDtypeStruct(result.shape, dtype) for dtype in dtypes]
+    return launch(name, body, grid, [kernel, *source, *fused], outputs)
 
 
-def weight_gradients(
-    rows: int, problem: Problem, x: jax.Array, gradient: Sequence[jax.Array]
-) -> Arrays:
-    walk, size = Walk(problem, rows), problem.geometry.window.size
+def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) -> Arrays:
+    walk, size = Walk(plan), plan.geometry.window.size
     batch, taps = Batch(len(x), walk.images), list(itertools.product(*map(range, size)))
-    terms, tiles = (batch.tiles, *walk.grid), problem.ins // walk.channels
+    terms, tiles = (batch.tiles, *walk.grid), plan.ins // walk.channels
     parts, each = shares(math.prod(terms), BLOCKS // tiles)
     has_bias = len(gradient) > 1
 
@@ -202,16 +211,16 @@ def weight_gradients(
                 return [*sums.values(), *(sum(slopes.values(), total) for total in bias)]
 
             at = batch.span(number), strip, channels
-            picture = Source(tile, inputs[:1], *at, walk.down, walk.across)
+            image = Source(tile, inputs[:1], *at, walk.down, walk.across)
             slope = Source(tile, inputs[1:], *at, walk.down.results, walk.across.results)
-            return _walk([picture, slope], band, walk.steps, add, totals)
+            return _walk([image, slope], band, walk.steps, add, totals)
 
         end = jnp.minimum((part + 1) * each, math.prod(terms))
         zeros = [tile.full(0)] * (len(taps) + has_bias)
         for row, total in enumerate(lax.fori_loop(part * each, end, add_band, zeros)):
             store(outputs[0].at[part, row, channels], total.sum(0))
 
-    output = jax.ShapeDtypeStruct((parts, len(taps) + has_bias, problem.ins), jnp.float32)
+    output = jax.ShapeDtypeStruct((parts, len(taps) + has_bias, plan.ins), jnp.float32)
     name = "depthwise_conv_weight_gradients"
     total = sum_of_parts(*launch(name, body, (parts, tiles), [x, *gradient], [output]))
     return total[: len(taps)].reshape(*size, 1, -1), total[-1]

@@ -16,10 +16,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from purenet.kernels._op import Arrays
 from purenet.kernels._window import Window
-from purenet.kernels.convolution.geometry import Geometry
 from purenet.kernels.convolution.gpu_parts import (
     Batch,
     Patches,
@@ -29,9 +29,21 @@ from purenet.kernels.convolution.gpu_parts import (
     shares,
     sum_of_parts,
 )
-from purenet.kernels.mosaic.blocks import Index, Ref, clamp, crop, launch, pad_to, span, unravel
-from purenet.kernels.mosaic.registers import Tile, store
-from purenet.kernels.mosaic.windows import Position, cell_of
+from purenet.kernels.convolution.plan import Plan
+from purenet.kernels.mosaic import (
+    At,
+    Index,
+    Ref,
+    Tile,
+    cell_of,
+    clamp,
+    crop,
+    launch,
+    pad_to,
+    span,
+    store,
+    unravel,
+)
 
 CHANNELS = 32  # The most output channels a block computes.
 TAPS = 25  # The most that are taken at once. Of a larger window, one row is.
@@ -39,7 +51,11 @@ REGISTERS = 100  # Of a lane's 255: the most for a gradient's sums, and again fo
 BLOCKS = 400  # What a gradient aims at. They are light, so three fit a multiprocessor.
 
 
-def forward(images: int, window: Window, x: jax.Array, kernel: jax.Array, result: Result) -> Arrays:
+def convolve(
+    plan: Plan, source: Arrays, kernel: jax.Array, dtypes: Sequence[DTypeLike], *fused: jax.Array
+) -> Arrays:
+    [x], window, images = source, plan.geometry.window, plan.tile
+    result = Result(plan, dtypes, fused)
     (height, width), ins = window.size, x.shape[-1]
     batch, patches = Batch(len(x), images), Patches(window.output, result.pool)
     outs = channel_tile(kernel.shape[-1], 8, CHANNELS)
@@ -78,9 +94,8 @@ def forward(images: int, window: Window, x: jax.Array, kernel: jax.Array, result
     return tuple(crop(array, result.shape) for array in results)
 
 
-def weight_gradients(
-    images: int, geometry: Geometry, x: jax.Array, gradient: Sequence[jax.Array]
-) -> Arrays:
+def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) -> Arrays:
+    geometry, images = plan.geometry, plan.tile
     window, (height, width), ins = geometry.window, geometry.window.size, x.shape[-1]
     batch, patches = Batch(len(x), images), Patches(window.output, geometry.pool)
     count = gradient[0].shape[-1]
@@ -155,7 +170,7 @@ def _offsets(window: Window, patches: Patches, rows: int) -> list[list[tuple[int
 def _load_patch(
     tile: Tile,
     x: Ref,
-    at: tuple[Index, Position, Index],
+    at: At,
     window: Window,
     patches: Patches,
     rows: int,

@@ -1,7 +1,12 @@
-"""What the convolution kernels share.
+"""What the four families of convolution kernels share.
 
 All work on tiles of (images, channels) at one position. Strides, dilation and padding are then
-scalar arithmetic, and a pool is an elementwise maximum of tiles.
+scalar arithmetic, and a pool is an elementwise maximum of tiles. An array is copied for padding
+only if the batch is smaller than one tile, or the channels are no multiple of a kernel's least.
+
+A family's `convolve` makes the result from `source = (x,)`, or x's gradient from the result's
+gradient. That and the `gradient` of `weight_gradients` are `(gradient,)`, or behind a pool
+`(pooled gradient, winners)`, so the full-size gradient is never written.
 """
 
 import dataclasses
@@ -13,13 +18,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
-from purenet.core import Drop
-from purenet.kernels._op import round_up
+from purenet.kernels._op import Arrays, round_up
 from purenet.kernels._window import Window
-from purenet.kernels.mosaic.blocks import Index, Ref, clamp, pad_to, unravel
-from purenet.kernels.mosaic.registers import Tile, powers_of_two, store
-from purenet.kernels.mosaic.windows import NO_CELL, Position, cell_of, first_maximum
+from purenet.kernels.convolution.plan import Plan
+from purenet.kernels.mosaic import (
+    NO_CELL,
+    At,
+    Index,
+    Position,
+    Ref,
+    Tile,
+    cell_of,
+    clamp,
+    first_maximum,
+    pad_to,
+    powers_of_two,
+    store,
+    unravel,
+)
 
 CHANNELS = 64  # The most channels of the result a block computes.
 
@@ -84,24 +102,22 @@ class Batch:
         return jnp.where(is_new, value, tile.full(0, value.dtype))
 
 
-@dataclasses.dataclass(frozen=True)
 class Result:
-    """The last stage of a kernel that makes pictures.
+    """The last stage of a kernel that makes images, with a result of each of `dtypes`.
 
-    With `operands`, the bias and perhaps dropout's draws, it pools, rectifies and drops, and a
-    second of `dtypes` takes the winners. Without, `drop` only scales, as a gradient needs.
+    With `operands`, the bias and perhaps dropout's draws, it pools, rectifies and drops before it
+    writes to memory, and a second of `dtypes` takes the winners. Of dropout, x's gradient gets only
+    the scale.
     """
 
-    full_shape: tuple[int, ...]
-    dtypes: Sequence[Any]
-    pool: Window | None = None
-    drop: Drop | None = None
-    operands: Sequence[jax.Array] = ()
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        batch, *sizes, channels = self.full_shape
-        return batch, *(self.pool.output if self.pool else sizes), channels
+    def __init__(self, plan: Plan, dtypes: Sequence[DTypeLike], operands: Arrays) -> None:
+        geometry = plan.geometry
+        self.dtypes, self.operands = dtypes, operands
+        self.pool = geometry.pool if operands else None
+        self.drop = geometry.drop if operands or plan.makes_x else None
+        self.unpooled = geometry.window.input if plan.makes_x else geometry.window.output
+        sizes = self.pool.output if self.pool else self.unpooled
+        self.shape = plan.batch, *sizes, plan.ins if plan.makes_x else plan.outs
 
     def inputs(self, batch: Batch, channels: int) -> list[jax.Array]:
         bias = [pad_to(array, {0: channels}) for array in self.operands[:1]]
@@ -197,7 +213,7 @@ class Patches:
         return [clamp((row + r, column + c), self._pool.input) for r, c in self.offsets]
 
     def stored(self, patch: Index) -> list[Position]:
-        """The patch's windows, as positions of the pooled picture. Some may lie past its end."""
+        """The patch's windows, as positions of the pooled image. Some may lie past its end."""
         (row, column), (rows, columns) = unravel(patch, self._grid), self._windows
         return [(row * rows + r, column * columns + c) for r in range(rows) for c in range(columns)]
 
@@ -213,13 +229,11 @@ class Patches:
         return [cell_of(self._pool, window, cell) for cell in range(self._pool.cells)]
 
 
-def load_cells(
-    tile: Tile, refs: Sequence[Ref], at: tuple[Index, Position, Index]
-) -> Callable[[Index], jax.Array]:
-    """Starts to load `(picture,)` or `(pooled gradient, winners)` at (images, position, channels).
+def load_cells(tile: Tile, refs: Sequence[Ref], at: At) -> Callable[[Index], jax.Array]:
+    """Starts to load `(image,)` or `(pooled gradient, winners)` at (images, position, channels).
 
     The function that it gives waits for them, and has what reaches one cell of that window. All
-    is zero outside the picture.
+    is zero outside the image.
     """
     images, position, channels = at
     nearest, inside = clamp(position, refs[0].shape[1:-1])

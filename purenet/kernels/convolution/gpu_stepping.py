@@ -12,17 +12,16 @@ channels are padded to multiples of 32 bytes.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
-from purenet.kernels._cards import Card
 from purenet.kernels._op import Arrays, round_up
 from purenet.kernels._window import Window
-from purenet.kernels.convolution.geometry import Geometry
 from purenet.kernels.convolution.gpu_parts import (
     Batch,
     Patches,
@@ -31,20 +30,26 @@ from purenet.kernels.convolution.gpu_parts import (
     load_cells,
     shares,
 )
-from purenet.kernels.mosaic.blocks import (
+from purenet.kernels.convolution.plan import Plan
+from purenet.kernels.convolution.reference import bias_gradient
+from purenet.kernels.mosaic import (
+    At,
     Index,
     Ref,
+    Tile,
+    cell_of,
     clamp,
     crop,
     divide,
     launch,
     pad_to,
+    routed,
     span,
+    store,
     unravel,
+    window_with,
 )
 from purenet.kernels.mosaic.product import ROWS, Product
-from purenet.kernels.mosaic.registers import Tile, store
-from purenet.kernels.mosaic.windows import Position, cell_of, routed, window_with
 
 DEPTH = 32  # The most channels that one step contracts.
 # The most columns in a weight gradient's product. `mma` takes half, as a margin against spills: all
@@ -52,57 +57,32 @@ DEPTH = 32  # The most channels that one step contracts.
 COLUMNS = 128
 BLOCKS = 256  # What a kernel's gradient aims at.
 
-Source = Callable[[Tile, Sequence[Ref], tuple[Index, Position, Index], Index], jax.Array]
 
-
-def forward(
-    card: Card, images: int, window: Window, x: jax.Array, kernel: jax.Array, result: Result
+def convolve(
+    plan: Plan, source: Arrays, kernel: jax.Array, dtypes: Sequence[DTypeLike], *fused: jax.Array
 ) -> Arrays:
-    def source(tile: Tile, refs: Sequence[Ref], at: Any, tap: Index) -> jax.Array:
-        return load_cells(tile, refs, (at[0], cell_of(window, at[1], tap), at[2]))(0)
-
-    return _gather("conv", card, images, source, [x], kernel, -1, result)
-
-
-def input_gradient(
-    card: Card,
-    images: int,
-    geometry: Geometry,
-    kernel: jax.Array,
-    gradient: Sequence[jax.Array],
-    result: Result,
-) -> Arrays:
-    def source(tile: Tile, refs: Sequence[Ref], at: Any, tap: Index) -> jax.Array:
-        output, exists = window_with(geometry.window, at[1], tap)
-        return tile.keep(exists, _load_gradient(geometry.pool, tile, refs, (at[0], output, at[2])))
-
-    return _gather("conv_input_gradient", card, images, source, gradient, kernel, -2, result)
-
-
-def _gather(
-    name: str,
-    card: Card,
-    images: int,
-    source: Source,
-    sources: Sequence[jax.Array],
-    kernel: jax.Array,
-    kept_axis: int,
-    result: Result,
-) -> Arrays:
-    """Sums `source(position, tap) @ kernel[tap]` over taps; the kernel's `kept_axis` remains."""
-    summed_axis = -3 - kept_axis
-    batch, patches = Batch(len(sources[0]), images), Patches(result.full_shape[1:-1], result.pool)
+    """Sums `source[position, tap] @ kernel[tap]` over taps; the kernel's `kept_axis` remains."""
+    card, images, geometry = plan.card, plan.tile, plan.geometry
+    kept_axis, summed_axis = (-2, -1) if plan.makes_x else (-1, -2)
+    result = Result(plan, dtypes, fused)
+    batch, patches = Batch(plan.batch, images), Patches(result.unpooled, result.pool)
     least_depth = 32 // kernel.dtype.itemsize
     depth = math.gcd(round_up(kernel.shape[summed_axis], least_depth), DEPTH)
     columns, rows = channel_tile(result.shape[-1], 8), round_up(len(patches.offsets) * images, ROWS)
     product = Product(card, kernel.dtype, rows, columns, depth)
 
-    sources = [batch.padded(array, depth) for array in sources]
+    sources = [batch.padded(array, depth) for array in source]
     kernel = pad_to(
         kernel.reshape(-1, *kernel.shape[-2:]), {summed_axis: depth, kept_axis: columns}
     )
     channels = kernel.shape[kept_axis]
     runs = kernel.shape[summed_axis] // depth
+
+    def under(tile: Tile, refs: Sequence[Ref], at: At, tap: Index) -> jax.Array:
+        if not plan.makes_x:
+            return load_cells(tile, refs, (at[0], cell_of(geometry.window, at[1], tap), at[2]))(0)
+        output, exists = window_with(geometry.window, at[1], tap)
+        return tile.keep(exists, _load_gradient(geometry.pool, tile, refs, (at[0], output, at[2])))
 
     def body(block: Any, inputs: Sequence[Ref], outputs: Sequence[Ref], scratch: Any) -> None:
         these, patch, kept = batch.span(block[0]), block[1], span(block[2], columns)
@@ -114,10 +94,10 @@ def _gather(
             tap, run = divide(step, runs)
             summed, tile = span(run, depth), Tile(images, depth)
             parts = [
-                (left.at[span(n, images)], source(tile, source_refs, (these, at, summed), tap))
+                (left.at[span(n, images)], under(tile, source_refs, (these, at, summed), tap))
                 for n, (at, _) in enumerate(positions)
             ]
-            if kept_axis == -2:
+            if plan.makes_x:
                 return [*parts, (right, Tile(columns, depth).load(weights.at[tap, kept, summed]))]
             turned = Tile(columns, depth, transposed=True).load(weights.at[tap, summed, kept])
             return [*parts, (right, turned)]
@@ -130,13 +110,13 @@ def _gather(
 
     grid = (batch.tiles, patches.count, channels // columns)
     inputs = [kernel, *sources, *result.inputs(batch, columns)]
+    name = "conv_input_gradient" if plan.makes_x else "conv"
     results = launch(name, body, grid, inputs, result.outputs(batch, channels), product.scratch)
     return tuple(crop(array, result.shape) for array in results)
 
 
-def kernel_gradient(
-    card: Card, images: int, geometry: Geometry, x: jax.Array, gradient: Sequence[jax.Array]
-) -> jax.Array:
+def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) -> Arrays:
+    card, images, geometry = plan.card, plan.tile, plan.geometry
     window, pool, batch = geometry.window, geometry.pool, Batch(len(x), images)
     shape = (*window.size, x.shape[-1], gradient[0].shape[-1])
     height, width = window.size
@@ -145,8 +125,8 @@ def kernel_gradient(
     product = Product(card, x.dtype, ROWS, width * ins, images)
 
     x = batch.padded(x, ins)
-    gradient = [batch.padded(array, outs) for array in gradient]
-    channels = x.shape[-1], gradient[0].shape[-1]
+    padded = [batch.padded(array, outs) for array in gradient]
+    channels = x.shape[-1], padded[0].shape[-1]
     tiles = (height, channels[0] // ins, channels[1] // outs)
     terms = (batch.tiles, *window.output)
     parts, steps = shares(math.prod(terms), BLOCKS // math.prod(tiles))
@@ -178,14 +158,13 @@ def kernel_gradient(
 
     output = jax.ShapeDtypeStruct((parts, *window.size, *channels), jnp.float32)
     [partial] = launch(
-        "conv_kernel_gradient", body, (parts, *tiles), [x, *gradient], [output], product.scratch
+        "conv_kernel_gradient", body, (parts, *tiles), [x, *padded], [output], product.scratch
     )
-    return crop(partial.sum(0), shape)
+    kernel = crop(partial.sum(0), shape)
+    return (kernel, bias_gradient(*gradient)) if pool else (kernel,)
 
 
-def _load_gradient(
-    pool: Window | None, tile: Tile, refs: Sequence[Ref], at: tuple[Index, Position, Index]
-) -> jax.Array:
+def _load_gradient(pool: Window | None, tile: Tile, refs: Sequence[Ref], at: At) -> jax.Array:
     """The gradient of the convolution's output, from `(gradient,)` or `(pooled, winners)`."""
     if pool:
         return routed(pool, tile, refs[0], refs[1], at)

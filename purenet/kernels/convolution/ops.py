@@ -2,20 +2,23 @@
 
 The number <conv(x, kernel), y> is linear in each of its three arrays. `Conv`, `InputGradient` and
 `KernelGradient` each take two of them and return the third, so each is a transpose of the others.
-That stays true with a pool's winners as a last, constant operand, which gives the fused op
-gradients that start from the pooled one. A dropped value has no winner, so of dropout they need
-only the scale. `Affine` and `WeightGradients` are the same pair with a bias beside the kernel.
+That stays true with a pool's winners (its argmax indices) as a last, constant operand, which gives
+the fused op gradients that start from the pooled one. A dropped value has no winner, so of dropout
+they need only the scale. `Affine` and `WeightGradients` are the same pair with a bias as well.
 """
 
 import dataclasses
 import functools
+import importlib
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from purenet.core import wide
+from purenet.kernels import pooling
 from purenet.kernels._op import (
     Arrays,
     Form,
@@ -29,22 +32,19 @@ from purenet.kernels._op import (
     total,
 )
 from purenet.kernels._primitive import run
-from purenet.kernels.convolution import cpu, reference
-from purenet.kernels.convolution.geometry import Geometry
+from purenet.kernels.convolution import reference
 from purenet.kernels.convolution.plan import Plan, Problem
-from purenet.kernels.pooling import ops as pooling
+from purenet.kernels.convolution.reference import Geometry
 from purenet.kernels.pooling.reference import winner_dtype
 
 X, KERNEL, Y = range(3)
 
 
-def _gpu() -> Any:
-    from purenet.kernels.convolution import gpu
-
-    return gpu
+def _gpu(plan: Plan) -> ModuleType:
+    return importlib.import_module(f"purenet.kernels.convolution.gpu_{plan.family}")
 
 
-def _native() -> Any:
+def _native() -> ModuleType:
     from purenet.kernels.convolution import native
 
     return native
@@ -172,7 +172,7 @@ class Conv(Bilinear):
         return (self._computed(_native().forward, _widened(arrays))[0].astype(arrays[0].dtype),)
 
     def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
-        [y] = _gpu().forward(plan, arrays[:2], [arrays[0].dtype])
+        [y] = _gpu(plan).convolve(plan, arrays[:1], arrays[1], [plan.dtype])
         if pool := self.geometry.pool:
             select = pooling.Select(pool)
             [y] = select.gpu(select.tiles[0], y, arrays[2])
@@ -232,13 +232,13 @@ class InputGradient(Bilinear):
         return (self._scaled(reference.input_gradient(self.geometry, arrays[0], full)),)
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
-        return self._without_kernels(cpu.input_gradient, arrays)
+        return self._without_kernels(reference.input_gradient_on_cpu, arrays)
 
     def native(self, *arrays: jax.Array) -> Arrays:
         return self._on_a_cpu(_native().input_gradient, arrays)
 
     def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
-        return _gpu().input_gradient(plan, arrays)
+        return _gpu(plan).convolve(plan, arrays[1:], arrays[0], [plan.dtype])
 
 
 class KernelGradient(Bilinear):
@@ -255,13 +255,18 @@ class KernelGradient(Bilinear):
         return (self._scaled(reference.kernel_gradient(self.geometry, arrays[0], full)),)
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
-        return self._without_kernels(cpu.kernel_gradient, arrays)
+        return self._without_kernels(reference.kernel_gradient_on_cpu, arrays)
 
     def native(self, *arrays: jax.Array) -> Arrays:
         return self._on_a_cpu(_native().kernel_gradient, arrays)
 
     def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
-        return _gpu().weight_gradients(plan, arrays)[:1]
+        return self._with_bias(plan, arrays)[:1]
+
+    def _with_bias(self, plan: Plan, arrays: Arrays) -> Arrays:
+        """The kernel's gradient from a GPU kernel, and behind a pool the bias's."""
+        kernel, *bias = map(self._scaled, _gpu(plan).weight_gradients(plan, arrays[0], arrays[1:]))
+        return kernel.astype(plan.dtype), *bias
 
 
 class WeightGradients(KernelGradient):
@@ -278,7 +283,7 @@ class WeightGradients(KernelGradient):
         return *super().native(*arrays), _native().bias_gradient(gradient, winners)
 
     def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
-        return _gpu().weight_gradients(plan, arrays)
+        return self._with_bias(plan, arrays)
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
         by_x = KernelGradient(self.geometry).tangent(primals, (tangents[0], None))
@@ -300,23 +305,21 @@ class ConvReluPool(Convolution):
     with_winners: bool = False
 
     def __str__(self) -> str:
-        return f"conv_relu_pool{' with winners' * self.with_winners} ({self.geometry})"
+        return f"conv_relu_pool{' with winners' if self.with_winners else ''} ({self.geometry})"
 
     def reference(self, *arrays: jax.Array) -> Arrays:
         # Rounding before a pool would make ties, and send gradients to the wrong cells.
         operands = _widened(arrays) if self._max_pool.pool.cells > 1 else arrays
         y = reference.forward(self.geometry, *operands[:2])
-        y, *winners = reference.rectify(arrays[0].dtype, arrays[2], *self._max_pool.reference(y))
-        return self._dropped(y, winners, arrays[3:])
+        return self._rectified(arrays, *self._max_pool.reference(y))
 
     def native(self, *arrays: jax.Array) -> Arrays:
         x, kernel, bias, *draws = _widened(arrays)
         native, dtype = _native(), arrays[0].dtype
         if not native.fuses(self.geometry, x, kernel):
             y = native.forward(self.geometry, x, kernel)
-            cells = [jnp.zeros(y.shape, winner_dtype(self._max_pool.pool))][: self.with_winners]
-            y, *winners = reference.rectify(dtype, bias, y, *cells)
-            return self._dropped(y, winners, draws)
+            cells = [jnp.zeros(y.shape, jnp.int8)] if self.with_winners else []
+            return self._rectified(arrays, y, *cells)
         operands = self.geometry, x, kernel, bias.astype(x.dtype)
         if dtype == x.dtype:
             return native.rectified_pool(*operands, *draws, with_winners=self.with_winners)
@@ -327,7 +330,7 @@ class ConvReluPool(Convolution):
     def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
         pool = self._max_pool.pool
         dtypes = [arrays[0].dtype, winner_dtype(pool)][: 1 + self.with_winners]
-        return _gpu().forward(plan, arrays, dtypes)
+        return _gpu(plan).convolve(plan, arrays[:1], arrays[1], dtypes, *arrays[2:])
 
     def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
         return (True, False, False, True)[: len(arrays)]
@@ -337,6 +340,15 @@ class ConvReluPool(Convolution):
         operands = *primals[:2], winners, primals[2]
         tangent = Affine(self.geometry).tangent(operands, (*tangents[:2], None, tangents[2]))
         return ((y, winners), (tangent, None)) if self.with_winners else ((y,), (tangent,))
+
+    def _rectified(self, arrays: Arrays, best: jax.Array, *cells: jax.Array) -> Arrays:
+        """Bias and ReLU commute with the maximum, so they run after it, on fewer values.
+
+        A window that ReLU turns off loses its winner, and so passes no gradient.
+        """
+        y = best + jnp.broadcast_to(arrays[2], best.shape)
+        rectified = jnp.maximum(y, 0).astype(arrays[0].dtype)
+        return self._dropped(rectified, [jnp.where(y > 0, c, -1) for c in cells], arrays[3:])
 
     def _dropped(
         self, y: jax.Array, winners: Sequence[jax.Array], draws: Sequence[jax.Array]

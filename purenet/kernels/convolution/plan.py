@@ -1,15 +1,35 @@
-"""Which convolutions the GPU kernels can compute, and which of those "auto" gives them."""
+"""Which convolutions the GPU kernels can compute, which of those "auto" gives them, and how.
+
+There are four families of kernels, each in the file `gpu_<family>.py` with the functions `convolve`
+and `weight_gradients`. An op takes the first family that serves it:
+
+    depthwise   one group for each channel; float32 multiply-adds on any card
+    direct      up to 4 input channels, but not their gradient; float32 multiply-adds on any card
+    resident    3 or 5 taps a side, stride 1 and up to 64 channels; Hopper's tensor cores
+    stepping    the rest; Hopper's tensor cores, and in bfloat16 those of any card
+
+The thresholds of `objection` lie between the cases that were measured on an H100, and are not
+tuned. `FEW_PRODUCTS` assumes that so short an op spends its time on launches; it has not been
+timed, and nor have the depthwise kernels.
+"""
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Iterator
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
-from purenet.kernels._cards import Card
-from purenet.kernels._op import dtype_refusal
-from purenet.kernels.convolution.bands import IMAGES, Band, band_within
-from purenet.kernels.convolution.geometry import Geometry
+from purenet.kernels._op import dtype_refusal, round_up
+from purenet.kernels._settings import Card
+from purenet.kernels.convolution.reference import Geometry
+
+# A resident block makes two rows of the result, for a few images and a strip of pairs of columns.
+IMAGES = 8
+PAIRS = 8  # With the images, they are the 64 rows of a product.
+GROUPS = 4  # Warpgroups in a block: one for each cell of a 2x2 window.
+_LEAST_PAIRS = 4  # With 8 channels made at a time, Hopper has room for so many of any band.
+_SLACK = 1024  # Bytes for a barrier and for alignment.
 
 DIRECT_CHANNELS = 4  # Up to here, input channels take multiply-adds and not the tensor cores.
 RESIDENT_CHANNELS, RESIDENT_TAPS = 64, {3, 5}
@@ -24,6 +44,74 @@ LEAST_BATCH = 8  # A smaller batch would leave most of a tile's images as paddin
 
 
 @dataclasses.dataclass(frozen=True)
+class Band:
+    """What a resident block of the forward pass or the input gradient holds in shared memory.
+
+    Attributes:
+        dtype: the dtype in which it multiplies.
+        size: the taps along each axis.
+        pairs: the pairs of columns in a strip.
+        depth: the channels that it sums over.
+        outs: the channels that it makes.
+        run: as many of those as pass through shared memory at a time.
+    """
+
+    dtype: DTypeLike
+    size: tuple[int, ...]
+    pairs: int
+    depth: int
+    outs: int
+    run: int
+
+    @property
+    def pitch(self) -> int:
+        """The positions of one parity in a row of the band."""
+        return self.pairs + self.size[1] // 2
+
+    @property
+    def shapes(self) -> tuple[tuple[int, int], ...]:
+        """Of the band, the weights and the results. A product reads on past a short strip.
+
+        The rows of the results have a margin, which puts neighbouring ones on different banks.
+        """
+        positions = 2 * (self.size[0] + 1) * self.pitch + PAIRS - self.pairs
+        weights = round_up(math.prod(self.size) * self.outs, 8 * GROUPS)
+        results = GROUPS * PAIRS * IMAGES, self.run + 8 * (self.run % 16 == 0)
+        return (positions * IMAGES, self.depth), (weights, self.depth), results
+
+    @property
+    def bytes(self) -> int:
+        sizes = (*[jnp.dtype(self.dtype).itemsize] * 2, 4)
+        buffers = zip(map(math.prod, self.shapes), sizes, strict=True)
+        return sum(round_up(count * size, _SLACK) for count, size in buffers) + _SLACK
+
+
+def band_within(
+    memory: int, dtype: DTypeLike, size: tuple[int, ...], width: int, depth: int, outs: int
+) -> Band:
+    """The largest band that fits, for a result of `width` columns and `outs` channels."""
+    depth, outs = round_up(depth, 8), round_up(outs, 8)
+    dtype = jnp.float32 if depth % 16 else dtype  # tf32 holds any bfloat16, and sums 8 at a time.
+    bands = (
+        Band(dtype, size, even_strip(width, most), depth, made, run)
+        for made in _divisors(outs)
+        for most in range(PAIRS, _LEAST_PAIRS - 1, -1)
+        for run in _divisors(made)
+    )
+    return next(band for band in bands if band.bytes <= memory)
+
+
+def even_strip(width: int, most: int = PAIRS) -> int:
+    """The pairs in each of the fewest strips that cover `width` columns."""
+    strips = math.ceil(width / (2 * most))
+    return math.ceil(width / (2 * strips))
+
+
+def _divisors(channels: int) -> Iterator[int]:
+    return (n for n in range(channels, 0, -8) if channels % n == 0)
+
+
+@dataclasses.dataclass(frozen=True)
 class Problem:
     """The sizes of one op, which `makes_x` or `makes_kernel` if it is a gradient.
 
@@ -32,7 +120,7 @@ class Problem:
 
     card: Card
     geometry: Geometry
-    dtype: Any
+    dtype: DTypeLike
     batch: int
     ins: int
     outs: int
@@ -56,13 +144,6 @@ class Problem:
         )
         channels = not self.direct and max(self.ins, self.outs) <= RESIDENT_CHANNELS
         return self.card.has_wgmma and slides and pools and channels
-
-    def band(self) -> Band:
-        window, channels = self.geometry.window, (self.ins, self.outs)
-        sizes = (
-            (window.input[1], *channels[::-1]) if self.makes_x else (window.output[1], *channels)
-        )
-        return band_within(self.card.shared_memory, self.dtype, window.size, *sizes)
 
     def refusal(self) -> str | None:
         """Why no kernel can compute it, if none can."""

@@ -1,21 +1,40 @@
-"""Convolution in plain XLA; the gradients are JAX's own transposes of it."""
+"""What defines a convolution, and its forms in plain XLA. Its gradients are JAX's transposes."""
 
+import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.lax import optimization_barrier as barrier
 
-from purenet.core import wide
+from purenet.core import Drop, wide
 from purenet.kernels._window import Pairs, Window
-from purenet.kernels.convolution.geometry import Geometry
 
 
-def channels_last(rank: int) -> tuple[str, str, str]:
-    spatial = "DHW"[-rank:]
-    return f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    """A convolution, and the pool and the dropout behind it if there are any.
+
+    `exact` asks for full float32 products, where a GPU would otherwise round to tf32.
+    """
+
+    window: Window
+    groups: int = 1
+    exact: bool = False
+    pool: Window | None = None
+    drop: Drop | None = None
+
+    def __str__(self) -> str:
+        parts = [str(self.window)]
+        if self.groups > 1:
+            parts.append(f"{self.groups} groups")
+        if self.exact:
+            parts.append("highest precision")
+        if self.pool and (self.pool.cells > 1 or self.pool.output != self.pool.input):
+            parts.append(f"pool {self.pool}")
+        return "; ".join(parts)
 
 
 def forward(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -25,13 +44,14 @@ def forward(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> jax.Array:
         x = lax.pad(x, np.zeros((), x.dtype), [*[(0, 0, 0)] * (x.ndim - 1), (0, 1, 1)])
         kernel = jnp.pad(kernel, [*[(0, 0)] * window.rank, (0, 1), (0, 0)])
     x, padding = _with_safe_padding(window, x)
+    spatial = "DHW"[-window.rank :]
     return lax.conv_general_dilated(
         x,
         kernel,
         window.strides,
         padding,
         rhs_dilation=window.dilation,
-        dimension_numbers=channels_last(window.rank),
+        dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
         feature_group_count=geometry.groups,
         precision=lax.Precision.HIGHEST if geometry.exact else lax.Precision.DEFAULT,
     )
@@ -75,12 +95,46 @@ def turned(kernel: jax.Array, groups: int) -> jax.Array:
     return jnp.swapaxes(grouped, -1, -3).reshape(*size, outs // groups, groups * ins)
 
 
-def rectify(
-    dtype: Any, bias: jax.Array, best: jax.Array, *winners: jax.Array
-) -> tuple[jax.Array, ...]:
-    """Bias and ReLU commute with the maximum, so they run after it, on fewer values.
+# A CPU program that cannot have generated kernels takes the two gradients below. Inside a loop XLA
+# has a fast convolution for one layout only, channels-last with an HWIO kernel, and autodiff's
+# gradients have others. The barriers stop XLA from folding the transposes back in.
 
-    A window that ReLU turns off loses its winner, and so passes no gradient.
-    """
-    y = best + jnp.broadcast_to(bias, best.shape)
-    return jnp.maximum(y, 0).astype(dtype), *(jnp.where(y > 0, w, -1) for w in winners)
+
+def input_gradient_on_cpu(geometry: Geometry, kernel: jax.Array, gradient: jax.Array) -> jax.Array:
+    """The turned kernel's convolution with the gradient, spread by the strides."""
+    window, rank = geometry.window, geometry.window.rank
+    axes = zip(
+        window.input, window.output, window.reach, window.strides, window.padding, strict=True
+    )
+    widths = [
+        (reach - 1 - low, length + low - 1 - (count - 1) * stride, stride - 1)
+        for length, count, reach, stride, (low, _) in axes
+    ]
+    spread = lax.pad(gradient, np.zeros((), gradient.dtype), [(0, 0, 0), *widths, (0, 0, 0)])
+    back = Window(spread.shape[1:-1], window.size, (1,) * rank, ((0, 0),) * rank, window.dilation)
+    operands = barrier((spread, turned(kernel, geometry.groups)))
+    return forward(Geometry(back, geometry.groups), *operands)
+
+
+def kernel_gradient_on_cpu(geometry: Geometry, x: jax.Array, gradient: jax.Array) -> jax.Array:
+    """A loop with a matrix product for each tap, which holds one shifted copy of x."""
+    window, groups = geometry.window, geometry.groups
+    ins, outs = x.shape[-1] // groups, gradient.shape[-1]
+    widths = [(0, 0, 0), *((*pair, 0) for pair in window.padding), (0, 0, 0)]
+    padded = barrier(lax.pad(x, np.zeros((), x.dtype), widths))
+    extent = [size - reach + 1 for size, reach in zip(window.padded, window.reach, strict=True)]
+
+    def by_groups(array: jax.Array) -> jax.Array:
+        rows = lax.collapse(array, 0, -1)
+        return rows.reshape(rows.shape[0], groups, rows.shape[1] // groups)
+
+    def product(offsets: jax.Array) -> jax.Array:
+        tap = padded
+        for axis, (size, stride) in enumerate(zip(extent, window.strides, strict=True)):
+            tap = lax.dynamic_slice_in_dim(tap, offsets[axis], size, axis + 1)
+            tap = lax.slice_in_dim(tap, 0, size, stride, axis + 1)
+        return jnp.einsum("pgi,pgo->igo", by_groups(barrier(tap)), by_groups(gradient))
+
+    taps = np.indices(window.size, np.int32).reshape(window.rank, -1).T
+    sums = lax.map(product, taps * np.array(window.dilation, np.int32))
+    return sums.reshape(*window.size, ins, outs)

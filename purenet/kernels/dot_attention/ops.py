@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from purenet.kernels._op import Arrays, Form, Op, Shaped, Tangents, Target, plain_jvp
 from purenet.kernels._primitive import run
 from purenet.kernels.dot_attention import blocks, cudnn, reference
+from purenet.kernels.dot_attention.cudnn import Trial
 from purenet.kernels.dot_attention.reference import Attended, Inputs
-from purenet.kernels.dot_attention.trial import Trial
 
 # With more queries and more keys than the first size, a call goes in blocks of the second.
 CPU_LONGEST_WHOLE, CPU_BLOCK = 256, 256

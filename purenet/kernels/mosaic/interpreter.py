@@ -22,9 +22,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.interpreters import mlir
 from jaxlib import xla_client
 
-from purenet.kernels._cards import Card
 from purenet.kernels._op import Arrays, Op, Target
-from purenet.kernels._settings import for_kernels
+from purenet.kernels._settings import Card, for_kernels
 
 _one_at_a_time = threading.Lock()  # The interpreter keeps its simulated memory in globals.
 _compiling = threading.Lock()  # So that one warpgroup compiles, and the others find it done.

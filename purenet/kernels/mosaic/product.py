@@ -16,9 +16,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from purenet.kernels._cards import Card
-from purenet.kernels.mosaic.blocks import Index, Ref, unknown_to_compiler
-from purenet.kernels.mosaic.registers import store
+from purenet.kernels._settings import Card
+from purenet.kernels.mosaic import Index, Ref, store, unknown_to_compiler
 
 ROWS = 64  # A product's rows come in multiples of this.
 SWIZZLE_ROWS = 8

@@ -1,1 +1,296 @@
-"""Max and average pooling."""
+"""`max_pool`, `avg_pool` and their ops.
+
+A max pool's "winners" are its argmax indices: the row-major number of the maximum's cell in each
+window, or -1 for none. Given them the pool is the linear `Select`, whose transpose is `Scatter`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from purenet.kernels._op import (
+    Arrays,
+    Form,
+    Op,
+    Shaped,
+    Tangents,
+    Target,
+    dtype_refusal,
+    generated,
+    pallas,
+    pallas_refusal,
+)
+from purenet.kernels._primitive import run
+from purenet.kernels._window import (
+    Padding,
+    Sizes,
+    Window,
+    channels_last,
+    per_axis,
+    sliding,
+    times,
+    window_over,
+)
+from purenet.kernels.pooling import reference
+
+MOST_CELLS = 64  # A kernel unrolls its window.
+LEAST_TILE = 128  # Elements at one position that give each of a block's lanes some work.
+
+
+def max_pool(
+    x: ArrayLike,
+    window: Sequence[int],
+    *,
+    strides: Sizes | None = None,
+    padding: Padding = "VALID",
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> jax.Array:
+    """The maximum of each window.
+
+    Of tied cells, only the first (row-major) gets the gradient. Padding never wins, and NaN always
+    does.
+
+        y = pn.kernels.max_pool(x, (3, 3), strides=2, padding="SAME")
+
+    Args:
+        x: floats, (batch, *spatial, channels).
+        window: a size for each of the 1 to 3 spatial axes.
+        strides: one for all axes or one for each; by default the window's sizes.
+        padding: "VALID", "SAME", an integer, or a (low, high) pair for each axis.
+        dilation: the distance between a window's cells.
+        ceil_mode: keeps a last window that reaches past the padding, if it starts before the
+            input's end, as PyTorch does.
+    """
+    x = _checked("max_pool", x, window)
+    pool = pool_window("max_pool", x.shape[1:-1], window, strides, padding, dilation, ceil_mode)
+    return run(MaxPool(pool), x)[0]
+
+
+def avg_pool(
+    x: ArrayLike,
+    window: Sequence[int],
+    *,
+    strides: Sizes | None = None,
+    padding: Padding = "VALID",
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    count_padding: bool = False,
+) -> jax.Array:
+    """The mean of each window. Padding is left out of the count, unlike in Flax and PyTorch.
+
+        y = pn.kernels.avg_pool(x, (2, 2))  # (8, 28, 28, 3) -> (8, 14, 14, 3)
+
+    Args:
+        x, window, strides, padding, dilation, ceil_mode: as in `max_pool`.
+        count_padding: counts the padding as zeros, but never what `ceil_mode` adds.
+    """
+    x = _checked("avg_pool", x, window)
+    geometry = ("avg_pool", x.shape[1:-1], window, strides, padding, dilation)
+    pool = pool_window(*geometry, ceil_mode)
+    if count_padding:
+        zeros = _as_given(*geometry)
+        x = jnp.pad(x, ((0, 0), *zeros.padding, (0, 0)))
+        beyond = tuple((0, a - b) for a, b in zip(pool.padded, zeros.padded, strict=True))
+        pool = dataclasses.replace(pool, input=zeros.padded, padding=beyond)
+    return run(Average(pool), x)[0]
+
+
+def pool_window(
+    op: str,
+    spatial: tuple[int, ...],
+    window: Sequence[int],
+    strides: Sizes | None,
+    padding: Padding,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> Window:
+    """Checks a pool's arguments, and returns its window over an input of size `spatial`."""
+    pool = _as_given(op, spatial, window, strides, padding, dilation)
+    if ceil_mode:
+        axes = zip(pool.input, pool.reach, pool.strides, pool.padding, strict=True)
+        padding = tuple(_padding_to_round_up(*axis) for axis in axes)
+    pool = sliding(op, spatial, pool.size, pool.strides, padding, dilation)
+    if not all(along.all() for along in reference.counts_by_axis(pool)):
+        raise ValueError(
+            f"{op}: with padding {pool.padding}, a {times(pool.size)} window over a "
+            f"{times(spatial)} input would hold nothing but padding; pad by less than the "
+            "window's size"
+        )
+    return pool
+
+
+def _as_given(
+    op: str,
+    spatial: tuple[int, ...],
+    window: Sequence[int],
+    strides: Sizes | None,
+    padding: Padding,
+    dilation: Sizes,
+) -> Window:
+    """The window before `ceil_mode`, which may not fit the input yet."""
+    _require_sequence(op, window)
+    size = per_axis(op, "window", window, len(spatial))
+    return window_over(op, spatial, size, size if strides is None else strides, padding, dilation)
+
+
+def _padding_to_round_up(
+    length: int, extent: int, stride: int, padding: tuple[int, int]
+) -> tuple[int, int]:
+    low, high = padding
+    missing = (extent - low - length - high) % stride
+    last_start = length + high + missing - extent
+    return low, high + missing * (last_start < length)
+
+
+def _checked(op: str, x: ArrayLike, window: Sequence[int]) -> jax.Array:
+    _require_sequence(op, window)
+    return channels_last(op, x, len(window), f"the window {tuple(window)}")
+
+
+def _require_sequence(op: str, window: Sequence[int]) -> None:
+    if not isinstance(window, Sequence):
+        raise TypeError(
+            f"{op}: window must be a tuple with a size for each spatial axis, "
+            f"such as (2, 2), but got {window!r}"
+        )
+
+
+def _gpu() -> ModuleType:
+    from purenet.kernels.pooling import gpu
+
+    return gpu
+
+
+def _native() -> ModuleType:
+    from purenet.kernels.pooling import native
+
+    return native
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool(Op):
+    pool: Window
+
+    @property
+    def pool_cells(self) -> int:
+        return self.pool.cells
+
+    @property
+    def tiles(self) -> tuple[int, ...]:
+        """The elements in a tile of the GPU kernel, with the default first."""
+        return (1024, 512, 2048) if self.pool.cells <= 9 else (128, 256)
+
+    def native(self, *arrays: jax.Array) -> Arrays:
+        raise NotImplementedError
+
+    def gpu(self, tile: int, *arrays: jax.Array) -> Arrays:
+        raise NotImplementedError
+
+    def forms(self, target: Target, *arrays: Shaped) -> list[Form]:
+        if target.name == "cpu":
+            kernel = None if isinstance(self, Select) else self.native
+            return generated(target, arrays, kernel, otherwise=self.reference)
+        if refusal := pallas_refusal(self, target, arrays) or self._refusal(arrays[0]):
+            return [Form("pallas", self.reference, refusal=refusal)]
+        (batch, *_, channels), objection = arrays[0].shape, None
+        if channels % 8 or batch * channels < LEAST_TILE:
+            objection = "so few images or such a number of channels would leave most lanes idle"
+        return pallas({tile: functools.partial(self.gpu, tile) for tile in self.tiles}, objection)
+
+    def _refusal(self, x: Shaped) -> str | None:
+        if self.pool.cells > MOST_CELLS:
+            return f"the kernels take windows of up to {MOST_CELLS} cells"
+        if self.pool.reach != self.pool.size:
+            return "the kernels take no dilation"
+        return dtype_refusal(x.dtype)
+
+
+class Linear(Pool):
+    """A pool that is linear in its first operand. `function` names it in each path's module."""
+
+    name: ClassVar[str]
+    function: ClassVar[str]
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.pool})"
+
+    def reference(self, *arrays: jax.Array) -> Arrays:
+        return (getattr(reference, self.function)(self.pool, *arrays),)
+
+    def native(self, *arrays: jax.Array) -> Arrays:
+        return (getattr(_native(), self.function)(self.pool, *arrays),)
+
+    def gpu(self, tile: int, *arrays: jax.Array) -> Arrays:
+        return getattr(_gpu(), self.function)(tile, self.pool, *arrays)
+
+    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+        assert tangents[0] is not None
+        return run(self, *primals), run(self, tangents[0], *primals[1:])
+
+    def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
+        winners: Any = operands[1:]
+        other = _TRANSPOSES[type(self)](self.pool)
+        return [*run(other, *cotangents, *winners), *[None] * len(winners)]
+
+
+@dataclasses.dataclass(frozen=True)
+class MaxPool(Pool):
+    """x -> the maxima, and if `with_winners` (which only derivatives need) the winners."""
+
+    with_winners: bool = False
+
+    def __str__(self) -> str:
+        return f"max_pool{' with winners' if self.with_winners else ''} ({self.pool})"
+
+    def reference(self, *arrays: jax.Array) -> Arrays:
+        if self.with_winners:
+            return reference.maximum_and_winners(self.pool, *arrays)
+        return (reference.maximum(self.pool, *arrays),)
+
+    def native(self, *arrays: jax.Array) -> Arrays:
+        return _native().maximum(self.pool, *arrays, with_winners=self.with_winners)
+
+    def gpu(self, tile: int, *arrays: jax.Array) -> Arrays:
+        dtypes = [arrays[0].dtype, reference.winner_dtype(self.pool)][: 1 + self.with_winners]
+        return _gpu().maximum(tile, self.pool, *arrays, dtypes)
+
+    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+        assert tangents[0] is not None
+        y, winners = run(MaxPool(self.pool, with_winners=True), *primals)
+        [tangent] = run(Select(self.pool), tangents[0], winners)
+        return ((y, winners), (tangent, None)) if self.with_winners else ((y,), (tangent,))
+
+
+class Select(Linear):
+    """x, winners -> each window's winning cell."""
+
+    name, function = "max_pool tangent", "select"
+
+
+class Scatter(Linear):
+    """The pooled gradient, winners -> the input's gradient."""
+
+    name, function = "max_pool gradient", "scatter"
+
+
+class Average(Linear):
+    name, function = "avg_pool", "average"
+
+
+class AverageGradient(Linear):
+    name, function = "avg_pool gradient", "average_gradient"
+
+
+_TRANSPOSES: dict[type[Linear], type[Linear]] = {
+    Select: Scatter,
+    Scatter: Select,
+    Average: AverageGradient,
+    AverageGradient: Average,
+}

@@ -14,18 +14,26 @@ import jax.numpy as jnp
 
 from purenet.kernels._op import Arrays
 from purenet.kernels._window import Window
-from purenet.kernels.mosaic.blocks import Index, Ref, Runs, clamp, launch, span
-from purenet.kernels.mosaic.registers import Tile, rows_for, store, width_for
-from purenet.kernels.mosaic.windows import (
+from purenet.kernels.mosaic import (
     NO_CELL,
+    At,
+    Index,
     Position,
+    Ref,
+    Runs,
+    Tile,
     cell_of,
+    clamp,
     first_maximum,
+    launch,
     routed,
+    rows_for,
+    span,
+    store,
+    width_for,
     windows_over,
 )
 
-At = tuple[Index, Position, Index]  # images, position, channels
 Compute = Callable[[Tile, Sequence[Ref], At], Sequence[jax.Array]]
 
 
@@ -106,7 +114,7 @@ def _by_position(
 
 
 def _cells(pool: Window, tile: Tile, x: Ref, at: At) -> Iterator[tuple[jax.Array, Index]]:
-    """The cells of a window, each with whether it is inside the picture."""
+    """The cells of a window, each with whether it is inside the image."""
     for cell in range(pool.cells):
         nearest, inside = clamp(cell_of(pool, at[1], cell), pool.input)
         yield tile.load(x.at[(at[0], *nearest, at[2])]).astype(jnp.float32), inside

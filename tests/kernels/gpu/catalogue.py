@@ -8,7 +8,7 @@ the stepping kernels differ between cards: all but Hopper run the code of sm_80.
 import jax
 import jax.numpy as jnp
 
-from purenet.kernels._cards import CARDS
+from purenet.kernels._settings import CARDS
 from tests.kernels.cases import ON_GPU, case
 
 DROPOUT = 0.25

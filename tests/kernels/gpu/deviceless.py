@@ -28,8 +28,8 @@ import purenet as pn
 from experiments.recipes import CNN_RECIPES, RECIPES
 from purenet.core import Keyring, take
 from purenet.kernels import _explain
-from purenet.kernels._cards import CARDS
 from purenet.kernels._op import Target
+from purenet.kernels._settings import CARDS
 from purenet.train._device_loop import INNER_STEPS, Step, compiler_options, run_steps
 from purenet.train._devices import Devices
 from purenet.train._step import Trainer

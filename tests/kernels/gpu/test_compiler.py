@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from experiments.recipes import RECIPES
-from purenet.kernels._cards import CARDS
 from purenet.kernels._op import HAS_KERNELS
+from purenet.kernels._settings import CARDS
 from purenet.kernels._verdicts import cudnn_version
 from tests.kernels.gpu.catalogue import IS_OLDER_JAX, compiled_for
 

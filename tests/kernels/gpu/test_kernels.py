@@ -17,11 +17,11 @@ import pytest
 import purenet as pn
 from experiments.recipes import CNN_RECIPES, RECIPES
 from purenet.kernels import _dispatch, _explain
-from purenet.kernels._cards import HOPPER, card_of
 from purenet.kernels._check import Trial, check
 from purenet.kernels._op import Target
+from purenet.kernels._settings import HOPPER, card_of
 from purenet.kernels.convolution import ops
-from purenet.kernels.convolution.bands import band_within
+from purenet.kernels.convolution.plan import band_within
 from tests.kernels.cases import ON_GPU, SLOW_ON_A_CPU, assert_matches_oracle, error, needs_kernels
 from tests.kernels.gpu.catalogue import TILED, cases_for, conv, depthwise, fused
 
@@ -83,7 +83,7 @@ def interpreted_gradients(call):
 @pytest.mark.parametrize(
     ("family", "call"),
     [
-        ("resident_weights", fused(19, 6, 8, 3, 8, (2, 2), dropout=0.25)),
+        ("resident", fused(19, 6, 8, 3, 8, (2, 2), dropout=0.25)),
         ("direct", fused(19, 6, 2, 3, 16, (2, 2), dropout=0.25)),
         ("depthwise", depthwise((11, 2, 5, 256), 3)),
     ],
@@ -98,9 +98,7 @@ def test_a_block_adds_up_several_shares_of_a_gradient(family, call, monkeypatch)
 @pytest.mark.slow
 @pytest.mark.usefixtures("on_the_cpu")
 def test_the_interpreter_sees_a_product_that_does_not_wait_for_its_band(monkeypatch):
-    monkeypatch.setattr(
-        "purenet.kernels.convolution.gpu_resident_weights.sync", lambda barrier: None
-    )
+    monkeypatch.setattr("purenet.kernels.convolution.gpu_resident.sync", lambda barrier: None)
     with pytest.raises(Exception, match="RACE DETECTED"):
         interpreted_gradients(conv(8, 2, 8, 3, 8))
 

@@ -6,11 +6,11 @@ choose among the kernels, so the bits do not depend on the processor.
 
 import jax
 
-from purenet.kernels.convolution.geometry import Geometry
 from purenet.kernels.convolution.native import weights, winners, winograd
 from purenet.kernels.convolution.native.fused import rectified_pool
 from purenet.kernels.convolution.native.product import Product, convolved
 from purenet.kernels.convolution.native.weights import bias_gradient
+from purenet.kernels.convolution.reference import Geometry
 from purenet.kernels.pooling import native as pooling
 
 __all__ = [

@@ -11,8 +11,8 @@ import numpy as np
 
 from purenet.kernels._op import Arrays
 from purenet.kernels._window import Window
-from purenet.kernels.convolution.geometry import Geometry
 from purenet.kernels.convolution.native.product import Product
+from purenet.kernels.convolution.reference import Geometry
 from purenet.kernels.native import bridge, walk
 from purenet.kernels.native.loops import Array, Block, Index, Kernel, Value
 from purenet.kernels.pooling import native as pooling

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from purenet.kernels._window import Window
-from purenet.kernels.convolution.geometry import Geometry
+from purenet.kernels.convolution.reference import Geometry
 from purenet.kernels.native import bridge, processor, walk
 from purenet.kernels.native.loops import Array, Block, Index, Kernel, Value, Variable
 

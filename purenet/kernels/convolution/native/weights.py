@@ -16,8 +16,8 @@ import jax
 import numpy as np
 
 from purenet.kernels._window import Window
-from purenet.kernels.convolution.geometry import Geometry
 from purenet.kernels.convolution.native.product import Channels, add_products
+from purenet.kernels.convolution.reference import Geometry
 from purenet.kernels.native import bridge, walk
 from purenet.kernels.native.loops import Array, Block, Index, Kernel, Value, Variable
 from purenet.kernels.pooling import native as pooling

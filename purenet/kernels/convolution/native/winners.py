@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from purenet.kernels._window import Window
-from purenet.kernels.convolution.geometry import Geometry
 from purenet.kernels.convolution.native.weights import Parts, add_to, in_order
+from purenet.kernels.convolution.reference import Geometry
 from purenet.kernels.native import bridge, walk
 from purenet.kernels.native.loops import Array, Kernel, Value, Variable
 

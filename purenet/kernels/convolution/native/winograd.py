@@ -21,9 +21,9 @@ import numpy as np
 
 from purenet.kernels._op import round_up
 from purenet.kernels._window import Window
-from purenet.kernels.convolution.geometry import Geometry
 from purenet.kernels.convolution.native import weights
 from purenet.kernels.convolution.native.product import Channels, Panels, Product, add_products
+from purenet.kernels.convolution.reference import Geometry
 from purenet.kernels.native import bridge, walk
 from purenet.kernels.native.loops import Array, Index, Kernel, Value, Variable
 
