@@ -4,9 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
+import io
 import sys
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -117,27 +118,49 @@ def parse(kind: type, seed: int) -> tuple[Any, RunFlags, Given]:
     return settings, run, given
 
 
-def parse_argv(kind: Any, *, remark: str = "", **options: Any) -> Any:
+def parse_argv(kind: Any, *, remark: str = "", registry: "_Registry | None" = None) -> Any:
     """Calls `tyro.cli` on the program's arguments, so that no error shows a secret.
 
     tyro's errors quote the arguments. So it parses in silence, and reports on a censored copy.
     """
-    command, words, unknown = Command.running(), sys.argv[1:], list[str]()
+    command, words = Command.running(), sys.argv[1:]
     description = "\n\n".join(filter(None, [command.description, remark]))
-    options |= {"prog": " ".join(command.words), "description": description}
-    cli: Callable[..., Any] = functools.partial(tyro.cli, kind, **options)
+    cli = functools.partial(
+        tyro.cli, kind, prog=" ".join(command.words), description=description, registry=registry
+    )
     try:
-        with contextlib.suppress(SystemExit):
-            parsed, unknown = cli(args=words, return_unknown_args=True, console_outputs=False)
-            if not unknown:
-                return parsed
-        if any(word.startswith("--") for word in unknown):  # It may be a secret's misspelt name.
-            hidden = {w: w.partition("=")[0] if w.startswith("--") else "***" for w in unknown}
-            words = [hidden.get(word, word) for word in words]
-        cli(args=without_secrets(words), return_unknown_args=not unknown)
+        if (parsed := _quietly(functools.partial(cli, args=words))) is not None:
+            return parsed
+        words = without_secrets(words)
+        cli(args=list(_without_unknown_values(words, registry.names)) if registry else words)
     except ValueError as error:  # A dataclass's own checks raise it.
         raise UsageError(str(error)) from None
     raise UsageError("a value that holds a secret does not fit its flag")
+
+
+def _quietly(parse: Callable[[], Any]) -> Any:
+    """Returns None, and prints nothing, where tyro refuses the arguments."""
+    try:
+        with contextlib.redirect_stderr(io.StringIO()) as warnings:
+            parsed = parse()
+    except SystemExit as stop:
+        if stop.code:
+            return None
+        raise
+    sys.stderr.write(warnings.getvalue())
+    return parsed
+
+
+def _without_unknown_values(words: list[str], names: set[str]) -> Iterator[str]:
+    """Hides the values of an unknown flag, which may be the misspelt name of a secret."""
+    is_known = True
+    for word in words:
+        if word.startswith("--"):
+            option = word.partition("=")[0]
+            is_known = flag(option[2:].rpartition(".")[2]) in map(flag, names)
+            yield word if is_known else option
+        else:
+            yield word if is_known else "***"
 
 
 def _stored_defaults(kind: type) -> dict[str, Any]:
@@ -146,13 +169,19 @@ def _stored_defaults(kind: type) -> dict[str, Any]:
     required = [f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING]
     if not required:
         return {}
-    with contextlib.suppress(SystemExit):  # The parser of all the flags reports the mistake next.
-        run, _ = tyro.cli(RunFlags, return_unknown_args=True, console_outputs=False)
-        folder = run.out if run.resume else run.replay
-        if folder and (earlier := find_run(folder.expanduser())):
-            hints, flags = typing.get_type_hints(kind), earlier.flags
-            return {n: from_stored(flags[n], hints[n]) for n in required if n in flags}
-    return {}
+    parsed = _quietly(lambda: tyro.cli(RunFlags, return_unknown_args=True, add_help=False))
+    run = parsed[0] if parsed else RunFlags()  # The parser of all the flags reports a mistake.
+    folder = run.out if run.resume else run.replay
+    flags = earlier.flags if folder and (earlier := find_run(folder.expanduser())) else {}
+    hints = typing.get_type_hints(kind)
+    return {name: from_stored(flags[name], hints[name]) for name in required if name in flags}
+
+
+def _is_own_parser(note: object) -> bool:
+    """Whether an `Annotated` note gives tyro the user's own way to parse a value."""
+    return isinstance(note, PrimitiveConstructorSpec) or bool(
+        getattr(note, "constructor_factory", None)
+    )
 
 
 class _Values(list[Any]):
@@ -163,12 +192,13 @@ class _Registry(constructors.ConstructorRegistry):
     """Makes tyro take several values for a setting, and note which settings are given.
 
     tyro builds each dataclass from the first values. `given` then holds all of them by their
-    dotted names, under the `id` of the instance.
+    dotted names, under the `id` of the instance. `names` has each flag's name after its dots.
     """
 
     def __init__(self, kind: type, defaults: Mapping[str, Any]) -> None:
         super().__init__()
         self.given: dict[int, dict[str, list[Any]]] = {}
+        self.names = set(RunFlags.__dataclass_fields__)
         self._kind, self._defaults, self._is_asking_tyro = kind, defaults, False
         self.struct_rule(self._rule)
 
@@ -183,6 +213,7 @@ class _Registry(constructors.ConstructorRegistry):
         ]
         instantiate = functools.partial(self._instantiate, plain.instantiate, fields)
         flags = tuple(each for field in fields for each in self._flags_of(field, info.markers))
+        self.names.update(each.name for each in flags)
         return constructors.StructConstructorSpec(instantiate, flags)
 
     def _plain_spec(self, info: StructTypeInfo) -> object:
@@ -198,24 +229,17 @@ class _Registry(constructors.ConstructorRegistry):
         """Returns the field with a parser that gives `_Values`, and a boolean's `--no-` flag."""
         info = StructTypeInfo.make(field.type, field.default, in_union_context=False)
         markers, notes = {*inherited, *info.markers}, getattr(field.type, "__metadata__", ())
-        is_required = (
-            field.default is constructors.MISSING or field.default is constructors.MISSING_NONPROP
-        )
-        hint: Any = info.type | None if field.default is None else info.type
-        one = self.get_primitive_spec(constructors.PrimitiveTypeInfo.make(hint, markers))
-        is_custom = any(
-            isinstance(note, PrimitiveConstructorSpec) or getattr(note, "constructor_factory", None)
-            for note in notes
-        )
-        is_group = self._plain_spec(info) or any(map(dataclasses.is_dataclass, types_in(hint)))
-        if (
-            is_custom
-            or is_group
-            or markers & _OTHER_FORMS
-            or not isinstance(one, PrimitiveConstructorSpec)
-        ):
+        is_group = self._plain_spec(info) or any(map(dataclasses.is_dataclass, types_in(info.type)))
+        if is_group or markers & _OTHER_FORMS or any(map(_is_own_parser, notes)):
             return [field]
-        is_switch = hint is bool and not is_required and tyro.conf.FlagConversionOff not in markers
+        hint: Any = info.type
+        if field.default is None:  # `limit: int = None` takes None too.
+            hint = typing.Optional[hint]  # noqa: UP045
+        one = self.get_primitive_spec(constructors.PrimitiveTypeInfo.make(hint, markers))
+        if not isinstance(one, PrimitiveConstructorSpec):
+            return [field]
+        is_switch = hint is bool and isinstance(field.default, bool)
+        is_switch &= tyro.conf.FlagConversionOff not in markers
 
         def values(words: list[str]) -> _Values:
             if one.nargs != 1:  # The words make up one tuple or dict.
@@ -234,7 +258,9 @@ class _Registry(constructors.ConstructorRegistry):
         flags = [dataclasses.replace(field, type=annotated)]
         if is_switch:
             negation: Any = Annotated[Switch, tyro.conf.arg(help_behavior_hint="")]
-            flags.append(StructFieldSpec(f"no_{field.name}", negation, False, "Turns that off."))
+            flags.append(
+                StructFieldSpec(f"no_{field.name}", negation, False, f"Sets {field.name} to False.")
+            )
         return flags
 
     def _instantiate(

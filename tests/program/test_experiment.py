@@ -131,6 +131,8 @@ def test_a_run_that_blows_up_stands_beside_the_means_on_the_page_too():
         (["--slope", 1, 0], "--slope must not be 0"),
         (["--slope", 1, "1.0"], "--slope has a value twice"),
         (["--seed", 1, 2], "2"),
+        (["--slope"], "needs a value"),
+        (["--optimizer.nesterov", "--optimizer.no-nesterov"], "give only one"),
         (["--steps", 0], "steps must be at least 1, got 0\n  " + script.__file__),
         (["--out", "grid"], "add --resume"),
         (["--out", "grid", "--resume", "--slope", 1], "had --slope 1.0 3.0; leave off --slope"),
@@ -158,9 +160,19 @@ def test_a_switch_makes_a_grid_too_and_a_flag_typed_twice_counts_once():
 
 def test_a_setting_with_no_default_need_not_be_typed_again():
     Path("own.py").write_text(Path(script.__file__).read_text().replace("float = 2.0", "float"))
+    status, _, errors = running.command("own.py", "--tokn", "hush")
+    assert (status, "--slope" in errors, "hush" in errors) == (2, True, False)
     running.succeed("own.py", "--slope", -3, "--out", "run")
     assert ": identical" in running.succeed("own.py", "--replay=run")
     assert "(resuming)" in running.succeed("own.py", "--resume", "--out", "run")
+
+
+def test_a_key_of_a_dict_counts_as_given_so_a_resume_refuses_another_value():
+    text = Path(script.__file__).read_text().replace("factory=dict", "factory=lambda: {'x': 1.0}")
+    Path("own.py").write_text(text)
+    running.succeed("own.py", "--scales.x", 0.5, "--out", "run")
+    status, _, errors = running.command("own.py", "--scales.x", 2, "--resume", "--out", "run")
+    assert (status, "leave off --scales" in errors) == (2, True)
 
 
 def test_a_run_that_ended_between_records_replays_as_it_did_while_it_trains_on(monkeypatch):
