@@ -8,12 +8,10 @@ import jax
 import numpy as np
 
 import purenet as pn
-from benchmarks.step._job import PICTURE_SHAPE
-from experiments.recipes import RECIPES
 
 
 def of_function(function: Callable[..., Any], *args: Any) -> dict[str, Any]:
-    """Facts for `_report.Row`."""
+    """Facts for `_contest.Row`."""
     choices = pn.kernels.explain(function, *args)
     counts = collections.Counter(choice.path for choice in choices)
     return {
@@ -26,16 +24,11 @@ def of_function(function: Callable[..., Any], *args: Any) -> dict[str, Any]:
     }
 
 
-def of_recipe(name: str, batch_size: int) -> dict[str, Any]:
-    return of_model(RECIPES[name].model, batch_size)
-
-
-def of_model(model: pn.Layer, batch_size: int) -> dict[str, Any]:
-    """The same, for the ops of a training step."""
+def of_model(model: pn.Layer, inputs: np.ndarray) -> dict[str, Any]:
+    """The same, for the ops of a training step on a batch of `inputs`."""
     key = jax.random.key(0)
-    images = jax.ShapeDtypeStruct((batch_size, *PICTURE_SHAPE), np.float32)
 
-    def total(params: Any, state: Any, images: jax.Array) -> jax.Array:
-        return model.apply(params, state, images, train=True, key=key)[0].sum()
+    def total(params: Any, state: Any, inputs: jax.Array) -> jax.Array:
+        return model.apply(params, state, inputs, train=True, key=key)[0].sum()
 
-    return of_function(jax.value_and_grad(total), *jax.eval_shape(model.init, key, images), images)
+    return of_function(jax.value_and_grad(total), *jax.eval_shape(model.init, key, inputs), inputs)

@@ -3,17 +3,17 @@
 import contextlib
 import json
 import os
-import queue
+import select
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from pathlib import Path
 from typing import Any, Self
 
 _ROOT = Path(__file__).resolve().parents[1]
 _GRACE_SECONDS = 5
+Reply = dict[str, Any]
 
 
 class Process:
@@ -21,7 +21,6 @@ class Process:
         self.jobs = 0
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._log = Path(self._scratch.name, "log")
-        self._replies: queue.SimpleQueue[str] = queue.SimpleQueue()
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "benchmarks._worker"],
@@ -32,26 +31,26 @@ class Process:
                 stderr=log,
                 bufsize=0,
             )
-        threading.Thread(target=self._listen, daemon=True).start()
 
-    @property
-    def is_running(self) -> bool:
-        return self._process.poll() is None
-
-    def assign(self, **job: Any) -> None:
-        """Makes the worker drop its job for this one."""
+    def assign(self, timeout_seconds: float, **job: Any) -> Reply | None:
+        """Makes the worker drop its job for this one. It replies when it has set up."""
         self.jobs += 1
-        self._send(json.dumps(job))
+        return self._exchange(json.dumps(job), timeout_seconds)
 
-    def take_turn(self, timeout_seconds: float) -> dict[str, Any] | None:
+    def take_turn(self, timeout_seconds: float) -> Reply | None:
+        return self._exchange("", timeout_seconds)
+
+    def _exchange(self, request: str, timeout_seconds: float) -> Reply | None:
         """The worker's reply, or None if there is none in time."""
-        self._send("")
-        try:
-            line = self._replies.get(timeout=timeout_seconds)
-        except queue.Empty:
+        assert self._process.stdin
+        assert self._process.stdout
+        with contextlib.suppress(BrokenPipeError):  # Its last reply may still be waiting.
+            self._process.stdin.write(request.encode() + b"\n")
+        if not select.select([self._process.stdout], [], [], timeout_seconds)[0]:
             return None
-        if not line:
-            return {"problem": f"its process ended with status {self._process.wait()}"}
+        if not (line := self._process.stdout.readline()):
+            problem = f"its process ended with status {self._process.wait()}"
+            return {"status": "failed", "problem": problem}
         return json.loads(line)
 
     def last_words(self) -> str:
@@ -66,35 +65,24 @@ class Process:
         self.dismiss()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(grace_seconds)
-        self._process.kill()
-        self._process.wait()
+        with self._process:  # Closes its pipes, and waits for it.
+            self._process.kill()
         self._scratch.cleanup()
-
-    def _send(self, line: str) -> None:
-        assert self._process.stdin
-        with contextlib.suppress(BrokenPipeError):  # Its last reply may still be waiting.
-            self._process.stdin.write(line.encode() + b"\n")
-
-    def _listen(self) -> None:
-        assert self._process.stdout
-        with self._process.stdout as lines:
-            for line in lines:
-                self._replies.put(line.decode())
-        self._replies.put("")
 
 
 class Processes:
-    """One process for each name, started when it is first needed and again once it has ended."""
+    """One process for each name, started when it is first needed and again after `discard`."""
 
     def __init__(self) -> None:
         self._by_name: dict[str, Process] = {}
 
-    def get(self, name: str) -> Process:
-        if name in self._by_name and not self._by_name[name].is_running:
-            self._by_name.pop(name).end()
+    def __getitem__(self, name: str) -> Process:
         if name not in self._by_name:
             self._by_name[name] = Process()
         return self._by_name[name]
+
+    def discard(self, name: str) -> None:
+        self._by_name.pop(name).end()
 
     def end(self) -> None:
         for process in self._by_name.values():

@@ -1,18 +1,22 @@
 """A contender's process.
 
-A line of JSON on stdin starts a job and ends the one before. An empty line starts a turn, and one
-line of JSON answers it.
+A line of JSON on stdin starts a job and ends the one before. An empty line starts a turn. One
+line of JSON answers each.
 """
 
 import gc
 import importlib
 import importlib.util
 import json
+import math
 import os
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from typing import Any, NoReturn, TextIO
+
+_SHORT_TURN_SECONDS = 0.03
 
 
 class _JobOver(BaseException):
@@ -27,7 +31,12 @@ class Turns:
         self._started = 0.0
 
     def start(self) -> None:
-        """Waits for a turn. The first call follows imports and data, and precedes all set-up."""
+        """Waits for the first turn. Call this after imports and data, and before all else."""
+        self._answer(ready=True)
+
+    def _answer(self, **reply: Any) -> None:
+        """Sends the reply and waits for a turn."""
+        _send(self._replies, **reply)
         if (line := sys.stdin.readline()) != "\n":
             raise _JobOver(line)
         self._started = time.perf_counter()
@@ -37,15 +46,41 @@ class Turns:
         return time.perf_counter() - self._started
 
     def report(self, seconds: float, facts: dict[str, Any], **measures: float) -> None:
-        """Hands in a turn and waits for the next. `_report.Row` names the facts."""
-        _send(self._replies, seconds=seconds, facts=facts, measures=measures)
-        self.start()
+        """Hands in a turn and waits for the next. `_contest.Row` names the facts."""
+        self._answer(seconds=seconds, facts=facts, measures=measures)
+
+    def repeat(
+        self,
+        call: Callable[[], Any],
+        wait: Callable[[Any], object],
+        facts: dict[str, Any],
+        *,
+        on_gpu: bool,
+        applications: int = 1,
+    ) -> NoReturn:
+        """Takes all turns at an op that is too short to time once. The first turn has begun.
+
+        It reports the seconds of one application, of which a call makes `applications`. On a GPU a
+        turn's calls are awaited together, so the host dispatches one while the device computes.
+        """
+        wait(call())
+        self.report(self.stop(), facts)
+        calls = 8 if on_gpu else 1
+        while True:
+            for _ in range(calls - 1):
+                if on_gpu:
+                    call()
+                else:
+                    wait(call())
+            wait(call())
+            seconds = self.stop() / calls
+            calls = math.ceil(_SHORT_TURN_SECONDS / seconds)
+            self.report(seconds / applications, facts)
 
     def decline(self, status: str, problem: str) -> NoReturn:
         """Leaves the contest without having failed: as "missing" or as "unfit"."""
-        _send(self._replies, status=status, problem=problem)
         while True:
-            self.start()
+            self._answer(status=status, problem=problem)
 
 
 def _send(replies: TextIO, **message: Any) -> None:
@@ -73,7 +108,7 @@ def main() -> None:
         except Exception as error:
             traceback.print_exc()
             first_line = str(error).strip().partition("\n")[0]
-            _send(replies, problem=f"{type(error).__name__}: {first_line}")
+            _send(replies, status="failed", problem=f"{type(error).__name__}: {first_line}")
             return
 
 

@@ -1,4 +1,4 @@
-"""What purenet and PyTorch both do in the sections `lora` and `generation`."""
+"""What purenet and PyTorch both do in the section `models`."""
 
 import dataclasses
 import math

@@ -1,17 +1,30 @@
-"""Flax: one jit a step, with donated state and data on the device."""
+"""Flax: one jit a step or one scan an epoch, with donated state and data on the device.
+
+It uses Linen, whose plain pytrees cost less for each call than NNX's graph.
+"""
 
 import functools
-import time
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from benchmarks._machine import jax_facts
 from benchmarks._worker import Turns
 from benchmarks.networks.catalogue import LEARNING_RATE, Job, Part
+
+# By default XLA keeps loops and cuDNN's convolutions out of its CUDA graphs. `fit` sets these too.
+_CUDA_GRAPH = {
+    "xla_gpu_enable_command_buffer": (
+        "FUSION,CUSTOM_CALL,CUBLAS,CUBLASLT,CUDNN,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE,CONVOLUTION"
+    ),
+    "xla_disable_hlo_passes": "dynamic-slice-annotator",
+    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
+}
+_UNROLLED_STEPS = 8  # In a CUDA graph.
 
 
 class Network(nn.Module):
@@ -38,6 +51,10 @@ def _chain(parts: list[Part], x: jax.Array, train: bool, dtype: Any) -> jax.Arra
                 )
             case ("mean",):
                 x = x.mean(range(1, rank + 1))
+            case "flatten", features:
+                x = x.reshape(-1, features)
+            case "dropout", rate:
+                x = nn.Dropout(rate, deterministic=not train)(x)
             case "dense", features:
                 x = nn.Dense(features, dtype=dtype)(x)
             case ("batch_norm",):
@@ -67,42 +84,60 @@ def _chain(parts: list[Part], x: jax.Array, train: bool, dtype: Any) -> jax.Arra
     return x
 
 
-def run(turns: Turns, **settings: Any) -> None:
+def run(turns: Turns, *, scanned: bool = False, cuda_graph: bool = False, **settings: Any) -> None:
     job = Job(**settings)
     model, optimizer = Network(job), optax.adam(LEARNING_RATE)
-    inputs, labels = (jnp.split(array, job.steps) for array in job.random_data())
-    infer = jax.jit(functools.partial(model.apply, train=False))
+    data = jax.block_until_ready(jax.device_put(job.random_data()))
+    infer, batch = jax.jit(functools.partial(model.apply, train=False)), data[0][: job.batch_size]
 
     @jax.jit
     def initialize(x: jax.Array) -> Any:
         variables = model.init(jax.random.key(0), x, train=False)
-        return variables, optimizer.init(variables["params"])
+        return variables, optimizer.init(variables["params"]), np.int32(0)
 
-    @functools.partial(jax.jit, donate_argnums=0)
-    def step(state: Any, x: jax.Array, y: jax.Array) -> Any:
-        variables, opt_state = state
+    # The step picks its own batch and key, so the host makes one call for each.
+    def step(state: Any, data: Any, order: jax.Array) -> Any:
+        variables, opt_state, count = state
+        x, y = (array[order[count % job.steps]] for array in data)
+        keys = {"dropout": jax.random.fold_in(jax.random.key(1), count)}
 
         def mean_loss(params: Any) -> Any:
             given = variables | {"params": params}
-            logits, updated = model.apply(given, x, train=True, mutable="batch_stats")
+            logits, updated = model.apply(given, x, train=True, rngs=keys, mutable="batch_stats")
             losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype(float), y)
             return losses.mean(), updated
 
         params = variables["params"]
         (loss, updated), gradients = jax.value_and_grad(mean_loss, has_aux=True)(params)
         updates, opt_state = optimizer.update(gradients, opt_state, params)
-        return ({"params": optax.apply_updates(params, updates), **updated}, opt_state), loss
+        variables = {"params": optax.apply_updates(params, updates), **updated}
+        return (variables, opt_state, count + 1), loss
 
+    def scan(state: Any, data: Any, order: jax.Array) -> Any:
+        loop: dict[str, Any] = {"length": job.steps, "unroll": _UNROLLED_STEPS if cuda_graph else 1}
+        state, losses = jax.lax.scan(lambda state, _: step(state, data, order), state, **loop)
+        return state, losses[-1]
+
+    def time_inference(variables: Any) -> dict[str, float]:
+        return job.time_inference(lambda: infer(variables, batch).block_until_ready())
+
+    options: dict[str, Any] = dict(_CUDA_GRAPH) if cuda_graph else {}
+    if job.on_gpu and job.deterministic:
+        options["xla_gpu_deterministic_ops"] = True
+    advance = jax.jit(scan if scanned else step, donate_argnums=0, compiler_options=options)
+    random, facts = np.random.default_rng(0), None
     turns.start()
-    state = initialize(inputs[0])
+    state = initialize(batch)
     while True:
-        for x, y in zip(inputs, labels, strict=True):
-            state, loss = step(state, x, y)
-        variables, _ = jax.block_until_ready(state)
-        seconds, started = turns.stop(), time.perf_counter()
-        for x in inputs:
-            infer(variables, x).block_until_ready()
-        inference = (time.perf_counter() - started) / job.steps
-        count = sum(leaf.size for leaf in jax.tree.leaves(variables["params"]))
+        rows = random.permutation(len(data[1])).astype(np.int32)
+        order = jax.device_put(rows.reshape(job.steps, job.batch_size))
+        for _ in range(1 if scanned else job.steps):
+            state, loss = advance(state, data, order)
+        jax.block_until_ready(state)
+        seconds = turns.stop()
+        facts = facts or jax_facts(
+            "flax"
+        )  # The peak memory is the first turn's, as for the others.
+        count = sum(leaf.size for leaf in jax.tree.leaves(state[0]["params"]))
         job.check(parameter_count=count, loss=float(loss))
-        turns.report(seconds, jax_facts("flax"), inference=inference)
+        turns.report(seconds, facts, **time_inference(state[0]))

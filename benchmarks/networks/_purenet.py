@@ -1,6 +1,6 @@
 """purenet: the real `fit`, paused in `on_epoch`, and the model under `jit`."""
 
-import time
+import functools
 from typing import Any
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 import purenet as pn
+from benchmarks import _paths
 from benchmarks._machine import jax_facts
 from benchmarks._worker import Turns
 from benchmarks.networks.catalogue import LEARNING_RATE, Job, Part
@@ -34,6 +35,10 @@ def _layer(part: Part, rank: int) -> Any:
             return pn.ConvTranspose(features, (size, size), strides=2)
         case "max_pool", size, stride:
             return pn.MaxPool((size,) * rank, strides=stride, padding=(size - 1) // 2)
+        case "flatten", _:
+            return pn.Flatten()
+        case "dropout", rate:
+            return pn.Dropout(rate)
         case "dense", features:
             return pn.Dense(features)
         case "group_norm", groups:
@@ -43,13 +48,14 @@ def _layer(part: Part, rank: int) -> Any:
         case "attention", heads:
             return pn.MultiHeadAttention(heads, causal=True)
         case "lstm" | "gru" as kind, features:
-            return pn.Sequential([getattr(pn, kind.upper())(features), _last])
+            return pn.Sequential([getattr(pn, kind.upper())(features), lambda y: y[:, -1]])
         case "add", body, shortcut:
             return pn.Residual(chain(body), shortcut=chain(shortcut) if shortcut else None)
         case "pointwise", body:
             return chain(body)
         case "join", body:
-            return pn.Sequential([pn.Branch([_same, chain(body)]), _joined])
+            both = pn.Branch([lambda x: x, chain(body)])
+            return pn.Sequential([both, lambda arrays: jnp.concatenate(arrays, -1)])
     return {
         "mean": pn.GlobalAvgPool(),
         "batch_norm": pn.BatchNorm(),
@@ -59,47 +65,53 @@ def _layer(part: Part, rank: int) -> Any:
     }[part[0]]
 
 
-def _last(outputs: jax.Array) -> jax.Array:
-    return outputs[:, -1]
-
-
-def _same(x: jax.Array) -> jax.Array:
-    return x
-
-
-def _joined(arrays: list[jax.Array]) -> jax.Array:
-    return jnp.concatenate(arrays, -1)
-
-
 def parameter_count(job: Job) -> int:
-    params, _ = jax.eval_shape(build(job).init, jax.random.key(0), job.random_data()[0])
+    params, _ = jax.eval_shape(build(job).init, jax.random.key(0), job.random_data(1)[0])
     return sum(leaf.size for leaf in jax.tree.leaves(params))
 
 
-def run(turns: Turns, *, deterministic: bool = True, **settings: Any) -> None:
+def check(job: Job, params: Any, loss: float) -> None:
+    job.check(parameter_count=sum(leaf.size for leaf in jax.tree.leaves(params)), loss=loss)
+
+
+def run(turns: Turns, *, cuda_graph: bool = True, **settings: Any) -> None:
+    """The first turn is a whole `fit` with no callback, and the others are a second one's epochs.
+
+    `on_epoch` makes the loop copy its state, so the peak memory is read after the first turn.
+    """
     job = Job(**settings)
     model, data = build(job), job.random_data()
     infer, batch = jax.jit(model), jax.device_put(data[0][: job.batch_size])
-
-    def pause(epoch: pn.EpochEnd) -> None:
-        trained = jax.block_until_ready(epoch.train_state)
-        seconds, started = turns.stop(), time.perf_counter()
-        for _ in range(job.steps):
-            infer(trained.params, batch, state=trained.state).block_until_ready()
-        inference = (time.perf_counter() - started) / job.steps
-        count = sum(leaf.size for leaf in jax.tree.leaves(trained.params))
-        job.check(parameter_count=count, loss=epoch.record["loss"])
-        turns.report(seconds, jax_facts("purenet"), inference=inference)
-
-    turns.start()
-    pn.fit(
+    fit = functools.partial(
+        pn.fit,
         model,
         pn.losses.cross_entropy,
         optax.adam(LEARNING_RATE),
         data,
         batch_size=job.batch_size,
-        epochs=_EPOCHS_BEYOND_ANY_CONTEST,
-        on_epoch=pause,
         progress=False,
-        deterministic=deterministic,
+        deterministic=job.deterministic is not False,
+        cuda_graph=cuda_graph,
     )
+
+    def time_inference(params: Any, state: Any) -> dict[str, float]:
+        return job.time_inference(lambda: infer(params, batch, state=state).block_until_ready())
+
+    def pause(epoch: pn.EpochEnd) -> None:
+        trained = jax.block_until_ready(epoch.train_state)
+        seconds = turns.stop()
+        check(job, trained.params, epoch.record["loss"])
+        turns.report(seconds, facts, **time_inference(trained.params, trained.state))
+
+    with pn.kernels.implementation(job.kernels):
+        turns.start()
+        result = fit(epochs=1)
+        jax.block_until_ready(result.params)
+        seconds, facts = turns.stop(), jax_facts("purenet")
+        check(job, result.params, result.history[-1]["loss"])
+        if job.on_gpu:  # After the turn, whose time includes the kernels' checks, as a user's does.
+            facts |= _paths.of_model(model, data[0][: job.batch_size])
+        measures = time_inference(result.params, result.state)
+        del result
+        turns.report(seconds, facts, **measures)
+        fit(epochs=_EPOCHS_BEYOND_ANY_CONTEST, on_epoch=pause)

@@ -1,7 +1,7 @@
 """PyTorch: fused Adam, data on the device, its fused attention, and no wait within a turn."""
 
 import functools
-import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,6 +26,13 @@ class _Join(nn.Sequential):
 class _ChannelsLast(nn.Sequential):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
+class _Flatten(nn.Module):
+    """Flattens in the order of memory, since `nn.Flatten` would copy a channels-last tensor."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (x if x.is_contiguous() else x.movedim(1, -1)).flatten(1)
 
 
 class _Embed(nn.Embedding):
@@ -80,6 +87,10 @@ def _layer(part: Part, ins: int, rank: int) -> tuple[nn.Module, int]:
             return nn.ConvTranspose2d(ins, outs, size, 2, size // 2 - 1), outs
         case "max_pool", size, stride:
             return ranked("MaxPool", size, stride, (size - 1) // 2), ins
+        case "flatten", outs:
+            return _Flatten(), outs
+        case "dropout", rate:
+            return nn.Dropout(rate), ins
         case "dense", outs:
             return nn.Linear(ins, outs), outs
         case "group_norm", groups:
@@ -117,20 +128,31 @@ def parameter_count(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters()) - extra
 
 
+def batches_of(
+    inputs: torch.Tensor, rank: int, *, channels_last: bool
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A function from row numbers to those inputs, with the channels where PyTorch wants them."""
+    if rank and channels_last:
+        return lambda rows: inputs.index_select(0, rows).movedim(-1, 1)
+    stored = inputs.movedim(-1, 1).contiguous() if rank else inputs
+    return lambda rows: stored.index_select(0, rows)
+
+
 def run(turns: Turns, *, channels_last: bool, mode: str | None = None, **settings: Any) -> None:
     """`mode` is that of `torch.compile`, or None to run eagerly."""
     job = Job(**settings)
     torch.set_flush_denormal(True)  # As XLA does. Threads inherit it, so it comes first.
-    device = _torch_device.prepare(turns, on_gpu=job.on_gpu)
+    device = _torch_device.prepare(turns, on_gpu=job.on_gpu, deterministic=bool(job.deterministic))
+    if mode:
+        torch.compiler.reset()  # Or an earlier job's programs would count against its limits.
     torch.manual_seed(0)
     model = build(job).to(device)
+    if channels_last := channels_last and job.rank > 1:
+        model.to(memory_format=torch.channels_last if job.rank == 2 else torch.channels_last_3d)
     inputs, labels = (torch.from_numpy(array).to(device) for array in job.random_data())
-    if job.rank:
-        layouts = {2: torch.channels_last, 3: torch.channels_last_3d} if channels_last else {}
-        layout = layouts.get(job.rank, torch.contiguous_format)
-        inputs = inputs.movedim(-1, 1).contiguous(memory_format=layout)
-        model.to(memory_format=layout)
-    batches = list(zip(inputs.split(job.batch_size), labels.long().chunk(job.steps), strict=True))
+    take, labels = batches_of(inputs, job.rank, channels_last=channels_last), labels.long()
+    batch = take(torch.arange(job.batch_size, device=device))
+    # PyTorch imports its compiler with the first optimizer, and imports are nobody's compile time.
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
 
     def logits(x: torch.Tensor) -> torch.Tensor:
@@ -141,26 +163,27 @@ def run(turns: Turns, *, channels_last: bool, mode: str | None = None, **setting
         scores = logits(x).movedim(1, -1) if job.rank else logits(x)
         return functional.cross_entropy(scores.flatten(0, -2).float(), y.flatten())
 
-    turns.start()
+    @torch.no_grad()
+    def infer() -> None:
+        begin_step()
+        compiled_logits(batch)
+        _torch_device.wait(device)
+
     compiled: Any = functools.partial(torch.compile, mode=mode, dynamic=False, disable=not mode)
-    infer, loss_of = compiled(logits), compiled(mean_loss)
+    compiled_logits, compiled_loss, facts = compiled(logits), compiled(mean_loss), None
+    begin_step = torch.compiler.cudagraph_mark_step_begin if mode else lambda: None
+    turns.start()
     while True:
         model.train()
-        for x, y in batches:
-            torch.compiler.cudagraph_mark_step_begin()
+        for rows in torch.randperm(len(labels), device=device).split(job.batch_size):
+            begin_step()
             optimizer.zero_grad()
-            loss = loss_of(x, y)
+            loss = compiled_loss(take(rows), labels[rows])
             loss.backward()
             optimizer.step()
         _torch_device.wait(device)
         seconds = turns.stop()
+        facts = facts or _torch_device.facts(device)  # The peak memory is the first turn's.
         job.check(parameter_count=parameter_count(model), loss=loss.item())
         model.eval()
-        started = time.perf_counter()
-        with torch.no_grad():
-            for x, _ in batches:
-                torch.compiler.cudagraph_mark_step_begin()
-                infer(x)
-                _torch_device.wait(device)
-        inference = (time.perf_counter() - started) / job.steps
-        turns.report(seconds, _torch_device.facts(device), inference=inference)
+        turns.report(seconds, facts, **job.time_inference(infer))

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +14,12 @@ Part = tuple[Any, ...]
 """A kind and its settings. Convolutions are padded by half their reach.
 
 ("conv", features, size, stride, groups, bias, dilation), ("enlarge", features, size) with stride 2,
-("max_pool", size, stride), ("mean",) over positions, ("dense", features), ("batch_norm",),
-("group_norm", groups), ("layer_norm",), ("relu",), ("gelu",), ("embed", tokens, features) with
-learned positions, ("attention", heads) which is causal, ("lstm" or "gru", features) which gives its
-last output, ("add", parts, parts), ("join", parts) which puts its input beside their output, and
-("pointwise", parts) for dense layers and norms over the channels of images.
+("max_pool", size, stride), ("mean",) over positions, ("flatten", features), ("dense", features),
+("dropout", rate), ("batch_norm",), ("group_norm", groups), ("layer_norm",), ("relu",), ("gelu",),
+("embed", tokens, features) with learned positions, ("attention", heads) which is causal,
+("lstm" or "gru", features) which gives its last output, ("add", parts, parts), ("join", parts)
+which concatenates its input and their output, and ("pointwise", parts) for dense layers and norms
+over the channels of images.
 """
 
 RELU, BATCH_NORM, LAYER_NORM = ("relu",), ("batch_norm",), ("layer_norm",)
@@ -29,11 +31,12 @@ LEARNING_RATE = 1e-4
 class Network:
     parts: Callable[[int], list[Part]]  # For a width.
     width: int
-    example: tuple[int, ...]  # Channels last. One axis means tokens.
+    example: tuple[int, ...]  # Channels last.
     labels: tuple[int, ...]  # Of one example.
     batch_size: int
     gpu_batch_size: int
-    steps: int  # In a turn on a CPU, to last about a second.
+    steps: int  # In a turn on a CPU, which should last a third of a second or more.
+    gpu_steps: int = 10
 
 
 def _conv(features: int, size: int, stride: int = 1, groups: int = 1) -> list[Part]:
@@ -42,6 +45,22 @@ def _conv(features: int, size: int, stride: int = 1, groups: int = 1) -> list[Pa
 
 def _biased(features: int, size: int, *, groups: int = 1, dilation: int = 1) -> Part:
     return "conv", features, size, 1, groups, True, dilation
+
+
+def _pooled(width: int) -> list[Part]:
+    pool: list[Part] = [RELU, ("max_pool", 2, 2), ("dropout", 0.25)]
+    head: list[Part] = [("flatten", 7 * 7 * 2 * width), ("dense", CLASSES)]
+    return [_biased(width, 3), *pool, _biased(2 * width, 3), *pool, *head]
+
+
+def _wide(width: int) -> list[Part]:
+    convolutions = [_biased(width, 3), RELU, _biased(2 * width, 3), RELU, ("max_pool", 2, 2)]
+    head: list[Part] = [("flatten", 14 * 14 * 2 * width), ("dense", 4 * width), RELU]
+    return [*convolutions, *head, ("dense", CLASSES)]
+
+
+def _dense(width: int) -> list[Part]:
+    return [*[("dense", width), RELU] * 24, ("dense", CLASSES)]
 
 
 def _resnet(width: int, *, stem: bool) -> list[Part]:
@@ -115,34 +134,41 @@ def _recurrent(kind: str, width: int) -> list[Part]:
     return [(kind, width), ("dense", CLASSES)]
 
 
+RECIPES = ["pooled", "wide"]  # The networks of `mnist_cnn`'s recipes with these names.
 NETWORKS = {
-    "resnet18": Network(functools.partial(_resnet, stem=False), 64, (32, 32, 3), (), 32, 256, 2),
+    "pooled": Network(_pooled, 32, (28, 28, 1), (), 128, 128, 40, gpu_steps=200),
+    "wide": Network(_wide, 32, (28, 28, 1), (), 32, 32, 40, gpu_steps=200),
+    "resnet18": Network(functools.partial(_resnet, stem=False), 64, (32, 32, 2), (), 32, 256, 2),
     "resnet18-224": Network(
         functools.partial(_resnet, stem=True), 64, (224, 224, 3), (), 8, 256, 2
     ),
-    "depthwise": Network(_depthwise, 24, (32, 32, 3), (), 32, 1024, 10),
-    "depthwise-7x7": Network(_convnext, 96, (32, 32, 3), (), 16, 512, 5),
-    "grouped": Network(_grouped, 64, (32, 32, 3), (), 32, 1024, 5),
+    "depthwise": Network(_depthwise, 24, (32, 32, 2), (), 32, 1024, 10),
+    "depthwise-7x7": Network(_convnext, 96, (32, 32, 2), (), 16, 512, 5),
+    "grouped": Network(_grouped, 64, (32, 32, 2), (), 32, 1024, 5),
     "dilated-1d": Network(_dilated, 64, (1024, 8), (), 16, 512, 5),
     "volumes-3d": Network(_volumes, 16, (24, 24, 24, 1), (), 8, 128, 5),
     "unet": Network(_unet, 32, (64, 64, 3), (64, 64), 8, 128, 3),
     "decoder": Network(_decoder, 32, (4, 4, 256), (32, 32), 32, 1024, 10),
-    "transformer-128": Network(_transformer, 256, (128,), (128,), 16, 256, 3),
-    "transformer-1024": Network(_transformer, 256, (1024,), (1024,), 2, 32, 3),
-    "lstm": Network(functools.partial(_recurrent, "lstm"), 128, (28, 28), (), 128, 1024, 40),
-    "gru": Network(functools.partial(_recurrent, "gru"), 128, (28, 28), (), 128, 1024, 40),
+    "transformer-128": Network(_transformer, 256, (128,), (128,), 16, 256, 2),
+    "transformer-1024": Network(_transformer, 256, (1024,), (1024,), 2, 32, 2),
+    "lstm": Network(functools.partial(_recurrent, "lstm"), 128, (28, 28), (), 128, 1024, 20),
+    "gru": Network(functools.partial(_recurrent, "gru"), 128, (28, 28), (), 128, 1024, 20),
+    "dense-100m": Network(_dense, 2048, (2048,), (), 32, 1024, 3),
 }
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:
-    """Adam on the mean cross-entropy of random labels."""
+    """Adam on the mean cross-entropy of random labels. A turn is one shuffled epoch."""
 
     network: str
     width: int
     batch_size: int
     steps: int
     on_gpu: bool = False
+    kernels: str = "auto"  # purenet's implementation.
+    deterministic: bool | None = None  # On a GPU. None leaves each library at its default.
+    infers: bool = False  # Whether each turn then also times inference.
     dtype: str = "float32"  # Of the arithmetic. The weights stay float32.
     parameter_count: int = 0
 
@@ -156,13 +182,23 @@ class Job:
         has_windows = self.parts[0][0] in ("conv", "enlarge")
         return len(NETWORKS[self.network].example) - 1 if has_windows else 0
 
-    def random_data(self) -> tuple[np.ndarray, np.ndarray]:
+    def random_data(self, count: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Inputs and labels, by default enough for a turn."""
         network, random = NETWORKS[self.network], np.random.default_rng(0)
-        count = self.steps * self.batch_size
+        count = count or self.steps * self.batch_size
         labels = random.integers(0, CLASSES, (count, *network.labels), np.int32)
-        if len(network.example) == 1:
+        if self.parts[0][0] == "embed":
             return random.integers(0, TOKENS, (count, *network.example), np.int32), labels
         return random.standard_normal((count, *network.example), np.float32), labels
+
+    def time_inference(self, infer: Callable[[], object]) -> dict[str, float]:
+        """The measures for a turn's report. `infer` computes one batch and waits for it."""
+        if not self.infers:
+            return {}
+        started = time.perf_counter()
+        for _ in range(self.steps):
+            infer()
+        return {"inference": (time.perf_counter() - started) / self.steps}
 
     def check(self, *, parameter_count: int, loss: float) -> None:
         """A time counts only for the right network, and only while it computes numbers."""

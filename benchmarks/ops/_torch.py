@@ -10,8 +10,7 @@ from torch.nn import functional
 
 from benchmarks import _torch_device
 from benchmarks._worker import Turns
-from benchmarks.ops import _repeat
-from benchmarks.ops._case import Case
+from benchmarks.ops.cases import Case
 
 _FOLDS = {"mul": torch.mul, "max": torch.maximum}
 
@@ -33,6 +32,8 @@ def form(case: Case, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
             return functional.avg_pool2d(x, case.window, stride, padding, count_include_pad=False)
         case "combine":
             return functools.reduce(_FOLDS[case.fold], others, x)
+        case "attention":
+            return functional.scaled_dot_product_attention(x, *others, is_causal=True)
         case "matmul":
             return x @ others[0]
         case "copy":
@@ -47,7 +48,7 @@ def program(case: Case, device: str) -> Callable[[], list[torch.Tensor]]:
         arrays[1] = arrays[1][::-1, ::-1].transpose(2, 0, 1, 3)
     elif case.has_weights:
         arrays[1] = arrays[1].transpose(3, 0, 1, 2)
-    *operands, cotangent = (_tensor(array, case.dtype, device) for array in arrays)
+    *operands, cotangent = (_tensor(array, case, device) for array in arrays)
     for operand in operands:
         operand.requires_grad_(case.backward)
 
@@ -59,8 +60,11 @@ def program(case: Case, device: str) -> Callable[[], list[torch.Tensor]]:
     return call
 
 
-def _tensor(array: np.ndarray, dtype: str, device: str) -> torch.Tensor:
-    tensor = torch.from_numpy(array.copy()).to(device, getattr(torch, dtype))
+def _tensor(array: np.ndarray, case: Case, device: str) -> torch.Tensor:
+    """The array with PyTorch's order of axes, and its own order in memory."""
+    tensor = torch.from_numpy(array.copy()).to(device, getattr(torch, case.dtype))
+    if case.op == "attention":
+        return tensor.transpose(1, 2)
     return tensor.permute(0, 3, 1, 2) if tensor.ndim == 4 else tensor
 
 
@@ -68,4 +72,4 @@ def run(turns: Turns, *, on_gpu: bool, **settings: Any) -> None:
     device = _torch_device.prepare(turns, on_gpu=on_gpu)
     call, facts = program(Case(**settings), device), _torch_device.facts(device)
     turns.start()
-    _repeat.take_turns(turns, call, lambda _: _torch_device.wait(device), facts, on_gpu=on_gpu)
+    turns.repeat(call, lambda _: _torch_device.wait(device), facts, on_gpu=on_gpu)

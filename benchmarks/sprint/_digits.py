@@ -14,7 +14,7 @@ def write(path: Path, train: Pair, test: Pair) -> None:
 
 
 def read(path: str) -> list[Pair]:
-    """The training and the test pair, with float32 pictures: (count, height, width, 1)."""
+    """The training and the test pair, with float32 images: (count, height, width, 1)."""
     with np.load(path) as file:
         return [
             (file[f"x_{split}"][..., None] / np.float32(255), file[f"y_{split}"])
@@ -23,5 +23,5 @@ def read(path: str) -> list[Pair]:
 
 
 def seed_of(turn: int) -> int:
-    """The timed turns, which follow one to compile and one to warm up, have seeds 0, 1, 2, ..."""
-    return max(turn - 2, 0)
+    """The timed turns, which follow the one that compiles, have seeds 0, 1, 2, ..."""
+    return max(turn - 1, 0)

@@ -12,7 +12,6 @@ from torch import nn
 from benchmarks import _torch_device
 from benchmarks._worker import Turns
 from benchmarks.sprint import _digits
-from benchmarks.step._torch import in_layout
 
 _BATCH, _PEAK_RATE, _BETAS = 256, 0.01, (0.7, 0.9)
 _MEAN, _DEVIATION = 0.1307, 0.3081  # MNIST's.
@@ -34,7 +33,8 @@ def _load(file: str, device: str, channels_last: bool) -> list[Pair]:
     for pictures, labels in _digits.read(file):
         x = torch.from_numpy(pictures).to(device).sub_(_MEAN).div_(_DEVIATION)
         y = torch.from_numpy(labels).to(device).long()
-        pairs.append((in_layout(x, channels_last=channels_last), y))
+        # With one channel, only the strides tell the layout.
+        pairs.append((x.permute(0, 3, 1, 2) if channels_last else x.squeeze(3).unsqueeze(1), y))
     return pairs
 
 

@@ -9,19 +9,17 @@ from pathlib import Path
 
 import purenet as pn
 from benchmarks import _report
-from benchmarks._contest import Contender, Outcome, Schedule, run_contest
+from benchmarks._contest import Contender, Row, Schedule, run_contest
 from benchmarks._processes import Processes
+from benchmarks.networks import contenders
 from benchmarks.sprint import _digits
 
 _MOST_PROGRAM_ROUNDS = 5
-_TRAINING_LEGEND = (
-    "A turn makes new weights and trains them, in a process that has done so before. Its seed is "
-    "the round's number, from 0. Testing is not timed."
-)
-_PROGRAM_LEGEND = (
-    "A turn starts Python, imports, reads one .npz file, trains and tests. purenet's is "
-    "experiments.mnist_cnn, which also writes its checkpoint, curves and report; cold, it finds "
-    "no compiled program on disk."
+_TRAINING = "Training new weights, in a process that has done so before, with seeds from 0"
+_PROGRAM = (
+    "A whole program, which starts Python, reads one file, trains and tests. purenet's is "
+    "`mnist_cnn --recipe sprint`, which also writes its run folder. Cold, it finds no compiled "
+    "program on disk"
 )
 
 
@@ -29,21 +27,23 @@ def pages(options: argparse.Namespace, schedule: Schedule) -> Iterator[_report.P
     try:
         data = pn.data.mnist() if options.sprint_data == "mnist" else pn.data.mnist_sample()
     except pn.data.DataUnavailableError as error:
-        missing = Outcome(name="MNIST", library="purenet", status="missing", problem=str(error))
-        yield _page("sprint", "sprint", [missing], "Or pass --sprint-data sample.")
+        missing = Row(name="MNIST", library="purenet", status="missing", problem=str(error))
+        yield _page("sprint", "sprint needs MNIST, or --sprint-data sample.", [missing])
         return
-    with tempfile.TemporaryDirectory() as folder, Processes() as processes:
+    schedule = dataclasses.replace(schedule, warms_up=False)  # A first turn has hundreds of steps.
+    fewer = dataclasses.replace(schedule, rounds=min(schedule.rounds, _MOST_PROGRAM_ROUNDS))
+    with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "digits.npz")
         _digits.write(file, data.train, data.test)  # type: ignore[arg-type]
-        fewer = dataclasses.replace(schedule, rounds=min(schedule.rounds, _MOST_PROGRAM_ROUNDS))
-        for name, chosen, turns, legend in (
-            ("sprint, training", _trainers(options, str(file)), schedule, _TRAINING_LEGEND),
-            ("sprint, whole program", _programs(options, str(file)), fewer, _PROGRAM_LEGEND),
+        for name, chosen, turns, text in (
+            ("sprint, training", _trainers(options, str(file)), schedule, _TRAINING),
+            ("sprint, whole program", _programs(options, str(file)), fewer, _PROGRAM),
         ):
             _report.announce(name)
-            title = f"{name}: {len(data.train[0]):,} digits; {turns.rounds} rounds"
-            yield _page(name, title, run_contest(chosen, turns, processes), legend)
-            processes.end()
+            with Processes() as processes:
+                rows = run_contest(chosen, turns, processes)
+            caption = f"{text}; {len(data.train[0]):,} digits, {turns.rounds} rounds."
+            yield _page(name, caption, rows)
 
 
 def _trainers(options: argparse.Namespace, file: str) -> list[Contender]:
@@ -60,6 +60,7 @@ def _trainers(options: argparse.Namespace, file: str) -> list[Contender]:
             settings=own | {"file": file},
         )
         for name, own in settings.items()
+        if name in contenders.expand(options.contenders or ["torch"])
     ]
 
 
@@ -79,19 +80,11 @@ def _programs(options: argparse.Namespace, file: str) -> list[Contender]:
     ]
 
 
-def _page(name: str, title: str, outcomes: list[Outcome], legend: str) -> _report.Page:
-    table = _report.summarize(name, title, outcomes)
-    cells = [["contender", "s", "time / purenet's"]]
-    if any(row.measures for row in table.rows):
-        cells[0].append("mean test accuracy")
+def _page(name: str, caption: str, rows: list[Row]) -> _report.Page:
+    table = _report.summarize(name, rows)
+    cells = [["Contender", "Seconds", "Over purenet's", "Mean test accuracy"]]
     for row in table.rows:
-        if row.status != "ok":
-            cells.append([row.name, row.status])
-            continue
-        cells.append([row.name, _report.seconds_cell(row), _report.ratio_cell(row)])
+        cells.append([row.name, _report.time_cell(row, in_seconds=True), _report.figure(row.ratio)])
         if scores := row.measures.get("accuracy"):
-            cells[-1].append(
-                f"{statistics.mean(scores):.2%} ({min(scores):.2%} to {max(scores):.2%})"
-            )
-    text = _report.markdown(title, cells, [legend, *_report.footnotes([table])])
-    return _report.Page(text, [table])
+            cells[-1].append(f"{statistics.mean(scores):.2%} ({min(scores):.2%}-{max(scores):.2%})")
+    return _report.page(caption, cells, [table])

@@ -1,4 +1,3 @@
-import dataclasses
 import importlib
 import json
 import tempfile
@@ -6,9 +5,7 @@ import time
 
 import pytest
 
-import purenet as pn
 from benchmarks import _command, _machine, _processes, _worker
-from experiments.recipes import RECIPES
 
 
 class _Reported(BaseException):
@@ -26,11 +23,12 @@ class _Turns(_worker.Turns):
 class _ThisProcess:
     """Stands in for a worker. It takes a job's first turn, and repeats that reply."""
 
-    is_running, jobs = True, 1
+    jobs = 1
 
-    def assign(self, *, module, settings, library):
+    def assign(self, timeout_seconds, *, module, settings, library):
         self._module, self._settings = module, json.loads(json.dumps(settings))
         self._reply = None
+        return {"ready": True}
 
     def take_turn(self, timeout_seconds):
         if self._reply is None:
@@ -66,9 +64,7 @@ def command(monkeypatch, tmp_path):
 
 @pytest.fixture
 def cheaply(command, monkeypatch, tmp_path):
-    """The same with the workers' code in this process, and with one dense layer as `pooled`."""
-    model = pn.Sequential([pn.Flatten(), pn.Dense(10)])
-    monkeypatch.setitem(RECIPES, "pooled", dataclasses.replace(RECIPES["pooled"], model=model))
+    """The same with the workers' code in this process."""
     monkeypatch.setattr(_processes, "Process", _ThisProcess)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     return command

@@ -19,5 +19,5 @@ def run(turns, *, name, diary, fault=None, megabytes=0):
             threading.Event().wait()
         with open(diary, "a") as file:
             print(name, os.getpid(), file=file)
-        turns.report(float(turn), cpu_facts(), square=turn**2)
+        turns.report(float(turn or 10), cpu_facts(), square=turn**2)
     del ballast

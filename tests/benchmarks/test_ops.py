@@ -9,9 +9,12 @@ import pytest
 
 import purenet as pn
 from benchmarks import _paths
-from benchmarks.ops import _checker, _forms, _jax, _repeat, cases
-from benchmarks.ops._case import Case
-from benchmarks.ops.timings import Limits
+from benchmarks._worker import Turns
+from benchmarks.networks._purenet import build
+from benchmarks.networks.catalogue import Job
+from benchmarks.ops import _jax, cases, check
+from benchmarks.ops.cases import Case
+from benchmarks.ops.section import Limits
 
 CATALOGUE = cases.catalogue(on_gpu=False, batch=None)
 FOLD = Case(op="combine", label="small", shapes=[(2, 128)] * 2)
@@ -29,12 +32,13 @@ def shrunk(case):
 SMALL = list(
     {repr(dataclasses.replace(shrunk(c), label="")): shrunk(c) for c in CATALOGUE}.values()
 )
+SMALL.append(Case(op="attention", label="small", shapes=[(2, 8, 3, 4)] * 3, backward=True))
 each_case = pytest.mark.parametrize("case", SMALL, ids=lambda case: case.name)
 
 
 def compute(form, case, arguments=None):
     with jax.default_matmul_precision("highest"):
-        return jax.jit(_forms.program(form, case))(*arguments or _forms.arguments(case))
+        return jax.jit(_jax.program(form, case))(*arguments or _jax.arguments(case))
 
 
 def assert_same(results, wanted):
@@ -44,7 +48,7 @@ def assert_same(results, wanted):
 
 @each_case
 def test_the_plain_form_computes_what_purenet_does(case):
-    assert_same(compute(_forms.plain, case), compute(_forms.through_purenet, case))
+    assert_same(compute(_jax.plain, case), compute(_jax.through_purenet, case))
 
 
 @pytest.mark.slow
@@ -54,18 +58,19 @@ def test_torch_computes_what_the_plain_form_does_in_channels_last(case):
     from benchmarks.ops import _torch
 
     theirs = [tensor.detach() for tensor in _torch.program(case, "cpu")()[:2]]
-    theirs = [tensor.permute(0, 2, 3, 1) if tensor.ndim == 4 else tensor for tensor in theirs]
+    order = (0, 2, 1, 3) if case.op == "attention" else (0, 2, 3, 1)
+    theirs = [tensor.permute(order) if tensor.ndim == 4 else tensor for tensor in theirs]
     assert theirs[0].is_contiguous()
-    assert_same(theirs, compute(_forms.plain, case)[:2])
+    assert_same(theirs, compute(_jax.plain, case)[:2])
 
 
 @pytest.mark.parametrize("mode", cases.MODES[1:])
 def test_each_member_of_a_scan_or_vmap_is_a_whole_op_on_arrays_of_its_own(mode):
     case = dataclasses.replace(SMALL[1], mode=mode)
-    x, kernel, cotangent = _forms.arguments(case)
-    results = compute(_forms.plain, case)
+    x, kernel, cotangent = _jax.arguments(case)
+    results = compute(_jax.plain, case)
     last = [x[-1], kernel if mode == "vmap-shared" else kernel[-1], cotangent[-1]]
-    assert_same([result[-1] for result in results], compute(_forms.plain, SMALL[1], last))
+    assert_same([result[-1] for result in results], compute(_jax.plain, SMALL[1], last))
     assert not any(np.allclose(*result) for result in results)
 
 
@@ -96,16 +101,14 @@ def test_a_turn_reports_one_application_and_only_a_gpu_queues_its_calls(on_gpu):
 
     turns = types.SimpleNamespace(stop=lambda: sum(finished), report=report)
     with pytest.raises(SystemExit):
-        _repeat.take_turns(
-            turns, lambda: pending.append(0.004), wait, {}, on_gpu=on_gpu, applications=2
-        )
+        Turns.repeat(turns, lambda: pending.append(0.004), wait, {}, on_gpu=on_gpu, applications=2)
     assert reports == pytest.approx([0.004, 0.002, 0.002])
     assert (next(waits) == 3) == on_gpu
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need a newer jax")
 def test_the_check_passes_a_sound_kernel():
-    facts = _checker.examine(FOLD)
+    facts = check.examine(FOLD)
     assert facts["failed_checks"] == []
     assert facts["error"] < 1e-6
 
@@ -119,7 +122,7 @@ def test_the_check_fails_a_kernel_with_a_wrong_gradient(monkeypatch, factor):
         return a * scale(b)
 
     monkeypatch.setattr(pn.kernels, "combine", combine)
-    [failure] = _checker.examine(FOLD)["failed_checks"]
+    [failure] = check.examine(FOLD)["failed_checks"]
     assert "over 1e-05" in failure
 
 
@@ -127,16 +130,8 @@ def test_the_check_fails_a_kernel_with_a_wrong_gradient(monkeypatch, factor):
 def test_a_kernel_that_purenet_passes_over_is_reported(monkeypatch):
     monkeypatch.setattr("purenet.kernels._verdicts.start", lambda *_: None)
     monkeypatch.setattr("purenet.kernels._verdicts.failure", lambda *_: "it is broken")
+    job = Job(network="pooled", width=32, batch_size=2, steps=1)
     with pn.kernels.emulate("sm_90"):
-        failures = _paths.of_recipe("pooled", 2)["failed_checks"]
+        failures = _paths.of_model(build(job), job.random_data()[0])["failed_checks"]
     assert failures
     assert all(failure.endswith("it is broken") for failure in failures)
-
-
-def test_each_further_input_of_a_fold_counts_as_a_parameter_and_a_product():
-    def instructions(inputs):
-        fold = dataclasses.replace(FOLD, shapes=[(2, 128)] * inputs)
-        program = jax.jit(_forms.program(_forms.plain, fold))
-        return _jax.count_instructions(program.lower(*_forms.arguments(fold)).compile())
-
-    assert 2 <= instructions(4) - instructions(3) <= 3  # A fusion names its parameters again.

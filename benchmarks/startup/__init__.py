@@ -1,0 +1,1 @@
+"""What a program pays once: imports, compilation and a run folder."""

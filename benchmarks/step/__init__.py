@@ -1,1 +1,0 @@
-"""The training step of the experiment's recipes. A turn is one shuffled epoch on random data."""
