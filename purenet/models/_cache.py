@@ -8,32 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.export import is_symbolic_dim, symbolic_shape
-from jax.extend import core
 from jax.interpreters import partial_eval
 
-from purenet.core import (
-    Variables,
-    analysing,
-    check_count,
-    jaxpr_of,
-    leaves_by_path,
-    shapes_of,
-    written,
-)
-from purenet.kernels import primitive
+from purenet.core import Variables, check_count, jaxprs, leaves_by_path, shapes_of, written
 from purenet.layers import POSITION, ROOM_AXIS, Layer, Rehearsal, as_layer, rehearsal
 from purenet.text import printable
 
 # These treat each step alone and alike, provided that the steps' axis comes out as it went in.
-_STEPWISE = """
-    abs acos acosh add add_any and argmax argmin asin asinh atan atan2 atanh cbrt ceil clamp
-    concatenate convert_element_type copy cos cosh div dot_general dynamic_slice eq erf erf_inv erfc
-    exp exp2 expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min mul name ne
-    neg not optimization_barrier or pow reduce_and reduce_max reduce_min reduce_or reduce_precision
-    reduce_prod reduce_sum rem reshard round rsqrt select_n sharding_constraint sign sin sinh slice
-    split sqrt square squeeze stack stop_gradient sub tan tanh tile transpose unstack xor
-"""
-_CALLS = "checkpoint closed_call custom_jvp_call custom_vjp_call jit remat remat2"
+_STEPWISE = {
+    *jaxprs.ELEMENTWISE,
+    *jaxprs.REDUCTIONS,
+    *("argmax", "argmin", "concatenate", "dot_general", "dynamic_slice", "optimization_barrier"),
+    *("slice", "split", "squeeze", "stack", "tile", "transpose", "unstack"),
+}
 _PAST_ANY_END = 2**30  # Steps at this position give NaN.
 
 
@@ -63,10 +50,13 @@ def init_cache(
     """The model's state with an empty cache, which has room for sequences of `length` steps.
 
     Given that state, `apply` takes the next steps of the sequences, and returns the outputs that a
-    pass over all steps has there. Of x, (batch, steps, ...), only the shape and type are read.
+    pass over all steps has there. Steps past the cache's end raise, or under `jit` give NaN.
 
         state = pn.models.init_cache(model, params, prompt, 64)
         logits, state = model.apply(params, state, prompt, train=False)
+
+    Args:
+        x: an input, (batch, steps, ...). Only its shape and dtype are read.
 
     Raises:
         ValueError: a layer looks along the steps in a way that the cache does not cover.
@@ -121,19 +111,22 @@ def layout(model: Layer, params: Variables, state: Variables, x: Any) -> Layout:
         return jax.ShapeDtypeStruct((x.shape[0], steps, *x.shape[2:]), x.dtype)
 
     try:
-        with rehearsal(rehearsed), analysing():
+        with rehearsal(rehearsed), jaxprs.analysing():
             made = jax.eval_shape(lambda x: model.init(jax.random.key(0), x)[1], with_steps(1))
             ours = (POSITION, *ROOM_AXIS)
             leaves = tuple(item for item in leaves_by_path(made).items() if item[0].endswith(ours))
             positions = {path: leaf.size for path, leaf in leaves if path.endswith(POSITION)}
-            traced = jaxpr_of(jax.make_jaxpr(positions_after)(params, state, with_steps(steps)))
+            program = jax.make_jaxpr(positions_after)(params, state, with_steps(steps))
     except Exception as error:  # Code that needs the number of steps fails in any way.
         raise NoCacheError(f"the model cannot use a cache: {error}") from error
-    if (mixing := _first_that_mixes(traced)) is not None:
-        raise NoCacheError(
-            f"the model cannot use a cache: {printable(mixing)} looks along the steps or counts "
-            "them, which only causal attention and scope.positions may do"
-        )
+    traced = jaxprs.jaxpr_of(program)
+    for equation, scope, *_ in jaxprs.walk(traced):
+        if not _is_stepwise(equation):
+            where = f"{printable(scope) or 'its own forward'} (with {equation.primitive.name})"
+            raise NoCacheError(
+                f"the model cannot use a cache: {where} looks along the steps or counts them, "
+                "which only causal attention and scope.positions may do"
+            )
     wanted = [number < len(positions) for number in range(len(traced.outvars))]
     kept = _advances(partial_eval.dce_jaxpr(traced, wanted)[0])
     if not _advances(traced) == kept == sum(positions.values()):
@@ -144,36 +137,25 @@ def layout(model: Layer, params: Variables, state: Variables, x: Any) -> Layout:
     return Layout(leaves, min(rehearsed.limits, default=math.inf))
 
 
-def _first_that_mixes(jaxpr: Any, around: str = "") -> str | None:
-    """Where the first equation is whose result at one step may depend on another, or its number."""
-    for equation in jaxpr_of(jaxpr).eqns:
-        where = f"{around}/{equation.source_info.name_stack}".strip("/")
-        for body in core.jaxprs_in_params(equation.params):
-            if found := _first_that_mixes(body, where):
-                return found
-        if not _is_stepwise(equation):
-            return f"{where or 'its own forward'} (with {equation.primitive.name})"
-    return None
-
-
-def _is_stepwise(equation: Any) -> bool:
+def _is_stepwise(equation: jaxprs.Equation) -> bool:
+    """Whether its result at one step depends neither on another step, nor on their number."""
     name, params = equation.primitive.name, equation.params
     operands, results = _shapes(equation.invars), _shapes(equation.outvars)
     if not any(map(_symbols, [*operands, *results])):
         return not _symbols(jax.tree.leaves(params))
-    if name in _CALLS.split() or (name == "scan" and not is_symbolic_dim(params["length"])):
+    if name in jaxprs.CALLS or (name == "scan" and not is_symbolic_dim(params["length"])):
         return True  # Their bodies decide.
     if any(_symbols(shape) != ["steps"] for shape in results):
         return False
-    if equation.primitive is primitive:
-        return bool(params["op"].elementwise)
+    if "op" in params:  # One of purenet's kernels.
+        return getattr(params["op"], "elementwise", False)
     if name == "broadcast_in_dim":
         return True
     if name == "gather":  # It takes the steps whole, or looks up each step in a table without them.
         return not _symbols(operands[0]) or bool(_symbols(params["slice_sizes"]))
     if name == "reshape":
         return params["dimensions"] is None and _outer(operands[0]) == _outer(results[0])
-    return name in _STEPWISE.split() and any(map(_symbols, operands))
+    return name in _STEPWISE and any(map(_symbols, operands))
 
 
 def _shapes(variables: Any) -> list[tuple[Any, ...]]:
@@ -189,14 +171,10 @@ def _outer(shape: tuple[Any, ...]) -> int:
     return math.prod(shape[: list(map(is_symbolic_dim, shape)).index(True)])
 
 
-def _advances(jaxpr: Any) -> float:
-    """How many times a program moves a sequence's position in a layer."""
-    count = 0.0
-    for equation in jaxpr_of(jaxpr).eqns:
-        name = equation.primitive.name
-        if name == "name" and equation.params["name"] == POSITION:
-            count += equation.outvars[0].aval.size
-        if inner := sum(map(_advances, core.jaxprs_in_params(equation.params))):
-            unknown = name in ("while", "cond")
-            count += math.nan if unknown else inner * equation.params.get("length", 1)
-    return count
+def _advances(program: Any) -> float:
+    """How many times a program moves a sequence's position in a layer. NaN if that may vary."""
+    return sum(
+        math.nan if uncertain else times * equation.outvars[0].aval.size
+        for equation, _, times, uncertain in jaxprs.walk(program)
+        if equation.primitive.name == "name" and equation.params["name"] == POSITION
+    )

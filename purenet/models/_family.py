@@ -1,4 +1,4 @@
-"""What a published architecture declares, so that `load` and `save` need know no more of it."""
+"""What a published architecture declares for `load` and `save`, and the block of transformers."""
 
 import dataclasses
 import fnmatch
@@ -12,15 +12,15 @@ from typing import Any, ClassVar, Self, get_args, get_origin
 import jax
 
 from purenet.core import check_count
-from purenet.layers import Layer
+from purenet.layers import Bias, Dense, Dropout, Layer, MultiHeadAttention, Scope
 
 Config = dict[str, Any]
 CONFIG, PREPROCESSOR = "config.json", "preprocessor_config.json"
 GENERATION = "generation_config.json"
 
-MOST_BLOCKS = 10_000
+_MOST_BLOCKS = 10_000
 MOST_SIDE = 2**16  # Of a head, or of an image.
-_MOST_SIZE = 2**24
+MOST_SIZE = 2**24
 _SIZES = (int, int | None, tuple[int, ...], int | tuple[int, int])  # The fields' annotations.
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -60,7 +60,9 @@ class Family(Layer):
         CHOICES: the values that a field may have.
         LIMITS: the largest value of a field of whole numbers, where that is not 2 ** 24.
         INERT: patterns of the keys that change no result.
-        HEAD: PyTorch's name of the layer "head", if there is one that a field `classes` sizes.
+        DEPTH: the field that counts the blocks.
+        NAMES: the map of names for `load_torch` and `save_torch`, but for the head.
+        HEAD: PyTorch's name of the layer "head".
         PREFIX: the start of PyTorch's names, which the files of a model without a head lack.
         UNUSED: patterns of the tensors that a file may hold beside the weights.
         BESIDE: the files of settings that may lie beside the config.
@@ -80,7 +82,9 @@ class Family(Layer):
     CHOICES: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     LIMITS: ClassVar[Mapping[str, int]] = {}
     INERT: ClassVar[tuple[str, ...]] = tuple(_RECORDS.split())
-    HEAD: ClassVar[str | None] = None
+    DEPTH: ClassVar[str]
+    NAMES: ClassVar[Mapping[Any, str]] = {}
+    HEAD: ClassVar[str]
     PREFIX: ClassVar[str] = ""
     UNUSED: ClassVar[tuple[str, ...]] = ()
     BESIDE: ClassVar[tuple[str, ...]] = ()
@@ -91,15 +95,16 @@ class Family(Layer):
         for name, choices in self.CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"{name}={value!r} is not implemented; it may be one of {choices}")
+        limits = {self.DEPTH: _MOST_BLOCKS, **self.LIMITS}
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if isinstance(value, float) and not math.isfinite(value):
                 raise ValueError(f"{field.name} must be finite, got {value}")
             if value is not None and field.type in _SIZES:
-                least, most = int(field.name != "classes"), self.LIMITS.get(field.name, _MOST_SIZE)
+                least = 0 if field.name == "classes" else 1
                 for size in value if isinstance(value, tuple) else [value]:
-                    check_size(field.name, size, least, most)
-        check_size("the number of blocks", self.depth, 0, MOST_BLOCKS)
+                    check_count(field.name, size, least, limits.get(field.name, MOST_SIZE))
+        check_count("the number of blocks", self.depth, 0, _MOST_BLOCKS)
 
     @property
     def kind(self) -> str:
@@ -113,17 +118,22 @@ class Family(Layer):
     @property
     def depth(self) -> int:
         """The number of its blocks."""
-        raise NotImplementedError
+        counts = getattr(self, self.DEPTH)
+        return sum(counts) if isinstance(counts, tuple) else counts
 
     @property
-    def example(self) -> Any:
+    def has_head(self) -> bool:
+        return bool(getattr(self, "classes", 0))
+
+    @property
+    def example(self) -> jax.ShapeDtypeStruct:
         """The shape of a small input."""
         raise NotImplementedError
 
     @property
     def names(self) -> Mapping[Any, str]:
         """The map for `load_torch` and `save_torch`."""
-        raise NotImplementedError
+        return {**self.NAMES, "head": self.HEAD} if self.has_head else dict(self.NAMES)
 
     @property
     def tied(self) -> Mapping[str, str]:
@@ -182,11 +192,37 @@ class Family(Layer):
         return [f.name for f in dataclasses.fields(cls) if f.name not in ("name", "published")]
 
 
-def check_size(what: str, size: Any, least: int = 1, most: int = _MOST_SIZE) -> None:
-    if size or least:
-        check_count(what, size)
-    if size > most:
-        raise ValueError(f"{what} must be at most {most}, got {size}")
+class Block(Layer):
+    """Attention, then an MLP, each with a norm before it and its input added.
+
+    Attributes:
+        activation: its name in `ACTIVATIONS`.
+        dropout: follows the attention and the MLP.
+        gated: whether the activation acts on a second `up`, named "gate", and multiplies the first.
+        out_bias: whether a bias follows an attention that has none.
+    """
+
+    norm: Layer
+    attention: MultiHeadAttention
+    up: Dense
+    activation: str
+    dropout: Dropout | None = None
+    gated: bool = False
+    out_bias: bool = False
+
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
+        def dropped(name: str, y: jax.Array) -> jax.Array:
+            return y if self.dropout is None else scope.run(name, self.dropout, y)
+
+        y = scope.run("attention", self.attention, scope.run("attention_norm", self.norm, x))
+        x += dropped("attention_dropout", scope.run("out_bias", Bias(), y) if self.out_bias else y)
+        y, activation = scope.run("mlp_norm", self.norm, x), ACTIVATIONS[self.activation]
+        if self.gated:
+            y = activation(scope.run("gate", self.up, y)) * scope.run("up", self.up, y)
+        else:
+            y = activation(scope.run("up", self.up, y))
+        y = scope.run("down", Dense(x.shape[-1], use_bias=self.up.use_bias), y)
+        return x + dropped("mlp_dropout", y)
 
 
 def unnamed_classes(count: int) -> list[str]:

@@ -21,6 +21,7 @@ from purenet.core import (
     equations,
     for_device,
     is_float,
+    is_real,
     key_from_seed,
     leaves_by_path,
     widened,
@@ -48,12 +49,14 @@ def generate(
 
     The model takes tokens and gives logits, (batch, steps, vocabulary). It uses a cache where that
     provably changes nothing, and else runs on all the tokens at each step. A further call with the
-    same computation, shapes, `steps` and `top_k` compiles nothing.
+    same computation, shapes, `steps` and `top_k` compiles nothing. Call it outside `jit`. It does
+    not stop at an end token, and reads none of a publisher's options of generation.
 
     Args:
         temperature: 0 takes the likeliest token. Above, tokens are drawn by `seed` from the softmax
             of `logits / temperature`. The default is 0, or 1 with `top_k`.
         top_k: draws from so many of the likeliest tokens only.
+        seed: decides the draws. Each row gets its own.
         lengths: those of prompts that are padded at their ends. Each gets its new tokens right
             after its own, and then zeros.
 
@@ -64,7 +67,7 @@ def generate(
     if top_k is not None:
         check_count("top_k", top_k)
     temperature = float(top_k is not None) if temperature is None else temperature
-    if not isinstance(temperature, numbers.Real) or not 0 <= float(temperature) < math.inf:
+    if not is_real(temperature) or not 0 <= float(temperature) < math.inf:
         raise ValueError(f"temperature must be a number from 0, got {temperature!r}")
     model, key, (prompt, lengths) = as_layer(model), key_from_seed(seed), _prompts(prompt, lengths)
     weights = for_device("params", params), for_device("state", state or {})

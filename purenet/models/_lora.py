@@ -18,14 +18,20 @@ def lora(
 ) -> tuple[Layer, Variables]:
     """The model and its params, with a low-rank adapter on some of its matrices.
 
-    Each `Dense` and each projection of attention under `patterns` gains the leaves `lora_a`
-    (inputs, rank), which `seed` draws, and `lora_b` (rank, outputs), which starts at zero. It then
-    adds `alpha / rank * x @ lora_a @ lora_b` to its output. `alpha` defaults to `rank`.
-    A third leaf, `lora_scale`, holds both numbers and never trains, so saved adapters keep their
-    strength under any model's `alpha`. Params without that leaf take the model's.
+    Each adapted layer gains the leaves `lora_a` (inputs, rank) and `lora_b` (rank, outputs), which
+    starts at zero, and adds `alpha / rank * x @ lora_a @ lora_b` to its output. A third leaf,
+    `lora_scale`, holds both numbers and never trains, so saved adapters keep their strength under
+    any model's `alpha`. Params without that leaf take the model's.
 
         model, params = pn.lora(model, params, ["*/query", "*/value"], rank=4)
         result = pn.fit(model, loss, optimizer, data, params=params, trainable="*/lora_*", ...)
+
+    Args:
+        patterns: paths, in which `*` also spans slashes. Each `Dense` and each projection of
+            attention under them is adapted. They are known by the shapes of their weights, so a
+            `Dense` without a bias inside two `Repeat`s is passed over.
+        alpha: by default, `rank`.
+        seed: from which `lora_a` is drawn.
     """
     if not (patterns := as_paths(patterns)):
         raise ValueError("lora needs a pattern, such as '*/value', or '*' for every matrix")

@@ -1,7 +1,7 @@
 """timm's ResNets. The layers have timm's names, but for the head."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -20,7 +20,7 @@ from purenet.layers import (
     Scope,
     Sequential,
 )
-from purenet.models._family import MOST_BLOCKS, MOST_SIDE, Config, Family
+from purenet.models._family import MOST_SIDE, Config, Family
 
 _DEPTHS = {  # Whether the blocks are bottlenecks, and how many each stage has.
     "10": (False, (1, 1, 1, 1)),
@@ -45,7 +45,7 @@ _VARIANTS: dict[str, Config] = {
 class ResNet(Family):
     """A ResNet, a wide one or a ResNeXt. The fields are timm's arguments, and ResNet-18's values.
 
-    x: normalized pictures of any size, (batch, height, width, in_chans) -> (batch, classes).
+    x: normalized images of any size, (batch, height, width, in_chans) -> (batch, classes).
     With `classes=0` it has no head, and gives the pooled features.
     """
 
@@ -76,11 +76,12 @@ class ResNet(Family):
         "replace_stem_pool": (False,),
     }
     CHOICES: ClassVar = {"stem_type": ("", "deep", "deep_tiered")}
-    LIMITS: ClassVar = {"layers": MOST_BLOCKS, "cardinality": MOST_SIDE, "base_width": MOST_SIDE}
+    LIMITS: ClassVar = {"cardinality": MOST_SIDE, "base_width": MOST_SIDE}
     INERT = ("label_descriptions", "label_names", "num_features", "zero_init_last")
+    DEPTH = "layers"
     HEAD = "fc"
 
-    def forward(self, scope: Scope, x: Any) -> jax.Array:
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         x = scope.run("conv1", self._stem(), x)
         x = jax.nn.relu(scope.run("bn1", BatchNorm(), x))
         x = scope.run("maxpool", MaxPool((3, 3), strides=2, padding=1), x)
@@ -111,20 +112,12 @@ class ResNet(Family):
         return Block(convs, stride, self.avg_down, name=str(number))
 
     @property
-    def depth(self) -> int:
-        return sum(self.layers)
-
-    @property
     def example(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((1, 64, 64, self.in_chans), "float32")
 
     @property
-    def names(self) -> Mapping[Any, str]:
-        return {"head": "fc"} if self.classes else {}
-
-    @property
     def preprocessing(self) -> dict[str, Any]:
-        """The options with which `pn.data.load` prepares pictures as the publisher did."""
+        """The options with which `pn.data.load` prepares images as the publisher did."""
         given = self._published_config().get("pretrained_cfg", {})
         _, height, width = given.get("input_size", (3, 224, 224))
         if (mode := given.get("crop_mode", "center")) != "center":
@@ -196,7 +189,7 @@ class Block(Layer):
     def _shortcut(self, features: int) -> Layer:
         if not self.avg_down:
             return Sequential([_conv(features, 1, self.stride, name="0"), BatchNorm(name="1")])
-        pool = [AvgPool((2, 2), ceil_mode=True, count_padding=False)] * (self.stride > 1)
+        pool = [AvgPool((2, 2), ceil_mode=True, count_padding=False)] if self.stride > 1 else []
         return Sequential([*pool, _conv(features, 1, name="1"), BatchNorm(name="2")])
 
 

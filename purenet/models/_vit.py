@@ -8,31 +8,16 @@ import jax
 import jax.numpy as jnp
 
 from purenet.data import Normalization
-from purenet.layers import Bias, Conv, Dense, Dropout, Layer, LayerNorm, MultiHeadAttention, Scope
-from purenet.models._family import ACTIVATIONS, MOST_BLOCKS, MOST_SIDE, PREPROCESSOR, Config, Family
+from purenet.layers import Conv, Dense, Dropout, LayerNorm, MultiHeadAttention, Scope
+from purenet.models._family import ACTIVATIONS, MOST_SIDE, PREPROCESSOR, Block, Config, Family
 
-_NAMES = {
-    "patches": "vit.embeddings.patch_embeddings.projection",
-    "class_token": "vit.embeddings.cls_token",
-    "positions": "vit.embeddings.position_embeddings",
-    "block_*": "vit.encoder.layer.*",
-    "*/attention_norm": "*.layernorm_before",
-    "*/query": "*.attention.query",
-    "*/key": "*.attention.key",
-    "*/value": "*.attention.value",
-    "*/out": "*.output.dense",
-    "*/mlp_norm": "*.layernorm_after",
-    "*/up": "*.intermediate.dense",
-    "*/down": "*.output.dense",
-    "norm": "vit.layernorm",
-}
 _FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
 
 
 class ViT(Family):
     """A vision transformer. The fields are the config's settings, and ViT-Base's values.
 
-    x: normalized pictures, (batch, image_size, image_size, num_channels) -> (batch, classes).
+    x: normalized images, (batch, image_size, image_size, num_channels) -> (batch, classes).
     With `classes=0` it has no head, and gives the features of the class token.
     """
 
@@ -53,18 +38,30 @@ class ViT(Family):
     MODEL_TYPE = "vit"
     ARCHITECTURES = ("ViTForImageClassification", "ViTModel")
     CHOICES: ClassVar = {"hidden_act": tuple(ACTIVATIONS)}
-    LIMITS: ClassVar = {
-        "num_hidden_layers": MOST_BLOCKS,
-        "image_size": MOST_SIDE,
-        "patch_size": MOST_SIDE,
-    }
+    LIMITS: ClassVar = {"image_size": MOST_SIDE, "patch_size": MOST_SIDE}
     INERT = (*Family.INERT, "encoder_stride", "pooler_act", "pooler_output_size")
+    DEPTH = "num_hidden_layers"
+    NAMES: ClassVar = {
+        "patches": "vit.embeddings.patch_embeddings.projection",
+        "class_token": "vit.embeddings.cls_token",
+        "positions": "vit.embeddings.position_embeddings",
+        "block_*": "vit.encoder.layer.*",
+        "*/attention_norm": "*.layernorm_before",
+        "*/query": "*.attention.query",
+        "*/key": "*.attention.key",
+        "*/value": "*.attention.value",
+        "*/out": "*.output.dense",
+        "*/mlp_norm": "*.layernorm_after",
+        "*/up": "*.intermediate.dense",
+        "*/down": "*.output.dense",
+        "norm": "vit.layernorm",
+    }
     HEAD = "classifier"
     PREFIX = "vit."
     UNUSED = ("pooler", "vit.pooler")  # ViTModel's, which no classifier reads.
     BESIDE = (PREPROCESSOR,)
 
-    def forward(self, scope: Scope, x: Any) -> jax.Array:
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         if jnp.shape(x)[1:] != (shape := self.example.shape[1:]):
             raise ValueError(
                 f"expected a batch of {shape} pictures, channels last, got {jnp.shape(x)}; "
@@ -77,15 +74,20 @@ class ViT(Family):
         token = scope.param("class_token", (1, 1, width), init).astype(x.dtype)
         x = jnp.concatenate([jnp.broadcast_to(token, (len(x), 1, width)), x], 1)
         x += scope.param("positions", (1, *x.shape[1:]), init).astype(x.dtype)
-        x = scope.run("dropout", Dropout(self.hidden_dropout_prob), x)
+        attention = MultiHeadAttention(
+            self.num_attention_heads,
+            dropout_rate=self.attention_probs_dropout_prob,
+            broadcast_dropout=False,
+            use_bias=self.qkv_bias,
+        )
+        norm, dropout = LayerNorm(epsilon=self.layer_norm_eps), Dropout(self.hidden_dropout_prob)
+        up = Dense(self.intermediate_size)
+        block = Block(norm, attention, up, self.hidden_act, dropout, out_bias=not self.qkv_bias)
+        x = scope.run("dropout", dropout, x)
         for number in range(self.num_hidden_layers):
-            x = scope.run(f"block_{number}", Block(self), x)
-        x = scope.run("norm", LayerNorm(epsilon=self.layer_norm_eps), x[:, 0])
+            x = scope.run(f"block_{number}", block, x)
+        x = scope.run("norm", norm, x[:, 0])
         return scope.run("head", Dense(self.classes), x) if self.classes else x
-
-    @property
-    def depth(self) -> int:
-        return self.num_hidden_layers
 
     @property
     def example(self) -> jax.ShapeDtypeStruct:
@@ -94,15 +96,15 @@ class ViT(Family):
     @property
     def names(self) -> Mapping[Any, str]:
         bias = {} if self.qkv_bias else {"*/out_bias": "*.attention.output.dense"}
-        return _NAMES | bias | ({"head": "classifier"} if self.classes else {})
+        return {**super().names, **bias}
 
     @property
     def preprocessing(self) -> dict[str, Any]:
-        """The options with which `pn.data.load` prepares pictures as the publisher did."""
+        """The options with which `pn.data.load` prepares images as the publisher did."""
         if (given := json.loads(self.published).get(PREPROCESSOR)) is None:
             raise ValueError(f"this model came without a {PREPROCESSOR}, which would tell")
         height, width = _pair(self.image_size)
-        square = (height,) * (height == width)
+        square = [height] if height == width else []
         built = {
             "size": ({"height": height, "width": width}, [height, width], *square),
             "resample": tuple(_FILTERS),
@@ -135,28 +137,6 @@ class ViT(Family):
     def settings(cls, config: Config) -> Config:
         labels = config.get("id2label")
         return config | {"classes": config.get("num_labels", 2 if labels is None else len(labels))}
-
-
-class Block(Layer):
-    """Attention, then two dense layers, each with a norm before it and the input added."""
-
-    vit: ViT
-
-    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
-        vit = self.vit
-        norm, dropout = LayerNorm(epsilon=vit.layer_norm_eps), Dropout(vit.hidden_dropout_prob)
-        attention = MultiHeadAttention(
-            vit.num_attention_heads,
-            dropout_rate=vit.attention_probs_dropout_prob,
-            broadcast_dropout=False,
-            use_bias=vit.qkv_bias,
-        )
-        y = scope.run("attention", attention, scope.run("attention_norm", norm, x))
-        y = y if vit.qkv_bias else scope.run("out_bias", Bias(), y)  # The output always has one.
-        x += scope.run("attention_dropout", dropout, y)
-        y = scope.run("up", Dense(vit.intermediate_size), scope.run("mlp_norm", norm, x))
-        y = scope.run("down", Dense(vit.hidden_size), ACTIVATIONS[vit.hidden_act](y))
-        return x + scope.run("mlp_dropout", dropout, y)
 
 
 def _pair(size: int | tuple[int, int]) -> tuple[int, int]:

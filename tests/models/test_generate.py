@@ -61,6 +61,7 @@ def windowed(x):
 CACHED = {
     "own positions": [Waves(), pn.Residual(CAUSAL)],
     "remat": [pn.Remat(block(CAUSAL))],
+    "log2": [lambda x: jnp.log2(1 + x * x), CAUSAL],
     "no look at other steps": [lambda x: x[..., :4] * jax.nn.softmax(x[..., 4:]), pn.RMSNorm()],
 }
 UNCACHED = {

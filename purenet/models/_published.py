@@ -1,0 +1,309 @@
+"""`load` and `save`: a published model from and to a folder, as transformers and timm have it."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from purenet import interop
+from purenet.core import (
+    NotSafetensorsError,
+    Variables,
+    as_paths,
+    check_count,
+    encode_tensors,
+    is_whole,
+    leaves_by_path,
+    make_folder,
+    open_tensors,
+)
+from purenet.layers import Layer
+from purenet.models._family import (
+    CONFIG,
+    GENERATION,
+    MOST_SIZE,
+    PREPROCESSOR,
+    Config,
+    Family,
+    unnamed_classes,
+)
+from purenet.models._files import INDEX, UNFINISHED, WEIGHTS, Folder, open_source
+from purenet.models._language import GPT2, Llama
+from purenet.models._resnet import ResNet
+from purenet.models._vit import ViT
+
+FAMILIES: tuple[type[Family], ...] = (ResNet, ViT, GPT2, Llama)
+_BESIDE = (GENERATION, PREPROCESSOR)
+_SETTINGS_KEY = "purenet_settings_sha256"
+"""In the weights' metadata: the digest of the config and the other settings that the model had."""
+
+
+@interop.printable_errors()
+def load(
+    source: str | os.PathLike[str],
+    *,
+    classes: int | Sequence[str] | None = None,
+    seed: int = 0,
+    dtype: DTypeLike | None = None,
+    revision: str | None = None,
+    ignore_settings: str | Iterable[str] = (),
+) -> tuple[Any, Variables, Variables]:
+    """`(model, params, state)` of one of timm's ResNets, or of transformers' ViT, GPT-2 or Llama.
+
+    Only JSON and safetensors are read, so no pickle and no code of a repository runs. A setting
+    that is not implemented is refused by name, and so is a source with an adapter of peft's.
+
+        model, params, state = pn.models.load("timm/resnet18.a1_in1k", classes=7)
+
+    Args:
+        source: a folder with `config.json` and safetensors, or else a name on the Hugging Face Hub.
+        classes: how many outputs a new layer "head" gets, or their names, which `save` stores.
+            With 0 there is no head, and the model gives features. Only ResNet and ViT take it.
+        seed: from which the new head is drawn.
+        dtype: the type of the published params, such as "bfloat16". By default float32.
+        revision: a branch, a tag or a commit of the name. A commit always gives the same weights.
+        ignore_settings: keys of the config, or patterns, that you know to change no result.
+    """
+    labels, files = _labels(classes), open_source(source, revision)
+    config = files.config()
+    try:
+        family = _family(config)
+        if labels is not None:
+            if not hasattr(family, "classes"):
+                raise ValueError(f"{family.__name__} has no head for classes; leave classes out")
+            config = family.with_classes(config, labels)
+        model = family.from_config(config, as_paths(ignore_settings))
+        example = model.example
+    except (ValueError, TypeError, AttributeError, LookupError, ArithmeticError) as error:
+        raise ValueError(f"{CONFIG} of {files.source}: {error}") from error
+    files.refuse_adapter()
+    beside = {name: files.settings(name) for name in family.BESIDE}
+    published = {CONFIG: config} | {name: own for name, own in beside.items() if own is not None}
+    model = dataclasses.replace(model, published=json.dumps(published))
+
+    tensors = interop.Tensors(files.weights())
+    if model.depth > len(tensors):  # The trace of so many blocks would take long.
+        raise ValueError(
+            f"{CONFIG} of {files.source} describes {model.depth} blocks, but the weights have only "
+            f"{len(tensors)} tensors; they belong to another model"
+        )
+    names, tied, ignore = model.names, model.tied, [*family.UNUSED, *model.tied]
+    if not any(name.startswith(family.PREFIX) for name in tensors):
+        names, tied = _without(family.PREFIX, names), _without(family.PREFIX, tied)
+    for copy, name in tied.items():
+        if copy in tensors and name not in tensors:  # A file may keep either of the two.
+            old, new = (each.removesuffix(".weight") for each in (name, copy))
+            names = {path: new if module == old else module for path, module in names.items()}
+        elif copy in tensors and not np.array_equal(tensors[copy], tensors[name]):
+            raise ValueError(
+                f"{CONFIG} of {files.source} ties {copy} to {name}, but they differ; "
+                "set tie_word_embeddings to false there"
+            )
+    if labels is not None:
+        ignore.append(family.HEAD)
+    elif getattr(model, "classes", 0) and f"{family.HEAD}.weight" not in tensors:
+        raise ValueError(
+            f"{files.source} has no head, {family.HEAD}.weight; pass classes= for a new one, "
+            "or classes=0 for the features"
+        )
+    options: dict[str, Any] = {"fresh": ["head"] if labels else [], "seed": seed, "dtype": dtype}
+    weights = interop.load_torch(
+        tensors, model, example, names, ignore=ignore, tanh_gelu=True, **options
+    )
+    return model, *weights
+
+
+def _family(config: Config) -> type[Family]:
+    kind = config.get("model_type", "timm" if "architecture" in config else None)
+    for family in FAMILIES:
+        if kind == family.MODEL_TYPE:
+            for name in config.get("architectures") or ():
+                if name not in family.ARCHITECTURES:
+                    built = " and ".join(family.ARCHITECTURES)
+                    raise ValueError(f"the architecture {name!r} is not implemented, only {built}")
+            return family
+    known = ", ".join(repr(family.MODEL_TYPE) for family in FAMILIES if family is not ResNet)
+    raise ValueError(
+        f"model_type={kind!r}, with the architectures {config.get('architectures')}, is not "
+        f"implemented. purenet builds timm's ResNets and transformers' {known}; for another, "
+        "write the model and use pn.load_torch"
+    )
+
+
+def _labels(classes: Any) -> list[str] | None:
+    if classes is None:
+        return None
+    if is_whole(classes) and classes >= 0:
+        return unnamed_classes(check_count("classes", classes, 0, MOST_SIZE))
+    is_list = isinstance(classes, Sequence | np.ndarray) and not isinstance(classes, str)
+    if is_list and 0 < len(labels := list(map(str, classes))) == len(set(labels)):
+        return labels
+    raise ValueError(f"classes must be a count, or a list of different names, got {classes!r}")
+
+
+def _without(prefix: str, names: Mapping[Any, str]) -> dict[Any, str]:
+    return {key: name.removeprefix(prefix) for key, name in names.items()}
+
+
+@interop.printable_errors()
+def save(
+    folder: str | os.PathLike[str], model: Layer, params: Variables, state: Variables | None = None
+) -> None:
+    """Writes `config.json` and `model.safetensors`, which `load`, transformers and timm open.
+
+    They replace an earlier model in the folder, with its settings, and all other files stay. A
+    save that fails leaves the earlier model whole. Weights keep their types.
+
+        pn.models.save("tuned", model, result.params, result.state)
+
+    Args:
+        model: as `load` gives it. Fold adapters in first, with `pn.merge_lora`.
+    """
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(
+            f"the folder comes first, as in save(folder, model, params, state); "
+            f"got {type(folder).__name__}"
+        )
+    if isinstance(params, Mapping) and any("lora_" in path for path in leaves_by_path(params)):
+        raise ValueError(
+            "these params hold adapters, which transformers and timm would not read; "
+            "write save(folder, *pn.merge_lora(model, params), state)"
+        )
+    if not isinstance(model, Family):
+        raise TypeError(
+            f"expected a model as pn.models.load gives it, got {type(model).__name__}; "
+            "for another, use pn.save_torch or pn.save"
+        )
+    folder = Path(folder).expanduser()
+    tensors = interop.save_torch(
+        None, model, params, state, model.example, model.names, tanh_gelu=True
+    )
+    settings = json.loads(model.published) | {CONFIG: _with_type(model.to_config(), tensors)}
+    weights = encode_tensors(tensors, interop.METADATA | {_SETTINGS_KEY: _digest(settings)})
+    with _alone_in(folder):
+        changes = _changes(Folder(folder), settings, weights)
+        try:
+            _replace(folder, changes)
+        except OSError as error:
+            reason = f"{folder} was not saved, and an earlier model is whole: {error}"
+            failure = OSError(reason)
+            failure.errno = error.errno
+            raise failure from error
+
+
+def _changes(folder: Folder, settings: Config, weights: list[Any]) -> dict[str, list[Any] | None]:
+    """The parts of each file to write, or None for one to delete. The config, if any, is last."""
+    try:
+        config = folder.settings(CONFIG)
+    except ValueError:
+        config = {}
+    if config is not None and not config.keys() & {"model_type", "architecture"}:
+        raise FileExistsError(
+            f"{folder.find(CONFIG)} describes no model, and would be lost; save to another folder"
+        )
+    if folder.find(interop.ADAPTER):
+        raise FileExistsError(
+            f"{folder.source} holds an adapter of peft's, {interop.ADAPTER}, which transformers "
+            "would apply to this model; move the adapter's files away, or save to another folder"
+        )
+    changes: dict[str, list[Any] | None] = {WEIGHTS: weights}
+    if index := folder.find(INDEX):
+        shards = [name for name in interop.shard_names(index) if name.endswith(".safetensors")]
+        changes = dict.fromkeys([*shards, INDEX]) | changes
+    # Settings that no other model brought are the user's own, such as a processor's, and stay.
+    is_another = _earlier_digest(folder, config) not in (None, _digest(settings))
+    for name in _BESIDE:
+        if name in settings and (is_another or not folder.find(name)):
+            changes[name] = [_text(settings[name])]
+        elif is_another:
+            changes[name] = None
+    # New weights alone, as after each epoch, take one rename.
+    if len(changes) > 1 or config != json.loads(_text(settings[CONFIG])):
+        changes[CONFIG] = [_text(settings[CONFIG])]
+    return changes
+
+
+def _text(settings: Config) -> bytes:
+    return (json.dumps(settings, indent=2) + "\n").encode()
+
+
+def _earlier_digest(folder: Folder, config: Config | None) -> str | None:
+    """That of the settings of the model in the folder, if there is one."""
+    if weights := folder.find(WEIGHTS):
+        with contextlib.suppress(NotSafetensorsError, KeyError):
+            return open_tensors(weights)[1][_SETTINGS_KEY]
+    return _digest({CONFIG: config}) if config or weights or folder.find(INDEX) else None
+
+
+def _digest(settings: Config) -> str:
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+
+
+def _with_type(config: Config, tensors: Mapping[str, np.ndarray]) -> Config:
+    """transformers rounds the weights to the config's type, so that must hold them all."""
+    if "model_type" not in config:
+        return config
+    types = {tensor.dtype for tensor in tensors.values()}
+    name = types.pop().name if len(types) == 1 else jnp.result_type(*types).name
+    return config | {"dtype": name, "torch_dtype": name}  # Before version 4.56 it read the second.
+
+
+@contextlib.contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Makes the folder, and waits for other saves to it, where the system has such a lock."""
+    make_folder(folder)
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+def _replace(folder: Path, changes: Mapping[str, list[Any] | None]) -> None:
+    """Writes all files aside, and only then renames them.
+
+    The earlier config goes first and the new one comes last, so at no moment does the folder open
+    as a mixture of two models. An error undoes the renames.
+    """
+
+    def aside() -> Path:
+        return folder / UNFINISHED.replace("*", uuid.uuid4().hex)
+
+    new = {name: aside() for name, parts in changes.items() if parts is not None}
+    old = {name: aside() for name in reversed(list(changes)) if (folder / name).is_file()}
+    renames = [(folder / name, path) for name, path in old.items()] if len(changes) > 1 else []
+    renames += [(path, folder / name) for name, path in new.items()]
+    try:
+        for name, path in new.items():
+            with path.open("xb") as file:
+                if name in old:
+                    shutil.copymode(folder / name, path)
+                file.writelines(changes[name] or [])
+                file.flush()
+                os.fsync(file.fileno())
+        with contextlib.ExitStack() as undo:
+            for source, target in renames:
+                source.replace(target)
+                if (source, target) != renames[-1]:  # That one completes the new model.
+                    undo.callback(target.replace, source)
+            undo.pop_all()
+    except BaseException:
+        for path in new.values():
+            path.unlink(missing_ok=True)
+        raise
+    for path in folder.glob(UNFINISHED):  # The earlier model, and what killed saves have left.
+        with contextlib.suppress(OSError):
+            path.unlink()
