@@ -1,18 +1,45 @@
-"""A run's folder, for any pytree: writing, reading and comparing it. It knows no loop."""
+"""A run's folder, for any pytree: its files, and reading and comparing them. It knows no loop."""
 
-from purenet.runs._checkpoint import Checkpoint, Entry, joined_losses
-from purenet.runs._comparison import Comparison, compare_runs
-from purenet.runs._environment import environment, tracers
 from purenet.runs._fingerprint import (
+    Digest,
     all_constants,
+    callers,
     fingerprint,
     optax_constants,
+    released_fingerprint,
     schedule_constants,
     trace,
 )
-from purenet.runs._folder import Folder, RunError, json_text
-from purenet.runs._identity import Identity, another_run, as_json, data_digest, last_environment
-from purenet.runs._released import differs_from_released
-from purenet.runs._run import Run, read_frozen, read_run
-from purenet.runs._shards import Parted, orbax, shards_beside, with_shards, write_shards
-from purenet.runs._writer import Doubt, RunWriter
+from purenet.runs._folder import (
+    FORMAT_VERSION,
+    Checkpoint,
+    Entry,
+    Folder,
+    Journal,
+    MetricsLog,
+    RunError,
+    joined_losses,
+    json_text,
+)
+from purenet.runs._identity import (
+    another_run,
+    as_json,
+    check_same_run,
+    compare_programs,
+    data_digest,
+    differences,
+    environment,
+    last_environment,
+    tracers,
+)
+from purenet.runs._released import holds_frozen_weights, lacks_adapter_scales, widen_to_float32
+from purenet.runs._run import Comparison, Run, compare_runs, read_frozen, read_run
+from purenet.runs._shards import (
+    SplitTree,
+    files_sha256,
+    new_shards_folder,
+    orbax,
+    with_shards,
+    write_shards,
+    write_tree,
+)

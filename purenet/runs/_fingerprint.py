@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,9 @@ import optax
 from jax.extend import core
 
 from purenet.core import (
-    analysing,
     arrays_sha256,
-    equations,
-    flow,
     is_key,
-    jaxpr_of,
+    jaxprs,
     on_host,
     up_to_date,
 )
@@ -33,35 +30,43 @@ _NEUTRAL = (0, 1, 2**31 - 1)  # The last is where optax's counters stop.
 
 
 def trace(function: Callable[..., Any], *shapes: Any) -> tuple[Any, Any]:
-    """Its program, which is the same for every device, and the shapes of its results."""
+    """The function's program, which is the same for every device, and the shapes of its results."""
     results = []
 
     def traced(*shapes: Any) -> Any:
-        # A new wrapper, or JAX would answer with an earlier trace.
-        program, found = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*shapes)
+        program, found = jaxprs.analysed(function, *shapes)
         results.append(found)
         return program
 
-    with analysing():
-        return up_to_date(traced, *shapes), results[-1]
+    return up_to_date(traced, *shapes), results[-1]
+
+
+class Digest(NamedTuple):
+    """A manifest stores these parts with hyphens between them."""
+
+    program: str
+    constants: str = ""
+    """An upgrade may trace the same code to other ops, but it must keep these numbers."""
+    operands: str = ""
+    """Their shapes and dtypes, which other programs decide. Purenet 0.1 and 0.2 stored none."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        return cls(*text.split("-"))
 
 
 def fingerprint(*programs: Any, operands: Any = None, constants: Iterable[str] = ()) -> str:
-    """Three digests with hyphens between: of the programs, of `constants` and of the operands.
-
-    An upgrade may trace the same code to other ops, but must keep `constants`. The operands, by
-    default the first program's, are what other programs decide.
-    """
+    """Their `Digest`, as a manifest stores it. The operands are by default the first program's."""
     lines = (line for program in programs for line in _lines(program, {}))
     types = programs[0].in_avals if operands is None else jax.tree.leaves(operands)
     return "-".join(map(_digest, (lines, constants, map(_type, types))))
 
 
-def released_fingerprint(program: Any) -> str:
-    """As purenet 0.1 and 0.2 stored it: a digest of the program, and one of its floats."""
+def released_fingerprint(program: Any) -> Digest:
+    """The digest as purenet 0.1 and 0.2 made it, whose constants are the program's floats."""
     lines = list(_lines(program, {}))
     floats = {line.partition("\0")[0] for line in lines if line.startswith(_FLOAT)}
-    return f"{_digest(lines)}-{_digest(sorted(floats))}"
+    return Digest(_digest(lines), _digest(sorted(floats)))
 
 
 def _digest(lines: Iterable[str]) -> str:
@@ -69,19 +74,19 @@ def _digest(lines: Iterable[str]) -> str:
 
 
 def all_constants(program: Any) -> list[str]:
-    """Its numbers without their signs, and then those of the ops on scalars in their order.
+    """The program's numbers without their signs, and then those of its ops on scalars, in order.
 
-    A schedule is such ops. In it a factor of 2 counts too, and so does what belongs to which step.
+    A schedule consists of such ops. There a factor of 2 counts too, and so does the order.
     """
     anywhere: set[Any] = set()
     on_scalars: dict[Any, None] = {}
     tables = list(program.consts)
-    for equation in equations(program):
+    for equation in jaxprs.equations(program):
         tables += (a for inner in equation.params.values() for a in getattr(inner, "consts", ()))
-        anywhere.update(sizes := _sizes(equation))
+        anywhere.update(numbers := _magnitudes(equation))
         if not any(getattr(v.aval, "shape", ()) for v in (*equation.invars, *equation.outvars)):
-            on_scalars |= dict.fromkeys(sizes)
-    anywhere = {*anywhere, *map(_size, tables)} - {*_NEUTRAL, *_EVERYDAY_FLOATS}
+            on_scalars |= dict.fromkeys(numbers)
+    anywhere = {*anywhere, *map(_magnitude, tables)} - {*_NEUTRAL, *_EVERYDAY_FLOATS}
     return [*sorted(map(str, anywhere)), *map(str, on_scalars)]
 
 
@@ -93,37 +98,37 @@ def schedule_constants(program: Any) -> list[str]:
         types = [variable.aval for variable in (*equation.invars, *equation.outvars)]
         if not any(marks) or any(getattr(t, "shape", None) != () or is_key(t) for t in types):
             return False
-        found.update(dict.fromkeys(_sizes(equation)))
+        found.update(dict.fromkeys(_magnitudes(equation)))
         return True
 
     counters = [t.shape == () and jnp.issubdtype(t.dtype, jnp.integer) for t in program.in_avals]
     if any(counters):
-        flow(program, counters, rule)
+        jaxprs.flow(program, counters, rule)
     return list(map(str, found))
 
 
 def optax_constants(program: Any) -> list[str]:
     """The numbers in the ops that optax made, such as a weight decay or a norm to clip at."""
     found: set[Any] = set()
-    for equation in equations(program):
-        sizes = set(_sizes(equation)) - found
-        if sizes and any(code.co_filename.startswith(_OPTAX) for code in callers(equation)):
-            found |= sizes
+    for equation in jaxprs.equations(program):
+        numbers = set(_magnitudes(equation)) - found
+        if numbers and any(code.co_filename.startswith(_OPTAX) for code in callers(equation)):
+            found |= numbers
     return sorted(map(str, found - {*_EVERYDAY_FLOATS}))
 
 
 def callers(equation: Any) -> list[Any]:
-    """The code objects that were running when it was traced."""
+    """The code objects that were running when the equation was traced."""
     stack = equation.source_info.traceback
     return stack.raw_frames()[0] if stack else []
 
 
-def _sizes(equation: Any) -> list[float | str]:
-    sizes = (_size(v.val) for v in equation.invars if isinstance(v, core.Literal))
-    return [size for size in sizes if size not in _NEUTRAL]
+def _magnitudes(equation: Any) -> list[float | str]:
+    numbers = (_magnitude(v.val) for v in equation.invars if isinstance(v, core.Literal))
+    return [size for size in numbers if size not in _NEUTRAL]
 
 
-def _size(value: Any) -> float | str:
+def _magnitude(value: Any) -> float | str:
     """The same for 5 and -5.0, and for a float of any width. An array gives its digest."""
     array = on_host(value)
     if array.size != 1:
@@ -135,10 +140,10 @@ def _size(value: Any) -> float | str:
 
 
 def _lines(value: Any, seen: dict[Any, list[str]]) -> Iterator[str]:
-    """`seen` has those of the inner programs, which all calls of one function share."""
+    """A program, or a parameter of an op, as text. `seen` has the inner programs' lines."""
     if hasattr(value, "consts"):
         yield from map(_constant, value.consts)
-        value = jaxpr_of(value)
+        value = jaxprs.jaxpr_of(value)
     if isinstance(value, core.Jaxpr):
         if value not in seen:
             seen[value] = list(_program(value, seen))
@@ -169,7 +174,7 @@ def _program(jaxpr: Any, seen: dict[Any, list[str]]) -> Iterator[str]:
         return [_constant(v.val) for v in variables if isinstance(v, core.Literal)]
 
     yield names([*jaxpr.constvars, *jaxpr.invars])
-    for equation in jaxpr.eqns:
+    for equation in jaxprs.own_equations(jaxpr):
         yield f"{names(equation.outvars)} = {equation.primitive.name} {names(equation.invars)}"
         yield from literals(equation.invars)
         for name in sorted(equation.params):

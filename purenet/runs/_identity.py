@@ -1,21 +1,33 @@
-"""What makes two runs the same run: settings, data and programs, each part apart."""
+"""What makes two runs the same run, and how two manifests differ.
 
-import dataclasses
+A manifest identifies a run by its settings, a digest of its data, and a digest of each traced
+program. It also records the environment, which may change from one resume to the next.
+"""
+
+import contextlib
 import functools
 import hashlib
 import json
 import os
+import platform
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import jax
+import jaxlib.version
 import numpy as np
+import optax
 
+from purenet import __version__
 from purenet.core import (
     Examples,
+    core_count,
     example_bytes,
     in_background,
     leaf_name,
@@ -23,81 +35,126 @@ from purenet.core import (
     raw_bytes,
     slices,
 )
+from purenet.runs._fingerprint import Digest
 from purenet.runs._folder import RunError
 from purenet.text import printable
 
 _PIECE_BYTES, _WHOLE_BYTES = 2**23, 2**29
 _DIGEST = re.compile(r"[0-9a-f-]{64,}")
-_LIMITS = {"epochs": None, "steps": None}
+_ANY_LENGTH = {"epochs": None, "steps": None}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Identity:
-    """What a resume compares. docs/formats.md describes the parts that a manifest holds."""
+def environment(mesh: jax.sharding.Mesh | None, *, splits: bool = False) -> dict[str, Any]:
+    """The software and hardware on which a run's bits depend."""
+    device = jax.local_devices()[0] if mesh is None else mesh.local_devices[0]
+    devices = [device] if mesh is None else list(mesh.devices.flat)
+    return {
+        "purenet": __version__,
+        **tracers(),
+        "jaxlib": jaxlib.version.__version__,
+        "numpy": np.__version__,
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "processor": _processor(),
+        "cores": core_count(),
+        "device": device.device_kind,
+        "runtime": " ".join(device.client.platform_version.split()),
+        "devices": len(devices),
+        "processes": len({device.process_index for device in devices}),
+        "shard_params": splits or None,  # As in the runs from before there was such a thing.
+        "xla_flags": os.environ.get("XLA_FLAGS", ""),
+        **_git(),
+    }
 
-    settings: dict[str, Any]
-    data: dict[str, Any]
-    programs: dict[str, str]
-    inference: dict[str, Any] | None
-    environment: dict[str, Any]
-    as_released: Mapping[str, Callable[[], Any]]
-    """By name, what traces a program in the form of which purenet 0.1 and 0.2 stored a digest."""
-    has_narrow_floats: bool
-    """Whether a program computes with floats of 16 bits or fewer."""
+
+def tracers() -> dict[str, Any]:
+    """The part of the environment that decides how code is traced."""
+    return {
+        "purenet_source": _source_digest(),
+        "jax": jax.__version__,
+        "optax": optax.__version__,
+        "x64": bool(jax.config.values["jax_enable_x64"]),
+        "matmul_precision": jax.config.values["jax_default_matmul_precision"],
+    }
 
 
-def check_same_run(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """Refuses a resume that would be another run. Only its length is free.
+@functools.cache
+def _source_digest() -> str:
+    """Tells apart two commits of one version."""
+    files = sorted(Path(str(resources.files("purenet"))).rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
-    Returns the names of the programs that an upgrade has left in doubt.
-    """
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M):
+            return found[1]
+    return platform.processor()
+
+
+def _git() -> dict[str, Any]:
+    """The commit of the repository that holds the main program, or else the working folder."""
+    program = getattr(sys.modules.get("__main__"), "__file__", None)
+    for folder in [*([Path(program).parent] if program else []), Path()]:
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            options = ["--porcelain=v2", "--branch", "--untracked-files=no"]
+            command = ["git", "--no-optional-locks", "status", *options]
+            done = subprocess.run(command, cwd=folder, capture_output=True, timeout=10, check=True)
+            if commit := re.search(rb"^# branch\.oid (\w+)", done.stdout, re.M):
+                changed = re.search(rb"^[^#\n]", done.stdout, re.M) is not None
+                return {"git_commit": commit[1].decode(), "git_has_changes": changed}
+    return {"git_commit": None, "git_has_changes": None}
+
+
+def check_same_run(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    """Refuses a resume whose manifest shows another run. Only its length is free."""
     clauses = [
-        *differences(old["settings"] | _LIMITS, new["settings"] | _LIMITS),
+        *differences(old["settings"] | _ANY_LENGTH, new["settings"] | _ANY_LENGTH),
         *differences(old["data"], new["data"]),
     ]
     # Other shapes give other programs, which would only hide the cause.
-    clauses, doubtful = (clauses, []) if clauses else compare_programs(old, new)
-    if clauses:
+    if clauses := clauses or compare_programs(old, new)[0]:
         raise another_run(folder, "; ".join(clauses))
-    return doubtful
 
 
 def another_run(folder: Path, cause: str, evidence: str = "") -> RunError:
-    return RunError(
-        f"cannot resume the run in {folder}, as {cause}. "
-        f"Go back to what it had, or start a new run in another folder{evidence and '. '}{evidence}"
-    )
+    advice = "Go back to what it had, or start a new run in another folder"
+    ending = f"{advice}. {evidence}" if evidence else advice
+    return RunError(f"cannot resume the run in {folder}, as {cause}. {ending}")
 
 
 def compare_programs(old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-    """Of two manifests: a clause for each program that changed, and the names of those in doubt."""
+    """A clause for each program of two manifests that changed, and the names of those in doubt.
+
+    A program is in doubt if its digest differs, and an upgrade between the two may be the cause.
+    """
     first, second = last_environment(old), last_environment(new)
     has_new_libraries = any(first[name] != second[name] for name in ("jax", "optax"))
     is_upgraded = has_new_libraries or first["purenet_source"] != second["purenet_source"]
-    was, now = ({n: d.split("-") for n, d in head["programs"].items()} for head in (old, new))
-    other = [name for name in was if name in now and was[name][0] != now[name][0]]
+    was, now = ({n: Digest.parse(d) for n, d in each["programs"].items()} for each in (old, new))
+    other = [name for name in was if name in now and was[name].program != now[name].program]
 
     def may_be_the_same(name: str) -> bool:
         if name.startswith("score of "):  # It is Python, but gets what the metric's program gives.
             return is_upgraded and f"metric {name.removeprefix('score of ')}" in other
-        if not was[name][2:] or was[name][2:] != now[name][2:]:
+        if not was[name].operands or was[name].operands != now[name].operands:
             return is_upgraded
         # An optimizer's trace does not depend on purenet's source.
         is_excused = has_new_libraries if name.startswith("optimizer") else is_upgraded
-        return is_excused and was[name][1] == now[name][1]
+        return is_excused and was[name].constants == now[name].constants
 
     changed = [name for name in other if not may_be_the_same(name)]
     # A wider layer gives the optimizer other operands, and so another program.
-    causes = [name for name in changed if was[name][2:] == now[name][2:]] or changed
+    causes = [name for name in changed if was[name].operands == now[name].operands] or changed
     named = [name for name in {**was, **now} if name in causes or (name in was) != (name in now)]
-    before, after = ({name: head["programs"].get(name) for name in named} for head in (old, new))
+    before, after = ({name: each["programs"].get(name) for name in named} for each in (old, new))
     return list(differences(before, after)), [name for name in other if name not in changed]
 
 
-def last_environment(head: Mapping[str, Any]) -> dict[str, Any]:
-    """Each resume lists only what changed."""
-    found = dict(head["environment"])
-    for resume in head["resumes"]:
+def last_environment(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """The one in which the run last trained. Each resume lists only what changed."""
+    found = dict(manifest["environment"])
+    for resume in manifest.get("resumes", ()):
         found |= resume["environment"]
     return found
 
@@ -131,7 +188,7 @@ def as_json(value: Any) -> Any:
 
 
 def data_digest(examples: Examples, named: Mapping[str, Any]) -> Future[dict[str, Any]]:
-    """Of the values that the device gets. `named` has a batch's shapes under their names.
+    """Describes and hashes the values that the device gets. `named` is a batch's shapes, by name.
 
     Data that lies in memory is hashed while the caller goes on.
     """

@@ -1,58 +1,58 @@
-"""What the digests of purenet 0.1 and 0.2 can tell. They cover a program and its floats alone."""
+"""The migrations that let the files of purenet 0.1 and 0.2 be read as today's.
 
-import re
-from collections.abc import Mapping
+docs/formats.md lists the versions of the format.
+"""
+
+import itertools
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from purenet.core import equations
-from purenet.runs._environment import tracers
-from purenet.runs._fingerprint import callers, released_fingerprint
-from purenet.runs._identity import Identity, another_run, last_environment
+import numpy as np
 
-_RETRACED = re.compile(
-    r"purenet/(data/|kernels/dot_attention/|layers/_resample|losses/_whole_set"
-    r"|.*:(CrossEntropy|LoRA)\.)"
-)
-"""As `file:function`, the code that purenet 0.2.0 traced otherwise. So it did a fused dropout."""
+from purenet.core import TreeFile, widened
 
 
-def check_released(folder: Path, name: str, old: Mapping[str, Any], new: Identity) -> bool:
-    """Whether a digest of those releases shows that this program is the same.
+def fill_in_defaults(manifest: dict[str, Any]) -> None:
+    """Runs always counted epochs before they could count steps."""
+    manifest["settings"].setdefault("records", "by epoch")
 
-    It refuses one that the digest shows to be another, since the first steps may hide a change.
-    Other shapes of the weights give the optimizer another digest too, so check the shapes first.
+
+def split_off_history(checkpoint: TreeFile) -> tuple[TreeFile, list[dict[str, Any]]]:
+    """A checkpoint of version 1 holds the history. Returns the rest, and each entry's fields."""
+    leaves, counters = dict(checkpoint.leaves), dict(checkpoint.notes["ledger"])
+    history, seconds, digests = (counters.pop(n) for n in ("history", "epoch_seconds", "digests"))
+    losses, ends = leaves.pop("step_losses"), [0, *(record["step"] for record in history)]
+    entries = [
+        {"record": record, "seconds": time, "losses": {"loss": losses[a:b]}, "weights_sha256": sha}
+        for record, time, sha, (a, b) in zip(
+            history, seconds, digests, itertools.pairwise(ends), strict=True
+        )
+    ]
+    structure = {"dict": [p for p in checkpoint.structure["dict"] if p[0] != "step_losses"]}
+    notes = checkpoint.notes | {"ledger": counters}
+    return TreeFile(checkpoint.source, leaves, structure, notes), entries
+
+
+def holds_frozen_weights(checkpoint: TreeFile) -> bool:
+    """Before version 3, each checkpoint has the frozen weights, and optimizer state for them."""
+    return checkpoint.notes["format_version"] < 3
+
+
+def widen_to_float32(leaves: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+    """Purenet 0.1 trained weights in the dtypes that they came in. Both dicts are by path."""
+    wide = {name for name, leaf in wanted.items() if leaf.dtype == np.float32}
+    return {name: widened(leaf) if name in wide else leaf for name, leaf in leaves.items()}
+
+
+def lacks_adapter_scales(checkpoints: Iterable[Path]) -> bool:
+    """Whether these files hold LoRA as purenet 0.2.0 stored it, with no leaf for its scale.
+
+    It reads only their headers, which name the frozen leaves too.
     """
-    if len(was := old["programs"][name].split("-")) != 2 or name not in new.as_released:
-        return False
-    program = new.as_released[name]()
-    if (now := released_fingerprint(program).split("-")) == was:
-        return True
-    if name.startswith("optimizer"):
-        is_other = _is_as_then(old, "jax", "optax") or was[1] != now[1]
-    else:
-        is_other = differs_from_released(old, name, program)
-    if is_other:
-        raise another_run(folder, f"the {name} changed")
-    return False
-
-
-def differs_from_released(head: Mapping[str, Any], name: str, program: Any) -> bool:
-    """Whether `program` has another digest than purenet 0.2.0 stored, and no upgrade can be why."""
-    return (
-        last_environment(head).get("purenet") == "0.2.0"
-        and _is_as_then(head, *tracers().keys() - {"purenet_source"})
-        and released_fingerprint(program) != head["programs"][name]
-        and not any(map(_is_retraced, equations(program)))
-    )
-
-
-def _is_as_then(head: Mapping[str, Any], *names: str) -> bool:
-    was, now = last_environment(head), tracers()
-    return all(was[name] == now[name] for name in names)
-
-
-def _is_retraced(equation: Any) -> bool:
-    places = (f"{c.co_filename}:{c.co_qualname}".replace("\\", "/") for c in callers(equation))
-    drop = getattr(getattr(equation.params.get("op"), "geometry", None), "drop", None)
-    return drop is not None or any(map(_RETRACED.search, places))
+    headers = b""
+    for path in checkpoints:
+        with path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            headers += file.read(min(size, path.stat().st_size))
+    return b"lora_a" in headers and b"lora_scale" not in headers

@@ -1,20 +1,31 @@
-"""Reading a run's folder."""
+"""Reading a run's folder, and comparing two runs. Nothing here writes or takes a lock."""
 
 import contextlib
 import dataclasses
+import itertools
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from purenet import kernels
-from purenet.core import DamagedFileError, TreeFile, Variables, joined, load, weights_to_keep
-from purenet.runs._checkpoint import Checkpoint, joined_losses
-from purenet.runs._folder import Folder, RunError, whole_lines
+from purenet.core import (
+    DamagedFileError,
+    TreeFile,
+    Variables,
+    check_count,
+    joined,
+    load,
+    weights_to_keep,
+)
+from purenet.runs._folder import Folder, RunError, joined_losses, whole_lines
+from purenet.runs._identity import compare_programs, differences
 from purenet.runs._shards import has_its_shards, with_shards
+from purenet.text import printable
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -63,7 +74,7 @@ class Run:
         Until the run has finished, they end with the last record of its newest checkpoint.
         """
         if not self.finished:
-            found = Checkpoint.newest(Folder(self.folder))
+            found = Folder(self.folder).newest_checkpoint()
             return joined_losses(found.entries if found else [])
         stored = load(Folder(self.folder).step_losses)
         return stored["step_values"] if "step_values" in stored else {"loss": stored["step_losses"]}
@@ -79,7 +90,7 @@ class Run:
         For a run that has never finished: the best so far, else the newest. Frozen weights are
         among them, and those that were split over devices come whole, as NumPy arrays.
         """
-        tree = self._kept("params", "use carry()").tree()
+        tree = self._result_file("params", "use carry()").tree()
         average = tree.get("average")
         averaged = average and (average["params"], average["state"])
         weights = weights_to_keep(tree["params"], tree["state"], tree.get("opt_state"), averaged)
@@ -90,14 +101,14 @@ class Run:
 
     def carry(self, *, like: Any = None) -> Any:
         """The carry of `train_loop`, chosen as `weights` are. `like` is as in `pn.load`."""
-        file = self._kept("carry", "use weights()").under("carry")
+        file = self._result_file("carry", "use weights()").under("carry")
         return file.tree() if like is None else file.like(like)
 
-    def _kept(self, part: str, advice: str) -> TreeFile:
+    def _result_file(self, part: str, advice: str) -> TreeFile:
         folder = Folder(self.folder)
         if self.finished_steps:
-            file = with_shards(_whole(folder.weights))
-        elif found := Checkpoint.newest(folder, with_history=False):
+            file = with_shards(_read_whole(folder.weights))
+        elif found := folder.newest_checkpoint(with_history=False):
             file = with_shards(found.file)
             file = file.under("best" if file.notes["ledger"]["best_epoch"] else "train_state")
         else:
@@ -107,13 +118,13 @@ class Run:
         return file
 
 
-def read_frozen(folder: Folder, head: Mapping[str, Any]) -> TreeFile:
+def read_frozen(folder: Folder, manifest: Mapping[str, Any]) -> TreeFile:
     """The frozen weights that a manifest or a checkpoint goes with."""
     with contextlib.suppress(FileNotFoundError, DamagedFileError):
-        file = _whole(folder.frozen)
+        file = _read_whole(folder.frozen)
         digest = (file.notes or {}).get("weights_sha256")
         # A manifest that was written just before that file does not know it yet.
-        if digest and digest == (head.get("frozen") or file.notes)["weights_sha256"]:
+        if digest and digest == (manifest.get("frozen") or file.notes)["weights_sha256"]:
             return file
     raise RunError(
         f"{folder.frozen}, which holds the run's frozen weights, is missing, damaged or another "
@@ -121,7 +132,7 @@ def read_frozen(folder: Folder, head: Mapping[str, Any]) -> TreeFile:
     )
 
 
-def _whole(path: Path) -> TreeFile:
+def _read_whole(path: Path) -> TreeFile:
     if not has_its_shards(file := TreeFile.decode(path.read_bytes(), str(path))):
         raise DamagedFileError(
             f"the folder of shards beside {path} is missing or damaged; copy it again, or resume "
@@ -143,3 +154,129 @@ def read_run(run_dir: str | os.PathLike[str]) -> Run:
             digest = digests[index] if index < len(digests) else None
             epochs.append({"epoch": index + 1, "weights_sha256": digest})
     return Run(folder=folder.path, manifest=manifest, history=history[: len(epochs)])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """Whether two runs gave the same bits, and if not, where they diverge. Print it."""
+
+    epochs: int
+    """How many epochs agree, in the weights and in every score."""
+    cause: str | None
+    """How the next one differs; None if the runs are identical."""
+    differences: list[str]
+    """What differs in the settings, data, programs, environment and kernels."""
+    unit: str = "epoch"
+    """What `epochs` counts: "record" for a run that counts steps."""
+
+    @property
+    def identical(self) -> bool:
+        """Whether both have the same epochs, with the same weights and scores after each."""
+        return self.cause is None
+
+    @property
+    def first_epoch(self) -> int | None:
+        """The first epoch that differs."""
+        return None if self.identical else self.epochs + 1
+
+    def __str__(self) -> str:
+        if self.identical:
+            head = f"identical: the same weights and scores after every {self.unit} ({self.epochs})"
+            lead = ", although:" if self.differences else ""
+        else:
+            head = f"different from {self.unit} {self.first_epoch} on: {self.cause}"
+            lead = ". What else differs:" if self.differences else ". The manifests agree otherwise"
+        lines = [head + lead, *(f"  {clause}" for clause in self.differences)]
+        return "\n".join(printable(line, sys.stdout) for line in lines)
+
+
+def compare_runs(
+    run_dir: str | os.PathLike[str], other: str | os.PathLike[str], *, epochs: int | None = None
+) -> Comparison:
+    """Compares the folders of two runs, such as a run and its replay, bit for bit.
+
+    Args:
+        epochs: compare only the first so many.
+    """
+    if epochs is not None:
+        check_count("epochs", epochs)
+    first, second = read_run(run_dir), read_run(other)
+    if epochs is not None:
+        first, second = _cut(first, second, epochs), _cut(second, first, epochs)
+    causes = itertools.starmap(_cause, itertools.zip_longest(_epochs(first), _epochs(second)))
+    agreeing = next(((n, cause) for n, cause in enumerate(causes) if cause), None)
+    count, cause = agreeing or (len(first.history), None)
+    if cause is None and not first.history:
+        cause = "neither run has finished it"
+    found, unit = list(_differences(first, second)), "record" if first.counts_steps else "epoch"
+    return Comparison(epochs=count, cause=cause, differences=found, unit=unit)
+
+
+def _cut(run: Run, other: Run, epochs: int) -> Run:
+    """The first epochs of `run`."""
+    history = run.history[:epochs]
+    if len(run.history) == epochs <= len(other.history):
+        # A run validates its last epoch even where a longer one, between two checks, does not.
+        theirs = other.history[epochs - 1]
+        history[-1] = {
+            name: value
+            for name, value in history[-1].items()
+            if name in theirs or not name.startswith("validation_")
+        }
+    return dataclasses.replace(run, history=history)
+
+
+class _Epoch(NamedTuple):
+    digests: dict[str, str | None]
+    record: dict[str, Any]
+
+
+def _epochs(run: Run) -> list[_Epoch]:
+    """Each record with the digests of its weights, by their kind.
+
+    A digest takes frozen and trained weights apart, except in the result and before version 3.
+    """
+    digests = [entry["weights_sha256"] for entry in run.manifest["epochs"]]
+    kinds = [{"apart" if "-" in (digest or "") else "whole": digest} for digest in digests]
+    if result := run.manifest["result"]:
+        kinds[(result["best_epoch"] or 0) - 1].setdefault("whole", result["weights_sha256"])
+    return list(map(_Epoch, kinds, run.history))
+
+
+def _cause(first: _Epoch | None, second: _Epoch | None) -> str | None:
+    if first is None or second is None:
+        return f"the {'first' if first is None else 'second'} run ends before it"
+    # As text, NaN equals itself.
+    was, now = ({name: repr(v) for name, v in each.record.items()} for each in (first, second))
+    clauses = [clause.replace("'", "") for clause in differences(was, now)]
+    differ = any(second.digests.get(kind, sha) != sha for kind, sha in first.digests.items())
+    return "; ".join(["the weights differ", *clauses[:1]] if differ else clauses[:1]) or None
+
+
+def _begin_alike(first: Run, second: Run) -> bool:
+    was, now = first.step_values, second.step_values
+    pairs = (zip(was[name][:3], now[name], strict=False) for name in was if name in now)
+    return all(np.isclose(*pair, rtol=1e-3) for pair in itertools.chain(*pairs))
+
+
+def _differences(first: Run, second: Run) -> Iterator[str]:
+    old, new = first.manifest, second.manifest
+    for part in ("settings", "data"):
+        yield from differences(old[part], new[part])
+    changed, doubtful = compare_programs(old, new)
+    yield from changed
+    # Another version traces the same code otherwise, so only the losses can tell of a change.
+    if doubtful and not changed and not _begin_alike(first, second):
+        yield f"the {' or the '.join(doubtful)} may have changed, or be traced otherwise"
+    yield from differences(old["environment"], new["environment"])
+    was, now = (
+        {c.op: c.path + (f" at tile {c.tile}" if c.tile else "") for c in run.choices}
+        for run in (first, second)
+    )
+    yield from differences(
+        {op: was[op] for op in was if op in now}, {o: now[o] for o in now if o in was}
+    )
+    for which, run in (("first", first), ("second", second)):
+        for resume in run.manifest["resumes"]:
+            if changed := resume["environment"]:
+                yield f"the {which} run resumed at step {resume['step']} with {changed}"

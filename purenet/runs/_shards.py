@@ -26,7 +26,7 @@ from purenet.core import TreeFile, encode, is_split, leaf_name, write_atomically
 _OS_ERROR = re.compile(r"(?:os_error_code='|\[Errno )(\d+)")  # TensorStore's, and Python's.
 
 
-class Parted(NamedTuple):
+class SplitTree(NamedTuple):
     """A pytree without the leaves of these `names`, which are in `folder` already."""
 
     tree: Any
@@ -45,16 +45,16 @@ def orbax() -> Any:
     return orbax.checkpoint
 
 
-def shards_beside(path: Path) -> Path:
+def new_shards_folder(path: Path) -> Path:
     """A new name for the shards of the file at `path`."""
     return path.with_suffix(f".{uuid.uuid4().hex[:8]}.orbax")
 
 
-def write_shards(folder: Path, tree: Any) -> Parted:
-    """All processes must call it together."""
+def write_shards(folder: Path, tree: Any) -> SplitTree:
+    """Writes the split leaves, and returns the rest. All processes must call it together."""
     split = {leaf_name(path): a for path, a in jax.tree.leaves_with_path(tree) if is_split(a)}
     if not split:
-        return Parted(tree)
+        return SplitTree(tree)
     ocp = orbax()
     # To merge an OCDBT database, Orbax reads the folder's path as a pattern. With a bracket in it,
     # that finds nothing, and the save succeeds but cannot be read.
@@ -64,7 +64,7 @@ def write_shards(folder: Path, tree: Any) -> Parted:
     with _plain_os_errors(folder), ocp.Checkpointer(handler) as checkpointer:
         checkpointer.save(folder, args=ocp.args.PyTreeSave(_numbered(split.values())))
     rest = jax.tree.map(lambda a: np.empty((0, *a.shape), a.dtype) if is_split(a) else a, tree)
-    return Parted(rest, folder, tuple(split))
+    return SplitTree(rest, folder, tuple(split))
 
 
 @contextlib.contextmanager
@@ -89,12 +89,12 @@ def _is_no_failed_write(record: logging.LogRecord) -> bool:
     return not (".orbax.orbax-checkpoint-tmp" in text and _OS_ERROR.search(text))
 
 
-def write_tree(path: Path, parted: Parted, notes: Mapping[str, Any] | None = None) -> None:
-    if parted.folder is not None:
-        shards = {"folder": parted.folder.name, "leaves": parted.names}
-        notes = {**(notes or {}), "shards": shards | {"sha256": files_sha256([parted.folder])}}
-    write_atomically(path, encode(parted.tree, notes))
-    remove_shards(path, keep=parted.folder)
+def write_tree(path: Path, split_tree: SplitTree, notes: Mapping[str, Any] | None = None) -> None:
+    if split_tree.folder is not None:
+        shards = {"folder": split_tree.folder.name, "leaves": split_tree.names}
+        notes = {**(notes or {}), "shards": shards | {"sha256": files_sha256([split_tree.folder])}}
+    write_atomically(path, encode(split_tree.tree, notes))
+    remove_shards(path, keep=split_tree.folder)
 
 
 def remove_shards(path: Path, keep: Path | None = None) -> None:
@@ -104,18 +104,18 @@ def remove_shards(path: Path, keep: Path | None = None) -> None:
 
 
 def has_its_shards(file: TreeFile) -> bool:
-    """Orbax would not notice a changed bit."""
+    """Whether the shards that `file` names are as written. Orbax would not notice a changed bit."""
     shards = _shards(file)
     return not shards or files_sha256([_folder(file)]) == shards["sha256"]
 
 
 def with_shards(file: TreeFile, sharding_of: Callable[[Any], Any] | None = None) -> TreeFile:
-    """With its split arrays: on this host, or each as `sharding_of(its shape and type)` says."""
+    """Reads the file's split arrays: to this host, or each to `sharding_of(its shape)`."""
     if not (shards := _shards(file)):
         return file
     ocp, blanks = orbax(), [file.leaves[name] for name in shards["leaves"]]
     shapes = _numbered(jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for a in blanks)
-    how = {
+    restore_args = {
         number: ocp.ArrayRestoreArgs(sharding=sharding_of(shape), global_shape=shape.shape)
         if sharding_of
         else ocp.RestoreArgs(restore_type=np.ndarray)
@@ -124,14 +124,14 @@ def with_shards(file: TreeFile, sharding_of: Callable[[Any], Any] | None = None)
     own = jax.process_index()  # The other processes need not be reading.
     alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(), multiprocessing_options=alone) as reader:
-        wanted = ocp.args.PyTreeRestore(shapes, restore_args=how)
+        wanted = ocp.args.PyTreeRestore(shapes, restore_args=restore_args)
         arrays = reader.restore(_folder(file).absolute(), args=wanted)
     found = {name: arrays[number] for name, number in zip(shards["leaves"], shapes, strict=True)}
     return dataclasses.replace(file, leaves=file.leaves | found)
 
 
 def files_sha256(paths: Iterable[Path]) -> str:
-    """Of the content of these files, and of all in these folders. It reads a block at a time."""
+    """A digest of the content of these files, and of all files in these folders."""
 
     def digest(file: Path) -> bytes:
         with file.open("rb") as stream:

@@ -6,7 +6,6 @@ the second fit goes back to the point of its own `b1`.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,20 +14,27 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from purenet.core import Variables, is_key, is_split, is_under, leaf_name, on_host
+from purenet.core import Variables, is_key, is_split, is_under, leaf_name, leaves_by_name, on_host
 from purenet.layers.extend import is_adapter_scale
 from purenet.train._devices import Devices
 from purenet.train._start import TrainState, like
 from purenet.train._update import first_opt_state, holes, stripped, updated, without
 
 
-def for_result(opt_state: Any) -> Any:
+def opt_state_for_result(opt_state: Any) -> Any:
     return _map_schedule_free(lambda own: own._replace(b1=jnp.ones_like(own.b1)), opt_state)
 
 
-def like_own(optimizer: Any, start: TrainState, given: Any, devices: Devices) -> Any:
+def conformed_opt_state(
+    optimizer: optax.GradientTransformation,
+    start: TrainState,
+    given: optax.OptState,
+    devices: Devices,
+) -> Any:
     """`given` in the optimizer's own layout and dtypes, with None for what was frozen in it."""
-    absent_scales = set(filter(is_adapter_scale, holes(start.opt_state))) - _by_name(given).keys()
+    absent_scales = (
+        set(filter(is_adapter_scale, holes(start.opt_state))) - leaves_by_name(given).keys()
+    )
     lacking = holes(given) | absent_scales
     expected = jax.tree.map_with_path(
         lambda path, leaf: None if leaf_name(path) in lacking else leaf,
@@ -38,15 +44,15 @@ def like_own(optimizer: Any, start: TrainState, given: Any, devices: Devices) ->
     return jax.tree.map(lambda a, own: a if is_key(a) else a.astype(own.dtype), given, expected)
 
 
-def continued(start: TrainState, given: Any) -> TrainState:
-    """`start` with that state. What is frozen in `start` is dropped, and what thaws starts anew."""
+def continued(start: TrainState, given: optax.OptState) -> TrainState:
+    """`start` with that state. A newly frozen weight loses its part; an unfrozen one starts it."""
     params = start.params
 
     def at_own_point(state: Any, own: Any) -> Any:
         nonlocal params
         if state.b1 != 1:
             return state
-        z = _by_name(state.z)
+        z = leaves_by_name(state.z)
         params = jax.tree.map_with_path(
             lambda path, x: _between(x, z.get(leaf_name(path), x), own.b1), params
         )
@@ -62,30 +68,32 @@ def continued(start: TrainState, given: Any) -> TrainState:
     return dataclasses.replace(start, params=params, opt_state=opt_state)
 
 
-def check_continuable(optimizer: Any, start: TrainState, given: Any) -> None:
+def check_continuable(
+    optimizer: optax.GradientTransformation, start: TrainState, given: optax.OptState
+) -> None:
     """Refuses a state that would overrule the optimizer's settings, or mislead it on a weight."""
-    own = _by_name(stripped(("",), start.params, start.opt_state))  # Counts and settings.
-    found = _by_name(continued(start, given).opt_state)
+    own = leaves_by_name(stripped(("",), start.params, start.opt_state))  # Counts and settings.
+    found = leaves_by_name(continued(start, given).opt_state)
     changed = [name for name in own if not _equal(own[name], found[name])]
-    settings = _settings(optimizer, start)
+    hyperparameters = _hyperparameters(optimizer, start)
     for name in changed:
-        if name in settings:
+        if name in hyperparameters:
             raise ValueError(
                 f"opt_state has {name!r} at {found[name]}, and that would overrule the optimizer's "
                 f"{own[name]}; give both one value, as with optax.tree.set(opt_state, "
                 f"{name.rpartition('/')[2]}=...), or leave opt_state out"
             )
-    thawed = sorted(holes(given) & found.keys())
+    unfrozen = sorted(holes(given) & found.keys())
     for name in changed:
-        # Moments go by a count beside them, as in Adam's bias correction. A schedule's lies apart.
-        around = name[: name.rfind("/") + 1]
-        if beside := [moment for moment in thawed if moment.startswith(around)]:
-            raise _thawing(f"has no {beside[0]!r}", name)
+        # A count in the same node, as in Adam, corrects these moments. A schedule's does not.
+        node = name[: name.rfind("/") + 1]
+        if moments := [moment for moment in unfrozen if moment.startswith(node)]:
+            raise _unfreezing_error(f"has no {moments[0]!r}", name)
     if mixed := _untouched_in_flat_state(start, [(own[n], found[n]) for n in changed]):
-        raise _thawing(f"has nothing on {mixed!r}", changed[0])
+        raise _unfreezing_error(f"has nothing on {mixed!r}", changed[0])
 
 
-def _thawing(lack: str, count: str) -> ValueError:
+def _unfreezing_error(lack: str, count: str) -> ValueError:
     return ValueError(
         f"opt_state {lack}, as that weight was frozen, and new moments under the old {count!r} "
         "would make steps of the wrong size; leave opt_state out when weights thaw, or keep them "
@@ -94,8 +102,8 @@ def _thawing(lack: str, count: str) -> ValueError:
 
 
 def _untouched_in_flat_state(start: TrainState, pairs: list[tuple[Any, Any]]) -> str | None:
-    """A trained weight that has its first state still. `optax.flatten` has no None to show it."""
-    weights = _by_name(start.params)
+    """Names a trained weight whose state is still its first. `optax.flatten` has no None for it."""
+    weights = leaves_by_name(start.params)
     ends = np.cumsum([leaf.size for leaf in weights.values()], dtype=int)
     moved = [a != b for a, b in pairs if a.ndim == 1 and a.size in ends[-1:]]
     if moved and any(a.ndim == 0 for a, _ in pairs):
@@ -106,7 +114,7 @@ def _untouched_in_flat_state(start: TrainState, pairs: list[tuple[Any, Any]]) ->
     return None
 
 
-def _settings(optimizer: Any, start: TrainState) -> set[str]:
+def _hyperparameters(optimizer: optax.GradientTransformation, start: TrainState) -> set[str]:
     """The leaves of the optimizer's state that hold its hyperparameters. No step changes them."""
     names: set[str] = set()
 
@@ -115,14 +123,16 @@ def _settings(optimizer: Any, start: TrainState) -> set[str]:
         _, after = updated(
             optimizer, opt_state, params, gradients, zero, lambda _: zero, start.frozen
         )
-        before = _by_name(opt_state)
-        names.update(name for name, leaf in _by_name(after).items() if leaf is before.get(name))
+        before = leaves_by_name(opt_state)
+        names.update(
+            name for name, leaf in leaves_by_name(after).items() if leaf is before.get(name)
+        )
 
     jax.eval_shape(step, start.params, start.opt_state)
     # A wrapper such as `MultiSteps` copies every leaf, which hides that it stays the same.
-    is_injected = functools.partial(_is_a, optax.InjectStatefulHyperparamsState)
-    for path, node in jax.tree.leaves_with_path(start.opt_state, is_injected):
-        if is_injected(node):
+    injected = optax.InjectStatefulHyperparamsState
+    for path, node in jax.tree.leaves_with_path(start.opt_state, lambda n: isinstance(n, injected)):
+        if isinstance(node, injected):
             fixed = node.hyperparams.keys() - node.hyperparams_states.keys()
             names.update(f"{leaf_name(path)}/hyperparams/{name}".lstrip("/") for name in fixed)
     return names
@@ -133,7 +143,9 @@ def _between(x: jax.Array, z: Any, b1: jax.Array) -> jax.Array:
 
 
 def _map_schedule_free(function: Callable[..., Any], opt_state: Any, *others: Any) -> Any:
-    is_one = functools.partial(_is_a, optax.contrib.ScheduleFreeState)
+    def is_one(node: Any) -> bool:
+        return isinstance(node, optax.contrib.ScheduleFreeState)
+
     return jax.tree.map(
         lambda node, *rest: function(node, *rest) if is_one(node) else node,
         opt_state,
@@ -142,15 +154,7 @@ def _map_schedule_free(function: Callable[..., Any], opt_state: Any, *others: An
     )
 
 
-def _is_a(kind: type, node: Any) -> bool:
-    return isinstance(node, kind)
-
-
 def _equal(one: Any, other: Any) -> bool:
     if is_key(one) or is_split(one) or is_split(other):
         return bool((one == other).all())
     return np.array_equal(on_host(one), on_host(other))
-
-
-def _by_name(tree: Any) -> dict[str, Any]:
-    return {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}

@@ -31,8 +31,12 @@ from purenet.data.extend import augmented, for_loss
 from purenet.layers import Layer
 from purenet.layers.extend import as_layer
 from purenet.text import printable
-from purenet.train._checkpoints import has_checkpoint, params_as_stored
-from purenet.train._continuing import check_continuable, continued, for_result, like_own
+from purenet.train._continuing import (
+    check_continuable,
+    conformed_opt_state,
+    continued,
+    opt_state_for_result,
+)
 from purenet.train._device_loop import Constants, Step, inner_steps
 from purenet.train._devices import examples_off_mesh, off_mesh, own_mesh
 from purenet.train._identity import fit_identity
@@ -53,6 +57,7 @@ from purenet.train._measures import (
 )
 from purenet.train._plan import Data, Options, Plan, check_repeats
 from purenet.train._result import EpochEnd, Result, Stop
+from purenet.train._resume import has_checkpoint, params_as_stored
 from purenet.train._start import (
     Average,
     Survey,
@@ -324,7 +329,9 @@ def fit_job(
 
 def fit_result(outcome: Outcome) -> Result:
     weights = _with_frozen(outcome.weights, outcome.constants)
-    return Result(**weights, opt_state=for_result(outcome.opt_state), **vars(outcome.result))
+    return Result(
+        **weights, opt_state=opt_state_for_result(outcome.opt_state), **vars(outcome.result)
+    )
 
 
 def _partition(state: TrainState) -> tuple[TrainState, Constants]:
@@ -398,7 +405,7 @@ def _start(
         survey.check(optimizers, weights[0], frozen)
     start = first_state(first, *weights, seed=options.seed, average=options.average, frozen=frozen)
     if opt_state is not None:
-        opt_state = like_own(first, start, opt_state, devices)
+        opt_state = conformed_opt_state(first, start, opt_state, devices)
         if is_new:
             check_continuable(first, start, opt_state)
         start = continued(start, opt_state)

@@ -1,59 +1,79 @@
-"""The digest of each program of a run, under the manifest's names. Nothing here is compiled."""
+"""What identifies a run: its settings, its data, and a digest of each traced program.
+
+Closures cannot be compared, but their traces can. Nothing here is compiled.
+"""
 
 import contextlib
 import dataclasses
 import functools
 import hashlib
+import inspect
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from purenet import kernels
+import purenet.data
+from purenet import kernels, losses
 from purenet.core import (
     Examples,
     Variables,
     as_paths,
-    equations,
     in_background,
-    jaxpr_of,
+    jaxprs,
     joined,
     key_from_seed,
     leaf_name,
+    leaves_by_name,
     tree_sha256,
     weights_sha256,
     widened,
 )
 from purenet.data.extend import augmented, changes_targets
-from purenet.layers import Layer
-from purenet.losses import Tally
+from purenet.layers import Layer, LoRA, MultiHeadAttention
 from purenet.runs import (
-    Identity,
+    Digest,
     all_constants,
     as_json,
+    callers,
     data_digest,
-    differs_from_released,
     environment,
     fingerprint,
     last_environment,
     optax_constants,
+    released_fingerprint,
     schedule_constants,
     trace,
     tracers,
 )
-from purenet.train._measures import Measured, Measures, made_up_score, parts_of
+from purenet.train._measures import Measured, made_up_score, parts_of
 from purenet.train._plan import Plan
 from purenet.train._step import Trainer
 from purenet.train._update import without
 
 _FOLDERS = jax.__path__[0], optax.__path__[0], Path(__file__).parents[1]
 _LIBRARIES = tuple(os.path.join(folder, "") for folder in _FOLDERS)
+
+
+class _Traced(NamedTuple):
+    digest: str
+    has_narrow_floats: bool = False
+    """Whether the program computes with floats of 16 bits or fewer."""
+    as_released: Callable[[], Any] | None = None
+    """Traces the program in the form of which purenet 0.1 and 0.2 stored a digest."""
+
+
+class Identity(NamedTuple):
+    manifest: dict[str, Any]
+    """The fields of the manifest that a resume compares. docs/formats.md describes them."""
+    programs: dict[str, _Traced]
 
 
 def fit_identity(
@@ -71,11 +91,14 @@ def fit_identity(
     trainable: str | Sequence[str] | None,
     average: float | None,
 ) -> Callable[[], Identity] | None:
-    """All processes call this, and the leader calls what it returns. None without a folder."""
+    """All processes call this, and the leader calls what it returns. None without a folder.
+
+    `weights` are the first params and state. Unless `is_given`, the initializers made them.
+    """
     if plan.options.run_dir is None:
         return None
 
-    def digests() -> dict[str, Any]:
+    def digests() -> dict[str, str | None]:
         return {
             "starting_weights": weights_sha256(*weights) if is_given else None,
             "opt_state": None if opt_state is None else tree_sha256(opt_state),
@@ -85,37 +108,22 @@ def fit_identity(
     given = in_background(digests, now=plan.devices.splits)
 
     def identity() -> Identity:
-        own: dict[str, Any] = {"frozen": sorted(as_paths(frozen))}
+        settings: dict[str, Any] = {"frozen": sorted(as_paths(frozen))}
         if trainable is not None:
-            own["trainable"] = sorted(as_paths(trainable))
-        own["average"] = None if average is None else float(average)
-        parts = sorted(parts_of(measured.means).keys() - dict(trainer.measures).keys())
-        rare = {"micro_batch_size": trainer.micro_batch_size, "parts": parts}
-        own |= {name: value for name, value in rare.items() if value}
-        data = {
-            name: examples
-            and data_digest(
-                examples, dict(zip(("inputs", "targets"), examples.shapes(1), strict=True))
-            )
-            for name, examples in (("data", plan.examples), ("validation", validation))
-        }
-        programs = Programs()
-        programs.add_model(
-            plan,
-            trainer.model,
-            weights,
-            trainer.augment,
-            trainer.frozen,
-            trainer.measures,
-            is_given=is_given,
-        )
+            settings["trainable"] = sorted(as_paths(trainable))
+        settings["average"] = None if average is None else float(average)
+        if trainer.micro_batch_size:
+            settings["micro_batch_size"] = trainer.micro_batch_size
+        if parts := sorted(parts_of(measured.means).keys() - dict(trainer.measures).keys()):
+            settings["parts"] = parts
+        data = {"data": _pairs_digest(plan.examples), "validation": _pairs_digest(validation)}
+        programs, inference = _model_programs(plan, trainer, _shapes(weights), is_given=is_given)
         for name, tally in measured.tallies.items():
-            programs.add_score(name, tally)
+            programs[f"score of {name}"] = _score_program(tally)
         for stage, optimizer in enumerate(optimizers, 1):
             name = f"optimizer {stage}" if is_ladder else "optimizer"
-            programs.add_optimizer(name, optimizer, weights[0], trainer.frozen)
-        settings = _settings(plan) | as_json(own) | given.result()
-        return programs.identity(settings, data, _environment(plan))
+            programs[name] = _optimizer_program(optimizer, weights[0], trainer.frozen)
+        return _identity(plan, settings | given.result(), data, programs, inference)
 
     return identity
 
@@ -123,17 +131,26 @@ def fit_identity(
 def step_identity(
     plan: Plan, step: Callable[..., Any], carry: Any, names: Sequence[str]
 ) -> Callable[[], Identity]:
+    """That of `train_loop`. `names` are those of the step's values."""
+
     def identity() -> Identity:
-        examples, programs = plan.examples, Programs()
-        programs.add_step(step, carry, examples, plan.rows)
-        own = {"starting_carry": tree_sha256(carry), "values": sorted(names)}
-        data = {"data": data_digest(examples, {"batch": examples.shapes(1)})}
-        return programs.identity(_settings(plan) | own, data, _environment(plan))
+        data = {"data": data_digest(plan.examples, {"batch": plan.examples.shapes(1)})}
+        program = trace(step, carry, plan.examples.shapes(plan.rows), key_from_seed(0))[0]
+        constants = schedule_constants(program) + optax_constants(program)
+        programs = {"step": _traced(program, constants=constants, as_released=lambda: program)}
+        settings = {"starting_carry": tree_sha256(carry), "values": sorted(names)}
+        return _identity(plan, settings, data, programs)
 
     return identity
 
 
-def _settings(plan: Plan) -> dict[str, Any]:
+def _identity(
+    plan: Plan,
+    own_settings: Mapping[str, Any],
+    data: Mapping[str, Future[dict[str, Any]] | None],
+    programs: dict[str, _Traced],
+    inference: dict[str, Any] | None = None,
+) -> Identity:
     options = plan.options
     settings = {
         "seed": options.seed,
@@ -147,124 +164,148 @@ def _settings(plan: Plan) -> dict[str, Any]:
         "stop": options.stop and dataclasses.asdict(options.stop),
         "kernels": kernels.current_implementation(),
         "deterministic": bool(options.deterministic),
+        **own_settings,
     }
-    return as_json(settings)
+    manifest = {
+        "settings": as_json(settings),
+        "data": {name: digest and digest.result() for name, digest in data.items()},
+        "programs": {name: program.digest for name, program in programs.items()},
+        "inference": inference,
+        "environment": environment(plan.devices.mesh, splits=plan.devices.splits),
+    }
+    return Identity(manifest, programs)
 
 
-def _environment(plan: Plan) -> dict[str, Any]:
-    return environment(plan.devices.mesh, splits=plan.devices.splits)
+def _pairs_digest(examples: Examples | None) -> Future[dict[str, Any]] | None:
+    if examples is None:
+        return None
+    inputs, targets = examples.shapes(1)
+    return data_digest(examples, {"inputs": inputs, "targets": targets})
 
 
-class Programs:
-    def __init__(self) -> None:
-        self._digests: dict[str, str] = {}
-        self._inference: dict[str, Any] | None = None
-        self._as_released: dict[str, Callable[[], Any]] = {}
-        self._has_narrow_floats = False
+def _traced(
+    *programs: Any,
+    operands: Any = None,
+    constants: Iterable[str] = (),
+    as_released: Callable[[], Any] | None = None,
+) -> _Traced:
+    variables = (v for equation in jaxprs.equations(programs[0]) for v in equation.outvars)
+    dtypes = {getattr(variable.aval, "dtype", bool) for variable in variables}
+    is_narrow = any(jnp.issubdtype(t, jnp.floating) and jnp.finfo(t).bits < 32 for t in dtypes)
+    digest = fingerprint(*programs, operands=operands, constants=constants)
+    return _Traced(digest, is_narrow, as_released)
 
-    def add_step(self, step: Callable[..., Any], carry: Any, examples: Examples, rows: int) -> None:
-        program = trace(step, carry, examples.shapes(rows), key_from_seed(0))[0]
-        self._add("step", program, constants=schedule_constants(program) + optax_constants(program))
-        self._as_released["step"] = lambda: program
 
-    def add_model(
-        self,
-        plan: Plan,
-        model: Layer,
-        given: Any,
-        augment: Callable[..., Any] | None,
-        frozen: tuple[str, ...],
-        measures: Measures,
-        *,
-        is_given: bool = False,
-    ) -> None:
-        """`given` is the first params and state. Unless `is_given`, the initializers made them."""
-        key, (inputs, targets) = key_from_seed(0), plan.examples.shapes(plan.rows)
-        given = _shapes(given)
-        trained = jax.eval_shape(
-            lambda tree: jax.tree.map(widened, tree), tuple(without(frozen, t) for t in given)
-        )
-        params, state = joined(trained, given)
+def _model_programs(
+    plan: Plan, trainer: Trainer, weights: tuple[Variables, Variables], *, is_given: bool
+) -> tuple[dict[str, _Traced], dict[str, Any]]:
+    """Those of the augmentation, model, loss and metrics, and what `is_another_model` reads."""
+    model, augment, found = trainer.model, trainer.augment, {}
+    key, (inputs, targets) = key_from_seed(0), plan.examples.shapes(plan.rows)
+    trained = tuple(without(trainer.frozen, tree) for tree in weights)
+    params, state = joined(jax.eval_shape(lambda t: jax.tree.map(widened, t), trained), weights)
 
-        def training(params: Any, state: Any, key: Any, inputs: Any) -> Any:
-            return model.apply(params, state, inputs, train=True, key=key)
+    def training(params: Variables, state: Variables, key: jax.Array, inputs: Any) -> Any:
+        return model.apply(params, state, inputs, train=True, key=key)
 
-        def outputs_of(inputs: Any) -> Any:  # Only their shapes are read.
-            shapes = jax.eval_shape(training, params, state, key, inputs)[0]
-            return jax.tree.map(jnp.zeros_like, shapes)
+    def outputs_of(inputs: Any) -> Any:  # Only their shapes are read.
+        shapes = jax.eval_shape(training, params, state, key, inputs)[0]
+        return jax.tree.map(jnp.zeros_like, shapes)
 
-        def with_targets(key: Any, pair: Any) -> Any:
-            return augmented(augment, key, pair, outputs_of)
+    def with_targets(key: jax.Array, pair: Any) -> Any:
+        return augmented(augment, key, pair, outputs_of)
 
-        if changes_targets(augment):
-            program, (inputs, targets) = trace(with_targets, key, (inputs, targets))
-            self._add("augment", program)
-        elif augment is not None:
-            program, inputs = trace(augment, key, inputs)
-            self._add("augment", program)
+    if changes_targets(augment):
+        program, (inputs, targets) = trace(with_targets, key, (inputs, targets))
+        found["augment"] = _traced(program)
+    elif augment is not None:
+        program, inputs = trace(augment, key, inputs)
+        found["augment"] = _traced(program)
 
-        forward, (outputs, _) = trace(training, params, state, key, inputs)
-        programs = [forward, inference := _inference_digest(model, (params, state), inputs)]
-        if _has_own_derivatives(forward):
-            programs.append(trace(_with_gradient(training), params, state, key, inputs)[0])
-        if not is_given:
-            programs.append(trace(model.init, key, inputs)[0])
-        # No loss shows a change in some settings, such as BatchNorm's momentum.
-        floats = [f"{word:.6g}" for word in _words(model) if isinstance(word, float | np.floating)]
-        constants = schedule_constants(forward) + floats
-        self._add("model", *programs, operands=inputs, constants=constants)
-        self._as_released["model"] = functools.partial(_model_as_released, model, inputs)
-        self._inference = {
-            "inputs": {
-                leaf_name(path): f"{leaf.dtype}{list(leaf.shape)}"
-                for path, leaf in jax.tree.leaves_with_path({"inputs": inputs})
-            },
-            "program": inference,
-            "layers": _layers_digest(model),
-        }
-        for name, measure in measures:
-            if name == "loss":
-                self._add(name, trace(_with_gradient(measure), outputs, targets)[0])
-            else:
-                self._add(f"metric {name}", trace(measure, outputs, targets)[0])
+    forward, (outputs, _) = trace(training, params, state, key, inputs)
+    programs = [forward, inference := _inference_digest(model, (params, state), inputs)]
+    if _has_own_derivatives(forward):
+        programs.append(trace(_with_gradient(training), params, state, key, inputs)[0])
+    if not is_given:
+        programs.append(trace(model.init, key, inputs)[0])
+    # No loss shows a change in some settings, such as BatchNorm's momentum.
+    floats = [
+        f"{item:.6g}" for item in _description(model) if isinstance(item, float | np.floating)
+    ]
+    found["model"] = _traced(
+        *programs,
+        operands=inputs,
+        constants=schedule_constants(forward) + floats,
+        as_released=functools.partial(_model_as_released, model, inputs),
+    )
+    for name, measure in trainer.measures:
+        if name == "loss":
+            found[name] = _traced(trace(_with_gradient(measure), outputs, targets)[0])
+        else:
+            found[f"metric {name}"] = _traced(trace(measure, outputs, targets)[0])
+    leaves = leaves_by_name({"inputs": inputs})
+    types = {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items()}
+    return found, {"inputs": types, "program": inference, "layers": _layers_digest(model)}
 
-    def add_score(self, name: str, tally: Tally) -> None:
-        """It is Python for the host, which no trace shows."""
-        score = made_up_score(tally)
-        text = "" if score is None else " ".join(f"{value:.6g}" for value in np.ravel(score))
-        self._digests[f"score of {name}"] = hashlib.sha256(text.encode()).hexdigest()
 
-    def add_optimizer(
-        self, name: str, optimizer: Any, params: Any, frozen: tuple[str, ...]
-    ) -> None:
-        params = jax.eval_shape(lambda tree: tree, params)  # The run must not keep the values.
-        update, trained = functools.partial(_first_update, optimizer), without(frozen, params)
-        self._as_released[name] = whole = lambda: trace(update, params, params)[0]
-        program = None
-        if frozen:
-            with contextlib.suppress(Exception):  # It may have a label or a mask for every weight.
-                program = trace(update, trained, trained)[0]
-        program = program or whole()
-        self._add(name, program, operands=trained, constants=all_constants(program))
+def _score_program(tally: losses.Tally) -> _Traced:
+    """A tally's score is Python for the host, which no trace shows. So this hashes one result."""
+    score = made_up_score(tally)
+    text = "" if score is None else " ".join(f"{value:.6g}" for value in np.ravel(score))
+    return _Traced(hashlib.sha256(text.encode()).hexdigest())
 
-    def identity(self, settings: Any, data: Mapping[str, Any], environment: Any) -> Identity:
-        """`data` has what `data_digest` returns, or None."""
-        return Identity(
-            settings=settings,
-            data={name: digest and digest.result() for name, digest in data.items()},
-            programs=self._digests,
-            inference=self._inference,
-            environment=environment,
-            as_released=self._as_released,
-            has_narrow_floats=self._has_narrow_floats,
-        )
 
-    def _add(self, name: str, *programs: Any, **how: Any) -> None:
-        self._digests[name] = fingerprint(*programs, **how)
-        variables = (v for equation in equations(programs[0]) for v in equation.outvars)
-        types = {getattr(variable.aval, "dtype", bool) for variable in variables}
-        if any(jnp.issubdtype(t, jnp.floating) and jnp.finfo(t).bits < 32 for t in types):
-            self._has_narrow_floats = True
+def _optimizer_program(
+    optimizer: optax.GradientTransformation, params: Variables, frozen: tuple[str, ...]
+) -> _Traced:
+    params = jax.eval_shape(lambda tree: tree, params)  # The run must not keep the values.
+    update, trained = functools.partial(_first_update, optimizer), without(frozen, params)
+
+    def of_all_weights() -> Any:
+        return trace(update, params, params)[0]
+
+    program = None
+    if frozen:
+        with contextlib.suppress(Exception):  # It may have a label or a mask for every weight.
+            program = trace(update, trained, trained)[0]
+    program = program or of_all_weights()
+    constants = all_constants(program)
+    return _traced(program, operands=trained, constants=constants, as_released=of_all_weights)
+
+
+def compare_with_release(
+    manifest: Mapping[str, Any], name: str, as_released: Callable[[], Any] | None
+) -> Literal["same", "changed", "unknown"]:
+    """What a digest of purenet 0.1 or 0.2, if the manifest has one, says of today's program."""
+    was = Digest.parse(manifest["programs"][name])
+    if was.operands or as_released is None:
+        return "unknown"
+    now = released_fingerprint(program := as_released())
+    if was == now:
+        return "same"
+    then = last_environment(manifest)
+    upgraded = {part for part, value in tracers().items() if then.get(part) != value}
+    if name.startswith("optimizer"):  # Its trace does not depend on purenet's source.
+        is_changed = not upgraded & {"jax", "optax"} or was.constants != now.constants
+    else:
+        is_comparable = then.get("purenet") == "0.2.0" and upgraded <= {"purenet_source"}
+        is_changed = is_comparable and not _uses_retraced_code(program)
+    return "changed" if is_changed else "unknown"
+
+
+def _uses_retraced_code(program: Any) -> bool:
+    """Whether the program has a part that purenet 0.2.0 traced to other ops."""
+    functions = [kernels.attention, MultiHeadAttention.forward, LoRA.forward]
+    measures = losses.CrossEntropy, losses.AUC, losses.ConfusionMatrix, losses.F1, losses.IoU
+    retraced = {inspect.unwrap(f).__code__ for f in [*functions, *(m.__call__ for m in measures)]}
+    augmentations = os.path.join(purenet.data.__path__[0], "")
+    for equation in jaxprs.equations(program):
+        fused_dropout = getattr(getattr(equation.params.get("op"), "geometry", None), "drop", None)
+        if fused_dropout is not None or equation.primitive.name == "purenet_resample":
+            return True
+        if any(c in retraced or c.co_filename.startswith(augmentations) for c in callers(equation)):
+            return True
+    return False
 
 
 def is_another_model(manifest: Mapping[str, Any], model: Layer, weights: Any, inputs: Any) -> bool:
@@ -275,7 +316,8 @@ def is_another_model(manifest: Mapping[str, Any], model: Layer, weights: Any, in
             return False
         data = manifest["data"]["data"]
         shapes = _as_stored(inputs, data, min(manifest["settings"]["batch_size"], data["examples"]))
-        return differs_from_released(manifest, "model", _model_as_released(model, shapes))
+        as_released = functools.partial(_model_as_released, model, shapes)
+        return compare_with_release(manifest, "model", as_released) == "changed"
     shapes = _as_stored(inputs, stored["inputs"])
     if _inference_digest(model, _shapes(weights), shapes) == stored["program"]:
         return False
@@ -284,7 +326,7 @@ def is_another_model(manifest: Mapping[str, Any], model: Layer, weights: Any, in
 
 
 def _as_stored(inputs: Any, types: Mapping[str, str], *rows: int) -> Any:
-    """With the types that a manifest has for its leaves. Those of one example need `rows`."""
+    """The inputs with the shapes and dtypes that a manifest has. One example's need `rows`."""
 
     def stored(path: Any, leaf: Any) -> Any:
         dtype, bracket, sizes = types.get(leaf_name(path), "").partition("[")
@@ -313,21 +355,21 @@ def _inference_digest(model: Layer, weights: Any, inputs: Any) -> str:
 
 
 def _layers_digest(model: Layer) -> str:
-    return hashlib.sha256("\n".join(map(str, _words(model))).encode()).hexdigest()
+    return hashlib.sha256("\n".join(map(str, _description(model))).encode()).hexdigest()
 
 
-def _words(value: Any) -> Iterator[Any]:
+def _description(value: Any) -> Iterator[Any]:
     """What the user wrote to make a model, which no upgrade changes. Defaults are left out."""
     if isinstance(value, Layer):
         yield value.kind
         yield from _names_in(value.forward)
         for field in dataclasses.fields(value):
             if (setting := getattr(value, field.name)) != field.default:
-                yield from _words(setting)
+                yield from _description(setting)
     elif isinstance(value, tuple | list):
-        yield from (word for inner in value for word in _words(inner))
+        yield from (item for inner in value for item in _description(inner))
     elif isinstance(value, functools.partial):
-        yield from _words((value.func, value.args, sorted(value.keywords.items())))
+        yield from _description((value.func, value.args, sorted(value.keywords.items())))
     elif isinstance(value, str | int | float | np.generic | np.dtype):
         yield value
     else:
@@ -336,7 +378,7 @@ def _words(value: Any) -> Iterator[Any]:
 
 
 def _names_in(function: Any) -> list[str]:
-    """The functions, attributes and floats that it names, unless its code is a library's."""
+    """The functions, attributes and floats that a function names, unless it is a library's."""
     code = getattr(function, "__code__", None)
     if not code or code.co_filename.startswith(_LIBRARIES):
         return []
@@ -349,9 +391,9 @@ def _shapes(tree: Any) -> Any:
 
 def _has_own_derivatives(program: Any) -> bool:
     """A derivative rule of the user's own shows only in the gradient, which is slow to trace."""
-    for equation in equations(program):
+    for equation in jaxprs.equations(program):
         if equation.primitive.name == "custom_jvp_call":
-            parts = jaxpr_of(equation.params["call_jaxpr"]), equation.params.get("jvp_jaxpr_fun")
+            parts = *jaxprs.bodies(equation), equation.params.get("jvp_jaxpr_fun")
             origins = (getattr(part, "debug_info", None) for part in parts)
             if not all(o and (o.func_filename or "").startswith(_LIBRARIES) for o in origins):
                 return True
@@ -368,7 +410,7 @@ def _with_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.grad(summed, has_aux=True, allow_int=True)
 
 
-def _first_update(optimizer: Any, params: Any, gradients: Any) -> Any:
+def _first_update(optimizer: Any, params: Variables, gradients: Variables) -> Any:
     """Stored runs hold the digest of this trace. So it shares no code with the real step."""
     opt_state, value = optimizer.init(params), _total(params)  # The loss would bring the model in.
     gradients = jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, gradients)

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from purenet.core import is_split, leaf_name
-from purenet.runs import Entry, Identity
+from purenet.runs import Entry
 from purenet.train._device_loop import Constants, State, Step
+from purenet.train._identity import Identity
 from purenet.train._plan import Plan
 from purenet.train._result import BaseResult, Stop
 

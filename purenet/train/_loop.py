@@ -14,13 +14,13 @@ import numpy as np
 
 from purenet.runs import Entry, RunError, joined_losses
 from purenet.text import printable
-from purenet.train._checkpoints import Writer, open_writer
 from purenet.train._device_loop import State
 from purenet.train._dispatch import Dispatcher, Feed, feed_for
 from purenet.train._job import FIRST_STEPS, Job, Outcome, RunState, Weights
 from purenet.train._progress import Progress
 from purenet.train._result import BaseResult, EpochEnd, NonFiniteLossError
 from purenet.train._signals import HeldSignals
+from purenet.train._writer import Writer, open_writer
 
 
 class Loop:

@@ -320,7 +320,7 @@ def test_frozen_weights_that_cannot_be_written_end_the_run_before_its_first_step
     def full_disk(path, *_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
 
-    monkeypatch.setattr("purenet.runs._writer.write_tree", full_disk)
+    monkeypatch.setattr("purenet.train._writer.write_tree", full_disk)
     at_step(monkeypatch, 1, pytest.fail)
     with pytest.raises(OSError, match=r"No space left.*frozen\.safetensors"):
         fit_line(model=pn.Dense(1), params=None, frozen="bias", run_dir=tmp_path)

@@ -96,7 +96,7 @@ def test_a_stored_loop_refuses_a_boundary_that_its_first_steps_do_not_reach(tmp_
 @pytest.mark.slow
 @same_libraries
 def test_no_layer_passes_for_another_than_the_one_that_the_release_traced():
-    """If this fails, add the layer's code to `_RETRACED`, or its stored runs will be refused."""
+    """If this fails, add the layer to `_uses_retraced_code`, or its stored runs are refused."""
     from tests.layers.catalogue import CATALOGUE
 
     manifest = pn.read_run(STORED / "shard_params" / "run").manifest

@@ -20,7 +20,7 @@ slow = pytest.mark.slow
 
 def upgrade(monkeypatch, library="purenet"):
     if library == "purenet":  # As a new comment in its source does.
-        monkeypatch.setattr("purenet.runs._environment._source_digest", lambda: "another")
+        monkeypatch.setattr("purenet.runs._identity._source_digest", lambda: "another")
     else:
         monkeypatch.setattr(f"{library}.__version__", "99")
 
