@@ -76,9 +76,9 @@ def write_atomically(path: str | os.PathLike[str], content: Content) -> None:
 
 
 @contextlib.contextmanager
-def staged(path: Path, content: Content) -> Iterator[Path]:
+def staged(path: Path, content: Content, pattern: str = PARTIAL_PATTERN) -> Iterator[Path]:
     """A new file beside `path`, with its mode and flushed. It is removed unless it gets renamed."""
-    partial = path.with_name(f".purenet-{uuid.uuid4().hex}.partial")
+    partial = path.with_name(pattern.replace("*", uuid.uuid4().hex))
     try:
         with partial.open("xb") as file:
             with contextlib.suppress(FileNotFoundError):
