@@ -32,7 +32,7 @@ from purenet.program._settings import flattened, stored, with_stored
 from purenet.runs import Folder, RunError, compare_runs, read_run
 from purenet.text import as_text, printable, without_secrets
 from purenet.train import Member, NonFiniteLossError, Sweep
-from purenet.train.extend import listed, members_of
+from purenet.train.extend import listed, members_of, points_of, run_grid
 
 if TYPE_CHECKING:
     from purenet.program.flags import RunFlags
@@ -386,31 +386,3 @@ def _saying_how_to_resume(folder: Path) -> Iterator[None]:
         else:
             error.add_note("Training had not begun, so nothing was saved.")
         raise
-
-
-def points_of(axes: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
-    """Returns every combination of the axes' values, with the last axis changing fastest."""
-    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-
-
-def run_grid(
-    members: list[Member],
-    train: Callable[[Member], Member],
-    announce: Callable[[Member, int], None] = lambda *_: None,
-) -> Sweep:
-    """Trains the members in turn, so each has the bits of a run by itself.
-
-    `train` returns its member with the result. A member whose loss blows up stops no other.
-    """
-    done: dict[Member, Member] = {}
-    # Runs that have begun come first, so that a refused resume costs no new run's training.
-    for member in sorted(members, key=lambda m: not (m.folder and m.folder.exists())):
-        announce(member, len(done) + 1)
-        try:
-            done[member] = train(member)
-        except NonFiniteLossError as error:
-            done[member] = dataclasses.replace(member, error=str(error))
-        except Exception as error:
-            error.add_note(f"This was in the run of {member.title}.")
-            raise
-    return Sweep([done[member] for member in members])

@@ -7,8 +7,7 @@ from purenet.train._report import write_report
 from purenet.train._result import EpochEnd, LoopResult, NonFiniteLossError, Result, Stop
 from purenet.train._start import TrainState, init_train_state
 from purenet.train._step import train_step
-from purenet.train._sweep import sweep
-from purenet.train._sweep_table import Member, Sweep
+from purenet.train._sweep import Member, Sweep, sweep
 from purenet.train._train_loop import train_loop
 
 __all__ = [

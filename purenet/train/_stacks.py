@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from purenet.core import Variables, flow, is_float, leaf_name
+from purenet.core import Variables, is_float, leaf_name
+from purenet.core.jaxprs import Equation, bodies, flow
 from purenet.train._update import updates_of
 
 # A stack gets a length that divides no other axis, so that it shows in every shape.
@@ -52,7 +53,7 @@ def _trace(optimizer: Any, params: Variables) -> Any:
         return sum((leaf.sum() for leaf in jax.tree.leaves(params)), jnp.float32(0))
 
     def second_updates(params: Variables, gradients: Variables, value: jax.Array) -> Any:
-        """What the first step has only stored shows in them."""
+        """The second step's updates also show what the first step has only stored."""
         given = params, gradients, value, objective
         _, opt_state = updates_of(optimizer, optimizer.init(params), *given)
         return updates_of(optimizer, opt_state, *given)[0]
@@ -61,12 +62,12 @@ def _trace(optimizer: Any, params: Variables) -> Any:
 
 
 def _terms(program: Any, length: int) -> set[int]:
-    """A hash of each expression that the program computes of its arguments, whatever the ranks."""
+    """Hashes each expression that the program computes from its arguments, whatever the ranks."""
     terms = set()
 
-    def term(equation: Any, operands: list[Any]) -> Any:
+    def term(equation: Equation, operands: list[Any]) -> Any:
         name = equation.primitive.name
-        if _has_body(equation) or not any(operands):
+        if bodies(equation) or not any(operands):
             return None
         if name in _LAYOUT:
             return operands[0]
@@ -85,9 +86,9 @@ def _terms(program: Any, length: int) -> set[int]:
     return terms
 
 
-def _extent(length: int, equation: Any, operands: list[Any]) -> str | None:
-    """What a value sums up: "one stack", as a leaf's norm does, or "others" too."""
-    if _has_body(equation) or not equation.outvars:
+def _extent(length: int, equation: Equation, operands: list[Any]) -> str | None:
+    """Says what a value sums up: "one stack", as a leaf's norm does, or "others" too."""
+    if bodies(equation) or not equation.outvars:
         return None
     name, result = equation.primitive.name, equation.outvars[0]
     first = equation.invars[0] if equation.invars else None
@@ -103,11 +104,7 @@ def _extent(length: int, equation: Any, operands: list[Any]) -> str | None:
     return "others" if is_small and (_reduces(equation) or any(operands)) else None
 
 
-def _has_body(equation: Any) -> bool:
-    return next(core.jaxprs_in_params(equation.params), None) is not None
-
-
-def _reduces(equation: Any) -> bool:
+def _reduces(equation: Equation) -> bool:
     return bool(equation.primitive.name.startswith(("reduce_", "dot_general")))
 
 
