@@ -13,9 +13,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
-from purenet.core import Keyring, Path, Program, equations, fold_names, jaxpr_of, take
+from purenet.core import Keyring, Path, Program, equations, fold_names, take
+from purenet.core.jaxprs import bodies, walk
 from purenet.train._devices import Devices
 from purenet.train._step import step_key
 
@@ -161,15 +161,14 @@ def _is_accepted(name: str, value: Any) -> bool:
     return True
 
 
-def _size(jaxpr: Any) -> tuple[float, float]:
-    """The operations of a program with its loops unrolled, and the elements that they touch."""
+def _size(program: Any) -> tuple[float, float]:
+    """The operations of a program with its scans unrolled, and the elements that they touch."""
     operations = elements = 0.0
-    for equation in jaxpr_of(jaxpr).eqns:
+    for equation, _, times, _ in walk(program):
         if equation.primitive.name == "while":
             return math.inf, math.inf
-        arrays = (variable.aval for variable in (*equation.invars, *equation.outvars))
-        own = 1, max((getattr(array, "size", 0) for array in arrays), default=0)
-        times = equation.params["length"] if equation.primitive.name == "scan" else 1
-        for size in [*map(_size, core.jaxprs_in_params(equation.params))] or [own]:
-            operations, elements = operations + times * size[0], elements + times * size[1]
+        if not bodies(equation):
+            arrays = (variable.aval for variable in (*equation.invars, *equation.outvars))
+            operations += times
+            elements += times * max((getattr(array, "size", 0) for array in arrays), default=0)
     return operations, elements

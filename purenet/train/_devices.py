@@ -5,6 +5,7 @@ With `splits`, it has only a part of the weights too, and XLA gathers each where
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from purenet import kernels
-from purenet.core import Arrays, Examples, is_key, is_split, on_host
+from purenet.core import Arrays, Examples, Variables, is_key, is_split, leaves_by_name, on_host
 
 _AXIS = "batch"
 
@@ -68,6 +69,13 @@ class Devices:
     def leads(self) -> bool:
         """Whether this is the process that writes files and shows progress."""
         return self.processes == 1 or jax.process_index() == 0
+
+    def check_divides(self, what: str, size: int) -> None:
+        if size % (count := self.count):
+            raise ValueError(
+                f"{what} {size} does not divide among the mesh's {count} devices; use a multiple, "
+                f"such as {-(-size // count) * count}, or another mesh"
+            )
 
     def sharding(self, leaf: Any) -> NamedSharding:
         """With `splits`, along its longest axis that divides among the devices, if one does."""
@@ -218,3 +226,14 @@ def _through_host(leaf: Any, put: Callable[[np.ndarray], jax.Array]) -> jax.Arra
     if is_key(leaf):  # NumPy holds only a key's bits.
         return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
     return array
+
+
+def warn_of_whole_weights(params: Variables, count: int) -> None:
+    leaves = leaves_by_name(params)
+    whole = {name: leaf.nbytes for name, leaf in leaves.items() if not is_split(leaf)}
+    if count > 1 and sum(whole.values()) > max(sum(a.nbytes for a in leaves.values()) / 2, 2**20):
+        warnings.warn(
+            f"most weights stay whole on each device, such as {max(whole, key=whole.__getitem__)!r}"
+            f", since none of their axes divides by {count}; use another number of devices",
+            stacklevel=5,
+        )

@@ -9,28 +9,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from purenet.core import (
     Keyring,
-    Source,
     Variables,
     as_data,
     as_examples,
     as_paths,
     check_count,
     in_column_order,
-    is_split,
     joined,
     key_from_seed,
-    leaf_name,
 )
 from purenet.core.jaxprs import SingleValueStatistics, notes_in
 from purenet.data.extend import augmented, for_loss
-from purenet.layers import Layer
-from purenet.layers.extend import as_layer
+from purenet.layers import Layer, as_layer
 from purenet.text import printable
+from purenet.train._checks import checked_training_targets
 from purenet.train._continuing import (
     check_continuable,
     conformed_opt_state,
@@ -38,7 +34,7 @@ from purenet.train._continuing import (
     opt_state_for_result,
 )
 from purenet.train._device_loop import Constants, Step, inner_steps
-from purenet.train._devices import examples_off_mesh, off_mesh, own_mesh
+from purenet.train._devices import examples_off_mesh, off_mesh, own_mesh, warn_of_whole_weights
 from purenet.train._identity import fit_identity
 from purenet.train._inference import Scorer
 from purenet.train._job import Job, Outcome, Stage, Weights
@@ -55,8 +51,8 @@ from purenet.train._measures import (
     value_names,
     weight_names,
 )
-from purenet.train._plan import Data, Options, Plan, check_repeats
-from purenet.train._result import EpochEnd, Result, Stop
+from purenet.train._plan import Data, Options, Plan, check_not_batches, check_repeats
+from purenet.train._result import EpochEnd, Result, Stop, check_watched
 from purenet.train._resume import has_checkpoint, params_as_stored
 from purenet.train._start import (
     Average,
@@ -67,7 +63,6 @@ from purenet.train._start import (
     starting_weights,
 )
 from purenet.train._step import Augment, Batch, Trainer
-from purenet.train._targets import checked_training_targets
 from purenet.train._update import check_optimizer, first_opt_state, only, stages, without
 
 Optimizer = optax.GradientTransformation
@@ -265,23 +260,22 @@ def fit_job(
     )
     check_repeats(validation, options)
     plan = Plan.of(options, as_data(data, pairs=True))
-    _check_not_batches(plan)
+    check_not_batches(plan)
     validation = validation and in_column_order(plan.examples, validation)
 
-    augment, micro_batch_size = for_loss(options.augment, loss), _micro_batch_size(options, plan)
+    micro_batch_size = None  # One that would split no batch counts as none.
+    if options.micro_batch_size is not None and options.micro_batch_size < plan.rows:
+        micro_batch_size = int(options.micro_batch_size)
+        plan.devices.check_divides("micro_batch_size", micro_batch_size)
+
+    augment = for_loss(options.augment, loss)
     start, given, given_opt_state = _start(model, optimizers, augment, options, plan)
     trainer = Trainer(
         model, measures, optimizers[0], augment, start.frozen, micro_batch_size, plan.devices.mesh
     )
     plan, step, trained = _checked_step(trainer, start, plan)
-    scorer = Scorer(
-        model,
-        measures,
-        plan.devices,
-        batch_size=micro_batch_size or plan.order.batch_size,
-        seed=options.seed,
-        deterministic=options.deterministic,
-    )
+    at_once = micro_batch_size or plan.order.batch_size
+    scorer = Scorer(model, measures, plan.devices, at_once, options.seed, options.deterministic)
     validated = trained
     if validation is not None:
         weights = start.params, start.state
@@ -295,7 +289,7 @@ def fit_job(
             return {}
         weights = _with_frozen(weights, frozen)
         scores = scorer.scores((weights["params"], weights["state"]), validation, between)
-        _check_watched(options.stop, scores)
+        check_watched(options.stop, scores)
         return scores
 
     identity = fit_identity(
@@ -411,7 +405,7 @@ def _start(
         start = continued(start, opt_state)
     if devices.splits:
         start = devices.placed(start)
-        _warn_of_whole_weights(start.params, devices.count)
+        warn_of_whole_weights(start.params, devices.count)
     return start, weights, opt_state
 
 
@@ -475,58 +469,4 @@ def _check_scores(
             stacklevel=4,
         )
     made_up = {name: made_up_score(tally) for name, tally in tallies.items()}
-    _check_watched(options.stop, dict.fromkeys(score_names(means)) | made_up)
-
-
-def _check_watched(stop: Stop | None, scores: Mapping[str, Any]) -> None:
-    if stop is None:
-        return
-    if stop.metric not in scores:
-        raise ValueError(
-            f"stop watches {stop.metric!r}, but the scores are {list(scores)}; name one of "
-            "those, or add it to metrics"
-        )
-    if shape := np.shape(scores[stop.metric]):
-        raise ValueError(
-            f"stop watches {stop.metric!r}, which has shape {shape}; name a score that is one "
-            "number"
-        )
-
-
-def _micro_batch_size(options: FitOptions, plan: Plan) -> int | None:
-    """It is None where it would split no batch."""
-    if (size := options.micro_batch_size) is None or size >= plan.rows:
-        return None
-    if size % (count := plan.devices.count):
-        raise ValueError(
-            f"micro_batch_size {size} does not divide among the mesh's {count} devices; use a "
-            f"multiple, such as {-(-size // count) * count}"
-        )
-    return int(size)
-
-
-def _warn_of_whole_weights(params: Variables, count: int) -> None:
-    sizes = {leaf_name(path): a.nbytes for path, a in jax.tree.leaves_with_path(params)}
-    split = {leaf_name(path) for path, a in jax.tree.leaves_with_path(params) if is_split(a)}
-    whole = {name: size for name, size in sizes.items() if name not in split}
-    if count > 1 and sum(whole.values()) > max(sum(sizes.values()) / 2, 2**20):
-        warnings.warn(
-            f"most weights stay whole on each device, such as {max(whole, key=sizes.__getitem__)!r}"
-            f", since none of their axes divides by {count}; use another number of devices",
-            stacklevel=5,
-        )
-
-
-def _check_not_batches(plan: Plan) -> None:
-    examples, size = plan.examples, plan.order.batch_size
-    # A longer source of such shapes is more likely of sequences or images with dense targets.
-    if isinstance(examples, Source) and (
-        isinstance(examples.items, list) or examples.count <= size
-    ):
-        shapes = [leaf.shape[1:] for leaf in jax.tree.leaves(examples.first)]
-        if len(shapes[0]) > 1 and {shape[:1] for shape in shapes} == {(size,)} != {(1,)}:
-            raise ValueError(
-                f"data's items look like batches of {size}, but fit makes the batches itself; pass "
-                "(inputs, targets), joined with np.concatenate, or with np.stack if each item is "
-                "one example"
-            )
+    check_watched(options.stop, dict.fromkeys(score_names(means)) | made_up)

@@ -23,9 +23,8 @@ from purenet.core import (
     slices,
     traced_anew,
 )
-from purenet.layers import Layer
-from purenet.layers.extend import as_layer, infer
-from purenet.train._contracts import Forward
+from purenet.layers import Layer, as_layer, infer
+from purenet.train._checks import Forward, check_some_label_counts, checked_targets
 from purenet.train._device_loop import program
 from purenet.train._devices import Devices, examples_off_mesh
 from purenet.train._measures import (
@@ -36,7 +35,6 @@ from purenet.train._measures import (
     measured,
     named_measures,
 )
-from purenet.train._targets import check_some_label_counts, checked_targets
 
 Weights = tuple[Variables, Variables | None]
 Draws = tuple[jax.Array, Any] | None
@@ -54,19 +52,21 @@ def evaluate(
     seed: int | None = None,
     deterministic: bool = True,
 ) -> dict[str, Any]:
-    """Each metric over all of `data`, which is as in `fit`, at inference. A loss is a metric.
-
-    A score is a float, or a NumPy array as of a confusion matrix. `seed` is as in `predict`.
+    """Each metric over all of `data`, at inference: a float, or an array as a confusion matrix is.
 
         pn.evaluate(model, params, data.test, metrics={"accuracy": pn.losses.accuracy})
+
+    Args:
+        data: `(inputs, targets)`, or a source of such pairs as in `fit`.
+        metrics: functions `f(outputs, targets)` by name. A loss is a metric too.
+        params, state, batch_size, seed, deterministic: as in `predict`.
     """
     model, measures = as_layer(model), named_measures(metrics)
     if not measures:
         raise ValueError("metrics is empty; pass one such as {'accuracy': pn.losses.accuracy}")
     check_count("batch_size", batch_size)
     weights, examples = _weights(params, state), examples_off_mesh(as_examples("data", data))
-    how: Any = {"batch_size": batch_size, "seed": seed, "deterministic": deterministic}
-    scorer = Scorer(model, measures, Devices.holding(weights), **how)
+    scorer = Scorer(model, measures, Devices.holding(weights), batch_size, seed, deterministic)
     with away_from_other_meshes(weights):
         return scorer.scores(weights, scorer.checked(weights, examples)[0])
 
@@ -83,9 +83,14 @@ def predict(
 ) -> Any:
     """The model's outputs at inference, as NumPy arrays: logits stay logits.
 
-    `inputs` is a pytree of arrays, or a source as in `fit`, whose items may lack their targets.
-    A model that draws at inference needs `seed`. Each batch has a key of its own, so the draws
-    follow from the seed and `batch_size`.
+    Args:
+        params: the weights. A leaf that the model lacks is refused.
+        inputs: a pytree of arrays, or a source as in `fit`, whose items may lack their targets.
+        state: the model's state, such as BatchNorm's statistics, if it has any.
+        batch_size: how many examples go to the device at once.
+        seed: for a model that draws at inference. Each batch has a key of its own, so the draws
+            follow from the seed and `batch_size`.
+        deterministic: on a GPU, compile with XLA's determinism option.
 
     Raises:
         ValueError: an output is NaN, which would pass for class 0 in an `argmax`.
@@ -124,7 +129,6 @@ class Scorer:
         model: Layer,
         measures: Measures,
         devices: Devices,
-        *,
         batch_size: int,
         seed: int | None,
         deterministic: bool,

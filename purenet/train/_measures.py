@@ -24,7 +24,7 @@ Measure = Callable[[Any, Any], Any]
 `losses.Weighted`, a dict of such parts, or a `losses.Tally`."""
 
 Measures = tuple[tuple[str, Measure], ...]
-"""Each with its name."""
+"""Measures, each with its name."""
 
 
 class Part(NamedTuple):
@@ -32,7 +32,7 @@ class Part(NamedTuple):
 
     totals: jax.Array
     weights: jax.Array | None
-    """None where each example counts once."""
+    """They are None where each example counts once."""
 
     def divisor(self) -> Any:
         if self.weights is None:
@@ -236,11 +236,18 @@ def example_means(names: Sequence[str], values: np.ndarray, sizes: np.ndarray) -
 
 
 def record_means(means: Means, values: np.ndarray, sizes: np.ndarray) -> dict[str, float]:
-    """The scores of some steps. values: (steps, `value_names`)."""
+    """The scores of some steps. values: (steps, `value_names`).
+
+    A measure for which no label has counted is NaN. Such a part beside others adds 0 to their sum.
+    """
     names = value_names(means)
     scores, steps = example_means(names, values, sizes), dict(zip(names, values.T, strict=True))
-    for name, weight in weight_names(means).items():
-        scores[name] = float((steps[name] * steps[weight]).sum() / (steps[weight].sum() or 1))
+    weights = {name: steps[own] for name, own in weight_names(means).items()}
+    for name, weight in weights.items():
+        scores[name] = float((steps[name] * weight).sum() / (weight.sum() or 1))
+    for parts in means.values():
+        if all(part in weights and not weights[part].any() for part in parts):
+            scores |= dict.fromkeys(parts, math.nan)
     return with_sums(means, scores)
 
 

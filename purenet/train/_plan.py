@@ -6,7 +6,6 @@ pin it.
 
 import dataclasses
 import importlib.util
-import numbers
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -19,9 +18,11 @@ from purenet.core import (
     Arrays,
     Batches,
     Examples,
+    Source,
     check_count,
     check_precision,
     check_seed,
+    is_real,
     permutation,
 )
 from purenet.runs import as_json
@@ -104,8 +105,7 @@ class Options:
             isinstance(self.run_dir, str | os.PathLike) and os.fspath(self.run_dir)
         ):
             raise TypeError(f"run_dir must be the path of a folder, got {self.run_dir!r}")
-        seconds: Any = self.checkpoint_seconds
-        if not isinstance(seconds, numbers.Real) or not float(seconds) >= 0:
+        if not (is_real(seconds := self.checkpoint_seconds) and seconds >= 0):
             raise ValueError(f"checkpoint_seconds must be 0 or more, got {seconds!r}")
         if self.tensorboard and importlib.util.find_spec("tensorboard") is None:
             raise ModuleNotFoundError("tensorboard=True needs it: pip install tensorboard")
@@ -165,6 +165,12 @@ class Order:
         """The examples in the batch of each of these steps."""
         places = np.arange(start, stop) % self.steps_an_epoch
         return np.minimum(self.batch_size, self.count - places * self.batch_size)
+
+    def seen(self, steps: int) -> int:
+        """The examples in all batches of the first `steps`."""
+        epochs, place = divmod(steps, self.steps_an_epoch)
+        an_epoch = min(self.count, self.steps_an_epoch * self.batch_size)
+        return epochs * an_epoch + place * self.batch_size
 
 
 class Endless(Order):
@@ -280,14 +286,26 @@ def _steps(options: Options, order: Order) -> int | None:
 
 
 def _check_shared(devices: Devices, order: Order, steps: int | None) -> None:
-    if (size := order.batch_size) % (count := devices.count):
-        raise ValueError(
-            f"batch_size {size} does not divide among the mesh's {count} devices; "
-            f"use a multiple, such as {-(-size // count) * count}, or another mesh"
-        )
-    told = devices.gathered(order.count, size, steps or 0, order.seed)
+    devices.check_divides("batch_size", order.batch_size)
+    told = devices.gathered(order.count, order.batch_size, steps or 0, order.seed)
     if (told != told[0]).any():
         raise ValueError(
             "every process must pass the same data, batch_size, epochs and seed, and each gets "
             f"its share; they passed these examples, batch sizes, steps and seeds: {told.tolist()}"
         )
+
+
+def check_not_batches(plan: Plan) -> None:
+    """Refuses a source of pairs whose items are whole batches."""
+    examples, size = plan.examples, plan.order.batch_size
+    # A longer source of such shapes is more likely of sequences or images with dense targets.
+    if isinstance(examples, Source) and (
+        isinstance(examples.items, list) or examples.count <= size
+    ):
+        shapes = [leaf.shape[1:] for leaf in jax.tree.leaves(examples.first)]
+        if len(shapes[0]) > 1 and {shape[:1] for shape in shapes} == {(size,)} != {(1,)}:
+            raise ValueError(
+                f"data's items look like batches of {size}, but fit makes the batches itself; pass "
+                "(inputs, targets), joined with np.concatenate, or with np.stack if each item is "
+                "one example"
+            )

@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-import numbers
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
 
-from purenet.core import Variables, check_count
+from purenet.core import Variables, check_count, is_real, is_whole
 
 
 class NonFiniteLossError(FloatingPointError):
@@ -46,7 +46,7 @@ class BaseResult:
 
     @property
     def scores(self) -> dict[str, float]:
-        """Those of the record that the weights are from."""
+        """The scores of the record that the weights are from."""
         record = self.history[(self.best_epoch or len(self.history)) - 1]
         return {name: value for name, value in record.items() if isinstance(value, float)}
 
@@ -90,14 +90,14 @@ class EpochEnd:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stop:
-    """A rule on the validation scores. With it, `fit` returns the best epoch's weights.
+    """Early stopping, by a validation score. With it, `fit` returns the best epoch's weights.
 
         pn.Stop(patience=3)
         pn.Stop(target=0.99, metric="accuracy", mode="max")
 
     Where a run counts steps, the epochs here are the records of its history.
 
-    Attributes:
+    Args:
         patience: a plateau is this many epochs (not checks) after the last improvement.
         min_improvement: a gain of this much or less does not restart the patience.
         target: a score at least this good ends the run.
@@ -119,12 +119,10 @@ class Stop:
         check_count("Stop's every", self.every)
         if self.patience is not None:
             check_count("Stop's patience", self.patience)
-        if not isinstance(self.min_epochs, numbers.Integral) or self.min_epochs < 0:
+        if not is_whole(self.min_epochs) or self.min_epochs < 0:
             raise ValueError(f"Stop's min_epochs must be 0 or more, got {self.min_epochs!r}")
-        if not _is_finite(self.min_improvement) or self.min_improvement < 0:
-            raise ValueError(
-                f"Stop's min_improvement must be 0 or more, got {self.min_improvement!r}"
-            )
+        if not _is_finite(gain := self.min_improvement) or gain < 0:
+            raise ValueError(f"Stop's min_improvement must be 0 or more, got {gain!r}")
         if self.target is not None and not _is_finite(self.target):
             raise ValueError(f"Stop's target must be a finite number, got {self.target!r}")
         if self.mode not in ("min", "max") and (self.mode, self.metric) != (None, "loss"):
@@ -146,4 +144,20 @@ class Stop:
 
 
 def _is_finite(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and math.isfinite(value)
+    return is_real(value) and math.isfinite(value)
+
+
+def check_watched(stop: Stop | None, scores: Mapping[str, Any]) -> None:
+    """Refuses a rule whose metric is not one number among `fit`'s scores."""
+    if stop is None:
+        return
+    if stop.metric not in scores:
+        raise ValueError(
+            f"stop watches {stop.metric!r}, but the scores are {list(scores)}; name one of "
+            "those, or add it to metrics"
+        )
+    if shape := np.shape(scores[stop.metric]):
+        raise ValueError(
+            f"stop watches {stop.metric!r}, which has shape {shape}; name a score that is one "
+            "number"
+        )

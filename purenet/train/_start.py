@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -14,21 +13,20 @@ from purenet.core import (
     Path,
     Variables,
     as_paths,
+    check_leaves,
     check_patterns,
     for_device,
     is_float,
+    is_real,
     is_under,
     joined,
     key_from_seed,
-    leaf_name,
+    leaves_by_name,
     leaves_by_path,
-    near_paths,
     weights_to_keep,
     widened,
 )
-from purenet.layers import Layer, Remat, Repeat, Scope
-from purenet.layers.extend import LoRA, as_layer, is_adapter_scale
-from purenet.text import printable
+from purenet.layers import Layer, LoRA, Remat, Repeat, Scope, as_layer, is_adapter_scale
 from purenet.train._devices import Devices
 from purenet.train._stacks import treats_copies_apart
 from purenet.train._update import check_optimizer, first_opt_state, without
@@ -60,7 +58,7 @@ class Average:
         return cls(params=params, state=state, rate=rate, count=count)
 
     def after(self, params: Variables, state: Variables) -> Self:
-        """With one more step's weights in it."""
+        """The average with one more step's weights in it."""
         count = self.count + 1
         share = self.rate / -jnp.expm1(count.astype(jnp.float32) * jnp.log1p(-self.rate))
 
@@ -199,20 +197,8 @@ def like(what: str, given: Any, expected: Any, devices: Devices, maker: str = "t
     """`given` as JAX arrays, if it has just the leaves and shapes that its `maker` makes."""
     if isinstance(expected, Mapping) and not isinstance(given, Mapping):
         raise TypeError(f"{what} must be a dict as init returns it, got {type(given).__name__}")
-    have, need = (
-        {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-        for tree in (for_device(what, given), expected)
-    )
-    for path, leaf in need.items():
-        if path not in have:
-            raise ValueError(f"{what} has no {path!r}{near_paths(path, have)}")
-        if jnp.shape(have[path]) != leaf.shape:
-            raise ValueError(
-                f"{what} has {path!r} of shape {jnp.shape(have[path])}, "
-                f"but {maker} needs {leaf.shape} for this input"
-            )
-    if unused := sorted(have.keys() - need.keys()):
-        raise ValueError(f"{what} has leaves that {maker} does not: {printable(', '.join(unused))}")
+    have, need = leaves_by_name(for_device(what, given)), leaves_by_name(expected)
+    check_leaves(what, have, need, maker)
 
     def as_made(leaf: Any, own: Any) -> jax.Array:
         is_whole = not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
@@ -271,7 +257,7 @@ def _around(paths: Iterable[str]) -> set[str]:
 
 
 def _check_decay(decay: Any) -> None:
-    if isinstance(decay, bool) or not isinstance(decay, numbers.Real):
+    if not is_real(decay):
         raise TypeError(f"average must be a decay such as 0.99, or None, got {decay!r}")
     if not 0 <= float(decay) < 1:
         raise ValueError(
@@ -290,7 +276,7 @@ class Survey:
     model: Layer
     is_drawn: bool
     """Whether training would start from the weights that `init` draws."""
-    layers: dict[Path, Layer] = dataclasses.field(default_factory=dict)
+    repeats: set[Path] = dataclasses.field(default_factory=set)
 
     def init(self, key: jax.Array, x: Any) -> tuple[Variables, Variables]:
         """The model's `init`. It refuses a pretrained layer before it draws any weight."""
@@ -299,7 +285,12 @@ class Survey:
             return self.model.init(key, x)
         return _Noting(self.model, lambda layers: self._note(layers)).init(key, x)
 
-    def check(self, optimizers: Sequence[Any], params: Variables, frozen: tuple[str, ...]) -> None:
+    def check(
+        self,
+        optimizers: Sequence[optax.GradientTransformation],
+        params: Variables,
+        frozen: tuple[str, ...],
+    ) -> None:
         """Refuses a start from which training would run, but not as it is meant."""
         check_something_trains(frozen, params)
         if axes := self._stacked_axes(without(frozen, params)):
@@ -314,8 +305,9 @@ class Survey:
                     )
 
     def _note(self, layers: dict[Path, Layer]) -> None:
-        self.layers = layers
-        for path, layer in self._all():
+        for path, layer in _unwrapped(layers):
+            if isinstance(layer, Repeat):
+                self.repeats.add(path)
             if self.is_drawn and getattr(layer, "needs_params", False):
                 what = f"the layer {'/'.join(path)!r}" if path else "the model"
                 raise ValueError(
@@ -326,22 +318,22 @@ class Survey:
 
     def _stacked_axes(self, trained: Variables) -> dict[str, int]:
         """The number of `Repeat`s around each trained weight that lies in one."""
-        repeats = {path for path, layer in self._all() if isinstance(layer, Repeat)}
         axes = {}
         for name, leaf in leaves_by_path(trained).items():
             path = tuple(name.split("/"))
-            count = sum(path[:depth] in repeats for depth in range(len(path)))
+            count = sum(path[:depth] in self.repeats for depth in range(len(path)))
             if count and leaf is not None:
                 axes[name] = count
         return axes
 
-    def _all(self) -> Iterator[tuple[Path, Layer]]:
-        """A wrapper shares its path with the layer in it."""
-        for path, layer in self.layers.items():
+
+def _unwrapped(layers: Mapping[Path, Layer]) -> Iterator[tuple[Path, Layer]]:
+    """Each layer with its path. A wrapper shares that with the layer in it."""
+    for path, layer in layers.items():
+        yield path, layer
+        while isinstance(layer, Remat | LoRA):
+            layer = layer.model if isinstance(layer, LoRA) else as_layer(layer.layer)
             yield path, layer
-            while isinstance(layer, Remat | LoRA):
-                layer = layer.model if isinstance(layer, LoRA) else as_layer(layer.layer)
-                yield path, layer
 
 
 class _Noting(Layer):

@@ -25,10 +25,9 @@ from purenet.core import (
     to_evaluate,
 )
 from purenet.data.extend import augmented, changes_targets, for_loss
-from purenet.layers import Layer
-from purenet.layers.extend import as_layer, is_adapter_scale
+from purenet.layers import Layer, as_layer, is_adapter_scale
 from purenet.text import printable
-from purenet.train._contracts import Forward
+from purenet.train._checks import Forward
 from purenet.train._measures import (
     Means,
     Measure,

@@ -5,10 +5,10 @@ import shutil
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import purenet as pn
-from purenet.train._plan import Order
 from tests.train.line import fit_line
 from tests.train.problems import Interruption, bits, interrupt_after
 
@@ -44,7 +44,7 @@ def test_the_steps_of_one_record_cost_linear_work(has_folder, tmp_path, monkeypa
 
     sizes = []
     monkeypatch.setattr(np, "concatenate", counted(np.concatenate))
-    monkeypatch.setattr(Order, "sizes", counted(Order.sizes))
+    monkeypatch.setattr(np, "arange", counted(np.arange))
     assert 0 < values_made(1000) <= 11 * values_made(100)
 
 
@@ -54,14 +54,12 @@ def test_a_dispatch_gets_only_a_part_of_a_long_epoch(monkeypatch):
             lengths.append(len(value))
         return put(value, *arguments)
 
-    x, lengths = np.float32(np.arange(1, 8)[:, None] / 8), []
-    monkeypatch.setattr("purenet.train._dispatch._MOST_RESIDENT_STEPS", 4)
+    x, lengths = np.float32(np.arange(1, 9001)[:, None] / 9000), []
     monkeypatch.setattr(jax, "device_put", placed)
-    options = {"batch_size": 1, "epochs": None, "steps": 7, "validate_every": 5, "shuffle": False}
-    weights = np.cumprod(np.r_[1, 1 - 0.2 * x[:-1, 0] ** 2])
-    result = fit_line(data=(x, 0 * x), **options)
-    assert result.step_losses == pytest.approx((weights * x[:, 0]) ** 2, rel=1e-5)
-    assert lengths == [4, 4, 4]
+    options = {"batch_size": 1, "validate_every": 8500, "shuffle": False}
+    result = fit_line(optax.sgd(0.0), data=(x, 0 * x), **options)
+    np.testing.assert_allclose(result.step_losses, x[:, 0] ** 2, rtol=1e-5)
+    assert lengths == [8192, 8192, 8192]
 
 
 @pytest.fixture(scope="module")

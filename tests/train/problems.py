@@ -91,7 +91,8 @@ def after_each_dispatch(monkeypatch, action):
 
 
 def unroll_as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr("purenet.train._compile.inner_steps", lambda *_, **__: 3)
+    """Small steps then go 16 at a time, in an epoch that has as many."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
 
 
 class Interruption(Exception):

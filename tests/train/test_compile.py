@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,8 +9,9 @@ import pytest
 
 import purenet as pn
 from experiments.recipes import CNN_RECIPES
-from purenet.train import _compile, _dispatch
-from tests.train.problems import bits, fit_stripes, unroll_as_on_a_gpu
+from purenet.train import compiler_options
+from purenet.train._device_loop import inner_steps
+from tests.train.problems import bits, unroll_as_on_a_gpu
 
 LINE, SGD = pn.Dense(1), optax.sgd(0.1)
 
@@ -16,53 +20,49 @@ LINE, SGD = pn.Dense(1), optax.sgd(0.1)
 def test_a_step_that_recomputes_keeps_xlas_own_scheduler(recomputes):
     function = jax.checkpoint(jax.numpy.sin) if recomputes else jax.numpy.sin
     jaxpr = jax.make_jaxpr(jax.grad(function))(1.0)
-    options = _compile.compiler_options("cpu", deterministic=True, jaxpr=jaxpr)
+    options = compiler_options("cpu", deterministic=True, jaxpr=jaxpr)
     assert ("xla_cpu_scheduler_type" in options) != recomputes
 
 
 def test_the_determinism_option_is_for_gpus_and_xla_knows_it():
-    assert _compile.compiler_options("cpu", deterministic=True, cuda_graph=True) == {}
-    assert _compile.compiler_options("gpu", deterministic=False) == {}
-    options = _compile.compiler_options("gpu", deterministic=True)
+    assert compiler_options("cpu", deterministic=True, cuda_graph=True) == {}
+    assert compiler_options("gpu", deterministic=False) == {}
+    options = compiler_options("gpu", deterministic=True)
     assert options == {"xla_gpu_deterministic_ops": True}
     assert jax.jit(lambda x: -x, compiler_options=options)(1) == -1
 
 
 @pytest.mark.slow
-def test_fit_goes_on_without_the_options_that_xla_rejects(monkeypatch):
-    expected, options_for = bits(fit_stripes()), _compile.compiler_options
-    known = {"xla_gpu_graph_min_graph_size": 2}
-    rejected = {"xla_gpu_no_such_option": True, "xla_gpu_enable_command_buffer": "NO_SUCH_KIND"}
-    monkeypatch.setattr(_compile, "_CUDA_GRAPH", known | rejected)
-    assert options_for("gpu", deterministic=False, cuda_graph=True) == known
-
-    monkeypatch.setattr(_compile, "compiler_options", lambda _, **w: options_for("gpu", **w))
-    unroll_as_on_a_gpu(monkeypatch)
-    assert bits(fit_stripes()) == expected
+def test_the_options_that_xla_rejects_are_left_out():
+    program = """
+import jax, purenet.train
+def compile(lowered, options):
+    if "xla_disable_hlo_passes" not in options:
+        raise jax.errors.JaxRuntimeError("No such compile option")
+jax.stages.Lowered.compile = compile
+print(*purenet.train.compiler_options("gpu", deterministic=False, cuda_graph=True))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert printed.split() == ["xla_disable_hlo_passes"]
 
 
 def failing_in_a_graph(monkeypatch, calls, *, also_without=False):
-    """Has a program with a graph fail after so many calls, or with None as it is compiled."""
-    program, made = _dispatch.program, []
+    """The first program, with a graph, fails after so many calls, or with None as it compiles."""
+    compile_whole, programs, made = jax.stages.Lowered.compile, [], []
 
     def fail():
         raise jax.errors.JaxRuntimeError("INTERNAL: CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED")
 
-    def failing(function, **how):
-        whole = program(function, **how)
-        compile_whole = whole.compile
+    def compile_failing(lowered, *options):
+        compiled = compile_whole(lowered, *options)
+        if options or (programs and not also_without):  # With options, XLA is asked about one.
+            return compiled
+        programs.append(compiled)
+        if calls is None:
+            fail()
+        return lambda *a: made.append(1) or (compiled(*a) if len(made) <= calls else fail())
 
-        def compile_failing(*arguments, **options):
-            if calls is None:
-                fail()
-            compiled = compile_whole(*arguments, **options)
-            return lambda *a: made.append(1) or (compiled(*a) if len(made) <= calls else fail())
-
-        if how.get("cuda_graph") or also_without:
-            whole.compile = compile_failing
-        return whole
-
-    monkeypatch.setattr(_dispatch, "program", failing)
+    monkeypatch.setattr(jax.stages.Lowered, "compile", compile_failing)
 
 
 def fit_a_line(**options):
@@ -91,7 +91,7 @@ def test_an_error_that_comes_without_the_graph_too_is_raised(monkeypatch):
 def inner_steps_on_a_gpu(forward):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax, "default_backend", lambda: "gpu")
-        return _compile.inner_steps(forward)
+        return inner_steps(forward)
 
 
 def forward_pass(model, *shape):
@@ -104,7 +104,7 @@ def forward_pass(model, *shape):
 def test_a_gpu_unrolls_the_steps_of_each_recipe(recipe):
     forward = forward_pass(recipe.model, recipe.batch_size, 28, 28, 1)
     assert inner_steps_on_a_gpu(forward) == 16
-    assert jax.default_backend() == "gpu" or _compile.inner_steps(forward) == 1
+    assert jax.default_backend() == "gpu" or inner_steps(forward) == 1
 
 
 def halved_until_small(x):

@@ -71,10 +71,10 @@ def test_the_steps_in_a_dispatch_never_show_in_the_bits():
     ],
 )
 def test_the_inner_loop_of_a_gpu_never_shows_in_the_bits(fit, options, monkeypatch):
-    expected = bits(fit(**options))
+    expected = bits(fit(batch_size=2, **options))
     unroll_as_on_a_gpu(monkeypatch)
-    for steps in (None, 1, 4, 7):
-        assert bits(fit(steps_per_dispatch=steps, **options)) == expected
+    for steps in (None, 1, 17, 28):
+        assert bits(fit(batch_size=2, steps_per_dispatch=steps, **options)) == expected
 
 
 def test_the_inner_loop_of_a_gpu_derives_no_key(monkeypatch):
@@ -84,7 +84,7 @@ def test_the_inner_loop_of_a_gpu_derives_no_key(monkeypatch):
             patch.setattr(
                 jax.extend.core, "jaxpr_as_fun", lambda p: programs.append(p) or as_function(p)
             )
-            data = np.ones(8, np.float32), None
+            data = np.ones(32, np.float32), None
             pn.fit(pn.Dropout(0.123), output_as_loss, SGD, data, batch_size=2, epochs=1)
         loops = [str(e) for e in programs[-1].eqns if e.primitive.name == "while"]
         return [loop.count("random_fold_in") > 0 for loop in loops]

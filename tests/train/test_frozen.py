@@ -274,12 +274,15 @@ def test_a_report_knows_the_model_of_a_run_with_frozen_weights(run, tmp_path):
 def test_a_resume_takes_the_stored_frozen_weights_where_the_seed_now_draws_others(
     tmp_path, monkeypatch
 ):
-    def otherwise(devices, function, key):
-        return jax.tree.map(lambda a: a * 1.001, function(key))
+    def otherwise(model, key, x, init=pn.Sequential.init):
+        """As on another machine: the same traced program, and other values."""
+        weights = init(model, key, x)
+        is_traced = isinstance(key, jax.core.Tracer)
+        return weights if is_traced else jax.tree.map(lambda a: a * 1.001, weights)
 
     seeded = {"params": None, "state": None}
     fit(run_dir=tmp_path, epochs=1, **seeded)
-    monkeypatch.setattr("purenet.train._devices.Devices.made", otherwise)
+    monkeypatch.setattr(pn.Sequential, "init", otherwise)
     assert digest(fit(run_dir=tmp_path, resume=True, **seeded)) == digest(fit())
     assert digest(fit(**seeded)) != digest(fit())
 

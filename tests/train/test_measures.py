@@ -224,6 +224,14 @@ def test_weights_that_depend_on_the_outputs_may_all_be_0_in_training():
     assert result.history[0]["sure"] == 0
 
 
+def test_a_record_in_which_no_label_counts_has_no_score(tmp_path):
+    data = np.zeros((2, 3), np.float32), np.array([-100, 0])
+    options = {"batch_size": 1, "steps": 2, "validate_every": 1, "shuffle": False}
+    result = pn.fit(IDENTITY, LOSS, SGD, data, run_dir=tmp_path, **options)
+    for history in (result.history, pn.read_run(tmp_path).history):
+        np.testing.assert_allclose([r["loss"] for r in history], [np.nan, np.log(3)], rtol=1e-6)
+
+
 @pytest.mark.slow
 def test_a_metric_of_the_whole_set_needs_a_set():
     state = pn.init_train_state(IDENTITY, SGD, tokens()[0], seed=0)

@@ -1,6 +1,7 @@
 import functools
 import threading
 
+import jax
 import numpy as np
 import pytest
 
@@ -39,9 +40,9 @@ def mapped(folder, mode):
     return np.load(folder / "images.npy", mmap_mode=mode)
 
 
-@pytest.fixture(autouse=True)
-def _chunks_of_three_batches(monkeypatch):
-    monkeypatch.setattr("purenet.train._dispatch._MOST_CHUNK_STEPS", 3)
+def test_a_stream_of_several_chunks_gives_the_bits_of_arrays():
+    data, options = stripes(601), {"batch_size": 1, "epochs": 1}
+    assert bits(fit(data, stream=True, **options)) == bits(fit(data, **options))
 
 
 @pytest.mark.parametrize(
@@ -63,9 +64,20 @@ def test_streams_give_the_bits_of_arrays(form, tmp_path):
 
 
 def test_a_memory_map_never_goes_to_the_device_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr("purenet.train._dispatch.Resident", None)
-    assert fit((mapped(tmp_path, "r")[:], LABELS)).history
-    assert fit((IMAGES, LABELS), stream=True).history
+    def goes_whole(images, **options):
+        def put(tree, *arguments, put=jax.device_put, **how):
+            shapes.extend(map(np.shape, jax.tree.leaves(tree)))
+            return put(tree, *arguments, **how)
+
+        shapes = []
+        with monkeypatch.context() as patch:
+            patch.setattr(jax, "device_put", put)
+            fit((images, LABELS), **options)
+        return IMAGES.shape in shapes
+
+    assert goes_whole(IMAGES)
+    assert not goes_whole(mapped(tmp_path, "r")[:])
+    assert not goes_whole(IMAGES, stream=True)
 
 
 def test_changes_to_a_copy_on_write_map_are_kept(tmp_path):

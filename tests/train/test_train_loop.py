@@ -99,12 +99,12 @@ def test_dispatches_streams_and_sources_change_no_bit(options, unbroken):
     assert bits(loop(**options)) == unbroken
 
 
-@pytest.mark.parametrize("validate_every", [1, 4, 5, 100])
+@pytest.mark.parametrize("validate_every", [1, 17, 100])
 def test_records_that_cut_the_inner_loop_of_a_gpu_change_no_step(validate_every, monkeypatch):
-    options = {"batch_size": 1, "validate_every": validate_every}
-    carry, _, values = bits(loop(batch_size=1))
+    options = {"data": {"x": np.arange(40, dtype=np.float32)}, "batch_size": 1, "steps": 75}
+    carry, _, values = bits(loop(**options))
     unroll_as_on_a_gpu(monkeypatch)
-    assert bits(loop(**options))[::2] == (carry, values)
+    assert bits(loop(validate_every=validate_every, **options))[::2] == (carry, values)
 
 
 def test_a_function_gives_each_step_its_batch_and_is_not_asked_past_the_last():
