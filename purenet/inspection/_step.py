@@ -26,8 +26,7 @@ from purenet.inspection._summary import html_table, rounded, text_table
 from purenet.layers import Layer
 from purenet.layers.extend import Watcher, as_layer, watched_by
 from purenet.text import printable
-from purenet.train import TrainState, init_train_state, train_step
-from purenet.train.extend import compiler_options
+from purenet.train import TrainState, compiler_options, init_train_state, train_step
 
 _HEADER = ("Path", "Forward ms", "Backward ms", "Share")
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%?([\w.-]+) = .*? ([a-z][\w-]*)\((.*)$", re.MULTILINE)

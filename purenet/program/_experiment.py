@@ -31,8 +31,7 @@ from purenet.program._results import Outcome
 from purenet.program._settings import flattened, stored, with_stored
 from purenet.runs import Folder, RunError, compare_runs, read_run
 from purenet.text import as_text, printable, without_secrets
-from purenet.train import Member, NonFiniteLossError, Sweep
-from purenet.train.extend import listed, members_of, points_of, run_grid
+from purenet.train import Member, NonFiniteLossError, Sweep, listed, members_of, points_of, run_grid
 
 if TYPE_CHECKING:
     from purenet.program.flags import RunFlags
