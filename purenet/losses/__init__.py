@@ -4,7 +4,6 @@ Each carries `check(output_shapes, targets)`, by which `fit` and `evaluate` refu
 before they start. Those with options are classes, whose instances are equal when their options are.
 """
 
-from purenet.losses._binary import BinaryCrossEntropy, binary_accuracy, binary_cross_entropy
 from purenet.losses._classification import (
     Accuracy,
     CrossEntropy,
@@ -12,8 +11,16 @@ from purenet.losses._classification import (
     accuracy,
     cross_entropy,
 )
-from purenet.losses._regression import HuberError, absolute_error, huber_error, squared_error
-from purenet.losses._results import Tally, Weighted
+from purenet.losses._elementwise import (
+    BinaryCrossEntropy,
+    HuberError,
+    absolute_error,
+    binary_accuracy,
+    binary_cross_entropy,
+    huber_error,
+    squared_error,
+)
+from purenet.losses._protocol import Tally, Weighted
 from purenet.losses._whole_set import AUC, F1, ConfusionMatrix, IoU
 
 __all__ = [

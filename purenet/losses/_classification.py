@@ -1,7 +1,6 @@
 """Cross-entropy and accuracy."""
 
 import dataclasses
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.core import for_device
-from purenet.losses._operands import checked_by, nan_unless, shape_of, weighted_surprise, widened
-from purenet.losses._results import Weighted
-from purenet.losses._settings import ignored, share, weights
+from purenet.core import check_share, for_device, is_whole
+from purenet.losses._protocol import (
+    Weighted,
+    checked_by,
+    class_factors,
+    ignored,
+    nan_unless,
+    shape_of,
+    weighted_surprise,
+    widened,
+)
 
 _SUM_TOLERANCE = 1e-2  # Probabilities stored as bfloat16 miss 1 by up to 2**-8.
 
@@ -76,13 +82,15 @@ def cross_entropy(logits: Any, labels: Any) -> jax.Array:
 class CrossEntropy:
     """`cross_entropy` with options.
 
-    `label_smoothing` spreads that share of each label evenly over the classes that no logit of
-    -inf rules out. `class_weights` has a factor for each class's term. A batch's mean divides by
-    the number of examples, where PyTorch's divides by the sum of their weights.
-
-    With `ignore_label`, the mean is over the other labels, and the result is a `Weighted`.
-
         pn.losses.CrossEntropy(label_smoothing=0.1)
+
+    Args:
+        label_smoothing: the share of each label that is spread evenly over the classes which no
+            logit of -inf rules out.
+        class_weights: a factor for each class's term. A batch's mean divides by the number of
+            labels that count, where PyTorch's divides by the sum of their weights.
+        ignore_label: the mean is over the other labels, and the result is a `Weighted`. Of rows of
+            probabilities, one of zeros is ignored and each other counts by its sum.
     """
 
     label_smoothing: float = 0.0
@@ -91,9 +99,11 @@ class CrossEntropy:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ignore_label", ignored(self.ignore_label))
-        object.__setattr__(self, "label_smoothing", share("label_smoothing", self.label_smoothing))
+        smoothing = check_share("label_smoothing", self.label_smoothing)
+        object.__setattr__(self, "label_smoothing", smoothing)
         if self.class_weights is not None:
-            object.__setattr__(self, "class_weights", weights("class_weights", self.class_weights))
+            factors = class_factors("class_weights", self.class_weights)
+            object.__setattr__(self, "class_weights", factors)
 
     def __call__(self, logits: Any, labels: Any) -> Any:
         by_rows = self.label_smoothing or _are_distributions(logits, labels)
@@ -189,7 +199,7 @@ class TopKAccuracy:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ignore_label", ignored(self.ignore_label))
-        if isinstance(self.k, bool) or not isinstance(self.k, numbers.Integral) or self.k < 1:
+        if not is_whole(self.k) or self.k < 1:
             raise ValueError(f"k must be a whole number of at least 1, got {self.k!r}")
 
     def __call__(self, logits: Any, labels: Any) -> Any:

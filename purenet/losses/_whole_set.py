@@ -11,11 +11,9 @@ import numpy as np
 
 from purenet.core import slices
 from purenet.core.jaxprs import TakesLogits, noted
-from purenet.losses._binary import check_binary_labels
 from purenet.losses._classification import check_labels, class_mask, label_weights, labelled_class
-from purenet.losses._operands import check_same_shape, paired, shape_of, widened
-from purenet.losses._results import Tally
-from purenet.losses._settings import ignored
+from purenet.losses._elementwise import check_binary_labels
+from purenet.losses._protocol import Tally, check_same_shape, ignored, paired, shape_of, widened
 
 _AVERAGES = ("macro", "micro", "weighted", "binary", None)
 _SMALL_MATRIX, _LOGITS_AT_ONCE = 2**16, 2**18
@@ -65,10 +63,8 @@ class _OfDecisions:
             logits, labels = paired(logits, labels)
             if logits.ndim == 1:
                 logits, labels = logits[:, None], labels[:, None]
-            counts, valid = (
-                True if label is None else labels != label,
-                (labels >= 0) & (labels <= 1),
-            )
+            counts = True if label is None else labels != label
+            valid = (labels >= 0) & (labels <= 1)
             guessed, actual = self._is_yes(logits), labels > 0.5
             if not self.multilabel:
                 logits = jnp.concatenate([jnp.zeros_like(logits), logits], -1)
@@ -129,15 +125,18 @@ class _Overlap(_OfDecisions):
 class F1(_Overlap):
     """The F1 score of the whole set, as scikit-learn's `f1_score`. On masks, it is the Dice score.
 
-    Shapes are as in `accuracy`. A lone logit decides between the classes 0 and 1, and with
-    `multilabel` each logit decides on a label of its own.
-
-    `average` is "macro", over the classes that occur among the labels or the guesses; "micro";
-    "weighted", by the number of labels; "binary", for class 1 of two; or None, for an array with a
-    score for each class. A class that never occurs has 0. If `ignore_label` is a class, "macro"
-    leaves it out.
+    Shapes are as in `accuracy`, or a lone logit decides between the classes 0 and 1. A NaN logit
+    gives NaN.
 
         metrics = {"f1": pn.losses.F1(average="macro")}
+
+    Args:
+        average: "macro", over the classes that occur among the labels or the guesses; "micro";
+            "weighted", by the number of labels; "binary", for class 1 of two; or None, for an array
+            with a score for each class, which is 0 for one that never occurs.
+        multilabel: whether each logit decides on a yes-or-no label of its own.
+        ignore_label: a label that does not count. If it is a class, a guess of it is a miss of the
+            true class, and "macro" leaves it out.
     """
 
     def _ratio(self, hits: Any, both: Any) -> Any:
@@ -159,7 +158,7 @@ class IoU(_Overlap):
 class ConfusionMatrix(_OfDecisions):
     """The counts of the whole set, with a row for each label and a column for each guess.
 
-    Shapes are as in `F1`. A NaN logit makes all of it NaN.
+    Shapes and `ignore_label` are as in `F1`. A NaN logit makes all of it NaN.
     """
 
     def __call__(self, logits: Any, labels: Any) -> Tally:
@@ -195,9 +194,9 @@ class ConfusionMatrix(_OfDecisions):
 class AUC(_OfDecisions):
     """The area under the ROC curve of the whole set, as scikit-learn's `roc_auc_score`.
 
-    It is exact, and a tie counts half; so it keeps all logits, on the host. Shapes are as in `F1`.
-    With more than two classes, each one's softmax probability is ranked against the rest. The mean
-    is over the classes, or the labels of `multilabel`, that have examples on both sides.
+    It is exact, and a tie counts half; so it keeps all logits, on the host. Shapes and options are
+    as in `F1`. With more than two classes, each one's softmax probability is ranked against the
+    rest. The mean is over the classes, or labels of `multilabel`, that have examples on both sides.
     """
 
     multilabel: bool = False  # type: ignore[misc]

@@ -1,14 +1,17 @@
-"""What a loss or a metric returns where a plain mean over the examples is not its value."""
+"""What all losses share: their two operands, their options, and results other than an array."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.core import wide_type
+from purenet.core import for_device, is_real, is_whole, wide_type
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 @jax.tree_util.register_dataclass
@@ -106,3 +109,74 @@ class Tally:
         if (score := np.asarray(given)).dtype.kind not in "biuf":
             raise TypeError(f"a Tally's score must be a number or an array, got {given!r:.80}")
         return score if score.ndim else float(score)
+
+
+def checked_by(check: Callable[[Any, Any], None]) -> Callable[[_Function], _Function]:
+    """Gives a loss its `check` attribute."""
+
+    def attach(function: _Function) -> _Function:
+        function.check = check  # type: ignore[attr-defined]
+        return function
+
+    return attach
+
+
+def shape_of(what: str, value: object) -> tuple[int, ...]:
+    if not hasattr(value, "shape"):
+        raise TypeError(
+            f"{what} must be one array, got {type(value).__name__}; "
+            "for several, write a loss that picks or adds them"
+        )
+    return tuple(value.shape)
+
+
+def widened(value: Any) -> jax.Array:
+    """As float32, or float64 where it is that already. Integers then cannot wrap around."""
+    array = jnp.asarray(for_device("an operand", value))
+    return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
+
+
+def check_same_shape(outputs: Any, targets: Any) -> None:
+    shape, target_shape = shape_of("outputs", outputs), shape_of("targets", targets)
+    if shape not in (target_shape, (*target_shape, 1)) and (*shape, 1) != target_shape:
+        raise ValueError(
+            f"outputs of shape {shape} need targets of that shape, got {target_shape}; "
+            "they are never broadcast, so turn class numbers into rows with jax.nn.one_hot"
+        )
+
+
+def paired(outputs: Any, targets: Any) -> tuple[jax.Array, jax.Array]:
+    """Both widened, at the shape of `outputs`. They may differ by a last axis of 1 and no more."""
+    check_same_shape(outputs, targets)
+    return widened(outputs), widened(targets).reshape(outputs.shape)
+
+
+def nan_unless(valid: jax.Array, values: jax.Array) -> jax.Array:
+    """NaN where a target is not valid. No gradient comes back from there, so it can be masked."""
+    return jnp.where(valid, values, jnp.nan)
+
+
+def weighted_surprise(weights: jax.Array, log_probabilities: jax.Array) -> jax.Array:
+    """`-weights * log_probabilities`, where an impossible outcome of no weight gives 0, not NaN."""
+    ruled_out = (weights == 0) & jnp.isneginf(log_probabilities)
+    return -weights * jnp.where(ruled_out, 0, log_probabilities)
+
+
+def ignored(label: Any) -> int | None:
+    if label is not None and not is_whole(label):
+        raise TypeError(f"ignore_label must be a whole number, such as -100 or 255, got {label!r}")
+    return None if label is None else int(label)
+
+
+def class_factors(what: str, values: Any) -> tuple[float, ...]:
+    """Weights as plain numbers, so that equal options make equal, hashable losses."""
+    if np.ndim(values) != 1 or not len(values):
+        raise TypeError(f"{what} must be a list with a number for each class, got {values!r}")
+    for index, value in enumerate(each := np.asarray(values).tolist()):
+        if not is_real(value):
+            raise TypeError(f"each of {what} must be a number, got {value!r}")
+        if not 0 <= value < math.inf:
+            raise ValueError(
+                f"{what} must be finite and >= 0, but number {index} is {float(value)}"
+            )
+    return tuple(map(float, each))
