@@ -55,7 +55,7 @@ class Profile:
     """A step's time by layer. Print it, or leave it as a notebook cell's value."""
 
     trace: Path
-    """The trace with paths, for Perfetto or chrome://tracing."""
+    """The trace with paths, for Perfetto or chrome://tracing. JAX's own file lies next to it."""
     seconds: dict[str, dict[str, float]]
     """`{path: {"forward": ..., "backward": ...}}` for one step, the costliest first."""
 
@@ -100,7 +100,10 @@ class CompiledStep:
 
     @property
     def memory(self) -> dict[str, int]:
-        """Bytes on each device, as XLA plans them. The old train state is not donated."""
+        """Bytes on each device as XLA plans them, without donating the old train state.
+
+        The keys are `arguments`, `outputs`, `temporaries`, `code` and `total`.
+        """
         plan: Any = self.compiled.memory_analysis()
         parts = {
             "arguments": plan.argument_size_in_bytes,
@@ -123,8 +126,9 @@ class CompiledStep:
     def profile(self, folder: str | os.PathLike[str], steps: int = 3) -> Profile:
         """Writes a trace of that many steps under `folder`, and adds up its ops by layer.
 
-        An op that XLA fused from several layers counts for one of them. Ops can run side by side,
-        so their sum can exceed the step's time. It is tested only on CPUs.
+        An op that XLA fused from several layers counts for one of them. Work outside the layers
+        shows as `(loss)`, `(optimizer)` and `(XLA's own)`. Ops can run side by side, so their sum
+        can exceed the step's time. It is tested only on CPUs.
         """
         check_count("steps", steps)
         step, runs = self._warm_step(), Path(folder).expanduser() / "plugins" / "profile"
@@ -172,6 +176,8 @@ def compile_step(
     **options: Any,
 ) -> CompiledStep:
     """Compiles one `train_step` on `batch = (inputs, targets)`, to be looked at.
+
+    `fit` runs many steps in each compiled call, so on a small model its steps are faster than this.
 
         step = pn.compile_step(model, loss, optimizer, (images[:128], labels[:128]))
         print(step, step.time(), step.profile("trace"), sep="\\n")

@@ -43,7 +43,11 @@ class Row:
 class Summary:
     """A model's layers and totals, from `summary`.
 
-    Print it, or leave it as a notebook cell's value. `rows` is by path; the model's own is "".
+    Print it, or leave it as a notebook cell's value.
+
+    Attributes:
+        rows: by path, where the model's own is "". A row has `layer`, `output`, `parameters`,
+            `flops` and `runs`. It counts the layer's own, without its children's.
     """
 
     rows: dict[str, Row]
@@ -88,7 +92,8 @@ def summary(model: LayerLike, x: Any) -> Summary:
     """A table of the layers that inference runs. It traces the model, and computes nothing.
 
     FLOPs are two for each multiply-add of a matrix product or a convolution, for the whole batch.
-    Shared weights count once. Each of their uses, and each step of a `scan`, adds to the FLOPs.
+    Elementwise work, pools and norms are left out. Shared weights count once. Each of their uses,
+    and each step of a `scan`, adds to the FLOPs.
 
         print(pn.summary(model, images[:1]))
 

@@ -167,7 +167,9 @@ def first_nan(
 ) -> NanOrigin | None:
     """The first NaN on the way through the layers, the loss and back; None if there is none.
 
-    An infinity is reported only if it reaches the loss or the gradient.
+    The message also says if an infinity came before it, if the layer's weights were already not
+    finite, or which index or length was out of range. An infinity that causes no NaN is reported
+    only if it reaches the loss or the gradient.
 
         print(pn.first_nan(model, params, images, loss=pn.losses.cross_entropy, targets=labels))
 

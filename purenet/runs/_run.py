@@ -30,7 +30,12 @@ from purenet.text import printable
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Run:
-    """A run on disk: finished, broken off, or still training."""
+    """A run on disk, from `read_run`: finished, broken off, or still training.
+
+    Attributes:
+        manifest: what ran, on what, and the digest of the weights after each epoch.
+        history: the records so far, as in a `Result`.
+    """
 
     folder: Path
     manifest: dict[str, Any] = dataclasses.field(repr=False)
@@ -194,6 +199,9 @@ def compare_runs(
     run_dir: str | os.PathLike[str], other: str | os.PathLike[str], *, epochs: int | None = None
 ) -> Comparison:
     """Compares the folders of two runs, such as a run and its replay, bit for bit.
+
+    To replay a run, repeat its call in a new folder under `pn.kernels.pin(run.choices)`. Across an
+    upgrade, a program is named as a difference only if the first losses differ too.
 
     Args:
         epochs: compare only the first so many.

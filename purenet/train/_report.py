@@ -38,19 +38,26 @@ def write_report(
 ) -> Path:
     """Writes one self-contained page about a run, to `path` or `run_dir/report.html`.
 
-    It has the curves and the manifest. A classifier's also has the confusion matrix and the most
-    confident mistakes of `pn.read_run(run_dir).weights()`. The page needs no script or network,
-    and holds no absolute path and no secret.
+    The page has the curves of every score, and the manifest. It needs no script and no network.
+    It holds no absolute path and no secret, as `pn.text.without_secrets` defines one.
+
+    A classifier's page also judges `pn.read_run(run_dir).weights()` on `data`. It has the
+    confusion matrix (a table up to 26 classes, a heat map up to 1,000, and then only the most
+    confused pairs), each class's recall and precision, and the 24 most confident mistakes. That
+    needs outputs of shape (batch, classes), and targets that are class numbers or one-hot rows.
+    Confidence is the outputs' softmax or sigmoid, unless they are probabilities already. An
+    example whose outputs hold NaN counts as wrong.
 
         pn.write_report("runs/first", model, data.test, classes=data.classes)
 
     Args:
         run_dir: a folder that `fit` or `train_loop` wrote. The run need not have finished.
         model: the one that was trained. One with another traced program is refused; after an
-            upgrade, only if its layers' settings or functions differ too.
+            upgrade, only if its layers' settings or functions differ too. For a run of purenet
+            0.1 or 0.2 the check is weaker until the run has been resumed.
         data: the examples to judge it on, as `evaluate` takes them.
         classes: a name for each output; by default, its number. Two names make a model with one
-            output a binary classifier.
+            output a binary classifier. It is refused for a model that is no classifier.
         title: by default, the folder's name.
         path: a file that ends in .html. It is replaced atomically.
         inputs: makes the model's inputs from a batch of `data`'s.

@@ -6,7 +6,7 @@
    step's number, so nothing more is needed to go on to the bits of an unbroken run.
 3. An upgrade of purenet, jax or optax can give the same code another digest. Such a program is in
    doubt. The run's first steps and one validation are then run again, and must give the values
-   that the run has stored.
+   that the run has stored. A change that moves none of these values is not seen.
 
 The files of earlier releases pass through `runs/_released.py` on the way.
 """
@@ -350,7 +350,8 @@ def _rerun_first_steps(job: Job, state: RunState, doubt: _Doubt, feed: Feed) -> 
 
     def train(weights: Weights) -> _Values:
         pieces, last = [], dataclasses.replace(start, **weights)
-        for last, piece in dispatcher.dispatches(last, 0, steps):  # noqa: B007, B020
+        for newest, piece in dispatcher.dispatches(last, 0, steps):
+            last = newest
             pieces.append(piece)
         values, found = np.concatenate(pieces), dict[str, Any]()
         if has_means:
@@ -415,9 +416,10 @@ def _check_repeats(
 ) -> None:
     """Refuses the resume unless `compute(weights)` gives the stored values, up to rounding.
 
-    Training can amplify rounding without bound. So where a value differs by more than a few last
-    bits, the same is computed from weights with as much noise as rounding adds, and the value may
-    differ by twice as much as those results do.
+    A value may differ by 1.5e-5 of its size in float32 on a CPU, 2e-3 if a GPU took part, and 8e-3
+    with 16-bit floats. Training can amplify that without bound. So a value that differs by more is
+    computed up to six more times, from weights with noise of twice that share, and may then differ
+    by twice as much as those results do.
     """
     found = compute(weights)
     spread = {name: np.zeros((len(values), 1)) for name, values in found.items()}
