@@ -3,6 +3,7 @@
 import ast
 import functools
 import graphlib
+import re
 from pathlib import Path
 
 import pytest
@@ -77,3 +78,8 @@ def test_the_experiments_import_no_private_name_of_purenet():
 def test_one_file_alone_imports_private_jax_modules():
     files = {file for file, name in imports_under("purenet") if name[:2] == ["jax", "_src"]}
     assert files == {"purenet/kernels/mosaic/interpreter.py"}
+
+
+def test_nothing_uses_what_jax_has_marked_for_deletion():
+    marked = re.compile(r"\b(axis_)?primitive_batchers\b|jaxpr\.jaxpr\b|\bSingleDeviceSharding\b")
+    assert not [file for file in SOURCES if marked.search((ROOT / file).read_text("utf-8"))]

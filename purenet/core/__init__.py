@@ -1,7 +1,6 @@
 """What every part stands on: paths, keys, checks, users' arrays, programs and files."""
 
 from purenet.core._arrays import (
-    as_array,
     as_values,
     check_count,
     check_number,

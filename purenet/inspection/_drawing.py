@@ -17,7 +17,7 @@ import jax
 
 from purenet.core import write_atomically
 from purenet.inspection._summary import layer_type, shapes
-from purenet.layers.extend import ConvReluPool, LayerLike, Operation, Run, Trace, trace
+from purenet.layers import ConvReluPool, LayerLike, Operation, Run, Trace, trace
 from purenet.text import printable
 
 _MOST_NAMES = 4  # Of operations in a node's label.

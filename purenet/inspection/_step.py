@@ -23,8 +23,7 @@ import optax
 from purenet import kernels
 from purenet.core import check_count, for_device, key_from_seed
 from purenet.inspection._summary import html_table, rounded, text_table
-from purenet.layers import Layer
-from purenet.layers.extend import Watcher, as_layer, watched_by
+from purenet.layers import Layer, Watcher, as_layer, watched_by
 from purenet.text import printable
 from purenet.train import TrainState, compiler_options, init_train_state, train_step
 

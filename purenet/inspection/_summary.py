@@ -18,8 +18,7 @@ import jax
 
 from purenet.core import jaxprs, unsharded
 from purenet.kernels import primitive
-from purenet.layers import Layer
-from purenet.layers.extend import Function, LayerLike, Run, trace
+from purenet.layers import Function, Layer, LayerLike, Run, trace
 from purenet.text import printable
 
 _HEADER = ("Path", "Layer", "Output", "Params", "FLOPs")

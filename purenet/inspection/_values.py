@@ -23,8 +23,7 @@ from purenet.core import (
     leaves_by_path,
     near_paths,
 )
-from purenet.layers import Layer
-from purenet.layers.extend import LayerLike, Watcher, as_layer, watched_by
+from purenet.layers import Layer, LayerLike, Watcher, as_layer, watched_by
 from purenet.text import printable
 
 # A value cannot be returned from inside a scan, so a callback sends it to the host. The compiled

@@ -18,14 +18,14 @@ from purenet.layers._example_norm import GroupNorm, LayerNorm, RMSNorm, Unstated
 from purenet.layers._fusion import ConvReluPool
 from purenet.layers._layer import (
     POSITION,
+    DryRun,
     Function,
     Layer,
     LayerLike,
     MissingVariableError,
-    Rehearsal,
     Scope,
     as_layer,
-    rehearsal,
+    dry_run,
 )
 from purenet.layers._norm import BatchNorm
 from purenet.layers._recurrent import GRU, LSTM

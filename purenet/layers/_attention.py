@@ -21,7 +21,7 @@ from purenet.core import (
 from purenet.kernels import attend, quarantined
 from purenet.layers._adapters import times_kernel
 from purenet.layers._checks import array_input, known_values, named_inputs, padded_sequences
-from purenet.layers._layer import Layer, Scope, rehearsal
+from purenet.layers._layer import Layer, Scope, dry_run
 from purenet.layers._simple import Dropout, biased
 
 _INPUTS = ("context", "context_lengths", "mask", "bias", "positions", "context_positions")
@@ -195,7 +195,7 @@ class MultiHeadAttention(Layer):
     ) -> jax.Array:
         if given := [name for name in ("lengths", "mask", "bias") if inputs[name] is not None]:
             raise ValueError(f"attention with a cache takes no {given[0]!r}")
-        if rehearsal.value is not None and not scope._call.creating:
+        if dry_run.value is not None and not scope._call.creating:
             return query
         key, value = _cached(scope, KEYS, key, slots), _cached(scope, VALUES, value, slots)
         room, slots = key.shape[1], slots[:, None, :, None]

@@ -23,7 +23,7 @@ class ConvReluPool(Layer):
     def forward(self, scope: Scope, x: Any) -> jax.Array:
         operands, options, pool = self.conv._operands(scope, x), self.conv._geometry, self.pool
         if self.dropout is not None:
-            key = scope._beside(self.names[-1]).key()
+            key = scope._sibling(self.names[-1]).key()
             options = {**options, "dropout": (self.dropout.rate, key)}
         if pool is None:
             return kernels.conv_relu_pool(*operands, None, **options)

@@ -251,7 +251,7 @@ class _Call:
 
 
 @dataclasses.dataclass(eq=False)
-class Rehearsal:
+class DryRun:
     """A trace that learns whether a model can use a cache. It computes nothing.
 
     At `init`, the layers declare their caches, with room for one step. At `apply`, they leave out
@@ -264,7 +264,7 @@ class Rehearsal:
     """The numbers of positions that layers have."""
 
 
-rehearsal: Any = jax.make_user_context(None)  # It is part of the key of every JAX cache.
+dry_run: Any = jax.make_user_context(None)  # It is part of the key of every JAX cache.
 
 
 class Scope:
@@ -292,7 +292,7 @@ class Scope:
     def decoding(self) -> bool:
         """Whether this layer's `positions` go on from those of the call before, with a cache."""
         if self._call.creating:
-            return rehearsal.value is not None
+            return dry_run.value is not None
         return self._stored("state", POSITION) is not None
 
     def positions(self, x: Any, limit: int | None = None) -> jax.Array:
@@ -382,7 +382,7 @@ class Scope:
     def _advance(self, batch: int, steps: int, limit: int | None) -> jax.Array:
         """The positions of the next steps, (batch, steps). The layer's position moves past them."""
         start = self.state(POSITION, (batch,), jax.nn.initializers.zeros, dtype=jnp.int32)
-        if (trial := rehearsal.value) is None:
+        if (trial := dry_run.value) is None:
             self.update(POSITION, start + steps)
             return start[:, None] + jnp.arange(steps, dtype=jnp.int32)[None]
         if not self._call.creating:
@@ -397,7 +397,7 @@ class Scope:
         """A variable of whatever shape, or None."""
         return read(self._call.variables[collection], (*self._path, name))
 
-    def _beside(self, name: str) -> "Scope":
+    def _sibling(self, name: str) -> "Scope":
         return Scope(self._call, (*self._path[:-1], name))
 
     @property

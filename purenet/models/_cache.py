@@ -11,7 +11,7 @@ from jax.export import is_symbolic_dim, symbolic_shape
 from jax.interpreters import partial_eval
 
 from purenet.core import Variables, check_count, jaxprs, leaves_by_path, shapes_of, written
-from purenet.layers import POSITION, ROOM_AXIS, Layer, Rehearsal, as_layer, rehearsal
+from purenet.layers import POSITION, ROOM_AXIS, DryRun, Layer, as_layer, dry_run
 from purenet.text import printable
 
 # These treat each step alone and alike, provided that the steps' axis comes out as it went in.
@@ -100,7 +100,7 @@ def layout(model: Layer, params: Variables, state: Variables, x: Any) -> Layout:
         NoCacheError: they may, or the model cannot be traced so.
     """
     [steps] = symbolic_shape("steps")
-    rehearsed = Rehearsal((x.shape[0], steps))
+    trial = DryRun((x.shape[0], steps))
 
     def positions_after(params: Variables, state: Variables, x: Any) -> Any:
         state = Layout(leaves, math.inf).added_to(state, 1)
@@ -111,7 +111,7 @@ def layout(model: Layer, params: Variables, state: Variables, x: Any) -> Layout:
         return jax.ShapeDtypeStruct((x.shape[0], steps, *x.shape[2:]), x.dtype)
 
     try:
-        with rehearsal(rehearsed), jaxprs.analysing():
+        with dry_run(trial), jaxprs.analysing():
             made = jax.eval_shape(lambda x: model.init(jax.random.key(0), x)[1], with_steps(1))
             ours = (POSITION, *ROOM_AXIS)
             leaves = tuple(item for item in leaves_by_path(made).items() if item[0].endswith(ours))
@@ -134,7 +134,7 @@ def layout(model: Layer, params: Variables, state: Variables, x: Any) -> Layout:
             "the model cannot use a cache: a layer that needs one runs more than once in a pass, "
             "or its new state is dropped"
         )
-    return Layout(leaves, min(rehearsed.limits, default=math.inf))
+    return Layout(leaves, min(trial.limits, default=math.inf))
 
 
 def _is_stepwise(equation: jaxprs.Equation) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 import optax
 
 from purenet.core import Variables, is_key, is_split, is_under, leaf_name, leaves_by_name, on_host
-from purenet.layers.extend import is_adapter_scale
+from purenet.layers import is_adapter_scale
 from purenet.train._devices import Devices
 from purenet.train._start import TrainState, like
 from purenet.train._update import first_opt_state, holes, stripped, updated, without

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from purenet.core import Examples, Variables, as_examples, key_from_seed, slices, write_atomically
-from purenet.layers import Layer
-from purenet.layers.extend import as_layer
+from purenet.layers import Layer, as_layer
 from purenet.report import NO_ANSWER, Answers, run_page
 from purenet.runs import RunError, read_run
 from purenet.train._device_loop import program
