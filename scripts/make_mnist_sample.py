@@ -2,37 +2,40 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from purenet.data._dataset import StoredSplit
-from purenet.data._mnist import DIGITS, SAMPLE_PATH, published_title
-from purenet.data.download._array_file import write_arrays
-from purenet.data.readers._idx_folder import read_idx_folder
+from purenet.data._cache import FORMAT_VERSION
+from purenet.data._load import SAMPLE_PATH
+from purenet.data._published import PRESETS, recognised
+from purenet.data._tfds import read_preset_folder
 
-PICTURES_A_DIGIT = {"train": 800, "test": 200}
+IMAGES_A_DIGIT = {"train": 800, "test": 200}
 
 
-def balanced_sample(split: StoredSplit, pictures_a_digit: int) -> StoredSplit:
-    """Takes each digit's pictures at even steps, since the test set's first half is harder."""
+def balanced_rows(labels: np.ndarray, images_a_digit: int) -> np.ndarray:
+    """Takes each digit's images at even steps, since the test set's first half is harder."""
     chosen = []
-    for digit in range(len(DIGITS)):
-        rows = np.flatnonzero(split.labels == digit)
-        chosen.append(rows[np.arange(pictures_a_digit) * len(rows) // pictures_a_digit])
-    rows = np.sort(np.concatenate(chosen))
-    return StoredSplit(split.images[rows], split.labels[rows])
+    for digit in np.unique(labels):
+        rows = np.flatnonzero(labels == digit)
+        chosen.append(rows[np.arange(images_a_digit) * len(rows) // images_a_digit])
+    return np.sort(np.concatenate(chosen))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds MNIST's four IDX files")
     folder = parser.parse_args().folder
-    splits = read_idx_folder(folder, class_count=len(DIGITS))
-    if published_title(splits) != "MNIST":
+    splits = read_preset_folder(folder, PRESETS["mnist"])
+    if recognised(splits) is not PRESETS["mnist"]:
         parser.error(f"the files in {folder} are not the published MNIST")
-    sample = {name: balanced_sample(splits[name], n) for name, n in PICTURES_A_DIGIT.items()}
-    with SAMPLE_PATH.open("wb") as file:
-        write_arrays(file, sample, compress=True)
+    arrays: dict[str, Any] = {"format_version": np.int32(FORMAT_VERSION)}
+    for split, count in IMAGES_A_DIGIT.items():
+        images, labels = splits[split].images, np.asarray(splits[split].labels)
+        rows = balanced_rows(labels, count)
+        arrays |= {f"{split}_images": images[rows], f"{split}_labels": labels[rows]}
+    np.savez_compressed(SAMPLE_PATH, **arrays)
     print(f"Wrote {SAMPLE_PATH} ({SAMPLE_PATH.stat().st_size:,} bytes)")
 
 

@@ -1,17 +1,16 @@
-"""Data sets as NumPy arrays: float32 NHWC pictures in [0, 1], and int32 labels."""
+"""Data sets as NumPy arrays: float32 NHWC images in [0, 1], and int32 labels."""
 
 from purenet.core import cache_folder
 from purenet.data import augment
-from purenet.data._dataset import Dataset
-from purenet.data._errors import DataError, DataUnavailableError
-from purenet.data._lazy import LazyPictures
-from purenet.data._load import load
-from purenet.data._mnist import mnist, mnist_sample
+from purenet.data._dataset import Dataset, LazyPictures, split
+from purenet.data._load import load, mnist, mnist_sample
 from purenet.data._normalization import Normalization
-from purenet.data._split import split
+from purenet.data._options import DataError, DataUnavailableError
+from purenet.data.augment._transforms import augmented, changes_targets, for_loss, label_checks
+from purenet.data.readers._images import read_picture
 from purenet.data.readers._mask import read_mask
-from purenet.data.readers._picture import read_picture
 
+# The manual's names. The others above are for `train`.
 __all__ = [
     "DataError",
     "DataUnavailableError",

@@ -1,42 +1,39 @@
-"""The one form in which every source hands over its data."""
+"""The forms of a data set, from a reader's `RawSplit` to the user's `Dataset`; and `split`."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from purenet.core import as_examples, check_seed, is_real, permutation, take
+from purenet.data._options import DataError
+
+Pair = tuple[Any, Any]
+SPLIT_NAMES = ("train", "validation", "test")
 # The labels are None where the source has none; `Any` spares all other callers that check.
 Examples = tuple[NDArray[np.float32], NDArray[np.int32] | Any]
 
 
-class StoredSplit(NamedTuple):
-    """A split as files hold it, a quarter of the size of its float32 form."""
-
-    images: NDArray[np.uint8]  # (count, height, width, channels)
-    labels: NDArray[np.uint8]  # (count,)
-
-
-Splits = dict[str, StoredSplit]
-SPLIT_NAMES = ("train", "test")
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Dataset:
-    """Pictures and their labels, ready for `fit` and `evaluate`.
+    """Images and their labels, ready for `fit` and `evaluate`.
 
     With `load(lazy=True)`, each split is a `LazyPictures` in place of its arrays.
 
     Attributes:
         train: `(images, labels)`. images: (count, height, width, channels), float32 in [0, 1];
             labels: (count,), int32, or None if the source has none. Where an example may have
-            several, they are (count, classes), zeros and ones.
-        test: The same for the test split, or None if the source has none with labels.
-        validation: The same, if the source has a validation split besides those two.
-        unlabelled: The pictures of a test split that has no labels, as in Kaggle's contests.
+            several labels, they are (count, classes), zeros and ones.
+        test: The same for the test split or, if no test split has labels, for the validation
+            split. It is None if the source has neither.
+        validation: The same, if the source has all three splits.
+        unlabelled: The images of a test split that has no labels, as in Kaggle's contests.
         classes: The name of each class; a label is an index into it.
-        scale: The value of white in the training table or array; 255 for picture files.
-        source: A short description of where the data came from.
+        scale: The stored value that became 1.0 in the training split; 255 for image files.
+        source: Where the data came from, with any columns that were guessed or left out.
     """
 
     train: Examples = dataclasses.field(repr=False)
@@ -48,10 +45,158 @@ class Dataset:
     source: str
 
 
-def to_dataset(splits: Splits, *, classes: tuple[str, ...], source: str) -> Dataset:
-    # One pass: `astype` followed by a division would hold two float copies at once.
-    train, test = (
-        (np.divide(images, 255, dtype=np.float32), labels.astype(np.int32))
-        for images, labels in map(splits.__getitem__, SPLIT_NAMES)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class LazyPictures:
+    """A split of `load(lazy=True)`: a source for `fit`, `evaluate`, `predict` and `split`.
+
+    An item is `(image, label)`, and is decoded each time it is read; a damaged file raises a
+    `DataError` then. A slice or an array of indices gives those examples as another `LazyPictures`.
+
+    Attributes:
+        labels: The labels of all its examples, or None.
+    """
+
+    _read: Callable[[np.ndarray], np.ndarray]
+    _rows: np.ndarray
+    labels: Any
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        if np.ndim(rows := self._rows[index]) == 0:
+            return self.__getitems__([index])[0]
+        return LazyPictures(self._read, rows, None if self.labels is None else self.labels[index])
+
+    def __getitems__(self, numbers: Sequence[int]) -> list[tuple[np.ndarray, Any]]:
+        batch = self[list(numbers)]
+        labels = [None] * len(batch) if batch.labels is None else batch.labels
+        return list(zip(self._read(batch._rows), labels, strict=True))
+
+    def __repr__(self) -> str:
+        return f"<LazyPictures of {len(self):,} examples>"
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class RawSplit:
+    """One split, with the values as its files hold them."""
+
+    images: np.ndarray  # Examples first, of any shape and dtype; or the images' `File`s.
+    labels: np.ndarray | None  # Numbers or text.
+    name: str  # Of the file of images, for messages.
+    labels_name: str = ""  # Of the file of labels, if that is another.
+    scale: float | None = None  # The pixel scale, where the format states it.
+    classes: tuple[str, ...] | None = None  # Where the source names the classes of its numbers.
+    has_folders: bool = False  # The labels name folders, and stand as they are spelt.
+    is_transposed: bool = False
+    is_cropped: bool = False  # The reader has applied any `crop`.
+    notes: tuple[str, ...] = ()  # What the reader worked out, for `Dataset.source`.
+    # Where a table holds an example's pixel or, given None, its label.
+    cell: Callable[[int, int | None], str] | None = None
+
+    def __post_init__(self) -> None:
+        self.labels_name = self.labels_name or self.name
+
+    def check_label_count(self) -> None:
+        if (shape := np.asarray(self.labels).shape)[:1] != self.images.shape[:1]:
+            raise DataError(
+                f"{self.name} holds {len(self.images):,} images, "
+                f"but {self.labels_name} holds {shape[0] if shape else 1:,} labels."
+            )
+
+    def place_of_pixel(self, example: int, pixel: int) -> str:
+        place = self.cell(example, pixel) if self.cell else f"example {example:,}, value {pixel:,}"
+        return f"{self.name}, {place}"
+
+    def place_of_label(self, example: int) -> str:
+        place = self.cell(example, None) if self.cell else f"example {example:,}"
+        return f"{self.labels_name}, {place}"
+
+
+Splits = dict[str, RawSplit]
+Found = tuple[Splits, str]  # A source's splits, and its description for `Dataset.source`.
+
+
+def split(pair: Any, share: float, *, seed: int = 0, stratify: bool = False) -> tuple[Pair, Pair]:
+    """Holds out a share of the examples, and returns `(rest, held_out)`.
+
+    Both parts keep the examples' order and have at least one. They are pairs of arrays in memory,
+    but `LazyPictures` stay lazy. The choice depends on the arguments alone, on any machine and any
+    version of NumPy or JAX.
+
+        train, validation = pn.data.split(data.train, 0.1, stratify=True)
+
+    Args:
+        pair: `(inputs, targets)`, each a pytree of arrays, or a source. The targets may be None.
+        share: The part to hold out, between 0 and 1.
+        seed: Decides which examples are held out.
+        stratify: Whether each class gives its own share, to within one example, and never its
+            last. The targets must be class numbers, names or one-hot rows.
+    """
+    examples = as_examples("pair", pair)
+    if (count := examples.count) < 2:
+        raise ValueError(f"split needs at least 2 examples, one for each part, got {count}")
+    if not is_real(share):
+        raise TypeError(f"share must be a number between 0 and 1, such as 0.1, got {share!r}")
+    if not 0 < float(share) < 1:
+        raise ValueError(f"share must lie between 0 and 1, such as 0.1 for a tenth, got {share}")
+    seed = check_seed(seed)
+    if not isinstance(stratify, bool | np.bool_):
+        raise TypeError(
+            f"stratify must be True or False, got {type(stratify).__name__}; "
+            "the classes are read from the pair's targets"
+        )
+
+    wanted = min(max(math.floor(float(share) * count + 0.5), 1), count - 1)
+    is_lazy = isinstance(pair, LazyPictures)
+    whole = (None, pair.labels) if is_lazy else examples.values(slice(None))
+    # Which examples a seed holds out is API: a golden test pins it.
+    order = permutation(count, f"split/{seed}")
+    held = np.zeros(count, bool)
+    places = _by_class(_labels(whole[1])[order], wanted) if stratify else slice(wanted)
+    held[order[places]] = True
+    rest, held_out = (take(pair if is_lazy else whole, np.flatnonzero(s)) for s in (~held, held))
+    return rest, held_out
+
+
+def _by_class(labels: np.ndarray, wanted: int) -> np.ndarray:
+    """Returns the places of the first few of each class, at most `wanted` in all.
+
+    Each class gets its share rounded down, and those with the largest remainders get one more.
+    """
+    _, first, classes, sizes = np.unique(
+        labels, return_index=True, return_inverse=True, return_counts=True
     )
-    return Dataset(train=train, test=test, classes=classes, source=source)
+    quotas, remainders = np.divmod(sizes.astype(np.int64) * wanted, len(labels))
+    claims = np.lexsort((first, -remainders))
+    claims = claims[(remainders[claims] > 0) & (quotas[claims] + 1 < sizes[claims])]
+    quotas[claims[: wanted - quotas.sum()]] += 1
+    if not quotas.any():
+        raise ValueError(
+            "stratify=True holds out nothing here, since the classes have too few examples "
+            f"({len(sizes)} classes in {len(labels)}); leave it out, or raise the share"
+        )
+    grouped = np.argsort(classes, kind="stable")
+    rank_in_class = np.arange(len(labels)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return grouped[rank_in_class < np.repeat(quotas, sizes)]
+
+
+def _labels(targets: Any) -> np.ndarray:
+    """Returns one class an example, from class numbers, names or one-hot rows."""
+    if not hasattr(targets, "shape"):
+        got = "None" if targets is None else f"a {type(targets).__name__}"
+        raise TypeError(f"stratify=True needs one array of labels as the targets, got {got}")
+    labels = np.asarray(targets)
+    if labels.shape[1:] == (1,):
+        labels = labels[:, 0]
+    if labels.dtype.kind in "OSU":
+        if labels.ndim == 1:
+            return labels
+    elif labels.ndim == 1 and (labels % 1 == 0).all():
+        return labels
+    elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
+        return labels.argmax(1)
+    raise ValueError(
+        "stratify=True needs class numbers, names or one-hot rows as the targets, and these "
+        f"{labels.dtype} values of shape {targets.shape} are none of them; leave it out"
+    )

@@ -42,7 +42,7 @@ class Normalization:
 
     @classmethod
     def fit(cls, inputs: Any) -> "Normalization":
-        """The statistics of inputs: (examples, ..., channels). A constant channel gets deviation 1.
+        """Measures inputs of shape (examples, ..., channels). A constant channel gets deviation 1.
 
         Sums are float64, a few megabytes at a time, so a memory map or a source may be of any size.
         """
@@ -85,7 +85,7 @@ class Normalization:
         return ((x - mean) / deviation).astype(x.dtype)
 
     def inverse(self, x: Any) -> jax.Array:
-        """Back to the original units, as for a model that was trained on normalized targets."""
+        """Returns to the original units, as for a model that was trained on normalized targets."""
         x, mean, deviation = self._operands(x)
         return (x * deviation + mean).astype(x.dtype)
 
@@ -106,7 +106,7 @@ class Normalization:
 
 
 def _channels(inputs: Examples, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
-    """Float64 pieces of shape (channels, values): NumPy sums a last axis fastest, and pairwise."""
+    """Yields float64 (channels, values): NumPy sums a last axis fastest, and pairwise."""
     for rows in slices(inputs.count, max(_VALUES_AT_ONCE // math.prod(shape[1:]), 1)):
         part = np.asarray(inputs.values(rows)).reshape(-1, shape[-1])
         yield np.ascontiguousarray(part.T, np.float64)

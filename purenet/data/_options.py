@@ -1,20 +1,58 @@
-"""The options of `load`, checked and in one form each. `load` says what they mean."""
+"""The options of `load`, checked and in one form each, and the errors that name them."""
 
 import dataclasses
 import math
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from purenet.data._errors import DataError
 from purenet.data._normalization import Normalization
+from purenet.text import printable, without_url_secrets
+
+
+class DataError(Exception):
+    """A file is missing, damaged, or not what its name says. The message names it and the cause.
+
+    Attributes:
+        option: The option of `load` that settles the matter, or None: by default the first that
+            the message names. It spells each in backticks, as `label="first"`, so a command line
+            can put its own flag there.
+    """
+
+    def __init__(self, *lines: object, option: str | None = None) -> None:
+        # The lines name the user's files, in whose names anything may stand.
+        super().__init__(*(printable(without_url_secrets(str(line))) for line in lines))
+        self.option = option or next(iter(re.findall(r"`([a-z_]+)=", str(self))), None)
+
+    def __str__(self) -> str:
+        return "\n".join(self.args)
+
+
+class DataUnavailableError(DataError):
+    """The data set is not on this machine and cannot be downloaded.
+
+    Nothing that the caller supplied is at fault, so this is the one error after which falling
+    back to other data can be right.
+    """
+
+
+def quoted(text: str) -> str:
+    """Quotes a file's text for a message: short, and with no control characters."""
+    return repr(text if len(text) <= 40 else text[:40] + "...")
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    """Lists names for a message: the first `most`, and a count of the rest."""
+    names = [name if name.isprintable() else repr(name) for name in names]
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
+
 
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 
 
 def _only_if(holds: bool, value: Any) -> Any:
-    """`value`, if the condition `holds`. `checked_options` words the error."""
+    """Returns `value` if the condition `holds`. `checked_options` words the error."""
     if not holds:
         raise ValueError
     return value
@@ -43,7 +81,7 @@ def _encoding(value: Any) -> str:
 
 
 def _option(convert: Callable[[Any], Any], expected: str, default: Any = None) -> Any:
-    """A field with its conversion, and what the error says that it must be."""
+    """Declares a field with its conversion, and with what an error says that it must be."""
     return dataclasses.field(default=default, metadata={"convert": convert, "expected": expected})
 
 
@@ -55,6 +93,8 @@ _LIMIT = (lambda value: _only_if(value >= 1, int(min(value, 2**62))), "a number 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
+    """The options of `load`, whose docstring says what they mean."""
+
     label: str | None = _option(_name, 'a name, a column\'s number, "first", "last" or "none"')
     inputs: str | None = _option(_name, "a name")
     ignore: tuple[str, ...] = _option(_names, "columns or paths, each once", ())
@@ -89,17 +129,16 @@ class Options:
 
     @property
     def as_published(self) -> bool:
+        """Whether to resize as timm and torchvision do: bytes as bytes, from the full image."""
         return bool(self.crop or self.interpolation)
 
-    def check_bytes(self, count: int, what: str, *, could_be_lazy: bool = False) -> None:
+    def check_bytes(self, count: int, what: str, *, has_lazy_form: bool = False) -> None:
         if count > self.max_bytes:
-            raise DataError(
-                f"{what} {count:,} bytes, past the limit of {self.max_bytes:,}. "
-                "If that is meant, raise `max_bytes=`."
-                + " With `lazy=True`, only a batch is in memory."
-                * could_be_lazy,
-                option="max_bytes",
-            )
+            problem = f"{what} {count:,} bytes, past the limit of {self.max_bytes:,}."
+            advice = "If that is meant, raise `max_bytes=`."
+            if has_lazy_form and not self.lazy:
+                advice += " With `lazy=True`, only a batch is in memory."
+            raise DataError(f"{problem} {advice}", option="max_bytes")
 
 
 def checked_options(**given: Any) -> Options:

@@ -1,4 +1,4 @@
-"""From stored values to float32 pictures in [0, 1]: their shape, their scale and their size."""
+"""From stored values to float32 images in [0, 1]: their shape, their pixel scale and their size."""
 
 import dataclasses
 import functools
@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from purenet.data._errors import DataError
-from purenet.data._options import Options
-from purenet.data._part import Part
-from purenet.data._resizing import fitted
+from purenet.data._dataset import RawSplit, Splits
+from purenet.data._options import DataError, Options
 
-Pictures = dict[str, Any]
+Images = dict[str, Any]
 """For each split, float32 NHWC or, if they are lazy, a function from row numbers to that."""
 
 _CHANNEL_COUNTS = (1, 3, 4)
@@ -21,7 +19,7 @@ _LUMA = np.array([0.299, 0.587, 0.114])  # ITU-R 601, as in Pillow.
 _VALUES_A_CHECK = 1 << 20
 
 
-def fits_a_picture(count: int, options: Options) -> bool:
+def fits_an_image(count: int, options: Options) -> bool:
     """Whether `count` values fill `options.shape` or, with no shape given, a square."""
     if options.shape:
         return count == math.prod(options.shape)
@@ -29,7 +27,7 @@ def fits_a_picture(count: int, options: Options) -> bool:
 
 
 def long_axes(shape: tuple[int, ...]) -> list[int]:
-    """The sizes above 1, by which (28, 28) and (28, 28, 1) compare equal."""
+    """Returns the sizes above 1, by which (28, 28) and (28, 28, 1) compare equal."""
     return [size for size in shape if size != 1]
 
 
@@ -46,49 +44,49 @@ def shape_error(name: str, count: int, options: Options, advice: str = "") -> Da
     return DataError(f"{name}: an example has {count:,} values, {problem}{advice}")
 
 
-def to_pictures(parts: dict[str, Part], options: Options) -> tuple[Pictures, float]:
-    """The pictures, and `Dataset.scale`. It may overwrite a part's array."""
-    shaped = {split: _shaped(part, options) for split, part in parts.items()}
-    first, *_ = parts
+def to_images(splits: Splits, options: Options) -> tuple[Images, float]:
+    """Returns the images and `Dataset.scale`. It may overwrite a split's array."""
+    shaped = {split: _shaped(raw, options) for split, raw in splits.items()}
+    first, *_ = splits
     total = 0
     for split, images in shaped.items():
         if options.channels and (count := images.shape[3]) not in (1, 3):
             raise DataError(
-                f"{parts[split].name}: `channels=` converts 1 or 3 channels, not {count}."
+                f"{splits[split].name}: `channels=` converts 1 or 3 channels, not {count}."
             )
         if _final_shape(images, options) != _final_shape(shaped[first], options):
             option = "size" if images.shape[3] == shaped[first].shape[3] else "channels"
             raise DataError(
-                f"{parts[split].name}: its pictures have shape {images.shape[1:]}, but those of "
-                f"{parts[first].name} have {shaped[first].shape[1:]}. `{option}=` evens them."
+                f"{splits[split].name}: its pictures have shape {images.shape[1:]}, but those of "
+                f"{splits[first].name} have {shaped[first].shape[1:]}. `{option}=` evens them."
             )
         total += 4 * (1 if options.lazy else len(images)) * math.prod(_final_shape(images, options))
-        what = f"{parts[split].name}: as float32, the pictures take"
-        options.check_bytes(total, what, could_be_lazy=not options.lazy)
+        what = f"{splits[split].name}: as float32, the pictures take"
+        options.check_bytes(total, what, has_lazy_form=True)
 
-    whites = {split: _white(part, options) for split, part in parts.items()}
-    unsure = [parts[split] for split in parts if not whites[split] and parts[split].images.any()]
-    if unsure and 255 in whites.values():
+    scales = {split: _pixel_scale(raw, options) for split, raw in splits.items()}
+    unsure = [splits[split] for split in splits if not scales[split] and splits[split].images.any()]
+    if unsure and 255 in scales.values():
         raise DataError(
             f"{unsure[0].name}: holds only zeros and ones beside a split of bytes, so it could be "
             "black and white, or dark. If it is dark, pass `scale=255`; else load it alone."
         )
-    pictures: Pictures = {}
+    result: Images = {}
     for split, images in shaped.items():
-        own = dataclasses.replace(options, crop=None) if parts[split].is_cropped else options
-        read = functools.partial(_converted, images, whites[split] or 1, parts[split].name, own)
-        pictures[split] = read if options.lazy else read(slice(None))
-    return pictures, 255 if parts[first].white == 1 else whites[first] or 1
+        own = dataclasses.replace(options, crop=None) if splits[split].is_cropped else options
+        read = functools.partial(_converted, images, scales[split] or 1, splits[split].name, own)
+        result[split] = read if options.lazy else read(slice(None))
+    return result, 255 if splits[first].scale == 1 else scales[first] or 1
 
 
-def with_channels(pictures: NDArray[np.float32], count: int) -> NDArray[np.float32]:
-    """Grey to colour or back, on the last axis."""
-    if pictures.shape[-1] == count:
-        return pictures
+def with_channels(images: NDArray[np.float32], count: int) -> NDArray[np.float32]:
+    """Converts grey to colour or back, on the last axis."""
+    if images.shape[-1] == count:
+        return images
     if count == 3:
-        return pictures.repeat(3, axis=-1)
-    # Summed in float64, so that a grey stored as colour keeps its exact value.
-    return np.einsum("...c,c->...", pictures, _LUMA).astype(np.float32)[..., None]
+        return images.repeat(3, axis=-1)
+    # The sum is float64, so that a grey stored as colour keeps its exact value.
+    return np.einsum("...c,c->...", images, _LUMA).astype(np.float32)[..., None]
 
 
 def _final_shape(images: np.ndarray, options: Options) -> tuple[int, ...]:
@@ -96,68 +94,70 @@ def _final_shape(images: np.ndarray, options: Options) -> tuple[int, ...]:
 
 
 def _converted(
-    stored: np.ndarray, white: float, name: str, options: Options, rows: Any
+    stored: np.ndarray, scale: float, name: str, options: Options, rows: Any
 ) -> NDArray[np.float32]:
     images = stored[rows]
     if options.size and (options.crop or options.size != images.shape[1:3]):
-        pictures = np.empty((len(images), *options.size, images.shape[3]), np.float32)
+        result = np.empty((len(images), *options.size, images.shape[3]), np.float32)
         for index, values in enumerate(images):
-            pictures[index] = fitted(values, white, name, options)
+            result[index] = resize_image(values, scale, name, options)
     else:
         in_place = images.dtype == np.float32 and images.flags.c_contiguous
-        pictures = images if in_place else np.empty(images.shape, np.float32)
-        np.divide(images, white, out=pictures, dtype=np.float32)
-    return with_channels(pictures, options.channels or pictures.shape[3])
+        result = images if in_place else np.empty(images.shape, np.float32)
+        np.divide(images, scale, out=result, dtype=np.float32)
+    return with_channels(result, options.channels or result.shape[3])
 
 
-def _shaped(part: Part, options: Options) -> np.ndarray:
-    """A view of the values as (count, height, width, channels)."""
-    stored = part.images.shape[1:]
+def _shaped(raw: RawSplit, options: Options) -> np.ndarray:
+    """Returns a view of the values as (count, height, width, channels)."""
+    stored = raw.images.shape[1:]
     count = math.prod(stored)
-    if (options.shape or len(stored) == 1) and not fits_a_picture(count, options):
-        raise shape_error(part.name, count, options)
+    if (options.shape or len(stored) == 1) and not fits_an_image(count, options):
+        raise shape_error(raw.name, count, options)
     own, given = long_axes(stored), long_axes(options.shape or ())
     if own != given and sorted(own) == sorted(given):  # Reshaping would scramble the pixels.
         raise DataError(
-            f"{part.name}: an example is stored as {stored}, not as `shape={options.shape}`. "
+            f"{raw.name}: an example is stored as {stored}, not as `shape={options.shape}`. "
             "Leave that option off: channels come out last anyway."
         )
     shape = options.shape or (stored if len(stored) > 1 else (math.isqrt(count),) * 2)
     if len(shape) > 3 or (len(shape) == 3 and min(shape[0], shape[2]) > 4 and not options.shape):
         raise DataError(
-            f"{part.name}: an example has shape {stored}, which is no picture. "
+            f"{raw.name}: an example has shape {stored}, which is no picture. "
             "Pass `shape=(height, width, channels)`."
         )
-    images = part.images.reshape(-1, *shape)
+    images = raw.images.reshape(-1, *shape)
     if len(shape) == 2:
         images = images[..., None]
     elif shape[2] not in _CHANNEL_COUNTS and shape[0] <= 4 and shape[::2] != (2, 2):
         images = np.moveaxis(images, 1, -1)
-    transpose = part.is_transposed if options.transpose is None else options.transpose
+    transpose = raw.is_transposed if options.transpose is None else options.transpose
     return images.swapaxes(1, 2) if transpose else images
 
 
-def _white(part: Part, options: Options) -> float | None:
-    """The value of white, once every value is known to be in range. None for zeros and ones."""
-    if part.images.dtype == bool or part.white == 1:
+def _pixel_scale(raw: RawSplit, options: Options) -> float | None:
+    """Checks that every value is in range. Returns None if all are zeros and ones."""
+    if raw.images.dtype == bool or raw.scale == 1:
         return 1
-    values = part.images.reshape(len(part.images), -1)
+    given = options.scale or raw.scale
+    if given == 255 and raw.images.dtype == np.uint8:
+        return given
+    values = raw.images.reshape(len(raw.images), -1)
     low, high = float(values.min()), float(values.max())
 
     def first(is_wrong: np.ndarray) -> str:
         """The place and the value of the first wrong pixel, for a message."""
         example, pixel = divmod(int(is_wrong.argmax()), values.shape[1])
         value = str(values[example, pixel]).removesuffix(".0")
-        return f"{part.place_of_pixel(example, pixel)} holds {value}"
+        return f"{raw.place_of_pixel(example, pixel)} holds {value}"
 
     if not math.isfinite(low + high):
         raise DataError(f"{first(~np.isfinite(values))}, which is no pixel.")
     if low < 0:
         raise DataError(f"{first(values < 0)}, but pixels start at 0. Were they normalised?")
-    given = options.scale or part.white
-    if high > (white := given or 255) and (values > white).any():
+    if high > (scale := given or 255) and (values > scale).any():
         raise DataError(
-            f"{first(values > white)}, but pixels go up to {white:g}. "
+            f"{first(values > scale)}, but pixels go up to {scale:g}. "
             "If white is a larger number, pass it as `scale=`."
         )
     if given:
@@ -171,3 +171,55 @@ def _white(part: Part, options: Options) -> float | None:
             "neither whole numbers nor within 0 to 1. Pass the value of white, as in `scale=255`."
         )
     return 255 if high > 1 else None
+
+
+def resize_image(
+    values: np.ndarray, scale: float, name: object, options: Options
+) -> NDArray[np.float32]:
+    """values: (height, width, channels), from 0 to `scale`. The result is within [0, 1].
+
+    With `crop` or `interpolation`, bytes are resized as bytes, which published models have seen.
+    """
+    is_bytes = options.as_published and scale == 255
+    is_bytes = is_bytes and (values.dtype == np.uint8 or (values == np.rint(values)).all())
+    if is_bytes:
+        values = values.astype(np.uint8, copy=False)
+    elif scale != 1 or values.dtype != np.float32 or not values.flags.writeable:
+        values = np.divide(values, scale, dtype=np.float32)
+    if size := options.size:
+        whole = _before_crop(values.shape, size, options.crop) if options.crop else size
+        if options.crop and math.prod(whole) > max(options.max_pixels, math.prod(values.shape[:2])):
+            raise DataError(
+                f"{name}: a picture of size {values.shape[:2]} would grow to {whole} before it is "
+                f"cropped, past the limit of {options.max_pixels:,} pixels. If that is meant, "
+                "raise `max_pixels=`."
+            )
+        top, left = (round((long - short) / 2) for long, short in zip(whole, size, strict=True))
+        values = _resized(values, whole, options.interpolation or "bilinear")
+        values = values[top : top + size[0], left : left + size[1]]
+    return np.divide(values, 255, dtype=np.float32) if is_bytes else values
+
+
+def _before_crop(shape: tuple[int, ...], size: tuple[int, int], crop: float) -> tuple[int, int]:
+    """Returns the size to crop from. It keeps the proportions, and rounds as timm does."""
+    (height, width), (tall, wide) = shape[:2], (math.floor(side / crop) for side in size)
+    if tall == wide:
+        return tall * height // min(height, width), wide * width // min(height, width)
+    ratio = min(height / tall, width / wide)
+    return round(height / ratio), round(width / ratio)
+
+
+def _resized(values: np.ndarray, size: tuple[int, int], interpolation: str) -> np.ndarray:
+    """Resizes bytes, or floats within [0, 1]. Shrinking averages over all the pixels."""
+    from PIL import Image
+
+    def resize(plane: np.ndarray) -> np.ndarray:
+        method = Image.Resampling[interpolation.upper()]
+        return np.asarray(Image.fromarray(plane).resize(size[::-1], method))
+
+    if values.shape[:2] == size:
+        return values
+    if values.dtype == np.uint8 and values.shape[2] == 3:
+        return resize(values)
+    result = np.stack([resize(plane) for plane in np.moveaxis(values, -1, 0)], axis=-1)
+    return result if values.dtype == np.uint8 else result.clip(0, 1)

@@ -1,111 +1,98 @@
-"""`tfds:NAME[:SPLIT]`: a set that we can download ourselves, or any that tfds has prepared."""
+"""`tfds:NAME[:SPLIT]`: a preset, which purenet can download, or any set that tfds has prepared.
+
+tfds runs only in a process of its own, `_tfds_job`. It takes seconds to import and sets global
+options. Its requests have no time-out, retry for minutes, and sit in threads that Python waits for
+at exit, so only the end of a process stops them.
+"""
 
 import dataclasses
 import fnmatch
+import functools
+import hashlib
+import json
+import os
+import queue
 import re
+import subprocess
+import sys
+import threading
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from purenet.data._errors import DataError, DataUnavailableError
-from purenet.data._mnist import REMOTE, own_copy
-from purenet.data._options import Options
-from purenet.data._part import Part
-from purenet.data._published import DIGITS, FASHION, emnist_set, mark_as_emnist
-from purenet.data.download._prepared import data_folder, find_prepared, read_prepared, unshuffled
-from purenet.data.download._remote import Remote
+from purenet.data._cache import cache_path, fill_cache, read_cache
+from purenet.data._dataset import Found, RawSplit, Splits
+from purenet.data._options import DataError, DataUnavailableError, Options, listed
+from purenet.data._published import PRESET_FILES, PRESETS, Preset, mark_if_emnist, recognised
+from purenet.data.readers._arrays import read_idx_pair
+from purenet.data.readers._files import file_at, files_in_folder
+from purenet.data.readers._names import name_of
+from purenet.data.readers._sources import pair_up
 
-FASHION_REMOTE = Remote(
-    url="http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
-    files={
-        "train-images-idx3-ubyte.gz": (
-            26421880,
-            "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
-        ),
-        "train-labels-idx1-ubyte.gz": (
-            29515,
-            "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
-        ),
-        "t10k-images-idx3-ubyte.gz": (
-            4422102,
-            "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
-        ),
-        "t10k-labels-idx1-ubyte.gz": (
-            5148,
-            "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
-        ),
-    },
-    class_count=len(FASHION),
-)
-# The sets that we download and prepare ourselves. name: (title, server, classes)
-OWN = {
-    "mnist": ("MNIST", REMOTE, DIGITS),
-    "fashion_mnist": ("Fashion-MNIST", FASHION_REMOTE, FASHION),
-}
-_OWN_VERSION = "3.0.1"  # tfds's, for both.
+ARRAYS_FILE = "arrays.npz"  # What the job writes in its workspace.
+UNAVAILABLE_STATUS = 69  # EX_UNAVAILABLE of sysexits.h
+_PRESET_VERSION = "3.0.1"  # tfds's, for both.
+_INFO_FILE = "dataset_info.json"  # tfds writes it last, and takes even an empty folder as prepared.
+_BUSY = (429, 500, 502, 503, 504)
 _SOURCE = re.compile(r"tfds:(\w+)(?:/(\w[\w.-]*))?(?::([0-9]+\.[0-9*]+\.[0-9*]+))?(?::(.+))?")
 _BOUND = r"(-?[0-9][0-9_]{0,12}(?:(?:\.[0-9]{0,12})?%)?)?"
 _SLICE = re.compile(rf"(train|test)(?:\[{_BOUND}:{_BOUND}\])?")
 
 
-def read_tfds(source: str, options: Options) -> tuple[dict[str, Part], str]:
-    """The splits, and a description for `Dataset.source`."""
+def read_tfds(source: str, options: Options) -> Found:
     if not (match := _SOURCE.fullmatch(source)):
         raise DataError(f"{source}: expected tfds:NAME[/CONFIG][:VERSION][:SPLIT].")
     name, config, version, split = match.groups()
     folder = find_prepared(name, config, version)
     wanted = folder.name if folder else version or "*"
-    if name in OWN and not config and fnmatch.fnmatch(_OWN_VERSION, wanted):
-        return _read_own(name, folder, split, source, options)
+    if name in PRESETS and not config and fnmatch.fnmatch(_PRESET_VERSION, wanted):
+        return _read_in_published_order(name, folder, split, source, options)
     if folder is None:
         full_name = source.removeprefix("tfds:").removesuffix(f":{split}")
         raise DataUnavailableError(
-            f"{source}: no such set is prepared in {data_folder()} (set TFDS_DATA_DIR if it is "
-            f"elsewhere). purenet prepares only {' and '.join(OWN)}, at version {_OWN_VERSION}; "
-            "preparing other sets needs TensorFlow. Where that is installed, run: "
-            f"tfds build {full_name} --file_format=array_record"
+            f"{source}: no such set is prepared in {_data_folder()} (set TFDS_DATA_DIR if it is "
+            f"elsewhere). purenet prepares only {' and '.join(PRESETS)}, at version "
+            f"{_PRESET_VERSION}; preparing other sets needs TensorFlow. Where that is installed, "
+            f"run: tfds build {full_name} --file_format=array_record"
         )
-    parts = read_prepared(folder, split, source, options)
-    if which := emnist_set(f"{name}-{folder.parent.name}-train"):
-        for part in parts.values():
-            mark_as_emnist(part, which)
-    return parts, f"{source}, prepared in {folder}"
+    splits = _read_prepared(folder, split, source, options)
+    for raw in splits.values():
+        mark_if_emnist(raw, f"{name}-{folder.parent.name}-train")
+    return splits, f"{source}, prepared in {folder}"
 
 
-def _read_own(
+def _read_in_published_order(
     name: str, folder: Path | None, split: str | None, source: str, options: Options
-) -> tuple[dict[str, Part], str]:
-    """The examples stand in their published order, so a slice is the same from every copy."""
-    title, remote, classes = OWN[name]
+) -> Found:
+    """Reads a preset, so that a slice holds the same examples from every copy."""
     terms = (split or "all").replace(" ", "").replace("all", "train+test").split("+")
     # tfds's own parser would cost its import, which takes longer than loading MNIST.
     slices = [match for term in terms if (match := _SLICE.fullmatch(term))]
     if len(slices) < len(terms) or "all[" in source:
         raise DataError(f"{source}: expected train, test, all, or a slice such as train[:10%].")
     if folder:
-        parts = read_prepared(folder, None, f"tfds:{name}", options)
+        splits = _read_prepared(folder, None, f"tfds:{name}", options)
         origin = f"prepared in {folder}"
-        for key, part in parts.items():
-            parts[key] = _joined((part, unshuffled(folder, key, len(part.images))))
+        for key, raw in splits.items():
+            splits[key] = _joined((raw, _unshuffled(folder, key, len(raw.images))))
     else:
-        stored, origin = own_copy(name, title, remote, None)
-        parts = {
-            key: Part(images=images, labels=labels, name=source, white=255, classes=classes)
-            for key, (images, labels) in stored.items()
-        }
+        splits, origin = read_preset(name)
+        for raw in splits.values():
+            raw.name = raw.labels_name = source
     if split:
-        pieces = [(parts[s[1]], _rows(s, len(parts[s[1]].images), source)) for s in slices]
-        parts = {"train": _joined(*pieces)}
-        if not len(parts["train"].images):
+        pieces = [(splits[s[1]], _rows(s, len(splits[s[1]].images), source)) for s in slices]
+        splits = {"train": _joined(*pieces)}
+        if not len(splits["train"].images):
             raise DataError(f"{source}: that slice holds no examples.")
-    for part in parts.values() if options.without_labels else ():
-        part.labels = None
-    return parts, f"{source}, {origin}"
+    if options.without_labels:
+        splits = {key: dataclasses.replace(raw, labels=None) for key, raw in splits.items()}
+    return splits, f"{source}, {origin}"
 
 
-def _joined(*pieces: tuple[Part, slice | np.ndarray]) -> Part:
-    images = np.concatenate([part.images[rows] for part, rows in pieces])
-    labels = [part.labels[rows] for part, rows in pieces if part.labels is not None]
+def _joined(*pieces: tuple[RawSplit, slice | np.ndarray]) -> RawSplit:
+    images = np.concatenate([raw.images[rows] for raw, rows in pieces])
+    labels = [raw.labels[rows] for raw, rows in pieces if raw.labels is not None]
     joined = np.concatenate(labels) if labels else None
     return dataclasses.replace(pieces[0][0], images=images, labels=joined)
 
@@ -119,3 +106,187 @@ def _rows(term: re.Match[str], count: int, source: str) -> slice:
         return found
 
     return slice(*(row(text) if text else None for text in term.group(2, 3)))
+
+
+def _unshuffled(folder: Path, split: str, count: int) -> np.ndarray:
+    """Returns the rows in the order of their keys. tfds sorts them by a salted hash."""
+    if json.loads((folder / _INFO_FILE).read_bytes()).get("disableShuffling"):
+        return np.arange(count)
+    hashes = [hashlib.md5(f"{split}{key}".encode()).hexdigest() for key in range(count)]
+    return np.argsort(np.argsort(hashes))
+
+
+def read_preset(name: str, path: str | os.PathLike[str] | None = None, *hints: str) -> Found:
+    """Reads a preset from IDX files, the cache or a download. The description says which."""
+    preset, root = PRESETS[name], os.environ.get("PURENET_DATA")
+    folder = Path(root or "", name).expanduser() if path is None else Path(path).expanduser()
+    if path is not None or (root and os.path.lexists(folder)):
+        splits = read_preset_folder(folder, preset)
+        if recognised(splits) is not preset:  # A report must not mistake one set for another.
+            for raw in splits.values():
+                raw.notes = (f"not the published {preset.title}",)
+        return splits, f"from IDX files in {folder}"
+    try:
+        splits = read_cache(cache_path(name)) or _download(preset, cache_path(name))
+    except DataUnavailableError as error:
+        absent = f" (PURENET_DATA is set, but {folder} does not exist)" if root else ""
+        raise DataUnavailableError(
+            f"{preset.title} is not on this machine{absent}, and {error}.",
+            f"To supply it, put these files in a folder DIR/{name}, then set PURENET_DATA=DIR:",
+            *(f"  {preset.url}{file}" for file in PRESET_FILES),
+            *hints,
+        ) from None
+    for raw in splits.values():
+        raw.classes = preset.classes
+    return splits, "through tfds"
+
+
+def read_preset_folder(folder: Path, preset: Preset) -> Splits:
+    """Reads the four IDX files that lie directly in `folder`, whatever else it holds."""
+    try:
+        files = [file_at(path, Options()) for path in sorted(folder.iterdir()) if path.is_file()]
+    except OSError as error:
+        raise DataError(f"{folder}: {error.strerror}. Expected the folder of IDX files.") from error
+    files = [file for file in files if file.kind == "IDX" and not file.parts[0].startswith(".")]
+    if len({name_of(file).set for file in files}) > 1:
+        raise DataError(f"{folder} holds {listed(map(str, files))}. Keep one set in a folder.")
+    pairs = pair_up(files)
+    if missing := [n for n, (s, key) in PRESET_FILES.items() if key not in pairs.get(s, ())]:
+        raise DataError(f"{folder} lacks {', '.join(missing)} (packed or unpacked).")
+    splits = {split: read_idx_pair(pairs[split]) for split in ("train", "test")}
+    for raw in splits.values():
+        raw.check_label_count()
+        labels, count = np.asarray(raw.labels), len(preset.classes)
+        if labels[example := int(np.argmax(labels >= count))] >= count:
+            raise DataError(
+                f"{raw.labels_name}: example {example:,} has label {labels[example]}, "
+                f"but the classes are 0 to {count - 1}."
+            )
+        if Path(raw.name).name.lower().startswith("emnist-"):  # It stores its images transposed.
+            raw.images = np.ascontiguousarray(raw.images.swapaxes(1, 2))
+        raw.images, raw.classes = raw.images[..., None], preset.classes
+    train_size, test_size = (raw.images.shape[1:3] for raw in splits.values())
+    if train_size != test_size:
+        raise DataError(
+            f"{splits['test'].name}: its pictures have size {test_size}, "
+            f"but the training pictures have size {train_size}."
+        )
+    return splits
+
+
+def _download(preset: Preset, path: Path) -> Splits:
+    """Asks the server first, since tfds would bury the real cause of a failure in retries."""
+    if os.environ.get("PURENET_OFFLINE", "").lower() not in ("", "0", "false", "no"):
+        raise DataUnavailableError("PURENET_OFFLINE forbids the download")
+    url, patience = preset.url + list(PRESET_FILES)[-1], preset.patience_seconds  # The smallest.
+    problems: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+    # A socket's time-out covers neither the name look-up nor the sum over a host's addresses.
+    threading.Thread(target=lambda: problems.put(_probe(url, 2 * patience)), daemon=True).start()
+    try:
+        problem = problems.get(timeout=patience)
+    except queue.Empty:
+        problem = f"no answer in {patience:g} s"
+    if problem:
+        raise DataUnavailableError(f"{url} cannot be reached ({problem})")
+
+    def make(workspace: Path) -> Path:
+        size = f"{sum(size for size, _ in preset.files) / 1e6:.1f} MB"
+        print(f"Downloading {size} from {preset.url} and preparing it...", file=sys.stderr)
+        return run_job({"preset": dataclasses.asdict(preset)}, workspace, subject=preset.url)
+
+    return fill_cache(path, make)
+
+
+def _probe(url: str, timeout: float) -> str | None:
+    """Returns why `url` cannot be fetched, or None if it can."""
+    try:
+        import requests  # tfds's own client, so proxies and certificates act the same on both.
+
+        # A refused connection is final; a busy server or a dropped request may pass.
+        retry = requests.adapters.Retry(3, connect=0, backoff_factor=0.2, status_forcelist=_BUSY)
+        with requests.Session() as session:
+            session.get_adapter(url).max_retries = retry  # type: ignore[attr-defined]
+            with session.get(url, stream=True, timeout=timeout) as response:
+                response.raise_for_status()
+    except Exception as error:
+        cause: BaseException = error
+        while deeper := cause.__cause__ or cause.__context__:
+            cause = deeper
+        return str(cause) or type(cause).__name__
+    return None
+
+
+def _data_folder() -> Path:
+    return Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
+
+
+def find_prepared(name: str, config: str | None, version: str | None) -> Path | None:
+    """Finds the newest version that is complete. tfds's own search would go to the network."""
+
+    def versions(folder: Path) -> list[Path]:
+        found = (info.parent for info in folder.glob(f"{version or '*'}/{_INFO_FILE}"))
+        return [path for path in found if re.fullmatch(r"[0-9]+\.[0-9]+\.[0-9]+", path.name)]
+
+    root = _data_folder() / name
+    if config is None and not versions(root):
+        configs = sorted({info.parents[1].name for info in root.glob(f"*/*/{_INFO_FILE}")})
+        if len(configs) > 1 and (config := _default_config(root)) not in configs:
+            raise DataError(
+                f"{root} holds several configurations: {listed(configs)}. "
+                f"Name one, as in tfds:{name}/{configs[0]}."
+            )
+        config = config or next(iter(configs), None)
+    complete = versions(root / (config or ""))
+    return max(complete, key=lambda path: tuple(map(int, path.name.split("."))), default=None)
+
+
+def _default_config(root: Path) -> str | None:
+    try:
+        return json.loads((root / ".config" / "metadata.json").read_bytes())["default_config_name"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
+def _read_prepared(folder: Path, split: str | None, source: str, options: Options) -> Splits:
+    """The cache's key holds all that decides the arrays. Stored caches depend on its form."""
+    request = {"folder": str(folder.absolute()), "split": split, "source": source}
+    files = files_in_folder(folder, options)
+    stamps = [(file.parts, file.size, os.stat(file.name).st_mtime_ns) for file in files]
+    chosen: list[object] = [options.label, options.inputs, options.size, options.channels]
+    if options.as_published:
+        chosen += [options.crop, options.interpolation]
+    # Under the key that does not name these dtypes, a cache may hold such images as bytes.
+    for features in folder.glob("features.json"):
+        chosen += re.findall(r'"dtype": "(float32|uint16)"', features.read_text(errors="replace"))
+    key = hashlib.sha256(json.dumps([request, stamps, chosen]).encode()).hexdigest()
+    path = cache_path(f"tfds-{key[:24]}")
+    job = request | {"options": dataclasses.asdict(options) | {"normalization": None}}
+    splits = read_cache(path) or fill_cache(path, functools.partial(run_job, job, subject=folder))
+    for name, raw in splits.items():
+        raw.name = raw.labels_name = f"{source} ({name})"
+    return splits
+
+
+def run_job(request: dict[str, Any], workspace: Path, *, subject: object) -> Path:
+    """Runs `_tfds_job`, and returns the cache file that it writes, or raises its error."""
+    variables = {
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+        "TMPDIR": str(workspace),  # tfds leaves temporary folders behind.
+    }
+    job = subprocess.run(
+        [sys.executable, "-P", "-m", "purenet.data._tfds_job", str(workspace)],
+        input=json.dumps(request),
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if job.returncode == 0:
+        return workspace / ARRAYS_FILE
+    try:
+        message, option = json.loads(job.stdout.splitlines()[-1])
+    except (IndexError, TypeError, ValueError):
+        problem = f"tfds ended with status {job.returncode} on {subject}:"
+        raise DataError(problem, *job.stderr[-2000:].splitlines()) from None
+    kind = DataUnavailableError if job.returncode == UNAVAILABLE_STATUS else DataError
+    raise kind(message, option=option)

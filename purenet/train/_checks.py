@@ -38,7 +38,7 @@ from purenet.core.jaxprs import (
     notes_in,
     notes_on,
 )
-from purenet.data.extend import label_checks
+from purenet.data import label_checks
 from purenet.losses import Tally
 from purenet.text import printable
 from purenet.train._measures import (

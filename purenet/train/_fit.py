@@ -23,7 +23,7 @@ from purenet.core import (
     key_from_seed,
 )
 from purenet.core.jaxprs import SingleValueStatistics, notes_in
-from purenet.data.extend import augmented, for_loss
+from purenet.data import augmented, for_loss
 from purenet.layers import Layer, as_layer
 from purenet.text import printable
 from purenet.train._checks import checked_training_targets

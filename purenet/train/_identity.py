@@ -36,7 +36,7 @@ from purenet.core import (
     weights_sha256,
     widened,
 )
-from purenet.data.extend import augmented, changes_targets
+from purenet.data import augmented, changes_targets
 from purenet.layers import Layer, LoRA, MultiHeadAttention
 from purenet.runs import (
     Digest,

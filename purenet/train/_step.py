@@ -24,7 +24,7 @@ from purenet.core import (
     leaves_by_path,
     to_evaluate,
 )
-from purenet.data.extend import augmented, changes_targets, for_loss
+from purenet.data import augmented, changes_targets, for_loss
 from purenet.layers import Layer, as_layer, is_adapter_scale
 from purenet.text import printable
 from purenet.train._checks import Forward

@@ -3,7 +3,7 @@ import hashlib
 
 import pytest
 
-from purenet.data import _mnist
+from purenet.data._published import PRESET_FILES, PRESETS
 from tests.data.idx_files import made_up_arrays, packed
 from tests.data.server import Server
 
@@ -64,14 +64,12 @@ def serve(monkeypatch, site_folder):
     """`serve(arrays)` publishes the arrays on loopback and allows the download from there."""
     with Server().running() as server:
 
-        def publish(arrays, **changes):
+        def publish(arrays, preset="mnist", **changes):
             server.files = {name: packed(array) for name, array in arrays.items()}
-            files = {
-                name: (len(body), hashlib.sha256(body).hexdigest())
-                for name, body in server.files.items()
-            }
+            bodies = map(server.files.get, PRESET_FILES)
+            files = [(len(body), hashlib.sha256(body).hexdigest()) for body in bodies]
             fields = {"url": server.url, "files": files} | changes
-            monkeypatch.setattr(_mnist, "REMOTE", dataclasses.replace(_mnist.REMOTE, **fields))
+            monkeypatch.setitem(PRESETS, preset, dataclasses.replace(PRESETS[preset], **fields))
             monkeypatch.setenv("no_proxy", "*")
             monkeypatch.delenv("PURENET_OFFLINE")
             return server

@@ -29,7 +29,7 @@ def kept_files(cache_folder):
 
 @pytest.mark.slow
 def test_a_slow_download_gives_every_row_in_order_from_that_server_alone(serve, site_folder):
-    # More rows than tfds's Parquet writer keeps, and a download that outlasts the patience.
+    # The download outlasts the patience.
     arrays = made_up_arrays(train_count=3500)
     server = serve(arrays, patience_seconds=3)
     server.faults[TRAIN_IMAGES] = "slow"
@@ -46,7 +46,6 @@ def test_a_slow_download_gives_every_row_in_order_from_that_server_alone(serve, 
 def test_two_loads_at_once_over_a_killed_runs_remains_download_once(serve, arrays, cache_folder):
     server = serve(arrays)
     remains = cache_folder / "mnist-v1.partial-killed"
-    (remains / "purenet_idx" / "1.0.0").mkdir(parents=True)
     (remains / "downloads" / "manual").mkdir(parents=True)
     (remains / "downloads" / "manual" / TRAIN_IMAGES).write_bytes(b"damaged")
     (cache_folder / "mnist-v1.npz").write_bytes(b"damaged")

@@ -13,8 +13,7 @@ import pytest
 from PIL import Image
 
 from purenet.data import DataError, load, read_picture
-from purenet.data.readers import _stream
-from purenet.data.readers._table import _lines
+from purenet.data.readers import _csv, _files
 from tests.data.idx_files import idx_bytes, idx_header
 from tests.data.loading import npy_bytes, peak_bytes, picture_bytes, refusal, write, zipped
 
@@ -54,7 +53,7 @@ def test_a_file_past_max_bytes_is_refused_until_that_is_raised(root, name):
 
 @pytest.mark.parametrize("name", [name for name in SOURCES if name.endswith(("z", "zip"))])
 def test_a_file_past_max_ratio_is_refused_until_that_is_raised(root, monkeypatch, name):
-    monkeypatch.setattr(_stream, "_BYTES_FREE_OF_RATIO", 10_000)
+    monkeypatch.setattr(_files, "_BYTES_FREE_OF_RATIO", 10_000)
     refusal(path := write(root / name, SOURCES[name]), "max_ratio")
     assert len(load(path, max_ratio=10_000).train[0]) in (2000, 20_000)
 
@@ -70,7 +69,7 @@ def test_the_limit_counts_the_pictures_as_they_will_be_returned(root):
 
 
 def test_a_long_bomb_is_stopped_as_early_as_a_short_one(root, monkeypatch):
-    monkeypatch.setattr(_stream, "_BYTES_FREE_OF_RATIO", 100_000)
+    monkeypatch.setattr(_files, "_BYTES_FREE_OF_RATIO", 100_000)
     path = write(root / "a.csv.gz", gzip_bomb(b"", (b"1" + b",0" * 784 + b"\n") * 700, 3000))
     _, peak = peak_bytes(refusal, path, "max_ratio", max_ratio=10)
     assert peak < 5_000_000
@@ -113,7 +112,7 @@ def test_a_method_that_cannot_be_unpacked_in_pieces_is_refused(root):
 
 
 def test_a_table_takes_little_more_memory_than_its_pictures(root, monkeypatch):
-    monkeypatch.setattr(_lines, "_BLOCK_CHARACTERS", 200_000)
+    monkeypatch.setattr(_csv, "_BLOCK_CHARACTERS", 200_000)
     load(write(root / "first.csv", TABLE[:24]))  # Imports pyarrow.
     data, peak = peak_bytes(load, write(root / "a.csv", ("1" + ",10" * 100 + "\n") * 50_000))
     assert peak < 1.7 * data.train[0].nbytes

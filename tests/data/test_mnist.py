@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from purenet.data import DataError, DataUnavailableError, _mnist, mnist, mnist_sample
+from purenet.data import DataError, DataUnavailableError, mnist, mnist_sample
+from purenet.data._load import SAMPLE_PATH
+from purenet.data._published import PRESET_FILES, PRESETS
 from tests.data.idx_files import TRAIN_IMAGES, assert_holds, made_up_arrays, write_folder
 
 REAL_FOLDER = Path(os.environ.get("PURENET_DATA", "absent")).expanduser().resolve() / "mnist"
@@ -39,11 +41,13 @@ def test_other_pictures_under_the_same_names_are_not_called_mnist(tmp_path, arra
     assert "not the published MNIST" in mnist(write_folder(tmp_path, arrays)).source
 
 
-def test_our_addresses_and_checksums_are_those_that_tfds_publishes():
+@pytest.mark.parametrize("name", PRESETS)
+def test_our_addresses_and_checksums_are_those_that_tfds_publishes(name):
     tfds = importlib.metadata.distribution("tensorflow-datasets")
-    table = tfds.locate_file("tensorflow_datasets/url_checksums/mnist.txt").read_text()
+    table = tfds.locate_file(f"tensorflow_datasets/url_checksums/{name}.txt").read_text()
     rows = [line.split() for line in table.splitlines()]
-    ours = {_mnist.REMOTE.url + name: facts for name, facts in _mnist.REMOTE.files.items()}
+    urls = [PRESETS[name].url + file for file in PRESET_FILES]
+    ours = dict(zip(urls, PRESETS[name].files, strict=True))
     assert ours == {url: (int(size), sha256) for url, size, sha256, _ in rows}
 
 
@@ -66,8 +70,8 @@ def test_the_samples_labels_belong_to_its_pictures():
 
 
 def test_the_sample_is_small_and_carries_its_credit_and_licence():
-    assert _mnist.SAMPLE_PATH.stat().st_size <= 2_000_000
-    notice = _mnist.SAMPLE_PATH.with_name("NOTICE.md").read_text()
+    assert SAMPLE_PATH.stat().st_size <= 2_000_000
+    notice = SAMPLE_PATH.with_name("NOTICE.md").read_text()
     assert "LeCun" in notice
     assert "by-sa/3.0" in notice
 

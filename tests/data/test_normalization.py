@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import purenet as pn
-from purenet.data._normalization import Normalization
+from purenet.data import Normalization
 
 NOISE = np.random.default_rng(0).normal(size=(50, 4, 5, 3))
 PICTURES = np.float32(NOISE * [1, 10, 0.1] + [0, -5, 2])

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from purenet.data._split import split
+from purenet.data import split
 
 ROWS = np.arange(20)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from purenet.data import load
-from purenet.data.readers._table import _lines, _read
+from purenet.data.readers import _csv, _pixel_table
 from tests.data.loading import assert_examples, refusal, write, zipped
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -122,7 +122,7 @@ AMBIGUOUS = {
 def parser(request, monkeypatch):
     """The two must agree, since the one takes over from the other in the middle of a file."""
     if request.param == "csv":
-        monkeypatch.setattr(_read, "_WIDEST_FOR_ARROW", 0)
+        monkeypatch.setattr(_pixel_table, "_WIDEST_FOR_ARROW", 0)
 
 
 def table_of(*columns):
@@ -324,7 +324,7 @@ def test_a_colour_row_is_read_in_the_order_that_shape_gives(root):
 
 
 def test_blocks_join_up_and_a_late_fault_has_its_own_line(root, monkeypatch):
-    monkeypatch.setattr(_lines, "_BLOCK_LINES", 7)
+    monkeypatch.setattr(_csv, "_BLOCK_LINES", 7)
     pixels = np.random.default_rng(0).integers(0, 256, (100, 4))
     lines = (HEADER + table_of(np.arange(100) % 10, pixels)).splitlines()
     lines[50] += ","  # Only the csv module takes this block.

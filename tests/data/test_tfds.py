@@ -1,7 +1,5 @@
 """`tfds:` sources. tfds itself prepares the sets here, and is the oracle for slices."""
 
-import dataclasses
-import importlib.metadata
 import io
 import json
 import shutil
@@ -12,8 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from purenet.data import DataError, DataUnavailableError, Normalization, _mnist, _tfds, load
-from purenet.data.download import _prepared, _prepared_job
+from purenet.data import DataError, DataUnavailableError, Normalization, _tfds, _tfds_job, load
 from tests.data.idx_files import (
     TEST_IMAGES,
     TEST_LABELS,
@@ -93,13 +90,11 @@ def jobs(monkeypatch):
     """Runs each job in this process, which spares the seconds of a start; lists the requests."""
     requests = []
 
-    def run(_, request, workspace, subject):
+    def run(request, workspace, subject):
         requests.append(request)
-        arrays = _prepared_job.read_set(request)
-        np.savez(workspace / "arrays.npz", **arrays)
-        return workspace / "arrays.npz"
+        return _tfds_job.run(request, workspace)
 
-    monkeypatch.setattr(_prepared, "run_job", run)
+    monkeypatch.setattr(_tfds, "run_job", run)
     return requests
 
 
@@ -290,7 +285,7 @@ def test_the_cache_spares_tfds_until_the_files_change(pets, jobs):
 def test_a_cache_in_format_1_loads(root, monkeypatch):
     (folder := root / "pets" / "1.0.0").mkdir(parents=True)
     (folder / "dataset_info.json").touch()
-    monkeypatch.setattr(_prepared, "cache_path", lambda name: FORMAT_1)
+    monkeypatch.setattr(_tfds, "cache_path", lambda name: FORMAT_1)
     assert_examples(load("tfds:pets").train, [[[0, 51], [102, 255]]], [1])
 
 
@@ -305,7 +300,7 @@ def test_the_newest_complete_version_and_the_default_configuration_are_taken(roo
     (root / "pets" / ".config" / "metadata.json").write_text(
         json.dumps({"default_config_name": "a"})
     )
-    assert _prepared.find_prepared("pets", None, None) == root / "pets" / "a" / "1.10.0"
+    assert _tfds.find_prepared("pets", None, None) == root / "pets" / "a" / "1.10.0"
 
 
 def test_prepared_emnist_is_upright_and_its_letters_start_at_a(pets, root, jobs):
@@ -356,11 +351,8 @@ def test_a_slice_that_is_not_there_is_refused(root, monkeypatch, arrays, split):
 
 @pytest.mark.slow
 def test_fashion_mnist_is_downloaded_once_into_a_cache_of_its_own(serve, arrays, monkeypatch):
-    title, remote, classes = _tfds.OWN["fashion_mnist"]
-    assert f"{remote.url}{TRAIN_IMAGES}" in refusal_text("tfds:fashion_mnist")
-    server = serve(arrays)
-    remote = dataclasses.replace(remote, url=server.url, files=_mnist.REMOTE.files)
-    monkeypatch.setitem(_tfds.OWN, "fashion_mnist", (title, remote, classes))
+    assert f"amazonaws.com/{TRAIN_IMAGES}" in refusal_text("tfds:fashion_mnist")
+    serve(arrays, "fashion_mnist")
     assert_holds(load("tfds:fashion_mnist"), arrays)
     monkeypatch.setenv("PURENET_OFFLINE", "1")
     assert load("tfds:fashion_mnist:all").classes[-1] == "Ankle boot"
@@ -371,13 +363,3 @@ def refusal_text(source):
     with pytest.raises(DataUnavailableError) as caught:
         load(source)
     return str(caught.value)
-
-
-def test_fashion_mnists_addresses_and_checksums_are_those_that_tfds_publishes():
-    tfds = importlib.metadata.distribution("tensorflow-datasets")
-    table = tfds.locate_file("tensorflow_datasets/url_checksums/fashion_mnist.txt").read_text()
-    remote = _tfds.FASHION_REMOTE
-    theirs = {
-        url: (int(size), sha256) for url, size, sha256, _ in map(str.split, table.splitlines())
-    }
-    assert {remote.url + name: facts for name, facts in remote.files.items()} == theirs

@@ -1,10 +1,17 @@
-"""Masks, which move with their pictures, and the values that fill both."""
+"""Targets under augmentation: masks move with their images, and labels are mixed as rows."""
 
-from collections.abc import Callable
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from purenet.core import Program, for_device, is_float, shapes_at
+from purenet.core.jaxprs import MOVING, Equation, flow
 
 
 def each_mask(change: Callable[[Any], Any], targets: Any, shape: tuple[int, ...]) -> Any:
@@ -23,7 +30,7 @@ def each_mask(change: Callable[[Any], Any], targets: Any, shape: tuple[int, ...]
 
 
 def check_fill(option: str, fill: float, what: str, dtype: Any) -> float:
-    """`fill` as a number that leaves an array's type alone."""
+    """Returns `fill` as a number that leaves an array's dtype alone."""
     if jnp.issubdtype(dtype, jnp.floating):
         return fill
     if dtype == jnp.bool_ and fill in (0, 1):
@@ -35,3 +42,141 @@ def check_fill(option: str, fill: float, what: str, dtype: Any) -> float:
             f"convert them with x.astype('float32'), or give a {option} that they can hold"
         )
     return int(fill)
+
+
+@dataclasses.dataclass(frozen=True)
+class Labels:
+    """How one mix reads targets. Outside training it knows neither the outputs nor the loss."""
+
+    name: str
+    num_classes: int | None
+    outputs: Any = None  # The shapes of the model's outputs.
+    loss: Callable[[Any, Any], Any] | None = None
+
+    def as_rows(self, targets: Any) -> Any:
+        """Returns floats. An ignored label becomes zeros, and another that names no class NaN."""
+        targets = jax.tree.map(jnp.asarray, targets)
+        leaves, structure = jax.tree.flatten(targets)
+        if not leaves:
+            return targets
+        shape, are_numbers = self._shape(targets), self._are_class_numbers(targets)
+        if not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            with jax.ensure_compile_time_eval():  # The caller's `jit` may close over them.
+                self.checker(targets)(targets)
+
+        def rows(leaf: jax.Array, are_numbers: bool) -> jax.Array:
+            if not are_numbers:
+                return leaf if is_float(leaf) else leaf.astype(jnp.float32)
+            numbers = leaf.reshape(shape[:-1])
+            is_known = _name_a_class(numbers, shape[-1]) | self._ignored(targets, numbers)
+            one_hot = jax.nn.one_hot(numbers.astype(int), shape[-1], dtype=jnp.float32)
+            return jnp.where(is_known[..., None], one_hot, jnp.nan)
+
+        return jax.tree.unflatten(structure, map(rows, leaves, are_numbers))
+
+    def checker(self, batch: Any) -> Callable[[Any], None]:
+        """Refuses the labels that `as_rows` would make NaN. `batch` has the shapes of targets."""
+        shape, are_numbers = self._shape(batch), self._are_class_numbers(batch)
+        accepted: set[tuple[int, Any]] = set()
+
+        def is_ignored(targets: Any, place: int, row: int, label: Any) -> bool:
+            copies = jax.tree.map(lambda a: np.repeat(a[row : row + 1], shape[0], 0), targets)
+            numbers = np.reshape(jax.tree.leaves(copies)[place], shape[:-1])
+            ignored = Program(self._ignored)(*for_device("targets", (copies, numbers)))
+            return bool(np.asarray(ignored)[numbers == label].any())
+
+        def check(targets: Any) -> None:
+            for place in np.flatnonzero(are_numbers).tolist():
+                values = np.asarray(jax.tree.leaves(targets)[place])
+                bad = ~_name_a_class(values, shape[-1])
+                labels, firsts = np.unique(values[bad], return_index=True)
+                for label, row in zip(labels, np.nonzero(bad)[0][firsts], strict=True):
+                    if not ((place, label) in accepted or is_ignored(targets, place, row, label)):
+                        none = "ignore_label= in the loss" if self.loss else "a negative number"
+                        raise ValueError(
+                            f"{self.name} has {shape[-1]} classes, so labels must be whole numbers "
+                            f"from 0 to {shape[-1] - 1}, but example {row} has label {label!s}; "
+                            f"number the classes from 0; a label that stands for none needs {none}"
+                        )
+                    accepted.add((place, label))
+
+        return check
+
+    def _shape(self, targets: Any) -> tuple[int, ...]:
+        """Returns the shape of the rows."""
+        if self.num_classes:
+            return jax.tree.leaves(targets)[0].shape[0], self.num_classes
+        return getattr(self.outputs, "shape", ())
+
+    def _are_class_numbers(self, targets: Any) -> list[bool]:
+        """Answers for each leaf. Where its shape would suit values too, the loss decides."""
+        leaves, shape = jax.tree.leaves(targets), self._shape(targets)
+        # Beside integers or rows, floats are weights or values to regress.
+        has_labels = any(not is_float(leaf) or leaf.shape == shape for leaf in leaves)
+        uses = functools.cache(lambda: _uses(self.loss, self.outputs, targets, shape))
+
+        def decide(place: int, leaf: Any) -> bool:
+            fits = shape[1:] and shape[-1] > 1 and leaf.shape in (shape[:-1], (*shape[:-1], 1))
+            if is_float(leaf):
+                is_stated = self.num_classes and len(leaves) == 1
+                return bool(fits and not has_labels and (is_stated or uses()[place] == "class"))
+            if fits and (self.num_classes or uses()[place] != "value"):
+                return True
+            if shape not in (leaf.shape, (*leaf.shape, 1)) and (*shape, 1) != leaf.shape:
+                raise ValueError(
+                    f"{self.name} cannot tell what {leaf.dtype} targets of shape {leaf.shape} "
+                    "stand for; give it num_classes if each is an example's class, or convert them "
+                    "to float32"
+                )
+            return False
+
+        return [decide(place, leaf) for place, leaf in enumerate(leaves)]
+
+    def _ignored(self, targets: Any, numbers: jax.Array) -> jax.Array:
+        """Marks the labels that the loss gives no weight or, without a loss, the negative."""
+        if self.loss is None:
+            return numbers < 0
+        try:
+            values = self.loss(jax.tree.map(jnp.zeros_like, self.outputs), targets)
+        except Exception:
+            values = {}  # It takes rows only.
+        parts = values.values() if isinstance(values, Mapping) else [values]
+        weights = (p.weights for p in parts if hasattr(p, "weights") and p.shape == numbers.shape)
+        none = jnp.zeros_like(numbers, bool)
+        return functools.reduce(operator.or_, (own == 0 for own in weights), none)
+
+
+def _name_a_class(numbers: Any, classes: int) -> Any:
+    numbers = numbers.astype(np.float32)  # In a narrow dtype, the number of classes would wrap.
+    return (numbers >= 0) & (numbers < classes) & (numbers == numbers.round())
+
+
+def _uses(loss: Any, outputs: Any, targets: Any, shape: tuple[int, ...]) -> list[str | None]:
+    """Says for each leaf of the targets what the loss takes it for: "class", "value" or None."""
+    count = len(jax.tree.leaves(targets))
+    uses: list[str | None] = [None] * count
+    if loss is None:
+        return ["class"] * count
+    try:
+        batch = shapes_at(targets, shape[0])
+        program = jax.make_jaxpr(lambda *operands: loss(*operands))(outputs, batch)
+    except Exception:
+        return ["class"] * count  # It takes rows only.
+
+    def follow(equation: Equation, marks: list[Any]) -> Any:
+        name, results = equation.primitive.name, [v.aval for v in equation.outvars]
+        for (place,) in (mark for mark in marks if isinstance(mark, tuple)):
+            is_index = name == "convert_element_type" and not is_float(results[0])
+            is_one_hot = name == "eq" and results[0].shape == shape
+            is_row = name in ("mul", "dot_general") and "log_softmax" in marks
+            if (is_index and results[0].dtype != bool) or is_one_hot or is_row:
+                uses[place] = "class"
+            elif name in ("sub", "add") and "outputs" in marks:
+                uses[place] = uses[place] or "value"
+        if equation.params.get("name") == "log_softmax":
+            return "log_softmax"
+        return next(filter(None, marks), None) if name in (*MOVING, "round") else None
+
+    marks: list[Any] = ["outputs" for _ in jax.tree.leaves(outputs)]
+    flow(program, marks + [(place,) for place in range(count)], follow)
+    return uses

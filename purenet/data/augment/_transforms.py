@@ -5,26 +5,28 @@ import dataclasses
 import functools
 import itertools
 import math
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from purenet.core import for_device
+from purenet.core import for_device, is_real, is_whole
 from purenet.core.jaxprs import MovesImages, noted
-from purenet.data.augment._draws import beta, more_pairs, named_keys, uniform_pairs, whole_below
-from purenet.data.augment._labels import Labels
 from purenet.data.augment._resample import (
     Spans,
+    beta,
     blended,
+    more_pairs,
+    named_keys,
     nearest_crops,
     previous,
     resample,
     resized_crops,
+    uniform_pairs,
+    whole_below,
 )
-from purenet.data.augment._targets import check_fill, each_mask
+from purenet.data.augment._targets import Labels, check_fill, each_mask
 
 _Places = tuple[jax.Array, jax.Array]
 _CROP_TRIES = 10
@@ -37,7 +39,7 @@ class _Part:
 
 class _Move(_Part):
     def _source(self, draws: jax.Array, y: jax.Array, x: jax.Array) -> _Places:
-        """Where the pixel at (y, x) comes from. Both count from the picture's centre."""
+        """Returns where the pixel at (y, x) comes from. Both count from the image's centre."""
         raise NotImplementedError
 
 
@@ -88,7 +90,7 @@ class Scale(_Move):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Flip(_Move):
-    """Mirrors half of the pictures along each chosen axis. Digits and letters do not bear it."""
+    """Mirrors half of the images along each chosen axis. Digits and letters do not bear it."""
 
     horizontal: bool = True
     vertical: bool = False
@@ -116,10 +118,12 @@ class Cutout(_Part):
 
 @dataclasses.dataclass(frozen=True)
 class RandomResizedCrop(_Part):
-    """Cuts a box out of each picture and stretches it to `size`, as torchvision does.
+    """Cuts a box out of each image and stretches it to `size`, as torchvision does.
 
-    `size` is a side or (height, width), by default the pictures' own. The box has a share of the
-    area within `scale`, and a width over height within `ratio`.
+    Args:
+        size: The result's side or (height, width), by default the images' own.
+        scale: The least and the largest share of the area that the box takes.
+        ratio: The least and the largest width over height of the box.
     """
 
     size: int | tuple[int, int] | None = None
@@ -137,7 +141,7 @@ class RandomResizedCrop(_Part):
                 raise ValueError(f"RandomResizedCrop's {field} is (low, high), got {(low, high)}")
 
     def _spans(self, key: jax.Array, count: int, height: int, width: int) -> Spans:
-        """The first of ten boxes that fits, or else the largest central one within `ratio`."""
+        """Takes the first of ten boxes that fits, or the largest central one within `ratio`."""
         draws = more_pairs(key, _CROP_TRIES + 1, count)
         (least, most), (narrowest, widest) = self.scale, self.ratio
         area = height * width * (least + draws[1:, 0] * (most - least))
@@ -176,20 +180,25 @@ class _Mix(_Part):
 
 
 class MixUp(_Mix):
-    """Blends each picture and its label with the one before, by a share from Beta(alpha, alpha).
+    """Blends each image and its label with the one before, by a share from Beta(alpha, alpha).
 
-    Class numbers become rows of probabilities, and other targets are blended as they are. `fit`
-    tells them apart by the model's outputs and the loss; elsewhere, give `num_classes`.
+    Class numbers become rows of probabilities, and other targets are blended as they are. A label
+    that the loss ignores becomes zeros. Shuffle the data, or an image's partner is always the same.
 
-        pictures, rows = MixUp(0.2, num_classes=10)(key, pictures, labels)
+        images, rows = MixUp(0.2, num_classes=10)(key, images, labels)
+
+    Args:
+        alpha: The smaller it is, the more a result is like one of its two images.
+        num_classes: `fit` reads it from the model's outputs and the loss. Give it elsewhere, or if
+            the model has several outputs.
     """
 
 
 class CutMix(_Mix):
-    """Pastes a box from the picture before into each, and mixes their labels by area.
+    """Pastes a box from the image before into each, and mixes their labels by area.
 
-    The box takes a share from Beta(alpha, alpha), less what reaches past the edge. Labels are as
-    in `MixUp`. In a `Compose(targets="mask")`, the mask's box is pasted too.
+    The box takes a share from Beta(alpha, alpha), less what reaches past the edge. Labels and
+    arguments are as in `MixUp`. In a `Compose(targets="mask")`, the mask's box is pasted too.
     """
 
     def _box(self, key: jax.Array, draws: jax.Array, rows: jax.Array, columns: jax.Array) -> Any:
@@ -204,15 +213,19 @@ class CutMix(_Mix):
 
 @dataclasses.dataclass(frozen=True)
 class Compose:
-    """Applies `parts` in turn. Any `f(key, pictures)` may be one.
+    """Applies `parts` in turn.
 
-    Neighbouring shifts, turns, scalings and flips become one resampling, so the picture is
-    blurred and cropped once. `fill` is the value of blanked pixels and of those from outside.
-    A part's draws depend on its kind, not its place: adding another kind leaves them as they were.
+    Neighbouring shifts, turns, scalings and flips become one resampling, so the image is
+    blurred and cropped once. A part's draws depend on its kind, not its place: adding another kind
+    leaves them as they were. With masks, `MixUp` or `CutMix`, it is called as
+    `f(key, images, targets) -> (images, targets)`.
 
-    With `targets="mask"`, the targets have the pictures' height and width, and move with them.
-    Each pixel takes the nearest label. One from outside takes `mask_fill`, if that is given. With
-    masks, `MixUp` or `CutMix`, it is `f(key, pictures, targets) -> (pictures, targets)`.
+    Args:
+        parts: A list of augmentations. Any `f(key, images)` may be one; it leaves masks alone.
+        fill: The value of blanked pixels and of those from outside: for white paper 1, or 255.
+        targets: "mask" if the targets have the images' height and width, and move with them. Each
+            pixel takes the nearest label. `Cutout` leaves masks alone, and `MixUp` is refused.
+        mask_fill: The label of pixels from outside. By default it is the nearest at the edge.
     """
 
     parts: Sequence[Callable[..., Any]]
@@ -227,9 +240,7 @@ class Compose:
         _settle(self, "fill", float, -math.inf)
         if self.mask_fill is not None:
             _settle(self, "mask_fill", float, -math.inf)
-        if self.targets is not None and not (
-            isinstance(self.targets, str) and self.targets == "mask"
-        ):
+        if not isinstance(self.targets, str | None) or self.targets not in ("mask", None):
             raise ValueError(f'targets must be "mask" or None, got {self.targets!r:.60}')
         if self.mask_fill and not self.targets:
             raise ValueError('mask_fill needs targets="mask"')
@@ -240,10 +251,7 @@ class Compose:
             if isinstance(part, MixUp) and self.targets:
                 raise ValueError("MixUp would blend the labels of masks; use CutMix, which pastes")
             if isinstance(part, Compose):
-                if part.targets and (part.targets, part.mask_fill) != (
-                    self.targets,
-                    self.mask_fill,
-                ):
+                if part.targets and (not self.targets or part.mask_fill != self.mask_fill):
                     raise ValueError("give targets and mask_fill to the outermost Compose")
                 inner = dataclasses.replace(part, targets=self.targets, mask_fill=self.mask_fill)
                 parts += inner.parts if inner.fill == self.fill else [inner]
@@ -263,70 +271,67 @@ class Compose:
             'masks with Compose([...], targets="mask")'
         )
 
-    def _apply(self, key: jax.Array, pictures: Any, targets: Any, training: Any = None) -> Any:
-        """The pictures and the targets. `training()` gives the outputs' shapes and the loss."""
+    def _apply(self, key: jax.Array, images: Any, targets: Any, training: Any = None) -> Any:
+        """Returns images and targets. `training()` gives the outputs' shapes and the loss."""
         keys = named_keys(key, _names(self.parts))
-        pictures, targets = self._checked(pictures), for_device("targets", targets)
-        rows, columns = _places(pictures)
-        fill = check_fill("fill", self.fill, "pictures", pictures.dtype)
-        steps = zip(self.parts, keys, uniform_pairs(keys, len(pictures)), strict=True)
+        images, targets = self._checked(images), for_device("targets", targets)
+        rows, columns = _places(images)
+        fill = check_fill("fill", self.fill, "pictures", images.dtype)
+        steps = zip(self.parts, keys, uniform_pairs(keys, len(images)), strict=True)
         for moves, run in itertools.groupby(steps, lambda step: isinstance(step[0], _Move)):
             if moves:
-                with self._moving(pictures):
-                    y, x, whole = _sources(pictures, list(run), rows, columns)
+                with self._moving(images):
+                    y, x, whole = _sources(images, list(run), rows, columns)
                     nearest = functools.partial(self._nearest, y=y, x=x)
-                    targets = self._masks(nearest, targets, pictures)
-                    pictures = resample(pictures, y, x, fill=fill, whole=whole)
+                    targets = self._masks(nearest, targets, images)
+                    images = resample(images, y, x, fill=fill, whole=whole)
                 continue
             for part, own_key, draws in run:
                 if isinstance(part, Cutout):
                     blank = part._covers(draws[0], rows) & part._covers(draws[1], columns)
-                    pictures = jnp.where(blank[..., None], fill, pictures)
+                    images = jnp.where(blank[..., None], fill, images)
                 elif isinstance(part, RandomResizedCrop):
-                    pictures, targets = self._cropped(part, own_key, pictures, targets)
+                    images, targets = self._cropped(part, own_key, images, targets)
                 elif isinstance(part, MixUp):
                     own = beta(draws[0], part.alpha)
-                    pictures, targets = blended(pictures, own), part._mixed(targets, own, training)
+                    images, targets = blended(images, own), part._mixed(targets, own, training)
                 elif isinstance(part, CutMix):
                     box = part._box(own_key, draws, rows, columns)
                     paste = functools.partial(_pasted, box)
-                    with self._moving(pictures):
-                        pictures, targets = paste(pictures), self._masks(paste, targets, pictures)
+                    with self._moving(images):
+                        images, targets = paste(images), self._masks(paste, targets, images)
                     if not self.targets:
                         targets = part._mixed(targets, 1 - box.mean((1, 2, 3)), training)
                 elif isinstance(part, Compose):
-                    pictures, targets = part._apply(own_key, pictures, targets, training)
+                    images, targets = part._apply(own_key, images, targets, training)
                 else:
-                    pictures = part(own_key, pictures)
-                if getattr(pictures, "ndim", 0) == 4 and pictures.shape[1:3] != (
-                    rows.size,
-                    columns.size,
-                ):
-                    rows, columns = _places(pictures)
-        return pictures, targets
+                    images = part(own_key, images)
+                is_batch = getattr(images, "ndim", 0) == 4  # A user's function may return anything.
+                if is_batch and images.shape[1:3] != (rows.size, columns.size):
+                    rows, columns = _places(images)
+        return images, targets
 
-    def _checked(self, pictures: Any) -> jax.Array:
-        if not hasattr(pictures, "shape"):
+    def _checked(self, images: Any) -> jax.Array:
+        if not hasattr(images, "shape"):
             raise TypeError(
-                f"augmentation takes one array of pictures, got {type(pictures).__name__}; for "
+                f"augmentation takes one array of pictures, got {type(images).__name__}; for "
                 "several inputs, write lambda key, inputs: (augment(key, inputs[0]), inputs[1])"
             )
-        if len(pictures.shape) != 4:
+        if len(images.shape) != 4:
             raise ValueError(
                 "augmentation takes pictures of shape (batch, height, width, channels), got "
-                f"{pictures.shape}; use x[..., None] for one channel, x[None] for one picture"
+                f"{images.shape}; use x[..., None] for one channel, x[None] for one picture"
             )
-        if pictures.dtype == bool:
+        if images.dtype == bool:
             raise TypeError("augmentation takes no pictures of bool; use x.astype('float32')")
-        return jnp.asarray(for_device("pictures", pictures))
+        return jnp.asarray(for_device("pictures", images))
 
-    def _moving(self, pictures: jax.Array) -> Any:
+    def _moving(self, images: jax.Array) -> contextlib.AbstractContextManager[object]:
         """By this note, `fit` refuses targets that would stay behind."""
-        _, height, width, _ = pictures.shape
-        return contextlib.nullcontext() if self.targets else noted(MovesImages(height, width))
+        return contextlib.nullcontext() if self.targets else noted(MovesImages(*images.shape[1:3]))
 
-    def _masks(self, change: Callable[[Any], Any], targets: Any, pictures: jax.Array) -> Any:
-        return each_mask(change, targets, pictures.shape[:3]) if self.targets else targets
+    def _masks(self, change: Callable[[Any], Any], targets: Any, images: jax.Array) -> Any:
+        return each_mask(change, targets, images.shape[:3]) if self.targets else targets
 
     def _nearest(self, masks: jax.Array, y: jax.Array, x: jax.Array) -> jax.Array:
         if self.mask_fill is None:
@@ -334,13 +339,13 @@ class Compose:
         fill = check_fill("mask_fill", self.mask_fill or 0, "masks", masks.dtype)
         return resample(masks, y + 0.5, x + 0.5, fill=fill, whole=True)
 
-    def _cropped(self, part: Any, key: jax.Array, pictures: jax.Array, targets: Any) -> Any:
-        with self._moving(pictures):
-            spans, size = part._spans(key, *pictures.shape[:3]), part.size or pictures.shape[1:3]
-            zeros = jnp.zeros_like(pictures[:, :1, :1, 0], jnp.float32)  # For the batch's sharding.
+    def _cropped(self, part: Any, key: jax.Array, images: jax.Array, targets: Any) -> Any:
+        with self._moving(images):
+            spans, size = part._spans(key, *images.shape[:3]), part.size or images.shape[1:3]
+            zeros = jnp.zeros_like(images[:, :1, :1, 0], jnp.float32)  # For the batch's sharding.
             spans = jax.tree.map(lambda number: zeros + number, spans)
-            targets = self._masks(lambda m: nearest_crops(m, spans, size), targets, pictures)
-            return resized_crops(pictures, spans, size), targets
+            targets = self._masks(lambda m: nearest_crops(m, spans, size), targets, images)
+            return resized_crops(images, spans, size), targets
 
 
 class _ForLoss(NamedTuple):
@@ -349,12 +354,12 @@ class _ForLoss(NamedTuple):
 
 
 def for_loss(augment: Any, loss: Callable[[Any, Any], Any]) -> Any:
-    """`augment` for `augmented`, where a mix learns from `loss` what the targets stand for."""
+    """Binds `loss` to `augment`, so that a mix learns from it what the targets stand for."""
     return _ForLoss(augment, loss) if _mixes(augment) else augment
 
 
 def label_checks(augment: Any, outputs: Any, batch: Any) -> list[Callable[[Any], None]]:
-    """What refuses the targets that a result of `for_loss` cannot mix, given a batch's shapes."""
+    """Returns checks that refuse the targets that a result of `for_loss` cannot mix."""
     if not isinstance(augment, _ForLoss) or not jax.tree.leaves(batch):
         return []
     first = _mixes(augment.augment)[0]  # The others get rows.
@@ -362,20 +367,20 @@ def label_checks(augment: Any, outputs: Any, batch: Any) -> list[Callable[[Any],
 
 
 def _mixes(augment: Any) -> list[_Mix]:
-    """The parts that blend targets."""
+    """Lists the parts that blend targets."""
     if isinstance(augment, Compose) and not augment.targets:
         return [mix for part in augment.parts for mix in _mixes(part)]
     return [augment] if isinstance(augment, _Mix) else []
 
 
 def changes_targets(augment: Any) -> bool:
-    """Whether it is called as `f(key, pictures, targets)`."""
+    """Whether it is called as `f(key, images, targets)`."""
     has_masks = isinstance(augment, Compose) and augment.targets
     return bool(has_masks or isinstance(augment, _ForLoss) or _mixes(augment))
 
 
 def augmented(augment: Any, key: jax.Array, batch: Any, forward: Any = None) -> tuple[Any, Any]:
-    """`(inputs, targets)` after whatever `fit` takes as `augment`. The targets may be None.
+    """Applies whatever `fit` takes as `augment` to `(inputs, targets)`. Targets may be None.
 
     `forward(inputs)` is the model. Only a mix traces it, to learn the number of classes.
     """
@@ -394,17 +399,17 @@ def augmented(augment: Any, key: jax.Array, batch: Any, forward: Any = None) -> 
     return whole._apply(key, inputs, targets, forward and training)
 
 
-def _places(pictures: jax.Array) -> _Places:
-    rows = jnp.arange(pictures.shape[1], dtype=jnp.float32)[:, None]
-    return rows, jnp.arange(pictures.shape[2], dtype=jnp.float32)[None]
+def _places(images: jax.Array) -> _Places:
+    rows = jnp.arange(images.shape[1], dtype=jnp.float32)[:, None]
+    return rows, jnp.arange(images.shape[2], dtype=jnp.float32)[None]
 
 
 def _sources(
-    pictures: jax.Array, moves: list[Any], rows: jax.Array, columns: jax.Array
+    images: jax.Array, moves: list[Any], rows: jax.Array, columns: jax.Array
 ) -> tuple[jax.Array, jax.Array, bool]:
-    """The row and the column that each pixel comes from, and whether they are whole numbers."""
+    """Returns the row and the column that each pixel comes from, and whether they are whole."""
     middle_row, middle_column = (rows.size - 1) / 2, (columns.size - 1) / 2
-    zeros = jnp.zeros_like(pictures[..., 0], jnp.float32)  # It carries the batch's sharding.
+    zeros = jnp.zeros_like(images[..., 0], jnp.float32)  # It carries the batch's sharding.
     y, x = zeros + (rows - middle_row), zeros + (columns - middle_column)
     for move, _, draws in reversed(moves):
         y, x = move._source(draws, y, x)
@@ -422,24 +427,24 @@ def _names(parts: Sequence[Any]) -> list[str]:
     return [f"{kind}/{kinds[:index].count(kind)}" for index, kind in enumerate(kinds)]
 
 
-def _settle(part: Any, field: str, kind: type, least: float, most: float = math.inf) -> None:
-    """Checks a setting and makes it a plain number, which leaves the pictures' type alone."""
+def _settle(part: Any, field: str, kind: type, *bounds: float) -> None:
+    """Checks a setting and makes it a plain number, which leaves the images' dtype alone."""
     what = f"{type(part).__name__}'s {field}"
-    object.__setattr__(part, field, _number(what, getattr(part, field), kind, least, most))
+    object.__setattr__(part, field, _number(what, getattr(part, field), kind, *bounds))
 
 
-def _settle_pair(part: Any, field: str, kind: type, least: float, most: float = math.inf) -> Any:
+def _settle_pair(part: Any, field: str, kind: type, *bounds: float) -> Any:
     pair, what = getattr(part, field), f"{type(part).__name__}'s {field}"
     if not isinstance(pair, list | tuple) or len(pair) != 2:
         raise TypeError(f"{what} must be a pair of numbers, got {pair!r}")
-    object.__setattr__(part, field, tuple(_number(what, n, kind, least, most) for n in pair))
+    object.__setattr__(part, field, tuple(_number(what, n, kind, *bounds) for n in pair))
     return getattr(part, field)
 
 
-def _number(what: str, value: Any, kind: type, least: float, most: float) -> Any:
-    family, noun = (numbers.Integral, "whole number") if kind is int else (numbers.Real, "number")
-    if isinstance(value, bool) or not isinstance(value, family):
+def _number(what: str, value: Any, kind: type, low: float, high: float = math.inf) -> Any:
+    is_kind, noun = (is_whole, "whole number") if kind is int else (is_real, "number")
+    if not is_kind(value):
         raise TypeError(f"{what} must be a {noun}, got {value!r}")
-    if not (math.isfinite(value) and least <= float(value) <= most):
-        raise ValueError(f"{what} must be a finite number in [{least:g}, {most:g}], got {value}")
+    if not (math.isfinite(value) and low <= float(value) <= high):
+        raise ValueError(f"{what} must be a finite number in [{low:g}, {high:g}], got {value}")
     return kind(value)

@@ -1,46 +1,68 @@
-"""NumPy arrays: which of several hold the pictures and the labels of which split."""
+"""Binary files of arrays: NumPy's `.npy` and `.npz`, IDX, and CIFAR's records."""
 
 import dataclasses
 import io
 import math
+import re
+import struct
 import warnings
 from collections import Counter, defaultdict
 
 import numpy as np
+from numpy.typing import NDArray
 
-from purenet.data._errors import DataError, listed
-from purenet.data._options import Options
-from purenet.data._part import Part
+from purenet.data._dataset import Found, RawSplit
+from purenet.data._labels import natural_key
+from purenet.data._options import DataError, Options, listed, quoted
 from purenet.data._pixels import long_axes
-from purenet.data.readers._files import File
-from purenet.data.readers._names import choose_set, name_of, warn_of_skipped
-from purenet.data.readers._stream import Stream, describe, opened
+from purenet.data.readers._csv import blocks_of_lines
+from purenet.data.readers._files import (
+    CIFAR_10,
+    CIFAR_PIXELS,
+    File,
+    Stream,
+    describe,
+    failed_download,
+    opened,
+)
+from purenet.data.readers._names import choose_set, name_of, two_readings, warn_of_skipped
 
 _CLASS_NAMES = {"classes", "class_names", "label_names", "target_names"}
 _LONGEST_HEADER = 10_000
+_UNSIGNED_BYTE, _INT32 = 0x08, 0x0C
+_QMNIST_COLUMNS = 8  # The class, then the writer and more.
+_CONTENTS = {1: "labels", 3: "images"}  # By the number of axes.
+# By the number of label bytes, and which of them is read.
+CLASS_FILES = {
+    (1, 0): "batches.meta.txt",
+    (2, 0): "coarse_label_names.txt",
+    (2, 1): "fine_label_names.txt",
+}
 
 
-def read_array_files(files: list[File], source: str, options: Options) -> dict[str, Part]:
+def read_array_files(files: list[File], source: str, options: Options) -> Found:
+    """Works out which of NumPy's arrays hold the images and the labels of which split."""
     shapes = {}
     for file in files:
-        with opened(file, options) as stream:
-            shapes[file] = _parse_header(stream)[0]
+        with opened(file) as stream:
+            shapes[file] = _npy_header(stream)[0]
     files = [file for file in files if shapes[file]] or files  # A lone number is a version or so.
     classes = None
     for file in [file for file in files if _key(file).lower() in _CLASS_NAMES and len(files) > 2]:
-        names = _read_npy(file, options).ravel().tolist()
+        names = _read_npy(file).ravel().tolist()
         names = [n.decode(errors="replace") if isinstance(n, bytes) else n for n in names]
         if isinstance(names[0], str) and len(set(names)) == len(names):
             classes = tuple(names)
             files.remove(file)
-    return {
-        split: dataclasses.replace(_read(group, shapes, source, options), classes=classes)
+    splits = {
+        split: dataclasses.replace(_read_split(group, shapes, source, options), classes=classes)
         for split, group in _by_split(files, source, options).items()
     }
+    return splits, f"arrays in {source}"
 
 
 def _key(file: File) -> str:
-    """The array's name, as `numpy.load` gives it."""
+    """Returns the array's name, as `numpy.load` gives it."""
     return file.parts[-1].removesuffix(".npy")
 
 
@@ -48,7 +70,7 @@ def _by_split(files: list[File], source: str, options: Options) -> dict[str, lis
     is_named = options.inputs or (options.label and not options.without_labels)
     splits = Counter(name_of(file).split for file in files)
     if options.subset or (not is_named and any(splits) and max(splits.values()) > 2):
-        files = choose_set(files, source, options)
+        files = choose_set(files, source, options.subset)
     groups: dict[str, list[File]] = defaultdict(list)
     for file in files:
         groups[name_of(file).split or "train"].append(file)
@@ -60,11 +82,13 @@ def _by_split(files: list[File], source: str, options: Options) -> dict[str, lis
     return groups
 
 
-def _read(files: list[File], shapes: dict[File, tuple], source: str, options: Options) -> Part:
-    """One split's pictures and, if it has any, labels: by option, else by name, else by shape."""
+def _read_split(
+    files: list[File], shapes: dict[File, tuple], source: str, options: Options
+) -> RawSplit:
+    """Chooses a split's images and labels: by option, else by name, else by shape."""
 
     def choose(option: str, wanted: str | None, *choices: list[File]) -> File:
-        """The file that is `wanted`, or else the first of `choices` that holds just one."""
+        """Returns the file that is `wanted`, or else the first of `choices` that holds just one."""
         if wanted is not None:
             choices = ([file for file in files if wanted in (_key(file), file.parts[-1])],)
         for choice in choices:
@@ -79,9 +103,9 @@ def _read(files: list[File], shapes: dict[File, tuple], source: str, options: Op
     def named(contents: str, among: list[File]) -> list[File]:
         return [file for file in among if name_of(file).contents == contents]
 
-    pictures = [file for file in files if math.prod(shapes[file][1:]) > 1]
+    wide = [file for file in files if math.prod(shapes[file][1:]) > 1]
     deep = [file for file in files if len(shapes[file]) > 2]
-    file = choose("inputs", options.inputs, named("images", files), pictures, deep, files)
+    file = choose("inputs", options.inputs, named("images", files), wide, deep, files)
     others = [other for other in files if other is not file]
     flat = [other for other in others if other not in deep]
     labels_file = None
@@ -89,15 +113,15 @@ def _read(files: list[File], shapes: dict[File, tuple], source: str, options: Op
         labels_file = choose("label", options.label, named("labels", others), flat)
     if options.inputs is None and options.label is None:
         warn_of_skipped([other for other in others if other is not labels_file], "of other arrays")
-    images = _read_npy(file, options)
+    images = _read_npy(file)
     if images.ndim < 2 or images.dtype.kind in "US":
         raise DataError(
             f"{file}: holds {images.dtype} of shape {images.shape}, not pictures. "
             "Are the pictures and the labels swapped? `inputs=` names the array of pictures."
         )
     if labels_file is not None:
-        labels = _read_npy(labels_file, options)
-        return Part(images=images, labels=labels, name=str(file), labels_name=str(labels_file))
+        labels = _read_npy(labels_file)
+        return RawSplit(images=images, labels=labels, name=str(file), labels_name=str(labels_file))
     if options.shape and long_axes(images.shape) == long_axes(options.shape):
         images = images[None]
     elif not options.shape and (
@@ -107,13 +131,13 @@ def _read(files: list[File], shapes: dict[File, tuple], source: str, options: Op
             f"{file}: its shape {images.shape} could be one picture or many. Pass the shape of "
             f"one picture: `shape={images.shape}` if the array is just one."
         )
-    return Part(images=images, labels=None, name=str(file))
+    return RawSplit(images=images, labels=None, name=str(file))
 
 
-def _read_npy(file: File, options: Options) -> np.ndarray:
+def _read_npy(file: File) -> np.ndarray:
     """NumPy parses only the header; `numpy.load` would allocate whatever that promises."""
-    with opened(file, options) as stream:
-        shape, is_fortran, dtype = _parse_header(stream)
+    with opened(file) as stream:
+        shape, is_fortran, dtype = _npy_header(stream)
         if dtype.hasobject:
             raise ValueError(
                 "holds pickled Python objects, which could run code. "
@@ -129,7 +153,7 @@ def _read_npy(file: File, options: Options) -> np.ndarray:
         return values.reshape(shape, order="F" if is_fortran else "C")
 
 
-def _parse_header(stream: Stream) -> tuple[tuple[int, ...], bool, np.dtype]:
+def _npy_header(stream: Stream) -> tuple[tuple[int, ...], bool, np.dtype]:
     if not (start := stream.peek(_LONGEST_HEADER)[:_LONGEST_HEADER]).startswith(b"\x93NUMPY"):
         raise ValueError(f"not a NumPy file: {describe(start)}.")
     header, forms = io.BytesIO(start), np.lib.format
@@ -142,3 +166,144 @@ def _parse_header(stream: Stream) -> tuple[tuple[int, ...], bool, np.dtype]:
         raise ValueError(f"its header, from byte 8, is damaged ({str(error)[:100]}).") from error
     stream.read(header.tell())
     return tuple(map(int, shape)), is_fortran, dtype
+
+
+def read_idx_pair(pair: dict[str, File], *, needs_labels: bool = True) -> RawSplit:
+    """Reads one split, from {"images": file, "labels": file}."""
+    if "images" not in pair:
+        raise DataError(f"{pair['labels']} holds labels, but the file of their images is missing.")
+    images, labels = pair["images"], pair.get("labels")
+    if images.options.without_labels:
+        labels = None
+    elif needs_labels and labels is None:
+        raise DataError(
+            f'{images}: the file of its labels is missing. `label="none"` loads the images alone.'
+        )
+    return RawSplit(
+        images=read_idx(images, "images"),
+        labels=None if labels is None else read_idx(labels, "labels"),
+        name=str(images),
+        labels_name=str(labels),
+        scale=255,
+    )
+
+
+def read_idx(file: File, contents: str) -> NDArray[np.uint8]:
+    """Reads "images" (count, height, width) or "labels" (count,), packed or not.
+
+    The format is two zero bytes, a dtype, a rank, a big-endian size an axis, then the values.
+    """
+    with opened(file) as stream:
+        if len(magic := stream.read(4)) < 4 or magic[:2] != b"\0\0":
+            raise ValueError(f"not an IDX file: {describe(magic + stream.read(60))}.")
+        kind, rank = magic[2:]
+        if (kind, rank, contents) == (_INT32, 2, "labels"):
+            return _qmnist_labels(stream)
+        if kind != _UNSIGNED_BYTE:
+            raise ValueError(f"its values have IDX type {kind:#04x}, not 0x08 (unsigned bytes).")
+        if rank not in _CONTENTS:
+            raise ValueError(f"has {rank} axes, but labels have 1 and images 3.")
+        if _CONTENTS[rank] != contents:
+            raise ValueError(f"holds {_CONTENTS[rank]}, not {contents}. Are the two files swapped?")
+        shape = _idx_shape(stream, rank, contents)
+        return np.frombuffer(stream.read_rest(shape), np.uint8).reshape(shape)
+
+
+def _idx_shape(stream: Stream, rank: int, contents: str) -> tuple[int, ...]:
+    if len(sizes := stream.read(4 * rank)) < 4 * rank:
+        raise ValueError("cut short inside its header. Get it again.")
+    if 0 in (shape := struct.unpack(f">{rank}I", sizes)):
+        raise ValueError(f"holds no {contents}: its shape is {shape}.")
+    return shape
+
+
+def _qmnist_labels(stream: Stream) -> NDArray[np.uint8]:
+    if (shape := _idx_shape(stream, 2, "labels"))[1] != _QMNIST_COLUMNS:
+        raise ValueError(f"has {shape[1]:,} columns of labels, where QMNIST's files have 8.")
+    labels = np.frombuffer(stream.read_rest(shape, 4), ">i4")[::_QMNIST_COLUMNS]
+    if (is_odd := (labels < 0) | (labels > 255))[example := int(is_odd.argmax())]:
+        raise ValueError(f"example {example:,} has the label {labels[example]}, not 0 to 255.")
+    return labels.astype(np.uint8)
+
+
+def read_cifar(files: list[File], source: str, options: Options) -> Found:
+    """Reads CIFAR's records: a label byte (two in CIFAR-100), then 32 x 32 bytes for each colour.
+
+    `files` may include the lists of the classes' names.
+    """
+    lists = {file.parts[-1]: file for file in files if file.parts[-1] in CLASS_FILES.values()}
+    files = [file for file in files if file.kind == "CIFAR"]
+    description = f"CIFAR's binary files {listed(file.parts[-1] for file in files)} in {source}"
+    found: dict[str, dict[File, np.ndarray]] = defaultdict(dict)
+    seen: dict[tuple[str, str], File] = {}
+    width = total = 0
+    for file in (files := sorted(files, key=lambda file: natural_key(file.parts[-1]))):
+        split, records = name_of(file).split or "train", _cifar_records(file, lists)
+        width = width or records.shape[1]
+        twin = seen.setdefault((split, file.parts[-1].removesuffix(".gz")), file)
+        if records.shape[1] != width:
+            raise two_readings(files[0], file)
+        if twin is file:
+            found[split][file], total = records, total + records.size
+            options.check_bytes(total, f"{file}: with the files before it, it holds")
+        elif not np.array_equal(records, found[split][twin]):
+            raise two_readings(twin, file)
+    count = width - CIFAR_PIXELS
+    at = _label_byte(count, files[0])
+    names = lists.get(CLASS_FILES[count, at])
+    classes = _cifar_classes(names) if names else None
+    splits = {}
+    for split, held in found.items():
+        records = np.concatenate(list(held.values()))
+        splits[split] = RawSplit(
+            images=records[:, count:].reshape(-1, 3, 32, 32),
+            labels=None if options.without_labels else records[:, at],
+            name=listed(map(str, held), 1),
+            scale=255,
+            classes=classes,
+        )
+    return splits, description
+
+
+def _cifar_records(file: File, lists: dict[str, File]) -> np.ndarray:
+    with opened(file) as stream:
+        if problem := failed_download(stream.peek(300)[:300]):
+            raise ValueError(f"not one of CIFAR's files: {problem}.")
+        values = np.frombuffer(stream.read(), np.uint8)
+    counts = {count for (count, _), name in CLASS_FILES.items() if name in lists} or {1, 2}
+    counts = {1} if re.match(CIFAR_10, file.parts[-1]) else counts
+    widths = [count + CIFAR_PIXELS for count in sorted(counts)]
+    fitting = [width for width in widths if not len(values) % width]
+    if not fitting:
+        raise DataError(
+            f"{file}: its {len(values):,} bytes are no whole number of CIFAR's records, of "
+            f"{' or '.join(f'{width:,}' for width in widths)} bytes. "
+            "It may be cut short; get it again."
+        )
+    if fitting[1:]:
+        raise DataError(
+            f"{file}: could be CIFAR-10's or CIFAR-100's. Put the set's file of class names beside "
+            f"it: {CLASS_FILES[1, 0]} or {CLASS_FILES[2, 1]}."
+        )
+    return values.reshape(-1, fitting[0])
+
+
+def _label_byte(count: int, file: File) -> int:
+    if file.options.label is None or file.options.without_labels:
+        return count - 1
+    if count == 2 and (kind := file.options.label.lower().removesuffix("_label")) in (
+        "coarse",
+        "fine",
+    ):
+        return int(kind == "fine")
+    advice = 'is "fine" or "coarse"' if count == 2 else "is not needed: a record has one label"
+    raise DataError(f"{file}: `label=` {advice}, but it is {file.options.label!r}.")
+
+
+def _cifar_classes(file: File) -> tuple[str, ...]:
+    with opened(file) as stream:
+        names = [text.strip() for block in blocks_of_lines(stream) for _, text in block]
+    if len(set(names)) < len(names):
+        twice = min(name for name, count in Counter(names).items() if count > 1)
+        raise DataError(f"{file}: names two classes {quoted(twice)}.")
+    return tuple(names)

@@ -1,19 +1,41 @@
-"""The files of a folder or a zip, read in place: nothing is ever unpacked to disk."""
+"""The files of a folder, a zip or a tar, and their bytes, held to the limits of `load`.
+
+Nothing is ever unpacked to disk.
+"""
 
 import contextlib
 import dataclasses
 import functools
+import gzip
+import io
+import math
 import os
+import re
 import stat
+import tarfile
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-from purenet.data._errors import DataError, quoted
+from purenet.data._options import DataError, Options, quoted
 
 ARCHIVES = (".zip", ".tar", ".tgz")
+IMAGE_SUFFIXES = {
+    *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".pbm", ".pgm", ".ppm", ".pnm"),
+}
+_KINDS = {".npy": "arrays", ".npz": "arrays", ".csv": "table", ".tsv": "table"}
+_KINDS |= dict.fromkeys(IMAGE_SUFFIXES, "images")
+CIFAR_10, CIFAR_PIXELS = r"data_batch_[0-9]+\.|test_batch\.", 3 * 32 * 32
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
+_GZIP_MAGIC = b"\x1f\x8b"
+_LARGEST_DEFLATE_RATIO = 1032
+_BYTES_FREE_OF_RATIO = 64 << 20
+_CHUNK_BYTES = 1 << 20
+_BUFFER_BYTES = 1 << 16
+_DAMAGE = (gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, NotImplementedError, OverflowError)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -25,16 +47,37 @@ class File:
     size: int
     stored_size: int  # Less than `size` in a zip.
     open: Callable[[], IO[bytes]]
+    options: Options  # How to read it, and within which limits.
 
     def __str__(self) -> str:
         return self.name
 
     @property
+    def path(self) -> str:
+        return "/".join(self.parts)
+
+    @property
+    def folder(self) -> tuple[str, ...]:
+        return self.parts[:-1]
+
+    @property
     def suffix(self) -> str:
         return os.path.splitext(self.parts[-1].lower().removesuffix(".gz"))[1]
 
+    @property
+    def kind(self) -> str | None:
+        """Which reader its name asks for: "images", "arrays", "table", "CIFAR" or "IDX"."""
+        if (suffix := self.suffix) in _KINDS:
+            return _KINDS[suffix]
+        if suffix == ".bin":  # Weights and tokens have that suffix too.
+            is_whole = self.size and not all(self.size % (CIFAR_PIXELS + n) for n in (1, 2))
+            is_named = re.match(rf"{CIFAR_10}|(train|test)\.bin", self.parts[-1])
+            return "CIFAR" if is_whole or is_named else None
+        is_idx = re.search(r"(ubyte|[-._]idx\d?(-int)?)(\.gz)?$", self.parts[-1].lower())
+        return "IDX" if is_idx else None
 
-def file_at(path: Path, parts: tuple[str, ...] = ()) -> File:
+
+def file_at(path: Path, options: Options, parts: tuple[str, ...] = ()) -> File:
     try:
         status = path.stat()
     except OSError as error:
@@ -42,13 +85,18 @@ def file_at(path: Path, parts: tuple[str, ...] = ()) -> File:
     if not stat.S_ISREG(status.st_mode):  # Opening a pipe would wait for ever.
         raise DataError(f"{path}: not a regular file.")
     name, size = str(path), status.st_size
-    # A lazy set keeps a `File` for each picture, and outlives a change of the working folder.
+    # A lazy set keeps a `File` for each image, and outlives a change of the working folder.
     whole = os.path.join(os.getcwd(), name) if not path.is_absolute() else name
-    return File(name, parts or (path.name,), size, size, lambda: open(whole, "rb"))
+    return File(name, parts or (path.name,), size, size, lambda: open(whole, "rb"), options)
+
+
+def file_in_memory(name: str, parts: tuple[str, ...], contents: bytes, options: Options) -> File:
+    size = len(contents)
+    return File(name, parts, size, size, lambda: io.BufferedReader(io.BytesIO(contents)), options)
 
 
 def files_in_folder(
-    folder: Path, parts: tuple[str, ...] = (), above: tuple[str, ...] = ()
+    folder: Path, options: Options, parts: tuple[str, ...] = (), above: tuple[str, ...] = ()
 ) -> Iterator[File]:
     """Yields every file that is not hidden, at any depth and through links."""
     if (real := os.path.realpath(folder)) in above:
@@ -59,13 +107,13 @@ def files_in_folder(
         raise DataError(f"{folder}: cannot be read ({error.strerror}).") from error
     for name in names:
         if os.path.isdir(path := folder / name):
-            yield from files_in_folder(path, (*parts, name), (*above, real))
+            yield from files_in_folder(path, options, (*parts, name), (*above, real))
         else:
-            yield file_at(path, (*parts, name))
+            yield file_at(path, options, (*parts, name))
 
 
 def files_in_zip(file: File, closing: contextlib.ExitStack) -> list[File]:
-    """The members that are not hidden. They can be read until `closing` ends."""
+    """Lists the members that are not hidden. They can be read until `closing` ends."""
     try:
         packed = closing.enter_context(file.open())
         try:  # macOS stores names as UTF-8 without saying so, and Windows as DOS's.
@@ -78,16 +126,18 @@ def files_in_zip(file: File, closing: contextlib.ExitStack) -> list[File]:
         raise DataError(f"{file}: the zip is damaged or cut short ({error}).") from error
     files = []
     for member in sorted(archive.infolist(), key=lambda member: member.filename):
-        name, parts = member_at(file, member.filename)
+        name, parts = _member_at(file, member.filename)
         if parts and not member.filename.endswith(("/", "\\")):
             open_member = functools.partial(_open_member, archive, member, name)
             stored_size = min(member.compress_size, file.stored_size)
-            files.append(File(name, parts, member.file_size, stored_size, open_member))
+            files.append(
+                File(name, parts, member.file_size, stored_size, open_member, file.options)
+            )
     return files
 
 
-def member_at(archive: File, path: str) -> tuple[str, tuple[str, ...]]:
-    """A member's name for messages, and its parts: none if it is hidden."""
+def _member_at(archive: File, path: str) -> tuple[str, tuple[str, ...]]:
+    """Returns a member's name for messages, and its parts: none if it is hidden."""
     path = path.replace("\\", "/")
     parts = tuple(part for part in path.split("/") if part not in ("", "."))
     if ".." in parts or path.startswith("/"):
@@ -107,3 +157,132 @@ def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, name: str) -
 
 def _is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in _CLUTTER
+
+
+def files_in_tar(file: File, enough: float = math.inf) -> list[File]:
+    """Reads the members into memory, since a tar has no index. It stops past `enough` bytes."""
+    files = {}  # A later member replaces an earlier one of its name.
+    with opened(file) as stream:
+        try:
+            with tarfile.open(fileobj=stream, mode="r|", bufsize=tarfile.BLOCKSIZE) as archive:
+                for member in archive:
+                    name, parts = _member_at(file, member.name)
+                    if member.isdir() or not parts:
+                        continue
+                    if not member.isreg() or member.issparse():
+                        raise ValueError(
+                            f"its member {quoted(member.name)} is a link or a special file. "
+                            "Unpack the archive, and load the folder."
+                        )
+                    file.options.check_bytes(member.size, f"{name}: it holds")
+                    contents = archive.extractfile(member).read()  # type: ignore[union-attr]
+                    files[parts] = file_in_memory(name, parts, contents, file.options)
+                    if archive.offset > enough:
+                        return list(files.values())
+            # tarfile takes a damaged header for the end, where only zeros may follow.
+            if not (rest := stream.read()) or rest.strip(b"\0"):
+                raise tarfile.ReadError("it does not end as one should")
+        except (tarfile.TarError, RecursionError) as error:
+            raise ValueError(f"the tar is damaged or cut short ({error}). Get it again.") from None
+    return [files[parts] for parts in sorted(files)]
+
+
+class Stream(io.BufferedReader):
+    """The unpacked bytes. `packed` is the file as stored, and `source` that or its gunzip."""
+
+    def __init__(self, packed: Any, source: Any, file: File) -> None:
+        super().__init__(_Counted(source, packed, file), _BUFFER_BYTES)
+        self.file = file
+        # It cannot hold more bytes than this.
+        self._capacity = file.size * (1 if source is packed else _LARGEST_DEFLATE_RATIO)
+
+    def read_rest(self, shape: tuple[int, ...], item_bytes: int = 1) -> bytearray:
+        """Reads the values that a header has promised, which must end the file."""
+        promised = math.prod(shape) * item_bytes
+        promise = f"its header promises {promised:,} bytes, of shape {shape}"
+        if promised > self._capacity:
+            raise ValueError(f"cut short: {promise}, more than the file holds. Get it again.")
+        check_unpacked(promised, self.file)
+        if len(shape) > 1:
+            what = f"{self.file}: as float32, its values take"
+            self.file.options.check_bytes(4 * math.prod(shape), what)
+        # Memory grows with the bytes that really arrive, never with what the header claims.
+        values = bytearray()
+        while chunk := self.read(min(_CHUNK_BYTES, promised - len(values))):
+            values += chunk
+        if len(values) < promised:
+            raise ValueError(f"cut short: {promise}, but it holds {len(values):,}. Get it again.")
+        if self.read(1):  # Reaching the end is also what makes gzip and zip verify their checksum.
+            raise ValueError(f"too long: {promise}, but more follow.")
+        return values
+
+
+@contextlib.contextmanager
+def opened(file: File) -> Iterator[Stream]:
+    """Opens `file`, and turns a `ValueError` of its reader into a `DataError` that names it.
+
+    The bytes tell whether it is packed, since browsers unpack files without renaming them.
+    """
+    check_unpacked(file.size, file)
+    packing = "zip"
+    try:
+        with contextlib.ExitStack() as stack:
+            source: Any
+            source = packed = stack.enter_context(file.open())
+            if source.peek(2)[:2] == _GZIP_MAGIC:
+                source = stack.enter_context(gzip.GzipFile(fileobj=source))
+                packing = "gzip"
+            yield Stream(packed, source, file)
+    except ValueError as error:
+        raise DataError(f"{file}: {error}") from None
+    except EOFError:
+        raise DataError(f"{file}: the {packing} data is cut short. Get the file again.") from None
+    except _DAMAGE as error:
+        raise DataError(f"{file}: the {packing} data is damaged ({error}). Get it again.") from None
+    except OSError as error:
+        raise DataError(f"{file}: cannot be read ({error.strerror}).") from error
+
+
+def failed_download(start: bytes) -> str | None:
+    """Says what came in a file's place, if it starts so. These would pass for a table's title."""
+    if not start:
+        return "it is empty"
+    if re.match(rb"[\xef\xbb\xbf\s]*<([!?]|html|head|body)", start.lower()):
+        return "it is an HTML or XML page, probably saved by a download that failed"
+    is_pointer = start.startswith(b"version https://git-lfs")
+    return "it is a Git LFS pointer; run `git lfs pull`" if is_pointer else None
+
+
+def describe(start: bytes) -> str:
+    """Describes a file that is not what it should be, from its first bytes."""
+    return failed_download(start) or f"it starts with {start[:24]!r}"
+
+
+class _Counted(io.RawIOBase):
+    """Nothing in a gzip file says truly how much it holds, so the limits are checked on the way."""
+
+    def __init__(self, source: Any, packed: Any, file: File) -> None:
+        self._source, self._packed, self._file = source, packed, file
+        self._count = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._source.readinto(buffer)
+        self._count += count
+        # Against the packed bytes read so far, so that a long bomb ends as soon as a short one.
+        stored = self._file.stored_size * self._packed.tell() // max(1, self._file.size)
+        check_unpacked(self._count, self._file, stored)
+        return count
+
+
+def check_unpacked(size: int, file: File, stored_size: int = 0) -> None:
+    """Holds `size` unpacked bytes to the limits. They came of `stored_size`, or the whole file."""
+    file.options.check_bytes(size, f"{file}: it holds at least")
+    stored_size = stored_size or file.stored_size
+    if size > max(_BYTES_FREE_OF_RATIO, file.options.max_ratio * stored_size):
+        raise DataError(
+            f"{file}: {stored_size:,} of its bytes unpack to {size:,} or more, past the limit of "
+            f"{file.options.max_ratio:g} times as many. If that is meant, raise `max_ratio=`."
+        )

@@ -1,4 +1,4 @@
-"""One segmentation mask's file, as the class numbers that it stores."""
+"""Decodes a segmentation mask's file, to the class numbers that it stores."""
 
 import operator
 import os
@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from purenet.data._errors import DataError
-from purenet.data._options import checked_options
+from purenet.data._options import DataError, checked_options
 from purenet.data.readers._files import File, file_at
-from purenet.data.readers._picture import (
+from purenet.data.readers._images import (
     PHOTOMETRIC,
     SAMPLE_FORMAT,
     decoding,
-    one_image,
+    open_image,
     strict_pillow,
     upright,
 )
@@ -41,9 +40,10 @@ def read_mask(
         mask = pn.data.read_mask("masks/7.png", colors={0: 0, 255: 1, (128, 0, 0): 2})
 
     Args:
-        colors: the class of each grey value or (red, green, blue) that may occur. A mask in colour
+        path: The file, in one of `read_picture`'s formats that loses nothing.
+        colors: The class of each grey value or (red, green, blue) that may occur. A mask in colour
             needs it. With it, a palette's colours count and not its indices.
-        max_pixels: the limit on the file, 150 million by default.
+        max_pixels: The limit on the file, 150 million by default.
 
     Returns:
         (height, width), int32, turned as the file's EXIF data says.
@@ -51,10 +51,10 @@ def read_mask(
     Raises:
         DataError: The file is damaged or compressed with loss, or its classes are not clear.
     """
-    options, file = checked_options(max_pixels=max_pixels), file_at(Path(path).expanduser())
+    file = file_at(Path(path).expanduser(), checked_options(max_pixels=max_pixels))
     classes = None if colors is None else _checked(colors)
-    with strict_pillow(options.max_pixels), decoding(file, options) as contents:
-        image, bits = one_image(file, contents)
+    with strict_pillow(file.options.max_pixels), decoding(file) as contents:
+        image, bits = open_image(file, contents)
         _check_is_exact(file, contents, image, bits)
         if image.mode == "P" and classes is None:
             return _indices(file, upright(image))
@@ -101,7 +101,7 @@ def _check_is_exact(file: File, contents: bytes, image: Any, bits: int) -> None:
 
 
 def _chunks(contents: bytes) -> list[bytes]:
-    """The names of a RIFF file's chunks."""
+    """Lists the names of a RIFF file's chunks."""
     names, start = [], 12
     while header := contents[start : start + 8]:
         names.append(header[:4])
@@ -111,7 +111,7 @@ def _chunks(contents: bytes) -> list[bytes]:
 
 
 def _maximum(image: Any) -> int:
-    """The value of white that a Netpbm file states, if Pillow scales by it; else 255."""
+    """Returns the pixel scale that a Netpbm file states, if Pillow scales by it; else 255."""
     arguments = image.tile[0].args if image.format == "PPM" and image.mode != "F" else None
     return arguments[1] if isinstance(arguments, tuple) and arguments[1] else 255
 
@@ -135,7 +135,7 @@ def _indices(file: File, image: Any) -> NDArray[np.int32]:
 
 
 def _values(file: File, image: Any, bits: int) -> NDArray[np.int32]:
-    """(height, width, 1 or 3), with Pillow's scaling undone."""
+    """Returns (height, width, 1 or 3), with Pillow's scaling undone."""
     tags, maximum = getattr(image, "tag_v2", {}), _maximum(image)
     image = upright(image)
     values = np.atleast_3d(image.convert("RGBA") if image.mode in ("P", "PA") else image)
@@ -172,6 +172,5 @@ def _classes_of(
                 f"{file}: row {row}, column {column} holds "
                 f"{color if len(set(color)) > 1 else color[0]}, which `colors=` lacks."
             )
-    return np.array([classes[color] for color in found], np.int32)[inverse].reshape(
-        values.shape[:2]
-    )
+    numbers = np.array([classes[color] for color in found], np.int32)
+    return numbers[inverse].reshape(values.shape[:2])

@@ -1,30 +1,27 @@
-"""One picture file, as the pixels that a person sees."""
+"""Decodes image files with Pillow, to the pixels that a person sees."""
 
 import concurrent.futures
 import contextlib
 import functools
 import io
+import math
 import os
 import re
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from purenet.data._errors import DataError
-from purenet.data._options import Options, checked_options
-from purenet.data._resizing import fitted
-from purenet.data.readers._files import File, file_at
-from purenet.data.readers._stream import describe, opened
+from purenet.data._dataset import Splits
+from purenet.data._options import DataError, Options, checked_options
+from purenet.data._pixels import Images, resize_image, with_channels
+from purenet.data.readers._files import File, describe, file_at, opened
 
-SUFFIXES = {
-    *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
-    *(".pbm", ".pgm", ".ppm", ".pnm"),
-}
 # Pillow knows many more, and starts another program for some of them.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "PPM", "WEBP")
 _PILLOW_SETTINGS = threading.Lock()
@@ -45,56 +42,129 @@ def read_picture(
 ) -> NDArray[np.float32]:
     """Reads a PNG, JPEG, BMP, GIF, TIFF, WebP or Netpbm file as a person sees it.
 
-    The picture is turned as its EXIF data says. What is transparent lies on white, or on black
+    The image is turned as its EXIF data says. What is transparent lies on white, or on black
     where white would hide everything. Read a mask of class numbers with `read_mask`.
 
         logits = model(params, pn.data.read_picture("digit.png")[None])
+
+    Args:
+        path: The file. It keeps up to 16 bits of depth; no colour profile is applied.
+        max_pixels: The limit on the file, 150 million by default.
 
     Returns:
         (height, width, channels), float32 in [0, 1], with 1 channel for grey and 3 for colour.
 
     Raises:
-        DataError: The file is no picture, is damaged, or has more than `max_pixels` (150 million).
+        DataError: The file is no image, is damaged, has several frames, or is past the limit.
     """
-    file = file_at(Path(path).expanduser())
-    return read_picture_files([file], checked_options(max_pixels=max_pixels))[0]
+    file = file_at(Path(path).expanduser(), checked_options(max_pixels=max_pixels))
+    return _read_files([file])[0]
 
 
-def read_picture_files(files: Sequence[File], options: Options) -> list[NDArray[np.float32]]:
-    """`read_picture` for each `File`. It also brings the pictures to `options.size`."""
-    read = functools.partial(_read, options=options)
-    with strict_pillow(options.max_pixels):
+def decode_splits(splits: Splits, options: Options, closing: contextlib.ExitStack) -> Images:
+    """Decodes each split's files. Lazy splits take over the archives that `closing` holds open.
+
+    The images are in colour if all the files are stored so, or if any shows a colour; else grey.
+    """
+    files = [file for raw in splits.values() for file in raw.images]
+    if not options.lazy:
+        ends = np.cumsum([len(raw.images) for raw in splits.values()])
+        return dict(zip(splits, np.split(stack_images(files), ends[:-1]), strict=True))
+    first, size = files[0], _read_files(files[:1])[0].shape[:2]
+    channels = options.channels or _count_channels(files)
+
+    def read(own: np.ndarray, rows: np.ndarray) -> NDArray[np.float32]:
+        batch = np.empty((len(rows), *size, channels), np.float32)
+        for index, image in enumerate(_read_files(own[rows].tolist())):
+            _check_size(own[rows[index]], image, first, size)
+            batch[index] = with_channels(image, channels)
+        return batch
+
+    weakref.finalize(read, closing.pop_all().close)
+    return {split: functools.partial(read, raw.images) for split, raw in splits.items()}
+
+
+def stack_images(files: list[File]) -> NDArray[np.float32]:
+    """Returns (count, height, width, channels). It learns the channels on the way, in one pass."""
+    images = np.empty((0, 0, 0, 0), np.float32)
+    all_have_colours = True
+    for index, file in enumerate(files):
+        [image] = _read_files([file])
+        if index:
+            _check_size(file, image, files[0], images.shape[1:3])
+        all_have_colours &= image.shape[2] == 3
+        is_colour = _shows_colour(image) or (all_have_colours and index == len(files) - 1)
+        channels = file.options.channels or (3 if is_colour else 1)
+        if channels > images.shape[3]:  # The first image, or the first in colour.
+            shape = (len(files), *image.shape[:2], channels)
+            what = f"{file}: unless `size=` shrinks them, {len(files):,} such pictures take"
+            file.options.check_bytes(4 * math.prod(shape), what, has_lazy_form=True)
+            earlier, images = images[:index], np.empty(shape, np.float32)
+            if index:
+                images[:index] = earlier
+        images[index] = with_channels(image, images.shape[3])
+    return images
+
+
+def _count_channels(files: list[File]) -> int:
+    stored = 3
+    for file in files:
+        [image] = _read_files([file])
+        if _shows_colour(image):
+            return 3
+        stored = min(stored, image.shape[2])
+    return stored
+
+
+def _shows_colour(image: np.ndarray) -> bool:
+    return bool((image != image[..., :1]).any())
+
+
+def _check_size(file: File, image: np.ndarray, first: File, size: tuple[int, ...]) -> None:
+    if image.shape[:2] != size:
+        raise DataError(
+            f"{file} has size {image.shape[:2]}, but {first} has {size}. "
+            f"Give one size for all, as in `size={size}`."
+        )
+
+
+def _read_files(files: list[File]) -> list[NDArray[np.float32]]:
+    """Decodes each file, and brings it to its options' `size`."""
+    if not files:
+        return []
+    with strict_pillow(files[0].options.max_pixels):
         if len(files) < 2 or sum(file.size for file in files) < _BYTES_WORTH_A_THREAD * len(files):
-            return list(map(read, files))
+            return list(map(_read, files))
         with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-            return list(pool.map(read, files))
+            return list(pool.map(_read, files))
 
 
-def _read(file: File, options: Options) -> NDArray[np.float32]:
-    with decoding(file, options) as contents:
-        values, white = _stored(file, contents, None if options.as_published else options.size)
-    if white == 1 and not 0 <= values.min() <= values.max() <= 1:
+def _read(file: File) -> NDArray[np.float32]:
+    options = file.options
+    with decoding(file) as contents:
+        values, scale = _stored(file, contents, None if options.as_published else options.size)
+    if scale == 1 and not 0 <= values.min() <= values.max() <= 1:
         raise DataError(f"{file}: its values do not fit 0 to 1. Save it as a PNG.")
     if values.shape[2] in (1, 3):
-        return fitted(values, white, file, options)
-    picture = _without_alpha(values, white)
-    if options.as_published and white == 255:  # So that an opaque picture gives what RGB would.
-        return fitted(np.rint(picture * 255).astype(np.uint8), white, file, options)
-    return fitted(picture, 1, file, options)
+        return resize_image(values, scale, file, options)
+    result = _without_alpha(values, scale)
+    if options.as_published and scale == 255:  # So that an opaque image gives what RGB would.
+        return resize_image(np.rint(result * 255).astype(np.uint8), scale, file, options)
+    return resize_image(result, 1, file, options)
 
 
 @contextlib.contextmanager
-def decoding(file: File, options: Options) -> Iterator[bytes]:
+def decoding(file: File) -> Iterator[bytes]:
     """Gives the file's bytes, and turns what Pillow raises on them into a `DataError`."""
     from PIL import Image, UnidentifiedImageError
 
-    with opened(file, options) as stream:
+    with opened(file) as stream:
         contents = stream.read()
     try:
         yield contents
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise DataError(
-            f"{file}: has more than the limit of {options.max_pixels:,} pixels. "
+            f"{file}: has more than the limit of {file.options.max_pixels:,} pixels. "
             "If that is meant, raise `max_pixels=`.",
             option="max_pixels",
         ) from None
@@ -123,8 +193,8 @@ def strict_pillow(pixels: int) -> Iterator[None]:
             Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = before
 
 
-def one_image(file: File, contents: bytes) -> tuple[Any, int]:
-    """Pillow's image, not yet decoded, and the bits of one of its values."""
+def open_image(file: File, contents: bytes) -> tuple[Any, int]:
+    """Returns Pillow's image, not yet decoded, and the bits of one of its values."""
     from PIL import Image
 
     image: Any = Image.open(io.BytesIO(contents), formats=_FORMATS)
@@ -146,28 +216,28 @@ def one_image(file: File, contents: bytes) -> tuple[Any, int]:
 
 
 def _stored(file: File, contents: bytes, size: tuple[int, int] | None) -> tuple[np.ndarray, int]:
-    """Upright (height, width, channels): grey or colour, then any alpha. And the value of white."""
-    image, bits = one_image(file, contents)
+    """Returns upright (height, width, channels), with any alpha last, and the pixel scale."""
+    image, bits = open_image(file, contents)
     if size:  # A JPEG decodes much faster at a half, a quarter or an eighth.
         image.draft(None, (2 * max(size),) * 2)
     tags = getattr(image, "tag_v2", {})
     if tags.get(SAMPLE_FORMAT, [1])[0] == 2 or (bits > 16 and image.mode != "F"):
         raise DataError(f"{file}: signed or 32-bit integers have no white. Save it as a PNG.")
     if image.format == "PPM" and image.mode == "RGB" and (tile := image.tile[0]).args != "RGB":
-        # Pillow rounds these colours to 8 bits, but not a grey picture three times as wide.
+        # Pillow rounds these colours to 8 bits, but not a grey image three times as wide.
         header = b"P%c %d %d %d " % (contents[1] - 1, 3 * image.width, image.height, tile.args[1])
-        values, white = _stored(file, header + contents[tile.offset :], None)
-        return values.reshape(image.height, -1, 3), white
+        values, scale = _stored(file, header + contents[tile.offset :], None)
+        return values.reshape(image.height, -1, 3), scale
     if bits <= 8:
         return _bytes(upright(image), bits), 255
     is_grey = len(image.getbands()) == 1
     values = np.atleast_3d(upright(image)) if is_grey else _deep_colours(file, contents, image)
-    white = 1 if image.mode == "F" else 2**bits - 1
+    scale = 1 if image.mode == "F" else 2**bits - 1
     if "transparency" in image.info:
         is_opaque = (values != image.info["transparency"]).any(axis=-1)
-        values = np.dstack([values, is_opaque * np.uint16(white)])
+        values = np.dstack([values, is_opaque * np.uint16(scale)])
     # Pillow heeds a TIFF whose white is zero only up to 8 bits.
-    return (white - values if tags.get(PHOTOMETRIC) == 0 else values), white
+    return (scale - values if tags.get(PHOTOMETRIC) == 0 else values), scale
 
 
 def upright(image: Any) -> Any:
@@ -182,14 +252,14 @@ def upright(image: Any) -> Any:
 
 
 def _bytes(image: Any, bits: int) -> NDArray[np.uint8]:
-    """A picture of up to 8 bits, with its palette and its transparent colour resolved."""
+    """Resolves the palette and the transparent colour of an image of up to 8 bits."""
     mode = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
     if image.mode in ("P", "PA"):
         used = image.convert("RGBA").getcolors(1 << 16)
         mode = "L" if all(red == green == blue for _, (red, green, blue, _) in used) else "RGB"
     elif mode == "L" and "transparency" in image.info:  # Pillow scales the greys, but not this one.
-        white = 2**bits - 1
-        image.info["transparency"] = (image.info["transparency"] & white) * 255 // white
+        scale = 2**bits - 1
+        image.info["transparency"] = (image.info["transparency"] & scale) * 255 // scale
     mode += "A" * image.has_transparency_data
     return np.atleast_3d(image if image.mode == mode else image.convert(mode))
 
@@ -206,16 +276,16 @@ def _deep_colours(file: File, contents: bytes, image: Any) -> NDArray[np.uint16]
     return values[..., 1::2] if layout == "LA;16B" else values
 
 
-def _without_alpha(values: np.ndarray, white: int) -> NDArray[np.float32]:
-    """(height, width, 1 or 3) in [0, 1], with the transparency resolved."""
+def _without_alpha(values: np.ndarray, scale: int) -> NDArray[np.float32]:
+    """Returns (height, width, 1 or 3) in [0, 1], with the transparency resolved."""
     height, width, channels = values.shape
     pixels = values.reshape(-1, channels)
-    picture = np.empty((len(pixels), channels - 1), np.float32)
+    result = np.empty((len(pixels), channels - 1), np.float32)
     for start in range(0, len(pixels), _PIXELS_A_BLOCK):  # So that the temporaries stay small.
-        block = np.divide(pixels[start : start + _PIXELS_A_BLOCK], white, dtype=np.float32)
+        block = np.divide(pixels[start : start + _PIXELS_A_BLOCK], scale, dtype=np.float32)
         colours, alpha = block[:, :-1], block[:, -1:]
         on_white = np.where(alpha == 1, colours, 1 - alpha * (1 - colours))
-        picture[start : start + _PIXELS_A_BLOCK] = on_white
-    if picture.min() == 1 and pixels[:, -1].any():  # White ink would vanish, so it goes on black.
-        np.divide(pixels[:, -1:], white, out=picture, dtype=np.float32)
-    return picture.reshape(height, width, -1)
+        result[start : start + _PIXELS_A_BLOCK] = on_white
+    if result.min() == 1 and pixels[:, -1].any():  # White ink would vanish, so it goes on black.
+        np.divide(pixels[:, -1:], scale, out=result, dtype=np.float32)
+    return result.reshape(height, width, -1)

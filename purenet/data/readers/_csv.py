@@ -1,17 +1,23 @@
-"""Works out from a table's first lines its separator, its header and where its rows start."""
+"""A table's text as numbered lines, and its layout: the separator, the header and the first row."""
 
 import contextlib
+import csv
 import dataclasses
+import io
 import itertools
+import json
 import re
 import statistics
 from collections import Counter
+from collections.abc import Iterator
 
-from purenet.data._errors import DataError, quoted
-from purenet.data._options import Options
-from purenet.data.readers._files import File
-from purenet.data.readers._table._lines import Line, rows_of
+from purenet.data._options import DataError, quoted
+from purenet.data.readers._files import File, Stream
 
+Line = tuple[int, str]  # Its number from 1, as an editor shows it, and its text.
+_BLANK = ' \t\n,;|"\xa0\x1a\ufeff'  # A spreadsheet saves an empty row as its separators.
+_BLOCK_CHARACTERS = 4 << 20
+_BLOCK_LINES = 50_000
 Row = tuple[int, list[str]]
 LABEL_NAMES = {
     *("label", "labels", "class", "classes", "target", "y", "category", "digit", "letter"),
@@ -23,8 +29,72 @@ _SAMPLE_LINES = 40
 _SAMPLE_CHARACTERS = 1 << 18
 
 
+def blocks_of_lines(stream: Stream) -> Iterator[list[Line]]:
+    """Yields the numbered lines in blocks that end between rows. It leaves out the empty rows."""
+    file, options = stream.file, stream.file.options
+    # JSON's rule serves any text that starts in ASCII: a byte-order mark, else where the zeros are.
+    encoding = options.encoding or json.detect_encoding(stream.peek(4)[:4])
+    # A stray byte in a title does no harm, and one in a cell is reported with its place.
+    text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+    longest = max(1 << 20, options.max_bytes >> 10)
+    block: list[Line] = []
+    number = characters = quotes = 0
+    try:
+        while line := text.readline(longest):
+            number += 1
+            if "\0" in line:
+                raise ValueError(
+                    f"line {number:,} has a zero byte: it is damaged, or not a table. Unpack any "
+                    "archive but zip, tar and gzip; save pickles, HDF5, Parquet or Excel as .npz "
+                    "or CSV."
+                )
+            if len(line) == longest:
+                raise DataError(
+                    f"{file}, line {number:,}: longer than the limit of {longest:,} characters, "
+                    "which is 1/1024 of `max_bytes=`."
+                )
+            if number <= options.skip_lines or (not line.lstrip(_BLANK) and not quotes % 2):
+                continue
+            block.append((number, line if block else line.lstrip("\ufeff")))
+            characters += len(line)
+            quotes += line.count('"') if '"' in line else 0
+            # Inside quotes a row goes on, unless that was a stray quote.
+            fullness = max(characters / _BLOCK_CHARACTERS, len(block) / _BLOCK_LINES)
+            if fullness >= 1 + quotes % 2 and len(block) > 2:
+                yield block
+                block, characters, quotes = [], 0, 0
+    except UnicodeError as error:
+        raise DataError(
+            f"{file}: after line {number:,} it is not {encoding} text ({error}). "
+            "If it has another encoding, pass `encoding=`."
+        ) from None
+    if block:
+        yield block
+
+
+def rows_of(lines: list[Line], delimiter: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    """Yields each row's first line, and its cells with no spaces around them."""
+    texts = (text for _, text in lines)
+    if strict:  # Strict parsing refuses a space after a closing quote.
+        texts = (re.sub(rf'" +(?=[{delimiter}\n]|$)', '"', text) for text in texts)
+    reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    start = 0
+    try:
+        for cells in reader:
+            if any(cells := [cell.strip() for cell in cells]):
+                yield lines[start][0], cells
+            start = reader.line_num
+    except csv.Error as error:
+        raise ValueError(
+            f"line {lines[start][0]:,} has a stray quote, or an endless cell ({error})."
+        ) from None
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Layout:
+    """How a table with one pixel in each cell is laid out."""
+
+    file: File
     delimiter: str
     width: int
     header: list[str] | None
@@ -33,11 +103,10 @@ class Layout:
     decimal_mark: str | None  # None if the first examples have only whole numbers.
     sample: list[list[str]]  # The first examples that have the right width.
 
-
-def column_title(column: int, layout: Layout) -> str:
-    """A column as messages name it: `column 3 ('pixel2')`."""
-    name = layout.header[column] if layout.header else ""
-    return f"column {column + 1:,}" + (f" ({quoted(name)})" if name else "")
+    def title(self, column: int) -> str:
+        """Names a column as messages do: `column 3 ('pixel2')`."""
+        name = self.header[column] if self.header else ""
+        return f"column {column + 1:,}" + (f" ({quoted(name)})" if name else "")
 
 
 def is_number(cell: str) -> bool:
@@ -45,21 +114,26 @@ def is_number(cell: str) -> bool:
 
 
 def bare_name(name: str) -> str:
-    """A column's name in lower case, with letters and digits only: "Class ID" is "classid"."""
+    """Keeps a name's letters and digits, in lower case: "Class ID" is "classid"."""
     return re.sub(r"[\W_]", "", name.casefold())
 
 
 def numbered_series(names: list[str]) -> list[int]:
-    """The places of the most names that differ only in their numbers, as pixel0 and pixel1 do."""
+    """Finds the largest group of names that differ only in their numbers: pixel0, pixel1, ..."""
     patterns = [re.sub(r"[0-9]+", "0", bare_name(name)) for name in names]
     counts = Counter(pattern for pattern in patterns if "0" in pattern)
     usual = max(counts, key=counts.__getitem__, default=None)
     return [at for at, pattern in enumerate(patterns) if pattern == usual]
 
 
-def find_layout(lines: list[Line], file: File, options: Options) -> Layout:
-    sizes = itertools.accumulate(len(text) for _, text in lines[:_SAMPLE_LINES])
-    lines = lines[: 3 + sum(size < _SAMPLE_CHARACTERS for size in sizes)]
+def sample_of(lines: list[Line], count: int) -> list[Line]:
+    """Returns about `count` lines to guess a layout from, or fewer if they are long."""
+    sizes = itertools.accumulate(len(text) for _, text in lines[:count])
+    return lines[: 3 + sum(size < _SAMPLE_CHARACTERS for size in sizes)]
+
+
+def find_layout(lines: list[Line], file: File) -> Layout:
+    lines = sample_of(lines, _SAMPLE_LINES)
     delimiter = max("\t;|, ", key=lambda delimiter: _score(lines, delimiter))
     rows = list(rows_of(lines, delimiter, strict=False))
     start = next((index for index, (_, cells) in enumerate(rows) if _is_example(cells)), None)
@@ -73,19 +147,20 @@ def find_layout(lines: list[Line], file: File, options: Options) -> Layout:
         )
     # Titles are short and hold few numbers, so the table's width is where most numbers are.
     width = statistics.mode(len(cells) for _, cells in rows for cell in cells if is_number(cell))
-    at = _header_index(rows, width, file, options)
+    at = _header_index(rows, width, file)
     examples = rows[start if at is None else at + 1 :]
     if not examples:
         raise DataError(f"{file}: has a header, but no rows.")
-    header = None if at is None else _fitted(rows[at], width, examples, file)
+    header = None if at is None else _column_names(rows[at], width, examples, file)
     sample = [cells for _, cells in examples if len(cells) == width]
     marked = [cell for row in sample for cell in row if re.search("[.,]", cell) and is_number(cell)]
-    if marked and (options.scale or 0) >= 1000 and all(map(_THOUSANDS.fullmatch, marked)):
+    if marked and (file.options.scale or 0) >= 1000 and all(map(_THOUSANDS.fullmatch, marked)):
         raise DataError(
             f"{file}: {marked[0]!r} could have a decimal mark or a thousands separator. "
             "Save the numbers with no separator."
         )
     return Layout(
+        file=file,
         has_title=(start if at is None else at) > 0,
         decimal_mark=min((mark for cell in marked for mark in ".," if mark in cell), default=None),
         delimiter=delimiter,
@@ -113,12 +188,12 @@ def _is_example(cells: list[str]) -> bool:
     return 2 * sum(map(is_number, filled)) > len(filled)
 
 
-def _header_index(rows: list[Row], width: int, file: File, options: Options) -> int | None:
-    """The header's place in `rows`, or None if there is none.
+def _header_index(rows: list[Row], width: int, file: File) -> int | None:
+    """Returns the header's place in `rows`, or None if there is none.
 
     Whatever stands above it is a title, short of a whole example.
     """
-    counts = [sum(map(is_number, cells)) * (len(cells) == width) for _, cells in rows]
+    counts = [sum(map(is_number, cells)) if len(cells) == width else 0 for _, cells in rows]
     whole = statistics.median_high(count for count in counts for _ in range(count))
     first = next(at for at, count in enumerate(counts) if count >= whole)
     verdicts = {
@@ -130,7 +205,7 @@ def _header_index(rows: list[Row], width: int, file: File, options: Options) -> 
     headers = ((at, rows[at][1]) for at, verdict in verdicts.items() if verdict is not False)
     likeness = {at: len({*cells} - {""}) + len(numbered_series(cells)) for at, cells in headers}
     at = max(likeness, key=likeness.__getitem__, default=first)
-    is_header = verdicts.get(at, False) if options.header is None else options.header
+    is_header = verdicts.get(at, False) if file.options.header is None else file.options.header
     if is_header is None:
         raise DataError(
             f"{file}, line {rows[at][0]:,}: {quoted(' '.join(rows[at][1]))} could be a header or "
@@ -145,7 +220,7 @@ def _header_index(rows: list[Row], width: int, file: File, options: Options) -> 
 
 
 def _is_header(cells: list[str], example: list[str]) -> bool | None:
-    """None where it could be either."""
+    """Returns None where the row could be a header or an example."""
     numbers = [cell for cell in cells if is_number(cell)]
     if not _is_example(cells):
         are_names = not numbers and 2 * len(set(cells)) > sum(map(bool, cells))
@@ -168,8 +243,8 @@ def counts_up(cells: list[str]) -> bool:
     return any(cells == [str(start + step) for step in range(len(cells))] for start in (0, 1))
 
 
-def _fitted(header: Row, width: int, examples: list[Row], file: File) -> list[str]:
-    """The header's names, one for each of the `width` columns."""
+def _column_names(header: Row, width: int, examples: list[Row], file: File) -> list[str]:
+    """Returns the header's names, one for each of the `width` columns."""
     line, names = header
     names = [names[0].lstrip("# "), *names[1:]]  # As `numpy.savetxt` writes it.
     if header[1][0] == "#" and len(names) == width + 1:
