@@ -1,4 +1,4 @@
-"""How the experiments that sort pictures into classes follow their recipes."""
+"""How the experiments that sort images into classes follow their recipes."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ import numpy as np
 from scipy import special
 
 import purenet as pn
-from experiments._images import Pictures, PictureSettings
+from experiments._images import Images, ImageSettings
 from experiments._printing import is_first_seed, record_printer
 from experiments._recipe import Recipe
 from purenet.program import UsageError, facts, find_run, say
@@ -20,7 +20,7 @@ _METRICS = {"accuracy": pn.losses.accuracy}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ClassifierSettings(PictureSettings):
+class ClassifierSettings(ImageSettings):
     recipe: str
     epochs: int | None = dataclasses.field(default=None, repr=False)
     """Passes over the training set, in place of the recipe's."""
@@ -43,9 +43,9 @@ def classify(
     """`preface` says something of the recipe, its data and the seed, before a new run trains."""
     earlier, notes = run["run_dir"] and find_run(run["run_dir"]), run["notes"]
     share = recipe.validation_share
-    pictures = Pictures.load(settings, notes, shuffled=recipe.shuffle, validation_share=share)
+    images = Images.load(settings, notes, shuffled=recipe.shuffle, validation_share=share)
     recipe = dataclasses.replace(
-        recipe.fitted_to(pictures.profile),
+        recipe.fitted_to(images.profile),
         batch_size=settings.batch_size or recipe.batch_size,
         epochs=settings.epochs or recipe.epochs,
     )
@@ -55,18 +55,17 @@ def classify(
             "learning rate over all its epochs; leave off --epochs, or start a new run"
         )
     lengths: Any = {"batch_size": recipe.batch_size, "epochs": recipe.epochs}
-    if (
-        notes and "grid" not in notes
-    ):  # So that the run resumes as it was, should the recipe change.
+    # The run stores both, so that it resumes as it was if the recipe changes.
+    if notes and "grid" not in notes:
         notes["flags"] |= lengths
-    classes = np.arange(len(pictures.profile.classes))
+    classes = np.arange(len(images.profile.classes))
     parts: dict[str, Any] = {
         name: (recipe.inputs(x), np.float32(y[:, None] == classes) if recipe.one_hot else y)
-        for name, (x, y) in pictures.parts.items()
+        for name, (x, y) in images.parts.items()
     }
     optimizer = recipe.optimizer(recipe, _steps_an_epoch(recipe, len(parts["train"][1])))
     if is_first_seed(run):
-        say(_introduction(recipe, pictures))
+        say(_introduction(recipe, images))
     if preface and not earlier:
         say(f"\n{preface(recipe, parts['train'], run['seed'])}\n")
 
@@ -95,14 +94,14 @@ def classify(
         )
     else:
         scores = {name: result.scores[f"validation_{name}"] for name in metrics}
-    own = {"learning_rate": recipe.learning_rate, "predictions": _guess(recipe, result, pictures)}
+    own = {"learning_rate": recipe.learning_rate, "predictions": _guess(recipe, result, images)}
     return pn.Outcome(
         result,
         test_scores=scores,
-        details=pictures.details | own,
+        details=images.details | own,
         model=recipe.model,
-        data=pictures.parts["test"],
-        classes=pictures.profile.classes,
+        data=images.parts["test"],
+        classes=images.profile.classes,
         inputs=recipe.inputs,
         logits=recipe.logits,
     )
@@ -117,35 +116,36 @@ def _steps_an_epoch(recipe: Recipe, count: int) -> int:
     return (math.floor if recipe.drop_remainder else math.ceil)(count / recipe.batch_size)
 
 
-def _introduction(recipe: Recipe, pictures: Pictures) -> str:
+def _introduction(recipe: Recipe, images: Images) -> str:
     try:
-        summary = pn.summary(recipe.model, recipe.inputs(pictures.parts["train"][0][:1]))
+        summary = pn.summary(recipe.model, recipe.inputs(images.parts["train"][0][:1]))
     except ValueError as error:
         raise UsageError(
-            f"the model does not fit pictures of shape {pictures.profile.shape}: {error}. "
+            f"the model does not fit pictures of shape {images.profile.shape}: {error}. "
             "--size resizes the pictures"
         ) from None
     lines = {
         "epochs": recipe.epochs or "until the stop rule ends it",
         "batch size": recipe.batch_size,
         "learning rate": recipe.learning_rate,
-        "data": pictures.details["data"],
-        "examples": ", ".join(f"{len(y):,} {_PURPOSES[n]}" for n, (_, y) in pictures.parts.items()),
+        "data": images.details["data"],
+        "examples": ", ".join(f"{len(y):,} {_PURPOSES[n]}" for n, (_, y) in images.parts.items()),
     }
     remark = "The validation scores are the test set's; nothing is chosen by them."
-    if "validation" in pictures.parts:
+    if "validation" in images.parts:
         remark = "The end of the training set validates; the test set is scored once, afterwards."
     return f"{facts(lines)}\n\n{summary}\n\n{remark}"
 
 
-def _guess(recipe: Recipe, result: pn.Result, pictures: Pictures) -> list[dict[str, Any]]:
-    """Prints and returns the answers for the first test pictures."""
-    x, labels = (part[:_PREDICTIONS_SHOWN] for part in pictures.parts["test"])
+def _guess(recipe: Recipe, result: pn.Result, images: Images) -> list[dict[str, Any]]:
+    """Prints and returns the answers for the first test images."""
+    x, labels = (part[:_PREDICTIONS_SHOWN] for part in images.parts["test"])
     logits = pn.predict(recipe.classifier, result.params, x, state=result.state)
     guesses, rows = [], [["test image", "label", "predicted", "confidence", ""]]
     for index, shares in enumerate(special.softmax(logits.astype(np.float64), -1)):
-        label, guess = (pictures.profile.classes[n] for n in (labels[index], shares.argmax()))
+        label, guess = (images.profile.classes[n] for n in (labels[index], shares.argmax()))
         guesses.append({"label": label, "predicted": guess, "confidence": float(shares.max())})
-        rows.append([str(index), label, guess, f"{shares.max():.2%}", "wrong" * (label != guess)])
+        verdict = "" if label == guess else "wrong"
+        rows.append([str(index), label, guess, f"{shares.max():.2%}", verdict])
     say("\n".join(["", *pn.text.aligned(rows, right=range(4))]))
     return guesses

@@ -8,11 +8,11 @@ from PIL import Image
 from scipy import ndimage
 
 SIDE, _BOX, _MIDDLE = 28, 20, 14
-_LARGEST_SIDE, _FINE_SIDE = 768, 120  # Pictures are searched at the one, and redrawn at the other.
+_LARGEST_SIDE, _FINE_SIDE = 768, 120  # Images are searched at the one, and redrawn at the other.
 _THIN_STROKE, _USUAL_STROKE = 1.8, 2.4  # In pixels of the result.
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601, as in Pillow.
 
-_WIDEST_STROKE = 0.45  # Of the picture's longer side. Anything wider is paper, or a shadow on it.
+_WIDEST_STROKE = 0.45  # Of the image's longer side. Anything wider is paper, or a shadow on it.
 _LEAST_CONTRAST, _CLEAR_CONTRAST = 0.04, 0.25
 _FEWEST_PIXELS = 6
 _MARGIN = 0.2  # What reaches in from the edge and stays this near it is a frame or a table top.
@@ -23,12 +23,12 @@ _SMALLEST_PHOTO, _LEAST_STEP = 64, 0.25
 _LEAST_BREADTH, _LEAST_FILL, _MOST_HOLES = 0.5, 0.87, 0.1
 
 
-def to_digit_form(picture: np.ndarray) -> np.ndarray | None:
+def to_digit_form(image: np.ndarray) -> np.ndarray | None:
     """(height, width, channels) -> (28, 28, 1), or None where there is no ink.
 
-    A picture that has the form already comes back as it is.
+    An image that has the form already comes back as it is.
     """
-    grey = _to_grey(picture)
+    grey = _to_grey(image)
     if _has_the_form(grey):
         return grey[..., None]
     if max(grey.shape) > _LARGEST_SIDE:
@@ -45,20 +45,20 @@ def to_digit_form(picture: np.ndarray) -> np.ndarray | None:
     return _centred(small / small.max())[..., None]
 
 
-def fitted(picture: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
-    """The picture stretched to (height, width, channels), with 1 or 3 channels if not its own."""
+def fitted(image: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
+    """The image stretched to (height, width, channels), with 1 or 3 channels if not its own."""
     height, width, channels = shape
-    if picture.shape[2] != channels:
-        picture = _to_grey(picture)[..., None]
-    if picture.shape[:2] != (height, width):
-        planes = [_resized(plane, height, width) for plane in np.moveaxis(picture, 2, 0)]
-        picture = np.stack(planes, 2)
-    return np.broadcast_to(picture, shape)
+    if image.shape[2] != channels:
+        image = _to_grey(image)[..., None]
+    if image.shape[:2] != (height, width):
+        planes = [_resized(plane, height, width) for plane in np.moveaxis(image, 2, 0)]
+        image = np.stack(planes, 2)
+    return np.broadcast_to(image, shape)
 
 
-def _to_grey(picture: np.ndarray) -> np.ndarray:
+def _to_grey(image: np.ndarray) -> np.ndarray:
     """(height, width, channels) -> (height, width)."""
-    return picture[..., :3] @ _LUMA if picture.shape[2] >= 3 else picture[..., 0]
+    return image[..., :3] @ _LUMA if image.shape[2] >= 3 else image[..., 0]
 
 
 def _resized(plane: np.ndarray, height: int, width: int) -> np.ndarray:
@@ -109,7 +109,7 @@ def _shape_within(plane: np.ndarray, side: int) -> list[int]:
 
 
 def _find_ink(grey: np.ndarray) -> np.ndarray | None:
-    """grey: (height, width). Gives 0 for paper and 1 for full ink, or None for a blank picture."""
+    """grey: (height, width). Gives 0 for paper and 1 for full ink, or None for a blank image."""
     if min(grey.shape) < 2:
         return None
     ink = _contrast(ndimage.gaussian_filter(grey, max(grey.shape) / 800 + 0.4))
@@ -132,7 +132,7 @@ def _contrast(grey: np.ndarray) -> np.ndarray:
     window = int(_WIDEST_STROKE * max(grey.shape)) | 1
     dark = ndimage.grey_closing(grey, window) - grey
     light = grey - ndimage.grey_opening(grey, window)
-    # Paper between strokes stands out as strokes do, but it has the shade of the picture's rim.
+    # Paper between strokes stands out as strokes do, but it has the shade of the image's rim.
     rim = ndimage.median_filter(_resized(grey, 16, 16), 17, mode="nearest")
     above = grey - _resized(rim, *grey.shape)
     if (np.clip(above, 0, light) ** 4).sum() > (np.clip(-above, 0, dark) ** 4).sum():

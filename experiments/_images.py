@@ -1,4 +1,4 @@
-"""The flags that choose and read labelled pictures, for an experiment's settings to inherit."""
+"""The flags that choose and read labelled images, for an experiment's settings to inherit."""
 
 import dataclasses
 import os
@@ -16,7 +16,7 @@ from purenet.program import CHECKED, FREE, UsageError, flag, warn
 from purenet.program.flags import Number, OptionalNumber, check_seed, optional
 
 Examples = tuple[np.ndarray, np.ndarray]
-_PICTURES_JUDGED = 2000
+_IMAGES_JUDGED = 2000
 BUILT_IN = ("mnist", "sample")
 
 _TrueOrFalse = Annotated[bool | None, optional("{True,False}"), tyro.conf.FlagConversionOff]
@@ -88,13 +88,13 @@ def in_flags(message: str) -> str:
 
 
 def _absolute(source: str | None) -> str | None:
-    """So that the run resumes from any working folder."""
+    """A run stores an absolute path, so that it resumes from any working folder."""
     is_path = source and source not in BUILT_IN and not source.startswith("tfds:")
     return os.path.abspath(os.path.expanduser(source)) if source and is_path else source
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Choosing:
+class _Source:
     data: Annotated[str | None, optional("SOURCE")] = dataclasses.field(
         default=None, repr=False, metadata=CHECKED | {"stored": _absolute}
     )
@@ -114,7 +114,7 @@ class _Choosing:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PictureSettings(Reading, _Choosing):
+class ImageSettings(Reading, _Source):
     def __post_init__(self) -> None:
         self.check_counts("train_examples", "test_examples")
         check_seed("--split-seed", self.split_seed)
@@ -129,26 +129,26 @@ class PictureSettings(Reading, _Choosing):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Profile:
-    """What a model may know of the training pictures. It is stored with the run."""
+    """What a model may know of the training images. It is stored with the run."""
 
     shape: tuple[int, int, int]
     """Height, width and channels."""
     classes: tuple[str, ...]
     mean: tuple[float, ...]
-    """Of each channel, as `deviation` is."""
+    """Each channel has a mean, and a deviation."""
     deviation: tuple[float, ...]
     mnist_form: bool
     """Whether they are light, centred figures on black, 28 x 28 x 1."""
 
     @classmethod
-    def of(cls, pictures: np.ndarray, classes: Sequence[str]) -> Self:
-        statistics = sets.Normalization.fit(pictures)
+    def of(cls, images: np.ndarray, classes: Sequence[str]) -> Self:
+        statistics = sets.Normalization.fit(images)
         return cls(
-            shape=pictures.shape[1:],
+            shape=images.shape[1:],
             classes=tuple(classes),
             mean=statistics.mean,
             deviation=statistics.deviation,
-            mnist_form=have_mnist_form(pictures),
+            mnist_form=have_mnist_form(images),
         )
 
     @classmethod
@@ -158,7 +158,7 @@ class Profile:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class Pictures:
+class Images:
     parts: dict[str, Examples]
     """Under "train", perhaps "validation", and "test"."""
     profile: Profile
@@ -168,16 +168,16 @@ class Pictures:
     @classmethod
     def load(
         cls,
-        settings: PictureSettings,
+        settings: ImageSettings,
         notes: dict[str, Any] | None,
         *,
         shuffled: bool = True,
         validation_share: float | None = None,
     ) -> Self:
-        """The data with a test split, cut to the limits. It adds what it is to a run's `notes`.
+        """Loads the data with a test split, cuts it to the limits, and describes it in `notes`.
 
-        The last `validation_share` of the training pictures validates. Unless the run is `shuffled`
-        and needs none, pictures that are stored class by class are mixed once.
+        The last `validation_share` of the training images validates. Unless the run is `shuffled`
+        and needs none, images that are stored class by class are mixed once.
         """
         (data, fallback), notes = _dataset(settings), notes or {"flags": {}}
         train, test, source = _split(data, settings)
@@ -193,7 +193,7 @@ class Pictures:
         parts = {"train": (x[:cut], y[:cut]), "validation": (x[cut:], y[cut:])}
         parts["test"] = _first(test, settings.test_examples, "--test-examples")
         typed, path = settings.data, _absolute(settings.data) or ("sample" if fallback else "mnist")
-        if typed == notes.get("data_path", typed) == path:  # As a resumed run has it.
+        if typed == notes.get("data_path", typed) == path:  # A resumed run gets the stored path.
             typed, fallback = notes.get("data_as_typed") or typed, notes.get("data_fallback")
             source = source.replace(path, typed or path)
         profile = Profile.of(x[:cut], data.classes)
@@ -205,11 +205,11 @@ class Pictures:
         return cls(parts=parts, profile=profile, details=details | {"classes": profile.classes})
 
 
-def have_mnist_form(pictures: np.ndarray) -> bool:
+def have_mnist_form(images: np.ndarray) -> bool:
     """True of MNIST's strokes, and false of Fashion-MNIST's clothes, which reach the edge."""
-    if pictures.shape[1:] != (28, 28, 1):
+    if images.shape[1:] != (28, 28, 1):
         return False
-    some = pictures[:: max(len(pictures) // _PICTURES_JUDGED, 1), :, :, 0]
+    some = images[:: max(len(images) // _IMAGES_JUDGED, 1), :, :, 0]
     edge = np.ones((28, 28), bool)
     edge[1:-1, 1:-1] = False
     if some[:, edge].mean() > 0.005 or not 0.02 < some.mean() < 0.25:
@@ -219,7 +219,7 @@ def have_mnist_form(pictures: np.ndarray) -> bool:
     return bool(np.median(off_centre) < 2.5 and np.median(some.max((1, 2))) > 0.5)
 
 
-def _split(data: sets.Dataset, settings: PictureSettings) -> tuple[Examples, Examples, str]:
+def _split(data: sets.Dataset, settings: ImageSettings) -> tuple[Examples, Examples, str]:
     train: Any = data.train
     test: Any = data.test
     source, share, seed = data.source, settings.test_share, settings.split_seed
@@ -247,7 +247,7 @@ def _split(data: sets.Dataset, settings: PictureSettings) -> tuple[Examples, Exa
     return train, test, source
 
 
-def _dataset(settings: PictureSettings) -> tuple[sets.Dataset, str | None]:
+def _dataset(settings: ImageSettings) -> tuple[sets.Dataset, str | None]:
     values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Reading)}
     source, reading = settings.data, {name: v for name, v in values.items() if v is not None}
     if source is not None and source not in BUILT_IN:
@@ -286,12 +286,12 @@ def _read(source: str, reading: dict[str, Any]) -> sets.Dataset:
 
 
 def _first(examples: Any, count: int | None, name: str) -> Examples:
-    pictures, labels = examples
+    images, labels = examples
     if count is not None and _is_in_class_order(labels):
         kept, total = len(np.unique(labels[:count])), len(np.unique(labels))
         if kept < total:
             warn(f"the data is stored class by class, so {name} leaves {kept} of {total} classes.")
-    return pictures[:count], labels[:count]
+    return images[:count], labels[:count]
 
 
 def _is_in_class_order(labels: np.ndarray) -> bool:

@@ -1,4 +1,4 @@
-"""The pictures in the files that `predict` is given."""
+"""Reads the images in the files, folders and tables that `predict` is given."""
 
 import dataclasses
 import itertools
@@ -16,7 +16,7 @@ from purenet.data import DataError, Dataset, load, read_picture
 from purenet.program import StoredRun, warn
 from purenet.text import printable
 
-_PICTURE_NAME = re.compile(r"\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|p[bgpn]m|hei[cf]|avif)$", re.I)
+_IMAGE_NAME = re.compile(r"\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|p[bgpn]m|hei[cf]|avif)$", re.I)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,34 +31,34 @@ class ReadingOptions(Reading):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Question:
-    """One picture to classify. `row` counts from 1 in a table, and is None for a picture file."""
+class Input:
+    """One image to classify. `row` counts from 1 in a table, and is None for an image file."""
 
     file: str
     row: int | None
-    picture: np.ndarray
+    image: np.ndarray
 
     def __str__(self) -> str:
         return self.file if self.row is None else f"{self.file}, row {self.row}"
 
 
-def questions_in(
+def inputs_in(
     files: Sequence[str],
     shape: tuple[int, int, int],
     options: ReadingOptions,
     run: StoredRun,
     faults: list[str],
-) -> Iterator[Question]:
+) -> Iterator[Input]:
     """Adds to `faults` for each file that cannot be read, and goes on with the next."""
     for given in files:
-        for file in _pictures_under(_path(given), faults) if _path(given).is_dir() else [given]:
+        for file in _images_under(_path(given), faults) if _path(given).is_dir() else [given]:
             try:
-                if _PICTURE_NAME.search(file):
-                    picture = read_picture(_path(file), max_pixels=options.max_pixels)
-                    yield Question(file, None, picture)
+                if _IMAGE_NAME.search(file):
+                    image = read_picture(_path(file), max_pixels=options.max_pixels)
+                    yield Input(file, None, image)
                 else:
-                    pictures = _rows(_path(file), shape, options, run)
-                    yield from (Question(file, row, p) for row, p in enumerate(pictures, 1))
+                    images = _rows(_path(file), shape, options, run)
+                    yield from (Input(file, row, p) for row, p in enumerate(images, 1))
             except DataError as error:
                 faults.append(in_flags(str(error)))
 
@@ -69,16 +69,16 @@ def _path(name: str) -> Path:
     return path.absolute() if str(path).startswith("~") else path
 
 
-def _pictures_under(folder: Path, faults: list[str]) -> list[str]:
+def _images_under(folder: Path, faults: list[str]) -> list[str]:
     files = list(map(str, _files_under(folder, (), faults)))
-    pictures = list(filter(_PICTURE_NAME.search, files))
-    if not pictures:
+    images = list(filter(_IMAGE_NAME.search, files))
+    if not images:
         faults.append(f"{folder}: holds no pictures; name a table by its own file")
-    elif others := len(files) - len(pictures):
+    elif others := len(files) - len(images):
         warn(
             f"{printable(str(folder))}: passed over {others:,} of its files, not named as pictures"
         )
-    return pictures
+    return images
 
 
 def _files_under(folder: Path, above: tuple[Path, ...], faults: list[str]) -> Iterator[Path]:
@@ -98,35 +98,36 @@ def _files_under(folder: Path, above: tuple[Path, ...], faults: list[str]) -> It
 def _rows(
     path: Path, shape: tuple[int, int, int], options: ReadingOptions, run: StoredRun
 ) -> np.ndarray:
-    """At the run's scale, so that a row's answer does not depend on the rows beside it."""
+    """Reads a table at the run's pixel scale, so that no row's answer depends on another row."""
     usual = 255 if run.flags.get("data") in BUILT_IN else None
-    white = options.scale or run.flags.get("scale") or run.notes.get("scale", usual)
-    reading, data = _loaded(path, shape, dataclasses.replace(options, scale=white), run.flags)
+    pixel_scale = options.scale or run.flags.get("scale") or run.notes.get("scale", usual)
+    reading, data = _loaded(path, shape, dataclasses.replace(options, scale=pixel_scale), run.flags)
     if data.test is not None or data.unlabelled is not None:
         raise DataError(f"{path}: holds several splits. Save the one to predict by itself.")
-    pictures, stored_one = data.train[0], np.divide(1, data.scale, dtype=np.float32)
-    if options.scale or not 0 < pictures.max() <= stored_one:
-        return pictures
-    if ((pictures > 0) & (pictures < stored_one)).any():  # Fractions up to 1 state their own scale.
+    images, stored_one = data.train[0], np.divide(1, data.scale, dtype=np.float32)
+    if options.scale or not 0 < images.max() <= stored_one:
+        return images
+    if ((images > 0) & (images < stored_one)).any():  # Fractions up to 1 state their own scale.
         return load(path, **dict[str, Any](reading, scale=1)).train[0]
-    if white is None:
+    if pixel_scale is None:
         raise DataError(
             f"{path}: holds only zeros and ones, and the run does not say what its white was. "
             "Pass `scale=1` or `scale=255`."
         )
-    return pictures
+    return images
 
 
 def _loaded(
     path: Path, shape: tuple[int, int, int], options: ReadingOptions, had: dict[str, Any]
 ) -> tuple[dict[str, Any], Dataset]:
-    """The first reading that fits: with the run's columns or without, in its shape or another."""
+    """Loads with the first options that fit: the run's columns or none, its shape or another."""
     typed = {key: value for key, value in dataclasses.asdict(options).items() if value is not None}
-    # What is skipped at the top of the run's own table might be a picture in another.
-    is_own = os.path.realpath(path) == os.path.realpath(had.get("data") or "")
-    layout = ["label", "ignore", "inputs", "encoding", *["header", "skip_lines"] * is_own]
+    layout = ["label", "ignore", "inputs", "encoding"]
+    # What is skipped at the top of the run's own table might be an image in another.
+    if os.path.realpath(path) == os.path.realpath(had.get("data") or ""):
+        layout += ["header", "skip_lines"]
     # A flat row has the run's shape if it fits, but only --shape tells the order of its colours.
-    is_known = shape[2] == 1 or _is_one_picture(path, shape)
+    is_known = shape[2] == 1 or _is_one_image(path, shape)
     shapes = dict.fromkeys([*filter(None, [had.get("shape"), is_known and shape]), None])
     errors = []
     for stored_shape, columns in itertools.product(shapes, (layout, [])):
@@ -140,7 +141,7 @@ def _loaded(
     raise next((error for error in errors[1::2] if error.option != "shape"), errors[-1])
 
 
-def _is_one_picture(path: Path, shape: tuple[int, int, int]) -> bool:
+def _is_one_image(path: Path, shape: tuple[int, int, int]) -> bool:
     try:
         return np.lib.format.open_memmap(path, "r").shape == shape
     except (OSError, ValueError):

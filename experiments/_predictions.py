@@ -21,7 +21,7 @@ _NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 class Prediction:
     file: str
     row: int | None
-    """Which picture of a table, from 1."""
+    """Which image of a table, from 1."""
     guesses: Sequence[tuple[str, float]]
     """Classes with their confidence, the likeliest first. Empty where there is no answer."""
     seen: np.ndarray | None = None
@@ -35,10 +35,9 @@ def predictions_table(predictions: Sequence[Prediction], top: int, *, drawings: 
     header, *answers = aligned(rows, right=numbers)
     lines = [header]
     for line, prediction in zip(answers, predictions, strict=True):
-        lines += [
-            line,
-            *(_drawing(prediction.seen) if drawings and prediction.seen is not None else []),
-        ]
+        lines.append(line)
+        if drawings and prediction.seen is not None:
+            lines += _drawing(prediction.seen)
     return "\n".join(lines)
 
 
@@ -63,10 +62,10 @@ def _no_formula(cell: str) -> str:
     return cell if _NEGATIVE_NUMBER.fullmatch(cell) else _FORMULA.sub(r"\1'", cell)
 
 
-def _drawing(picture: np.ndarray) -> list[str]:
+def _drawing(image: np.ndarray) -> list[str]:
     """A character is twice as high as wide, so it stands for two pixels."""
-    width = min(picture.shape[1], _WIDEST_DRAWING)
-    height = max(round(picture.shape[0] * width / picture.shape[1] / 2), 1)
-    levels = np.round(fitted(picture, (height, width, 1))[..., 0] * (len(_SHADES) - 1)).astype(int)
+    width = min(image.shape[1], _WIDEST_DRAWING)
+    height = max(round(image.shape[0] * width / image.shape[1] / 2), 1)
+    levels = np.round(fitted(image, (height, width, 1))[..., 0] * (len(_SHADES) - 1)).astype(int)
     edge = f"+{'-' * width}+"
     return [edge, *(f"|{''.join(_SHADES[level] for level in row)}|" for row in levels), edge]

@@ -1,4 +1,4 @@
-"""`Recipe`: a network for pictures, and how it is trained."""
+"""`Recipe`: a network for images, and how it is trained."""
 
 import dataclasses
 from collections.abc import Callable
@@ -44,7 +44,7 @@ class Recipe:
     """The last part of the training set, held out to validate. `stop` needs one, since nothing
     may be chosen by the test set."""
     inputs: Callable[[Any], Any] = _unchanged
-    """From a batch of pictures, the model's inputs."""
+    """From a batch of images, the model's inputs."""
     one_hot: bool = False
     """Whether the loss takes rows of zeros and a one, in place of class numbers."""
     logits: Callable[[jax.Array], jax.Array] = _unchanged
@@ -57,7 +57,7 @@ class Recipe:
             raise ValueError("a recipe with stop needs a validation_share, such as 0.1")
 
     def fitted_to(self, profile: "Profile") -> "Recipe":
-        """The recipe for these pictures. Layers follow their size and channels by themselves."""
+        """The recipe for these images. Layers follow their size and channels by themselves."""
         recipe = self.adapt(self, profile)
         layers: list[Any] = list(recipe.model.layers)
         last = max(index for index, layer in enumerate(layers) if isinstance(layer, pn.Dense))
@@ -66,7 +66,7 @@ class Recipe:
 
     @property
     def classifier(self) -> pn.Layer:
-        """The model as a function from pictures to logits. It takes the model's weights."""
+        """The model as a function from images to logits. It takes the model's weights."""
         return _Classifier(self.model, self.inputs, self.logits)
 
 

@@ -47,10 +47,10 @@ class Trained:
             )
         return cls(run=run, profile=profile, model=model, weights=weights)
 
-    def probabilities(self, pictures: np.ndarray) -> np.ndarray:
-        """pictures: (count, *profile.shape), float32 in [0, 1] -> (count, classes)."""
+    def probabilities(self, images: np.ndarray) -> np.ndarray:
+        """images: (count, *profile.shape), float32 in [0, 1] -> (count, classes)."""
         try:
-            logits = pn.predict(self.model, self.weights[0], pictures, state=self.weights[1])
+            logits = pn.predict(self.model, self.weights[0], images, state=self.weights[1])
         except ValueError as error:
             raise UsageError(f"the run cannot answer: {error}") from None
         return special.softmax(logits.astype(np.float64), -1)

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 import purenet as pn
-from experiments._images import Pictures, PictureSettings
+from experiments._images import Images, ImageSettings
 from purenet.program import FREE, UsageError, facts, say
 
 NOISE, SAMPLES, SHOWN_CLASSES = 32, 2000, 20
@@ -18,7 +18,7 @@ leaky = functools.partial(jax.nn.leaky_relu, negative_slope=0.2)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings(PictureSettings):
+class Settings(ImageSettings):
     steps: int = 3000
     """Each trains the critic and the generator once."""
     batch_size: int = 64
@@ -63,26 +63,26 @@ def convolutional(outputs: int) -> pn.Layer:
 
 
 def train(settings: Settings, **run: Any) -> pn.Outcome:
-    data = Pictures.load(settings, run["notes"])
+    data = Images.load(settings, run["notes"])
     real, classes = data.parts["train"], len(data.profile.classes)
     say(facts({"data": data.details["data"], "examples": f"{len(real[1]):,} to train"}))
-    # The critic has a score for each class. Their mean is what all real pictures share.
+    # The critic has a score for each class. Their mean is what all real images share.
     generator, critic = Generator(data.profile.shape, classes), convolutional(classes)
     adam = optax.adam(settings.learning_rate, b1=0.5, b2=0.99)
 
-    def realness(params: Any, pictures: jax.Array, labels: jax.Array) -> jax.Array:
-        scores = critic(params, pictures)
+    def realness(params: Any, images: jax.Array, labels: jax.Array) -> jax.Array:
+        scores = critic(params, images)
         return scores.mean(1) + (scores * jax.nn.one_hot(labels, classes)).sum(1)
 
     def step(carry: Any, batch: Any, key: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
-        pictures, labels = batch
+        images, labels = batch
         noise = jax.random.normal(key, (len(labels), NOISE))
         fake, back = jax.vjp(
             lambda params: generator(params, (noise, labels)), carry["generator"][0]
         )
 
         def critic_loss(params: Any) -> jax.Array:
-            losses = jax.nn.softplus(-realness(params, pictures, labels))
+            losses = jax.nn.softplus(-realness(params, images, labels))
             return (losses + jax.nn.softplus(realness(params, fake, labels))).mean()
 
         def descend(name: str, gradient: Any) -> tuple[Any, Any]:

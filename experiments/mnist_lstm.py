@@ -11,9 +11,9 @@ from experiments._classification import ClassifierSettings, classify
 from experiments._recipe import Recipe
 
 
-def rows(pictures: jax.Array) -> jax.Array:
+def rows(images: jax.Array) -> jax.Array:
     """(batch, height, width, channels) -> (batch, time = height, width * channels)."""
-    return pictures.reshape(*pictures.shape[:2], -1)
+    return images.reshape(*images.shape[:2], -1)
 
 
 def last_step(outputs: jax.Array) -> jax.Array:

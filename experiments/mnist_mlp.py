@@ -26,8 +26,8 @@ class Gate(pn.Layer):
         return pn.kernels.combine("mul", first, self.scale * first.sum(-1, keepdims=True))
 
 
-def two_flat_inputs(pictures: Any) -> tuple[Any, Any]:
-    flat = pictures.reshape(len(pictures), -1)
+def two_flat_inputs(images: Any) -> tuple[Any, Any]:
+    flat = images.reshape(len(images), -1)
     return flat, flat
 
 
@@ -46,7 +46,7 @@ def to_unit_interval(outputs: jax.Array) -> jax.Array:
 
 
 def scale_to_data(recipe: Recipe, profile: Profile) -> Recipe:
-    """Gives a typical gated picture a length of 3, which tanh bears, and sets a rate to suit."""
+    """Gives a typical gated image a length of 3, which tanh bears, and sets a rate to suit."""
     size, classes = math.prod(profile.shape), len(profile.classes)
     mean, deviation = np.array(profile.mean), np.array(profile.deviation)
     row_sum, length = size * mean.mean(), math.sqrt(size * (mean**2 + deviation**2).mean())

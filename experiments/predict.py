@@ -10,7 +10,7 @@ import numpy as np
 import tyro
 
 from experiments._digits import fitted, to_digit_form
-from experiments._inputs import Question, ReadingOptions, questions_in
+from experiments._inputs import Input, ReadingOptions, inputs_in
 from experiments._predictions import Prediction, predictions_csv, predictions_table
 from experiments._trained import Trained
 from purenet.core import write_atomically
@@ -19,7 +19,7 @@ from purenet.program.flags import Number, Switch, optional, parse_argv
 from purenet.report import contact_sheet
 from purenet.text import printable
 
-_PICTURES_AT_ONCE, _MOST_IN_A_SHEET = 1024, 1000
+_IMAGES_AT_ONCE, _MOST_IN_A_SHEET = 1024, 1000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,7 +54,7 @@ class _Flags:
             return
         if sheet.suffix.lower() != ".png":
             raise UsageError(f"--seen must name a .png file, got {printable(str(sheet))}")
-        if sheet.exists():  # `--seen *.png` would overwrite the first picture.
+        if sheet.exists():  # `--seen *.png` would overwrite the first image.
             raise UsageError(f"--seen never overwrites, and {printable(str(sheet))} exists")
         if not sheet.parent.is_dir():
             raise UsageError(
@@ -63,12 +63,12 @@ class _Flags:
 
 
 def main() -> None:
-    """Prints an answer for each picture. One bad file does not cost the others theirs."""
+    """Prints an answer for each image. One bad file does not cost the others theirs."""
     with as_command():
         flags: _Flags = parse_argv(tyro.conf.DisallowNone[_Flags])
         trained, faults = Trained.load(flags.run), list[str]()
         top = min(flags.top, len(trained.profile.classes))
-        asked = questions_in(flags.files, trained.profile.shape, flags.reading, trained.run, faults)
+        asked = inputs_in(flags.files, trained.profile.shape, flags.reading, trained.run, faults)
         answers = list(_answered(asked, trained, flags, top, faults))
         if answers and flags.format == "csv":
             say(predictions_csv(answers, top))
@@ -84,23 +84,23 @@ def main() -> None:
 
 
 def _answered(
-    questions: Iterator[Question], trained: Trained, flags: _Flags, top: int, faults: list[str]
+    inputs: Iterator[Input], trained: Trained, flags: _Flags, top: int, faults: list[str]
 ) -> Iterator[Prediction]:
-    """A picture with no digit gets no guess, and a fault."""
+    """An image with no digit gets no guess, and a fault."""
     profile = trained.profile
     as_digits = {"auto": profile.mnist_form, "always": True, "never": False}[flags.digit_form]
 
-    def prepared(question: Question) -> tuple[Prediction, np.ndarray, bool]:
-        picture = to_digit_form(question.picture) if as_digits else question.picture
-        if blank := picture is None:
-            faults.append(f"{question}: found no digit; --digit-form never takes it as it is")
-        picture = fitted(np.zeros((1, 1, 1)) if picture is None else picture, profile.shape)
-        seen = picture if flags.show or flags.seen else None
-        return Prediction(question.file, question.row, (), seen), picture, blank
+    def prepared(given: Input) -> tuple[Prediction, np.ndarray, bool]:
+        image = to_digit_form(given.image) if as_digits else given.image
+        if blank := image is None:
+            faults.append(f"{given}: found no digit; --digit-form never takes it as it is")
+        image = fitted(np.zeros((1, 1, 1)) if image is None else image, profile.shape)
+        seen = image if flags.show or flags.seen else None
+        return Prediction(given.file, given.row, (), seen), image, blank
 
-    pending = map(prepared, questions)  # Lazily: only one photograph is held at its full size.
-    while batch := list(itertools.islice(pending, _PICTURES_AT_ONCE)):
-        shares = trained.probabilities(np.array([picture for _, picture, _ in batch], np.float32))
+    pending = map(prepared, inputs)  # Lazily: only one photograph is held at its full size.
+    while batch := list(itertools.islice(pending, _IMAGES_AT_ONCE)):
+        shares = trained.probabilities(np.array([image for _, image, _ in batch], np.float32))
         for (prediction, _, blank), row in zip(batch, shares, strict=True):
             likeliest = np.argsort(-row, kind="stable")[: 0 if blank else top]
             guesses = [(profile.classes[index], float(row[index])) for index in likeliest]

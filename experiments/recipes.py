@@ -106,11 +106,11 @@ ACCURATE = pn.Sequential(
     ]
 )
 
-_SMALLEST_UNPADDED = 20  # The VALID convolutions would use up a smaller picture.
+_SMALLEST_UNPADDED = 20  # The VALID convolutions would use up a smaller image.
 
 
 def _normalizing(recipe: Recipe, profile: "Profile") -> Recipe:
-    """Puts the pictures' normalization first, and pads every convolution of small pictures."""
+    """Puts the images' normalization first, and pads every convolution of small images."""
     layers = recipe.model.layers
     if min(profile.shape[:2]) < _SMALLEST_UNPADDED:
         layers = [

@@ -7,14 +7,14 @@ from PIL import Image
 
 import purenet as pn
 from experiments import mnist_cnn, mnist_mlp
-from experiments._images import Pictures, PictureSettings, have_mnist_form, in_flags
+from experiments._images import Images, ImageSettings, have_mnist_form, in_flags
 from tests.experiments.running import command, raising, write_colors
 
 pytestmark = pytest.mark.usefixtures("sealed")
 
 
 def load(mixed=False, **flags):
-    data = Pictures.load(PictureSettings(**flags), None, shuffled=not mixed)
+    data = Images.load(ImageSettings(**flags), None, shuffled=not mixed)
     return types.SimpleNamespace(**data.parts, profile=data.profile, source=data.details["data"])
 
 
@@ -45,7 +45,7 @@ def test_data_in_class_order_is_mixed_for_a_recipe_that_validates_on_its_end(cap
 
 
 def test_every_option_of_load_has_a_flag_but_those_that_the_manual_excepts():
-    without = set(pn.data.load.__kwdefaults__) - set(PictureSettings.__dataclass_fields__)
+    without = set(pn.data.load.__kwdefaults__) - set(ImageSettings.__dataclass_fields__)
     assert without == {"crop", "interpolation", "normalization", "lazy"}
 
 
