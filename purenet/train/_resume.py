@@ -355,7 +355,9 @@ def _rerun_first_steps(job: Job, state: RunState, doubt: _Doubt, feed: Feed) -> 
             pieces.append(piece)
         values, found = np.concatenate(pieces), dict[str, Any]()
         if has_means:
-            found |= job.summarize(values[: record["step"]], plan.order.sizes(0, record["step"]))
+            scores = job.summarize(values[: record["step"]], plan.order.sizes(0, record["step"]))
+            # Where no label counted, those releases stored 0 in place of NaN.
+            found |= {name: np.nan_to_num(score) for name, score in scores.items()}
         if _DISTANCE in stored:
             found[_DISTANCE] = _distance(first, job.weights(plan.devices.here(last)))
         columns = dict(zip(job.step.names, values.T, strict=True))

@@ -22,7 +22,6 @@ from tests.train.problems import (
     interrupt_after,
     output_as_loss,
     stripes,
-    unroll_as_on_a_gpu,
 )
 
 MODEL = pn.Sequential([pn.Flatten(), pn.Dropout(0.25), pn.Dense(2)])
@@ -93,7 +92,6 @@ def test_a_long_epoch_is_saved_as_it_goes(tmp_path, unbroken, monkeypatch, strea
     def crash():
         raise Interruption
 
-    unroll_as_on_a_gpu(monkeypatch)
     # Each dispatch seems to take 25 s, so a save after the third would be too late.
     clock = [0.0]
     with monkeypatch.context() as patch:
@@ -113,7 +111,6 @@ def test_a_signal_writes_a_checkpoint_and_then_takes_its_course(
     def handler(*_):
         raise Interruption
 
-    unroll_as_on_a_gpu(monkeypatch)
     usual = signal.signal(number, handler)
     try:
         with monkeypatch.context() as patch:
