@@ -14,7 +14,6 @@ from purenet.layers._containers import (
 )
 from purenet.layers._conv import AvgPool, Conv, ConvTranspose, GlobalAvgPool, MaxPool
 from purenet.layers._dense import Dense, Flatten
-from purenet.layers._example_norm import GroupNorm, LayerNorm, RMSNorm, Unstated
 from purenet.layers._fusion import ConvReluPool
 from purenet.layers._layer import (
     POSITION,
@@ -27,7 +26,7 @@ from purenet.layers._layer import (
     as_layer,
     dry_run,
 )
-from purenet.layers._norm import BatchNorm
+from purenet.layers._norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm, Unstated
 from purenet.layers._recurrent import GRU, LSTM
 from purenet.layers._resample import AdaptiveAvgPool, AdaptiveMaxPool, Resize
 from purenet.layers._simple import Bias, Cast, Dropout, Embed, Reshape

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet import kernels
 from purenet.core import (
     Initializer,
     Path,
@@ -23,7 +22,6 @@ from purenet.core import (
     leaves_by_path,
     lecun_normal,
     read,
-    wide_type,
     written,
 )
 from purenet.layers._layer import Layer, MissingVariableError, Scope
@@ -182,36 +180,23 @@ def _lacks_a_kernel(error: MissingVariableError | KeyError) -> bool:
     return missing == "kernel"
 
 
-def times_kernel(
-    scope: Scope, x: jax.Array, shape: tuple[int, ...], init: Initializer, axes: int = 1
-) -> jax.Array:
-    """The last `axes` axes of x times the layer's kernel and its adapter, in the wide type."""
+def kernel_and_adapter(
+    scope: Scope, shape: tuple[int, ...], init: Initializer, axes: int
+) -> list[jax.Array]:
+    """The layer's kernel, whose first `axes` axes are its inputs, and any adapter's two factors."""
     if (first := scope._stored("params", "lora_a")) is None:
-        return _times(x, scope.param("kernel", shape, init), axes)
+        return [scope.param("kernel", shape, init)]
     if scope._stored("params", _ADAPTED) is None:
         raise ValueError(
             "the params have an adapter here, which this model does not; use the model that "
             "pn.lora returned with them, or fold them in with pn.merge_lora"
         )
-    y, rank = _times(x, scope.param(_ADAPTED, shape, init), axes), first.shape[-1]
-    first = scope.param("lora_a", (math.prod(shape[:axes]), rank), init)
-    second = scope.param("lora_b", (rank, math.prod(shape[axes:])), init)
-    low = _times(x, first.reshape(*shape[:axes], rank), axes).astype(x.dtype)
-    return y + _times(low, second.reshape(rank, *shape[axes:]))
-
-
-def _times(x: jax.Array, kernel: jax.Array, axes: int = 1) -> jax.Array:
-    kernel, wide = kernel.astype(x.dtype), wide_type(x)
-    # This is the plain form. `load_torch` and the cache follow its axes, which a reshape hides.
-    if kernels.current_implementation() == "xla":
-        return jnp.tensordot(x, kernel, axes, preferred_element_type=wide)
-    # As matrices: for a product over more axes, XLA's backward pass copies an operand transposed.
-    rows, columns = x.shape[:-axes], kernel.shape[axes:]
-    inputs = math.prod(kernel.shape[:axes])
-    # On a mesh the rows keep their axes, since any of them may be split.
-    joined = (math.prod(rows),) if jax.typeof(x).sharding.mesh.empty else rows
-    x, kernel = x.reshape(*joined, inputs), kernel.reshape(inputs, math.prod(columns))
-    return jnp.dot(x, kernel, preferred_element_type=wide).reshape(*rows, *columns)
+    inputs, rank, outputs = shape[:axes], first.shape[-1], shape[axes:]
+    return [
+        scope.param(_ADAPTED, shape, init),
+        scope.param("lora_a", (math.prod(inputs), rank), init).reshape(*inputs, rank),
+        scope.param("lora_b", (rank, math.prod(outputs)), init).reshape(rank, *outputs),
+    ]
 
 
 class _Matrix(NamedTuple):

@@ -19,10 +19,10 @@ from purenet.core import (
     wide_type,
 )
 from purenet.kernels import attend, quarantined
-from purenet.layers._adapters import times_kernel
 from purenet.layers._checks import array_input, known_values, named_inputs, padded_sequences
+from purenet.layers._dense import affine
 from purenet.layers._layer import Layer, Scope, dry_run
-from purenet.layers._simple import Dropout, biased
+from purenet.layers._simple import Dropout
 
 _INPUTS = ("context", "context_lengths", "mask", "bias", "positions", "context_positions")
 
@@ -231,10 +231,8 @@ class Projection(Layer):
             return lambda key, shape, dtype: jnp.reshape(init(key, flat, dtype), shape)
 
         init = as_dense(self.kernel_init, math.prod(inputs), size)
-        y = times_kernel(scope, x, inputs + self.features, init, len(inputs))
-        if self.use_bias:
-            y = biased(y, scope.param("bias", self.features, as_dense(self.bias_init, size)))
-        return y.astype(x.dtype)
+        bias_init = as_dense(self.bias_init, size) if self.use_bias else None
+        return affine(scope, x, inputs + self.features, init, bias_init, len(inputs))
 
 
 def _cached(scope: Scope, name: str, new: jax.Array, positions: jax.Array) -> jax.Array:

@@ -1,13 +1,16 @@
 """Finds the runs of layers that one op can compute."""
 
-from collections.abc import Iterator
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, cast
 
 import jax
 
 from purenet import kernels
+from purenet.kernels.routine import Kernels, Routine, is_on_a_cpu
 from purenet.layers._conv import Conv, MaxPool
 from purenet.layers._layer import Function, Layer, Scope
+from purenet.layers._norm import BatchNorm, GroupNorm
 from purenet.layers._simple import Dropout
 
 
@@ -40,6 +43,38 @@ class ConvReluPool(Layer):
             raise
 
 
+class NormRelu(Layer):
+    """A norm over channels and a ReLU. It runs under the norm's name."""
+
+    norm: BatchNorm | GroupNorm
+
+    def forward(self, scope: Scope, x: Any) -> jax.Array:
+        return self.norm.forward(scope, x, rectifies=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Activation(Routine):
+    """XLA would store the function's intermediate values for its gradient."""
+
+    function: Callable[[jax.Array], jax.Array]
+
+    name = "activation"
+
+    def plain(self, x: jax.Array) -> tuple[jax.Array]:
+        return (self.function(x),)
+
+    def is_large(self, x: jax.Array) -> bool:
+        return x.size >= 2**17
+
+    def kernels(self) -> Kernels:
+        from purenet.kernels.native.elementwise import Activation
+
+        return Activation(self.function)
+
+    def of(self, x: Any) -> jax.Array:
+        return self(x)[0] if self.applies(x) else self.function(x)
+
+
 def fused(children: dict[str, Layer], scope: Scope) -> Iterator[tuple[str, Layer]]:
     """The children in order, with each run that can be fused replaced by one layer."""
     drops, names = scope.train and scope._call.key is not None, tuple(children)
@@ -51,6 +86,17 @@ def fused(children: dict[str, Layer], scope: Scope) -> Iterator[tuple[str, Layer
                 length = 3
             case ["conv", "relu", *_]:
                 length = 2
+            case ["norm", "relu", *_] if is_on_a_cpu():
+                yield names[0], NormRelu(cast(BatchNorm | GroupNorm, children[names[0]]))
+                names = names[2:]
+                continue
+            case ["activation", *_] if is_on_a_cpu():
+                yield (
+                    names[0],
+                    Function(_Activation(cast(Function, children[names[0]]).function).of),
+                )
+                names = names[1:]
+                continue
             case _:
                 yield names[0], children[names[0]]
                 names = names[1:]
@@ -65,9 +111,11 @@ def fused(children: dict[str, Layer], scope: Scope) -> Iterator[tuple[str, Layer
 def _role(layer: Layer) -> str | None:
     if isinstance(layer, Function) and layer.function is jax.nn.relu:
         return "relu"
+    if isinstance(layer, Function) and any(layer.function is f for f in (jax.nn.gelu, jax.nn.silu)):
+        return "activation"
     if type(layer) is Dropout and 0 < layer.rate < 1:
         return "dropout"
     if isinstance(layer, MaxPool) and (layer.ceil_mode or layer.dilation != 1):
         return None
     # By exact type: a subclass may compute something else.
-    return {Conv: "conv", MaxPool: "pool"}.get(type(layer))
+    return {Conv: "conv", MaxPool: "pool", BatchNorm: "norm", GroupNorm: "norm"}.get(type(layer))

@@ -1,7 +1,6 @@
-"""Batch normalization."""
+"""The norms: of each channel over the batch, and of each example by its own statistics."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
@@ -9,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import ones, zeros
 
-from purenet.core import check_share, wide_type
+from purenet.core import Initializer, check_count, check_share, wide_type
 from purenet.core.jaxprs import SingleValueStatistics, noted
 from purenet.layers._checks import check_epsilon, float_input
 from purenet.layers._layer import Layer, Scope
-from purenet.layers._statistics import statistics
+from purenet.layers._statistics import ChannelNorm, RowNorm, batch_means, statistics
 
 
 class BatchNorm(Layer):
@@ -33,7 +32,7 @@ class BatchNorm(Layer):
         check_share("BatchNorm's momentum", self.momentum)
         check_epsilon("BatchNorm's epsilon", self.epsilon)
 
-    def forward(self, scope: Scope, x: Any) -> jax.Array:
+    def forward(self, scope: Scope, x: Any, *, rectifies: bool = False) -> jax.Array:
         x = float_input(x)
         if x.ndim < 2:
             raise ValueError(
@@ -41,26 +40,155 @@ class BatchNorm(Layer):
                 "use x[:, None] for one channel"
             )
         channels, wide = x.shape[-1:], x.astype(wide_type(x))
+        scale, bias = scope.param("scale", channels, ones), scope.param("bias", channels, zeros)
+        old_mean, old_var = scope.state("mean", channels, zeros), scope.state("var", channels, ones)
+
+        def update(mean: jax.Array, var: jax.Array) -> None:
+            for name, old, new in (("mean", old_mean, mean), ("var", old_var, var)):
+                kept = float(self.momentum)
+                scope.update(name, kept * old + (1 - kept) * new.astype(old.dtype))
 
         def per_channel(values: jax.Array) -> jax.Array:
             return jax.lax.broadcast_to_rank(values.astype(wide.dtype), x.ndim)
 
-        scale, bias = scope.param("scale", channels, ones), scope.param("bias", channels, zeros)
-        old_mean, old_var = scope.state("mean", channels, zeros), scope.state("var", channels, ones)
-        if scope.train and not scope.frozen:
-            averaged = functools.partial(jnp.mean, axis=tuple(range(x.ndim - 1)), keepdims=True)
-            batch = statistics(wide, averaged)
+        def gain(var: jax.Array) -> jax.Array:
+            return per_channel(scale.astype(wide.dtype) * jax.lax.rsqrt(var + float(self.epsilon)))
+
+        routine = ChannelNorm(None, float(self.epsilon), rectifies)
+        if not scope.train or scope.frozen:
+            factor = gain(old_var.astype(wide.dtype))
+            y = (wide - per_channel(old_mean)) * factor + per_channel(bias)
+        elif routine.applies(x):
+            y, mean, var = routine(x, scale, bias)
+            update(mean.ravel(), var.ravel())
+            return y
+        else:
+            batch = statistics(wide, batch_means)
             mean, var = batch.mean.ravel(), batch.var.ravel()
             if math.prod(x.shape[:-1]) > 1:
-                for name, old, new in (("mean", old_mean, mean), ("var", old_var, var)):
-                    kept = float(self.momentum)
-                    scope.update(name, kept * old + (1 - kept) * new.astype(old.dtype))
+                update(mean, var)
             else:
                 with noted(SingleValueStatistics()):
                     var = jnp.copy(var)
+            y = batch.centered(wide, gain(var), per_channel(bias))
+        return jax.nn.relu(y.astype(x.dtype)) if rectifies else y.astype(x.dtype)
+
+
+class Unstated(float):
+    """A default, which `load_torch` must tell from the same number written out."""
+
+
+class _Scaled(Layer):
+    _: dataclasses.KW_ONLY
+    epsilon: float = Unstated(1e-6)
+    use_scale: bool = True
+    scale_init: Initializer = dataclasses.field(default=ones, repr=False)
+
+    def __post_init__(self) -> None:
+        check_epsilon(f"{type(self).__name__}'s epsilon", self.epsilon)
+
+    def forward(self, scope: Scope, x: Any, *, rectifies: bool = False) -> jax.Array:
+        x = float_input(x)
+        if x.ndim == 0:
+            raise ValueError("expected input of shape (..., features), got a scalar; use x[None]")
+        shape, routine = self._variables_shape(x), self._routine(x, rectifies)
+        wide, scale = x.astype(wide_type(x)), None
+        if self.use_scale:
+            scale = scope.param("scale", shape, self.scale_init).astype(wide.dtype)
+            scale = jax.lax.broadcast_to_rank(scale, x.ndim)
+        bias = self._bias(scope, shape)
+        if not routine.applies(x):
+            y = routine.normalized(wide, scale, bias).astype(x.dtype)
+            return jax.nn.relu(y) if rectifies else y
+        scale = jnp.ones(shape, wide.dtype) if scale is None else scale.reshape(shape)
+        return routine(x, scale, jnp.zeros_like(scale) if bias is None else bias)[0]
+
+    def _variables_shape(self, x: jax.Array) -> tuple[int, ...]:
+        return x.shape[-1:]
+
+    def _routine(self, x: jax.Array, rectifies: bool) -> ChannelNorm | RowNorm:
+        raise NotImplementedError
+
+    def _bias(self, scope: Scope, shape: tuple[int, ...]) -> jax.Array | None:
+        return None
+
+
+class _Centered(_Scaled):
+    _: dataclasses.KW_ONLY
+    use_bias: bool = True
+    bias_init: Initializer = dataclasses.field(default=zeros, repr=False)
+
+    def _bias(self, scope: Scope, shape: tuple[int, ...]) -> jax.Array | None:
+        return scope.param("bias", shape, self.bias_init) if self.use_bias else None
+
+
+class _OverLastAxes(_Scaled):
+    _: dataclasses.KW_ONLY
+    axes: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        kind = type(self).__name__
+        check_count(f"{kind}'s axes, the number of last axes that it spans,", self.axes)
+
+    def _variables_shape(self, x: jax.Array) -> tuple[int, ...]:
+        if self.axes > 1 and x.ndim <= self.axes:
+            raise ValueError(
+                f"a norm over {self.axes} axes expects a batch axis before them, got shape "
+                f"{x.shape}; lower axes=, or use x[None] for one example"
+            )
+        return x.shape[-self.axes :]
+
+
+class RMSNorm(_OverLastAxes):
+    """Divides by the root mean square over the last `axes` axes, whose shape `scale` has."""
+
+    def _routine(self, x: jax.Array, rectifies: bool) -> RowNorm:
+        return RowNorm(self.axes, centers=False, epsilon=float(self.epsilon))
+
+
+class LayerNorm(_OverLastAxes, _Centered):
+    """Normalizes over the last `axes` axes. `epsilon` is Flax's 1e-6, where PyTorch has 1e-5.
+
+    `scale` and `bias` have the shape of those axes.
+
+        pn.LayerNorm(axes=3)  # Each image as a whole.
+    """
+
+    def _routine(self, x: jax.Array, rectifies: bool) -> RowNorm:
+        return RowNorm(self.axes, centers=True, epsilon=float(self.epsilon))
+
+
+class GroupNorm(_Centered):
+    """Normalizes each group of neighbouring channels, over all positions of one example.
+
+    Give `num_groups` or `group_size`; with neither there are 32 groups. `group_size=1` is
+    instance normalization. x: (batch, ..., channels). scale, bias: (channels,).
+
+        pn.GroupNorm(8)
+    """
+
+    num_groups: int | None = None
+    _: dataclasses.KW_ONLY
+    group_size: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.group_size is None:
+            groups = 32 if self.num_groups is None else self.num_groups
+            check_count("GroupNorm's num_groups", groups)
+            object.__setattr__(self, "num_groups", groups)
+        elif self.num_groups is None:
+            check_count("GroupNorm's group_size", self.group_size)
         else:
-            batch, var = None, old_var.astype(wide.dtype)
-        gain = per_channel(scale.astype(wide.dtype) * jax.lax.rsqrt(var + float(self.epsilon)))
-        if batch:
-            return batch.centered(wide, gain, per_channel(bias)).astype(x.dtype)
-        return ((wide - per_channel(old_mean)) * gain + per_channel(bias)).astype(x.dtype)
+            raise ValueError("GroupNorm takes num_groups or group_size, not both")
+
+    def _routine(self, x: jax.Array, rectifies: bool) -> ChannelNorm:
+        channels, setting = x.shape[-1], "num_groups" if self.num_groups else "group_size"
+        if x.ndim < 2 or channels % getattr(self, setting):
+            raise ValueError(
+                f"expected input of shape (batch, ..., channels) with a multiple of {setting} "
+                f"({getattr(self, setting)}) as channels, got {x.shape}; channels come last"
+            )
+        groups = self.num_groups or channels // getattr(self, setting)
+        return ChannelNorm(groups, float(self.epsilon), rectifies)

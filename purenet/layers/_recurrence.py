@@ -6,25 +6,28 @@ gradients are one large product after it, and a cell keeps only its gates. The r
 `custom_jvp` that JAX transposes, so forward mode and higher orders work too.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from purenet.core import wide
+from purenet.kernels.routine import Kernels, Routine
 
 Carry = tuple[jax.Array, ...]
 """What one step hands to the next, each (batch, features). The last is the step's output."""
+Gates = Sequence[jax.Array]
 
 
 class Cell(NamedTuple):
     """The elementwise part of a step."""
 
-    step: Callable[[Carry, jax.Array, Any], tuple[Carry, Any]]
-    """`(carry, sums, extra) -> (new carry, what the tangent needs)`."""
-    tangent: Callable[[Any, Carry, jax.Array, Any], Carry]
+    step: Callable[..., tuple[Carry, Gates]]
+    """`(carry, each gate's sums, *extras) -> (new carry, what the tangent needs)`."""
+    tangent: Callable[..., Carry]
     """From what `step` kept and the tangents of its arguments, the new carry's tangent."""
 
 
@@ -36,15 +39,67 @@ class Weights(NamedTuple):
     bias: jax.Array
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def recur(
-    cell: Cell, reverse: bool, weights: Weights, carry: Carry, x: jax.Array, extras: Any, real: Any
+    cell: Cell,
+    reverse: bool,
+    weights: Weights,
+    carry: Carry,
+    x: jax.Array,
+    extras: Gates,
+    real: jax.Array | None,
 ) -> tuple[Carry, jax.Array]:
     """The last carry, and every step's output: (time, batch, features).
 
     x: (time, batch, inputs), in the kernels' type. extras: further inputs of the cell, time first.
     real: None, or (time, batch, 1) and false at the steps that leave the carry alone.
     """
+    routine = _Recurrence(cell, len(carry), reverse)
+    if not routine.applies(x, *weights):
+        return _recur(cell, reverse, weights, carry, x, extras, real)
+    flags = jnp.ones((*x.shape[:2], 1), bool) if real is None else real
+    *last, outputs = routine(*weights, x, flags.astype(jnp.float32), *carry, *extras)
+    return tuple(last), outputs
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recurrence(Routine):
+    """Weights, x, `real` as floats, carry and extras -> the last carry and the outputs."""
+
+    cell: Cell
+    carried: int
+    reverse: bool
+
+    name = "recurrence"
+
+    @property
+    def results(self) -> int:
+        return self.carried + 1
+
+    def plain(self, *operands: jax.Array) -> tuple[jax.Array, ...]:
+        last, outputs = _recur(*self._arguments(*operands))
+        return *last, outputs
+
+    def keeping(self, *operands: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(jax.tree.leaves(_scan(*self._arguments(*operands))))
+
+    def is_large(self, x: jax.Array, *weights: jax.Array) -> bool:
+        return len(x) >= 4 and x.shape[0] * x.shape[1] * weights[1].size >= 2**20
+
+    def kernels(self) -> Kernels:
+        from purenet.kernels.native.recurrence import Recurrence
+
+        return Recurrence(*self.cell, self.carried, self.reverse)
+
+    def _arguments(self, *operands: jax.Array) -> tuple[Any, ...]:
+        weights, (x, real, *rest) = Weights(*operands[:3]), operands[3:]
+        carry, extras = tuple(rest[: self.carried]), rest[self.carried :]
+        return self.cell, self.reverse, weights, carry, x, extras, real > 0
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _recur(
+    cell: Cell, reverse: bool, weights: Weights, carry: Carry, x: jax.Array, extras: Any, real: Any
+) -> tuple[Carry, jax.Array]:
     return _scan(cell, reverse, weights, carry, x, extras, real)[0]
 
 
@@ -65,7 +120,7 @@ def _scan(
             sums = product(jnp.concatenate([given, before], -1), matrix)
         else:
             sums = given + product(before, matrix)
-        new, kept = cell.step(carry, sums + bias[None], extra)
+        new, kept = cell.step(carry, _gates(sums + bias[None], carry), *extra)
         new = _where(real, new, carry)
         return new, (new[-1], (before, kept))
 
@@ -74,7 +129,7 @@ def _scan(
     return (last, outputs), residuals
 
 
-@recur.defjvp
+@_recur.defjvp
 def _recur_jvp(cell: Cell, reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
     weights, _, x, _, real = primals
     weights_dot, carry_dot, x_dot, extras_dot, _ = tangents
@@ -90,7 +145,8 @@ def _recur_jvp(cell: Cell, reverse: bool, primals: Any, tangents: Any) -> tuple[
     def step(carry_dot: Carry, now: Any) -> tuple[Carry, jax.Array]:
         kept, sums_dot, extra_dot, real = now
         sums_dot += product(carry_dot[-1], turned, axes=(1, 1))
-        new_dot = _where(real, cell.tangent(kept, carry_dot, sums_dot, extra_dot), carry_dot)
+        new_dot = cell.tangent(kept, carry_dot, _gates(sums_dot, carry_dot), *extra_dot)
+        new_dot = _where(real, new_dot, carry_dot)
         return new_dot, new_dot[-1]
 
     sequences = kept, sums_dot, extras_dot, real
@@ -119,5 +175,66 @@ def product(x: jax.Array, matrix: jax.Array, axes: tuple[int, int] = (-1, 0)) ->
     )
 
 
+def _gates(sums: jax.Array, carry: Carry) -> Gates:
+    return jnp.split(sums, sums.shape[-1] // carry[-1].shape[-1], -1)
+
+
 def _where(real: jax.Array | None, new: Carry, old: Carry) -> Carry:
     return new if real is None else jax.tree.map(functools.partial(jnp.where, real), new, old)
+
+
+# Gates are named for what they do: an LSTM's input, forget and output gates are `write`, `keep` and
+# `show`, and a GRU's update gate is `keep`. `x_dot` is the tangent of `x`.
+
+
+def _lstm_step(carry: Carry, sums: Gates) -> tuple[Carry, Gates]:
+    write, keep, candidate, show = sums
+    write, keep, show = map(jax.nn.sigmoid, (write, keep, show))
+    candidate = jnp.tanh(candidate)
+    c = keep * carry[0] + write * candidate
+    return (c, show * jnp.tanh(c)), (write, keep, candidate, show, carry[0])
+
+
+def _lstm_tangent(kept: Gates, carry_dot: Carry, sums_dot: Gates) -> Carry:
+    write, keep, candidate, show, old = kept
+    write_dot, keep_dot, candidate_dot, show_dot = sums_dot
+    squashed = jnp.tanh(keep * old + write * candidate)
+    c_dot = (
+        keep * carry_dot[0]
+        + old * _sigmoid_slope(keep) * keep_dot
+        + candidate * _sigmoid_slope(write) * write_dot
+        + write * _tanh_slope(candidate) * candidate_dot
+    )
+    return c_dot, squashed * _sigmoid_slope(show) * show_dot + show * _tanh_slope(squashed) * c_dot
+
+
+def _gru_step(carry: Carry, sums: Gates, projected: jax.Array) -> tuple[Carry, Gates]:
+    """`projected` is the input's share of the candidate, which the reset gate does not scale."""
+    reset, keep, recalled = sums
+    reset, keep = jax.nn.sigmoid(reset), jax.nn.sigmoid(keep)
+    candidate = jnp.tanh(projected + reset * recalled)
+    h = (1 - keep) * candidate + keep * carry[0]
+    return (h,), (reset, keep, recalled, candidate, carry[0])
+
+
+def _gru_tangent(kept: Gates, carry_dot: Carry, sums_dot: Gates, projected_dot: jax.Array) -> Carry:
+    reset, keep, recalled, candidate, old = kept
+    reset_dot, keep_dot, recalled_dot = sums_dot
+    inner_dot = projected_dot + recalled * _sigmoid_slope(reset) * reset_dot + reset * recalled_dot
+    return (
+        keep * carry_dot[0]
+        + (old - candidate) * _sigmoid_slope(keep) * keep_dot
+        + (1 - keep) * _tanh_slope(candidate) * inner_dot,
+    )
+
+
+def _sigmoid_slope(value: jax.Array) -> jax.Array:
+    return value * (1 - value)
+
+
+def _tanh_slope(value: jax.Array) -> jax.Array:
+    return (1 - value) * (1 + value)
+
+
+LSTM_CELL = Cell(_lstm_step, _lstm_tangent)
+GRU_CELL = Cell(_gru_step, _gru_tangent)

@@ -8,10 +8,18 @@ import jax
 import jax.numpy as jnp
 
 from purenet.core import Initializer, check_count, lecun_normal, orthogonal, wide_type
-from purenet.layers._cells import GRU_CELL, LSTM_CELL
 from purenet.layers._checks import float_input, named_inputs, padded_sequences
 from purenet.layers._layer import Layer, Scope
-from purenet.layers._recurrence import Carry, Cell, Weights, product_of_all_steps, recur
+from purenet.layers._recurrence import (
+    GRU_CELL,
+    LSTM_CELL,
+    Carry,
+    Cell,
+    Gates,
+    Weights,
+    product_of_all_steps,
+    recur,
+)
 from purenet.layers._simple import biased
 
 
@@ -96,9 +104,9 @@ class _Recurrent(Layer):
             )
         return tuple(float_input(part).astype(dtype) for part in parts)
 
-    def _arranged(self, scope: Scope, weights: Weights, x: jax.Array) -> tuple[Weights, Any]:
+    def _arranged(self, scope: Scope, weights: Weights, x: jax.Array) -> tuple[Weights, Gates]:
         """The weights of the gates' sums, and what else the cell needs at each step."""
-        return weights, None
+        return weights, []
 
 
 class LSTM(_Recurrent):
@@ -135,7 +143,7 @@ class GRU(_Recurrent):
     _carried = ("h",)
     _cell = GRU_CELL
 
-    def _arranged(self, scope: Scope, weights: Weights, x: jax.Array) -> tuple[Weights, Any]:
+    def _arranged(self, scope: Scope, weights: Weights, x: jax.Array) -> tuple[Weights, Gates]:
         # The input's share of the candidate stays out of the sums, where the reset would scale it.
         kernel, own_kernel = jnp.split(weights.kernel, [2 * self.features], -1)
         bias, own_bias = jnp.split(weights.bias, [2 * self.features])
@@ -144,4 +152,4 @@ class GRU(_Recurrent):
             kernel=jnp.concatenate([kernel, jnp.zeros_like(own_kernel)], -1),
             bias=jnp.concatenate([bias, recurrent_bias.astype(bias.dtype)]),
         )
-        return weights, biased(product_of_all_steps(x, own_kernel), own_bias)
+        return weights, [biased(product_of_all_steps(x, own_kernel), own_bias)]

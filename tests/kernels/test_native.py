@@ -19,10 +19,11 @@ import purenet as pn
 from purenet import kernels
 from purenet.kernels import native
 from purenet.kernels.native import bridge, processor
-from purenet.kernels.native.loops import Kernel
+from purenet.kernels.native.loops import Kernel, Value
 from purenet.kernels.native.processor import Processor
 from tests.covers import covered
 from tests.kernels.cases import assert_matches_oracle, case, error, value_and_gradient
+from tests.kernels.layer_cases import LAYERS, MORE_LAYERS
 from tests.kernels.transforms import EAGER, TRANSFORMS, together
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
@@ -49,7 +50,20 @@ MORE = {
     "winograd with its relu": fused((4, 8, 8, 40), (3, 3, 40, 48), None, dropout=0.5),
     "winners of a volume": fused((2, 4, 5, 6, 9), (2, 2, 2, 9, 7), (1, 2, 2), strides=(2, 1, 1)),
     "avg_pool": case("avg_pool", (2, 7, 5, 35), window=(3, 4), strides=(2, 1), padding="SAME"),
+    "two channels": case("conv", (3, 9, 6, 2), (3, 4, 2, 21), strides=(2, 1), dilation=(2, 1)),
+    "wide depthwise": case("conv", (2, 7, 9, 19), (5, 5, 1, 19), groups=19),
+    "attention": case("attention", (2, 131, 4, 11), *[(2, 131, 2, 11)] * 2, causal=True),
+    "attention to padding": case(
+        "attention",
+        (3, 53, 3, 37),
+        *[(3, 197, 3, 37)] * 2,
+        lengths=(53, 0, 20),
+        key_lengths=(100, 197, 0),
+        mask=(3, 1, 53, 197),
+    ),
+    **MORE_LAYERS,
 }
+CASES |= LAYERS
 CALLS = [
     pytest.param(call, id=name, marks=[SLOW] * (name in MORE))
     for name, call in (CASES | MORE).items()
@@ -90,10 +104,10 @@ def test_a_kernel_matches_the_oracle(call):
 
 
 @SLOW
-@pytest.mark.parametrize("name", ["winograd", "winners"])
+@pytest.mark.parametrize("name", ["winograd", "winners", "attention", *LAYERS, "gru"])
 def test_a_kernel_for_larger_shapes_works_under_every_transform(name):
     transforms = together(*(transform for transform in TRANSFORMS if transform not in EAGER))
-    assert_matches_oracle(CASES[name], "auto", transforms)
+    assert_matches_oracle((CASES | MORE)[name], "auto", transforms)
 
 
 @covered(1, call=CALLS, width=WIDTHS)
@@ -130,11 +144,53 @@ def test_every_kernel_compiles_to_another_processors_vectors(target, instruction
 
     monkeypatch.setattr(processor, "host", lambda: target)
     monkeypatch.setattr(bridge, "launch", compile_only)
-    for call in [*CASES.values(), MORE["avg_pool"]]:
+    for call in [*CASES.values(), *(MORE[name] for name in ("avg_pool", "attention", "gru"))]:
         shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in call.shapes]
         jax.jit(lambda *a, call=call: value_and_gradient(call.function(), *a)).lower(*shapes)
-    assert len(compiled) == 17
+    assert len(compiled) == 43
     assert all(instruction in assembly for assembly in compiled)
+
+
+def in_software(total, a, b):
+    """What the instruction does, for a processor that lacks it."""
+    k = total.k
+    for half in (lambda bits: bits & -(2**16), lambda bits: bits << 16):
+        total = total.plus_product(*(k.from_bits(half(k.as_integers(v))) for v in (a, b)))
+    return total
+
+
+@SLOW
+@pytest.mark.parametrize(
+    "call",
+    [
+        fused((3, 9, 7, 12), (3, 3, 12, 20), (2, 2)),
+        fused((3, 9, 7, 12), (3, 3, 6, 20), None, groups=2),
+        *(MORE[name] for name in ("panels", "groups", "two channels")),
+        CASES["dense"],
+    ],
+    ids=str,
+)
+def test_bfloat16_is_right_where_the_processor_multiplies_pairs(call, monkeypatch):
+    plus = Value.plus_pair_products if processor.host().multiplies_pairs else in_software
+    used = []
+    monkeypatch.setattr(Value, "plus_pair_products", lambda *a: used.append(1) or plus(*a))
+    monkeypatch.setattr(Processor, "multiplies_pairs", True)
+    monkeypatch.setattr(Processor, "has_matrix_unit", False)
+    assert_matches_oracle(call.to("bfloat16"), "auto")
+    assert used
+
+
+@SLOW
+def test_pairs_compile_to_the_dot_instruction():
+    def dot(k, x):
+        x.store(0, x.load(0).plus_pair_products(x.load(16), x.load(32)))
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = Processor("x86_64-unknown-linux-gnu", "znver4", "+avx512bf16", 16, 32)
+    module, machine = bridge.optimized(Kernel(target).finished(dot, [np.float32]), target)
+    assert target.multiplies_pairs
+    assert "vdpbf16ps" in machine.emit_assembly(module)
 
 
 def between_guards(size, *, at_the_end):
@@ -157,7 +213,7 @@ def test_a_kernel_fills_its_results_and_touches_nothing_else(call, monkeypatch):
         engine = llvm.create_mcjit_compiler(*bridge.optimized(text, k.processor))
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2)
         task = signature(engine.get_function_address("task"))
-        # The winners are -1, 0 or 1. An operand of int32 holds a flag, or dropout's draws.
+        # The winners are -1, 0 or 1. An operand of int32 holds a flag, lengths or dropout's draws.
         values = [random.integers(-1, 2, a.shape).astype(a.dtype) for a in operands]
         for at_the_end in (False, True):
             sizes = [a.size * a.dtype.itemsize for a in (*operands, *types)] + [k.scratch_bytes]
@@ -169,12 +225,12 @@ def test_a_kernel_fills_its_results_and_touches_nothing_else(call, monkeypatch):
                 if at_the_end and value.dtype != np.int8 and array is arrays[0]:
                     array[: len(array) // 8 * 4] = 0  # Winograd's guard then takes the other way.
                 if value.dtype == np.int32:
-                    array[:] = 0
+                    array.view(np.int32)[:] = 53 if value.ndim else 0
             addresses = np.array([array.ctypes.data for array in arrays])
             for number in range(tasks):
                 task(addresses.ctypes.data, scratch.ctypes.data, number, number - 1)
             for array, kind in zip(arrays[len(operands) :], types, strict=True):
-                assert (array.view(kind.dtype) >= (-1 if kind.dtype == np.int8 else -1e6)).all()
+                assert (array != 0xFE).reshape(kind.size, -1).any(1).all()
 
 
 def paths_and_results(call):

@@ -146,12 +146,13 @@ class Bilinear(Convolution):
 
     def _on_a_cpu(self, form: Callable[..., jax.Array], arrays: Arrays) -> Arrays:
         """Scales first, and so has the bits of a Dropout that is not fused."""
-        operands = _widened((arrays[0], self._scaled(arrays[1]), *arrays[2:]))
+        operands = arrays[0], self._scaled(arrays[1]), *arrays[2:]
         return (form(self.geometry, *operands).astype(arrays[0].dtype),)
 
     def _without_kernels(self, form: Callable[..., jax.Array], arrays: Arrays) -> Arrays:
         def unpooling(geometry: Geometry, first: jax.Array, *gradient: jax.Array) -> jax.Array:
-            return form(geometry, first, self._unpooled(*gradient))
+            first, *rest = _widened((first, *gradient))
+            return form(geometry, first, self._unpooled(*rest))
 
         return self._on_a_cpu(unpooling, arrays)
 
@@ -169,7 +170,7 @@ class Conv(Bilinear):
         return (self._computed(reference.forward, _widened(arrays))[0].astype(arrays[0].dtype),)
 
     def native(self, *arrays: jax.Array) -> Arrays:
-        return (self._computed(_native().forward, _widened(arrays))[0].astype(arrays[0].dtype),)
+        return (self._computed(_native().forward, arrays)[0].astype(arrays[0].dtype),)
 
     def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
         [y] = _gpu(plan).convolve(plan, arrays[:1], arrays[1], [plan.dtype])
@@ -279,8 +280,8 @@ class WeightGradients(KernelGradient):
         return *super().cpu(*arrays), reference.bias_gradient(self._scaled(arrays[1]), arrays[2])
 
     def native(self, *arrays: jax.Array) -> Arrays:
-        _, gradient, winners = _widened((arrays[0], self._scaled(arrays[1]), arrays[2]))
-        return *super().native(*arrays), _native().bias_gradient(gradient, winners)
+        of_bias = _native().bias_gradient(self._scaled(arrays[1]), arrays[2])
+        return *super().native(*arrays), of_bias
 
     def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
         return self._with_bias(plan, arrays)
@@ -314,14 +315,14 @@ class ConvReluPool(Convolution):
         return self._rectified(arrays, *self._max_pool.reference(y))
 
     def native(self, *arrays: jax.Array) -> Arrays:
-        x, kernel, bias, *draws = _widened(arrays)
+        x, kernel, bias, *draws = arrays
         native, dtype = _native(), arrays[0].dtype
         if not native.fuses(self.geometry, x, kernel):
             y = native.forward(self.geometry, x, kernel)
             cells = [jnp.zeros(y.shape, jnp.int8)] if self.with_winners else []
             return self._rectified(arrays, y, *cells)
-        operands = self.geometry, x, kernel, bias.astype(x.dtype)
-        if dtype == x.dtype:
+        operands = self.geometry, x, kernel, bias.astype(jnp.float32)
+        if dtype == jnp.float32:
             return native.rectified_pool(*operands, *draws, with_winners=self.with_winners)
         # Dropout scales a value that has been rounded, as it does where it is not fused.
         y, *winners = native.rectified_pool(*operands, with_winners=self.with_winners)

@@ -5,6 +5,7 @@ results, which only save them work, and last the arrays in which they are linear
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar
@@ -12,7 +13,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from purenet.kernels._op import Arrays, Form, Op, Shaped, Tangents, Target, plain_jvp
+from purenet.kernels._op import Arrays, Form, Op, Shaped, Tangents, Target, generated, plain_jvp
 from purenet.kernels._primitive import run
 from purenet.kernels.dot_attention import blocks, cudnn, reference
 from purenet.kernels.dot_attention.cudnn import Trial
@@ -21,6 +22,7 @@ from purenet.kernels.dot_attention.reference import Attended, Inputs
 # With more queries and more keys than the first size, a call goes in blocks of the second.
 CPU_LONGEST_WHOLE, CPU_BLOCK = 256, 256
 GPU_LONGEST_WHOLE, GPU_BLOCK = 1024, 512
+LEAST_LOGITS = 2**16  # For a generated kernel.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +56,17 @@ class Attention(Op):
     def cudnn_form(self, target: Target, *arrays: Shaped) -> Form:
         raise NotImplementedError
 
+    def native(self, *arrays: jax.Array) -> Arrays:
+        raise NotImplementedError
+
+    def generated_forms(self, target: Target, *arrays: Shaped) -> list[Form]:
+        """A query is a lane of the kernel's vectors, so it needs a few of them."""
+        sizes = *arrays[0].shape[:3], arrays[1].shape[1]
+        is_known = all(isinstance(size, int) for size in sizes)
+        if self.of_bias or not is_known or sizes[1] < 16 or math.prod(sizes) < LEAST_LOGITS:
+            return []
+        return [form for form in generated(target, arrays, self.native) if not form.refusal]
+
     def forms(self, target: Target, *arrays: Shaped) -> list[Form]:
         on_cpu = target.name == "cpu"
         longest, size = (CPU_LONGEST_WHOLE, CPU_BLOCK) if on_cpu else (GPU_LONGEST_WHOLE, GPU_BLOCK)
@@ -62,7 +75,7 @@ class Attention(Op):
         in_blocks = Form("blocks", partial(self.blocks, size=size), reason, size, rival=not is_long)
         if on_cpu:
             whole = Form("cpu", partial(self.blocks, size=None), "the tuned path for a CPU")
-            return [in_blocks, whole]
+            return [*self.generated_forms(target, *arrays), in_blocks, whole]
         return [self.cudnn_form(target, *arrays), in_blocks]
 
     def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
@@ -86,6 +99,11 @@ class Attend(Attention):
 
     def blocks(self, *arrays: jax.Array, size: int | None) -> Arrays:
         return tuple(blocks.attend(self.inputs(arrays), size))
+
+    def native(self, *arrays: jax.Array) -> Arrays:
+        from purenet.kernels.dot_attention import native
+
+        return tuple(native.attend(self.inputs(arrays)))
 
     def cudnn(self, *arrays: jax.Array) -> Arrays:
         return tuple(cudnn.attend(self.inputs(arrays)))
@@ -147,6 +165,9 @@ class Tangent(Derivative):
 
     name = "attention tangent"
 
+    def generated_forms(self, target: Target, *arrays: Shaped) -> list[Form]:
+        return []
+
     def reference(self, *arrays: jax.Array) -> Arrays:
         inputs, _, tangents = self._parts(arrays)
         return self._formula(inputs, *tangents)
@@ -175,6 +196,12 @@ class Gradient(Derivative):
     def blocks(self, *arrays: jax.Array, size: int | None) -> Arrays:
         inputs, attended, [cotangent] = self._parts(arrays)
         return blocks.gradient(inputs, size, attended, cotangent, self.of_bias)
+
+    def native(self, *arrays: jax.Array) -> Arrays:
+        from purenet.kernels.dot_attention import native
+
+        inputs, attended, [cotangent] = self._parts(arrays)
+        return native.gradient(inputs, attended, cotangent)
 
     def cudnn(self, *arrays: jax.Array) -> Arrays:
         return cudnn.gradient(*self._cleared(arrays), bool(self.deterministic))

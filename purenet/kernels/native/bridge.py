@@ -7,6 +7,7 @@ that are under way, so a busy or missing pool costs time but cannot hang. No Pyt
 import ctypes
 import functools
 import hashlib
+import operator
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ from purenet.kernels.native.loops import Kernel
 from purenet.kernels.native.processor import Processor
 
 MOST_THREADS = core_count()
+TASKS_A_THREAD = 6  # With fewer, threads wait long for the last one.
 
 # The first types are the leading fields of those in jaxlib's include/xla/ffi/api/c_api.h.
 _RUNTIME = """
@@ -222,6 +224,16 @@ def launch(
             _engines[name] = _register(name, text, k.processor)
     scratch = jax.ShapeDtypeStruct((threads, k.scratch_bytes), np.int8)
     return tuple(jax.ffi.ffi_call(name, [*results, scratch])(*operands)[:-1])
+
+
+def widened(*arrays: jax.Array) -> Arrays:
+    """The kernels compute in float32."""
+    return tuple(array.astype(np.float32) for array in arrays)
+
+
+def in_order(parts: jax.Array) -> jax.Array:
+    """The sum over the first axis. XLA's own `sum` would choose its order by the threads."""
+    return functools.reduce(operator.add, jax.numpy.unstack(parts))
 
 
 def optimized(text: str, target: Processor) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:

@@ -22,6 +22,14 @@ INDEX, INT32, FLOAT, POINTER = ir.IntType(64), ir.IntType(32), ir.FloatType(), i
 CACHE_LINE = 64
 
 
+class _BFloat16(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOAT16 = _BFloat16()
+
+
 def _operator(on_integers: str, on_floats: str = "", *, swapped: bool = False) -> Any:
     def apply(self: "Value", other: Any) -> "Value":
         first, second = self.ir, self.k.constant(other, self.ir.type)
@@ -58,7 +66,7 @@ class Value:
     __mul__ = __rmul__ = _operator("mul", "fmul")
     __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", swapped=True)
     __floordiv__, __mod__, __rshift__ = _operator("udiv"), _operator("urem"), _operator("lshr")
-    __truediv__ = _operator("", "fdiv")
+    __truediv__, __lshift__ = _operator("", "fdiv"), _operator("shl")
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lt__, __le__, __gt__, __ge__, equals = map(_comparison, ("<", "<=", ">", ">=", "=="))
 
@@ -68,6 +76,12 @@ class Value:
     def plus_product(self, a: "Value", b: "Value") -> "Value":
         """Rounds once, on a processor that can."""
         return self.k.intrinsic(f"fmuladd.v{self.k.lanes}f32", a.ir.type, a, b, self)
+
+    def plus_pair_products(self, a: "Value", b: "Value") -> "Value":
+        """Each lane of `a` and `b` holds two bfloat16. It needs `Processor.multiplies_pairs`."""
+        halves = ir.VectorType(_BFLOAT16, 2 * self.k.lanes)
+        factors = (self.k.builder.bitcast(value.ir, halves) for value in (a, b))
+        return self.k.intrinsic("x86.avx512bf16.dpbf16ps.512", a.ir.type, self, *factors)
 
     def __bool__(self) -> bool:
         raise TypeError("this value is known only as the kernel runs; use k.when or k.where")
@@ -139,6 +153,10 @@ class Array:
             name = f"masked.store.{self._suffix(vector)}"
             k.intrinsic(name, ir.VoidType(), *operands, INT32(1), mask)
 
+    def prefetch(self) -> None:
+        """Starts to bring the first element's line into the cache. It may lie anywhere."""
+        self.k.intrinsic("prefetch.p0", ir.VoidType(), self.pointer, INT32(1), INT32(3), INT32(1))
+
     def unless(self, condition: Value, other: "Array") -> "Array":
         """This array, or the other where the condition holds."""
         pointer = self.k.builder.select(condition.ir, other.pointer, self.pointer)
@@ -175,6 +193,16 @@ class Block:
     def load(self, pixel: Array) -> list[Value]:
         own = pixel.at(self.first)
         return [own.load(n, mask) for n, mask in zip(self.offsets, self._masks, strict=True)]
+
+    def add_to(self, sums: Array, terms: Sequence[Value], is_first: Value) -> None:
+        """The first terms replace what the memory holds."""
+        pairs = zip(self.load(sums), terms, strict=True)
+        self.store(sums, [self._k.where(is_first, term, before + term) for before, term in pairs])
+
+    def zeroed(self, vectors: Sequence[Value]) -> list[Value]:
+        """The vectors with zeros in the lanes that do not exist."""
+        pairs = zip(self._masks, vectors, strict=True)
+        return [value if mask is None else self._k.where(mask, value, 0.0) for mask, value in pairs]
 
     def store(self, pixel: Array, vectors: Sequence[Value]) -> None:
         own = pixel.at(self.first)
@@ -265,6 +293,13 @@ class Kernel:
         for first in self.range(0, channels, size):
             yield Block(self, first, width, channels - first if channels % size else None)
 
+    def peeled_blocks(self, channels: int, width: int) -> Iterator[Block]:
+        """As `blocks`, but a last short block gets code of its own, so the others need no masks."""
+        rest = channels % (width * self.lanes)
+        yield from self.blocks(channels - rest, width)
+        if rest:
+            yield Block(self, channels - rest, width, rest)
+
     def fixed(self, value: Index) -> Value:
         """What a variable holds now, or a Python integer as an index."""
         return Value(self, self.constant(value, INDEX))
@@ -281,6 +316,14 @@ class Kernel:
     def as_integers(self, floats: Value) -> Value:
         """The bits of each lane."""
         return Value(self, self.builder.bitcast(floats.ir, ir.VectorType(INT32, self.lanes)))
+
+    def from_bits(self, integers: Value) -> Value:
+        return Value(self, self.builder.bitcast(integers.ir, ir.VectorType(FLOAT, self.lanes)))
+
+    def shuffled(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
+        """The vector of these lanes, which are numbered through both."""
+        numbers = ir.Constant(ir.VectorType(INT32, len(lanes)), list(lanes))
+        return Value(self, self.builder.shuffle_vector(first.ir, second.ir, numbers))
 
     def largest_lane(self, integers: Value) -> Value:
         largest = self.intrinsic(f"vector.reduce.smax.v{self.lanes}i32", INT32, integers)

@@ -19,6 +19,16 @@ class Processor:
     lanes: int
     registers: int
 
+    @property
+    def has_matrix_unit(self) -> bool:
+        """Intel's AMX, which XLA's products use for bfloat16."""
+        return "+amx-bf16" in self.features
+
+    @property
+    def multiplies_pairs(self) -> bool:
+        """Whether it has a fast dot instruction for bfloat16. Beside AMX, it is slower than FMA."""
+        return "+avx512bf16" in self.features and not self.has_matrix_unit
+
     def width(self, channels: int, most: int) -> int:
         """The vectors in a block of channels, up to `most`, with which the blocks end soonest."""
 

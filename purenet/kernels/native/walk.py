@@ -43,8 +43,8 @@ class Boxes:
     @classmethod
     def of(cls, batch: int, size: tuple[int, ...], pixels: int) -> "Boxes":
         """Each has up to so many pixels, or one row."""
-        images = _evened(batch, pixels // math.prod(size))
-        return cls(batch, size, images, _evened(size[0], pixels // math.prod(size[1:])))
+        images = evened(batch, pixels // math.prod(size))
+        return cls(batch, size, images, evened(size[0], pixels // math.prod(size[1:])))
 
     @property
     def most_pixels(self) -> int:
@@ -67,7 +67,7 @@ class Boxes:
         return -(-self.size[0] // self.rows)
 
 
-def _evened(count: int, most: int) -> int:
+def evened(count: int, most: int) -> int:
     """The size of the fewest and most equal parts."""
     return -(-count // -(-count // max(most, 1)))
 

@@ -1,7 +1,9 @@
-"""The CPU's generated kernels for convolutions. All take and return float32.
+"""The CPU's generated kernels for convolutions. All return float32.
 
 A `gradient` is the output's, or behind a pool the pooled one and the winners. The shapes alone
-choose among the kernels, so the bits do not depend on the processor.
+choose among the kernels, so float32's bits do not depend on the processor. Narrower operands are
+widened, but for bfloat16 on a processor that multiplies pairs of them. There the direct kernels
+take pairs along the axis that they sum over, and that is faster than Winograd's method.
 """
 
 import jax
@@ -11,6 +13,8 @@ from purenet.kernels.convolution.native.fused import rectified_pool
 from purenet.kernels.convolution.native.product import Product, convolved
 from purenet.kernels.convolution.native.weights import bias_gradient
 from purenet.kernels.convolution.reference import Geometry
+from purenet.kernels.native.bridge import widened
+from purenet.kernels.native.matrices import pairs, uses_pairs
 from purenet.kernels.pooling import native as pooling
 
 __all__ = [
@@ -27,7 +31,7 @@ def fuses(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> bool:
     """Whether to take `rectified_pool`. Winograd's method is faster, but breaks a pool's ties."""
     pool = geometry.pool
     pools = pool is not None and (pool.cells > 1 or pool.output != pool.input)
-    return pools or not winograd.suits(geometry, len(x), *kernel.shape[-2:])
+    return pools or uses_pairs(x) or not winograd.suits(geometry, len(x), *kernel.shape[-2:])
 
 
 def forward(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -36,21 +40,32 @@ def forward(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 def input_gradient(geometry: Geometry, kernel: jax.Array, *gradient: jax.Array) -> jax.Array:
     if winners.suits(geometry, kernel.shape[-2]):
-        return winners.input_gradient(geometry, kernel, *gradient)
+        return winners.input_gradient(geometry, *widened(kernel, gradient[0]), gradient[1])
     return _convolved(geometry, _unpooled(geometry, *gradient), kernel, transposed=True)
 
 
 def kernel_gradient(geometry: Geometry, x: jax.Array, *gradient: jax.Array) -> jax.Array:
     if winners.suits(geometry, x.shape[-1]):
-        return winners.kernel_gradient(geometry, x, *gradient)
-    if winograd.suits(geometry, len(x), x.shape[-1], gradient[0].shape[-1]):
-        return winograd.kernel_gradient(geometry.window, x, _unpooled(geometry, *gradient))
-    return weights.kernel_gradient(geometry, x, *gradient)
+        return winners.kernel_gradient(geometry, *widened(x, gradient[0]), gradient[1])
+    if uses_pairs(x) and len(x) > 1:
+        paired = pairs(x, 0), pairs(_unpooled(geometry, *gradient), 0)
+        return weights.kernel_gradient(
+            Geometry(geometry.window, geometry.groups), *paired, of_pairs=True
+        )
+    x, values = widened(x, gradient[0])
+    if winograd.suits(geometry, len(x), x.shape[-1], values.shape[-1]):
+        return winograd.kernel_gradient(
+            geometry.window, x, _unpooled(geometry, values, *gradient[1:])
+        )
+    return weights.kernel_gradient(geometry, x, values, *gradient[1:])
 
 
 def _convolved(geometry: Geometry, x: jax.Array, kernel: jax.Array, transposed: bool) -> jax.Array:
-    product = Product.of(geometry, kernel, transposed=transposed)
-    if winograd.suits(geometry, len(x), product.channels.sources, product.channels.targets):
+    product, x, kernel = Product.of(geometry, x, kernel, transposed=transposed)
+    channels = product.channels
+    if not channels.of_pairs and winograd.suits(
+        geometry, len(x), channels.sources, channels.targets
+    ):
         return winograd.convolved(product, x, kernel)
     return convolved(product, x, kernel)
 

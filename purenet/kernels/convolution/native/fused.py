@@ -27,7 +27,8 @@ def rectified_pool(
     with_winners: bool,
 ) -> Arrays:
     """The result, and perhaps the winners. It drops values if it is given dropout's `draws`."""
-    product, pool, batch = Product.of(geometry, kernel, transposed=False), geometry.pool, len(x)
+    product, x, kernel = Product.of(geometry, x, kernel, transposed=False)
+    pool, batch = geometry.pool, len(x)
     assert pool is not None
     channels, panels, outs = product.channels, product.panels, kernel.shape[-1]
     boxes = walk.Boxes.of(batch, pool.output, product.box_pixels(batch) // math.prod(pool.strides))

@@ -15,14 +15,14 @@ import numpy as np
 
 from purenet.kernels._window import Window
 from purenet.kernels.convolution.reference import Geometry
-from purenet.kernels.native import bridge, processor, walk
+from purenet.kernels.native import bridge, walk
 from purenet.kernels.native.loops import Array, Block, Index, Kernel, Value, Variable
+from purenet.kernels.native.matrices import Tile, add_products, pairs, uses_pairs
 
 PANEL_WEIGHTS = 2**15  # These stay in a core's second cache, beside a box of pixels.
 PANEL_CHANNELS = 128
 BOX_PIXELS = 1024
 LEAST_PRODUCTS = 2**19  # A smaller task ends before another thread has woken.
-TASKS_A_THREAD = 6  # With fewer, threads wait long for the last one.
 
 Sum = tuple[Index, Block, Index, list[Variable]]
 """A block's place in its panel, the block, a pixel's number, and the pixel's sums in that block."""
@@ -43,15 +43,16 @@ class Channels:
     rows: int
     width: int
     size: int
+    of_pairs: bool
 
     @classmethod
     def of(
-        cls, sources: int, targets: int, groups: int, *, rows_are_depth: bool = False
+        cls, sources: int, targets: int, groups: int, *, most_rows: int = 8, of_pairs: bool = False
     ) -> "Channels":
-        depth, host = sources // groups, processor.host()
-        groups = 1 if groups == sources == targets else groups
-        rows, width = host.tile(targets // groups, *([depth] if rows_are_depth else []))
-        return cls(sources, targets, groups, depth, rows, width, width * host.lanes)
+        depth, groups = sources // groups, 1 if groups == sources == targets else groups
+        return cls(
+            sources, targets, groups, depth, *Tile.of(targets // groups, most_rows), of_pairs
+        )
 
     @property
     def is_depthwise(self) -> bool:
@@ -107,15 +108,6 @@ class Panels:
             yield place, self.channels.group(first + place), self.channels.block(k, first + place)
 
 
-def add_products(
-    tile: list[list[Variable]], rows: Iterable[list[Value]], factors: list[Value]
-) -> None:
-    """Every product's innermost step: each row of the tile gains its values times `factors`."""
-    for totals, values in zip(tile, rows, strict=True):
-        for total, value, factor in zip(totals, values, factors, strict=True):
-            total.add_product(value, factor)
-
-
 def convolved(product: "Product", x: jax.Array, kernel: jax.Array) -> jax.Array:
     """x: (batch, *sources), kernel: (*size, ins / groups, outs) -> (batch, *targets)."""
     boxes = walk.Boxes.of(len(x), product.size, product.box_pixels(len(x)))
@@ -139,10 +131,18 @@ class Product:
     is_transposed: bool
 
     @classmethod
-    def of(cls, geometry: Geometry, kernel: jax.Array, *, transposed: bool) -> "Product":
+    def of(
+        cls, geometry: Geometry, x: jax.Array, kernel: jax.Array, *, transposed: bool
+    ) -> tuple["Product", jax.Array, jax.Array]:
+        """It comes with x and the kernel as it reads them."""
+        depth = x.shape[-1] // geometry.groups
+        if of_pairs := uses_pairs(x) and depth > 2 and depth % 2 == 0:
+            x, kernel = pairs(x, -1), pairs(kernel, -1 if transposed else -2)
         ins, outs = kernel.shape[-2] * geometry.groups, kernel.shape[-1]
         sources, targets = (outs, ins) if transposed else (ins, outs)
-        return cls(geometry.window, Channels.of(sources, targets, geometry.groups), transposed)
+        channels = Channels.of(sources, targets, geometry.groups, of_pairs=of_pairs)
+        x, kernel = bridge.widened(x, kernel)
+        return cls(geometry.window, channels, transposed), x, kernel
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -158,7 +158,7 @@ class Product:
             batch
             * math.prod(self.size)
             * self.panels.count
-            // (TASKS_A_THREAD * bridge.MOST_THREADS)
+            // (bridge.TASKS_A_THREAD * bridge.MOST_THREADS)
         )
         least = LEAST_PRODUCTS // (self.panels.blocks * self._block_weights)
         return min(max(shared, least, 8 * self.channels.rows), BOX_PIXELS)
@@ -215,7 +215,9 @@ class Product:
             own = weights.at(tap * (channels.depth * channels.size))
             for c in k.range(depth):
                 values = (channels.values(block, pixel.at(c)) for pixel in under)
-                add_products(tile, values, channels.staged(k, c).load(own))
+                add_products(
+                    tile, values, channels.staged(k, c).load(own), of_pairs=channels.of_pairs
+                )
         return tile
 
     def pack(self, k: Kernel, kernel: Array, group: Index, block: Block, packed: Array) -> None:

@@ -7,19 +7,18 @@ alone decide the boxes and the parts, and with them the order of every sum.
 """
 
 import dataclasses
-import functools
 import math
-import operator
 from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
 
 from purenet.kernels._window import Window
-from purenet.kernels.convolution.native.product import Channels, add_products
+from purenet.kernels.convolution.native.product import Channels
 from purenet.kernels.convolution.reference import Geometry
 from purenet.kernels.native import bridge, walk
 from purenet.kernels.native.loops import Array, Block, Index, Kernel, Value, Variable
+from purenet.kernels.native.matrices import add_products
 from purenet.kernels.pooling import native as pooling
 
 BOX_PIXELS = 256  # A block of their gradients stays in a core's first cache.
@@ -46,20 +45,21 @@ class Parts:
             yield self.boxes.box(k, number), first.equals(number)
 
 
-def add_to(k: Kernel, block: Block, sums: Array, terms: Sequence[Value], is_first: Value) -> None:
-    pairs = zip(block.load(sums), terms, strict=True)
-    block.store(sums, [k.where(is_first, term, before + term) for before, term in pairs])
-
-
-def in_order(parts: jax.Array) -> jax.Array:
-    """The sum over the first axis. XLA's own `sum` would choose its order by the threads."""
-    return functools.reduce(operator.add, jax.numpy.unstack(parts))
-
-
-def kernel_gradient(geometry: Geometry, x: jax.Array, *gradient: jax.Array) -> jax.Array:
+def kernel_gradient(
+    geometry: Geometry, x: jax.Array, *gradient: jax.Array, of_pairs: bool = False
+) -> jax.Array:
     """`gradient` is the output's, or behind a pool the pooled one and the winners."""
     window, outs = geometry.window, gradient[0].shape[-1]
-    channels = Channels.of(x.shape[-1], outs, geometry.groups, rows_are_depth=True)
+    depth = x.shape[-1] // geometry.groups
+    # A tile of so few channels would load a vector for each product, so its rows are taps too.
+    by_taps = depth <= 2 and window.cells >= (9 if geometry.groups == 1 else 25)
+    rows = walk.evened(window.cells * depth, 7) if by_taps else depth
+    channels = Channels.of(x.shape[-1], outs, geometry.groups, most_rows=rows, of_pairs=of_pairs)
+    if by_taps:
+        x = jax.lax.pad(
+            x, np.float32(0), [(*pair, 0) for pair in ((0, 0), *window.padding, (0, 0))]
+        )
+    sums_of = _sums_by_taps if by_taps else box_sums
     shape = (*window.size, channels.depth, outs)
     parts = Parts.of(walk.Boxes.of(len(x), window.output, BOX_PIXELS), math.prod(shape))
     shared = parts.count * channels.blocks // (4 * bridge.MOST_THREADS)
@@ -74,11 +74,11 @@ def kernel_gradient(geometry: Geometry, x: jax.Array, *gradient: jax.Array) -> j
                     k, geometry, channels, box, parts.boxes.most_pixels, block, rest[:-1]
                 )
                 own = x.at(group * channels.depth)
-                for row, totals in box_sums(k, window, channels, box, block, own, staged):
-                    add_to(k, block, sums.at(row * outs), totals, is_first)
+                for row, totals in sums_of(k, window, channels, box, block, own, staged):
+                    block.add_to(sums.at(row * outs), totals, is_first)
 
     sums = jax.ShapeDtypeStruct((parts.count, *shape), np.float32)
-    return in_order(
+    return bridge.in_order(
         *bridge.launch(conv_kernel_gradient, parts.count * panels.count, [sums], x, *gradient)
     )
 
@@ -96,10 +96,15 @@ def bias_gradient(gradient: jax.Array, winners: jax.Array) -> jax.Array:
                     loaded = (block.load(array.at(pixel * outs)) for array in (gradient, winners))
                     for total, value, winner in zip(totals, *loaded, strict=True):
                         total.set(total + k.where(winner >= 0, value, 0.0))
-                add_to(k, block, sums.at(k.task * outs), totals, is_first)
+                block.add_to(sums.at(k.task * outs), totals, is_first)
 
-    sums = jax.ShapeDtypeStruct((parts.count, outs), np.float32)
-    return in_order(*bridge.launch(conv_bias_gradient, parts.count, [sums], gradient, winners))
+    sums, [gradient] = (
+        jax.ShapeDtypeStruct((parts.count, outs), np.float32),
+        bridge.widened(gradient),
+    )
+    return bridge.in_order(
+        *bridge.launch(conv_bias_gradient, parts.count, [sums], gradient, winners)
+    )
 
 
 def stage(
@@ -142,9 +147,43 @@ def box_sums(
             for source, target in tap.pixels():
                 pixel = x.at(source * channels.sources + first)
                 values = (channels.values(block, pixel.at(n)) for n in range(rows))
-                add_products(tile, values, channels.staged(k, target).load(staged))
+                add_products(
+                    tile,
+                    values,
+                    channels.staged(k, target).load(staged),
+                    of_pairs=channels.of_pairs,
+                )
             for n, totals in enumerate(tile):
                 yield tap.number * channels.depth + first + n, totals
+
+
+def _sums_by_taps(
+    k: Kernel,
+    window: Window,
+    channels: Channels,
+    box: walk.Box,
+    block: Block,
+    x: Array,
+    staged: Array,
+) -> Iterator[tuple[Index, list[Variable]]]:
+    """As `box_sums`, for an x that is padded. So all taps have the same pixels."""
+    padded = dataclasses.replace(window, input=window.padded, padding=((0, 0),) * window.rank)
+    places = np.indices(window.size).reshape(window.rank, -1) * np.array(window.dilation)[:, None]
+    distances = np.ravel_multi_index(places, window.padded)[:, None] * channels.sources
+    offsets = k.table((distances + np.arange(channels.depth)).ravel())
+    for first, rows in _row_tiles(k, window.cells * channels.depth, channels.rows):
+        corners = [x.at(offsets[first + n]) for n in range(rows)]
+        tile = [k.zeros(channels.width) for _ in corners]
+        for region in walk.regions(k, padded, box):
+            for source, target in region.pixels():
+                values = (channels.values(block, c.at(source * channels.sources)) for c in corners)
+                add_products(
+                    tile,
+                    values,
+                    channels.staged(k, target).load(staged),
+                    of_pairs=channels.of_pairs,
+                )
+        yield from ((first + n, totals) for n, totals in enumerate(tile))
 
 
 def _row_tiles(k: Kernel, depth: int, rows: int) -> Iterator[tuple[Index, int]]:

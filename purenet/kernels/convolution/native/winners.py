@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from purenet.kernels._window import Window
-from purenet.kernels.convolution.native.weights import Parts, add_to, in_order
+from purenet.kernels.convolution.native.weights import Parts
 from purenet.kernels.convolution.reference import Geometry
 from purenet.kernels.native import bridge, walk
 from purenet.kernels.native.loops import Array, Kernel, Value, Variable
@@ -132,14 +132,14 @@ def kernel_gradient(
                             value, under = k.splat(values[n]), x.at(lines[line]).at(places[n])
                             for total, factor in zip(totals, block.load(under), strict=True):
                                 total.add_product(value, factor)
-                        add_to(k, block, row, totals, is_first)
+                        block.add_to(row, totals, is_first)
 
     padded = jnp.pad(x, [(0, 0), *layout.padding, (0, 0)])
     sums = jax.ShapeDtypeStruct((parts.count, outs, *window.size, ins), np.float32)
     [each] = bridge.launch(
         pooled_kernel_gradient, parts.count * shares, [sums], padded, gradient, winners
     )
-    return jnp.moveaxis(in_order(each), 0, -1)
+    return jnp.moveaxis(bridge.in_order(each), 0, -1)
 
 
 def input_gradient(

@@ -19,13 +19,13 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
-from purenet.kernels._op import round_up
 from purenet.kernels._window import Window
 from purenet.kernels.convolution.native import weights
-from purenet.kernels.convolution.native.product import Channels, Panels, Product, add_products
+from purenet.kernels.convolution.native.product import Channels, Panels, Product
 from purenet.kernels.convolution.reference import Geometry
 from purenet.kernels.native import bridge, walk
 from purenet.kernels.native.loops import Array, Index, Kernel, Value, Variable
+from purenet.kernels.native.matrices import add_products, odd_lines
 
 BOX_TILES = 48
 LEAST_CHANNELS = 16
@@ -123,7 +123,7 @@ def kernel_gradient(window: Window, x: jax.Array, gradient: jax.Array) -> jax.Ar
                     staged = weights.stage(k, Geometry(window), *how)
                     found = weights.box_sums(k, window, channels, pixels, block, x, staged)
                     for row, totals in found:
-                        weights.add_to(k, block, own.at(row * outs), totals, is_first)
+                        block.add_to(own.at(row * outs), totals, is_first)
                 for _ in k.when(~is_direct):
                     for row, outputs, _ in tiles.each(k, box, gradient, outs, margin=0):
                         for offset, vector in block.each_vector():
@@ -138,16 +138,11 @@ def kernel_gradient(window: Window, x: jax.Array, gradient: jax.Array) -> jax.Ar
                             taps = _transformed(_TO_KERNEL, sums.load(c * channels.size + offset))
                             for tap, total in enumerate(taps):
                                 so_far = own.at((tap * ins + c) * outs)
-                                weights.add_to(k, vector, so_far, [total], is_first)
+                                vector.add_to(so_far, [total], is_first)
 
     each = jax.ShapeDtypeStruct((parts.count, 3, 3, ins, outs), np.float32)
     tasks = parts.count * panels.count
-    return weights.in_order(*bridge.launch(winograd_kernel_gradient, tasks, [each], x, gradient))
-
-
-def _odd_lines(floats: int) -> int:
-    """Rounds up to an odd number of cache lines. Rows that far apart share no set of the cache."""
-    return round_up(floats, 16) | 16
+    return bridge.in_order(*bridge.launch(winograd_kernel_gradient, tasks, [each], x, gradient))
 
 
 def _panels(channels: Channels, shares: int) -> Panels:
@@ -166,7 +161,7 @@ class _Planes:
 
     @classmethod
     def of(cls, k: Kernel, rows: int, stride: int) -> "_Planes":
-        size = _odd_lines(rows * stride)
+        size = odd_lines(rows * stride)
         return cls(k.scratch(36 * size), rows, stride, size)
 
     def load(self, at: Index) -> list[Value]:
@@ -205,7 +200,7 @@ class _Tiles:
 
     def planes(self, k: Kernel, channels: Channels) -> _Planes:
         """A row for each tile. Both sides have room for the spare rows of a register tile."""
-        stride = _odd_lines(self.channels + channels.rows)
+        stride = odd_lines(self.channels + channels.rows)
         return _Planes.of(k, self.boxes.most_pixels + channels.rows, stride)
 
     def each(

@@ -1,0 +1,195 @@
+"""Plain JAX functions of the layers, for which a CPU has kernels of the value and the gradient.
+
+A layer asks a `Routine` whether it `applies`, and else traces its plain code. So on a GPU, on a
+mesh, for small arrays and for whatever reads the program, there is no op in it. Forward mode and
+higher derivatives are JAX's own, of the plain function.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from purenet.kernels import _settings
+from purenet.kernels._cards import default_device
+from purenet.kernels._op import (
+    Arrays,
+    Form,
+    Op,
+    Shaped,
+    Tangents,
+    Target,
+    generated,
+    plain_jvp,
+    replaced,
+)
+from purenet.kernels._primitive import run
+
+_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+
+
+class Kernels(Protocol):
+    """They may return float32 where the plain function has a narrower dtype."""
+
+    def forward(self, *operands: Any, keeps: bool) -> Arrays:
+        """The results, and if it `keeps` then what `backward` needs."""
+
+    def backward(self, known: Arrays, cotangents: Arrays, wanted: Sequence[bool]) -> Tangents:
+        """The operands' cotangents. `known` is the operands, and what `forward` kept."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Routine:
+    """A function of arrays. Its fields are its settings, and `name` stands in `explain`."""
+
+    name: ClassVar[str]
+
+    @property
+    def results(self) -> int:
+        """How many arrays `plain` returns."""
+        return 1
+
+    def plain(self, *operands: Any) -> Arrays:
+        raise NotImplementedError
+
+    def keeping(self, *operands: Any) -> Arrays:
+        """The results, and what else the kernel of the gradient reads."""
+        return self.plain(*operands)
+
+    def kernels(self) -> Kernels:
+        """It imports them, and with them llvmlite."""
+        raise NotImplementedError
+
+    def is_large(self, *operands: Any) -> bool:
+        """Whether the kernels save more time than it takes to compile them."""
+        raise NotImplementedError
+
+    def applies(self, *operands: Any) -> bool:
+        return is_on_a_cpu() and all(map(_suits, operands)) and self.is_large(*operands)
+
+    def __call__(self, *operands: jax.Array) -> Arrays:
+        return run(_Value(self), *operands)
+
+
+def is_on_a_cpu() -> bool:
+    """Whether what is being traced may take generated kernels."""
+    settings = _settings.current()
+    return (
+        settings.implementation == "auto"
+        and settings.emulated is None
+        and default_device().platform == "cpu"
+    )
+
+
+def _suits(operand: Any) -> bool:
+    """On a mesh, XLA splits the plain code well, whatever is sharded."""
+    if not isinstance(operand, jax.Array) or operand.dtype not in _DTYPES:
+        return False
+    mesh = jax.typeof(operand).sharding.mesh
+    is_whole = _settings.current().batch_axes is None if mesh.empty else mesh.are_all_axes_manual
+    return is_whole and all(isinstance(size, int) and size > 0 for size in operand.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class _RoutineOp(Op):
+    routine: Routine
+
+    def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
+        return (False,) * len(arrays)
+
+    def forms(self, target: Target, *arrays: Shaped) -> list[Form]:
+        def kernel(*arrays: jax.Array) -> Arrays:
+            try:
+                found = self.native(*arrays)
+            except NotImplementedError:  # A newer JAX may trace a formula to an op that we lack.
+                return self.reference(*arrays)
+            pairs = zip(found, jax.eval_shape(self.reference, *arrays), strict=False)
+            return tuple(result.astype(kind.dtype) for result, kind in pairs)
+
+        return generated(target, arrays, kernel)
+
+    def native(self, *arrays: jax.Array) -> Arrays:
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class _Value(_RoutineOp):
+    keeps: bool = False
+
+    def __str__(self) -> str:
+        return self.routine.name
+
+    def reference(self, *arrays: jax.Array) -> Arrays:
+        return (self.routine.keeping if self.keeps else self.routine.plain)(*arrays)
+
+    def native(self, *arrays: jax.Array) -> Arrays:
+        return self.routine.kernels().forward(*arrays, keeps=self.keeps)
+
+    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+        results = run(_Value(self.routine, keeps=True), *primals)
+        wanted = tuple(tangent is not None for tangent in tangents)
+        kept = results[self.routine.results :]
+        op = _Tangent(self.routine, wanted, len(primals) + len(kept))
+        found = run(op, *primals, *kept, *(t for t in tangents if t is not None))
+        if self.keeps:
+            return results, [*found, *[None] * len(kept)]
+        return results[: len(found)], found
+
+
+@dataclasses.dataclass(frozen=True)
+class _Derivative(_RoutineOp):
+    """It takes so many `known` arrays, and then those in which it is linear.
+
+    The reference reads only the routine's operands among them, and computes the rest anew.
+    """
+
+    wanted: tuple[bool, ...]
+    known: int
+
+    @property
+    def named_by(self) -> slice:
+        return slice(len(self.wanted))
+
+    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+        return plain_jvp(self.reference, primals, tangents)
+
+    def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
+        known: Any = operands[: self.known]
+        other = _Gradient if isinstance(self, _Tangent) else _Tangent
+        found = run(other(self.routine, self.wanted, self.known), *known, *cotangents)
+        pairs = zip(operands[self.known :], found, strict=True)
+        return [*[None] * self.known, *(result if x is None else None for x, result in pairs)]
+
+    def _of_wanted(self, arrays: Arrays) -> tuple[Any, list[jax.Array]]:
+        """The routine as a function of the wanted operands, and those."""
+        places = [n for n, is_wanted in enumerate(self.wanted) if is_wanted]
+        with_new = functools.partial(replaced, arrays[self.named_by], places)
+        return lambda *new: self.routine.plain(*with_new(new)), [arrays[n] for n in places]
+
+
+class _Tangent(_Derivative):
+    def __str__(self) -> str:
+        return f"{self.routine.name} tangent"
+
+    def forms(self, target: Target, *arrays: Shaped) -> list[Form]:
+        return []
+
+    def reference(self, *arrays: jax.Array) -> Arrays:
+        return jax.jvp(*self._of_wanted(arrays), list(arrays[self.known :]))[1]
+
+
+class _Gradient(_Derivative):
+    def __str__(self) -> str:
+        return f"{self.routine.name} gradient"
+
+    def reference(self, *arrays: jax.Array) -> Arrays:
+        function, primals = self._of_wanted(arrays)
+        return jax.vjp(function, *primals)[1](arrays[self.known :])
+
+    def native(self, *arrays: jax.Array) -> Arrays:
+        known, cotangents = arrays[: self.known], arrays[self.known :]
+        found: Any = self.routine.kernels().backward(known, cotangents, self.wanted)
+        return tuple(found[n] for n, is_wanted in enumerate(self.wanted) if is_wanted)
