@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 
 from purenet.kernels import _settings
-from purenet.kernels._cards import default_device
 from purenet.kernels._op import (
     Arrays,
     Form,
@@ -27,6 +26,7 @@ from purenet.kernels._op import (
     replaced,
 )
 from purenet.kernels._primitive import run
+from purenet.kernels._settings import default_device
 
 _DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
