@@ -17,7 +17,7 @@ import optax
 from purenet.core import Variables, is_key, is_split, is_under, leaf_name, leaves_by_name, on_host
 from purenet.layers import is_adapter_scale
 from purenet.train._devices import Devices
-from purenet.train._start import TrainState, like
+from purenet.train._start import TrainState, conformed
 from purenet.train._update import first_opt_state, holes, stripped, updated, without
 
 
@@ -40,7 +40,7 @@ def conformed_opt_state(
         lambda path, leaf: None if leaf_name(path) in lacking else leaf,
         jax.eval_shape(lambda params: first_opt_state(optimizer, params, ()), start.params),
     )
-    given = like("opt_state", given, expected, devices, "the optimizer")
+    given = conformed("opt_state", given, expected, devices, "the optimizer")
     return jax.tree.map(lambda a, own: a if is_key(a) else a.astype(own.dtype), given, expected)
 
 

@@ -85,11 +85,11 @@ def run_steps(
     def one(index: jax.Array, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
         state, values = carry
         batch = take(data, rows[index])
-        with step.devices.sharing(batch):
+        with step.devices.batch_axis(batch):
             state, found = step.function(state, constants, batch, keys_at(index))
         line = jnp.array([found[name] for name in step.names], values.dtype)
         values = jax.lax.dynamic_update_index_in_dim(values, line, index, 0)
-        return step.devices.in_place(state), step.devices.whole(values)
+        return step.devices.constrain(state), step.devices.constrain_replicated(values)
 
     values = jnp.zeros((len(rows), len(step.names)), float)  # The widest float enabled.
     carry = state, values
@@ -103,7 +103,7 @@ def run_steps(
         carry = jax.lax.fori_loop(0, count, inner_loop, carry)
         start += count * length
     state, values = jax.lax.fori_loop(start, stop, one, carry)
-    return step.devices.in_place(state), step.devices.whole(values)
+    return step.devices.constrain(state), step.devices.constrain_replicated(values)
 
 
 def _keys_ahead(

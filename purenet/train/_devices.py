@@ -51,7 +51,7 @@ class Devices:
 
     @classmethod
     def holding(cls, tree: Any) -> Self:
-        """Those of arrays that span processes. For any others, XLA needs no telling."""
+        """The devices of arrays that span processes. XLA needs no telling of any others."""
         for leaf in jax.tree.leaves(tree):
             if is_split(leaf) and not leaf.is_fully_addressable:
                 return cls.of(leaf.sharding.mesh, splits=True)
@@ -78,15 +78,15 @@ class Devices:
             )
 
     def sharding(self, leaf: Any) -> NamedSharding:
-        """With `splits`, along its longest axis that divides among the devices, if one does."""
+        """With `splits`, a leaf is split along its longest axis that divides among the devices."""
         assert self.mesh is not None
         shape = np.shape(leaf) if self.splits and not is_key(leaf) else ()
         if not (sizes := [size for size in shape if size % self.count == 0]):
             return NamedSharding(self.mesh, PartitionSpec())
         return NamedSharding(self.mesh, PartitionSpec(*[None] * shape.index(max(sizes)), _AXIS))
 
-    def placed(self, tree: Any) -> Any:
-        """Each leaf as `sharding` says. All processes must pass the same values."""
+    def device_put(self, tree: Any) -> Any:
+        """Places each leaf as `sharding` says. All processes must pass the same values."""
         if self.mesh is None:
             return jax.device_put(tree)
 
@@ -102,48 +102,48 @@ class Devices:
 
         return jax.tree.map(put, tree)
 
-    def made(self, function: Callable[[jax.Array], Any], key: jax.Array) -> Any:
+    def init_sharded(self, function: Callable[[jax.Array], Any], key: jax.Array) -> Any:
         """`function(key)`. With `splits`, each device draws only its own part."""
         if not self.splits:
             return function(key)
         with jax.threefry_partitionable(True):
-            return jax.jit(lambda key: self.in_place(function(key)))(self.placed(key))
+            return jax.jit(lambda key: self.constrain(function(key)))(self.device_put(key))
 
-    def everywhere(self, tree: Any) -> Any:
-        """A copy on each device."""
-        return dataclasses.replace(self, splits=False).placed(tree)
+    def replicate(self, tree: Any) -> Any:
+        """Puts a copy on each device."""
+        return dataclasses.replace(self, splits=False).device_put(tree)
 
-    def here(self, tree: Any) -> Any:
-        """Ordinary arrays, which need no mesh and no other process, unless they must stay split."""
+    def to_default_device(self, tree: Any) -> Any:
+        """The arrays then need no mesh and no other process. With `splits`, they stay split."""
         return tree if self.mesh is None or self.splits else off_mesh(tree, any_mesh=True)
 
-    def in_place(self, tree: Any) -> Any:
-        """Under `jit`: keeps `tree` as `placed` puts it."""
+    def constrain(self, tree: Any) -> Any:
+        """Under `jit`: keeps `tree` as `device_put` puts it."""
         if self.mesh is None:
             return tree
         return jax.lax.with_sharding_constraint(tree, jax.tree.map(self.sharding, tree))
 
-    def whole(self, tree: Any) -> Any:
+    def constrain_replicated(self, tree: Any) -> Any:
         """Under `jit`: keeps all of `tree` on each device."""
         if self.mesh is None:
             return tree
         return jax.lax.with_sharding_constraint(tree, NamedSharding(self.mesh, PartitionSpec()))
 
-    def sharing(self, batch: Any) -> contextlib.AbstractContextManager[None]:
-        """Under `jit`: tells the kernels how `spread` has placed this batch."""
+    def batch_axis(self, batch: Any) -> contextlib.AbstractContextManager[None]:
+        """Under `jit`: tells the kernels how `shard_batch` has placed this batch."""
         if self.mesh is None:
             return contextlib.nullcontext()
         return kernels.batch_axis(None if len(jax.tree.leaves(batch)[0]) % self.count else _AXIS)
 
-    def share(self, size: int) -> slice:
+    def local_slice(self, size: int) -> slice:
         """This process's part of a batch. One that does not divide is computed whole by all."""
         if self.mesh is None or size % self.count:
             return slice(0, size)
         own = np.flatnonzero([d.process_index == jax.process_index() for d in self.mesh.devices])
         return slice(int(own[0]) * size // self.count, int(own[-1] + 1) * size // self.count)
 
-    def spread(self, tree: Any, size: int, axis: int) -> Any:
-        """Joins each process's `share` of a batch of `size`, which lies along `axis`."""
+    def shard_batch(self, tree: Any, size: int, axis: int) -> Any:
+        """Joins each process's `local_slice` of a batch of `size`, which lies along `axis`."""
         if self.mesh is None:
             return jax.device_put(tree)
         spec = PartitionSpec() if size % self.count else PartitionSpec(*[None] * axis, _AXIS)
@@ -155,7 +155,7 @@ class Devices:
 
         return jax.tree.map(lambda leaf: _through_host(leaf, put), tree)
 
-    def gathered(self, *numbers: int) -> np.ndarray:
+    def all_gather(self, *numbers: int) -> np.ndarray:
         """Each process's `numbers`, as (processes, numbers). All must call it together."""
         if self.processes == 1:
             return np.array([numbers])
@@ -175,7 +175,7 @@ class Devices:
                 content = action() or b""
             except Exception as error:
                 content, failure = str(error).encode(), error
-        size, failed = self.gathered(len(content), failure is not None)[0]
+        size, failed = self.all_gather(len(content), failure is not None)[0]
         if size:
             buffer = np.frombuffer(content.ljust(size), np.uint8)
             content = multihost_utils.broadcast_one_to_all(buffer).astype(np.uint8).tobytes()
@@ -186,7 +186,7 @@ class Devices:
 
 @contextlib.contextmanager
 def own_mesh(mesh: Any) -> Iterator[None]:
-    """What a run on `mesh` happens in. The caller's own mesh may have other axes than the run's."""
+    """The context for a run on `mesh`. It hides the caller's mesh, which may have other axes."""
     with contextlib.ExitStack() as stack:
         if mesh is not None:
             stack.enter_context(jax.set_mesh(None))

@@ -110,7 +110,7 @@ class Streamed:
 
     def _read(self, block: np.ndarray, batches: np.ndarray, dropped: threading.Event) -> Any:
         """Leaves of shape (capacity, this process's share, ...). Steps past the last never run."""
-        share = self._devices.share(block.shape[1])
+        share = self._devices.local_slice(block.shape[1])
         lead = self._capacity(block), share.stop - share.start
         ones, structure = jax.tree.flatten(self._one)
         chunk = [np.zeros((*lead, *one.shape[1:]), one.dtype) for one in ones]
@@ -125,8 +125,8 @@ class Streamed:
     def _placed(self, data: Any, block: np.ndarray, steps: int) -> Chunk:
         capacity, size = self._capacity(block), block.shape[1]
         if self._devices.mesh is not None:  # Whole batches are picked, so no row changes device.
-            rows = self._devices.everywhere(np.arange(capacity, dtype=np.int32))
-            return Chunk(self._devices.spread(data, size, axis=1), rows, 0, steps, size)
+            rows = self._devices.replicate(np.arange(capacity, dtype=np.int32))
+            return Chunk(self._devices.shard_batch(data, size, axis=1), rows, 0, steps, size)
         flat = jax.tree.map(lambda a: a.reshape(capacity * size, *a.shape[2:]), data)
         rows = np.arange(capacity * size, dtype=np.int32).reshape(capacity, size)
         return Chunk(jax.device_put(flat), jax.device_put(rows), 0, steps, size)
@@ -173,7 +173,7 @@ class Dispatcher:
             with kernels.determinism(options.deterministic):
                 return steps(*arguments)
 
-        jitted, state, zero = Program(run_loop).jitted, plan.devices.placed(state), np.int32(0)
+        jitted, state, zero = Program(run_loop).jitted, plan.devices.device_put(state), np.int32(0)
         leaves, is_compiled = jax.tree.leaves(state), not jax.config.values["jax_disable_jit"]
         is_large = sum(leaf.nbytes for leaf in leaves) > _MOST_KEPT_BYTES
         # A call that fails as a graph is made again, so it needs its arguments.
@@ -220,7 +220,7 @@ class Dispatcher:
         A dispatch may overwrite the state before it. So one that `is_shared` is first copied, leaf
         by leaf, and is freed on the way if it turns out that nobody holds it.
         """
-        state, structure = jax.tree.flatten(self._plan.devices.placed(state))
+        state, structure = jax.tree.flatten(self._plan.devices.device_put(state))
         for n in range(self._donated if is_shared else 0):
             state[n] = jax.block_until_ready(jax.device_put(state[n], may_alias=False))
         state, spans = jax.tree.unflatten(structure, state), self._plan.order.spans(first, last)
@@ -242,7 +242,7 @@ class Dispatcher:
             rate = min(steps / max(seconds, 1e-6), 1e6)
             wanted = max(rate * _DISPATCH_SECONDS, min(_LEAST_STEPS, rate * _LONGEST_SECONDS))
             stride = max(1, int(wanted / self._inner_steps)) * self._inner_steps
-            self._stride = int(self._plan.devices.gathered(stride).min())
+            self._stride = int(self._plan.devices.all_gather(stride).min())
 
 
 def _graph_or_plain(build: Callable[[bool], Callable[..., Any]]) -> Callable[..., Any]:

@@ -155,17 +155,17 @@ class Scorer:
     ) -> dict[str, Any]:
         """It calls `between` after each batch."""
         devices, totals, has_nan = self._devices, Totals(), False
-        placed, key = devices.placed((weights, self._key))
+        placed, key = devices.device_put((weights, self._key))
         for rows in slices(examples.count, self._batch_size):
             size = rows.stop - rows.start
-            share = devices.share(size)
+            share = devices.local_slice(size)
             batch = examples.read(slice(rows.start + share.start, rows.start + share.stop))
-            batch = devices.spread(batch, size, axis=0)
+            batch = devices.shard_batch(batch, size, axis=0)
             found = jax.device_get(self._program(placed, batch, _draws(key, rows)))
             if not has_nan and (row := _first_nan(found.means)) is not None:
                 has_nan, inputs, draws = True, examples.read(rows)[0], _draws(self._key, rows)
-                here = devices.here(weights)
-                _raise_the_cause(self._model, here, inputs, draws, rows.start + row)
+                local = devices.to_default_device(weights)
+                _raise_the_cause(self._model, local, inputs, draws, rows.start + row)
             totals.add(found)
             between()
         scores = totals.scores(examples.what)
@@ -199,7 +199,7 @@ def _runs_with_a_seed(model: Layer, weights: Weights, inputs: Any) -> bool:
 
 def _weights(params: Variables, state: Variables | None) -> Weights:
     weights = for_device("params", params), for_device("state", state)
-    return Devices.holding(weights).placed(weights)
+    return Devices.holding(weights).device_put(weights)
 
 
 def _first_nan(outputs: Any) -> int | None:
@@ -228,13 +228,13 @@ def _outputs(model: Layer, devices: Devices, weights: Weights, inputs: Any, draw
                 f"predict needs outputs with the batch ({count}) first, got shape "
                 f"{np.shape(leaf)}; call the model itself for other outputs"
             )
-    return devices.whole(outputs)
+    return devices.constrain_replicated(outputs)
 
 
 def _measured(
     model: Layer, measures: Measures, devices: Devices, weights: Weights, batch: Any, draws: Draws
 ) -> Measured:
     inputs, targets = batch
-    with devices.sharing(batch):
+    with devices.batch_axis(batch):
         outputs, count = _inferred(model, weights, inputs, draws), count_examples("data", batch)
-    return devices.whole(measured(measures, outputs, targets, count))
+    return devices.constrain_replicated(measured(measures, outputs, targets, count))

@@ -56,7 +56,7 @@ class Job:
 
     @functools.cached_property
     def device_constants(self) -> Constants:
-        return self.plan.devices.placed(self.constants)
+        return self.plan.devices.device_put(self.constants)
 
 
 class Outcome(NamedTuple):

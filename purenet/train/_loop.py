@@ -195,7 +195,7 @@ class Loop:
                 means = zip(self._job.step.losses[:2], values.mean(0).tolist(), strict=False)
                 self._display.advance(state.steps, dict(means))
                 self._between_dispatches()
-        state.train_state = self._plan.devices.here(state.train_state)
+        state.train_state = self._plan.devices.to_default_device(state.train_state)
 
     def _validation(self, weights: Weights) -> dict[str, Any]:
         job = self._job
@@ -247,7 +247,7 @@ class Loop:
     def _between_dispatches(self) -> None:
         """Saves if it is time to, and gives way to a signal that any process has got."""
         writer, devices = self._writer, self._plan.devices
-        number, is_due = devices.gathered(self._signals.poll(), writer.is_due()).max(0)
+        number, is_due = devices.all_gather(self._signals.poll(), writer.is_due()).max(0)
         if number or is_due:
             writer.save(self.state)
         if number:
@@ -264,7 +264,7 @@ class Loop:
         stage, best = state.counters.stage + 1, state.counters.best_epoch
         if stage >= len(job.ladder) or state.best is None:
             return False
-        last = self._plan.devices.here(state.train_state)
+        last = self._plan.devices.to_default_device(state.train_state)
         start = job.ladder[stage].restart(last, state.best, job.constants, state.steps_before)
         state.turn(start, reason)
         unit = "record" if self._plan.counts_steps else "epoch"

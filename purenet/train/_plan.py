@@ -287,7 +287,7 @@ def _steps(options: Options, order: Order) -> int | None:
 
 def _check_shared(devices: Devices, order: Order, steps: int | None) -> None:
     devices.check_divides("batch_size", order.batch_size)
-    told = devices.gathered(order.count, order.batch_size, steps or 0, order.seed)
+    told = devices.all_gather(order.count, order.batch_size, steps or 0, order.seed)
     if (told != told[0]).any():
         raise ValueError(
             "every process must pass the same data, batch_size, epochs and seed, and each gets "

@@ -25,7 +25,9 @@ class BaseResult:
 
     seed: int
     history: list[dict[str, Any]]
-    """The records: `epoch`, `step`, the mean of each value, and `validation_loss` and so on."""
+    """The records: `epoch` (from 1), `step`, a ladder's `stage` (from 0), the mean of each value in
+    training, and `validation_loss` and so on. A score that is an array is a nested list. A training
+    score for which no label has counted is NaN."""
     step_values: dict[str, np.ndarray] = dataclasses.field(repr=False)
     """The values of every step, by name: of `fit`, the loss alone."""
     compile_seconds: float
@@ -56,9 +58,10 @@ class Result(BaseResult):
     """What `fit` returns. All but the times repeats bit for bit."""
 
     params: Variables = dataclasses.field(repr=False)
+    """The weights after the last epoch, the frozen ones too; with `stop`, after the best."""
     state: Variables = dataclasses.field(repr=False)
     opt_state: Any = dataclasses.field(repr=False)
-    """The optimizer's state that goes with those weights, for a second `fit` to go on with."""
+    """The optimizer's state at those weights, for a second `fit`. A frozen weight has None."""
 
     @property
     def step_losses(self) -> np.ndarray:
@@ -99,11 +102,12 @@ class Stop:
 
     Args:
         patience: a plateau is this many epochs (not checks) after the last improvement.
-        min_improvement: a gain of this much or less does not restart the patience.
+        min_improvement: a gain of this much or less can be the best, but restarts no patience.
         target: a score at least this good ends the run.
         min_epochs: neither fires before this epoch.
-        every: validate after every so many epochs.
-        metric: "loss", one of `fit`'s metrics, or a name that `train_loop`'s `validate` returns.
+        every: validate only after every so many epochs, and after the last.
+        metric: "loss", a part of it, a metric of `fit` that is one number, or a name that
+            `train_loop`'s `validate` returns.
         mode: "min" or "max". Any metric but the loss needs it.
     """
 

@@ -268,7 +268,7 @@ def _read_like(plan: Plan, file: TreeFile, like: Any, *, has_more: bool) -> Any:
         )
         part = "optimizer" if was == now else "model"
         raise another_run(folder_of(plan).path, f"the {part} changed", str(error)) from None
-    return if_split(devices.placed, tree)
+    return if_split(devices.device_put, tree)
 
 
 # 3. After an upgrade
@@ -359,7 +359,7 @@ def _rerun_first_steps(job: Job, state: RunState, doubt: _Doubt, feed: Feed) -> 
             # Where no label counted, those releases stored 0 in place of NaN.
             found |= {name: np.nan_to_num(score) for name, score in scores.items()}
         if _DISTANCE in stored:
-            found[_DISTANCE] = _distance(first, job.weights(plan.devices.here(last)))
+            found[_DISTANCE] = _distance(first, job.weights(plan.devices.to_default_device(last)))
         columns = dict(zip(job.step.names, values.T, strict=True))
         found |= {name: columns[name][: len(own)] for name, own in by_step.items()}
         return {name: np.reshape(found[name], (-1, 1)) for name in stored}
@@ -400,7 +400,9 @@ def _rerun_validation(job: Job, state: RunState, doubt: _Doubt) -> None:
             stored[name] = np.reshape(score, (1, -1))
 
     def validate(weights: Weights) -> _Values:
-        scores = job.validate(job.plan.devices.here(weights), job.device_constants, lambda: None)
+        scores = job.validate(
+            job.plan.devices.to_default_device(weights), job.device_constants, lambda: None
+        )
         return {name: np.reshape(scores[name], (1, -1)).astype(float) for name in stored}
 
     if stored:

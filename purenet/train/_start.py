@@ -143,8 +143,8 @@ def starting_weights(
     """The given weights, checked against the model's `init`, or else the seed's."""
     init, key = functools.partial(init, x=x), key_from_seed(seed)
     if params is None:
-        params, new_state = devices.made(init, key)
-        return params, new_state if state is None else like("state", state, new_state, devices)
+        params, new_state = devices.init_sharded(init, key)
+        return params, new_state if state is None else conformed("state", state, new_state, devices)
     new_params, new_state = jax.eval_shape(init, key)
     if state is None and (paths := list(leaves_by_path(new_state))):
         raise ValueError(
@@ -153,8 +153,8 @@ def starting_weights(
         )
     if isinstance(params, Mapping):
         new_params = _without_absent_scales(new_params, params)
-    params = like("params", params, new_params, devices)
-    return params, like("state", state or {}, new_state, devices)
+    params = conformed("params", params, new_params, devices)
+    return params, conformed("state", state or {}, new_state, devices)
 
 
 def _without_absent_scales(expected: Mapping[str, Any], given: Any) -> Variables:
@@ -193,7 +193,9 @@ def first_state(
     )
 
 
-def like(what: str, given: Any, expected: Any, devices: Devices, maker: str = "the model") -> Any:
+def conformed(
+    what: str, given: Any, expected: Any, devices: Devices, maker: str = "the model"
+) -> Any:
     """`given` as JAX arrays, if it has just the leaves and shapes that its `maker` makes."""
     if isinstance(expected, Mapping) and not isinstance(given, Mapping):
         raise TypeError(f"{what} must be a dict as init returns it, got {type(given).__name__}")
@@ -203,7 +205,7 @@ def like(what: str, given: Any, expected: Any, devices: Devices, maker: str = "t
     def as_made(leaf: Any, own: Any) -> jax.Array:
         is_whole = not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
         to_float = is_whole and jnp.issubdtype(own.dtype, jnp.floating)
-        leaf = devices.placed(leaf) if devices.splits else leaf
+        leaf = devices.device_put(leaf) if devices.splits else leaf
         return jnp.asarray(leaf, own.dtype if to_float else None)
 
     leaves = [as_made(have[path], own) for path, own in need.items()]

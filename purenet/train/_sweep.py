@@ -29,7 +29,8 @@ from purenet.report import Interval, Row, table_text
 from purenet.text import as_text, printable, without_absolute_paths
 from purenet.train._device_loop import Step, run_steps
 from purenet.train._dispatch import Dispatcher, feed_for, fits_on_the_device
-from purenet.train._fit import FitOptions, fit, fit_job, fit_result
+from purenet.train._fit import fit
+from purenet.train._fit_job import FitOptions, fit_job, fit_result
 from purenet.train._job import Job
 from purenet.train._loop import Loop
 from purenet.train._measures import Measure

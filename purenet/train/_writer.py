@@ -219,7 +219,7 @@ class _FolderWriter(Writer):
 
     def _check_all_see_the_folder(self) -> None:
         path = Path(ask_leader(self._devices, lambda: str(self.path)))
-        if not (sees := self._devices.gathered((path / ".lock").exists())).all():
+        if not (sees := self._devices.all_gather((path / ".lock").exists())).all():
             raise RunError(
                 f"process {sees.argmin()} does not see {path}; with shard_params each process "
                 "writes its own shards, so run_dir must be on a file system that they share"

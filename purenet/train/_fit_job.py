@@ -1,0 +1,326 @@
+"""From `fit`'s arguments to a job for the loop, with the frozen weights as its constants."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from purenet.core import (
+    Keyring,
+    Variables,
+    as_data,
+    as_examples,
+    as_paths,
+    check_count,
+    in_column_order,
+    joined,
+    key_from_seed,
+)
+from purenet.core.jaxprs import SingleValueStatistics, notes_in
+from purenet.data import augmented, for_loss
+from purenet.layers import Layer, as_layer
+from purenet.text import printable
+from purenet.train._checks import checked_training_targets
+from purenet.train._continuing import (
+    check_continuable,
+    conformed_opt_state,
+    continued,
+    opt_state_for_result,
+)
+from purenet.train._device_loop import Constants, Step, inner_steps
+from purenet.train._devices import examples_off_mesh, off_mesh, warn_of_whole_weights
+from purenet.train._identity import fit_identity
+from purenet.train._inference import Scorer
+from purenet.train._job import Job, Outcome, Stage, Weights
+from purenet.train._measures import (
+    Measure,
+    Measured,
+    check_names,
+    check_trainable,
+    made_up_score,
+    named_measures,
+    record_means,
+    score_names,
+    value_names,
+    weight_names,
+)
+from purenet.train._plan import Data, Options, Plan, check_not_batches, check_repeats
+from purenet.train._result import Result, Stop, check_watched
+from purenet.train._resume import has_checkpoint, params_as_stored
+from purenet.train._start import (
+    Average,
+    Survey,
+    TrainState,
+    first_state,
+    frozen_paths,
+    starting_weights,
+)
+from purenet.train._step import Augment, Batch, Trainer
+from purenet.train._update import check_optimizer, first_opt_state, only, stages, without
+
+Optimizer = optax.GradientTransformation
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FitOptions(Options):
+    """All of `fit`'s keyword arguments. A new one is a field here, which `fit` passes on."""
+
+    micro_batch_size: int | None
+    validation: Data | None
+    metrics: Mapping[str, Measure] | None
+    params: Variables | None
+    state: Variables | None
+    opt_state: optax.OptState | None
+    augment: Augment | None
+    frozen: str | Sequence[str]
+    trainable: str | Sequence[str] | None
+    average: float | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.augment is not None and not callable(self.augment):
+            raise TypeError(f"augment must be a function f(key, inputs), got {self.augment!r}")
+        if self.opt_state is not None and self.params is None:
+            raise ValueError("opt_state is given but params is not; pass those that go with it")
+        if self.stop is not None and self.validation is None:
+            raise ValueError(
+                "stop watches the validation scores; pass validation=(inputs, targets)"
+            )
+        if self.micro_batch_size is not None:
+            check_count("micro_batch_size", self.micro_batch_size)
+
+
+def fit_job(
+    model: Layer,
+    loss: Measure,
+    optimizer: Optimizer | Sequence[Optimizer],
+    data: Data,
+    options: FitOptions,
+) -> Job:
+    """Checks all that can be checked before the first step, and makes the starting weights."""
+    model, optimizers = as_layer(model), _checked_optimizers(optimizer, options.stop)
+    is_ladder = optimizers is optimizer
+    reserved = ["stage"] if is_ladder else []
+    metrics = named_measures(options.metrics)
+    check_names("a metric", dict(metrics), ["loss", *reserved])
+    measures = named_measures({"loss": loss}) + metrics
+
+    validation = None
+    if options.validation is not None:
+        validation = as_examples("validation", options.validation)
+    check_repeats(validation, options)
+    plan = Plan.of(options, as_data(data, pairs=True))
+    check_not_batches(plan)
+    validation = validation and in_column_order(plan.examples, validation)
+
+    micro_batch_size = None  # One that would split no batch counts as none.
+    if options.micro_batch_size is not None and options.micro_batch_size < plan.rows:
+        micro_batch_size = int(options.micro_batch_size)
+        plan.devices.check_divides("micro_batch_size", micro_batch_size)
+
+    augment = for_loss(options.augment, loss)
+    start, given, given_opt_state = _start(model, optimizers, augment, options, plan)
+    trainer = Trainer(
+        model, measures, optimizers[0], augment, start.frozen, micro_batch_size, plan.devices.mesh
+    )
+    plan, step, trained = _checked_step(trainer, start, plan)
+    at_once = micro_batch_size or plan.order.batch_size
+    scorer = Scorer(model, measures, plan.devices, at_once, options.seed, options.deterministic)
+    validated = trained
+    if validation is not None:
+        weights = start.params, start.state
+        validation, validated = scorer.checked(weights, examples_off_mesh(validation))
+    _check_scores(trained, validated, reserved, options)
+
+    def validate(
+        weights: Weights, frozen: Constants, between: Callable[[], None]
+    ) -> dict[str, Any]:
+        if validation is None:
+            return {}
+        weights = _with_frozen(weights, frozen)
+        scores = scorer.scores((weights["params"], weights["state"]), validation, between)
+        check_watched(options.stop, scores)
+        return scores
+
+    identity = fit_identity(
+        plan,
+        trainer,
+        optimizers,
+        is_ladder=is_ladder,
+        validation=validation,
+        measured=trained,
+        weights=given,
+        is_given=options.params is not None or options.state is not None,
+        opt_state=given_opt_state,
+        frozen=options.frozen,
+        trainable=options.trainable,
+        average=options.average,
+    )
+    start, constants = _partition(start)
+    return Job(
+        plan=plan,
+        step=step,
+        start=start,
+        constants=constants,
+        validate=validate,
+        identity=identity,
+        weights=lambda state: dict(zip(("params", "state"), state.weights, strict=True)),
+        summarize=functools.partial(record_means, trained.means),
+        show=lambda state, frozen: {"train_state": _combine(state, frozen)},
+        ladder=tuple(_stage(trainer, step, own) for own in optimizers) if is_ladder else (),
+    )
+
+
+def fit_result(outcome: Outcome) -> Result:
+    weights = _with_frozen(outcome.weights, outcome.constants)
+    opt_state = opt_state_for_result(outcome.opt_state)
+    return Result(**weights, opt_state=opt_state, **vars(outcome.result))
+
+
+def _partition(state: TrainState) -> tuple[TrainState, Constants]:
+    """Splits the frozen weights off. They are the job's constants, and leave None in the state."""
+    if not (paths := state.frozen):
+        return state, {}
+    frozen = {"params": only(paths, state.params), "state": only(paths, state.state)}
+    trained = {"params": without(paths, state.params), "state": without(paths, state.state)}
+    return dataclasses.replace(state, **trained), frozen
+
+
+def _combine(state: TrainState, frozen: Constants) -> TrainState:
+    """Undoes `_partition`."""
+    weights = _with_frozen({"params": state.params, "state": state.state}, frozen)
+    return dataclasses.replace(state, **weights)
+
+
+def _with_frozen(weights: Weights, frozen: Constants) -> Weights:
+    return joined(weights, frozen) if frozen else weights
+
+
+def _take_step(
+    trainer: Trainer, state: TrainState, frozen: Constants, batch: Batch, keys: Keyring | None
+) -> tuple[TrainState, dict[str, jax.Array]]:
+    state, values = trainer.step(_combine(state, frozen), batch, keys)
+    return _partition(state)[0], values
+
+
+def _stage(trainer: Trainer, step: Step, optimizer: Optimizer) -> Stage:
+    """The step with another optimizer, which begins with new moments and a new EMA."""
+
+    def restart(state: TrainState, weights: Weights, frozen: Constants, steps: int) -> TrainState:
+        params = _with_frozen(weights, frozen)["params"]
+        return dataclasses.replace(
+            state,
+            **weights,
+            step=jnp.int32(steps),
+            opt_state=first_opt_state(optimizer, params, state.frozen),
+            average=state.average and Average.starting(**weights, rate=state.average.rate),
+        )
+
+    function = functools.partial(_take_step, dataclasses.replace(trainer, optimizer=optimizer))
+    return Stage(dataclasses.replace(step, function=function), restart)
+
+
+def _start(
+    model: Layer,
+    optimizers: Sequence[Optimizer],
+    augment: Augment | None,
+    options: FitOptions,
+    plan: Plan,
+) -> tuple[TrainState, tuple[Variables, Variables], optax.OptState | None]:
+    """The first state. For the run's identity, also the weights and `opt_state` that it is from."""
+    devices, first = plan.devices, optimizers[0]
+    given = params_as_stored(plan, options.params), options.state, options.opt_state
+    if not devices.splits:
+        given = off_mesh(given, any_mesh=devices.mesh is not None)
+    params, state, opt_state = given
+    inputs = jax.eval_shape(  # A crop changes their size.
+        lambda x: augmented(augment, key_from_seed(0), (x, None))[0],
+        plan.examples.shapes(plan.rows)[0],
+    )
+    # A run that has begun goes on as it began, whichever release accepted its start.
+    is_new = not has_checkpoint(plan)
+    survey = Survey(model, is_drawn=is_new and params is None)
+    weights = starting_weights(
+        survey.init, inputs, devices, seed=options.seed, params=params, state=state
+    )
+    frozen = frozen_paths(sorted(as_paths(options.frozen)), options.trainable, *weights)
+    if is_new:
+        survey.check(optimizers, weights[0], frozen)
+    start = first_state(first, *weights, seed=options.seed, average=options.average, frozen=frozen)
+    if opt_state is not None:
+        opt_state = conformed_opt_state(first, start, opt_state, devices)
+        if is_new:
+            check_continuable(first, start, opt_state)
+        start = continued(start, opt_state)
+    if devices.splits:
+        start = devices.device_put(start)
+        warn_of_whole_weights(start.params, devices.count)
+    return start, weights, opt_state
+
+
+def _checked_step(trainer: Trainer, start: TrainState, plan: Plan) -> tuple[Plan, Step, Measured]:
+    """Traces the model and the measures on one batch, and refuses what would train wrongly.
+
+    Returns a plan whose examples check what is read, the step, and the shapes of the measures.
+    """
+    keys, micro = Keyring(start.key), trainer.micro_batch_size
+    forward = smallest = trainer.forward(start, plan.examples.shapes(plan.rows), keys)
+    examples, shapes = checked_training_targets(
+        plan.examples, trainer.measures, forward, trainer.augment, plan.steps
+    )
+    forward.check_training()
+    if micro and 1 in (micro, plan.rows % micro):
+        smallest = trainer.forward(start, plan.examples.shapes(1), keys)
+    if SingleValueStatistics() in notes_in(smallest.program):
+        way = "choose a micro_batch_size that leaves no example alone" if micro else None
+        raise ValueError(
+            "BatchNorm gets a single value a channel in each batch, and turns it into 0; "
+            f"{way or 'raise batch_size'}, or use LayerNorm"
+        )
+    step = Step(
+        function=functools.partial(_take_step, trainer),
+        names=value_names(shapes.means),
+        losses=("loss",),
+        inner_steps=inner_steps(forward.program),
+        key_paths=tuple(sorted(keys.missed)),
+        devices=plan.devices,
+    )
+    return dataclasses.replace(plan, examples=examples), step, shapes
+
+
+def _checked_optimizers(
+    given: Optimizer | Sequence[Optimizer], stop: Stop | None
+) -> Sequence[Optimizer]:
+    if not (optimizers := stages(given)):
+        raise ValueError("the ladder is empty; list at least one optimizer")
+    for optimizer in optimizers:
+        check_optimizer(optimizer)
+    if optimizers is given and stop is None:
+        raise ValueError(
+            "a list of optimizers is a ladder, which needs a rule for moving on, such as "
+            "stop=pn.Stop(patience=3); to apply them all in each step, use optax.chain"
+        )
+    return optimizers
+
+
+def _check_scores(
+    trained: Measured, validated: Measured, reserved: list[str], options: FitOptions
+) -> None:
+    taken = [*weight_names(trained.means).values(), *reserved]
+    for shapes in (trained, validated):
+        check_names("a metric or a part", score_names(shapes.means), taken)
+    means, tallies = validated
+    check_trainable(tallies)
+    if tallies and options.validation is None:
+        warnings.warn(
+            f"{printable(', '.join(tallies))} will not be in the history: a metric of the "
+            "whole set scores only the validation data; pass validation=",
+            stacklevel=4,
+        )
+    made_up = {name: made_up_score(tally) for name, tally in tallies.items()}
+    check_watched(options.stop, dict.fromkeys(score_names(means)) | made_up)
