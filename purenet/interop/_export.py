@@ -29,10 +29,15 @@ def export(
 ) -> jax.export.Exported:
     """Inference on inputs like x, with the weights inside and the first axis left open.
 
-    With `path` it also writes a zip file, atomically, that `load_exported` reads and that runs
-    where only jax is installed. The ops of `pn.kernels` take their plain XLA form.
+    The ops of `pn.kernels` take their plain XLA form. A leaf that the model lacks is refused.
 
         pn.export(model, params, images[:1], "model.zip", state=state)
+
+    Args:
+        x: an input, or its shapes. The first axis of each array is the batch.
+        path: a zip file to write, which `load_exported` reads and which runs where only jax is
+            installed. An older jax often cannot read the program of a newer one.
+        platforms: those for which the program is lowered.
     """
     platforms = [platforms] if isinstance(platforms, str) else list(platforms)
     shapes = jax.eval_shape(lambda x: x, shapes_of("x", x))

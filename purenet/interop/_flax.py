@@ -17,6 +17,10 @@ def from_flax(
 ) -> Layer:
     """A Flax module as a layer. Its params and state become plain nested dicts under the layer.
 
+    Its random streams come from the `key` of `apply`, and what it records with `sow` is dropped.
+    A module that is frozen as a whole runs as at inference. A slash in the name of a Linen
+    variable becomes `%2F`.
+
         pn.from_flax(nn.Dense(8))
         pn.from_flax(lambda rngs: nnx.Linear(4, 8, rngs=rngs))
 
@@ -25,7 +29,8 @@ def from_flax(
             draws; or an NNX module, whose present weights `init` returns.
         call: `call(module, x, train)`, for a module that takes more than x and a mode. By default
             the mode goes to whichever of `train`, `training`, `is_training`, `deterministic` and
-            `use_running_average` the module's `__call__` has.
+            `use_running_average` the module's `__call__` has. An NNX module also gets `.train()`
+            or `.eval()`. A Linen module whose mode is fixed in a field needs `call`.
     """
     linen = _import_flax("linen", "from_flax")
     if isinstance(module, linen.Module):

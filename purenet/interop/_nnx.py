@@ -12,7 +12,7 @@ from flax import nnx
 
 from purenet.core import Variables, fold_names, leaves_by_path, near_paths
 from purenet.interop import _guest
-from purenet.layers import Layer, Scope
+from purenet.layers import Layer, MissingVariableError, Scope
 
 
 class Snapshot:
@@ -50,9 +50,10 @@ class FlaxNnx(Layer):
             if part is None:
                 return blank
             if path not in given[part]:
-                raise ValueError(
+                raise MissingVariableError(
                     f"{part} has no {path!r}{near_paths(path, given[part])}; "
-                    f"pass the {part} that this model's init or fit returned"
+                    f"pass the {part} that this model's init or fit returned",
+                    name=path.rpartition("/")[2],
                 )
             value = jnp.asarray(given[part][path])  # NNX would change a NumPy array in place.
             if value.shape != (shape := jax.tree.leaves(blank)[0].shape):

@@ -61,7 +61,7 @@ def load_torch(
     """`(params, state)` for inputs shaped like x, from PyTorch's `state_dict`.
 
     Layouts are converted. One error lists whatever is missing, misshapen or unused, and whatever
-    in the model would make its result differ from PyTorch's.
+    in the model would make its result differ from PyTorch's. A file is read one tensor at a time.
 
         params, state = pn.load_torch("net.safetensors", model, x, {"conv_0": "features.0"})
 
@@ -76,9 +76,11 @@ def load_torch(
             fused module, and a name that ends in " (in, out)" has its matrices stored so.
         ignore: tensors or modules of the file that may stay unused; `*` matches anything.
         fresh: patterns of the paths that are not read, but get what `init` draws from `seed`.
-        dtype: the type of the params that are read. State and fresh params stay float32.
+        dtype: that of the params that are read. By default it is float32, as for all other leaves.
         channels: for the path of a layer that flattens maps or shapes a vector into them, whether
-            PyTorch's model has the channels "first" or "last" there. An error asks for it.
+            PyTorch's model has the channels "first" or "last" there. An error asks for it where
+            no layer states it. If PyTorch's model calls `permute` before it flattens, you must
+            pass "last", since the weights do not show that call.
         tanh_gelu: whether PyTorch's model has gelu's tanh form wherever this one has it.
     """
     dtype, seed, fresh = _float_type(dtype), check_seed(seed), as_paths(fresh)
@@ -148,7 +150,9 @@ def save_torch(
     """Writes PyTorch's `state_dict` to a safetensors file, and returns it as NumPy arrays.
 
     It is the inverse of `load_torch`, whose arguments it shares, and it refuses the same models.
-    A save that fails leaves an earlier file as it was.
+    A save that fails leaves an earlier file as it was. Layers that name the same tensor must still
+    be equal. A recurrent layer has the names of `nn.LSTM` or `nn.GRU`, and its bias goes to
+    `bias_ih`, with zeros in the part of `bias_hh` that is only added. `num_batches_tracked` is 0.
 
         pn.save_torch("net.safetensors", model, params, state, x, {"conv_0": "features.0"})
 

@@ -190,7 +190,11 @@ class FeatureOrders:
                     self._lines[span.axis].append((line, span))
                 if crossing := self._crossing(line, True) or self._crossing(line, False):
                     crossings.append(crossing)
-        self._vectors = {(each.line, each.vector) for each in crossings}
+        self._vectors = {  # A reshape that is stated to keep the order takes no other.
+            (crossing.line, crossing.vector)
+            for crossing in crossings
+            if channels.get(crossing.line.operation.run.path) != "last"
+        }
         self.on_maps = set(self._leaves_on_maps(traced))
         self.problems = [
             *_unclear_statements(channels, crossings),

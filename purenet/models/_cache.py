@@ -50,7 +50,9 @@ def init_cache(
     """The model's state with an empty cache, which has room for sequences of `length` steps.
 
     Given that state, `apply` takes the next steps of the sequences, and returns the outputs that a
-    pass over all steps has there. Steps past the cache's end raise, or under `jit` give NaN.
+    pass over all steps has there. Steps past the cache's end raise, or under `jit` give NaN. The
+    cache's leaves are `cache_position`, `cache_keys` and `cache_values`. Their batch is axis 0, or
+    axis 1 under a `Repeat`.
 
         state = pn.models.init_cache(model, params, prompt, 64)
         logits, state = model.apply(params, state, prompt, train=False)

@@ -47,10 +47,14 @@ def generate(
 ) -> np.ndarray:
     """The prompts, (batch, width), with `steps` more tokens each: (batch, width + steps).
 
-    The model takes tokens and gives logits, (batch, steps, vocabulary). It uses a cache where that
-    provably changes nothing, and else runs on all the tokens at each step. A further call with the
-    same computation, shapes, `steps` and `top_k` compiles nothing. Call it outside `jit`. It does
-    not stop at an end token, and reads none of a publisher's options of generation.
+    The model takes tokens and gives logits, (batch, steps, vocabulary). It gets a cache if its
+    steps meet only in causal attention, and its positions come from `rotary=`, `Bias(axes=2)` or
+    `scope.positions`; `pn.models.init_cache` says why another gets none. That one runs over all
+    tokens up to three times for each new one.
+
+    The loop is one program, so call it outside `jit`. A further call with the same computation,
+    shapes, `steps` and `top_k` compiles nothing. It does not stop at an end token, and reads none
+    of a publisher's options of generation.
 
     Args:
         temperature: 0 takes the likeliest token. Above, tokens are drawn by `seed` from the softmax

@@ -136,8 +136,9 @@ class Llama(_LanguageModel):
 
     Its layers are `tokens`, `block_0` and so on, `norm`, and `head` unless that is tied. A block
     has `attention_norm`, `attention`, `mlp_norm`, `gate`, `up` and `down`. `rope_scaling` is a
-    dict whose "rope_type" is "linear" or "llama3". `generate` stops at `max_position_embeddings`,
-    which linear scaling multiplies by its factor; a full pass may be longer.
+    dict whose "rope_type" is "linear" or "llama3"; other types, `partial_rotary_factor` and
+    `sliding_window` are not implemented. `generate` stops at `max_position_embeddings`, which
+    linear scaling multiplies by its factor. A full pass may be longer.
     """
 
     vocab_size: int = 32000

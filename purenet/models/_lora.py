@@ -21,7 +21,8 @@ def lora(
     Each adapted layer gains the leaves `lora_a` (inputs, rank) and `lora_b` (rank, outputs), which
     starts at zero, and adds `alpha / rank * x @ lora_a @ lora_b` to its output. A third leaf,
     `lora_scale`, holds both numbers and never trains, so saved adapters keep their strength under
-    any model's `alpha`. Params without that leaf take the model's.
+    any model's `alpha`. Params without that leaf take the model's. In a loop of your own, weight
+    decay, an average or a cast keeps it valid, but noise or a penalty under Adam does not.
 
         model, params = pn.lora(model, params, ["*/query", "*/value"], rank=4)
         result = pn.fit(model, loss, optimizer, data, params=params, trainable="*/lora_*", ...)
@@ -29,7 +30,8 @@ def lora(
     Args:
         patterns: paths, in which `*` also spans slashes. Each `Dense` and each projection of
             attention under them is adapted. They are known by the shapes of their weights, so a
-            `Dense` without a bias inside two `Repeat`s is passed over.
+            `Dense` without a bias inside two `Repeat`s is passed over. If another layer is taken
+            for a `Dense`, the first pass raises; narrow the pattern then.
         alpha: by default, `rank`.
         seed: from which `lora_a` is drawn.
     """

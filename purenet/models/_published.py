@@ -5,7 +5,6 @@ import dataclasses
 import hashlib
 import json
 import os
-import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -26,6 +25,7 @@ from purenet.core import (
     leaves_by_path,
     make_folder,
     open_tensors,
+    staged,
 )
 from purenet.layers import Layer
 from purenet.models._family import (
@@ -61,12 +61,18 @@ def load(
     """`(model, params, state)` of one of timm's ResNets, or of transformers' ViT, GPT-2 or Llama.
 
     Only JSON and safetensors are read, so no pickle and no code of a repository runs. A setting
-    that is not implemented is refused by name, and so is a source with an adapter of peft's.
+    that is not implemented is refused by name, and so is a source with an adapter of peft's. A
+    model has at most 10,000 blocks. A head's size, an image's side, `cardinality` and `base_width`
+    are at most 65,536, `max_position_embeddings` fits an int32, and any other size is at most 2^24.
 
         model, params, state = pn.models.load("timm/resnet18.a1_in1k", classes=7)
 
     Args:
-        source: a folder with `config.json` and safetensors, or else a name on the Hugging Face Hub.
+        source: a folder with `config.json` and safetensors, or else a name on the Hugging Face Hub,
+            which needs `purenet[hub]`. A name whose first part exists here counts as a mistyped
+            path, unless it is in the cache or has a `revision`. A model that is whole in the cache
+            loads from there if the Hub refuses access or does not answer within 3 seconds, and
+            under `PURENET_OFFLINE=1`. Any other failure raises `OSError` with the Hub's status.
         classes: how many outputs a new layer "head" gets, or their names, which `save` stores.
             With 0 there is no head, and the model gives features. Only ResNet and ViT take it.
         seed: from which the new head is drawn.
@@ -161,8 +167,11 @@ def save(
 ) -> None:
     """Writes `config.json` and `model.safetensors`, which `load`, transformers and timm open.
 
-    They replace an earlier model in the folder, with its settings, and all other files stay. A
-    save that fails leaves the earlier model whole. Weights keep their types.
+    Weights keep their dtypes. The model's `preprocessor_config.json` or `generation_config.json`
+    is written too. An earlier model in the folder is replaced, with its shards and those two files,
+    unless its settings were the same. All other files stay, such as a tokenizer's. A save that
+    fails leaves the earlier model whole. One that is killed leaves one whole model, or a folder
+    without `config.json`.
 
         pn.models.save("tuned", model, result.params, result.state)
 
@@ -278,32 +287,20 @@ def _replace(folder: Path, changes: Mapping[str, list[Any] | None]) -> None:
     The earlier config goes first and the new one comes last, so at no moment does the folder open
     as a mixture of two models. An error undoes the renames.
     """
-
-    def aside() -> Path:
-        return folder / UNFINISHED.replace("*", uuid.uuid4().hex)
-
-    new = {name: aside() for name, parts in changes.items() if parts is not None}
-    old = {name: aside() for name in reversed(list(changes)) if (folder / name).is_file()}
-    renames = [(folder / name, path) for name, path in old.items()] if len(changes) > 1 else []
-    renames += [(path, folder / name) for name, path in new.items()]
-    try:
-        for name, path in new.items():
-            with path.open("xb") as file:
-                if name in old:
-                    shutil.copymode(folder / name, path)
-                file.writelines(changes[name] or [])
-                file.flush()
-                os.fsync(file.fileno())
-        with contextlib.ExitStack() as undo:
-            for source, target in renames:
-                source.replace(target)
-                if (source, target) != renames[-1]:  # That one completes the new model.
-                    undo.callback(target.replace, source)
-            undo.pop_all()
-    except BaseException:
-        for path in new.values():
-            path.unlink(missing_ok=True)
-        raise
+    earlier = [folder / name for name in reversed(list(changes)) if (folder / name).is_file()]
+    renames = []
+    if len(changes) > 1:
+        renames = [(path, folder / UNFINISHED.replace("*", uuid.uuid4().hex)) for path in earlier]
+    with contextlib.ExitStack() as staging, contextlib.ExitStack() as undo:
+        for name, parts in changes.items():
+            if parts is not None:
+                partial = staging.enter_context(staged(folder / name, parts, UNFINISHED))
+                renames.append((partial, folder / name))
+        for source, target in renames:
+            source.replace(target)
+            if (source, target) != renames[-1]:  # That one completes the new model.
+                undo.callback(target.replace, source)
+        undo.pop_all()
     for path in folder.glob(UNFINISHED):  # The earlier model, and what killed saves have left.
         with contextlib.suppress(OSError):
             path.unlink()

@@ -148,6 +148,19 @@ def test_an_input_vector_that_is_shaped_into_maps_is_refused_until_it_is_shaped_
     close(output([*maps, *FLAT, dense()], x=X.reshape(1, 8)), [140, 364])
 
 
+def test_maps_that_are_flattened_in_one_layout_and_shaped_again_in_the_other_are_refused(output):
+    layers = [*FLAT, pn.Reshape((2, 2, 2), name="it"), pn.MaxPool((1, 1))]
+    with pytest.raises(ValueError, match=r"flatten_0 joins .* it depends on that order"):
+        output(layers, channels={"it": "last"})
+
+
+def test_a_pool_outside_a_layer_states_no_layout(output):
+    layers = [CONV, lambda x: pn.kernels.max_pool(x, (1, 1)), pn.Flatten(), dense()]
+    with pytest.raises(ValueError, match=r"flatten_0 joins .* pass channels="):
+        output(layers)
+    close(output(layers, channels={"flatten_0": "first"}), [140, 364])
+
+
 def test_one_layer_that_reads_two_orders_is_refused(output):
     class Shared(pn.Layer):
         def forward(self, scope, x):
