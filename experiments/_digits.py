@@ -1,6 +1,10 @@
 """Brings an image to MNIST's form: light on black, fitted in 20 x 20, and centred in 28 x 28.
 
-The ink is told from its paper whichever is the darker, and however the paper is lit.
+1. It finds whether the ink is darker or lighter than the paper, and evens out the light.
+2. It drops specks, frames along the edge, and a darker table around the sheet.
+3. It thickens thin strokes, then fits the digit and centres it by mass.
+
+It expects one upright digit on plain paper, and neither separates digits nor removes ruled lines.
 """
 
 import numpy as np

@@ -1,4 +1,12 @@
-"""Give the class and the confidence of a finished run for your pictures, or for a CSV of pixels."""
+"""Give the class and the confidence of a finished run for your pictures, or for a CSV of pixels.
+
+A table is read as the run read its own data: with its scale and --transpose, and with its --shape,
+--label and --ignore where they fit. A flag given here comes first. Whole numbers are divided by the
+run's scale, and fractions from 0 to 1 are taken as they are. A flat row in colour needs --shape.
+
+A file that cannot be read, or a picture with no digit, is named on stderr and makes the exit status
+2. The others still get their answers.
+"""
 
 import dataclasses
 import itertools

@@ -177,6 +177,14 @@ def _stored_defaults(kind: type) -> dict[str, Any]:
     return {name: from_stored(flags[name], hints[name]) for name in required if name in flags}
 
 
+def _with_stored_default(field: StructFieldSpec, defaults: Mapping[str, Any]) -> StructFieldSpec:
+    if field.name not in defaults:
+        return field
+    # The help does not show the value, which may be a secret.
+    hint: Any = Annotated[field.type, tyro.conf.arg(help_behavior_hint="(default: the run's)")]
+    return dataclasses.replace(field, type=hint, default=defaults[field.name])
+
+
 def _is_own_parser(note: object) -> bool:
     """Whether an `Annotated` note gives tyro the user's own way to parse a value."""
     return isinstance(note, PrimitiveConstructorSpec) or bool(
@@ -207,10 +215,9 @@ class _Registry(constructors.ConstructorRegistry):
             return None
         if not isinstance(plain := self._plain_spec(info), constructors.StructConstructorSpec):
             return None
-        defaults = self._defaults if info.type is self._kind else {}
-        fields = [
-            dataclasses.replace(f, default=defaults.get(f.name, f.default)) for f in plain.fields
-        ]
+        fields = list(plain.fields)
+        if info.type is self._kind:
+            fields = [_with_stored_default(field, self._defaults) for field in fields]
         instantiate = functools.partial(self._instantiate, plain.instantiate, fields)
         flags = tuple(each for field in fields for each in self._flags_of(field, info.markers))
         self.names.update(each.name for each in flags)

@@ -82,7 +82,7 @@ class Sweep:
 
     @property
     def table(self) -> list[Row]:
-        """A row for each combination of hyper-parameters."""
+        """A row for each combination, with each score's mean and Student's 95% interval."""
         groups = itertools.groupby(self.members, lambda member: member.labels)
         return [_row(list(members)) for _, members in groups]
 

@@ -163,6 +163,7 @@ def test_a_setting_with_no_default_need_not_be_typed_again():
     status, _, errors = running.command("own.py", "--tokn", "hush")
     assert (status, "--slope" in errors, "hush" in errors) == (2, True, False)
     running.succeed("own.py", "--slope", -3, "--out", "run")
+    assert "-3" not in running.succeed("own.py", "--replay=run", "--help")  # It may be a secret.
     assert ": identical" in running.succeed("own.py", "--replay=run")
     assert "(resuming)" in running.succeed("own.py", "--resume", "--out", "run")
 
