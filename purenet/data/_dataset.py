@@ -52,6 +52,10 @@ class LazyPictures:
     An item is `(image, label)`, and is decoded each time it is read; a damaged file raises a
     `DataError` then. A slice or an array of indices gives those examples as another `LazyPictures`.
 
+    It keeps under 1 kB an image file, and decodes a batch of large files on up to eight threads.
+    Tables, arrays and tars stay in memory as they are stored. `fit(run_dir=)` decodes the set once
+    more at each start, for the digest that guards a resume.
+
     Attributes:
         labels: The labels of all its examples, or None.
     """

@@ -102,9 +102,9 @@ def load(
         with contextlib.ExitStack() as closing:
             if isinstance(source, str) and source.startswith("tfds:"):
                 return _assemble(*read_tfds(source, options), options, closing)
-            if not os.fspath(source) or "://" in os.fspath(source):
+            if not (path := os.fspath(source)) or "://" in path:
                 raise DataError(f"{source!r} is no path. Give a file or a folder on this machine.")
-            return _assemble(*read_path(os.fspath(source), options, closing), options, closing)
+            return _assemble(*read_path(path, options, closing), options, closing)
     except MemoryError:
         raise DataError(f"{source}: too large for this machine's free memory.") from None
 
@@ -114,7 +114,8 @@ def mnist(path: str | os.PathLike[str] | None = None) -> Dataset:
 
     It takes the first of: the IDX files in the folder `path` or `$PURENET_DATA/mnist`; the cache of
     an earlier download; a download through tfds, which `PURENET_OFFLINE=1` forbids. It never falls
-    back to other data.
+    back to other data. The download (11.6 MB) is verified by SHA-256 and honours `HTTPS_PROXY` and
+    `REQUESTS_CA_BUNDLE`. It retries a busy server, and gives up after 7 s of silence.
 
         images, labels = pn.data.mnist().train  # (60000, 28, 28, 1) float32, (60000,) int32
 

@@ -22,6 +22,10 @@ class Normalization:
     settings, not weights: `pn.save` does not store them, and its `repr` makes it again.
 
         model = pn.Sequential([pn.data.Normalization.fit(images), pn.Conv(32, (3, 3)), ...])
+
+    Args:
+        mean: One number a channel.
+        deviation: The standard deviation of each channel, above 0.
     """
 
     mean: tuple[float, ...]
@@ -45,6 +49,7 @@ class Normalization:
         """Measures inputs of shape (examples, ..., channels). A constant channel gets deviation 1.
 
         Sums are float64, a few megabytes at a time, so a memory map or a source may be of any size.
+        It refuses NaN, and a channel so far from zero that float32 would lose its differences.
         """
         if isinstance(inputs, tuple | Mapping):
             raise TypeError(

@@ -184,6 +184,7 @@ class MixUp(_Mix):
 
     Class numbers become rows of probabilities, and other targets are blended as they are. A label
     that the loss ignores becomes zeros. Shuffle the data, or an image's partner is always the same.
+    Floats count as class numbers only if the loss uses them so, or with `num_classes`.
 
         images, rows = MixUp(0.2, num_classes=10)(key, images, labels)
 
@@ -225,6 +226,7 @@ class Compose:
         fill: The value of blanked pixels and of those from outside: for white paper 1, or 255.
         targets: "mask" if the targets have the images' height and width, and move with them. Each
             pixel takes the nearest label. `Cutout` leaves masks alone, and `MixUp` is refused.
+            Without it, `fit` refuses to move images whose targets look like masks.
         mask_fill: The label of pixels from outside. By default it is the nearest at the edge.
     """
 

@@ -1,1 +1,1 @@
-"""From files, folders and zips to a `Part` for each split. Start at `_sources`."""
+"""From files, folders and archives to a `RawSplit` for each split. Start at `_sources`."""

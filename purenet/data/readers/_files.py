@@ -129,10 +129,8 @@ def files_in_zip(file: File, closing: contextlib.ExitStack) -> list[File]:
         name, parts = _member_at(file, member.filename)
         if parts and not member.filename.endswith(("/", "\\")):
             open_member = functools.partial(_open_member, archive, member, name)
-            stored_size = min(member.compress_size, file.stored_size)
-            files.append(
-                File(name, parts, member.file_size, stored_size, open_member, file.options)
-            )
+            stored = min(member.compress_size, file.stored_size)
+            files.append(File(name, parts, member.file_size, stored, open_member, file.options))
     return files
 
 

@@ -76,14 +76,11 @@ def read_images(
         if raw.labels is not None and not options.label
         for file, label in zip(raw.images, raw.labels, strict=True)
     }
-    split_of_file = {
-        file: split
-        for split, raw in by_folders.items()
-        if len(by_folders) > 1
-        for file in raw.images
-    }
-    tables = [table for table in tables if not _is_notes(table, images, classes, split_of_file)]
-    splits = _read_tables(tables, images, split_of_file)
+    folder_split = {file: split for split, raw in by_folders.items() for file in raw.images}
+    if len(by_folders) < 2:  # The folders name no splits.
+        folder_split = {}
+    tables = [table for table in tables if not _is_notes(table, images, classes, folder_split)]
+    splits = _read_tables(tables, images, folder_split)
     if all(raw.labels is None for raw in splits.values()):  # Mere lists of names.
         if doubt:
             raise doubt
@@ -95,12 +92,12 @@ def read_images(
         named = {file for raw in splits.values() for file in raw.images}
         for split, raw in by_folders.items():
             rest = [at for at, file in enumerate(raw.images) if file not in named]
-            if rest and split not in splits and (split_of_file or classes):
+            if rest and split not in splits and (folder_split or classes):
                 own = None if raw.labels is None else raw.labels[rest]
                 splits[split] = RawSplit(
                     images=raw.images[rest], labels=own, name=raw.name, has_folders=True
                 )
-            elif rest and raw.images[rest[0]] in classes and split_of_file:
+            elif rest and raw.images[rest[0]] in classes and folder_split:
                 raise two_readings(raw.images[rest[0]], tables[0].file)
     read = {*(file for raw in splits.values() for file in raw.images), *(t.file for t in tables)}
     warn_of_skipped([f for f in others if f not in read], "not named as pictures")
@@ -173,16 +170,18 @@ def _as_table(file: File, images: ImageIndex) -> Table | None:
 
 
 def _is_notes(
-    table: Table, images: ImageIndex, classes: dict[File, str], split_of_file: dict[File, str]
+    table: Table, images: ImageIndex, classes: dict[File, str], folder_split: dict[File, str]
 ) -> bool:
     """Whether folders give its images their classes, and it does not contradict them."""
     named = (images.named(name, table.file.folder) for name in table.cells(table.column))
     if not classes or not all(file in classes for files in named for file in files):
         return False
+    if not table.named_labels:
+        return True
     pairs = set()
     with contextlib.suppress(DataError):
-        for record in table.records(table.named_labels[:1]) if table.named_labels else ():
-            pairs.add((classes.get(_file_of(record, images, split_of_file)), record.label))
+        for record in table.records(table.named_labels[:1]):
+            pairs.add((classes.get(_file_of(record, images, folder_split)), record.label))
     if any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
         raise DataError(
             f"{table.file}: its labels differ from the pictures' folders. Take them with "
@@ -192,7 +191,7 @@ def _is_notes(
     return True
 
 
-def _read_tables(tables: list[Table], images: ImageIndex, split_of_file: dict[File, str]) -> Splits:
+def _read_tables(tables: list[Table], images: ImageIndex, folder_split: dict[File, str]) -> Splits:
     found: dict[str, dict[File, Record]] = defaultdict(dict)
     first_rows: dict[File, Record] = {}
     givers: dict[tuple[str, ...], Table] = {}
@@ -203,8 +202,8 @@ def _read_tables(tables: list[Table], images: ImageIndex, split_of_file: dict[Fi
         labels[table] = table.label_columns(trained, may_lack=own == "test")
         trained = trained or [table.header[column] for column in labels[table]]
         for record in table.records(labels[table]):
-            file = _file_of(record, images, split_of_file)
-            split = record.split or own or split_of_file.get(file, "train")
+            file = _file_of(record, images, folder_split)
+            split = record.split or own or folder_split.get(file, "train")
             if (giver := givers.setdefault((split, *table.file.folder), table)) is not table:
                 raise two_readings(giver.file, table.file)
             if (first := first_rows.setdefault(file, record)) is not record:
@@ -221,7 +220,7 @@ def _read_tables(tables: list[Table], images: ImageIndex, split_of_file: dict[Fi
     return splits
 
 
-def _file_of(record: Record, images: ImageIndex, split_of_file: dict[File, str]) -> File:
+def _file_of(record: Record, images: ImageIndex, folder_split: dict[File, str]) -> File:
     name, table, folder = record.image, record.table, record.table.file.folder
     if table.rivals:
         raise DataError(
@@ -238,9 +237,7 @@ def _file_of(record: Record, images: ImageIndex, split_of_file: dict[File, str])
         files = [f for f in files if f.parts[: len(folder)] == folder] or files
     if len(files) > 1:  # As train/1.png and test/1.png.
         split = record.split or name_of(table.file).split or "train"
-        files = [
-            f for f in files if (split_of_file.get(f) or split_of(" ".join(f.folder))) == split
-        ]
+        files = [f for f in files if (folder_split.get(f) or split_of(" ".join(f.folder))) == split]
     if not every:
         raise DataError(f"{record.place}: there is no picture {quoted(name)}.")
     if len(files) != 1:

@@ -55,7 +55,9 @@ def read_picture(
         (height, width, channels), float32 in [0, 1], with 1 channel for grey and 3 for colour.
 
     Raises:
-        DataError: The file is no image, is damaged, has several frames, or is past the limit.
+        DataError: The file is no image, is damaged, has several frames, or is past the limit. A
+            TIFF is also refused for signed or 32-bit integers, or for 16-bit colour that is CMYK,
+            premultiplied or stored in planes.
     """
     file = file_at(Path(path).expanduser(), checked_options(max_pixels=max_pixels))
     return _read_files([file])[0]
@@ -260,7 +262,8 @@ def _bytes(image: Any, bits: int) -> NDArray[np.uint8]:
     elif mode == "L" and "transparency" in image.info:  # Pillow scales the greys, but not this one.
         scale = 2**bits - 1
         image.info["transparency"] = (image.info["transparency"] & scale) * 255 // scale
-    mode += "A" * image.has_transparency_data
+    if image.has_transparency_data:
+        mode += "A"
     return np.atleast_3d(image if image.mode == mode else image.convert(mode))
 
 

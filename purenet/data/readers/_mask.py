@@ -49,7 +49,9 @@ def read_mask(
         (height, width), int32, turned as the file's EXIF data says.
 
     Raises:
-        DataError: The file is damaged or compressed with loss, or its classes are not clear.
+        DataError: The file is damaged, or its classes could only be guessed: it is compressed with
+            loss, or has transparent parts, fractions, 16-bit colour or white stored as 0. Without
+            `colors`, so is one that shows a colour, or whose palette's greys could be the classes.
     """
     file = file_at(Path(path).expanduser(), checked_options(max_pixels=max_pixels))
     classes = None if colors is None else _checked(colors)

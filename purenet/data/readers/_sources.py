@@ -12,37 +12,13 @@ from pathlib import Path
 
 import numpy as np
 
-from purenet.data._dataset import Found, RawSplit
+from purenet.data._dataset import Found, RawSplit, Splits
 from purenet.data._options import DataError, Options, listed
 from purenet.data._published import KMNIST, mark_if_emnist, recognised
-from purenet.data.readers._arrays import (
-    CLASS_FILES,
-    read_array_files,
-    read_cifar,
-    read_idx,
-    read_idx_pair,
-)
-from purenet.data.readers._files import (
-    ARCHIVES,
-    File,
-    check_unpacked,
-    file_at,
-    files_in_folder,
-    files_in_tar,
-    files_in_zip,
-    opened,
-)
+from purenet.data.readers import _arrays, _files, _names
+from purenet.data.readers._files import ARCHIVES, File, file_at, opened
 from purenet.data.readers._image_table import ImageIndex, find_tables, read_images
-from purenet.data.readers._names import (
-    check_no_data_is_left_out,
-    check_no_split_is_lost,
-    choose_set,
-    could_be_data,
-    name_of,
-    split_of,
-    two_readings,
-    without_documents,
-)
+from purenet.data.readers._names import could_be_data, name_of, two_readings, without_documents
 from purenet.data.readers._pixel_table import read_table
 from purenet.data.readers._records import find_packed, read_packed
 
@@ -66,7 +42,7 @@ def read_path(source: str, options: Options, closing: contextlib.ExitStack) -> F
     """Reads a file, a folder or an archive. The description has the path as it was typed."""
     path = Path(os.path.expanduser(source))
     if os.path.isdir(path):
-        files = list(files_in_folder(path, options))
+        files = list(_files.files_in_folder(path, options))
         for suffixes in (ARCHIVES[:1], ARCHIVES[1:]):
             if not any(file.kind for file in without_documents(files)):
                 files = _with_members(files, suffixes, closing)
@@ -75,9 +51,9 @@ def read_path(source: str, options: Options, closing: contextlib.ExitStack) -> F
         if file.suffix == ".npz" and len(files) == 1:  # As KMNIST's, with labels beside it.
             files = _with_its_labels(path, file)
     elif kind == "CIFAR":
-        lists = (path.with_name(name) for name in CLASS_FILES.values())
+        lists = (path.with_name(name) for name in _arrays.CLASS_FILES.values())
         files = [file, *(file_at(other, options) for other in lists if other.is_file())]
-        return read_cifar(files, source, options)
+        return _arrays.read_cifar(files, source, options)
     else:
         files = _with_its_labels(path, file) if kind in ("IDX", "arrays") else [file]
         return _READERS[kind](files, source, options)
@@ -92,12 +68,12 @@ def read_path(source: str, options: Options, closing: contextlib.ExitStack) -> F
             )
         held = f"only {listed(file.path for file in files)}" if files else "no files"
         raise DataError(f"{source}: has no IDX, NumPy, CSV or picture files; it holds {held}.")
-    check_no_data_is_left_out(files, wanted, has_labels=True)
+    _names.check_no_data_is_left_out(files, wanted, has_labels=True)
     if options.subset is None:  # Else the user has chosen among the data.
         _check_unread(wanted, path, closing)
     splits, description = _read_folder(_with_members(wanted, (".npz",), closing), source, options)
     if all(raw.labels is None for raw in splits.values()):
-        check_no_data_is_left_out(files, wanted, has_labels=False)
+        _names.check_no_data_is_left_out(files, wanted, has_labels=False)
     return splits, description
 
 
@@ -121,7 +97,7 @@ def _check_unread(files: list[File], source: Path, closing: contextlib.ExitStack
         if stem in unpacked:
             return False
         if file.suffix not in ARCHIVES:
-            is_split = file.suffix == ".parquet" and not images and split_of(stem)
+            is_split = file.suffix == ".parquet" and not images and _names.split_of(stem)
             return bool(is_split) or file.suffix in _OTHER_ARCHIVES
         members = without_documents(_members(file, closing, _PEEKED_BYTES))
         new = (member for member in members if known.get((*folder, *member.parts)) != member.size)
@@ -182,7 +158,7 @@ def _read_folder(files: list[File], source: str, options: Options) -> Found:
     tables = find_tables(others, named, options)
     are_most |= bool(tables)
     if data and (not are_most or _if_readable(_read_forms, others, source, options)):
-        in_splits = [file for folder, file in folders.items() if split_of(folder)]
+        in_splits = [file for folder, file in folders.items() if _names.split_of(folder)]
         if in_splits or len(folders) > 1 or len(images) > 10 * len(data):
             raise two_readings(data[0], (in_splits or images)[-1])
         return _read_forms(others, source, options)
@@ -201,18 +177,19 @@ def _read_forms(files: list[File], source: str, options: Options) -> Found:
     kinds = [kind for kind in forms if forms[kind]]
     if kinds[1:] and not any(could_be_data(file) for file in forms["table"]):
         kinds = [kind for kind in kinds if kind != "table"]  # A list of classes, or a log.
-    if kinds[1:] and "CIFAR" in kinds and not _if_readable(read_cifar, files, source, options):
+    has_rival = kinds[1:] and "CIFAR" in kinds
+    if has_rival and not _if_readable(_arrays.read_cifar, files, source, options):
         kinds.remove("CIFAR")  # Another train.bin.
-    forms["CIFAR"] += [file for file in files if file.parts[-1] in CLASS_FILES.values()]
+    forms["CIFAR"] += [file for file in files if file.parts[-1] in _arrays.CLASS_FILES.values()]
     is_trained = any(named[kind] & {None, "train"} for kind in kinds if kind != "arrays")
     if is_trained and named["arrays"] == {None} and not {"images", "labels"} <= contents["arrays"]:
-        found = _if_readable(read_array_files, forms["arrays"], source, options)
+        found = _if_readable(_arrays.read_array_files, forms["arrays"], source, options)
         raw = found[0]["train"] if found else None
         if raw is None or raw.labels is None or raw.labels.shape[:1] != raw.images.shape[:1]:
             kinds.remove("arrays")  # A mean image, or weights.
     rank = {k: (bool(named[k] & {None, "train"}), len(named[k] - {None})) for k in kinds}
     kind, *others = sorted(kinds, key=rank.__getitem__, reverse=True)
-    check_no_split_is_lost([f for f in files if not f.kind], forms[kind])
+    _names.check_no_split_is_lost([f for f in files if not f.kind], forms[kind])
     splits, description = _READERS[kind](forms[kind], source, options)
     if not options.without_labels and all(raw.labels is None for raw in splits.values()):
         others += [k for k in forms if k != kind and "labels" in contents[k]]
@@ -244,7 +221,7 @@ def _read_image(files: list[File], source: str, options: Options) -> Found:
 def _read_idx_files(files: list[File], source: str, options: Options) -> Found:
     splits = {}
     for split, pair in _pairs(files, source, options).items():
-        splits[split] = read_idx_pair(pair, needs_labels=len(files) > 1)
+        splits[split] = _arrays.read_idx_pair(pair, needs_labels=len(files) > 1)
         _note_emnist(splits[split], pair["images"])
     both = [splits[split] for split in ("train", "test") if split in splits]
     labels = [raw.labels for raw in both if raw.labels is not None]
@@ -260,7 +237,8 @@ def _read_idx_files(files: list[File], source: str, options: Options) -> Found:
 
 
 def _read_tables(files: list[File], source: str, options: Options) -> Found:
-    splits, pairs = {}, _pairs(files, source, options)
+    splits: Splits = {}
+    pairs = _pairs(files, source, options)
     for split, pair in pairs.items():
         if len(pair) > 1:
             raise DataError(
@@ -283,8 +261,8 @@ def _read_tables(files: list[File], source: str, options: Options) -> Found:
 
 _READERS: dict[str, Reader] = {
     "images": _read_image,
-    "CIFAR": read_cifar,
-    "arrays": read_array_files,
+    "CIFAR": _arrays.read_cifar,
+    "arrays": _arrays.read_array_files,
     "IDX": _read_idx_files,
     "table": _read_tables,
 }
@@ -298,7 +276,7 @@ def _note_emnist(raw: RawSplit, file: File) -> None:
 def _pairs(files: list[File], source: str, options: Options) -> dict[str, dict[str, File]]:
     if len(files) == 1:
         return {name_of(files[0]).split or "train": {"images": files[0]}}
-    return pair_up(choose_set(files, source, options.subset))
+    return pair_up(_names.choose_set(files, source, options.subset))
 
 
 def pair_up(files: list[File]) -> dict[str, dict[str, File]]:
@@ -317,17 +295,17 @@ def pair_up(files: list[File]) -> dict[str, dict[str, File]]:
 def _digest(file: File) -> bytes:
     """Downloads hold a file packed and unpacked, under two spellings, or again in a folder."""
     if file.kind == "IDX" and name_of(file).contents == "labels":  # QMNIST has two forms.
-        return read_idx(file, "labels").tobytes()
+        return _arrays.read_idx(file, "labels").tobytes()
     with opened(file) as stream:
         return hashlib.file_digest(stream, "sha256").digest()
 
 
 def _members(file: File, closing: contextlib.ExitStack, enough: float = math.inf) -> list[File]:
     if file.suffix != ".npz" and _kind_by_bytes(file) == "tar":
-        return files_in_tar(file, enough)
-    members = files_in_zip(file, closing)
+        return _files.files_in_tar(file, enough)
+    members = _files.files_in_zip(file, closing)
     if enough == math.inf:
-        check_unpacked(sum(member.size for member in members), file)
+        _files.check_unpacked(sum(member.size for member in members), file)
     return members
 
 
@@ -348,9 +326,5 @@ def _with_its_labels(path: Path, file: File) -> list[File]:
     """Returns `file`, and the files beside it whose names differ only in saying "labels"."""
     wanted = name_of(file)._replace(contents="labels")
     beside = (p for p in sorted(path.parent.glob("[!.]*")) if name_of(p.name) == wanted)
-    found = (
-        file_at(other, file.options)
-        for other in beside
-        if other.is_file() and other.name != path.name
-    )
+    found = (file_at(p, file.options) for p in beside if p.is_file() and p.name != path.name)
     return [file, *(other for other in found if other.kind == file.kind)]
