@@ -21,6 +21,12 @@ class Dense(Layer):
     """`x @ kernel + bias` over the last axis only: put `Flatten()` first for images.
 
     x: (..., inputs) -> (..., features). kernel: (inputs, features). bias: (features,).
+
+    Args:
+        features: the size of the output's last axis.
+        use_bias: whether it has a bias.
+        kernel_init: by default LeCun normal.
+        bias_init: by default zeros.
     """
 
     features: int

@@ -16,12 +16,17 @@ from purenet.layers._statistics import ChannelNorm, RowNorm, batch_means, statis
 
 
 class BatchNorm(Layer):
-    """Normalizes each channel. `momentum` weighs the old value: PyTorch's 0.1 is 0.9 here.
+    """Batch normalization of each channel.
 
     Training uses the batch's mean and biased variance and updates the running `mean` and `var`,
-    which inference and a frozen layer use. A batch with a single value a channel updates nothing.
+    which inference and a frozen layer use. A batch with a single value a channel updates nothing
+    and gives `bias`; `fit` allows that only for a short last batch.
 
     x: (batch, ..., channels). params: scale, bias. state: mean, var. Each is (channels,).
+
+    Args:
+        momentum: the weight of the old running value. PyTorch's 0.1 is 0.9 here; Flax has 0.99.
+        epsilon: it is added to the variance.
     """
 
     _: dataclasses.KW_ONLY
@@ -141,18 +146,27 @@ class _OverLastAxes(_Scaled):
 
 
 class RMSNorm(_OverLastAxes):
-    """Divides by the root mean square over the last `axes` axes, whose shape `scale` has."""
+    """Divides by the root mean square over the last `axes` axes, whose shape `scale` has.
+
+    `axes`, `epsilon`, `use_scale` and `scale_init` are as in `LayerNorm`.
+    """
 
     def _routine(self, x: jax.Array, rectifies: bool) -> RowNorm:
         return RowNorm(self.axes, centers=False, epsilon=float(self.epsilon))
 
 
 class LayerNorm(_OverLastAxes, _Centered):
-    """Normalizes over the last `axes` axes. `epsilon` is Flax's 1e-6, where PyTorch has 1e-5.
-
-    `scale` and `bias` have the shape of those axes.
+    """Layer normalization of each example, the same in training and at inference.
 
         pn.LayerNorm(axes=3)  # Each image as a whole.
+
+    Args:
+        axes: the number of last axes that it spans. `scale` and `bias` have their shape.
+        epsilon: it is added to the variance. The default is Flax's 1e-6, where PyTorch has 1e-5.
+        use_scale: whether it has a scale.
+        use_bias: whether it has a bias.
+        scale_init: by default ones.
+        bias_init: by default zeros.
     """
 
     def _routine(self, x: jax.Array, rectifies: bool) -> RowNorm:
@@ -162,10 +176,11 @@ class LayerNorm(_OverLastAxes, _Centered):
 class GroupNorm(_Centered):
     """Normalizes each group of neighbouring channels, over all positions of one example.
 
-    Give `num_groups` or `group_size`; with neither there are 32 groups. `group_size=1` is
-    instance normalization. x: (batch, ..., channels). scale, bias: (channels,).
+    x: (batch, ..., channels). scale, bias: (channels,). It takes `LayerNorm`'s options but `axes`.
 
-        pn.GroupNorm(8)
+    Args:
+        num_groups: by default 32, unless `group_size` is given.
+        group_size: the channels in a group. 1 is instance normalization.
     """
 
     num_groups: int | None = None

@@ -114,14 +114,24 @@ class LSTM(_Recurrent):
 
     x: (batch, time, inputs) -> (batch, time, features), or `(carry, outputs)` with `return_carry`.
     The input is x, `(x, lengths)`, or a dict with "x" and any of "lengths" and "carry". Steps past
-    a length are never read, leave the carry alone and give zeros. `reverse` starts at each
-    sequence's last step; outputs stay in the order of the inputs. `bidirectional` runs a child
-    each way, joins their features and pairs their carries.
+    a length are never read, leave the carry alone and give zeros. The first carry is zeros by
+    default. Each of its parts is (batch, features), in float32 or wider; PyTorch's is `(h, c)`.
 
     kernel: (inputs, 4 * features). recurrent_kernel: (features, 4 * features).
-    bias: (4 * features,). The gates are in the order input, forget, cell, output.
+    bias: (4 * features,), the sum of PyTorch's two. The gates lie side by side in the order input,
+    forget, cell, output.
 
         pn.Sequential([pn.LSTM(128), lambda outputs: outputs[:, -1], pn.Dense(10)])
+
+    Args:
+        features: the size of the carry and of each output.
+        reverse: it starts at each sequence's last real step. Outputs stay in the inputs' order.
+        bidirectional: it runs the children `forward` and `backward`, concatenates their outputs
+            and pairs their carries.
+        return_carry: it returns `(carry, outputs)`, with the carry after each sequence's end.
+        kernel_init: by default LeCun normal. Like the next two, it is called for each gate.
+        recurrent_kernel_init: by default orthogonal.
+        bias_init: by default zeros.
     """
 
     _gates = 4
