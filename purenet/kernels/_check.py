@@ -1,4 +1,8 @@
-"""Runs a kernel on an op's examples, and compares each of its values with the reference's."""
+"""Runs a GPU kernel at the real shapes, and compares each of its values with the reference's.
+
+A value may be off by `TOLERANCES` of its own size, plus the trial's `noise`. Integers, such as
+argmax indices, must be equal. cuDNN's attention has its own trial, in `dot_attention/cudnn.py`.
+"""
 
 import contextlib
 import dataclasses
@@ -13,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from purenet.kernels import _settings
-from purenet.kernels._op import Arrays, Op, Shaped
+from purenet.kernels._op import Arrays, Function, Op, Shaped
 
 # Of each value's own size. In bfloat16 it allows four roundings.
 TOLERANCES = {"float32": 1e-5, "bfloat16": 2**-6, "float16": 5e-3}
@@ -94,7 +98,7 @@ def root_mean_square(array: np.ndarray) -> float:
 def check(
     op: Op,
     arrays: Sequence[Shaped],
-    kernel: Callable[..., Arrays],
+    kernel: Function,
     device: Any,
     stage: Stage = contextlib.nullcontext,
 ) -> str | None:
@@ -103,10 +107,10 @@ def check(
     What is not the kernel's fault raises. The kernel's own work is inside `stage("compile")` and
     `stage("run")`.
     """
-    op = op if isinstance(op, Trial) else Trial(op)
-    examples = op.examples(*arrays)
+    trial = op if isinstance(op, Trial) else Trial(op)
+    examples = trial.examples(*arrays)
     with (
-        jax.default_device(_host() if op.on_host else device),
+        jax.default_device(_host() if trial.on_host else device),
         jax.default_matmul_precision("highest"),
     ):
         expected = jax.jit(op.reference)(*map(_widened, examples))  # It runs during the compiling.
@@ -116,7 +120,7 @@ def check(
             with _lowering, stage("compile"):
                 lowered = jax.jit(kernel).lower(*operands)
             with stage("compile"):
-                compiled = lowered.compile(op.compiler_options or None)
+                compiled = lowered.compile(trial.compiler_options or None)
         except Exception as error:  # Whatever stops a kernel, XLA can still compute the op.
             _probe(device)
             return _summary(error)
@@ -132,7 +136,7 @@ def check(
     wanted = [(y.shape, y.dtype.name) for y in jax.eval_shape(op.reference, *examples)]
     if (found := [(y.shape, y.dtype.name) for y in results]) != wanted:
         return f"it gives {found} in place of {wanted}"
-    return next(filter(None, map(_difference, results, expected, op.noise(*expected))), None)
+    return next(filter(None, map(_difference, results, expected, trial.noise(*expected))), None)
 
 
 def _difference(result: np.ndarray, wanted: np.ndarray, noise: Any) -> str | None:

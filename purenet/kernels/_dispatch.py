@@ -1,4 +1,9 @@
-"""The one place that decides which form computes an op. No clock has a say in it."""
+"""The one place that decides which form computes an op. No clock has a say in it.
+
+The implementation narrows an op's forms first, and then a pin or, with no pin, the tuned table.
+`choose` takes the first of the rest that has no refusal or objection, that can run on the mesh, and
+that passes its check on the card. A form's reason says why the one before it was passed over.
+"""
 
 import functools
 import re
@@ -120,6 +125,8 @@ def runnable(op: Op, form: Form, target: Target) -> Function:
         return form.function
     from purenet.kernels.mosaic.interpreter import interpreted
 
+    assert target.card is not None
+    assert form.tile is not None
     return functools.partial(interpreted, op, target.card, form.tile)
 
 

@@ -106,12 +106,14 @@ def _call(equation: Equation, program: _sharding.Program) -> Call:
     return Call(op, arrays, settings, program.partitioned and not shares)
 
 
-def _trace(function: Callable[..., Any], args: Any) -> tuple[list[Equation], _sharding.Program]:
+def _trace(
+    function: Callable[..., Any], args: Sequence[Any]
+) -> tuple[list[Equation], _sharding.Program]:
     """The equations of the ops and marks that the results need, and the program around them."""
     with _settings.explaining():
         jaxpr = jaxpr_of(jax.make_jaxpr(lambda *args: function(*args))(*args))
     needed, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    shardings = {
+    shardings: dict[object, object] = {
         variable: getattr(leaf, "sharding", None)
         for variable, leaf in zip(jaxpr.invars, jax.tree.leaves(args), strict=True)
     }

@@ -29,7 +29,7 @@ class Shares(NamedTuple):
     mesh: AbstractMesh
     operands: tuple[PartitionSpec, ...]
     result: PartitionSpec
-    summed: Any
+    summed: str | tuple[str, ...] | None
 
 
 class LeadingAxis(NamedTuple):
@@ -123,7 +123,7 @@ def _explicit(op: Op, types: Sequence[Any]) -> Shares | None:
         for axis in axes
     ]
     rest = [spec[sum(n in axis.operands for axis in axes) :] for n, spec in enumerate(specs)]
-    names = [name for entry in entries for name in axis_names(entry)]
+    names = [name for entry in entries for name in _axis_names(entry)]
     if any(map(any, rest)) or len(set(names)) < len(names):
         return None
     return _split(op, types, mesh, entries)
@@ -160,7 +160,7 @@ def _result_spec(
     used: set[str] = set()
     for spec in sources:
         for axis, entry in enumerate(spec[: len(shape)]):
-            names = set(axis_names(entry))
+            names = set(_axis_names(entry))
             fits = shape[axis] % math.prod(mesh.shape[name] for name in names) == 0
             if names and fits and not entries[axis] and not names & used:
                 entries[axis], used = entry, used | names
@@ -290,7 +290,7 @@ def traced(jaxpr: Any, shardings: Sequence[Any], used: Sequence[bool]) -> Progra
     if not any(map(_is_spread, (*shardings, *_shardings_inside(jaxpr)))):
         return Program(partitioned=False)
     arguments = [
-        Argument(variable.aval.shape, tuple(map(axis_names, s.spec)), dict(s.mesh.shape))
+        Argument(variable.aval.shape, tuple(map(_axis_names, s.spec)), dict(s.mesh.shape))
         for variable, s, is_used in zip(jaxpr.invars, shardings, used, strict=True)
         if is_used and isinstance(s, jax.NamedSharding)
     ]
@@ -302,7 +302,7 @@ def is_left_to_xla(mesh: AbstractMesh, manual_axes: Collection[str]) -> bool:
     return any(mesh.shape[name] > 1 for name in mesh.shape if name not in manual_axes)
 
 
-def axis_names(entry: Any) -> tuple[str, ...]:
+def _axis_names(entry: str | Sequence[str] | None) -> tuple[str, ...]:
     """The mesh axes in one entry of a `PartitionSpec`."""
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
@@ -324,7 +324,7 @@ def _argument(array: Any, sharding: Any) -> Argument:
     return Argument(tuple(array.shape) if spec else (), spec, {a.name: a.size for a in mesh})
 
 
-def _is_spread(sharding: Any) -> bool:
+def _is_spread(sharding: object) -> bool:
     return isinstance(sharding, jax.sharding.Sharding) and sharding.num_devices > 1
 
 

@@ -1,5 +1,9 @@
 """Has each kernel checked before its first use on a card, and keeps the verdict.
 
+A verdict holds for one kind of card and one version of the kernels, jax, CUDA and cuDNN. A program
+that is compiled with no card present skips the check. A full card, or one that another kernel has
+spoiled, gives no verdict.
+
 A kernel may abort the process or hang. So a check stores its verdict as `unfinished` before it
 starts, and holds a file lock while it lives. A later process that finds such a verdict unlocked
 cannot tell a bad kernel from a bystander or a Ctrl-C, and goes by this table:
@@ -8,7 +12,8 @@ cannot tell a bad kernel from a bystander or a Ctrl-C, and goes by this table:
     "skipped"   it stores "alone", and checks the kernel with no other beside it
     "alone"     the kernel has failed
 
-A failure is final at once after a fatal signal during the only check, or a stage past its limit.
+A failure is final at once if the kernel raises, if a stage passes `LONGEST_SECONDS`, or if a fatal
+signal arrives during the only check while Python's `faulthandler` is free to log it.
 """
 
 import atexit

@@ -2,8 +2,7 @@
 
 A block walks down a strip of the image, a few columns wide, for a tile of (images, channels).
 The weights and the rows under the window stay in registers, so it loads each value once, a step
-before it needs it. Only the margins are loaded again, by the blocks beside and below. Blocks that
-share a gradient's sum write one part each, and XLA adds the parts.
+before it needs it. Only the margins are loaded again, by the blocks beside and below.
 """
 
 import dataclasses
@@ -18,22 +17,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
+from purenet.kernels import mosaic
 from purenet.kernels._op import Arrays, round_up
 from purenet.kernels.convolution.gpu_parts import Batch, Result, load_cells, shares, sum_of_parts
 from purenet.kernels.convolution.plan import Plan
-from purenet.kernels.mosaic import (
-    LANES,
-    VECTOR,
-    WARPS,
-    Index,
-    Ref,
-    Runs,
-    Tile,
-    launch,
-    span,
-    store,
-    unravel,
-)
+from purenet.kernels.mosaic import LANES, VECTOR, WARPS, Index, Position, Refs, Runs, Tile
 
 REGISTERS = 172  # Of a lane's 255: the most for values. The rest hold addresses and masks.
 NARROW, WIDE = 4, 8  # A strip's columns. Beside fewer, its margins would be most of the loads.
@@ -112,7 +100,7 @@ class Source:
     """What a block holds of an image, or of a gradient with its winners, as it walks a strip."""
 
     tile: Tile
-    refs: Sequence[Ref]
+    refs: Refs
     images: Any
     strip: Index
     channels: Any
@@ -154,8 +142,8 @@ def convolve(
     runs = Runs(plan.batch, sorted({max(1, walk.images >> n) for n in (0, 2, 4, 6)})[::-1])
     down, across = walk.down, walk.across
 
-    def body(block: Any, inputs: Sequence[Ref], outputs: Sequence[Ref], _: Any) -> None:
-        (run, band, strip), channels = block[:3], span(block[3], walk.channels)
+    def body(block: Position, inputs: Refs, outputs: Refs, _: Refs) -> None:
+        (run, band, strip), channels = block[:3], mosaic.span(block[3], walk.channels)
         sources, last = inputs[1 : 1 + len(source)], inputs[1 + len(source) :]
 
         def for_images(images: Any, count: int) -> None:
@@ -186,7 +174,7 @@ def convolve(
     grid = (runs.count, *walk.grid, plan.ins // walk.channels)
     name = "depthwise_conv_input_gradient" if plan.makes_x else "depthwise_conv"
     outputs = [jax.ShapeDtypeStruct(result.shape, dtype) for dtype in dtypes]
-    return launch(name, body, grid, [kernel, *source, *fused], outputs)
+    return mosaic.launch(name, body, grid, [kernel, *source, *fused], outputs)
 
 
 def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) -> Arrays:
@@ -196,12 +184,12 @@ def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) ->
     parts, each = shares(math.prod(terms), BLOCKS // tiles)
     has_bias = len(gradient) > 1
 
-    def body(block: Any, inputs: Sequence[Ref], outputs: Sequence[Ref], _: Any) -> None:
-        part, channels = block[0], span(block[1], walk.channels)
+    def body(block: Position, inputs: Refs, outputs: Refs, _: Refs) -> None:
+        part, channels = block[0], mosaic.span(block[1], walk.channels)
         tile = Tile(walk.images, walk.channels)
 
         def add_band(term: Index, totals: list[jax.Array]) -> list[jax.Array]:
-            number, band, strip = unravel(term, terms)
+            number, band, strip = mosaic.unravel(term, terms)
 
             def add(_: Index, totals: list[jax.Array], held: Held, slopes: Held) -> list[jax.Array]:
                 slopes = {at: batch.once(number, tile, 0, slope) for at, slope in slopes.items()}
@@ -218,9 +206,9 @@ def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) ->
         end = jnp.minimum((part + 1) * each, math.prod(terms))
         zeros = [tile.full(0)] * (len(taps) + has_bias)
         for row, total in enumerate(lax.fori_loop(part * each, end, add_band, zeros)):
-            store(outputs[0].at[part, row, channels], total.sum(0))
+            mosaic.store(outputs[0].at[part, row, channels], total.sum(0))
 
     output = jax.ShapeDtypeStruct((parts, len(taps) + has_bias, plan.ins), jnp.float32)
     name = "depthwise_conv_weight_gradients"
-    total = sum_of_parts(*launch(name, body, (parts, tiles), [x, *gradient], [output]))
+    total = sum_of_parts(*mosaic.launch(name, body, (parts, tiles), [x, *gradient], [output]))
     return total[: len(taps)].reshape(*size, 1, -1), total[-1]

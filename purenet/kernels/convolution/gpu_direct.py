@@ -2,14 +2,12 @@
 
 So few channels cannot fill a tensor core. Each tap and channel instead adds an outer product, of
 some images' values at one position and the tap's weights, in full float32. Everything stays in
-registers, and up to 5x5 taps all loads of a channel start before the first product. Blocks that
-share a gradient's sum write one part each, and XLA adds the parts.
+registers, and up to 5x5 taps all loads of a channel start before the first product.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from purenet.kernels import mosaic
 from purenet.kernels._op import Arrays
 from purenet.kernels._window import Window
 from purenet.kernels.convolution.gpu_parts import (
@@ -30,20 +29,7 @@ from purenet.kernels.convolution.gpu_parts import (
     sum_of_parts,
 )
 from purenet.kernels.convolution.plan import Plan
-from purenet.kernels.mosaic import (
-    At,
-    Index,
-    Ref,
-    Tile,
-    cell_of,
-    clamp,
-    crop,
-    launch,
-    pad_to,
-    span,
-    store,
-    unravel,
-)
+from purenet.kernels.mosaic import At, Index, Position, Ref, Refs, Tile
 
 CHANNELS = 32  # The most output channels a block computes.
 TAPS = 25  # The most that are taken at once. Of a larger window, one row is.
@@ -60,16 +46,16 @@ def convolve(
     batch, patches = Batch(len(x), images), Patches(window.output, result.pool)
     outs = channel_tile(kernel.shape[-1], 8, CHANNELS)
     rows = height if window.cells <= TAPS else 1
-    kernel = pad_to(kernel, {-1: outs})
+    kernel = mosaic.pad_to(kernel, {-1: outs})
 
-    def body(block: Any, inputs: Sequence[Ref], outputs: Sequence[Ref], scratch: Any) -> None:
-        these, patch, channels = batch.span(block[0]), block[1], span(block[2], outs)
+    def body(block: Position, inputs: Refs, outputs: Refs, scratch: Refs) -> None:
+        these, patch, channels = batch.span(block[0]), block[1], mosaic.span(block[2], outs)
         tile = Tile(images, outs)
         put = result.writer(batch, block[0], channels, inputs[2:], outputs)
 
         def add_taps(step: Index, totals: list[jax.Array]) -> list[jax.Array]:
-            channel, part = unravel(step, (ins, height // rows))
-            corner = cell_of(window, patches.origin(patch), part * rows * width)
+            channel, part = mosaic.unravel(step, (ins, height // rows))
+            corner = mosaic.cell_of(window, patches.origin(patch), part * rows * width)
             under = _load_patch(tile, inputs[0], (these, corner, channel), window, patches, rows)
             taps = [(part * rows + row, column) for row in range(rows) for column in range(width)]
             weights = [tile.load_along(1, inputs[1].at[(*tap, channel, channels)]) for tap in taps]
@@ -81,17 +67,14 @@ def convolve(
         zeros = [tile.full(0)] * len(patches.offsets)
         values = lax.fori_loop(0, ins * height // rows, add_taps, zeros)
         for ref, value in zip(scratch, values, strict=False):
-            store(ref, value)
+            mosaic.store(ref, value)
         for position, cells in patches.by_window(patch, scratch or values):
             put(position, cells)
 
     grid = (batch.tiles, patches.count, kernel.shape[-1] // outs)
-    inputs = [batch.padded(x), kernel, *result.inputs(batch, outs)]
     # Only through shared memory can a tile be cut down to its own images.
     scratch = [plgpu.SMEM((images, outs), jnp.float32) for _ in patches.offsets if batch.rest]
-    outputs = result.outputs(batch, kernel.shape[-1])
-    results = launch("direct_conv", body, grid, inputs, outputs, scratch)
-    return tuple(crop(array, result.shape) for array in results)
+    return result.launch("direct_conv", body, grid, [batch.padded(x), kernel], batch, outs, scratch)
 
 
 def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) -> Arrays:
@@ -112,13 +95,14 @@ def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) ->
     steps = pl.cdiv(each, together)
     parts = pl.cdiv(math.prod(terms), steps * together)
 
-    def body(block: Any, inputs: Sequence[Ref], outputs: Sequence[Ref], _: Any) -> None:
+    def body(block: Position, inputs: Refs, outputs: Refs, _: Refs) -> None:
         part, channel, first_tap = block[0], block[1], block[2] * rows * width
-        tile, channels = Tile(images, outs), span(block[3], outs)
+        tile, channels = Tile(images, outs), mosaic.span(block[3], outs)
 
         def load(term: Index) -> Callable[[list[jax.Array]], list[jax.Array]]:
-            (number, patch), exists = clamp(unravel(term, terms), terms)
-            these, corner = batch.span(number), cell_of(window, patches.origin(patch), first_tap)
+            (number, patch), exists = mosaic.locate(term, terms)
+            these = batch.span(number)
+            corner = mosaic.cell_of(window, patches.origin(patch), first_tap)
             under = _load_patch(tile, inputs[0], (these, corner, channel), window, patches, rows)
             windows = [
                 (load_cells(tile, inputs[1:], (these, position, channels)), cells)
@@ -145,15 +129,16 @@ def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) ->
 
         *sums, bias = lax.fori_loop(0, steps, add_patches, [tile.full(0)] * (rows * width + 1))
         for tap, total in enumerate(sums):
-            store(outputs[0].at[part, (first_tap + tap) * ins + channel, channels], total.sum(0))
+            row = outputs[0].at[part, (first_tap + tap) * ins + channel, channels]
+            mosaic.store(row, total.sum(0))
 
         last_row = outputs[0].at[part, window.cells * ins, channels]
-        pl.when(block[1] + block[2] == 0)(lambda: store(last_row, bias.sum(0)))
+        pl.when(block[1] + block[2] == 0)(lambda: mosaic.store(last_row, bias.sum(0)))
 
     shape = (parts, window.cells * ins + 1, gradient[0].shape[-1])
     inputs, output = [batch.padded(x), *gradient], jax.ShapeDtypeStruct(shape, jnp.float32)
-    [partial] = launch("direct_conv_weight_gradients", body, (parts, *tiles), inputs, [output])
-    total = sum_of_parts(partial)[:, :count]
+    name = "direct_conv_weight_gradients"
+    total = sum_of_parts(*mosaic.launch(name, body, (parts, *tiles), inputs, [output]))[:, :count]
     return total[:-1].reshape(height, width, ins, count), total[-1]
 
 
@@ -168,18 +153,13 @@ def _offsets(window: Window, patches: Patches, rows: int) -> list[list[tuple[int
 
 
 def _load_patch(
-    tile: Tile,
-    x: Ref,
-    at: At,
-    window: Window,
-    patches: Patches,
-    rows: int,
+    tile: Tile, x: Ref, at: At, window: Window, patches: Patches, rows: int
 ) -> Callable[[], list[list[jax.Array]]]:
     """Starts to load one channel at the `_offsets`, each pixel once. The result waits for them."""
     (images, (top, left), channel), taps = at, _offsets(window, patches, rows)
     loaded = {}
     for row, column in sorted({offset for tap in taps for offset in tap}):
-        nearest, inside = clamp((top + row, left + column), x.shape[1:-1])
+        nearest, inside = mosaic.clamp((top + row, left + column), x.shape[1:-1])
         loaded[row, column] = inside, tile.load_along(0, x.at[(images, *nearest, channel)])
 
     @functools.cache

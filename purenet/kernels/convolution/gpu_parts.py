@@ -20,24 +20,11 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
+from purenet.kernels import mosaic
 from purenet.kernels._op import Arrays, round_up
 from purenet.kernels._window import Window
 from purenet.kernels.convolution.plan import Plan
-from purenet.kernels.mosaic import (
-    NO_CELL,
-    At,
-    Index,
-    Position,
-    Ref,
-    Tile,
-    cell_of,
-    clamp,
-    first_maximum,
-    pad_to,
-    powers_of_two,
-    store,
-    unravel,
-)
+from purenet.kernels.mosaic import NO_CELL, At, Body, Index, Position, Refs, Tile
 
 CHANNELS = 64  # The most channels of the result a block computes.
 
@@ -53,7 +40,8 @@ def channel_tile(channels: int, multiple: int, most: int = CHANNELS) -> int:
 def shares(work: int, blocks: int) -> tuple[int, int]:
     """Splits a sum of `work` terms among about `blocks`: (how many share it, terms for each).
 
-    Callers do not take `blocks` from the card, as that would change the bits.
+    Each block writes its part of the sum, and XLA adds the parts, so there are no atomics. Callers
+    do not take `blocks` from the card, as that would change the bits.
     """
     steps = pl.cdiv(work, max(1, blocks))
     return pl.cdiv(work, steps), steps
@@ -88,7 +76,7 @@ class Batch:
         return self.length % self.images
 
     def padded(self, array: jax.Array, channels: int = 1) -> jax.Array:
-        return pad_to(array, {-1: channels, 0: self.length})
+        return mosaic.pad_to(array, {-1: channels, 0: self.length})
 
     def span(self, number: Index) -> Any:
         return pl.ds(jnp.minimum(number * self.images, self.length - self.images), self.images)
@@ -119,16 +107,27 @@ class Result:
         sizes = self.pool.output if self.pool else self.unpooled
         self.shape = plan.batch, *sizes, plan.ins if plan.makes_x else plan.outs
 
-    def inputs(self, batch: Batch, channels: int) -> list[jax.Array]:
-        bias = [pad_to(array, {0: channels}) for array in self.operands[:1]]
-        return [*bias, *map(batch.padded, self.operands[1:])]
-
-    def outputs(self, batch: Batch, channels: int) -> list[Any]:
-        shape = (batch.length, *self.shape[1:-1], channels)
-        return [jax.ShapeDtypeStruct(shape, dtype) for dtype in self.dtypes]
+    def launch(
+        self,
+        name: str,
+        body: Body,
+        grid: Sequence[int],
+        inputs: Sequence[jax.Array],
+        batch: Batch,
+        multiple: int,
+        scratch: Refs,
+        groups: int = 1,
+    ) -> Arrays:
+        """Runs a kernel whose channels are padded to `multiple`. `operands` follow its inputs."""
+        bias = [mosaic.pad_to(array, {0: multiple}) for array in self.operands[:1]]
+        inputs = [*inputs, *bias, *map(batch.padded, self.operands[1:])]
+        shape = (batch.length, *self.shape[1:-1], round_up(self.shape[-1], multiple))
+        outputs = [jax.ShapeDtypeStruct(shape, dtype) for dtype in self.dtypes]
+        results = mosaic.launch(name, body, grid, inputs, outputs, scratch, groups)
+        return tuple(mosaic.crop(array, self.shape) for array in results)
 
     def writer(
-        self, batch: Batch, number: Index, channels: Any, inputs: Sequence[Ref], outputs: Any
+        self, batch: Batch, number: Index, channels: Index, inputs: Refs, outputs: Refs
     ) -> Callable[[Position, Cells], None]:
         """Starts the loads for a tile of the batch, and gives `put(position, cells)`.
 
@@ -148,20 +147,20 @@ class Result:
                 ]
                 results = self._finished(tile, (*position, channels.start), values, bias, draws)
                 for output, result in zip(outputs, results, strict=False):
-                    store(output.at[(images, *position, channels)], result)
+                    mosaic.store(output.at[(images, *position, channels)], result)
 
             return write
 
         whole, pieces = for_images(0, batch.images), [(0, batch.rest)]
         if batch.rest and Tile(batch.rest, channels.size).registers > 16:
-            pieces = powers_of_two(batch.rest)
+            pieces = mosaic.powers_of_two(batch.rest)
 
         def only_own(position: Position, cells: Cells) -> None:
             for first, count in pieces:
                 for_images(batch.images - batch.rest + first, count)(position, cells)
 
         def put(position: Position, cells: Cells) -> None:
-            _, exists = clamp(position, self.shape[1:-1])
+            _, exists = mosaic.clamp(position, self.shape[1:-1])
             if batch.rest:
                 overlaps = number == batch.tiles - 1
                 pl.when(exists & overlaps)(lambda: only_own(position, cells))
@@ -171,12 +170,12 @@ class Result:
         return put
 
     def _finished(
-        self, tile: Tile, at: Position, cells: Cells, bias: Any, draws: Any
+        self, tile: Tile, at: Position, cells: Cells, bias: list[jax.Array], draws: list[jax.Array]
     ) -> list[jax.Array]:
         """What is stored at (row, column, first channel)."""
         if not bias:
             return [self.drop.scaled(cells[0][0]) if self.drop else cells[0][0]]
-        value, winner = first_maximum(tile, cells)
+        value, winner = mosaic.first_maximum(tile, cells)
         value += bias[0]
         passes, value = value > 0, jnp.where(value < 0, tile.full(0), value)
         if self.drop:
@@ -210,11 +209,11 @@ class Patches:
     def positions(self, patch: Index) -> list[tuple[Position, Index]]:
         """The nearest position to each of the patch's, and whether that is the very one."""
         row, column = self.origin(patch)
-        return [clamp((row + r, column + c), self._pool.input) for r, c in self.offsets]
+        return [mosaic.clamp((row + r, column + c), self._pool.input) for r, c in self.offsets]
 
     def stored(self, patch: Index) -> list[Position]:
         """The patch's windows, as positions of the pooled image. Some may lie past its end."""
-        (row, column), (rows, columns) = unravel(patch, self._grid), self._windows
+        (row, column), (rows, columns) = mosaic.unravel(patch, self._grid), self._windows
         return [(row * rows + r, column * columns + c) for r in range(rows) for c in range(columns)]
 
     def by_window(self, patch: Index, items: Sequence[Any]) -> list[tuple[Position, list[Any]]]:
@@ -226,17 +225,17 @@ class Patches:
         ]
 
     def _cells(self, window: Position) -> list[Position]:
-        return [cell_of(self._pool, window, cell) for cell in range(self._pool.cells)]
+        return [mosaic.cell_of(self._pool, window, cell) for cell in range(self._pool.cells)]
 
 
-def load_cells(tile: Tile, refs: Sequence[Ref], at: At) -> Callable[[Index], jax.Array]:
+def load_cells(tile: Tile, refs: Refs, at: At) -> Callable[[Index], jax.Array]:
     """Starts to load `(image,)` or `(pooled gradient, winners)` at (images, position, channels).
 
     The function that it gives waits for them, and has what reaches one cell of that window. All
     is zero outside the image.
     """
     images, position, channels = at
-    nearest, inside = clamp(position, refs[0].shape[1:-1])
+    nearest, inside = mosaic.clamp(position, refs[0].shape[1:-1])
     value, *winners = (tile.load(ref.at[(images, *nearest, channels)]) for ref in refs)
 
     def reaching(cell: Index) -> jax.Array:

@@ -22,6 +22,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from purenet.kernels import mosaic
 from purenet.kernels._op import Arrays
 from purenet.kernels._settings import Card
 from purenet.kernels._window import Window
@@ -33,31 +34,8 @@ from purenet.kernels.convolution.gpu_parts import (
     shares,
     sum_of_parts,
 )
-from purenet.kernels.convolution.plan import (
-    GROUPS,
-    IMAGES,
-    PAIRS,
-    Plan,
-    band_within,
-    even_strip,
-)
-from purenet.kernels.mosaic import (
-    At,
-    Index,
-    Ref,
-    Tile,
-    clamp,
-    crop,
-    divide,
-    launch,
-    pad_to,
-    powers_of_two,
-    span,
-    store,
-    sync,
-    unknown_to_compiler,
-    unravel,
-)
+from purenet.kernels.convolution.plan import GROUPS, IMAGES, PAIRS, Plan, band_within, even_strip
+from purenet.kernels.mosaic import At, Index, Position, Ref, Refs, Tile
 from purenet.kernels.mosaic.product import ROWS, add_product, as_operand, swizzled
 
 BLOCKS = 132  # What a gradient of the weights aims at: an H100 runs so many at once.
@@ -86,17 +64,17 @@ def convolve(
     band = band_within(card.shared_memory, plan.dtype, window.size, *sizes)
     batch = Batch(plan.batch, IMAGES)
     side, pooled = _pool_side(plan.geometry.pool) if turned else 1, _pool_side(result.pool) > 1
-    kernel = pad_to(kernel.reshape(-1, *kernel.shape[-2:]), {1: 8, 2: 8})
+    kernel = mosaic.pad_to(kernel.reshape(-1, *kernel.shape[-2:]), {1: 8, 2: 8})
     channels = kernel.shape[1 if turned else 2]
 
-    def body(block: Any, inputs: Sequence[Ref], outputs: Sequence[Ref], scratch: Any) -> None:
+    def body(block: Position, inputs: Refs, outputs: Refs, scratch: Refs) -> None:
         pixels, weights, products, barrier = scratch
         sources, last = inputs[1 : 1 + len(source)], inputs[1 + len(source) :]
         group, these = lax.axis_index("group"), batch.span(block[0])
         top, first_pair, first_out = 2 * block[1], block[2] * band.pairs, block[3] * band.outs
 
         def at(row: Index, column: Index) -> Index:
-            pair, parity = divide(column, 2)
+            pair, parity = mosaic.divide(column, 2)
             return ((2 * row + parity) * band.pitch + pair) * IMAGES
 
         def row_of_pixels(row: Index) -> Iterator[Load]:
@@ -114,8 +92,10 @@ def convolve(
         def share_of_weights() -> Iterator[Load]:
             tile, eighths = Tile(8, band.depth, transposed=not turned), band.outs // 8
             for first in range(0, weights.shape[0] // 8, GROUPS):
-                tap, eighth = divide(jnp.minimum(first + group, len(kernel) * eighths - 1), eighths)
-                outs, place = pl.ds(first_out + 8 * eighth, 8), weights.at[span(first + group, 8)]
+                piece = jnp.minimum(first + group, len(kernel) * eighths - 1)
+                tap, eighth = mosaic.divide(piece, eighths)
+                outs = pl.ds(first_out + 8 * eighth, 8)
+                place = weights.at[mosaic.span(first + group, 8)]
                 index = (len(kernel) - 1 - tap, outs) if turned else (tap, slice(None), outs)
                 value = tile.load(inputs[0].at[index])
                 yield tile.registers, functools.partial(_put_away, card, place, value)
@@ -128,24 +108,25 @@ def convolve(
             start: result.writer(batch, block[0], pl.ds(first_out + start, band.run), last, outputs)
             for start in range(0, band.outs, band.run)
         }
-        sync(barrier)
-        lower, right = divide(group, 2)
+        mosaic.sync(barrier)
+        lower, right = mosaic.divide(group, 2)
 
         def multiply(total: Ref) -> jax.Array:
             for tap, (row, column) in enumerate(itertools.product(range(height), range(width))):
                 under = pixels.at[pl.ds(at(lower + row, right + column), ROWS)]
-                add_product(card, total, under, weights.at[span(tap, band.outs)])
+                add_product(card, total, under, weights.at[mosaic.span(tap, band.outs)])
             return total[...]
 
         def cell(number: Index, pair: Index) -> tuple[Ref, bool]:
-            return products.at[span(number * PAIRS + pair, IMAGES), : band.run], True
+            return products.at[mosaic.span(number * PAIRS + pair, IMAGES), : band.run], True
 
         total = pl.run_scoped(multiply, plgpu.ACC((ROWS, band.outs), jnp.float32))
         for start, put in puts.items():
             if start:
-                sync(barrier)
-            store(products.at[span(group, ROWS), : band.run], total[:, start : start + band.run])
-            sync(barrier)
+                mosaic.sync(barrier)
+            own_rows = products.at[mosaic.span(group, ROWS), : band.run]
+            mosaic.store(own_rows, total[:, start : start + band.run])
+            mosaic.sync(barrier)
             if pooled:
                 for own in (group + first for first in range(0, band.pairs, GROUPS)):
                     column = jnp.where(own < band.pairs, first_pair + own, -1)
@@ -156,12 +137,11 @@ def convolve(
 
     rows, pairs = result.shape[1:3] if pooled else (pl.cdiv(n, 2) for n in result.shape[1:3])
     grid = (batch.tiles, rows, pl.cdiv(pairs, band.pairs), channels // band.outs)
-    inputs = [kernel, *(batch.padded(array, 8) for array in source), *result.inputs(batch, 8)]
+    inputs = [kernel, *(batch.padded(array, 8) for array in source)]
     *operands, sums = band.shapes
     scratch = [*(swizzled(shape, band.dtype) for shape in operands), plgpu.SMEM(sums, jnp.float32)]
     name = "resident_conv_input_gradient" if turned else "resident_conv"
-    results = launch(name, body, grid, inputs, result.outputs(batch, channels), scratch, GROUPS)
-    return tuple(crop(array, result.shape) for array in results)
+    return result.launch(name, body, grid, inputs, batch, 8, scratch, GROUPS)
 
 
 def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) -> Arrays:
@@ -182,10 +162,10 @@ def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) ->
     terms = (batch.tiles, pl.cdiv(rows, 2), pl.cdiv(columns, 2 * pairs))
     parts, steps = shares(math.prod(terms), BLOCKS // tiles)
 
-    def body(block: Any, inputs: Sequence[Ref], outputs: Sequence[Ref], scratch: Any) -> None:
+    def body(block: Position, inputs: Refs, outputs: Refs, scratch: Refs) -> None:
         pixels, routed, barrier = scratch
-        group, these_ins = lax.axis_index("group"), span(block[1], ins)
-        x_tile, pieces = Tile(ins, IMAGES, transposed=True), powers_of_two(outs)
+        group, these_ins = lax.axis_index("group"), mosaic.span(block[1], ins)
+        x_tile, pieces = Tile(ins, IMAGES, transposed=True), mosaic.powers_of_two(outs)
         tile_at = {at: Tile(size, IMAGES, transposed=True, whole_rows=True) for at, size in pieces}
 
         def pixel(row: Index, column: Index) -> Index:
@@ -218,8 +198,8 @@ def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) ->
                     yield _load(card, tile_at[start], inputs[1:], where, places, count)
 
         def add_band(total: Ref, step: Index, bias: dict[int, jax.Array]) -> Any:
-            (number, row, strip), exists = clamp(unravel(block[0] * steps + step, terms), terms)
-            zero = unknown_to_compiler(0, step) if steps > 1 else 0
+            (number, row, strip), exists = mosaic.locate(block[0] * steps + step, terms)
+            zero = mosaic.unknown_to_compiler(0, step) if steps > 1 else 0
             # A step past the last term loads from above the image, and so adds zeros.
             at = group + zero, batch.span(number), jnp.where(exists, row, -height), strip
 
@@ -230,12 +210,12 @@ def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) ->
 
             if steps > 1:
                 plgpu.wgmma_wait(0)
-                sync(barrier)
+                mosaic.sync(barrier)
             loads = itertools.chain(own_pixels(*at), own_gradients(*at, counted))
             # Across steps a lane keeps its sums, and for each piece a bias and some addresses.
             _stage(loads, height, held=(width * ins // 2 + 12 * len(pieces)) * (steps > 1))
             plgpu.commit_smem()
-            sync(barrier)
+            mosaic.sync(barrier)
             for place, pair in itertools.product(range(4), range(pairs)):
                 first = pixel(at[0] + place // 2, 2 * pair + place % 2)
                 gradients = routed.at[pl.ds(cell(place, pair + zero), ROWS)]
@@ -249,19 +229,21 @@ def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) ->
 
         total, bias = pl.run_scoped(add_up, plgpu.ACC((ROWS, width * ins), jnp.float32))
         part, turned = outputs[0].at[block], plgpu.layout_cast(total, plgpu.Layout.WGMMA_TRANSPOSED)
-        store(part.at[span(group, width * ins)].transpose((1, 0)), turned)
+        mosaic.store(part.at[mosaic.span(group, width * ins)].transpose((1, 0)), turned)
         for start, size in pieces:
-            store(part.at[window.cells * ins + group, pl.ds(start, size)], bias[start].sum(1))
+            row = part.at[window.cells * ins + group, pl.ds(start, size)]
+            mosaic.store(row, bias[start].sum(1))
 
     # A product has 64 rows, so with fewer channels it reads on, and makes rows that are cut off.
     sizes = (height + 1) * height * own_columns * ins, 4 * height * own_pairs * outs + ROWS - outs
     scratch = [swizzled((size, IMAGES), jnp.float32) for size in sizes]
     output = jax.ShapeDtypeStruct((parts, tiles, window.cells * ins + height, ROWS), jnp.float32)
     name, inputs = "resident_conv_weight_gradients", [x, *gradient]
-    total = sum_of_parts(*launch(name, body, (parts, tiles), inputs, [output], scratch, height))
+    [partial] = mosaic.launch(name, body, (parts, tiles), inputs, [output], scratch, height)
+    total = sum_of_parts(partial)
     kernel = jnp.moveaxis(total[:, :-height].reshape(tiles, height, width, ins, ROWS), 0, 2)
     bias = functools.reduce(jnp.add, total[0, -height:])  # As a reduction, it would be a launch.
-    return crop(kernel.reshape(height, width, -1, ROWS), shape), bias[: shape[-1]]
+    return mosaic.crop(kernel.reshape(height, width, -1, ROWS), shape), bias[: shape[-1]]
 
 
 def _pool_side(pool: Window | None) -> int:
@@ -271,7 +253,7 @@ def _pool_side(pool: Window | None) -> int:
 def _load(
     card: Card,
     tile: Tile,
-    refs: Sequence[Ref],
+    refs: Refs,
     at: At,
     places: Sequence[tuple[Index, Ref]],
     on_the_way: Callable[[jax.Array], jax.Array] = lambda value: value,

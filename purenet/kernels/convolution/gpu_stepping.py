@@ -3,8 +3,7 @@
 Forward and for the input gradient, a product's rows are some images at each of a few positions,
 its columns are channels of the result, and each step adds one tap for one run of channels. For the
 weight gradient the rows are output channels, the columns are the input channels of each tap in one
-row of the kernel, and each step adds some images at one position. Blocks that share that sum write
-one part each, and XLA adds the parts, so there are no atomics.
+row of the kernel, and each step adds some images at one position.
 
 Shared memory holds one step's operands and the result. Behind a pool, the gradient is routed from
 the winners as it is loaded, and never exists at full size. Limits: two spatial axes and one group;
@@ -13,13 +12,13 @@ channels are padded to multiples of 32 bytes.
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
+from purenet.kernels import mosaic
 from purenet.kernels._op import Arrays, round_up
 from purenet.kernels._window import Window
 from purenet.kernels.convolution.gpu_parts import (
@@ -32,23 +31,7 @@ from purenet.kernels.convolution.gpu_parts import (
 )
 from purenet.kernels.convolution.plan import Plan
 from purenet.kernels.convolution.reference import bias_gradient
-from purenet.kernels.mosaic import (
-    At,
-    Index,
-    Ref,
-    Tile,
-    cell_of,
-    clamp,
-    crop,
-    divide,
-    launch,
-    pad_to,
-    routed,
-    span,
-    store,
-    unravel,
-    window_with,
-)
+from purenet.kernels.mosaic import At, Index, Position, Ref, Refs, Tile
 from purenet.kernels.mosaic.product import ROWS, Product
 
 DEPTH = 32  # The most channels that one step contracts.
@@ -72,29 +55,30 @@ def convolve(
     product = Product(card, kernel.dtype, rows, columns, depth)
 
     sources = [batch.padded(array, depth) for array in source]
-    kernel = pad_to(
+    kernel = mosaic.pad_to(
         kernel.reshape(-1, *kernel.shape[-2:]), {summed_axis: depth, kept_axis: columns}
     )
     channels = kernel.shape[kept_axis]
     runs = kernel.shape[summed_axis] // depth
 
-    def under(tile: Tile, refs: Sequence[Ref], at: At, tap: Index) -> jax.Array:
+    def under(tile: Tile, refs: Refs, at: At, tap: Index) -> jax.Array:
         if not plan.makes_x:
-            return load_cells(tile, refs, (at[0], cell_of(geometry.window, at[1], tap), at[2]))(0)
-        output, exists = window_with(geometry.window, at[1], tap)
+            position = mosaic.cell_of(geometry.window, at[1], tap)
+            return load_cells(tile, refs, (at[0], position, at[2]))(0)
+        output, exists = mosaic.window_with(geometry.window, at[1], tap)
         return tile.keep(exists, _load_gradient(geometry.pool, tile, refs, (at[0], output, at[2])))
 
-    def body(block: Any, inputs: Sequence[Ref], outputs: Sequence[Ref], scratch: Any) -> None:
-        these, patch, kept = batch.span(block[0]), block[1], span(block[2], columns)
-        weights, source_refs = inputs[0], inputs[1 : 1 + len(sources)]
+    def body(block: Position, inputs: Refs, outputs: Refs, scratch: Refs) -> None:
+        these, patch, kept = batch.span(block[0]), block[1], mosaic.span(block[2], columns)
+        weights, refs = inputs[0], inputs[1 : 1 + len(sources)]
         left, right, sums = scratch
         positions = patches.positions(patch)
 
         def fetch(step: Index) -> list[tuple[Ref, jax.Array]]:
-            tap, run = divide(step, runs)
-            summed, tile = span(run, depth), Tile(images, depth)
+            tap, run = mosaic.divide(step, runs)
+            summed, tile = mosaic.span(run, depth), Tile(images, depth)
             parts = [
-                (left.at[span(n, images)], under(tile, source_refs, (these, at, summed), tap))
+                (left.at[mosaic.span(n, images)], under(tile, refs, (these, at, summed), tap))
                 for n, (at, _) in enumerate(positions)
             ]
             if plan.makes_x:
@@ -104,15 +88,13 @@ def convolve(
 
         product.sum(len(kernel) * runs, fetch, left, right, sums)
         put = result.writer(batch, block[0], kept, inputs[1 + len(sources) :], outputs)
-        values = [sums.at[span(n, images)] for n in range(len(positions))]
+        values = [sums.at[mosaic.span(n, images)] for n in range(len(positions))]
         for position, cells in patches.by_window(patch, values):
             put(position, cells)
 
     grid = (batch.tiles, patches.count, channels // columns)
-    inputs = [kernel, *sources, *result.inputs(batch, columns)]
     name = "conv_input_gradient" if plan.makes_x else "conv"
-    results = launch(name, body, grid, inputs, result.outputs(batch, channels), product.scratch)
-    return tuple(crop(array, result.shape) for array in results)
+    return result.launch(name, body, grid, [kernel, *sources], batch, columns, product.scratch)
 
 
 def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) -> Arrays:
@@ -131,42 +113,42 @@ def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) ->
     terms = (batch.tiles, *window.output)
     parts, steps = shares(math.prod(terms), BLOCKS // math.prod(tiles))
 
-    def body(block: Any, inputs: Sequence[Ref], outputs: Sequence[Ref], scratch: Any) -> None:
+    def body(block: Position, inputs: Refs, outputs: Refs, scratch: Refs) -> None:
         part, row = block[:2]
-        these_ins, these_outs = span(block[2], ins), span(block[3], outs)
+        these_ins, these_outs = mosaic.span(block[2], ins), mosaic.span(block[3], outs)
         left, right, result = scratch
         x_tile = Tile(ins, images, transposed=True)
         gradient_tile = Tile(outs, images, transposed=True)
 
         def fetch(step: Index) -> list[tuple[Ref, jax.Array]]:
-            (image_tile, *at), exists = clamp(unravel(part * steps + step, terms), terms)
+            (image_tile, *at), exists = mosaic.locate(part * steps + step, terms)
             these = batch.span(image_tile)
             value = _load_gradient(pool, gradient_tile, inputs[1:], (these, at, these_outs))
             value = batch.once(image_tile, gradient_tile, 1, value)
             fetched = [(left.at[pl.ds(0, outs)], gradient_tile.keep(exists, value))]
             for column in range(width):
-                position = cell_of(window, at, row * width + column)
+                position = mosaic.cell_of(window, at, row * width + column)
                 value = load_cells(x_tile, inputs[:1], (these, position, these_ins))(0)
-                fetched.append((right.at[span(column, ins)], x_tile.keep(exists, value)))
+                fetched.append((right.at[mosaic.span(column, ins)], x_tile.keep(exists, value)))
             return fetched
 
         product.sum(steps, fetch, left, right, result)
         tile = Tile(ins, outs, transposed=True)
         for column in range(width):
-            value = tile.load(result.at[pl.ds(0, outs), span(column, ins)])
-            store(outputs[0].at[part, row, column, these_ins, these_outs], value)
+            value = tile.load(result.at[pl.ds(0, outs), mosaic.span(column, ins)])
+            mosaic.store(outputs[0].at[part, row, column, these_ins, these_outs], value)
 
     output = jax.ShapeDtypeStruct((parts, *window.size, *channels), jnp.float32)
-    [partial] = launch(
+    [partial] = mosaic.launch(
         "conv_kernel_gradient", body, (parts, *tiles), [x, *padded], [output], product.scratch
     )
-    kernel = crop(partial.sum(0), shape)
+    kernel = mosaic.crop(partial.sum(0), shape)
     return (kernel, bias_gradient(*gradient)) if pool else (kernel,)
 
 
-def _load_gradient(pool: Window | None, tile: Tile, refs: Sequence[Ref], at: At) -> jax.Array:
+def _load_gradient(pool: Window | None, tile: Tile, refs: Refs, at: At) -> jax.Array:
     """The gradient of the convolution's output, from `(gradient,)` or `(pooled, winners)`."""
     if pool:
-        return routed(pool, tile, refs[0], refs[1], at)
+        return mosaic.routed(pool, tile, refs[0], refs[1], at)
     images, position, channels = at
     return tile.load(refs[0].at[(images, *position, channels)])

@@ -18,24 +18,14 @@ import jax
 import jax.numpy as jnp
 
 from purenet.core import wide
-from purenet.kernels import pooling
-from purenet.kernels._op import (
-    Arrays,
-    Form,
-    Op,
-    Shaped,
-    Tangents,
-    Target,
-    generated,
-    pallas,
-    pallas_refusal,
-    total,
-)
+from purenet.kernels import _op, pooling
+from purenet.kernels._op import Arrays, Form, Op, Shaped, Tangents, Target, total
 from purenet.kernels._primitive import run
+from purenet.kernels._window import times
 from purenet.kernels.convolution import reference
-from purenet.kernels.convolution.plan import Plan, Problem
+from purenet.kernels.convolution.plan import Plan
 from purenet.kernels.convolution.reference import Geometry
-from purenet.kernels.pooling.reference import winner_dtype
+from purenet.kernels.pooling.reference import select, winner_dtype
 
 X, KERNEL, Y = range(3)
 
@@ -90,25 +80,25 @@ class Convolution(Op):
 
     def forms(self, target: Target, *arrays: Shaped) -> list[Form]:
         if target.name == "cpu":
-            return generated(target, arrays, self.native, otherwise=self.cpu)
-        if refusal := pallas_refusal(self, target, arrays):
+            return _op.generated(target, arrays, self.native, otherwise=self.cpu)
+        if refusal := _op.pallas_refusal(self, target, arrays):
             return [Form("pallas", self.reference, refusal=refusal)]
-        problem = self._problem(target, arrays)
-        if refusal := problem.refusal():
+        plan = self._plan(target, arrays)
+        if refusal := plan.refusal():
             return [Form("pallas", self.reference, refusal=refusal)]
-        kernels = {plan.tile: functools.partial(self.gpu, plan) for plan in problem.plans()}
-        return pallas(kernels, problem.objection())
+        kernels = {each.tile: functools.partial(self.gpu, each) for each in plan.kernels()}
+        return _op.pallas(kernels, plan.objection())
 
     def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
-        return *(role != KERNEL for role in self.given), *[True] * len(arrays[2:])
+        return *(role != KERNEL for role in self.given), *(True for _ in arrays[2:])
 
     def _scaled(self, y: jax.Array) -> jax.Array:
         return self.geometry.drop.scaled(y) if self.geometry.drop else y
 
-    def _problem(self, target: Target, arrays: tuple[Shaped, ...]) -> Problem:
+    def _plan(self, target: Target, arrays: tuple[Shaped, ...]) -> Plan:
         assert target.card is not None
         shapes = {role: array.shape for role, array in zip(self.given, arrays, strict=False)}
-        return Problem(
+        return Plan(
             target.card,
             self.geometry,
             arrays[0].dtype,
@@ -140,21 +130,10 @@ class Bilinear(Convolution):
         [cotangent] = run(other, *(known[role] for role in other.given), *winners)
         return [cotangent if n == linear else None for n in range(len(operands))]
 
-    def _unpooled(self, gradient: jax.Array, *winners: jax.Array) -> jax.Array:
-        pool = self.geometry.pool
-        return pooling.Scatter(pool).reference(gradient, *winners)[0] if pool else gradient
-
-    def _on_a_cpu(self, form: Callable[..., jax.Array], arrays: Arrays) -> Arrays:
+    def _gradient_on_cpu(self, form: Callable[..., jax.Array], arrays: Arrays) -> Arrays:
         """Scales first, and so has the bits of a Dropout that is not fused."""
         operands = arrays[0], self._scaled(arrays[1]), *arrays[2:]
         return (form(self.geometry, *operands).astype(arrays[0].dtype),)
-
-    def _without_kernels(self, form: Callable[..., jax.Array], arrays: Arrays) -> Arrays:
-        def unpooling(geometry: Geometry, first: jax.Array, *gradient: jax.Array) -> jax.Array:
-            first, *rest = _widened((first, *gradient))
-            return form(geometry, first, self._unpooled(*rest))
-
-        return self._on_a_cpu(unpooling, arrays)
 
 
 class Conv(Bilinear):
@@ -175,14 +154,14 @@ class Conv(Bilinear):
     def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
         [y] = _gpu(plan).convolve(plan, arrays[:1], arrays[1], [plan.dtype])
         if pool := self.geometry.pool:
-            select = pooling.Select(pool)
-            [y] = select.gpu(select.tiles[0], y, arrays[2])
+            selection = pooling.Select(pool)
+            [y] = selection.gpu(selection.tiles[0], y, arrays[2])
         return self._finished(y, arrays)
 
     def _computed(self, forward: Callable[..., jax.Array], arrays: Arrays) -> Arrays:
         y = forward(self.geometry, *arrays[:2])
         if pool := self.geometry.pool:
-            [y] = pooling.Select(pool).reference(y, arrays[2])
+            y = select(pool, y, arrays[2])
         return self._finished(y, arrays)
 
     def _finished(self, y: jax.Array, arrays: Arrays) -> Arrays:
@@ -225,18 +204,17 @@ class InputGradient(Bilinear):
 
     def __str__(self) -> str:
         fused = "_relu_pool" if self.geometry.pool else ""
-        sizes = "x".join(map(str, self.geometry.window.input))
+        sizes = times(self.geometry.window.input)
         return f"conv{fused} input gradient ({self.geometry}; to {sizes})"
 
     def reference(self, *arrays: jax.Array) -> Arrays:
-        full = self._unpooled(*arrays[1:])
-        return (self._scaled(reference.input_gradient(self.geometry, arrays[0], full)),)
+        return (self._scaled(reference.input_gradient(self.geometry, *arrays)),)
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
-        return self._without_kernels(reference.input_gradient_on_cpu, arrays)
+        return self._gradient_on_cpu(reference.input_gradient_on_cpu, arrays)
 
     def native(self, *arrays: jax.Array) -> Arrays:
-        return self._on_a_cpu(_native().input_gradient, arrays)
+        return self._gradient_on_cpu(_native().input_gradient, arrays)
 
     def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
         return _gpu(plan).convolve(plan, arrays[1:], arrays[0], [plan.dtype])
@@ -252,14 +230,14 @@ class KernelGradient(Bilinear):
         return f"conv{'_relu_pool' if self.geometry.pool else ''} kernel gradient ({self.geometry})"
 
     def reference(self, *arrays: jax.Array) -> Arrays:
-        full = self._unpooled(*arrays[1:])  # Scaled last, so that a check's sums stay exact.
-        return (self._scaled(reference.kernel_gradient(self.geometry, arrays[0], full)),)
+        # It is scaled last, so that a check's sums stay exact.
+        return (self._scaled(reference.kernel_gradient(self.geometry, *arrays)),)
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
-        return self._without_kernels(reference.kernel_gradient_on_cpu, arrays)
+        return self._gradient_on_cpu(reference.kernel_gradient_on_cpu, arrays)
 
     def native(self, *arrays: jax.Array) -> Arrays:
-        return self._on_a_cpu(_native().kernel_gradient, arrays)
+        return self._gradient_on_cpu(_native().kernel_gradient, arrays)
 
     def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
         return self._with_bias(plan, arrays)[:1]
@@ -330,7 +308,7 @@ class ConvReluPool(Convolution):
 
     def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
         pool = self._max_pool.pool
-        dtypes = [arrays[0].dtype, winner_dtype(pool)][: 1 + self.with_winners]
+        dtypes = [plan.dtype, winner_dtype(pool)] if self.with_winners else [plan.dtype]
         return _gpu(plan).convolve(plan, arrays[:1], arrays[1], dtypes, *arrays[2:])
 
     def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:

@@ -112,10 +112,12 @@ def _divisors(channels: int) -> Iterator[int]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class Plan:
     """The sizes of one op, which `makes_x` or `makes_kernel` if it is a gradient.
 
-    `ins` and `outs` count the input and the output channels.
+    `ins` and `outs` count the input and the output channels. `kernels` fills in `family` and
+    `tile`, which is the images that a block takes at one position, or the rows that a depthwise
+    block walks down.
     """
 
     card: Card
@@ -126,6 +128,8 @@ class Problem:
     outs: int
     makes_x: bool
     makes_kernel: bool
+    family: str = ""
+    tile: int = 0
 
     @property
     def depthwise(self) -> bool:
@@ -200,29 +204,17 @@ class Problem:
             return "with strides or a single tap, XLA is faster than our tensor-core kernels"
         return None
 
-    def plans(self) -> list["Plan"]:
-        """Each kernel that can compute it, with the default first."""
+    def kernels(self) -> list["Plan"]:
+        """The plan of each kernel that can compute it, with the default first."""
         window, pool = self.geometry.window, self.geometry.pool
         if self.depthwise:
             rows = DEPTHWISE_ROWS if window.input[0] > DEPTHWISE_ROWS[0] else DEPTHWISE_ROWS[:1]
-            return [Plan(**vars(self), family="depthwise", tile=tile) for tile in rows]
+            return [dataclasses.replace(self, family="depthwise", tile=tile) for tile in rows]
         tiles = [16, 32] if self.direct and self.makes_kernel else [32, 16]
         if self.batch % 32 or (pool and pool.cells > 4) or max(window.size) > 5:
             tiles = [16]
         family = "direct" if self.direct else "stepping"
-        plans = [Plan(**vars(self), family=family, tile=tile) for tile in tiles]
+        plans = [dataclasses.replace(self, family=family, tile=tile) for tile in tiles]
         if self.resident:
-            plans.insert(0, Plan(**vars(self), family="resident", tile=IMAGES))
+            plans.insert(0, dataclasses.replace(self, family="resident", tile=IMAGES))
         return plans
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan(Problem):
-    """A problem with its family of kernels.
-
-    `tile` is the images that a block takes at one position, or the rows that a depthwise block
-    walks down.
-    """
-
-    family: str
-    tile: int

@@ -9,8 +9,9 @@ import numpy as np
 from jax import lax
 from jax.lax import optimization_barrier as barrier
 
-from purenet.core import Drop, wide
+from purenet.core import Drop, wide, widened
 from purenet.kernels._window import Pairs, Window
+from purenet.kernels.pooling.reference import scatter
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,16 +72,23 @@ def _with_safe_padding(window: Window, x: jax.Array) -> tuple[jax.Array, Pairs]:
     return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *widths, (0, 0, 0)]), left
 
 
-def input_gradient(geometry: Geometry, kernel: jax.Array, gradient: jax.Array) -> jax.Array:
+def input_gradient(geometry: Geometry, kernel: jax.Array, *pooled: jax.Array) -> jax.Array:
+    gradient = _unpooled(geometry, *pooled)
     shape = (gradient.shape[0], *geometry.window.input, kernel.shape[-2] * geometry.groups)
     x = jax.ShapeDtypeStruct(shape, gradient.dtype)
     return jax.linear_transpose(lambda x: forward(geometry, x, kernel), x)(gradient)[0]
 
 
-def kernel_gradient(geometry: Geometry, x: jax.Array, gradient: jax.Array) -> jax.Array:
+def kernel_gradient(geometry: Geometry, x: jax.Array, *pooled: jax.Array) -> jax.Array:
+    gradient = _unpooled(geometry, *pooled)
     shape = (*geometry.window.size, x.shape[-1] // geometry.groups, gradient.shape[-1])
     kernel = jax.ShapeDtypeStruct(shape, gradient.dtype)
     return jax.linear_transpose(functools.partial(forward, geometry, x), kernel)(gradient)[0]
+
+
+def _unpooled(geometry: Geometry, gradient: jax.Array, *winners: jax.Array) -> jax.Array:
+    """The gradient of the convolution's result. Behind a pool it comes pooled, with the winners."""
+    return scatter(geometry.pool, gradient, *winners) if geometry.pool else gradient
 
 
 def bias_gradient(gradient: jax.Array, winners: jax.Array) -> jax.Array:
@@ -97,11 +105,13 @@ def turned(kernel: jax.Array, groups: int) -> jax.Array:
 
 # A CPU program that cannot have generated kernels takes the two gradients below. Inside a loop XLA
 # has a fast convolution for one layout only, channels-last with an HWIO kernel, and autodiff's
-# gradients have others. The barriers stop XLA from folding the transposes back in.
+# gradients have others. Both compute in float32 or wider, and their barriers stop XLA from folding
+# the transposes back in.
 
 
-def input_gradient_on_cpu(geometry: Geometry, kernel: jax.Array, gradient: jax.Array) -> jax.Array:
+def input_gradient_on_cpu(geometry: Geometry, kernel: jax.Array, *pooled: jax.Array) -> jax.Array:
     """The turned kernel's convolution with the gradient, spread by the strides."""
+    kernel, gradient = widened(kernel), _unpooled(geometry, widened(pooled[0]), *pooled[1:])
     window, rank = geometry.window, geometry.window.rank
     axes = zip(
         window.input, window.output, window.reach, window.strides, window.padding, strict=True
@@ -116,8 +126,9 @@ def input_gradient_on_cpu(geometry: Geometry, kernel: jax.Array, gradient: jax.A
     return forward(Geometry(back, geometry.groups), *operands)
 
 
-def kernel_gradient_on_cpu(geometry: Geometry, x: jax.Array, gradient: jax.Array) -> jax.Array:
+def kernel_gradient_on_cpu(geometry: Geometry, x: jax.Array, *pooled: jax.Array) -> jax.Array:
     """A loop with a matrix product for each tap, which holds one shifted copy of x."""
+    x, gradient = widened(x), _unpooled(geometry, widened(pooled[0]), *pooled[1:])
     window, groups = geometry.window, geometry.groups
     ins, outs = x.shape[-1] // groups, gradient.shape[-1]
     widths = [(0, 0, 0), *((*pair, 0) for pair in window.padding), (0, 0, 0)]

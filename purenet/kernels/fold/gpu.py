@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from purenet.core.jaxprs import bodies, jaxpr_of, own_equations
+from purenet.kernels import mosaic
 from purenet.kernels._op import Arrays
-from purenet.kernels.mosaic import Index, Ref, Runs, Tile, launch, rows_for, store, width_for
+from purenet.kernels.mosaic import Index, Position, Ref, Refs, Runs, Tile
 
 
 def elementwise(
@@ -34,10 +35,10 @@ def elementwise(
     if full[0] == 1:
         rows, columns = Runs(1, [1]), Runs(full[1], [elements, 32, 1])
     else:
-        width = width_for(full[1])
-        rows, columns = Runs(full[0], rows_for(width, elements)), Runs(full[1], [width])
+        width = mosaic.width_for(full[1])
+        rows, columns = Runs(full[0], mosaic.rows_for(width, elements)), Runs(full[1], [width])
 
-    def body(block: Any, inputs: Sequence[Ref], outputs: Sequence[Ref], _: Any) -> None:
+    def body(block: Position, inputs: Refs, outputs: Refs, _: Refs) -> None:
         def visit(these_rows: Index, height: int, these_columns: Index, width: int) -> None:
             tile = Tile(height, width)
 
@@ -54,13 +55,13 @@ def elementwise(
             scalars = [jax.ShapeDtypeStruct((), jnp.float32)] * len(loaded)
             values = _evaluate(jax.make_jaxpr(compute)(*scalars), tile, loaded)
             for output, value in zip(outputs, values, strict=True):
-                store(output.at[these_rows, these_columns], value)
+                mosaic.store(output.at[these_rows, these_columns], value)
 
         rows.visit(block[0], lambda *row: columns.visit(block[1], functools.partial(visit, *row)))
 
     matrices = [array.reshape(shape) for array, shape in zip(arrays, shapes, strict=True)]
     outputs = [jax.ShapeDtypeStruct(full, y.dtype) for y in results]
-    flat = launch(name, body, (rows.count, columns.count), matrices, outputs)
+    flat = mosaic.launch(name, body, (rows.count, columns.count), matrices, outputs)
     return tuple(y.reshape(result.shape) for y, result in zip(flat, results, strict=True))
 
 

@@ -16,22 +16,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
+from jax.typing import DTypeLike
 
 from purenet.core import equations, wide
-from purenet.kernels._op import (
-    Arrays,
-    Form,
-    Op,
-    Shaped,
-    Tangents,
-    Target,
-    dtype_refusal,
-    generated,
-    pallas,
-    pallas_refusal,
-    plain_jvp,
-    replaced,
-)
+from purenet.kernels import _op
+from purenet.kernels._op import Arrays, Form, Op, Shaped, Tangents, Target
 from purenet.kernels._primitive import run
 
 Binary = Callable[[jax.Array, jax.Array], jax.Array]
@@ -70,7 +59,7 @@ def _divide(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 @_divide.defjvp
-def _divide_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _divide_jvp(primals: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
     # JAX's own rule squares the divisor, which overflows long before the quotient does.
     quotient = _divide(*primals)
     return quotient, (tangents[0] - quotient * tangents[1]) / primals[1]
@@ -81,7 +70,7 @@ def _first_winner(extreme: Binary) -> Binary:
     step = jax.custom_jvp(lambda a, b: extreme(a, b))
 
     @step.defjvp
-    def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    def _(primals: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
         result, first = step(*primals), primals[0]
         return result, jnp.where((result == first) | (first != first), tangents[0], tangents[1])
 
@@ -101,7 +90,7 @@ NAMED = {
 }
 
 
-def from_function(function: Binary, dtype: Any, shape: tuple[int, ...]) -> Step | str:
+def from_function(function: Binary, dtype: DTypeLike, shape: tuple[int, ...]) -> Step | str:
     """The step that a user's function is now, or else why it is none.
 
     The function is traced at once, because what it closes over may change before it is compiled.
@@ -188,20 +177,20 @@ class Elementwise(Op):
 
     def forms(self, target: Target, *arrays: Shaped) -> list[Form]:
         if target.name == "cpu":
-            return generated(target, arrays, None, otherwise=self.cpu)
-        refusal = pallas_refusal(self, target, arrays) or self.step.refusal
-        if refusal := refusal or dtype_refusal(arrays[-1].dtype):
+            return _op.generated(target, arrays, None, otherwise=self.cpu)
+        refusal = _op.pallas_refusal(self, target, arrays) or self.step.refusal
+        if refusal := refusal or _op.dtype_refusal(arrays[-1].dtype):
             return [Form("pallas", self.reference, refusal=refusal)]
         tiles = next(tiles for most, tiles in TILES.items() if len(arrays) <= most)
         objection = "XLA fuses a fold into the ops around it, and is faster even without them"
-        return pallas({tile: functools.partial(self.gpu, tile) for tile in tiles}, objection)
+        return _op.pallas({tile: functools.partial(self.gpu, tile) for tile in tiles}, objection)
 
     def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
         return tuple(array.shape[:1] not in ((), (1,)) for array in arrays)
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
         """Second and higher derivatives are JAX's own, of the reference."""
-        return plain_jvp(self.reference, primals, tangents)
+        return _op.plain_jvp(self.reference, primals, tangents)
 
     def _inputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
         """The operands that are the fold's own inputs, and not tangents or a gradient."""
@@ -241,7 +230,7 @@ class Fold(Elementwise):
         zero = jnp.zeros((1,) * cotangents[0].ndim, self.dtype)
         inputs = [zero if operand is None else operand for operand in operands]
         gradients = run(Gradient(self.step, self.dtype, live), *inputs, *cotangents)
-        return replaced([None] * len(operands), live, gradients)
+        return _op.replaced([None] * len(operands), live, gradients)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -252,7 +241,7 @@ class Derivative(Elementwise):
 
     def _by_live(self, inputs: Sequence[jax.Array]) -> tuple[Any, list[jax.Array]]:
         def fold(*values: jax.Array) -> jax.Array:
-            return self._fold(replaced(inputs, self.live, values))
+            return self._fold(_op.replaced(inputs, self.live, values))
 
         return fold, [inputs[n] for n in self.live]
 

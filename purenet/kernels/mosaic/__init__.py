@@ -25,8 +25,10 @@ from purenet.kernels._window import Window
 
 Index = Any  # A Python or a traced integer.
 Ref = Any
+Refs = Sequence[Any]
 Position = Sequence[Index]
 At = tuple[Index, Position, Index]  # images, position, channels
+Body = Callable[[Position, Refs, Refs, Refs], None]
 
 LANES, WARPS = 32, 4
 VECTOR = 4  # Elements a lane moves at once: 16 bytes of float32.
@@ -36,7 +38,7 @@ NO_CELL = -2  # Equal to no winner, not even to the -1 that marks a window with 
 
 def launch(
     name: str,
-    body: Callable[..., None],
+    body: Body,
     grid: Sequence[int],
     inputs: Sequence[jax.Array],
     outputs: Sequence[jax.ShapeDtypeStruct],
@@ -119,6 +121,11 @@ def clamp(position: Sequence[Index], shape: Sequence[int]) -> tuple[tuple[Index,
         jnp.minimum(jnp.maximum(p, 0), n - 1) for p, n in zip(position, shape, strict=True)
     )
     return nearest, every([a == b for a, b in zip(nearest, position, strict=True)])
+
+
+def locate(index: Index, shape: Sequence[int]) -> tuple[tuple[Index, ...], Index]:
+    """The coordinates of `index`, clamped to `shape`, and whether it lies before the end."""
+    return clamp(unravel(index, shape), shape)
 
 
 def every(conditions: Sequence[Index]) -> Index:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from purenet.kernels._settings import Card
 from purenet.kernels.mosaic import Index, Ref, store, unknown_to_compiler
@@ -32,7 +33,7 @@ def nearest_tf32(value: jax.Array) -> jax.Array:
     return jnp.where(value == value, lax.bitcast_convert_type(bits, jnp.float32), value)
 
 
-def as_operand(card: Card, value: jax.Array, dtype: Any) -> jax.Array:
+def as_operand(card: Card, value: jax.Array, dtype: DTypeLike) -> jax.Array:
     """`value` as the tensor cores are to get it."""
     rounds = not card.interpreted and value.dtype == dtype == jnp.float32
     return nearest_tf32(value) if rounds else value.astype(dtype)
@@ -45,7 +46,7 @@ def add_product(card: Card, total: Ref, left: Ref, right: Ref) -> None:
     plgpu.wgmma(total, left, right.transpose((1, 0)))
 
 
-def swizzled(shape: tuple[int, int], dtype: Any) -> Any:
+def swizzled(shape: tuple[int, int], dtype: DTypeLike) -> Any:
     """Shared memory that the tensor cores can read, for rows of a multiple of 32 bytes."""
     size = jnp.dtype(dtype).itemsize
     width = math.gcd(shape[1], 128 // size)
@@ -61,7 +62,7 @@ class Product:
     """`left @ right.T`, for left (rows, depth) and right (columns, depth) of 32 to 128 bytes."""
 
     card: Card
-    dtype: Any
+    dtype: DTypeLike
     rows: int
     columns: int
     depth: int

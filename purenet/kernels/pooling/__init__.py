@@ -14,18 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from purenet.kernels._op import (
-    Arrays,
-    Form,
-    Op,
-    Shaped,
-    Tangents,
-    Target,
-    dtype_refusal,
-    generated,
-    pallas,
-    pallas_refusal,
-)
+from purenet.kernels import _op
+from purenet.kernels._op import Arrays, Form, Op, Shaped, Tangents, Target
 from purenet.kernels._primitive import run
 from purenet.kernels._window import (
     Padding,
@@ -196,20 +186,22 @@ class Pool(Op):
     def forms(self, target: Target, *arrays: Shaped) -> list[Form]:
         if target.name == "cpu":
             kernel = None if isinstance(self, Select) else self.native
-            return generated(target, arrays, kernel, otherwise=self.reference)
-        if refusal := pallas_refusal(self, target, arrays) or self._refusal(arrays[0]):
+            return _op.generated(target, arrays, kernel, otherwise=self.reference)
+        if refusal := _op.pallas_refusal(self, target, arrays) or self._refusal(arrays[0]):
             return [Form("pallas", self.reference, refusal=refusal)]
-        (batch, *_, channels), objection = arrays[0].shape, None
+        batch, *_, channels = arrays[0].shape
+        objection = None
         if channels % 8 or batch * channels < LEAST_TILE:
             objection = "so few images or such a number of channels would leave most lanes idle"
-        return pallas({tile: functools.partial(self.gpu, tile) for tile in self.tiles}, objection)
+        kernels = {tile: functools.partial(self.gpu, tile) for tile in self.tiles}
+        return _op.pallas(kernels, objection)
 
     def _refusal(self, x: Shaped) -> str | None:
         if self.pool.cells > MOST_CELLS:
             return f"the kernels take windows of up to {MOST_CELLS} cells"
         if self.pool.reach != self.pool.size:
             return "the kernels take no dilation"
-        return dtype_refusal(x.dtype)
+        return _op.dtype_refusal(x.dtype)
 
 
 class Linear(Pool):
@@ -258,8 +250,8 @@ class MaxPool(Pool):
         return _native().maximum(self.pool, *arrays, with_winners=self.with_winners)
 
     def gpu(self, tile: int, *arrays: jax.Array) -> Arrays:
-        dtypes = [arrays[0].dtype, reference.winner_dtype(self.pool)][: 1 + self.with_winners]
-        return _gpu().maximum(tile, self.pool, *arrays, dtypes)
+        winners = [reference.winner_dtype(self.pool)] if self.with_winners else []
+        return _gpu().maximum(tile, self.pool, *arrays, [arrays[0].dtype, *winners])
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
         assert tangents[0] is not None

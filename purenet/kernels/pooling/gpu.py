@@ -7,47 +7,30 @@ must be small.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
+from purenet.kernels import mosaic
 from purenet.kernels._op import Arrays
 from purenet.kernels._window import Window
-from purenet.kernels.mosaic import (
-    NO_CELL,
-    At,
-    Index,
-    Position,
-    Ref,
-    Runs,
-    Tile,
-    cell_of,
-    clamp,
-    first_maximum,
-    launch,
-    routed,
-    rows_for,
-    span,
-    store,
-    width_for,
-    windows_over,
-)
+from purenet.kernels.mosaic import NO_CELL, At, Index, Position, Ref, Refs, Runs, Tile
 
-Compute = Callable[[Tile, Sequence[Ref], At], Sequence[jax.Array]]
+Compute = Callable[[Tile, Refs, At], Sequence[jax.Array]]
 
 
-def maximum(elements: int, pool: Window, x: jax.Array, dtypes: Sequence[Any]) -> Arrays:
+def maximum(elements: int, pool: Window, x: jax.Array, dtypes: Sequence[DTypeLike]) -> Arrays:
     """The maximum, and the winners if `dtypes` has a second entry."""
 
-    def compute(tile: Tile, refs: Sequence[Ref], at: At) -> Sequence[jax.Array]:
-        return first_maximum(tile, _cells(pool, tile, refs[0], at))
+    def compute(tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
+        return mosaic.first_maximum(tile, _cells(pool, tile, refs[0], at))
 
     return _by_position("max_pool", elements, compute, [x], pool.output, dtypes)
 
 
 def select(elements: int, pool: Window, x: jax.Array, winners: jax.Array) -> Arrays:
-    def compute(tile: Tile, refs: Sequence[Ref], at: At) -> Sequence[jax.Array]:
+    def compute(tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
         winner = tile.load(refs[1].at[(at[0], *at[1], at[2])]).astype(jnp.int32)
         chosen = tile.full(0)
         for cell, (value, inside) in enumerate(_cells(pool, tile, refs[0], at)):
@@ -58,15 +41,15 @@ def select(elements: int, pool: Window, x: jax.Array, winners: jax.Array) -> Arr
 
 
 def scatter(elements: int, pool: Window, values: jax.Array, winners: jax.Array) -> Arrays:
-    def compute(tile: Tile, refs: Sequence[Ref], at: At) -> Sequence[jax.Array]:
-        return [routed(pool, tile, refs[0], refs[1], at)]
+    def compute(tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
+        return [mosaic.routed(pool, tile, refs[0], refs[1], at)]
 
     name, operands = "max_pool_gradient", [values, winners]
     return _by_position(name, elements, compute, operands, pool.input, [values.dtype])
 
 
 def average(elements: int, pool: Window, x: jax.Array) -> Arrays:
-    def compute(tile: Tile, refs: Sequence[Ref], at: At) -> Sequence[jax.Array]:
+    def compute(tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
         total = tile.full(0)
         for value, inside in _cells(pool, tile, refs[0], at):
             total += tile.keep(inside, value)
@@ -76,9 +59,9 @@ def average(elements: int, pool: Window, x: jax.Array) -> Arrays:
 
 
 def average_gradient(elements: int, pool: Window, gradient: jax.Array) -> Arrays:
-    def compute(tile: Tile, refs: Sequence[Ref], at: At) -> Sequence[jax.Array]:
+    def compute(tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
         total = tile.full(0)
-        for output, cell in windows_over(pool, at[1]):
+        for output, cell in mosaic.windows_over(pool, at[1]):
             value = tile.load(refs[0].at[(at[0], *output, at[2])]).astype(jnp.float32)
             total += tile.keep(cell != NO_CELL, value * tile.full(_share(pool, output)))
         return [total]
@@ -93,36 +76,37 @@ def _by_position(
     compute: Compute,
     operands: Sequence[jax.Array],
     positions: tuple[int, ...],
-    dtypes: Sequence[Any],
+    dtypes: Sequence[DTypeLike],
 ) -> Arrays:
     """Stores `compute(tile, operands, at)` all over the result, in tiles of about `elements`."""
     batch, channels = operands[0].shape[0], operands[0].shape[-1]
-    width = width_for(channels)
-    runs = Runs(batch, rows_for(width, elements))
+    width = mosaic.width_for(channels)
+    runs = Runs(batch, mosaic.rows_for(width, elements))
 
-    def body(block: Any, inputs: Sequence[Ref], outputs: Sequence[Ref], _: Any) -> None:
+    def body(block: Position, inputs: Refs, outputs: Refs, _: Refs) -> None:
         def visit(images: Index, count: int) -> None:
-            at = images, block[1:-1], span(block[-1], width)
+            at = images, block[1:-1], mosaic.span(block[-1], width)
             values = compute(Tile(count, width), inputs, at)
             for output, value in zip(outputs, values, strict=False):
-                store(output.at[(at[0], *at[1], at[2])], value)
+                mosaic.store(output.at[(at[0], *at[1], at[2])], value)
 
         runs.visit(block[0], visit)
 
     outputs = [jax.ShapeDtypeStruct((batch, *positions, channels), dtype) for dtype in dtypes]
-    return launch(name, body, (runs.count, *positions, channels // width), operands, outputs)
+    return mosaic.launch(name, body, (runs.count, *positions, channels // width), operands, outputs)
 
 
 def _cells(pool: Window, tile: Tile, x: Ref, at: At) -> Iterator[tuple[jax.Array, Index]]:
     """The cells of a window, each with whether it is inside the image."""
     for cell in range(pool.cells):
-        nearest, inside = clamp(cell_of(pool, at[1], cell), pool.input)
+        nearest, inside = mosaic.clamp(mosaic.cell_of(pool, at[1], cell), pool.input)
         yield tile.load(x.at[(at[0], *nearest, at[2])]).astype(jnp.float32), inside
 
 
 def _share(pool: Window, output: Position) -> jax.Array:
     """One over the number of the window's cells that are not padding."""
     count: Index = 1
-    for start, size, length in zip(cell_of(pool, output, 0), pool.size, pool.input, strict=True):
+    corner = mosaic.cell_of(pool, output, 0)
+    for start, size, length in zip(corner, pool.size, pool.input, strict=True):
         count *= jnp.minimum(start + size, length) - jnp.maximum(start, 0)
     return 1 / count.astype(jnp.float32)

@@ -11,12 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from purenet.core import wide
 from purenet.kernels._window import Window
 
 
-def winner_dtype(pool: Window) -> Any:
+def winner_dtype(pool: Window) -> DTypeLike:
     return jnp.int8 if pool.cells <= 128 else jnp.int32
 
 
