@@ -115,6 +115,7 @@ def implementation(name: str) -> contextlib.AbstractContextManager[None]:
         name: "auto" takes our kernels on a CPU, and follows a fixed rule on a GPU. "xla" is the
             plain reference. "pallas" is the GPU kernels, which a CPU interprets very slowly; it
             raises for an op that no kernel fits. Attention has no such kernel, and follows "auto".
+            The variable `PURENET_KERNELS` sets the default.
     """
     _check(name, "The implementation")
     return _changed(implementation=name)
@@ -127,17 +128,23 @@ def emulate(card: str) -> contextlib.AbstractContextManager[None]:
 
         with pn.kernels.emulate("sm_80"):
             y = pn.kernels.max_pool(x, (2, 2))
+
+    Args:
+        card: an architecture of the families from sm_80 to sm_121, such as "sm_90".
     """
     return _changed(emulated=card_named(card))
 
 
 def pin(choices: Choices | str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
-    """Makes "auto" repeat `choices`, as `explain` returned them or as a file that holds them.
+    """Makes "auto" repeat earlier choices, so that a new tuned table cannot change a run's bits.
 
     Ops that are not listed follow the rule; the table that `tune` wrote is not consulted.
 
         with pn.kernels.pin(pn.read_run("runs/first").choices):
             result = pn.fit(...)
+
+    Args:
+        choices: what `explain` or `tune` returned, or the file that their `save` wrote.
     """
     return _changed(pinned=choices if isinstance(choices, Choices) else Choices.load(choices))
 
@@ -148,6 +155,14 @@ def batch_axis(name: str | tuple[str, ...] | None) -> contextlib.AbstractContext
     Each device then computes its share on the path that one device would take. Results are right
     whatever is stated, but XLA moves or gathers any operand that is sharded in another way. It has
     no effect on one device, on explicit axes or inside `shard_map`.
+
+    Without it the split is inferred from the arguments of the outermost `jit`, if all this holds.
+    Otherwise the op takes its reference, which XLA splits.
+
+    - At least one argument is split. Each that is, is split along one axis by all the mesh's axes,
+      and that axis has the same size in all of them.
+    - That axis is the argument's first, or its second if the first has another size.
+    - Among the op's batch and the axes that `vmap` maps, exactly one has that size.
 
         with pn.kernels.batch_axis("data"):
             gradient = jax.jit(jax.grad(loss))(params, batch)
@@ -175,6 +190,12 @@ def determinism(enabled: bool) -> contextlib.AbstractContextManager[None]:
         step = jax.jit(step, compiler_options={"xla_gpu_deterministic_ops": True})
         with pn.kernels.determinism(True):
             state, loss = step(state, batch)
+
+    Args:
+        enabled: with False, the gradient takes cuDNN wherever the forward pass does, unless
+            `XLA_FLAGS` names a determinism option. With True, it does so on sm_90, sm_100 and
+            sm_103, up to 2,048 steps; on sm_90 before cuDNN 9.25, its workspace then holds two
+            bytes for each entry of the matrix.
     """
     in_doubt = not enabled and "deterministic" in os.environ.get("XLA_FLAGS", "")
     return _changed(deterministic=None if in_doubt else bool(enabled))

@@ -43,7 +43,9 @@ def conv(
 ) -> jax.Array:
     """Convolution as neural networks mean it: the kernel is not flipped.
 
-    It computes in the type of `x`, and honours `jax.default_matmul_precision`.
+    It computes in the dtype of `x`, sums in float32 or wider, and honours
+    `jax.default_matmul_precision`. A value, even NaN, reaches only the results whose windows hold
+    it, unless XLA picks cuDNN's Winograd or FFT algorithm on a GPU.
 
         y = pn.kernels.conv(x, kernel, strides=2)
 

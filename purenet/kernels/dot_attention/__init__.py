@@ -1,4 +1,16 @@
-"""`attention`, and its two halves for the layer, which adds dropout and a cache."""
+"""`attention`, and its two halves for the layer, which adds dropout and a cache.
+
+The forward pass, the gradient and the tangent each take the first path that fits:
+
+    cudnn    on a GPU, in bfloat16 or float16, with no mask, bias or dropout (`cudnn.py`)
+    cpu      a generated kernel, for all but few queries and small matrices (`native.py`)
+    blocks   plain JAX, for long sequences (`blocks.py`)
+    cpu      short sequences on a CPU: the same code, with one block
+    xla      short sequences on a GPU (`reference.py`)
+
+The first three take memory linear in the length. The whole matrix is held by the other two, by
+second derivatives, by an export with a symbolic length, and for the gradient of a full bias.
+"""
 
 import math
 import numbers
@@ -32,8 +44,9 @@ def attention(
     """`softmax(scale * query @ key.T + bias) @ value` for each head.
 
     The result has the shape of `query`, with the size of `value`. A query that sees no key gives
-    zeros. A hidden key and its value may hold anything, NaN too. Prefer `causal` and lengths to a
-    mask that says the same: they take no memory, and let faster paths run.
+    zeros. A hidden key and its value may hold anything, NaN too, and change no result and no
+    gradient. A query that sees a key or a value that is not finite gives NaN. Prefer `causal` and
+    lengths to a mask that says the same: they take no memory, and let faster paths run.
 
         y = pn.kernels.attention(query, key, value, causal=True)
 

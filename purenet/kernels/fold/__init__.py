@@ -26,7 +26,8 @@ def combine(op: str | ops.Binary, *xs: ArrayLike) -> jax.Array:
     Args:
         op: "add", "sub", "mul", "div", "max", "min", or a binary JAX function. A function that is
             not elementwise, or that closes over arrays, is simply applied in turn.
-        xs: one or more arrays or numbers.
+        xs: one or more arrays or numbers. Booleans, unsigned integers and those under 32 bits are
+            refused, since they overflow easily.
     """
     if not callable(op) and op not in tuple(ops.NAMED):
         names = ", ".join(map(repr, ops.NAMED))

@@ -2,7 +2,8 @@
 
 A block loads one tile of each operand, repeats a row, a column or a scalar in registers, and stores
 one tile of each result. Smaller tiles cover a ragged end, so nothing is padded. All operands are
-live at once, which is why `combine` cuts a long fold into pieces.
+live at once, which is why `combine` cuts a long fold into pieces. "auto" never takes this kernel,
+since XLA's fusion was faster on an H100.
 """
 
 import functools
