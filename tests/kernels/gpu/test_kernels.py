@@ -1,6 +1,8 @@
 """The first gate: the kernels give the right values, with no race.
 
-A CPU interprets them, and the interpreter raises at a race. A GPU runs them.
+A CPU interprets them, and the interpreter raises at a race. A GPU runs them. The interpreter
+cannot show tf32's rounding, layouts or alignment: it runs a plain matrix product in place of `mma`,
+and finishes each `wgmma` at once.
 """
 
 import contextlib
