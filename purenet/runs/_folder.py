@@ -258,11 +258,13 @@ class Journal:
 class MetricsLog:
     """The records for those who watch a run: metrics.jsonl, and TensorBoard's events."""
 
-    def __init__(self, folder: Folder, history: Sequence[Entry], *, tensorboard: bool) -> None:
-        """Writes both anew, so that a resumed run shows no record twice."""
-        self._path, records = folder.metrics, [entry.record for entry in history]
-        write_atomically(self._path, b"".join(_line(r, _METRICS_VERSION) for r in records))
+    def __init__(self, folder: Folder, *, tensorboard: bool) -> None:
+        self._path = folder.metrics
         self._events = _open_events(folder.path / "tensorboard") if tensorboard else None
+
+    def start(self, records: Sequence[Mapping[str, Any]]) -> None:
+        """Writes the history anew, so that a resumed run shows no record twice."""
+        write_atomically(self._path, b"".join(_line(r, _METRICS_VERSION) for r in records))
         self._add_events(records)
 
     def add(self, record: Mapping[str, Any]) -> None:

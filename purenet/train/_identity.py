@@ -200,7 +200,8 @@ def _model_programs(
     plan: Plan, trainer: Trainer, weights: tuple[Variables, Variables], *, is_given: bool
 ) -> tuple[dict[str, _Traced], dict[str, Any]]:
     """Those of the augmentation, model, loss and metrics, and what `is_another_model` reads."""
-    model, augment, found = trainer.model, trainer.augment, {}
+    model, augment = trainer.model, trainer.augment
+    found: dict[str, _Traced] = {}
     key, (inputs, targets) = key_from_seed(0), plan.examples.shapes(plan.rows)
     trained = tuple(without(trainer.frozen, tree) for tree in weights)
     params, state = joined(jax.eval_shape(lambda t: jax.tree.map(widened, t), trained), weights)
@@ -295,9 +296,17 @@ def compare_with_release(
 
 def _uses_retraced_code(program: Any) -> bool:
     """Whether the program has a part that purenet 0.2.0 traced to other ops."""
-    functions = [kernels.attention, MultiHeadAttention.forward, LoRA.forward]
-    measures = losses.CrossEntropy, losses.AUC, losses.ConfusionMatrix, losses.F1, losses.IoU
-    retraced = {inspect.unwrap(f).__code__ for f in [*functions, *(m.__call__ for m in measures)]}
+    functions: list[Callable[..., Any]] = [
+        kernels.attention,
+        MultiHeadAttention.forward,
+        LoRA.forward,
+        losses.CrossEntropy.__call__,
+        losses.AUC.__call__,
+        losses.ConfusionMatrix.__call__,
+        losses.F1.__call__,
+        losses.IoU.__call__,
+    ]
+    retraced = {inspect.unwrap(function).__code__ for function in functions}
     augmentations = os.path.join(purenet.data.__path__[0], "")
     for equation in jaxprs.equations(program):
         fused_dropout = getattr(getattr(equation.params.get("op"), "geometry", None), "drop", None)

@@ -88,8 +88,9 @@ def folder_of(plan: Plan) -> Folder:
 
 def has_checkpoint(plan: Plan) -> bool:
     """Whether the call resumes a run from one."""
-    find = folder_of(plan).checkpoints
-    return bool(plan.options.resume) and ask_leader(plan.devices, lambda: bool(find()))
+    if not plan.options.resume:
+        return False
+    return ask_leader(plan.devices, lambda: bool(folder_of(plan).checkpoints()))
 
 
 def params_as_stored(plan: Plan, params: Any) -> Any:

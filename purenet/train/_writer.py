@@ -249,10 +249,13 @@ class _FolderWriter(Writer):
         folder.tidy(checkpoint.file.source if checkpoint else None)
         self._journal = Journal(folder.journal, checkpoint.journal if checkpoint else b"")
         self._digests = [entry.weights_sha256 for entry in entries]
-        if trains:  # Before the metrics, which would else pass for a user's own file.
-            self._write_manifest()
-        self._metrics = MetricsLog(folder, entries, tensorboard=options.tensorboard)
+        self._metrics = MetricsLog(folder, tensorboard=options.tensorboard)
         self.callback(self._metrics.close)
+        # The manifest comes after what may fail, since it marks a finished run as unfinished. It
+        # comes before the metrics, which would else pass for a user's own file.
+        if trains:
+            self._write_manifest()
+        self._metrics.start([entry.record for entry in entries])
 
         @self.push
         def list_the_records_after_an_error(error: object, *_: object) -> None:
