@@ -54,6 +54,7 @@ nav:
       - guide.md
       - from-flax.md
       - from-pytorch.md
+      - pitfalls.md
   - Models:
       - models.md
       - layers.md
@@ -77,9 +78,7 @@ nav:
       - how-to/segmentation.md
       - how-to/vae.md
       - how-to/regression.md
-      - how-to/tied-weights.md
       - how-to/gradients.md
-      - how-to/kernels-in-flax.md
   - Command line:
       - own-experiments.md
       - experiments.md

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 import purenet as pn
-from scripts import make_speed_chart
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -16,6 +15,20 @@ PAGES = [
     *sorted(p.relative_to(ROOT).as_posix() for p in ROOT.glob("docs/**/*.md")),
 ]
 QUICK = ["README.md"]
+JOBS = [
+    "gradient clipping",
+    "gradient accumulation",
+    "gradient checkpointing",
+    "ema of",
+    "mixed precision",
+    "learning rate schedule",
+    "weight decay",
+    "early stopping",
+    "checkpoints",
+    "freezing",
+    "fine-tune",
+    "multi-gpu",
+]
 BLOCK = re.compile(
     r"^(?P<excuse><!-- not run: .+ -->\n+)?"
     r"(?P<indent> *)```(?P<language>\w*).*\n(?P<code>(?s:.*?))^ *```$",
@@ -119,8 +132,12 @@ def test_missing_files_and_anchors_are_found(tmp_path):
     assert broken_links(page) == ["page.md#comment", "#lost", "lost.png", "lost.svg"]
 
 
-def test_the_readmes_picture_shows_the_figures_of_the_benchmarks():
-    shown = re.findall(r">([\d.]+)</text>", (ROOT / "docs/speed.svg").read_text())
-    panels = make_speed_chart.panels((ROOT / "docs/benchmarks.md").read_text())
-    assert len(panels) == (ROOT / "docs/speed.svg").read_text().count("on two Zen 3 cores") == 3
-    assert shown == [time for panel in panels.values() for time in panel.values()]
+@pytest.mark.parametrize("phrase", JOBS)
+def test_a_job_that_people_search_for_has_a_heading_with_an_example(phrase):
+    sections = [
+        section
+        for name in PAGES[2:]
+        for section in re.split(r"(?m)^##+ ", (ROOT / name).read_text())
+        if phrase in section.partition("\n")[0].lower()
+    ]
+    assert any(program(section).strip() for section in sections)

@@ -1,5 +1,6 @@
 """Checks of the built site that Zensical does not make. `make docs` runs them after the build."""
 
+import importlib
 import re
 import sys
 from collections.abc import Iterator
@@ -28,11 +29,11 @@ def missing_names() -> Iterator[str]:
     headings = re.findall(r'<h\d id="(purenet\.[\w.]+)"', pages)
     shown = {objects[path].canonical_path for path in headings}
     for module in PUBLIC:
-        for name in objects[module].exports:
+        for name in importlib.import_module(module).__all__:
             if objects[f"{module}.{name}"].canonical_path not in (*shown, *PUBLIC):
                 yield (
-                    f"The API reference lacks {module}.{name}; give it a docstring, and list it "
-                    "in the __all__ of a module that a page of docs/reference/ shows"
+                    f"The API reference lacks {module}.{name}; give it a docstring, and show "
+                    "its package on a page of docs/reference/"
                 )
 
 

@@ -1,5 +1,6 @@
 """What Griffe, which reads the source without importing it, cannot work out by itself."""
 
+import collections
 import logging
 import re
 import textwrap
@@ -34,11 +35,26 @@ class PurenetSource(griffe.Extension):
             obj.docstring.value = "\n\n".join(map(_markdown, obj.docstring.value.split("\n\n")))
 
     def on_package(self, *, pkg: griffe.Module, **_: Any) -> None:
-        """Gives layers their signatures: `Layer` makes each subclass a dataclass as it runs."""
-        base = pkg["layers.Layer"].final_target
-        for module in pkg["layers"].modules.values():
-            if module.is_alias:
-                continue
-            for member in module.members.values():
-                if not member.is_alias and member.is_class and base in member.mro():
-                    member.decorators = list(base.decorators)
+        _export_public_names(pkg)
+        _give_layers_signatures(pkg)
+
+
+def _export_public_names(package: griffe.Module) -> None:
+    """Lets a private package's page show just the names that `purenet` takes from it."""
+    names = collections.defaultdict(list)
+    for name, path in package.imports.items():
+        names[path.rpartition(".")[0]].append(name)
+    for module in package.modules.values():
+        if not module.is_alias and module.exports is None and module.path in names:
+            module.exports = names[module.path]
+
+
+def _give_layers_signatures(package: griffe.Module) -> None:
+    """`Layer` makes each subclass a dataclass as it runs."""
+    base = package["layers.Layer"].final_target
+    for module in package["layers"].modules.values():
+        if module.is_alias:
+            continue
+        for member in module.members.values():
+            if not member.is_alias and member.is_class and base in member.mro():
+                member.decorators = list(base.decorators)
