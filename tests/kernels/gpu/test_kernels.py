@@ -100,7 +100,7 @@ def test_a_block_adds_up_several_shares_of_a_gradient(family, call, monkeypatch)
 @pytest.mark.slow
 @pytest.mark.usefixtures("on_the_cpu")
 def test_the_interpreter_sees_a_product_that_does_not_wait_for_its_band(monkeypatch):
-    monkeypatch.setattr("purenet.kernels.convolution.gpu_resident.sync", lambda barrier: None)
+    monkeypatch.setattr("purenet.kernels.mosaic.sync", lambda barrier: None)
     with pytest.raises(Exception, match="RACE DETECTED"):
         interpreted_gradients(conv(8, 2, 8, 3, 8))
 
