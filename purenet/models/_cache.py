@@ -176,7 +176,7 @@ def _outer(shape: tuple[Any, ...]) -> int:
 def _advances(program: Any) -> float:
     """How many times a program moves a sequence's position in a layer. NaN if that may vary."""
     return sum(
-        math.nan if uncertain else times * equation.outvars[0].aval.size
+        math.nan if uncertain else times * math.prod(*_shapes(equation.outvars))
         for equation, _, times, uncertain in jaxprs.walk(program)
         if equation.primitive.name == "name" and equation.params["name"] == POSITION
     )

@@ -89,6 +89,12 @@ def test_a_batch_norm_on_three_axes_has_its_channels_first(output):
     close(output(layers, tensors, X.reshape(1, 2, 4)), [140, 364])
 
 
+def test_a_resized_signal_has_its_channels_first(output):
+    signal, weight = X.reshape(1, 2, 4), np.tile(W, 2)
+    y = output([pn.Resize(scale=2), pn.Flatten(), dense()], {"fc.weight": weight}, signal)
+    close(y, weight @ signal.repeat(2, -1).ravel())
+
+
 def test_the_order_that_maps_need_is_followed_back_through_a_gate(output):
     gated = {"fc.weight": np.concatenate([np.eye(8), V])}
     y = output([*FLAT, dense(16), jax.nn.glu, pn.Reshape((2, 2, 2)), pn.MaxPool((1, 1))], gated)
