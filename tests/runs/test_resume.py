@@ -2,6 +2,7 @@ import errno
 import os
 import shutil
 import signal
+import threading
 
 import jax
 import numpy as np
@@ -314,10 +315,12 @@ def test_control_characters_in_a_folders_name_are_spelled_out(tmp_path):
 def test_frozen_weights_that_cannot_be_written_end_the_run_before_its_first_step(
     tmp_path, monkeypatch
 ):
-    def full_disk(path, *_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
+    def full_disk(descriptor, fsync=os.fsync):
+        if threading.current_thread() is not threading.main_thread():  # A thread writes them.
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        fsync(descriptor)
 
-    monkeypatch.setattr("purenet.train._writer.write_tree", full_disk)
+    monkeypatch.setattr(os, "fsync", full_disk)
     at_step(monkeypatch, 1, pytest.fail)
     with pytest.raises(OSError, match=r"No space left.*frozen\.safetensors"):
         fit_line(model=pn.Dense(1), params=None, frozen="bias", run_dir=tmp_path)
