@@ -113,6 +113,13 @@ def test_every_page_is_in_the_sites_menu_and_on_its_first_page():
     assert {"index.md", *linked} == pages
 
 
+@pytest.mark.parametrize("name", ["architecture.md", "contributing.md"])
+def test_the_source_files_that_a_page_names_exist(name):
+    named = re.findall(r"`([\w/]+/\w+\.(?:py|json))`", (ROOT / "docs" / name).read_text())
+    assert named
+    assert [n for n in named if not ((ROOT / n).exists() or (ROOT / "purenet" / n).exists())] == []
+
+
 def test_only_python_blocks_without_an_excuse_are_run():
     text = (
         "```sh\nmake\n```\n```python\na = 1\n```\n"

@@ -74,7 +74,7 @@ def test_accuracy_holds_for_digits_as_people_bring_them(sample, nearest, change)
 
 @pytest.mark.slow
 def test_a_trained_network_keeps_its_accuracy_only_with_the_digit_form(sample):
-    """With -s, it prints the accuracies that docs/predicting.md sums up."""
+    """With -s, it prints the table of docs/predicting.md."""
     model, loss = RECIPES["pooled"].model, pn.losses.cross_entropy
     params = pn.fit(model, loss, optax.adam(1e-3), sample.train, batch_size=128, epochs=5).params
     digits, labels = (part[:500] for part in sample.test)
