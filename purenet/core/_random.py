@@ -152,7 +152,10 @@ def lecun_normal(key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32)
     """A normal cut at two deviations and scaled to variance 1 / fan-in, as Flax's default is."""
     fan_in = max(math.prod(shape[:-1]), 1)
     scale = math.sqrt(2 / fan_in) / _DEVIATION
-    return (jax.lax.erf_inv(_uniform(key, shape) * _MASS) * scale).astype(dtype)
+    # A flat draw has the same values, and compiles in a third of the time. A huge one keeps its
+    # axes, along which a mesh may split it.
+    drawn = (math.prod(shape),) if math.prod(shape) <= 2**22 else shape
+    return (jax.lax.erf_inv(_uniform(key, drawn) * _MASS) * scale).astype(dtype).reshape(shape)
 
 
 def embedding_normal(key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:

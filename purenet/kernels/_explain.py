@@ -3,6 +3,7 @@
 `tune` is the only place where a clock has a say, and it runs only when a user asks.
 """
 
+import contextlib
 import dataclasses
 import statistics
 import time
@@ -47,7 +48,8 @@ def explain(function: Callable[..., Any], /, *args: Any, card: str | None = None
         card: an architecture such as "sm_90" to ask about, in place of the device at hand. The
             answer then lacks what only that card can tell: its checks and its tuned table.
     """
-    found, program = _trace(function, args)
+    with contextlib.nullcontext() if card is None else _settings.emulate(card):
+        found, program = _trace(function, args)
 
     def choice(equation: Equation, wait: bool) -> Choice:
         settings = equation.params["settings"]

@@ -144,6 +144,16 @@ class Op:
         return self
 
 
+def result_types(op: Op, arrays: Sequence[Shaped]) -> tuple[Shaped, ...]:
+    return jax.eval_shape(_same_for_equals(op), *arrays)
+
+
+@functools.lru_cache(maxsize=256)
+def _same_for_equals(op: Op) -> Function:
+    """JAX keeps a trace by its function's identity, and like layers make equal ops."""
+    return functools.partial(op.reference)
+
+
 def generated(
     target: Target,
     arrays: Sequence[Shaped],
@@ -189,7 +199,7 @@ def pallas_refusal(op: Op, target: Target, arrays: Sequence[Shaped]) -> str | No
         return f"the kernels need jax 0.11.2 or newer (Python 3.12), not jax {jax.__version__}"
     if target.card is None:
         return "the kernels need an NVIDIA card from sm_80 to sm_121"
-    sizes = [math.prod(a.shape) for a in (*arrays, *jax.eval_shape(op.reference, *arrays))]
+    sizes = [math.prod(a.shape) for a in (*arrays, *result_types(op, arrays))]
     if not all(isinstance(size, int) and 0 < size < MOST_ELEMENTS for size in sizes):
         return "the kernels take arrays of a known size, from 1 to 2**31 elements"
     return None

@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from purenet.core import unsharded
 from purenet.kernels import _dispatch, _settings, _sharding
-from purenet.kernels._op import Arrays, Mapped, Op, Target
+from purenet.kernels._op import Arrays, Mapped, Op, Target, result_types
 from purenet.kernels._settings import Settings, default_device
 
 primitive = Primitive("purenet")
@@ -41,7 +41,7 @@ def run(op: Op, *arrays: jax.Array) -> Arrays:
 
 @primitive.def_abstract_eval
 def _result_types(*operands: Any, op: Op, settings: Settings) -> list[Any]:
-    results = jax.eval_shape(op.reference, *unsharded(operands))
+    results = result_types(op, unsharded(operands))
     return [_sharding.placed(op, operands, result) for result in results]
 
 

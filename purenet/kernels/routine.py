@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Protocol
 import jax
 import jax.numpy as jnp
 
+from purenet.core import unsharded
 from purenet.kernels import _settings
 from purenet.kernels._op import (
     Arrays,
@@ -24,6 +25,7 @@ from purenet.kernels._op import (
     generated,
     plain_jvp,
     replaced,
+    result_types,
 )
 from purenet.kernels._primitive import run
 from purenet.kernels._settings import default_device
@@ -34,7 +36,7 @@ _DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 class Kernels(Protocol):
     """They may return float32 where the plain function has a narrower dtype."""
 
-    def forward(self, *operands: Any, keeps: bool) -> Arrays:
+    def forward(self, operands: Arrays, keeps: bool) -> Arrays:
         """The results, and if it `keeps` then what `backward` needs."""
 
     def backward(self, known: Arrays, cotangents: Arrays, wanted: Sequence[bool]) -> Tangents:
@@ -106,7 +108,7 @@ class _RoutineOp(Op):
                 found = self.native(*arrays)
             except NotImplementedError:  # A newer JAX may trace a formula to an op that we lack.
                 return self.reference(*arrays)
-            pairs = zip(found, jax.eval_shape(self.reference, *arrays), strict=False)
+            pairs = zip(found, result_types(self, unsharded(arrays)), strict=False)
             return tuple(result.astype(kind.dtype) for result, kind in pairs)
 
         return generated(target, arrays, kernel)
@@ -126,7 +128,7 @@ class _Value(_RoutineOp):
         return (self.routine.keeping if self.keeps else self.routine.plain)(*arrays)
 
     def native(self, *arrays: jax.Array) -> Arrays:
-        return self.routine.kernels().forward(*arrays, keeps=self.keeps)
+        return self.routine.kernels().forward(arrays, self.keeps)
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
         results = run(_Value(self.routine, keeps=True), *primals)

@@ -1,10 +1,12 @@
 """Finds the runs of layers that one op can compute."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from purenet import kernels
 from purenet.kernels.routine import Kernels, Routine, is_on_a_cpu
@@ -52,6 +54,26 @@ class NormRelu(Layer):
         return self.norm.forward(scope, x, rectifies=True)
 
 
+class ConvNormRelu(Layer):
+    """A Conv, a BatchNorm and a ReLU at inference. It runs under the Conv's name."""
+
+    conv: Conv
+    norm: BatchNorm
+    norm_name: str
+
+    def forward(self, scope: Scope, x: Any) -> jax.Array:
+        (x, kernel, bias), other = self.conv._operands(scope, x), scope._sibling(self.norm_name)
+        # Scaling the kernel saves a pass over the output, so that must be the larger one.
+        if x.dtype != jnp.float32 or x.size // x.shape[-1] < 16 * math.prod(kernel.shape[:-1]):
+            return self.norm.forward(other, self.conv.forward(scope, x), rectifies=True)
+        variables = self.norm._variables(other, self.conv.features)
+        scale, shift, mean, var = (values.astype(x.dtype) for values in variables)
+        gain = scale * jax.lax.rsqrt(var + float(self.norm.epsilon))
+        shift += gain * (-mean if bias is None else bias.astype(x.dtype) - mean)
+        kernel = kernel.astype(x.dtype) * jax.lax.broadcast_to_rank(gain, kernel.ndim)
+        return kernels.conv_relu_pool(x, kernel, shift, None, **self.conv._geometry)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Activation(Routine):
     """XLA would store the function's intermediate values for its gradient."""
@@ -77,35 +99,36 @@ class _Activation(Routine):
 
 def fused(children: dict[str, Layer], scope: Scope) -> Iterator[tuple[str, Layer]]:
     """The children in order, with each run that can be fused replaced by one layer."""
-    drops, names = scope.train and scope._call.key is not None, tuple(children)
+    names = tuple(children)
     while names:
-        roles = [_role(children[name]) for name in names[:4]]
-        match roles:
-            # ReLU never changes which value is largest, so it commutes with the pool.
-            case ["conv", "relu", "pool", *_] | ["conv", "pool", "relu", *_]:
-                length = 3
-            case ["conv", "relu", *_]:
-                length = 2
-            case ["norm", "relu", *_] if is_on_a_cpu():
-                yield names[0], NormRelu(cast(BatchNorm | GroupNorm, children[names[0]]))
-                names = names[2:]
-                continue
-            case ["activation", *_] if is_on_a_cpu():
-                yield (
-                    names[0],
-                    Function(_Activation(cast(Function, children[names[0]]).function).of),
-                )
-                names = names[1:]
-                continue
-            case _:
-                yield names[0], children[names[0]]
-                names = names[1:]
-                continue
-        length += drops and roles[length : length + 1] == ["dropout"]
-        run, names = names[:length], names[length:]
-        named = dict(zip(roles, run, strict=False))
-        parts: Any = {role: children[named[role]] for role in named if role != "relu"}
-        yield run[0], ConvReluPool(names=run, pool_name=named.get("pool"), **parts)
+        length, layer = _first_run({name: children[name] for name in names[:4]}, scope)
+        yield names[0], layer
+        names = names[length:]
+
+
+def _first_run(children: dict[str, Any], scope: Scope) -> tuple[int, Layer]:
+    """How many of the first children one layer stands for, and that layer."""
+    names, layers = tuple(children), tuple(children.values())
+    roles = list(map(_role, layers))
+    match roles:
+        # ReLU never changes which value is largest, so it commutes with the pool.
+        case ["conv", "relu", "pool", *_] | ["conv", "pool", "relu", *_]:
+            length = 3
+        case ["conv", "relu", *_]:
+            length = 2
+        case ["conv", "batch norm", "relu", *_] if is_on_a_cpu() and not scope.train:
+            return 3, ConvNormRelu(layers[0], layers[1], names[1])
+        case ["batch norm" | "group norm", "relu", *_] if is_on_a_cpu():
+            return 2, NormRelu(layers[0])
+        case ["activation", *_] if is_on_a_cpu():
+            return 1, Function(_Activation(layers[0].function).of)
+        case _:
+            return 1, layers[0]
+    if scope.train and scope._call.key is not None and roles[length : length + 1] == ["dropout"]:
+        length += 1
+    named = dict(zip(roles, names[:length], strict=False))
+    parts: Any = {role: children[named[role]] for role in named if role != "relu"}
+    return length, ConvReluPool(names=names[:length], pool_name=named.get("pool"), **parts)
 
 
 def _role(layer: Layer) -> str | None:
@@ -118,4 +141,5 @@ def _role(layer: Layer) -> str | None:
     if isinstance(layer, MaxPool) and (layer.ceil_mode or layer.dilation != 1):
         return None
     # By exact type: a subclass may compute something else.
-    return {Conv: "conv", MaxPool: "pool", BatchNorm: "norm", GroupNorm: "norm"}.get(type(layer))
+    roles = {Conv: "conv", MaxPool: "pool", BatchNorm: "batch norm", GroupNorm: "group norm"}
+    return roles.get(type(layer))

@@ -44,9 +44,8 @@ class BatchNorm(Layer):
                 f"expected input of shape (batch, ..., channels), got {x.shape}; "
                 "use x[:, None] for one channel"
             )
-        channels, wide = x.shape[-1:], x.astype(wide_type(x))
-        scale, bias = scope.param("scale", channels, ones), scope.param("bias", channels, zeros)
-        old_mean, old_var = scope.state("mean", channels, zeros), scope.state("var", channels, ones)
+        wide = x.astype(wide_type(x))
+        scale, bias, old_mean, old_var = self._variables(scope, x.shape[-1])
 
         def update(mean: jax.Array, var: jax.Array) -> None:
             for name, old, new in (("mean", old_mean, mean), ("var", old_var, var)):
@@ -77,6 +76,11 @@ class BatchNorm(Layer):
                     var = jnp.copy(var)
             y = batch.centered(wide, gain(var), per_channel(bias))
         return jax.nn.relu(y.astype(x.dtype)) if rectifies else y.astype(x.dtype)
+
+    def _variables(self, scope: Scope, channels: int) -> tuple[jax.Array, ...]:
+        shape = (channels,)
+        params = scope.param("scale", shape, ones), scope.param("bias", shape, zeros)
+        return *params, scope.state("mean", shape, zeros), scope.state("var", shape, ones)
 
 
 class Unstated(float):

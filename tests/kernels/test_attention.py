@@ -220,8 +220,8 @@ def choices(card, dtype="bfloat16", steps=128, size=64, deterministic=True, **op
 @pytest.mark.parametrize(
     ("card", "call", "paths", "reason"),
     [
-        (None, {}, "cpu cpu", "tuned"),
-        (None, {"steps": 1024}, "blocks blocks", "linear"),
+        (None, {"steps": 8}, "cpu cpu", "tuned"),
+        (None, {"steps": 1024}, "cpu cpu", "a generated kernel"),
         ("sm_90", {"causal": True, "key_lengths": (1, 2)}, "cudnn cudnn", "fits"),
         ("sm_90", {"dtype": "float32"}, "xla xla", "not float32"),
         ("sm_90", {"dtype": "float32", "steps": 2048}, "blocks blocks", "not float32"),
@@ -257,10 +257,10 @@ def test_xla_is_the_plain_form_and_pallas_does_not_refuse():
 def test_stored_choices_pin_the_size_of_a_block(tmp_path):
     choices(None, steps=1024).save(path := tmp_path / "choices.json")
     stored = json.loads(path.read_text())
-    stored["choices"][1]["tile"] = 64
+    stored["choices"][1] |= {"path": "blocks", "tile": 64}
     path.write_text(json.dumps(stored))
     with kernels.pin(path):
-        assert [choice.tile for choice in choices(None, steps=1024)] == [256, 64]
+        assert [choice.tile for choice in choices(None, steps=1024)] == [None, 64]
     stored["choices"][1]["tile"] = 0
     path.write_text(json.dumps(stored))
     with kernels.pin(path), pytest.raises(ValueError, match="Blocks of 0 are pinned"):

@@ -65,3 +65,16 @@ def test_a_frozen_path_that_matches_nothing_is_refused_with_the_near_ones():
 def test_an_epsilon_that_is_text_is_refused():
     with pytest.raises(TypeError, match="BatchNorm's epsilon must be a number, got '1e-5'"):
         pn.BatchNorm(epsilon="1e-5")
+
+
+@pytest.mark.parametrize("batch", [1, 16], ids=["apart", "folded"])
+def test_a_convolution_its_norm_and_a_relu_give_at_inference_what_they_give_alone(batch):
+    layers = [pn.Conv(5, (3, 3), strides=2), pn.BatchNorm(), jax.nn.relu]
+    random = np.random.default_rng(0)
+    x = random.normal(size=(batch, 6, 6, 2)).astype("float32")
+    shapes = jax.eval_shape(pn.Sequential(layers).init, jax.random.key(0), x)
+    params, state = jax.tree.map(lambda a: random.uniform(0.5, 1.5, a.shape).astype("f"), shapes)
+    apart = pn.Sequential([*layers[:2], lambda y: jax.nn.relu(y)])
+    found, expected = (jax.jit(m)(params, x, state=state) for m in (pn.Sequential(layers), apart))
+    assert 0 < np.count_nonzero(expected) < expected.size
+    np.testing.assert_allclose(found, expected, atol=1e-5)

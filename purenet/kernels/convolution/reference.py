@@ -27,13 +27,19 @@ class Geometry:
     pool: Window | None = None
     drop: Drop | None = None
 
+    @property
+    def pools(self) -> bool:
+        """A ReLU alone comes with a pool of one cell."""
+        pool = self.pool
+        return pool is not None and (pool.cells > 1 or pool.output != pool.input)
+
     def __str__(self) -> str:
         parts = [str(self.window)]
         if self.groups > 1:
             parts.append(f"{self.groups} groups")
         if self.exact:
             parts.append("highest precision")
-        if self.pool and (self.pool.cells > 1 or self.pool.output != self.pool.input):
+        if self.pools:
             parts.append(f"pool {self.pool}")
         return "; ".join(parts)
 

@@ -47,9 +47,9 @@ def attend(inputs: Inputs) -> Attended:
         for start, count in block.chunks():
             chunk, dropout = weights.at(start), block.matrix("dropout", start, count)
             for lanes in block.vectors():
-                [part], highest = k.zeros(1), top.load(lanes)
+                [part], most = k.zeros(1), top.load(lanes)
                 for key in k.range(count):
-                    weight = exp(chunk.place(key).load(lanes) - highest)
+                    weight = exp(chunk.place(key).load(lanes) - most)
                     part.set(part + weight)
                     chunk.place(key).store(lanes, _dropped(weight, dropout, key, lanes))
                 total.store(lanes, total.load(lanes) + part)
@@ -61,9 +61,9 @@ def attend(inputs: Inputs) -> Attended:
             divisor = k.where(total[n].equals(0.0), 1.0, total[n])
             block.of_queries("top").place(n)[0] = top[n]
             block.of_queries("total").place(n)[0] = divisor
-            for part in k.peeled_blocks(size, 1):
-                [vector] = part.load(sums.place(n))
-                part.store(block.of_queries("result").place(n), [vector / k.splat(divisor)])
+            for features in k.peeled_blocks(size, 1):
+                [vector] = features.load(sums.place(n))
+                features.store(block.of_queries("result").place(n), [vector / k.splat(divisor)])
 
     results = [_floats(batch, queries, heads, width) for width in (size, 1, 1)]
     result, *rest = bridge.launch(attention, batch * heads * blocks, results, *operands.values())

@@ -21,7 +21,8 @@ from purenet.kernels.native.walk import evened
 
 CHUNK = 256  # A block of the right operand's chunk stays in a core's first cache.
 SLAB = 96  # So many rows of the left one's stay in the second.
-PANEL = 384
+PANEL = 512
+COPY_COST = 32  # Copying a value from memory takes as long as so many products.
 KEPT_VALUES = 2**19  # Up to this size, a thread keeps its panel's copy for its next task.
 MOST_PARTS, PART_VALUES = 8, 2**18
 
@@ -29,7 +30,8 @@ MOST_PARTS, PART_VALUES = 8, 2**18
 class Dense:
     """The kernels of `x @ kernel + bias`, for matrices. There may be no bias."""
 
-    def forward(self, x: jax.Array, kernel: jax.Array, *bias: jax.Array, keeps: bool) -> Arrays:
+    def forward(self, operands: Arrays, keeps: bool) -> Arrays:
+        x, kernel, *bias = operands
         return (product(x, kernel, (1, 0), *bias),)
 
     def backward(self, known: Arrays, cotangents: Arrays, wanted: Sequence[bool]) -> Tangents:
@@ -64,16 +66,16 @@ def product(
         y = Matrix(rest[-1].at(part * (rows * columns)), columns, columns).at(0, first_column)
         first_addend = _zeros(k, plan.panel)
         if bias is not None:
-            own = Matrix(rest[0].at(first_column), columns, 0)
-            first_addend = first_addend.unless(part.equals(0), own)
-        held = plan.part if plan.keeps else plan.chunk
-        copies, slab = k.scratch(held * plan.panel), Matrix.scratch(k, SLAB, plan.chunk)
+            biases = Matrix(rest[0].at(first_column), columns, 0)
+            first_addend = first_addend.unless(part.equals(0), biases)
+        room = (plan.chunk + 1) * plan.panel
+        copies = k.scratch(room * (plan.part // plan.chunk if plan.keeps else 1))
+        slab = Matrix.scratch(k, SLAB, plan.chunk)
         for step in k.range(start, k.minimum(start + plan.part, depth), plan.chunk):
             steps = k.minimum(depth - step, plan.chunk)
-            chunk = Matrix.packed(
-                copies.at((step - start) % held * plan.panel), plan.chunk, plan.panel, tile
-            )
-            for _ in k.when(k.previous_task < (group * plan.bands if plan.keeps else k.task)):
+            own = copies.at((step - start) // plan.chunk * room if plan.keeps else 0)
+            chunk = Matrix.packed(own, plan.chunk, plan.panel, tile)
+            for _ in k.when(k.starts_run(plan.bands if plan.keeps else 1)):
                 matrices.copy(chunk, b.at(step), steps, width)
             for row in k.range(first_row, end_row, SLAB):
                 count = k.minimum(end_row - row, SLAB)
@@ -113,12 +115,25 @@ class _Plan:
         chunks = -(-depth // chunk)
         most_parts = max(min(chunks // 2, MOST_PARTS, PART_VALUES // (rows * columns)), 1)
         part = -(-chunks // most_parts) * chunk
-        panel = round_up(evened(columns, PANEL), tile.size)
-        parts, panels = -(-depth // part), -(-columns // panel)
-        keeps = part * panel <= KEPT_VALUES
-        shared = rows * parts * panels // (bridge.TASKS_A_THREAD * bridge.MOST_THREADS)
-        band = round_up(evened(rows, max(shared, SLAB if keeps else 3 * SLAB)), tile.rows)
-        return cls(tile, chunk, parts, part, panels, panel, -(-rows // band), band, keeps)
+        parts, threads = -(-depth // part), bridge.MOST_THREADS
+
+        def plan(panels: int, bands: int) -> "_Plan":
+            panel = round_up(-(-columns // panels), tile.size)
+            band = round_up(-(-rows // bands), tile.rows)
+            counts = -(-columns // panel), panel, -(-rows // band), band
+            return cls(tile, chunk, parts, part, *counts, keeps=part * panel <= KEPT_VALUES)
+
+        def cost(plan: "_Plan") -> float:
+            """Of the slowest thread, which may start half a task late."""
+            repeats = min(threads / plan.bands, 1) if plan.keeps else 1
+            task = plan.band * plan.panel + COPY_COST * (plan.band + plan.panel * repeats)
+            return (-(-parts * plan.panels * plan.bands // threads) + 0.5) * task
+
+        least = -(-columns // PANEL)
+        bands = {max(rows // SLAB // n, 1) for n in range(1, 9)} | {
+            *range(1, min(rows // SLAB, 8) + 1)
+        }
+        return min((plan(least + n, each) for n in range(8) for each in sorted(bands)), key=cost)
 
 
 def _viewed(array: Array, shape: tuple[int, ...], *, is_transposed: bool) -> Matrix:

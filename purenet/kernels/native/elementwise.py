@@ -117,8 +117,8 @@ class Activation:
 
     function: Callable[[jax.Array], jax.Array]
 
-    def forward(self, x: jax.Array, *, keeps: bool) -> Arrays:
-        return (mapped(self.function, x),)
+    def forward(self, operands: Arrays, keeps: bool) -> Arrays:
+        return (mapped(self.function, *operands),)
 
     def backward(self, known: Arrays, cotangents: Arrays, wanted: Sequence[bool]) -> Tangents:
         def pulled_back(x: jax.Array, cotangent: jax.Array) -> jax.Array:

@@ -214,8 +214,7 @@ class Kernel:
     """Builds the function that does one task.
 
     Attributes:
-        task: the task's number. A thread may get any tasks, in rising order.
-        previous_task: the one that this thread did before in this call, or -1.
+        task: the task's number. A thread may get any tasks, but mostly gets neighbours.
     """
 
     def __init__(self, processor: Processor) -> None:
@@ -223,7 +222,7 @@ class Kernel:
         signature = ir.FunctionType(ir.VoidType(), [POINTER, POINTER, INDEX, INDEX])
         function = ir.Function(self.module, signature, "task")
         self._arrays, self._scratch, *tasks = function.args
-        self.task, self.previous_task = (Value(self, task) for task in tasks)
+        self.task, self._previous_task = (Value(self, task) for task in tasks)
         self.prologue = ir.IRBuilder(function.append_basic_block())
         self._start = function.append_basic_block()
         self.builder = ir.IRBuilder(self._start)
@@ -246,6 +245,12 @@ class Kernel:
         start = Array(self, self._scratch, np.dtype(np.int8)).at(self.scratch_bytes)
         self.scratch_bytes += round_up(size * np.dtype(dtype).itemsize, CACHE_LINE)
         return Array(self, start.pointer, np.dtype(dtype))
+
+    def starts_run(self, tasks: int) -> Value:
+        """Whether the thread's previous task, if any, was in another run of so many tasks."""
+        return ~(self._previous_task // tasks).equals(self.task // tasks) | (
+            self._previous_task < 0
+        )
 
     def table(self, values: Any) -> Array:
         """Integers that are known as the kernel is written."""

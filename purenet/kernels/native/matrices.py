@@ -55,7 +55,9 @@ class Matrix:
 
     @classmethod
     def packed(cls, array: Array, rows: int, columns: int, tile: Tile) -> "Matrix":
-        return cls(array, round_up(columns, tile.size), tile.size, 1, tile.size, rows * tile.size)
+        """It takes a row more for each block, so that the blocks share no set of the cache."""
+        step = (rows + 1) * tile.size
+        return cls(array, round_up(columns, tile.size), tile.size, 1, tile.size, step)
 
     @property
     def transposed(self) -> "Matrix":
@@ -85,8 +87,8 @@ def odd_lines(floats: int) -> int:
 
 def packed(matrix: jax.Array, tile: Tile) -> jax.Array:
     """The array under `Matrix.packed`, made by XLA."""
-    padded = jnp.pad(matrix, [(0, 0), (0, -matrix.shape[1] % tile.size)])
-    return padded.reshape(len(matrix), -1, tile.size).swapaxes(0, 1)
+    padded = jnp.pad(matrix, [(0, 1), (0, -matrix.shape[1] % tile.size)])
+    return padded.reshape(len(padded), -1, tile.size).swapaxes(0, 1)
 
 
 def uses_pairs(array: jax.Array) -> bool:

@@ -36,7 +36,8 @@ class ChannelNorm:
     epsilon: float
     rectifies: bool
 
-    def forward(self, x: jax.Array, *weights: jax.Array, keeps: bool) -> Arrays:
+    def forward(self, operands: Arrays, keeps: bool) -> Arrays:
+        x, *weights = operands
         rows = self._rows(x)
         every = SAMPLE if rows.shape[1] >= SAMPLE**2 else 1
         [rough] = self._means(
@@ -105,7 +106,8 @@ class RowNorm:
     centers: bool
     epsilon: float
 
-    def forward(self, x: jax.Array, scale: jax.Array, bias: jax.Array, *, keeps: bool) -> Arrays:
+    def forward(self, operands: Arrays, keeps: bool) -> Arrays:
+        x, scale, bias = operands
         size, (rows, band) = scale.size, _bands(x, scale)
 
         def row_norm(k: Kernel, x: Array, scale: Array, bias: Array, y: Array) -> None:

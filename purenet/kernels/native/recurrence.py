@@ -13,15 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.kernels._op import Arrays, Tangents, round_up
+from purenet.kernels._op import Arrays, Tangents
 from purenet.kernels.native import bridge, dense, matrices
 from purenet.kernels.native.elementwise import evaluated
 from purenet.kernels.native.loops import Array, Block, Index, Kernel, Value
 from purenet.kernels.native.matrices import Matrix, Tile
 from purenet.kernels.native.sums import column_sums
-from purenet.kernels.native.walk import evened
 
-MOST_EXAMPLES = 24  # In a task.
+MOST_EXAMPLES = 72  # In a task.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Recurrence:
     carried: int
     reverse: bool
 
-    def forward(self, *operands: jax.Array, keeps: bool) -> Arrays:
+    def forward(self, operands: Arrays, keeps: bool) -> Arrays:
         kernel, recurrent, bias, x, real, *rest = bridge.widened(*operands)
         (inputs, all_sums), size, carried = kernel.shape, len(recurrent), self.carried
         plan, gates = _Plan.of(x, size, all_sums, self.reverse), range(0, all_sums, size)
@@ -174,10 +173,14 @@ class _Plan:
     @classmethod
     def of(cls, x: jax.Array, size: int, columns: int, reverse: bool) -> "_Plan":
         length, batch = x.shape[:2]
-        rounds = -(-batch // (MOST_EXAMPLES * bridge.MOST_THREADS))
-        band = evened(batch, -(-batch // (rounds * bridge.MOST_THREADS)))
-        tile = Tile.of(columns, band)
-        return cls(length, batch, size, reverse, round_up(band, tile.rows), tile)
+        tile = Tile.of(columns, -(-batch // bridge.MOST_THREADS))
+
+        def cost(band: int) -> int:
+            """Of the slowest thread. Reading the weights takes as long as two examples."""
+            return -(-batch // (band * bridge.MOST_THREADS)) * (band + 2)
+
+        band = min(range(tile.rows, MOST_EXAMPLES + 1, tile.rows), key=cost)
+        return cls(length, batch, size, reverse, band, tile)
 
     @property
     def tasks(self) -> int:

@@ -29,9 +29,9 @@ __all__ = [
 
 def fuses(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> bool:
     """Whether to take `rectified_pool`. Winograd's method is faster, but breaks a pool's ties."""
-    pool = geometry.pool
-    pools = pool is not None and (pool.cells > 1 or pool.output != pool.input)
-    return pools or uses_pairs(x) or not winograd.suits(geometry, len(x), *kernel.shape[-2:])
+    return (
+        geometry.pools or uses_pairs(x) or not winograd.suits(geometry, len(x), *kernel.shape[-2:])
+    )
 
 
 def forward(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -40,13 +40,13 @@ def forward(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 def input_gradient(geometry: Geometry, kernel: jax.Array, *gradient: jax.Array) -> jax.Array:
     if winners.suits(geometry, kernel.shape[-2]):
-        return winners.input_gradient(geometry, *widened(kernel, gradient[0]), gradient[1])
+        return winners.input_gradient(geometry, *widened(kernel, gradient[0]), *gradient[1:])
     return _convolved(geometry, _unpooled(geometry, *gradient), kernel, transposed=True)
 
 
 def kernel_gradient(geometry: Geometry, x: jax.Array, *gradient: jax.Array) -> jax.Array:
     if winners.suits(geometry, x.shape[-1]):
-        return winners.kernel_gradient(geometry, *widened(x, gradient[0]), gradient[1])
+        return winners.kernel_gradient(geometry, *widened(x, gradient[0]), *gradient[1:])
     if uses_pairs(x) and len(x) > 1:
         paired = pairs(x, 0), pairs(_unpooled(geometry, *gradient), 0)
         return weights.kernel_gradient(

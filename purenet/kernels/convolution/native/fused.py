@@ -5,13 +5,14 @@ commute with the maximum, so they run after it, on fewer values.
 """
 
 import math
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from purenet.kernels._op import Arrays
 from purenet.kernels._window import Window
-from purenet.kernels.convolution.native.product import Product
+from purenet.kernels.convolution.native.product import AHEAD, Product
 from purenet.kernels.convolution.reference import Geometry
 from purenet.kernels.native import bridge, walk
 from purenet.kernels.native.loops import Array, Block, Index, Kernel, Value
@@ -37,24 +38,32 @@ def rectified_pool(
     most_pixels, span = boxes.images * rows * math.prod(pool.input[1:]), panels.size
 
     def conv_relu_pool(k: Kernel, x: Array, kernel: Array, bias: Array, *rest: Array) -> None:
+        def finish(block: Block, pixel: Index, ys: Sequence[Value], cells: Sequence[Value]) -> None:
+            shifted = (y + shift for y, shift in zip(ys, block.load(bias), strict=True))
+            values = [k.where(y <= 0.0, 0.0, y) for y in shifted]
+            if draws:
+                values = _dropped(k, geometry, rest[0], pixel, outs, block, values)
+            winners = [k.where(y > 0.0, n, -1) for y, n in zip(values, cells, strict=True)]
+            for result, vectors in zip(rest[len(draws) :], (values, winners), strict=False):
+                block.store(result.at(pixel * outs), vectors)
+
         panel, pooled = k.task // boxes.count, boxes.box(k, k.task % boxes.count)
         box = _box_under(k, pool, pooled)
-        sums = k.scratch(most_pixels * span).at(box.pixels(pool.input)[0] * -span)
         found = product.task_sums(k, x, kernel, boxes.count, box, most_pixels)
+        if not geometry.pools and not draws:  # Dropout's code is too long to repeat for a tile.
+            for _, block, pixel, totals in found:
+                finish(block, pixel, totals, [k.splat(0)] * block.width)
+                rest[0].at((pixel + AHEAD) * outs + block.first).prefetch()
+            return
+        sums = k.scratch(most_pixels * span).at(box.pixels(pool.input)[0] * -span)
         for place, _, pixel, totals in found:
             channels.staged(k, place).store(sums.at(pixel * span), totals)
         for region in walk.regions(k, pool, pooled):
             for place, _, block in panels.each_block(k, panel):
-                staged, shifts = channels.staged(k, place), block.load(bias)
+                staged = channels.staged(k, place)
                 for source, target in region.pixels():
-                    ys, cells = pooling.best_cells(k, region, staged, span, sums.at(source * span))
-                    shifted = (y + shift for y, shift in zip(ys, shifts, strict=True))
-                    values = [k.where(y <= 0.0, 0.0, y) for y in shifted]
-                    if draws:
-                        values = _dropped(k, geometry, rest[0], target, outs, block, values)
-                    winners = [k.where(y > 0.0, n, -1) for y, n in zip(values, cells, strict=True)]
-                    for result, vectors in zip(rest[len(draws) :], (values, winners), strict=False):
-                        block.store(result.at(target * outs), vectors)
+                    best = pooling.best_cells(k, region, staged, span, sums.at(source * span))
+                    finish(block, target, *best)
 
     dtypes = pooling.result_types(pool, with_winners)
     types = [jax.ShapeDtypeStruct((batch, *pool.output, outs), dtype) for dtype in dtypes]

@@ -22,6 +22,7 @@ from purenet.kernels.native.matrices import Tile, add_products, pairs, uses_pair
 PANEL_WEIGHTS = 2**15  # These stay in a core's second cache, beside a box of pixels.
 PANEL_CHANNELS = 128
 BOX_PIXELS = 1024
+AHEAD = 18  # The pixels by which a result's memory is fetched before it is written.
 LEAST_PRODUCTS = 2**19  # A smaller task ends before another thread has woken.
 
 Sum = tuple[Index, Block, Index, list[Variable]]
@@ -117,6 +118,7 @@ def convolved(product: "Product", x: jax.Array, kernel: jax.Array) -> jax.Array:
         box, pixels = boxes.box(k, k.task % boxes.count), boxes.most_pixels
         for _, block, pixel, totals in product.task_sums(k, x, kernel, boxes.count, box, pixels):
             block.store(y.at(pixel * targets), totals)
+            y.at((pixel + AHEAD) * targets + block.first).prefetch()
 
     y = jax.ShapeDtypeStruct((len(x), *product.size, targets), np.float32)
     return bridge.launch(conv, product.panels.count * boxes.count, [y], x, kernel)[0]
@@ -169,7 +171,7 @@ class Product:
         """The `sums` of a task's box and panel. The tasks go through the `boxes` of each panel."""
         panel = k.task // boxes
         packed = k.scratch(self.panels.blocks * self._block_weights)
-        for _ in k.when(k.previous_task < panel * boxes):
+        for _ in k.when(k.starts_run(boxes)):
             for place, group, block in self.panels.each_block(k, panel):
                 self.pack(k, kernel, group, block, packed.at(place * self._block_weights))
         return self.sums(k, x, packed, box, most_pixels, lambda: self.panels.each_block(k, panel))
