@@ -1,6 +1,7 @@
 """Finds the runs of layers that one op can compute."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -89,9 +90,10 @@ class _Activation(Routine):
         return x.size >= 2**17
 
     def kernels(self) -> Kernels:
-        from purenet.kernels.native.elementwise import Activation
+        from purenet.kernels.native.elementwise import Activation, exact_gelu
 
-        return Activation(self.function)
+        is_exact = not getattr(self.function, "keywords", {}).get("approximate", True)
+        return Activation(exact_gelu if is_exact else self.function)
 
     def of(self, x: Any) -> jax.Array:
         return self(x)[0] if self.applies(x) else self.function(x)
@@ -134,8 +136,10 @@ def _first_run(children: dict[str, Any], scope: Scope) -> tuple[int, Layer]:
 def _role(layer: Layer) -> str | None:
     if isinstance(layer, Function) and layer.function is jax.nn.relu:
         return "relu"
-    if isinstance(layer, Function) and any(layer.function is f for f in (jax.nn.gelu, jax.nn.silu)):
-        return "activation"
+    if isinstance(layer, Function):
+        function = layer.function
+        inner = function.func if isinstance(function, functools.partial) else function
+        return "activation" if inner is jax.nn.gelu or function is jax.nn.silu else None
     if type(layer) is Dropout and 0 < layer.rate < 1:
         return "dropout"
     if isinstance(layer, MaxPool) and (layer.ceil_mode or layer.dilation != 1):

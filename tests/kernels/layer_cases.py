@@ -1,6 +1,7 @@
 """Layers at sizes that take the CPU's generated kernels, each beside its formula."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -101,6 +102,11 @@ MORE_LAYERS = {
         pn.RMSNorm(axes=2),
         (700, 4, 32),
         lambda x, s: x / jnp.sqrt((x * x).mean((1, 2), keepdims=True) + 1e-6) * s,
+    ),
+    "exact gelu": layer_case(
+        [functools.partial(jax.nn.gelu, approximate=False)],
+        (2**17,),
+        lambda x: x * jax.scipy.stats.norm.cdf(x),
     ),
     "silu": layer_case([jax.nn.silu], (2**17,), lambda x: x / (1 + jnp.exp(-x))),
     "gru": layer_case(pn.GRU(43, reverse=True), (53, 7, 50), gru_backwards, lambda x: (x, LENGTHS)),

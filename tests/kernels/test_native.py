@@ -3,6 +3,7 @@
 import concurrent.futures
 import ctypes
 import dataclasses
+import functools
 import mmap
 import os
 import subprocess
@@ -314,3 +315,19 @@ def test_a_cached_program_runs_in_a_new_process_on_any_threads_and_beside_a_fork
     assert was_cached == "False"
     assert run("more", PJRT_NPROC="13") == [*digests, "True"]
     assert run("one core")[:-1] == digests
+
+
+@pytest.mark.parametrize("options", [{}, {"approximate": False}], ids=["tanh", "exact"])
+def test_gelus_kernel_is_right_far_from_zero_and_for_what_is_no_number(options):
+    gelu = functools.partial(jax.nn.gelu, **options)
+    x = np.linspace(-12, 12, 2**17, dtype="float32")
+    x[:7] = np.nan, np.inf, -np.inf, 1e10, -1e10, 0, 1e-20
+    model = pn.Sequential([gelu])
+    assert (
+        "purenet_elementwise" in jax.jit(jax.grad(lambda x: model({}, x).sum())).lower(x).as_text()
+    )
+    found = value_and_gradient(lambda x: model({}, x), x)
+    with jax.enable_x64(True):
+        expected = value_and_gradient(gelu, x.astype("float64"))
+    np.testing.assert_allclose(found[0], expected[0], rtol=1e-6, atol=1e-6)
+    np.testing.assert_allclose(found[1][0][3:], expected[1][0][3:], rtol=1e-6, atol=1e-5)

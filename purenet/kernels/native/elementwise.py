@@ -8,13 +8,14 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import Literal
 
+from purenet.core import jaxprs
 from purenet.kernels._op import Arrays, Tangents
 from purenet.kernels.native import bridge
 from purenet.kernels.native.bridge import widened
@@ -23,6 +24,11 @@ from purenet.kernels.native.loops import Array, Block, Kernel, Value
 TASK_VALUES = 2**15
 _ROUNDER = 1.5 * 2**23 + 127  # A sum with this is whole, and its low bits are a float's exponent.
 _LOG_2 = 0.693359375, math.log(2) - 0.693359375  # Small multiples of the first part are exact.
+# Chebyshev's interpolation of erfc(x) * exp(x * x) / t in t = 2 / (x + 2), for x up to 10.
+_ERFC = (
+    0.28208268, 0.28244504, 0.24257289, 0.20485365, -0.03184176,
+    0.2856977, -0.49386364, 0.2877683, -0.05971492,
+)  # fmt: skip
 
 
 def exp(x: Value) -> Value:
@@ -37,6 +43,13 @@ def _tanh(x: Value) -> Value:
     return less_one / (less_one + 2.0)
 
 
+def _erfc(x: Value) -> Value:
+    size = x.k.where(x < 0.0, x * -1.0, x)
+    t = x.k.splat(2.0) / (size + 2.0)
+    tail = exp(size * size * -1.0) * t * _polynomial(_ERFC, t)
+    return x.k.where(x < 0.0, 2.0 - tail, tail)
+
+
 def _exponential(x: Value, least: float, most: float) -> tuple[Value, Value]:
     """A power of two and a fraction, with `exp(x) = power * (1 + fraction)`. NaN stays NaN."""
     k = x.k
@@ -44,10 +57,14 @@ def _exponential(x: Value, least: float, most: float) -> tuple[Value, Value]:
     rounded = k.splat(_ROUNDER).plus_product(x, k.splat(1 / math.log(2)))
     for part in _LOG_2:
         x = x.plus_product(rounded - _ROUNDER, k.splat(-part))
-    series = k.splat(1 / math.factorial(7))
-    for order in range(6, 1, -1):
-        series = k.splat(1 / math.factorial(order)).plus_product(series, x)
+    series = _polynomial([1 / math.factorial(order) for order in range(2, 8)], x)
     return k.from_bits(k.as_integers(rounded) << 23), x.plus_product(series, x * x)
+
+
+def _polynomial(factors: Sequence[float], x: Value) -> Value:
+    """The constant comes first."""
+    *lower, highest = map(x.k.splat, factors)
+    return functools.reduce(lambda rest, factor: factor.plus_product(rest, x), lower[::-1], highest)
 
 
 def _same(x: Value, **params: Any) -> Value:
@@ -55,7 +72,7 @@ def _same(x: Value, **params: Any) -> Value:
 
 
 _RULES: dict[str, Callable[..., Value]] = {
-    **dict.fromkeys(("broadcast_in_dim", "convert_element_type"), _same),
+    **dict.fromkeys(("broadcast_in_dim", "convert_element_type", "copy"), _same),
     **dict.fromkeys(("add", "add_any"), lambda a, b, **_: a + b),
     "sub": lambda a, b, **_: a - b,
     "mul": lambda a, b, **_: a * b,
@@ -66,6 +83,8 @@ _RULES: dict[str, Callable[..., Value]] = {
     "one_minus_square": lambda x, **_: (1.0 - x) * (1.0 + x),
     "gt": lambda a, b, **_: a > b,
     "select_n": lambda which, no, yes, **_: which.k.where(which, yes, no),
+    "exp": lambda x, **_: exp(x),
+    "erfc": lambda x, **_: _erfc(x),
     "logistic": lambda x, **_: x.k.splat(1.0) / (exp(x * -1.0) + 1.0),
     "tanh": lambda x, **_: _tanh(x),
 }
@@ -74,18 +93,28 @@ _RULES: dict[str, Callable[..., Value]] = {
 def evaluated(k: Kernel, function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, with vectors of floats for the arrays in its pytrees."""
     scalars = jax.tree.map(lambda _: np.float32(0), arguments)
-    with jax.disable_jit(), jax.enable_x64(False):  # So no equation holds another program.
+    with jax.enable_x64(False):
         traced, results = jax.make_jaxpr(function, return_shape=True)(*scalars)
-    values = dict(zip(traced.invars, jax.tree.leaves(arguments), strict=True))
+    found = _run(k, traced, jax.tree.leaves(arguments))
+    return jax.tree.unflatten(jax.tree.structure(results), found)
+
+
+def _run(k: Kernel, program: Any, operands: Iterable[Value]) -> list[Value]:
+    values = dict(zip(program.invars, operands, strict=True))
 
     def read(atom: Any) -> Value:
         return k.splat(float(atom.val)) if isinstance(atom, Literal) else values[atom]
 
-    for equation in traced.eqns:
-        if not (rule := _RULES.get(equation.primitive.name)):
-            raise NotImplementedError(f"no kernel can hold {equation.primitive}")
-        values[equation.outvars[0]] = rule(*map(read, equation.invars), **equation.params)
-    return jax.tree.unflatten(jax.tree.structure(results), map(read, traced.outvars))
+    for equation in jaxprs.own_equations(program):
+        name, inputs = equation.primitive.name, map(read, equation.invars)
+        if name in jaxprs.CALLS:
+            outputs = _run(k, jaxprs.bodies(equation)[0], inputs)
+        elif name in _RULES:
+            outputs = [_RULES[name](*inputs, **equation.params)]
+        else:
+            raise NotImplementedError(f"no kernel can hold {name}")
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return list(map(read, program.outvars))
 
 
 def mapped(function: Callable[..., jax.Array], *operands: jax.Array) -> jax.Array:
@@ -109,6 +138,23 @@ def mapped(function: Callable[..., jax.Array], *operands: jax.Array) -> jax.Arra
 
 def _loaded(block: Block, arrays: Sequence[Array]) -> list[Value]:
     return [block.load(array)[0] for array in arrays]
+
+
+@jax.custom_jvp
+def exact_gelu(x: jax.Array) -> jax.Array:
+    """JAX's derivative of `erfc` works on a float's bits, which no rule here follows."""
+    return x * _normal_share(x)
+
+
+exact_gelu.defjvps(
+    lambda dot, _, x: (
+        dot * (_normal_share(x) + x * jax.lax.exp(x * x * -0.5) * (2 * math.pi) ** -0.5)
+    )
+)
+
+
+def _normal_share(x: jax.Array) -> jax.Array:
+    return jax.lax.erfc(x * -math.sqrt(0.5)) * 0.5
 
 
 @dataclasses.dataclass(frozen=True)

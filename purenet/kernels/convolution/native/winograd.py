@@ -66,6 +66,8 @@ def suits(geometry: Geometry, batch: int, sources: int, targets: int) -> bool:
 
 
 def convolved(product: Product, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    if product.is_transposed:  # Then it is a plain convolution, and often one that is compiled.
+        product, kernel = dataclasses.replace(product, is_transposed=False), kernel[::-1, ::-1].mT
     channels, tiles = product.channels, _Tiles.of(product.window, len(x), x.shape[-1])
     panels, depth = _panels(channels, tiles.boxes.count), channels.depth
 
@@ -85,7 +87,6 @@ def convolved(product: Product, x: jax.Array, kernel: jax.Array) -> jax.Array:
             for _ in k.when(~is_direct):
                 for at in k.range(0, depth * channels.size, k.lanes):
                     taps = [packed.load(tap * depth * channels.size + at) for tap in range(9)]
-                    taps = taps[::-1] if product.is_transposed else taps
                     factors.store(at, _transformed(_OF_KERNEL, taps))
                 count = tiles.count(box)
                 _multiply(k, channels, inputs, factors, sums, count, depth, by_columns=False)
