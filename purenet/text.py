@@ -1,5 +1,6 @@
 """Users' text, made fit for a terminal or for a page that others will read."""
 
+import dataclasses
 import functools
 import os
 import re
@@ -10,6 +11,7 @@ from typing import Any, TextIO
 
 __all__ = ["aligned", "printable", "without_absolute_paths", "without_secrets"]
 
+_WIDTH = 80
 _INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
 _ABSOLUTE_PATH = re.compile(
     r"""
@@ -100,6 +102,34 @@ def aligned(rows: Sequence[Sequence[object]], *, right: Container[int] = ()) -> 
         return gap + cell if column in right else cell + gap
 
     return ["  ".join(map(padded, range(len(row)), row)).rstrip() for row in cells]
+
+
+def outline(value: Any, indent: str = "") -> str:
+    """Returns a model as the code that makes it, without the fields that have their defaults."""
+    deeper = indent + "    "
+    if type(value) is tuple:
+        opening, closing, parts = "[", "]", [outline(inner, deeper) for inner in value]
+        if not any(map(callable, value)):
+            return printable(repr(value))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        opening, closing = f"{type(value).__name__}(", ")"
+        parts = [
+            f"{field.name}={outline(inner, deeper)}"
+            for field in sorted(dataclasses.fields(value), key=lambda field: bool(field.kw_only))
+            if field.repr and repr(inner := getattr(value, field.name)) != repr(field.default)
+        ]
+    else:
+        return printable(getattr(value, "__name__", None) or repr(value))
+    line = opening + ", ".join(parts) + closing
+    if "\n" not in line and len(indent + line) <= _WIDTH:
+        return line
+    return "\n".join([opening, *(f"{deeper}{part}," for part in parts), indent + closing])
+
+
+def notebook_shell() -> Any:
+    """Returns IPython's shell if this is a notebook's kernel, and else None."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return shell if hasattr(shell, "kernel") else None
 
 
 def without_absolute_paths(text: str) -> str:

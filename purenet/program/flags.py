@@ -7,7 +7,7 @@ import importlib.util
 import io
 import sys
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -31,14 +31,13 @@ OptionalNumber = Annotated[int | None, optional("N")]
 Switch = tyro.conf.FlagCreatePairsOff[bool]
 
 _GRID_HELP = "Several values for a setting's flag make a grid, with a run for each combination."
+_SEED_HELP = "Decides the weights, the order of examples and all other draws."
 # A field with one of these takes its words as tyro says, so it makes no grid.
 _OTHER_FORMS = {tyro.conf.Positional, tyro.conf.PositionalRequiredArgs, tyro.conf.UseAppendAction}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunFlags:
-    seed: Number = 0
-    """Decides the weights, the order of examples and all other draws."""
     seeds: Annotated[tuple[int, ...] | None, optional("N N [N ...]")] = None
     """Train once with each seed, and give the mean with its 95% interval."""
     kernels: Annotated[Literal["auto", "xla", "pallas"] | None, optional("{auto,xla,pallas}")] = (
@@ -60,7 +59,6 @@ class RunFlags:
     """Also write the metrics for TensorBoard."""
 
     def __post_init__(self) -> None:
-        check_seed("--seed", self.seed)
         if self.resume and self.replay is not None:
             raise UsageError("--resume goes on with a run, and --replay repeats one; give only one")
         for seed in self.seeds or ():
@@ -79,28 +77,27 @@ def check_seed(name: str, seed: int) -> None:
         raise UsageError(f"{name} must be from 0 to {2**32 - 1}, got {seed}")
 
 
-class _DefaultSeed(int):
-    """Tells the default from the same number given as `--seed`."""
-
-
 def parse(kind: type, seed: int) -> tuple[Any, RunFlags, Given]:
     """Returns the settings (the first of a grid), the run's flags, and the flags that are given."""
     own = {field.name for field in dataclasses.fields(kind)}
-    if taken := sorted(own & RunFlags.__dataclass_fields__.keys()):
+    if taken := sorted(own & {"seed", *RunFlags.__dataclass_fields__}):
         raise TypeError(
             f"{kind.__name__} has the field {taken[0]!r}, but every experiment has that flag "
             "already; leave it out. train gets the seed, and the folder as run_dir, in **run"
         )
-    unnamed, default = tyro.conf.arg(name=""), RunFlags(seed=_DefaultSeed(seed))
-    run_field = "run", Annotated[RunFlags, unnamed, tyro.conf.DisallowNone], default
-    both = dataclasses.make_dataclass("Flags", [("own", Annotated[kind, unnamed]), run_field])
-    registry = _Registry(kind, _stored_defaults(kind))
-    flags = parse_argv(both, remark=_GRID_HELP, registry=registry)
-    settings, run = flags.own, flags.run
+    unnamed = tyro.conf.arg(name="")
+    fields: list[Any] = [
+        ("own", Annotated[kind, unnamed]),
+        ("seed", Annotated[Number, tyro.conf.arg(help=_SEED_HELP)], seed),
+        ("run", Annotated[RunFlags, unnamed, tyro.conf.DisallowNone], RunFlags()),
+    ]
+    registry = _Registry(kind)
+    flags = parse_argv(dataclasses.make_dataclass("Flags", fields), _GRID_HELP, registry)
+    settings, run, typed = flags.own, flags.run, registry.given_to(flags)
 
     given = {}
     for name, first in stored(settings).items():
-        if values := registry.given[id(settings)].get(name):
+        if values := typed.get(f"own.{name}"):
             try:
                 others = [replaced(settings, {name: value}) for value in values[1:]]
             except ValueError as error:
@@ -108,17 +105,20 @@ def parse(kind: type, seed: int) -> tuple[Any, RunFlags, Given]:
             given[name] = [first, *(stored(other)[name] for other in others)]
             if len(set(map(repr, given[name]))) < len(values):
                 raise UsageError(f"{flag(name)} has a value twice, so one run would count as two")
-    for name in ("seed", "kernels", "tensorboard"):
-        if (value := getattr(run, name)) is not getattr(default, name):
+    check_seed("--seed", flags.seed)
+    if len(seeds := typed.get("seed", [])) > 1:
+        raise UsageError(f"--seed takes one value; write --seeds {' '.join(map(str, seeds))}")
+    if seeds and run.seeds:
+        raise UsageError("--seed trains one run, and --seeds several; give only one")
+    if seeds := seeds or run.seeds:
+        given["seed"] = list(seeds)
+    for name in ("kernels", "tensorboard"):
+        if (value := getattr(run, name)) is not None:
             given[name] = [value]
-    if run.seeds:
-        if "seed" in given:
-            raise UsageError("--seed trains one run, and --seeds several; give only one")
-        given["seed"] = list(run.seeds)
     return settings, run, given
 
 
-def parse_argv(kind: Any, *, remark: str = "", registry: "_Registry | None" = None) -> Any:
+def parse_argv(kind: Any, remark: str = "", registry: "_Registry | None" = None) -> Any:
     """Calls `tyro.cli` on the program's arguments, so that no error shows a secret.
 
     tyro's errors quote the arguments. So it parses in silence, and reports on a censored copy.
@@ -132,7 +132,7 @@ def parse_argv(kind: Any, *, remark: str = "", registry: "_Registry | None" = No
         if (parsed := _quietly(functools.partial(cli, args=words))) is not None:
             return parsed
         words = without_secrets(words)
-        cli(args=list(_without_unknown_values(words, registry.names)) if registry else words)
+        cli(args=list(registry.without_unknown_values(words)) if registry else words)
     except ValueError as error:  # A dataclass's own checks raise it.
         raise UsageError(str(error)) from None
     raise UsageError("a value that holds a secret does not fit its flag")
@@ -151,18 +151,6 @@ def _quietly(parse: Callable[[], Any]) -> Any:
     return parsed
 
 
-def _without_unknown_values(words: list[str], names: set[str]) -> Iterator[str]:
-    """Hides the values of an unknown flag, which may be the misspelt name of a secret."""
-    is_known = True
-    for word in words:
-        if word.startswith("--"):
-            option = word.partition("=")[0]
-            is_known = flag(option[2:].rpartition(".")[2]) in map(flag, names)
-            yield word if is_known else option
-        else:
-            yield word if is_known else "***"
-
-
 def _stored_defaults(kind: type) -> dict[str, Any]:
     """Returns the values that a resumed or replayed run had for the settings with no default."""
     fields = dataclasses.fields(kind)
@@ -177,21 +165,6 @@ def _stored_defaults(kind: type) -> dict[str, Any]:
     return {name: from_stored(flags[name], hints[name]) for name in required if name in flags}
 
 
-def _with_stored_default(field: StructFieldSpec, defaults: Mapping[str, Any]) -> StructFieldSpec:
-    if field.name not in defaults:
-        return field
-    # The help does not show the value, which may be a secret.
-    hint: Any = Annotated[field.type, tyro.conf.arg(help_behavior_hint="(default: the run's)")]
-    return dataclasses.replace(field, type=hint, default=defaults[field.name])
-
-
-def _is_own_parser(note: object) -> bool:
-    """Whether an `Annotated` note gives tyro the user's own way to parse a value."""
-    return isinstance(note, PrimitiveConstructorSpec) or bool(
-        getattr(note, "constructor_factory", None)
-    )
-
-
 class _Values(list[Any]):
     """The values that one flag is given."""
 
@@ -199,28 +172,51 @@ class _Values(list[Any]):
 class _Registry(constructors.ConstructorRegistry):
     """Makes tyro take several values for a setting, and note which settings are given.
 
-    tyro builds each dataclass from the first values. `given` then holds all of them by their
-    dotted names, under the `id` of the instance. `names` has each flag's name after its dots.
+    tyro builds each dataclass from the first values, and `given_to` then has all of them.
+
+    tyro caches by a default's equality, or by its `id` if it has no hash. So no flag may depend on
+    which of two equal defaults came first, and every default must live as long as the registry.
     """
 
-    def __init__(self, kind: type, defaults: Mapping[str, Any]) -> None:
+    def __init__(self, kind: type) -> None:
         super().__init__()
-        self.given: dict[int, dict[str, list[Any]]] = {}
-        self.names = set(RunFlags.__dataclass_fields__)
-        self._kind, self._defaults, self._is_asking_tyro = kind, defaults, False
+        self._kind, self._defaults, self._is_asking_tyro = kind, _stored_defaults(kind), False
+        self._flags: list[StructFieldSpec] = []
+        self._built: list[tuple[Any, dict[str, list[Any]]]] = []
         self.struct_rule(self._rule)
+
+    def given_to(self, instance: Any) -> dict[str, list[Any]]:
+        """Returns the values of each given flag by its dotted name, if tyro built the instance."""
+        return next((given for built, given in self._built if built is instance), {})
+
+    def without_unknown_values(self, words: list[str]) -> Iterator[str]:
+        """Hides the values of an unknown flag, which may be the misspelt name of a secret."""
+        names = [*RunFlags.__dataclass_fields__, *(field.name for field in self._flags)]
+        is_known = True
+        for word in words:
+            if word.startswith("--"):
+                option = word.partition("=")[0]
+                is_known = flag(option[2:].rpartition(".")[2]) in map(flag, names)
+                yield word if is_known else option
+            else:
+                yield word if is_known else "***"
 
     def _rule(self, info: StructTypeInfo) -> constructors.StructConstructorSpec | None:
         if self._is_asking_tyro or info.type is RunFlags or not dataclasses.is_dataclass(info.type):
             return None
         if not isinstance(plain := self._plain_spec(info), constructors.StructConstructorSpec):
             return None
-        fields = list(plain.fields)
-        if info.type is self._kind:
-            fields = [_with_stored_default(field, self._defaults) for field in fields]
+        fields = []
+        for field in plain.fields:
+            if info.type is self._kind and field.name in self._defaults:
+                # The help does not show the value, which may be a secret.
+                note = tyro.conf.arg(help_behavior_hint="(default: the run's)")
+                hint: Any = Annotated[field.type, note]
+                field = dataclasses.replace(field, type=hint, default=self._defaults[field.name])
+            fields.append(field)
         instantiate = functools.partial(self._instantiate, plain.instantiate, fields)
         flags = tuple(each for field in fields for each in self._flags_of(field, info.markers))
-        self.names.update(each.name for each in flags)
+        self._flags += flags
         return constructors.StructConstructorSpec(instantiate, flags)
 
     def _plain_spec(self, info: StructTypeInfo) -> object:
@@ -234,10 +230,19 @@ class _Registry(constructors.ConstructorRegistry):
         self, field: StructFieldSpec, inherited: tuple[Any, ...]
     ) -> list[StructFieldSpec]:
         """Returns the field with a parser that gives `_Values`, and a boolean's `--no-` flag."""
-        info = StructTypeInfo.make(field.type, field.default, in_union_context=False)
+        declared, default = field.type, field.default
+        if isinstance(
+            default, int | float
+        ):  # tyro would narrow the type alike for 1, 1.0 and True.
+            declared, default = type(default) if declared is Any else declared, tyro.MISSING
+        info = StructTypeInfo.make(declared, default, in_union_context=False)
         markers, notes = {*inherited, *info.markers}, getattr(field.type, "__metadata__", ())
         is_group = self._plain_spec(info) or any(map(dataclasses.is_dataclass, types_in(info.type)))
-        if is_group or markers & _OTHER_FORMS or any(map(_is_own_parser, notes)):
+        has_parser = any(
+            isinstance(note, PrimitiveConstructorSpec) or getattr(note, "constructor_factory", None)
+            for note in notes
+        )
+        if is_group or has_parser or markers & _OTHER_FORMS:
             return [field]
         hint: Any = info.type
         if field.default is None:  # `limit: int = None` takes None too.
@@ -284,8 +289,8 @@ class _Registry(constructors.ConstructorRegistry):
                 given[name], value = value, value[0]
             elif repr(value) != repr(field.default):  # tyro has parsed it in its own way.
                 given[name] = [value]
-            given |= {f"{name}.{inner}": v for inner, v in self.given.get(id(value), {}).items()}
+            given |= {f"{name}.{inner}": v for inner, v in self.given_to(value).items()}
             arguments[name] = value
         instance = make(**arguments)
-        self.given[id(instance)] = given
+        self._built.append((instance, given))
         return instance

@@ -130,7 +130,7 @@ def test_a_run_that_blows_up_stands_beside_the_means_on_the_page_too():
         (["--slope", 1, "two"], "two"),
         (["--slope", 1, 0], "--slope must not be 0"),
         (["--slope", 1, "1.0"], "--slope has a value twice"),
-        (["--seed", 1, 2], "2"),
+        (["--seed", 1, 2], "--seeds 1 2"),
         (["--slope"], "needs a value"),
         (["--optimizer.nesterov", "--optimizer.no-nesterov"], "give only one"),
         (["--steps", 0], "steps must be at least 1, got 0\n  " + script.__file__),
@@ -183,6 +183,16 @@ def test_a_run_that_ended_between_records_replays_as_it_did_while_it_trains_on(m
         assert command("--resume", "--out", "run", "--steps", 9)[0] == 130
     assert ": identical" in succeed("--replay", "run", "--out", "again")
     assert digest("again") == digest("run")
+
+
+def test_defaults_that_are_equal_keep_their_own_types(monkeypatch):
+    monkeypatch.setattr("random.random", lambda: 0.0)  # tyro then checks each hit of its cache.
+    fields = "zero: int = 0\n    whole: typing.Any = 1\n    real: typing.Any = 1.0\n    clip: "
+    text = Path(script.__file__).read_text().replace("clip: ", fields)
+    Path("own.py").write_text(text.replace("import enum", "import enum, typing"))
+    running.succeed("own.py", "--zero", 3, "--whole", 2, "--real", 0.5, "--out", "run")
+    settings = result_in(Path("run"))["settings"]
+    assert [repr(settings[name]) for name in ("zero", "whole", "real")] == ["3", "2", "0.5"]
 
 
 @dataclasses.dataclass
