@@ -75,7 +75,12 @@ if TYPE_CHECKING:
         Sequential as Sequential,
     )
     from purenet.models import generate as generate, lora as lora, merge_lora as merge_lora
-    from purenet.program import Outcome as Outcome, experiment as experiment, study as study
+    from purenet.program import (
+        Outcome as Outcome,
+        experiment as experiment,
+        read_study as read_study,
+        study as study,
+    )
     from purenet.report import Interval as Interval, Row as Row
     from purenet.runs import (
         Comparison as Comparison,

@@ -7,6 +7,7 @@ import inspect
 import itertools
 import os
 import re
+import sys
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -30,7 +31,7 @@ from purenet.program._folders import Given, StoredRun
 from purenet.program._results import Outcome
 from purenet.program._settings import flattened, stored, with_stored
 from purenet.runs import Folder, RunError, compare_runs, read_run
-from purenet.text import as_text, printable, without_secrets
+from purenet.text import as_text, notebook_shell, printable, without_secrets
 from purenet.train import Member, NonFiniteLossError, Sweep, listed, members_of, points_of, run_grid
 
 if TYPE_CHECKING:
@@ -63,6 +64,13 @@ def experiment(train: Train, *, seed: int = 0) -> None:
     """
     from purenet.program.flags import parse  # Importing purenet must not load tyro.
 
+    # Under %run, a script has a file and arguments of its own.
+    is_a_cell = notebook_shell() and not hasattr(sys.modules["__main__"], "__file__")
+    if is_a_cell or "kernel_launcher" in sys.argv[0]:
+        raise RuntimeError(
+            "pn.experiment reads a command line, and a notebook has none; call "
+            "pn.study(train, [Settings()], seeds=[0], run_dir=...) here, or run this as a script"
+        )
     kind = _settings_type(train)
     with as_command():
         settings, run, given = parse(kind, seed)
@@ -119,10 +127,11 @@ def study(
     axes = [name for name in points[0] if len({repr(point.get(name)) for point in points}) > 1]
     points = [{name: point.get(name) for name in axes} for point in points]
     folder = None if run_dir is None else Path(run_dir).expanduser()
-    members = members_of(points, [{"settings": one} for one in settings], seeds, folder)
+    each = [stored(one) for one in settings]
+    own = [{"settings": one, "stored_settings": stored(one)} for one in settings]
+    members = members_of(points, own, seeds, folder)
     if folder is None:
         return run_grid(members, lambda m: _train(train, m, {"resume": False, "notes": None})[0])
-    each = [stored(one) for one in settings]
     grid = {name: list({repr(one[name]): one[name] for one in each}.values()) for name in axes}
     flags = {"seeds": list(dict.fromkeys(member.seed for member in members)), "tensorboard": False}
     with _folders.claim(folder, resume=True, grid=True):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,10 @@ from purenet import report
 from purenet.core import write_atomically
 from purenet.layers import Layer
 from purenet.program._command import facts
-from purenet.program._folders import CURVES_FILE, REPORT_FILE, RESULT_FILE
-from purenet.runs import Run, as_json, json_text, read_run
+from purenet.program._folders import CURVES_FILE, REPORT_FILE, RESULT_FILE, run_folders
+from purenet.runs import Folder, Run, RunError, as_json, json_text, read_run
 from purenet.text import aligned, classes_in, sharing
-from purenet.train import LoopResult, Member, Result, Sweep, write_report
+from purenet.train import MEMBER_FILE, BaseResult, LoopResult, Member, Result, Sweep, write_report
 
 FORMAT_VERSION = 1
 """Goes up when a key of result.json is removed or changes its meaning."""
@@ -152,13 +153,87 @@ def write_grid_results(sweep: Sweep, name: str, folder: Path) -> dict[str, Any]:
     return record
 
 
+def read_study(folder: str | os.PathLike[str]) -> Sweep:
+    """Reads the finished grid that `study`, `experiment` or `sweep` has left in the folder.
+
+        frame = pn.read_study("runs/widths").to_frame()
+
+    It changes nothing, and needs none of the code that trained. The settings come as they are
+    stored, so an enum is its name. No weights are loaded: `pn.read_run(member.folder)` has them.
+    """
+    path = Path(folder).expanduser()
+    runs, record = run_folders(path), _stored(path)
+    if not runs:
+        raise RunError(f"{path} holds no runs; name the run_dir or the --out of a grid")
+    if runs == [path]:
+        raise RunError(f"{path} holds a single run; read it with pn.read_run")
+    if "members" in record:  # Its table has a row for each stretch of seeds.
+        labels = [row["settings"] for row in record["table"] for _ in record["seeds"]]
+        entries = [
+            (path / entry["folder"], entry | {"labels": own})
+            for entry, own in zip(record["members"], labels, strict=True)
+        ]
+    else:
+        entries = [(run, _stored(run, MEMBER_FILE)) for run in runs]
+        entries.sort(key=lambda pair: pair[1].get("place", 0))
+    if (record or entries[0][1]).get("format_version", 0) > FORMAT_VERSION:
+        raise RunError(f"{path} is from a newer version; upgrade purenet")
+    members = [_read_member(run, entry) for run, entry in entries]
+    if len({tuple(member.labels) for member in members}) > 1:
+        raise RunError(f"{path} holds sweeps over different hyper-parameters; give each a folder")
+    return Sweep(members)
+
+
+def _read_member(folder: Path, entry: Mapping[str, Any]) -> Member:
+    """`entry` is what the grid's result.json, or a sweep's member.json, says of this run."""
+    unfinished = RunError(
+        f"the grid in {folder.parent} has not finished, or has lost files; resume it with the "
+        "command or the call that began it, which trains only what is missing"
+    )
+    if not entry or not Folder(folder).manifest.exists():
+        raise unfinished
+    manifest, is_of_sweep = Folder(folder).read_manifest(), "place" in entry
+    own = entry if is_of_sweep else _stored(folder)
+    settings = entry["settings"] if is_of_sweep else _settings(manifest["notes"])
+    member = Member(
+        seed=entry["seed"],
+        hyperparams={name: settings.get(name) for name in entry["labels"]},
+        labels=entry["labels"],
+        stored_settings=settings,
+        folder=folder,
+        error=entry["error"],
+    )
+    if member.error:
+        return member
+    end, run = manifest["result"], read_run(folder)
+    if not end or len(own.get("epoch_seconds", ())) != len(run.history):
+        raise unfinished
+    if entry.get("weights_sha256") not in (None, end["weights_sha256"]):  # It has trained on.
+        raise unfinished
+    result = BaseResult(
+        seed=member.seed,
+        history=run.history,
+        step_values=run.step_values,
+        **{name: own[name] for name in ("compile_seconds", "epoch_seconds")},
+        **{name: end[name] for name in ("best_epoch", "reason", "turns")},
+    )
+    # JSON has a score that is not finite as text.
+    tested = (name for name in entry if name.startswith("test_") and name not in result.scores)
+    scores = {name: float(entry[name]) for name in tested}
+    return dataclasses.replace(member, result=result, test_scores=scores)
+
+
+def _settings(notes: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in notes["flags"].items() if name not in _RUN_FLAGS}
+
+
 def _head(run: Run) -> dict[str, Any]:
     flags, settings = run.notes["flags"], run.manifest["settings"]
     return {
         "format_version": FORMAT_VERSION,
         "experiment": run.notes["experiment"],
         **({"recipe": flags["recipe"]} if "recipe" in flags else {}),
-        "settings": {name: value for name, value in flags.items() if name not in _RUN_FLAGS},
+        "settings": _settings(run.notes),
         "batch_size": settings["batch_size"],
         "kernels": settings["kernels"],
         "device": jax.devices()[0].device_kind,
@@ -174,9 +249,9 @@ def _bounds(interval: report.Interval) -> list[float] | None:
     return None if math.isnan(interval.low) else [interval.low, interval.high]
 
 
-def _stored(folder: Path) -> dict[str, Any]:
+def _stored(folder: Path, name: str = RESULT_FILE) -> dict[str, Any]:
     with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
-        return dict(json.loads((folder / RESULT_FILE).read_bytes()))
+        return dict(json.loads((folder / name).read_bytes()))
     return {}
 
 

@@ -12,7 +12,17 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from purenet.report import _plots
-from purenet.report._html import Content, counted, image, note, number, page, table, tag
+from purenet.report._html import (
+    Content,
+    counted,
+    image,
+    in_notebook,
+    note,
+    number,
+    page,
+    table,
+    tag,
+)
 from purenet.report._run_page import History, line_of, unit_of
 from purenet.text import aligned, printable
 
@@ -71,6 +81,12 @@ def table_text(rows: Sequence[Row], failures: Mapping[str, str]) -> str:
     """`failures` has the error of each member that has one, by its title."""
     failed = [printable(f"{title} failed: {why}", sys.stdout) for title, why in failures.items()]
     return "\n".join([*aligned(_cells(rows)), f"({_CAPTION})", *failed])
+
+
+def table_html(rows: Sequence[Row], failures: Mapping[str, str]) -> str:
+    header, *means = _cells(rows)
+    failed = (tag("p", f"{title} failed: {why}") for title, why in failures.items())
+    return in_notebook(table(header, means), note(_CAPTION), *failed)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -24,12 +24,11 @@ def page(title: str, sections: list[Element], classes: Iterable[str] = ()) -> by
         tag("style", resources.files(__package__).joinpath("page.css").read_text("utf-8")),
     )
     document = tag("html", head, tag("body", tag("h1", title), *sections), lang="en")
-    _hide_paths_and_secrets(document, classes)
-    return f"<!DOCTYPE html>\n{tostring(document, encoding='unicode', method='html')}\n".encode()
+    return f"<!DOCTYPE html>\n{markup(document, classes)}\n".encode()
 
 
-def _hide_paths_and_secrets(document: Element, classes: Iterable[str]) -> None:
-    """Goes over the finished page, so that it does not matter by which way a text came in."""
+def markup(document: Element, classes: Iterable[str] = ()) -> str:
+    """Returns the HTML without paths and secrets, by whichever way a text came in."""
     shared = sharing(classes)
 
     def shown(text: str) -> str:
@@ -40,6 +39,12 @@ def _hide_paths_and_secrets(document: Element, classes: Iterable[str]) -> None:
             element.text, element.tail = shown(element.text or ""), shown(element.tail or "")
         for name in {"title", "alt"} & set(element.attrib):
             element.set(name, shown(element.attrib[name]))
+    return tostring(document, encoding="unicode", method="html")
+
+
+def in_notebook(*parts: Content) -> str:
+    """Returns a cell's output. The classes keep MathJax from reading a name with $ as a formula."""
+    return markup(tag("div", *parts, class_="tex2jax_ignore mathjax_ignore"))
 
 
 def tag(name: str, /, *children: Content, **attributes: str) -> Element:

@@ -117,7 +117,11 @@ def heat_map(shares: np.ndarray) -> bytes:
 def _draw(axes: "Axes", shown: Curve) -> None:
     batches, (blue, red, *_) = shown.batches, _COLORS
     if batches is not None and len(batches[0]) > _MOST_BATCHES:
-        axes.fill_between(*_envelope(*batches), color=blue, alpha=0.2, lw=0, label="batches")
+        # The minimum and maximum of each stretch, so that thinning loses no spike.
+        places, values = batches
+        starts = np.linspace(0, len(values), _STRETCHES, endpoint=False).astype(int)
+        low, high = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
+        axes.fill_between(places[starts], low, high, color=blue, alpha=0.2, lw=0, label="batches")
     elif batches is not None:
         axes.plot(*batches, color=blue, alpha=0.25, lw=0.8, label="batches")
     for (places, values), label, style, color in (
@@ -161,12 +165,6 @@ def _spans_decades(values: np.ndarray) -> bool:
 
 def _without_paths(text: str) -> str:
     return printable(sharing()(text))
-
-
-def _envelope(places: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The minimum and maximum of each stretch, so that thinning loses no spike."""
-    starts = np.linspace(0, len(values), _STRETCHES, endpoint=False).astype(int)
-    return places[starts], np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
 
 
 @contextlib.contextmanager

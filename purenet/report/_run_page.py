@@ -17,6 +17,7 @@ from purenet.report._html import (
     counted,
     folded,
     image,
+    in_notebook,
     note,
     number,
     page,
@@ -76,6 +77,14 @@ def run_page(
     elif answers is not None:
         sections.append(note(f"There is no confusion matrix, since {answers}."))
     return page(title, [*sections, _manifest_section(without_secrets(run.manifest))], classes)
+
+
+def result_html(
+    history: History, step_values: Mapping[str, np.ndarray], scores: Mapping[str, float]
+) -> str:
+    """Returns a result's scores and curves, for a notebook."""
+    figures = table(list(scores), [list(map(number, scores.values()))])
+    return in_notebook(figures, *_curves_section(history, step_values)[1:])
 
 
 def _headline(run: Run, answers: Answers | str | None) -> Element:

@@ -1,17 +1,17 @@
-"""What a run shows while it trains: a bar on a terminal, plain lines elsewhere."""
+"""What a run shows while it trains: a bar on a terminal or in a notebook, plain lines elsewhere."""
 
+import html
+import importlib
 import sys
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-from purenet.text import printable
+from purenet.text import notebook_shell, printable
 from purenet.train._plan import Plan
 
-if TYPE_CHECKING:  # Importing purenet does not load rich.
-    from rich.live import Live
-
 _SECONDS_BETWEEN_LINES = 10.0
+_SECONDS_BETWEEN_DRAWINGS = 0.2  # A notebook drops output that comes too fast.
 _WIDEST_BAR = 40
 _TEXT_WIDTH = 64  # Room for the title and the figures, so that the bar keeps its width.
 
@@ -21,7 +21,7 @@ class Progress:
 
     def __init__(self, show: bool | None, plan: Plan | None = None, members: int = 1) -> None:
         """Without a plan it can only `say`. `members` is the number of runs that train at once."""
-        self._bar = None if show is False else _terminal_line()
+        self._bar = None if show is False else _bar()
         self._show, self._plan, self._members = bool(show or self._bar), plan, members
         self._title = ""
         self._run_from: tuple[float, int] | None = None  # The time and the step.
@@ -30,7 +30,8 @@ class Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.clear()
+        if self._bar is not None:
+            self._bar.close()
 
     def say(self, line: str) -> None:
         self.clear()
@@ -78,6 +79,7 @@ class Progress:
     def end(self, scores: Mapping[str, Any], seconds: float) -> None:
         if not self._show:
             return
+        self._draw(self._title, 1)
         texts = {name: _score(name, v) for name, v in scores.items() if not isinstance(v, list)}
         held_out = [texts.pop(name) for name in list(texts) if name.startswith("validation_")]
         # Off a terminal, a short epoch has no other line to give the speed and the time left.
@@ -88,23 +90,12 @@ class Progress:
 
     def clear(self) -> None:
         """Removes the bar, so that others can print."""
-        if self._bar is not None and self._bar.is_started:
-            self._bar.stop()
-            self._bar = _terminal_line()  # The old one would erase as many lines as it last drew.
+        if isinstance(self._bar, _TerminalBar):
+            self._bar.close()
 
     def _draw(self, title: str, share: float, text: str = "") -> None:
-        if self._bar is None:
-            return
-        from rich.progress_bar import ProgressBar
-        from rich.table import Table
-        from rich.text import Text
-
-        width = max(4, min(_WIDEST_BAR, self._bar.console.width - _TEXT_WIDTH))
-        figures = Text(printable(text, sys.stdout))  # Text, unlike str, is never read as markup.
-        line = Table.grid(padding=(0, 1))
-        line.add_row(Text(title, "bold"), ProgressBar(1, share, width), figures)
-        self._bar.start()
-        self._bar.update(line, refresh=True)
+        if self._bar is not None:
+            self._bar.draw(title, share, printable(text, sys.stdout))
 
     def _pace(self, first: int, step: int, seconds: float) -> str:
         """The speed of these steps, and the time left in the whole run."""
@@ -119,22 +110,75 @@ class Progress:
         return f"{rate}  {_duration(left)} left"
 
 
-def _terminal_line() -> "Live | None":
-    """One line that is redrawn in place, if standard output is a terminal which can do that."""
+class _TerminalBar:
+    """One line that is redrawn in place. No thread redraws it, and prints do not pass rich."""
+
+    def __init__(self) -> None:
+        from rich.console import Console  # Importing purenet does not load rich.
+
+        self.console = Console()
+        self._live: Any = None
+
+    def draw(self, title: str, share: float, text: str) -> None:
+        from rich.live import Live
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text  # Unlike str, it is never read as markup.
+
+        width = max(4, min(_WIDEST_BAR, self.console.width - _TEXT_WIDTH))
+        line = Table.grid(padding=(0, 1))
+        line.add_row(Text(title, "bold"), ProgressBar(1, share, width), Text(text))
+        self._live = self._live or Live(
+            console=self.console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._live.start()
+        self._live.update(line, refresh=True)
+
+    def close(self) -> None:
+        if self._live is not None:
+            self._live.stop()
+            self._live = None  # If started again, it would erase as many lines as it last drew.
+
+
+class _NotebookBar:
+    """One output of the cell, which is updated in place and stays above the printed lines."""
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+        self._content: dict[str, str] = {}
+        self._drawn_at = 0.0
+
+    def draw(self, title: str, share: float, text: str) -> None:
+        bar = f'<b>{title}</b> <progress value="{share:.3f}"></progress>'
+        self._content = {
+            "text/html": f"{bar} <code>{html.escape(text)}</code>",
+            "text/plain": f"{title} {share:.0%} {text}",
+        }
+        if self._handle is None:
+            self._handle = importlib.import_module("IPython.display").display(
+                self._content, raw=True, display_id=True
+            )
+        elif time.perf_counter() - self._drawn_at >= _SECONDS_BETWEEN_DRAWINGS:
+            self._drawn_at = time.perf_counter()
+            self.close()
+
+    def close(self) -> None:
+        """Shows the newest state, which stays."""
+        if self._handle is not None:
+            self._handle.update(self._content, raw=True)
+
+
+def _bar() -> _TerminalBar | _NotebookBar | None:
+    if notebook_shell():
+        return _NotebookBar()
     if not getattr(sys.stdout, "isatty", bool)():
         return None
-    from rich.console import Console
-    from rich.live import Live
-
-    # No thread redraws it, and the user's own prints do not pass through rich.
-    line = Live(
-        console=Console(),
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    )
-    return line if line.console.is_interactive else None
+    bar = _TerminalBar()
+    return bar if bar.console.is_interactive else None
 
 
 def _score(name: str, value: float) -> str:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from purenet.core import Variables, check_count, is_real, is_whole
+from purenet.report import result_html
 
 
 class NonFiniteLossError(FloatingPointError):
@@ -51,6 +52,9 @@ class BaseResult:
         """The scores of the record that the weights are from."""
         record = self.history[(self.best_epoch or len(self.history)) - 1]
         return {name: value for name, value in record.items() if isinstance(value, float)}
+
+    def _repr_html_(self) -> str:
+        return result_html(self.history, self.step_values, self.scores)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

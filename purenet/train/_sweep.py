@@ -16,17 +16,18 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from purenet.core import as_data, check_seed, joined
+from purenet.core import as_data, check_seed, joined, write_atomically
 from purenet.layers import Layer
-from purenet.report import Interval, Row, table_text
-from purenet.text import as_text, printable, without_absolute_paths
+from purenet.report import Interval, Row, table_html, table_text
+from purenet.runs import json_text
+from purenet.text import as_text, printable, without_absolute_paths, without_secrets
 from purenet.train._device_loop import Step, run_steps
 from purenet.train._dispatch import Dispatcher, feed_for, fits_on_the_device
 from purenet.train._fit import fit
@@ -39,6 +40,10 @@ from purenet.train._progress import Progress
 from purenet.train._result import NonFiniteLossError
 from purenet.train._update import check_optimizer, stages, updated
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+MEMBER_FILE = "member.json"
 _LONGEST_NAME = 255
 _Text = Callable[[Any, str], str]
 
@@ -54,9 +59,11 @@ class Member:
     optimizer: Any = dataclasses.field(default=None, repr=False)
     settings: Any = dataclasses.field(default=None, repr=False)
     """In a study, what `train` was given."""
+    stored_settings: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    """In a study, all the settings by name, as the run's manifest has them."""
     folder: Path | None = None
     result: Any = dataclasses.field(default=None, repr=False)
-    """A `Result`, or in a study perhaps a `LoopResult`."""
+    """A `Result`, or in a study perhaps a `LoopResult`. From `read_study` it has no weights."""
     test_scores: dict[str, float] = dataclasses.field(default_factory=dict)
     """The scores of a study's `Outcome`, as `test_accuracy` and so on."""
     error: str | None = None
@@ -83,11 +90,37 @@ class Sweep:
     @property
     def table(self) -> list[Row]:
         """A row for each combination, with each score's mean and Student's 95% interval."""
-        groups = itertools.groupby(self.members, lambda member: member.labels)
-        return [_row(list(members)) for _, members in groups]
+        groups: dict[tuple[str, ...], list[Member]] = {}
+        for member in self.members:
+            groups.setdefault(tuple(member.labels.values()), []).append(member)
+        return list(map(_row, groups.values()))
+
+    def to_frame(self) -> "pd.DataFrame":
+        """Returns a pandas frame with a row for each run: its settings, `seed` and its scores.
+
+            study.to_frame().groupby("width")["test_accuracy"].mean()
+
+        A setting that has another column's name becomes `settings.loss` and so on. Secrets are
+        hidden. A run that failed has NaN scores, and adds the column `error`.
+        """
+        try:
+            import pandas as pd
+        except ImportError as error:
+            raise ImportError("to_frame needs a package: pip install pandas") from error
+        taken = {"seed", "error"}.union(*(member.scores for member in self.members))
+        rows = [
+            {f"settings.{n}" if n in taken else n: v for n, v in _plain_settings(member).items()}
+            | {"seed": member.seed, **member.scores}
+            | ({"error": member.error} if member.error else {})
+            for member in self.members
+        ]
+        return pd.DataFrame(rows)
 
     def __repr__(self) -> str:
         return table_text(self.table, {m.title: m.error for m in self.members if m.error})
+
+    def _repr_html_(self) -> str:
+        return table_html(self.table, {m.title: m.error for m in self.members if m.error})
 
 
 def sweep(
@@ -142,15 +175,23 @@ def sweep(
     if vectorize and obstacle:
         raise ValueError(f"vectorize=True cannot go with {obstacle}; leave it out")
     if vectorize or (vectorize is None and not obstacle and jax.default_backend() != "cpu"):
-        shared = FitOptions(**call.kwargs | {"seed": members[0].seed})
-        return _fit_together(model, loss, data, shared, members)
+        shared: dict[str, Any] = call.kwargs | {"seed": members[0].seed}
+        return _fit_together(model, loss, data, FitOptions(**shared), members)
 
     def train(member: Member) -> Member:
-        own = options | {"seed": member.seed, "run_dir": member.folder}
+        own: dict[str, Any] = options | {"seed": member.seed, "run_dir": member.folder}
         return dataclasses.replace(member, result=fit(model, loss, member.optimizer, data, **own))
 
     say = Progress(call.kwargs["progress"]).say
-    return run_grid(members, train, lambda m, n: say(f"member {n}/{len(members)}: {m.title}"))
+    done = run_grid(members, train, lambda m, n: say(f"member {n}/{len(members)}: {m.title}"))
+    for place, member in enumerate(done.members):
+        if member.folder and member.folder.is_dir() and jax.process_index() == 0:
+            record = {name: getattr(member, name) for name in ("seed", "labels", "error")}
+            record |= {"format_version": 1, "place": place, "settings": _plain_settings(member)}
+            for name in ("compile_seconds", "epoch_seconds"):
+                record[name] = getattr(member.result, name, None)
+            write_atomically(member.folder / MEMBER_FILE, json_text(record).encode())
+    return done
 
 
 def points_of(axes: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
@@ -252,6 +293,19 @@ def _names(values: list[Any], axis: str, text: _Text) -> list[str]:
     if len(set(names)) == len(distinct) and not any(" at 0x" in name for name in names):
         return names
     return [f"#{distinct.index(repr(value))}" for value in values]
+
+
+def _plain_settings(member: Member) -> dict[str, Any]:
+    """Returns its settings as values to group by. A label stands for an object or a secret."""
+
+    def plain(name: str, value: Any) -> Any:
+        parts = tuple(value) if isinstance(value, list | tuple) else (value,)
+        is_plain = all(isinstance(part, str | int | float | None) for part in parts)
+        if not is_plain or without_secrets(value, name) != value:
+            return member.labels.get(name) or as_text(value, name)
+        return parts if isinstance(value, list) else value
+
+    return {n: plain(n, v) for n, v in (member.stored_settings or member.hyperparams).items()}
 
 
 def _row(members: Sequence[Member]) -> Row:

@@ -5,6 +5,7 @@ import functools
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -235,6 +236,56 @@ def test_a_study_gives_the_grids_runs_and_takes_those_that_it_has(whole_grid):
         pn.study(lambda settings, **_: script.train(settings), settings, seeds=[1])
     with pytest.raises(ValueError, match="holds a single run"):
         pn.study(script.train, settings, seeds=[0], run_dir="study/slope-1.0_seed-0")
+
+
+def test_a_grid_reads_back_as_a_frame_with_a_row_for_each_run(whole_grid):
+    before = files_in(whole_grid[0])
+    study = pn.read_study(whole_grid[0])
+    frame = study.to_frame()
+    runs = [(s, r, seed) for s in (1, 3) for r in (0.1, 0.2) for seed in (0, 1)]
+    assert list(zip(frame["slope"], frame["optimizer.rate"], frame["seed"], strict=True)) == runs
+    assert set(frame["settings.loss"]) == {"SQUARED"}
+    for member, loss, bias in zip(study.members, frame["loss"], frame["test_bias"], strict=True):
+        run = pn.read_run(member.folder)
+        assert (loss, bias) == (run.history[-1]["loss"], run.weights()[0]["dense_0"]["bias"][0])
+    assert repr(study) in whole_grid[1]
+    assert files_in(whole_grid[0]) == before
+
+
+def test_a_study_with_a_failed_run_reads_back_the_same_and_its_text_stays_text():
+    settings = [
+        script.Settings(scales={"<i>": 1}),
+        script.Settings(optimizer=script.Optimizer(1e30)),
+    ]
+    study = pn.study(script.train, settings, seeds=[0], run_dir="study")
+    frame = pn.read_study("study").to_frame()
+    assert frame.equals(study.to_frame())
+    assert list(frame["loss"].isna()) == list(frame["error"].notna()) == [False, True]
+    assert frame["scales"][0] == "{'<i>': 1}"
+    page = study._repr_html_()
+    assert ("&lt;i&gt;" in page, "<i>" in page, "seed 0 failed" in page) == (True, False, True)
+
+
+def test_what_is_no_finished_grid_is_not_read_as_one(grid):
+    member = grid / "slope-1.0_optimizer.rate-0.1_seed-0"
+    for folder, message in {"lost": "holds no runs", member: "pn.read_run"}.items():
+        with pytest.raises(pn.RunError, match=message):
+            pn.read_study(folder)
+    succeed("--resume", "--out", member, "--steps", 6)
+    with pytest.raises(pn.RunError, match="has not finished"):
+        pn.read_study(grid)
+
+
+def test_a_frame_without_pandas_says_what_to_install(whole_grid, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    with pytest.raises(ImportError, match="pip install pandas"):
+        pn.read_study(whole_grid[0]).to_frame()
+
+
+def test_in_a_notebook_an_experiment_points_to_study(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["/lib/ipykernel_launcher.py", "-f", "kernel.json"])
+    with pytest.raises(RuntimeError, match=r"notebook.*pn\.study"):
+        pn.experiment(script.train)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import io
 import itertools
 import re
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -70,3 +71,24 @@ def test_an_error_gives_the_cursor_back(monkeypatch):
     with pytest.raises(pn.NonFiniteLossError):
         fit_losses([1, 1, 1, float("nan")], **OPTIONS)
     assert terminal.getvalue().rindex(SHOW_CURSOR) > terminal.getvalue().rindex(HIDE_CURSOR)
+
+
+def test_a_notebook_gets_one_bar_and_a_result_with_curves(monkeypatch, capsys):
+    outputs, updates = [], []
+
+    def display(content, *, raw, display_id):
+        outputs.append(content)
+        return SimpleNamespace(update=lambda content, raw: updates.append(content["text/html"]))
+
+    shell = SimpleNamespace(kernel=object())
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=lambda: shell))
+        patch.setitem(sys.modules, "IPython.display", SimpleNamespace(display=display))
+        patch.setattr("time.perf_counter", itertools.count(step=10.0).__next__)
+        result = fit_losses(LOSSES, **OPTIONS, metrics={"<i>": output_as_loss})
+    assert len(outputs) == 1
+    assert any(re.search(r'epoch 1/2.*value="0.500".*loss 1\.0000', html) for html in updates)
+    assert re.search(r'epoch 2/2.*value="1.000"', updates[-1])
+    assert "epoch 2/2" in capsys.readouterr().out
+    page = result._repr_html_()
+    assert (page.count("<img"), "&lt;i&gt;" in page, "<i>" in page) == (2, True, False)

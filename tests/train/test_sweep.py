@@ -96,10 +96,23 @@ def test_values_with_no_name_of_their_own_go_by_their_place(tmp_path):
     ]
 
 
+def test_a_frame_tells_secrets_apart_and_shows_none(tmp_path):
+    grid = {"api_key": ["hush-a", "hush-b"]}
+    found = sweep(lambda api_key: optax.sgd(0.1), seeds=[0], hyperparams=grid, run_dir=tmp_path)
+    assert list(found.to_frame()["api_key"]) == ["#0", "#1"]
+    assert not any(b"hush" in path.read_bytes() for path in tmp_path.glob("*/*.json"))
+
+
 def test_a_sweep_resumes_with_each_member_in_its_folder(serial, tmp_path):
     with pytest.raises(Interruption):
         sweep(seeds=[0], run_dir=tmp_path, on_epoch=interrupt_after(2))
+    with pytest.raises(pn.RunError, match="has not finished"):
+        pn.read_study(tmp_path)
     found = sweep(seeds=[0], run_dir=tmp_path, resume=True)
+    assert pn.read_study(tmp_path).to_frame().to_dict("records") == [
+        {"learning_rate": rate, "seed": 0, **member.scores}
+        for rate, member in zip((0.1, 0.01), serial.members[::3], strict=True)
+    ]
     assert [bits(m.result) for m in found.members] == [bits(m.result) for m in serial.members[::3]]
     assert pn.read_run(tmp_path / "learning_rate-0.01_seed-0").finished
 
