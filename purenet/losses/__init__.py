@@ -20,7 +20,7 @@ from purenet.losses._elementwise import (
     huber_error,
     squared_error,
 )
-from purenet.losses._protocol import Tally, Weighted
+from purenet.losses._protocol import OfBatch, Tally, Weighted
 from purenet.losses._whole_set import AUC, F1, ConfusionMatrix, IoU
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "CrossEntropy",
     "HuberError",
     "IoU",
+    "OfBatch",
     "Tally",
     "TopKAccuracy",
     "Weighted",

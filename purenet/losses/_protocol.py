@@ -86,6 +86,53 @@ class Weighted:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
+class OfBatch:
+    """A loss or metric that is one number for the whole batch, as a contrastive loss is.
+
+        pn.fit(model, pn.losses.OfBatch(info_nce), optimizer, data, batch_size=256, epochs=10)
+
+        def loss(logits, labels, *, params):
+            penalty = pn.losses.OfBatch(1e-4 * optax.tree.norm(params, squared=True))
+            return {"labels": pn.losses.cross_entropy(logits, labels), "penalty": penalty}
+
+    The score of a set is the mean over its batches, each weighed by its size. So it may depend on
+    the batch size. `fit` refuses it with `micro_batch_size` and `replicas`, which split the batch.
+
+    Args:
+        term: a function `f(outputs, targets)` that returns one number, or a dict of such parts. It
+            may take `key` and `params` as any loss. Within a loss, it may be the number itself.
+    """
+
+    term: Any
+
+    __array_priority__ = 100  # Or a NumPy factor would turn it into a plain array.
+
+    def __call__(self, outputs: Any, targets: Any, **more: Any) -> Any:
+        found = self.term(outputs, targets, **more)
+        if isinstance(found, Mapping):
+            return {name: OfBatch(part) for name, part in found.items()}
+        return OfBatch(found)
+
+    def mean(self) -> jax.Array:
+        """The number, for a step of your own."""
+        return jnp.asarray(self.term)
+
+    def __mul__(self, factor: Any) -> "OfBatch":
+        return OfBatch(self.term * factor)
+
+    __rmul__ = __mul__
+
+    def __add__(self, other: Any) -> NoReturn:
+        raise TypeError(
+            "nothing can be added to an OfBatch; return the terms as a dict, such as "
+            "{'labels': first, 'penalty': second}"
+        )
+
+    __radd__ = __sub__ = __rsub__ = __add__
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
 class Tally:
     """One batch's share of a metric of the whole set.
 

@@ -39,12 +39,13 @@ from purenet.core.jaxprs import (
     notes_on,
 )
 from purenet.data import label_checks
-from purenet.losses import Tally
+from purenet.losses import OfBatch, Tally
 from purenet.text import printable
 from purenet.train._measures import (
     Measure,
     Measured,
     Measures,
+    is_stock,
     measured,
     no_label_counts,
     parts_of,
@@ -107,7 +108,7 @@ class Forward:
                 unmarked = [None] * len(jax.tree.leaves(self.batch[1]))
                 flow(program, marks + unmarked, functools.partial(_refuse_as_logits, name))
         program, shapes = self._measured(measures)
-        if own := [printable(name) for name, measure in measures if not _is_stock(measure)]:
+        if own := [printable(name) for name, measure in measures if not is_stock(measure)]:
             check_no_draws(" or ".join(own), lambda: self._measured(measures)[0], program)
         return shapes
 
@@ -163,7 +164,7 @@ class Forward:
             values = values.rows
         for part in values.values() if isinstance(values, Mapping) else [values]:
             shape = getattr(part, "shape", ())
-            if shape[:1] != (count,) or count in shape[1:]:
+            if not isinstance(part, OfBatch) and (shape[:1] != (count,) or count in shape[1:]):
                 self._measured(((name, measure),))
                 raise ValueError(
                     f"{name} must return a value for each example, but for a batch of {count} it "
@@ -201,10 +202,6 @@ class Forward:
             ):
                 return count, (outputs, targets)
         return None
-
-
-def _is_stock(measure: Measure) -> bool:
-    return str(getattr(measure, "__module__", "")).startswith("purenet.")
 
 
 def _stage(equation: Equation, marks: list[Any]) -> str | None:

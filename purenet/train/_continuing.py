@@ -120,7 +120,7 @@ def _hyperparameters(optimizer: optax.GradientTransformation, start: TrainState)
 
     def step(params: Variables, opt_state: Any) -> None:
         gradients, zero = without(start.frozen, params), jnp.zeros(())
-        _, after = updated(
+        _, after, _ = updated(
             optimizer, opt_state, params, gradients, zero, lambda _: zero, start.frozen
         )
         before = leaves_by_name(opt_state)

@@ -1,15 +1,18 @@
 """The devices and processes that share a run. Each has a part of each batch, and the weights.
 
 With `splits`, it has only a part of the weights too, and XLA gathers each where a step needs it.
+With `replicas`, XLA splits nothing: each device runs the program that a single one would.
 """
 
 import contextlib
 import dataclasses
+import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -27,6 +30,20 @@ class Devices:
     mesh: Mesh | None = None
     """One automatic axis, so that any layer works unchanged. None is JAX's default device."""
     splits: bool = False
+    replicas: int | None = None
+    """The number of parts of a batch, if that is fixed whatever the devices are."""
+
+    def __post_init__(self) -> None:
+        if self.replicas and self.replicas % self.count:
+            raise ValueError(
+                f"replicas {self.replicas} does not divide among the mesh's {self.count} devices; "
+                f"use a mesh whose size divides {self.replicas}, or other replicas"
+            )
+        if self.replicas and self.splits:
+            raise ValueError(
+                "replicas cannot go with shard_params, under which the optimizer's sums depend on "
+                "the number of devices; leave one of them out"
+            )
 
     @classmethod
     def of(cls, mesh: Mesh | None, *, splits: bool = False) -> Self:
@@ -131,9 +148,66 @@ class Devices:
 
     def batch_axis(self, batch: Any) -> contextlib.AbstractContextManager[None]:
         """Under `jit`: tells the kernels how `shard_batch` has placed this batch."""
-        if self.mesh is None:
+        if self.mesh is None or self.replicas:
             return contextlib.nullcontext()
         return kernels.batch_axis(None if len(jax.tree.leaves(batch)[0]) % self.count else _AXIS)
+
+    def on_each(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Under `jit`: each device runs `function` on whole arguments, to the same results."""
+        if self.mesh is None:
+            return function
+        whole = PartitionSpec()
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False
+        )
+
+    def sum_in_order(
+        self, terms: Sequence[tuple[int, Callable[[jax.Array], Any]]], true: jax.Array
+    ) -> Any:
+        """Under `on_each`: `term(0) + term(1) + ...`, with the same bits on any devices.
+
+        `terms` has each function, after how many numbers in a row are its own. In each round, the
+        devices compute one term each, and then each adds its own slice of them all to its running
+        sum. So a device holds one term at a time.
+
+        XLA rounds an op otherwise when it fuses it with another neighbour, but fuses nothing
+        across a conditional. `true` is a condition whose value it cannot know.
+        """
+        functions = [jax.jit(function) for _, function in terms]  # Each is then traced once.
+        shapes, count = jax.eval_shape(functions[0], jnp.int32(0)), self.count
+        ends = np.cumsum([length for length, _ in terms])
+
+        def zeros(_: Any = None) -> Any:  # Unlike 0, -0 changes no bit of what is added to it.
+            return jax.tree.map(lambda a: jnp.full(a.shape, -0.0, a.dtype), shapes)
+
+        def sliced(leaf: jax.Array) -> jax.Array:
+            if count == 1:
+                return leaf[None]
+            return jnp.pad(leaf.ravel(), (0, -leaf.size % count)).reshape(count, -1)
+
+        def added(total: jax.Array, leaf: jax.Array) -> jax.Array:
+            slices = sliced(leaf)
+            if count > 1 and leaf.size:
+                slices = jax.lax.all_to_all(slices, _AXIS, 0, 0)
+            return functools.reduce(jnp.add, slices, total)
+
+        def joined(total: jax.Array, like: Any) -> jax.Array:
+            if count > 1 and like.size:
+                total = jax.lax.all_gather(total, _AXIS, tiled=True)[: like.size]
+            return total.reshape(like.shape)
+
+        def one_round(total: Any, first: jax.Array) -> tuple[Any, None]:
+            number = first + jax.lax.axis_index(_AXIS) if count > 1 else first
+            branch = jnp.where(true, (number >= ends).sum(), len(terms))
+            term = jax.lax.switch(branch, [*functions, zeros], number)
+            return jax.tree.map(added, total, term), None
+
+        def whole() -> Any:
+            start = jax.tree.map(lambda leaf: sliced(leaf)[0], zeros())
+            total, _ = jax.lax.scan(one_round, start, np.arange(0, ends[-1], count, dtype=np.int32))
+            return jax.tree.map(joined, total, shapes)
+
+        return jax.lax.cond(true, whole, zeros)
 
     def local_slice(self, size: int) -> slice:
         """This process's part of a batch. One that does not divide is computed whole by all."""

@@ -17,9 +17,9 @@ from purenet.train._loop import Loop
 from purenet.train._measures import (
     Measure,
 )
-from purenet.train._plan import Data
+from purenet.train._plan import Data, OnSteps
 from purenet.train._result import EpochEnd, Result, Stop
-from purenet.train._step import Augment
+from purenet.train._step import Augment, LoggedStep
 
 
 class _Default(int):
@@ -43,6 +43,8 @@ def fit(
     validation: Data | None = None,
     validate_every: int | None = None,
     metrics: Mapping[str, Measure] | None = None,
+    validate: Callable[[Variables, Variables], Mapping[str, Any]] | None = None,
+    log: Mapping[str, Callable[[LoggedStep], Any]] | None = None,
     params: Variables | None = None,
     state: Variables | None = None,
     opt_state: optax.OptState | None = None,
@@ -55,6 +57,7 @@ def fit(
     stop: Stop | None = None,
     mesh: jax.sharding.Mesh | None = None,
     shard_params: bool = False,
+    replicas: int | None = None,
     stream: bool | None = None,
     run_dir: str | os.PathLike[str] | None = None,
     resume: bool = False,
@@ -62,6 +65,7 @@ def fit(
     notes: Mapping[str, Any] | None = None,
     tensorboard: bool = False,
     on_epoch: Callable[[EpochEnd], object] | None = None,
+    on_steps: OnSteps | None = None,
     progress: bool | None = None,
     deterministic: bool = True,
     cuda_graph: bool = True,
@@ -76,6 +80,9 @@ def fit(
 
     Args:
         loss: `f(outputs, targets)` with a value for each example, or a dict of such parts to sum.
+            One number for the whole batch needs `losses.OfBatch`. The loss gets `key` and `params`
+            if it has arguments of these names, with no default but None. The key follows from the
+            seed and the step, and is the same in each validation. The params are all the model's.
         optimizer: one of optax's, or a ladder: a list of them. At a plateau of `stop`, or a value
             that is not finite, training goes back to the best weights and on with the next one.
             `lookahead`, and those that need a gradient for each example, are refused.
@@ -98,6 +105,13 @@ def fit(
         validate_every: the steps between two records. By default there is one an epoch, and one
             after the last step. With this or `steps`, what is called an epoch is a record.
         metrics: more such functions by name. Those of the whole set score only `validation`.
+        validate: `f(params, state) -> {name: number}`, called in Python for each record. The scores
+            join the history as `validation_<name>`, and `stop` can watch them.
+        log: functions `f(step)` by name, which give one finite number on the device in each step.
+            They see `step.number` (from 0), `step.params` before the update, `step.gradients` and
+            the optimizer's `step.updates`. The last two have None for a frozen weight.
+            `Result.step_values` has all values, and the history and TensorBoard have their means.
+            A resume with another `log` is refused.
         params, state: weights to start from, in place of the seed's. A model with state, such as
             BatchNorm's statistics, needs both. A model from `models.load` or `lora` needs them.
             Floats that are narrower than float32 become float32, unless they are frozen.
@@ -123,6 +137,11 @@ def fit(
         mesh: data parallelism: the devices that share each batch.
         shard_params: split the weights and the optimizer's state over `mesh` (FSDP). The result's
             stay so. With `run_dir` it needs Orbax.
+        replicas: train as this many data-parallel replicas would, to the same bits with no mesh
+            and on any number of devices that divides it. It must divide `batch_size`. Each replica
+            augments its share of the batch, and has its own keys and its own BatchNorm statistics,
+            which are then averaged. A short batch fills the replicas in turn. `micro_batch_size`
+            counts within a replica. Validation runs on one device. It refuses `shard_params`.
         stream: whether to read arrays in chunks. By default, memory maps are, and what would
             fill half of the device. It never changes the result.
         run_dir: a folder for checkpoints, the manifest, the metrics and the final weights.
@@ -131,6 +150,9 @@ def fit(
         notes: anything that JSON holds, to keep in the manifest.
         tensorboard: also write the scores to `run_dir`, as TensorBoard's events.
         on_epoch: called with an `EpochEnd` after each record's validation and checkpoint.
+        on_steps: `f(first_step, {name: array})`, called after each dispatch with each of its steps'
+            loss, parts, metrics and logged values. Steps count from 0, and each comes once, unless
+            a hard kill or a ladder's turn at a NaN has undone it. If `f` raises, the run is saved.
         progress: True shows a bar on a terminal and plain lines elsewhere, None only the bar,
             False nothing. It writes to standard output.
         deterministic: on a GPU, compile with XLA's determinism option.
@@ -141,8 +163,8 @@ def fit(
             worth, or up to four seconds' of slow steps. It never changes the result.
 
     Raises:
-        NonFiniteLossError: a batch's loss, a validation score or a weight is NaN or infinite. A
-            weight that starts infinite, as in a mask, may stay so.
+        NonFiniteLossError: a batch's loss, a logged value, a validation score or a weight is NaN
+            or infinite. A weight that starts infinite, as in a mask, may stay so.
         RunError: `run_dir` is in use, or holds a run that this call would overwrite or change.
     """
     if seed is _NO_SEED and opt_state is not None:
@@ -160,6 +182,8 @@ def fit(
         validation=validation,
         validate_every=validate_every,
         metrics=metrics,
+        validate=validate,
+        log=log,
         params=params,
         state=state,
         opt_state=opt_state,
@@ -172,6 +196,7 @@ def fit(
         stop=stop,
         mesh=mesh,
         shard_params=shard_params,
+        replicas=replicas,
         stream=stream,
         run_dir=run_dir,
         resume=resume,
@@ -179,6 +204,7 @@ def fit(
         notes=notes,
         tensorboard=tensorboard,
         on_epoch=on_epoch,
+        on_steps=on_steps,
         progress=progress,
         deterministic=deterministic,
         cuda_graph=cuda_graph,

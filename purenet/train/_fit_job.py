@@ -33,7 +33,7 @@ from purenet.train._continuing import (
     opt_state_for_result,
 )
 from purenet.train._device_loop import Constants, Step, inner_steps
-from purenet.train._devices import examples_off_mesh, off_mesh, warn_of_whole_weights
+from purenet.train._devices import Devices, examples_off_mesh, off_mesh, warn_of_whole_weights
 from purenet.train._identity import fit_identity
 from purenet.train._inference import Scorer
 from purenet.train._job import Job, Outcome, Stage, Weights
@@ -41,6 +41,8 @@ from purenet.train._measures import (
     Measure,
     Measured,
     check_names,
+    check_numbers,
+    check_splittable,
     check_trainable,
     made_up_score,
     named_measures,
@@ -48,6 +50,7 @@ from purenet.train._measures import (
     score_names,
     value_names,
     weight_names,
+    with_stand_ins,
 )
 from purenet.train._plan import Data, Options, Plan, check_not_batches, check_repeats
 from purenet.train._result import Result, Stop, check_watched
@@ -60,7 +63,7 @@ from purenet.train._start import (
     frozen_paths,
     starting_weights,
 )
-from purenet.train._step import Augment, Batch, Trainer
+from purenet.train._step import Augment, Batch, LoggedStep, Trainer, named_logs
 from purenet.train._update import check_optimizer, first_opt_state, only, stages, without
 
 Optimizer = optax.GradientTransformation
@@ -73,6 +76,7 @@ class FitOptions(Options):
     micro_batch_size: int | None
     validation: Data | None
     metrics: Mapping[str, Measure] | None
+    log: Mapping[str, Callable[[LoggedStep], Any]] | None
     params: Variables | None
     state: Variables | None
     opt_state: optax.OptState | None
@@ -87,9 +91,9 @@ class FitOptions(Options):
             raise TypeError(f"augment must be a function f(key, inputs), got {self.augment!r}")
         if self.opt_state is not None and self.params is None:
             raise ValueError("opt_state is given but params is not; pass those that go with it")
-        if self.stop is not None and self.validation is None:
+        if self.stop is not None and self.validation is None and self.validate is None:
             raise ValueError(
-                "stop watches the validation scores; pass validation=(inputs, targets)"
+                "stop watches the validation scores; pass validation=(inputs, targets) or validate="
             )
         if self.micro_batch_size is not None:
             check_count("micro_batch_size", self.micro_batch_size)
@@ -118,19 +122,31 @@ def fit_job(
     check_not_batches(plan)
     validation = validation and in_column_order(plan.examples, validation)
 
+    devices, replicas = plan.devices, plan.devices.replicas
+    share = plan.order.batch_size // (replicas or 1)
     micro_batch_size = None  # One that would split no batch counts as none.
-    if options.micro_batch_size is not None and options.micro_batch_size < plan.rows:
+    if options.micro_batch_size is not None and options.micro_batch_size < min(share, plan.rows):
         micro_batch_size = int(options.micro_batch_size)
-        plan.devices.check_divides("micro_batch_size", micro_batch_size)
+        if not replicas:
+            devices.check_divides("micro_batch_size", micro_batch_size)
 
-    augment = for_loss(options.augment, loss)
-    start, given, given_opt_state = _start(model, optimizers, augment, options, plan)
+    start, given, given_opt_state = _start(model, optimizers, options, plan)
+    augment = for_loss(options.augment, dict(with_stand_ins(measures, start.params))["loss"])
     trainer = Trainer(
-        model, measures, optimizers[0], augment, start.frozen, micro_batch_size, plan.devices.mesh
+        model,
+        measures,
+        optimizers[0],
+        augment,
+        start.frozen,
+        micro_batch_size,
+        devices,
+        replica_size=share if replicas else None,
+        log=named_logs(options.log),
     )
     plan, step, trained = _checked_step(trainer, start, plan)
-    at_once = micro_batch_size or plan.order.batch_size
-    scorer = Scorer(model, measures, plan.devices, at_once, options.seed, options.deterministic)
+    # Under replicas, each process scores the whole set alone, so that no score depends on the mesh.
+    scoring, at_once = Devices() if replicas else devices, micro_batch_size or share
+    scorer = Scorer(model, measures, scoring, at_once, options.seed, options.deterministic)
     validated = trained
     if validation is not None:
         weights = start.params, start.state
@@ -140,10 +156,19 @@ def fit_job(
     def validate(
         weights: Weights, frozen: Constants, between: Callable[[], None]
     ) -> dict[str, Any]:
-        if validation is None:
+        if validation is None and options.validate is None:
             return {}
-        weights = _with_frozen(weights, frozen)
-        scores = scorer.scores((weights["params"], weights["state"]), validation, between)
+        if replicas or options.validate is not None:
+            weights, frozen = devices.to_default_device((weights, frozen))
+        weights, scores = _with_frozen(weights, frozen), dict[str, Any]()
+        pair = weights["params"], weights["state"]
+        if validation is not None:
+            scores = scorer.scores(pair, validation, between)
+        if options.validate is not None:
+            own = options.validate(*jax.tree.map(lambda leaf: leaf, pair))  # New dicts.
+            check_numbers("validate", own)
+            check_names("a score of validate", own, scores)
+            scores |= {name: float(score) for name, score in own.items()}
         check_watched(options.stop, scores)
         return scores
 
@@ -170,9 +195,10 @@ def fit_job(
         validate=validate,
         identity=identity,
         weights=lambda state: dict(zip(("params", "state"), state.weights, strict=True)),
-        summarize=functools.partial(record_means, trained.means),
+        summarize=functools.partial(record_means, trained.means, step.losses[1:]),
         show=lambda state, frozen: {"train_state": _combine(state, frozen)},
         ladder=tuple(_stage(trainer, step, own) for own in optimizers) if is_ladder else (),
+        hidden=tuple(weight_names(trained.means).values()),
     )
 
 
@@ -226,11 +252,7 @@ def _stage(trainer: Trainer, step: Step, optimizer: Optimizer) -> Stage:
 
 
 def _start(
-    model: Layer,
-    optimizers: Sequence[Optimizer],
-    augment: Augment | None,
-    options: FitOptions,
-    plan: Plan,
+    model: Layer, optimizers: Sequence[Optimizer], options: FitOptions, plan: Plan
 ) -> tuple[TrainState, tuple[Variables, Variables], optax.OptState | None]:
     """The first state. For the run's identity, also the weights and `opt_state` that it is from."""
     devices, first = plan.devices, optimizers[0]
@@ -239,7 +261,7 @@ def _start(
         given = off_mesh(given, any_mesh=devices.mesh is not None)
     params, state, opt_state = given
     inputs = jax.eval_shape(  # A crop changes their size.
-        lambda x: augmented(augment, key_from_seed(0), (x, None))[0],
+        lambda x: augmented(options.augment, key_from_seed(0), (x, None))[0],
         plan.examples.shapes(plan.rows)[0],
     )
     # A run that has begun goes on as it began, whichever release accepted its start.
@@ -270,22 +292,29 @@ def _checked_step(trainer: Trainer, start: TrainState, plan: Plan) -> tuple[Plan
     """
     keys, micro = Keyring(start.key), trainer.micro_batch_size
     forward = smallest = trainer.forward(start, plan.examples.shapes(plan.rows), keys)
+    measures = with_stand_ins(trainer.measures, start.params)
     examples, shapes = checked_training_targets(
-        plan.examples, trainer.measures, forward, trainer.augment, plan.steps
+        plan.examples, measures, forward, trainer.augment, plan.steps
     )
     forward.check_training()
-    if micro and 1 in (micro, plan.rows % micro):
+    trainer.check_log(start)
+    if micro or trainer.replica_size:
+        check_splittable(shapes.means, "micro_batch_size" if micro else "replicas")
+    share = min(trainer.replica_size or plan.rows, plan.rows)
+    if share == 1 < plan.rows or (micro and 1 in (micro, share % micro)):
         smallest = trainer.forward(start, plan.examples.shapes(1), keys)
     if SingleValueStatistics() in notes_in(smallest.program):
-        way = "choose a micro_batch_size that leaves no example alone" if micro else None
+        way = "raise batch_size over replicas" if trainer.replica_size else "raise batch_size"
+        if micro:
+            way = "choose a micro_batch_size that leaves no example alone"
         raise ValueError(
             "BatchNorm gets a single value a channel in each batch, and turns it into 0; "
-            f"{way or 'raise batch_size'}, or use LayerNorm"
+            f"{way}, or use LayerNorm"
         )
     step = Step(
         function=functools.partial(_take_step, trainer),
-        names=value_names(shapes.means),
-        losses=("loss",),
+        names=value_names(shapes.means, dict(trainer.log)),
+        losses=("loss", *dict(trainer.log)),
         inner_steps=inner_steps(forward.program),
         key_paths=tuple(sorted(keys.missed)),
         devices=plan.devices,
@@ -314,6 +343,7 @@ def _check_scores(
     taken = [*weight_names(trained.means).values(), *reserved]
     for shapes in (trained, validated):
         check_names("a metric or a part", score_names(shapes.means), taken)
+    check_names("an entry of log", options.log or (), [*taken, *score_names(trained.means)])
     means, tallies = validated
     check_trainable(tallies)
     if tallies and options.validation is None:
@@ -323,4 +353,5 @@ def _check_scores(
             stacklevel=4,
         )
     made_up = {name: made_up_score(tally) for name, tally in tallies.items()}
-    check_watched(options.stop, dict.fromkeys(score_names(means)) | made_up)
+    if options.validate is None:  # Its names show only when it is called.
+        check_watched(options.stop, dict.fromkeys(score_names(means)) | made_up)

@@ -53,9 +53,9 @@ from purenet.runs import (
     trace,
     tracers,
 )
-from purenet.train._measures import Measured, made_up_score, parts_of
+from purenet.train._measures import Measured, made_up_score, parts_of, with_stand_ins
 from purenet.train._plan import Plan
-from purenet.train._step import Trainer
+from purenet.train._step import LoggedStep, Trainer
 from purenet.train._update import without
 
 _FOLDERS = jax.__path__[0], optax.__path__[0], Path(__file__).parents[1]
@@ -114,6 +114,8 @@ def fit_identity(
         settings["average"] = None if average is None else float(average)
         if trainer.micro_batch_size:
             settings["micro_batch_size"] = trainer.micro_batch_size
+        if plan.devices.replicas:
+            settings["replicas"] = plan.devices.replicas
         if parts := sorted(parts_of(measured.means).keys() - dict(trainer.measures).keys()):
             settings["parts"] = parts
         data = {"data": _pairs_digest(plan.examples), "validation": _pairs_digest(validation)}
@@ -239,11 +241,16 @@ def _model_programs(
         constants=schedule_constants(forward) + floats,
         as_released=functools.partial(_model_as_released, model, inputs),
     )
-    for name, measure in trainer.measures:
+    for name, measure in with_stand_ins(trainer.measures, params):
         if name == "loss":
             found[name] = _traced(trace(_with_gradient(measure), outputs, targets)[0])
         else:
             found[f"metric {name}"] = _traced(trace(measure, outputs, targets)[0])
+    moving, number = without(trainer.frozen, params), jax.ShapeDtypeStruct((), jnp.int32)
+    for name, function in trainer.log:
+        found[f"log {name}"] = _traced(
+            trace(function, LoggedStep(number, params, moving, moving))[0]
+        )
     leaves = leaves_by_name({"inputs": inputs})
     types = {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items()}
     return found, {"inputs": types, "program": inference, "layers": _layers_digest(model)}

@@ -32,8 +32,10 @@ from purenet.train._measures import (
     Measured,
     Measures,
     Totals,
+    bound,
     measured,
     named_measures,
+    with_stand_ins,
 )
 
 Weights = tuple[Variables, Variables | None]
@@ -58,7 +60,8 @@ def evaluate(
 
     Args:
         data: `(inputs, targets)`, or a source of such pairs as in `fit`.
-        metrics: functions `f(outputs, targets)` by name. A loss is a metric too.
+        metrics: functions `f(outputs, targets)` by name. A loss is a metric too. One may take
+            `params`, and with `seed` a `key`, which is another for each batch.
         params, state, batch_size, seed, deterministic: as in `predict`.
     """
     model, measures = as_layer(model), named_measures(metrics)
@@ -144,10 +147,11 @@ class Scorer:
         rows, draws = min(self._batch_size, examples.count), _draws(self._key, slice(0, 0))
         outputs = functools.partial(_inferred, self._model, draws=draws)
         forward = Forward(outputs, weights, examples.shapes(rows), rows)
-        examples = checked_targets(examples, self._measures, forward.outputs, rows)
-        shapes = forward.check_measures(self._measures)
+        measures = with_stand_ins(self._measures, weights[0])
+        examples = checked_targets(examples, measures, forward.outputs, rows)
+        shapes = forward.check_measures(measures)
         check_precision(examples)
-        check_some_label_counts(examples, self._measures, shapes, forward.outputs, rows)
+        check_some_label_counts(examples, measures, shapes, forward.outputs, rows)
         return examples, shapes
 
     def scores(
@@ -177,10 +181,15 @@ def _draws(key: jax.Array | None, rows: slice) -> Draws:
     return None if key is None else (key, np.uint32(rows.start))
 
 
+def _batch_key(draws: Draws) -> jax.Array | None:
+    if draws is None:
+        return None
+    return jax.random.fold_in(fold_names(draws[0], "/inference"), draws[1])
+
+
 def _inferred(model: Layer, weights: Weights, inputs: Any, draws: Draws) -> Any:
     if draws is not None:
-        key = jax.random.fold_in(fold_names(draws[0], "/inference"), draws[1])
-        return infer(model, *weights, inputs, key)[0]
+        return infer(model, *weights, inputs, _batch_key(draws))[0]
     try:
         return infer(model, *weights, inputs)[0]
     except ValueError as error:
@@ -237,4 +246,5 @@ def _measured(
     inputs, targets = batch
     with devices.batch_axis(batch):
         outputs, count = _inferred(model, weights, inputs, draws), count_examples("data", batch)
+    measures = bound(measures, weights[0], _batch_key(draws))
     return devices.constrain_replicated(measured(measures, outputs, targets, count))

@@ -50,6 +50,8 @@ class Job:
     show: Callable[[State, Constants], dict[str, Any]]
     """The field of `EpochEnd` that holds the state."""
     ladder: tuple[Stage, ...] = ()
+    hidden: tuple[str, ...] = ()
+    """The step's values that serve only `summarize`."""
 
     def step_at(self, stage: int) -> Step:
         return self.ladder[stage].step if self.ladder else self.step

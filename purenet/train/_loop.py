@@ -7,6 +7,7 @@ import math
 import signal
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -56,10 +57,11 @@ class Loop:
         if (bad := np.argwhere(~np.isfinite(values[:, : len(losses)]))).size:
             (row, column), step = bad[0], state.steps + bad[0, 0] + 1
             epoch = "" if self._plan.counts_steps else f", in epoch {len(state.entries) + 1}"
+            own = "look at the function that gives it, " if column else ""
             raise NonFiniteLossError(
                 f"the {printable(losses[column])} is {values[row, column]} at step {step}{epoch}",
-                "lower the learning rate, or look for NaN, huge values, and indices or lengths "
-                "out of range in the data; pn.first_nan names the layer",
+                f"{own}lower the learning rate, or look for NaN, huge values, and indices or "
+                "lengths out of range in the data; pn.first_nan names the layer",
             )
         state.add(values)
 
@@ -140,8 +142,8 @@ class Loop:
         now = job.validate(best, job.device_constants, lambda: None)[options.stop.metric]
         if not math.isclose(now, was, rel_tol=1e-3):
             raise RunError(
-                f"cannot resume, as validate changed: the {options.stop.metric} of the best carry "
-                f"was {was:g} and is {now:g}. Go back to what it was, or use another folder"
+                f"cannot resume, as validate changed: the {options.stop.metric} of the best "
+                f"record was {was:g} and is {now:g}. Go back to what it was, or use another folder"
             )
 
     def _run_stage(self, feed: Feed) -> None:
@@ -194,18 +196,33 @@ class Loop:
                 self.advance(train_state, values)
                 means = zip(self._job.step.losses[:2], values.mean(0).tolist(), strict=False)
                 self._display.advance(state.steps, dict(means))
+                self._report(values)
                 self._between_dispatches()
         state.train_state = self._plan.devices.to_default_device(state.train_state)
+
+    def _report(self, values: np.ndarray) -> None:
+        """Calls `on_steps` before any checkpoint holds these steps, so that a kill skips none."""
+        if (on_steps := self._plan.options.on_steps) is not None:
+            columns = zip(self._job.step.names, values.T.copy(), strict=True)
+            shown = {name: column for name, column in columns if name not in self._job.hidden}
+            with self._saving_on_error():
+                on_steps(self.state.steps - len(values), shown)
+
+    @contextlib.contextmanager
+    def _saving_on_error(self) -> Iterator[None]:
+        """For errors in which the steps since the last checkpoint are not at fault."""
+        try:
+            yield
+        except Exception:
+            if self._plan.devices.processes == 1 and self.state.open_steps:
+                self._writer.save(self.state)
+            raise
 
     def _validation(self, weights: Weights) -> dict[str, Any]:
         job = self._job
         self._display.validating()
-        try:
+        with self._saving_on_error():
             scores = job.validate(weights, job.device_constants, self._between_dispatches)
-        except Exception:  # The steps since the last checkpoint are not at fault.
-            if self._plan.devices.processes == 1 and self.state.open_steps:
-                self._writer.save(self.state)
-            raise
         for name, score in scores.items():
             if not (finite := np.isfinite(score)).all():
                 raise NonFiniteLossError(

@@ -2,7 +2,9 @@
 
 import collections
 import functools
+import inspect
 import math
+import numbers
 import operator
 import warnings
 from collections import OrderedDict
@@ -13,15 +15,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.core import wide_type
-from purenet.losses import Tally, Weighted
+from purenet.core import Variables, fold_names, is_array, key_from_seed, wide_type
+from purenet.losses import OfBatch, Tally, Weighted
 from purenet.text import printable
 
 _MADE_UP_VALUES = 2**12
 
-Measure = Callable[[Any, Any], Any]
-"""A loss or a metric: `f(outputs, targets)`. It returns an array with the batch first, a
-`losses.Weighted`, a dict of such parts, or a `losses.Tally`."""
+Measure = Callable[..., Any]
+"""A loss or a metric: `f(outputs, targets)`, which may also take `key` and `params`. It returns an
+array with the batch first, a `losses.Weighted` or `losses.OfBatch`, a dict of such parts, or a
+`losses.Tally`."""
 
 Measures = tuple[tuple[str, Measure], ...]
 """Measures, each with its name."""
@@ -41,6 +44,13 @@ class Part(NamedTuple):
 
     def mean(self) -> jax.Array:
         return self.totals.mean() if self.weights is None else self.totals.sum() / self.divisor()
+
+
+class BatchPart(Part):
+    """That of an `OfBatch`. Each example has the batch's value."""
+
+    def mean(self) -> jax.Array:
+        return self.totals[0]
 
 
 Means = Mapping[str, Mapping[str, Part]]
@@ -69,6 +79,92 @@ def named_measures(metrics: Mapping[str, Measure] | None) -> Measures:
                 f"{printable(name)} must be a function f(outputs, targets), got {measure!r}"
             )
     return tuple(metrics.items())
+
+
+def bound(measures: Measures, params: Variables, key: jax.Array | None) -> Measures:
+    """The measures as functions of the outputs and the targets alone."""
+    return _bound(measures, lambda: params, lambda: key)
+
+
+def with_stand_ins(measures: Measures, params: Variables) -> Measures:
+    """As `bound`, where only a trace or the weights of labels are read. It keeps no params."""
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), params)
+
+    def ones() -> Variables:
+        return jax.tree.map(lambda leaf: jnp.ones(leaf.shape, leaf.dtype), shapes)
+
+    return _bound(measures, ones, lambda: key_from_seed(0))
+
+
+def is_stock(measure: Measure) -> bool:
+    is_ours = str(getattr(measure, "__module__", "")).startswith("purenet.")
+    return is_ours and not isinstance(measure, OfBatch)
+
+
+def _bound(
+    measures: Measures, params: Callable[[], Variables], key: Callable[[], jax.Array | None]
+) -> Measures:
+    def call(name: str, measure: Measure, outputs: Any, targets: Any) -> Any:
+        wanted, more = _wanted(measure), dict[str, Any]()
+        if "params" in wanted:
+            more["params"] = params() if name == "loss" else jax.lax.stop_gradient(params())
+        if "key" in wanted:
+            if (own := key()) is None:
+                raise ValueError(f"{printable(name)} takes a key; pass seed=, such as seed=0")
+            more["key"] = fold_names(own, "/loss")
+        values = measure(outputs, targets, **more)
+        if not isinstance(values, Mapping):
+            return values
+        waiting = {n: p for n, p in values.items() if isinstance(p, OfBatch) and callable(p.term)}
+        called = {n: call(name, part, outputs, targets) for n, part in waiting.items()}
+        return {**values, **called} if called else values
+
+    def binding(name: str, measure: Measure) -> Measure:
+        if is_stock(measure) and not _wanted(measure):
+            return measure
+        function: Any = functools.partial(call, name, measure)
+        function.check = getattr(measure, "check", None)
+        return function
+
+    return tuple((name, binding(name, measure)) for name, measure in measures)
+
+
+def _wanted(measure: Measure) -> set[str]:
+    """Which of `key` and `params` it takes. One that has a value of its own keeps that."""
+    function = measure.term if isinstance(measure, OfBatch) else measure
+    try:
+        arguments = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):  # Some built-in functions have no signature.
+        return set()
+    named = (a for n, a in enumerate(arguments) if n > 1 or a.kind is a.KEYWORD_ONLY)
+    unset = {a.name for a in named if a.default is a.empty or a.default is None}
+    return unset & {"key", "params"}
+
+
+def check_splittable(means: Means, option: str) -> None:
+    """Refuses a value of the whole batch, where `option` splits that."""
+    for name, part in parts_of(means).items():
+        if isinstance(part, BatchPart):
+            raise ValueError(
+                f"{printable(name)} is an OfBatch, which must see the whole batch, but {option} "
+                f"splits it; leave {option} out. A term that compares no examples can be repeated "
+                "for each of them, with jnp.full"
+            )
+
+
+def check_numbers(what: str, values: Any) -> None:
+    if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
+        raise TypeError(
+            f"{what} must return numbers by name, such as {{'loss': loss}}, got "
+            f"{type(values).__name__}"
+        )
+    for name, value in values.items():
+        is_number = is_array(value) or isinstance(value, numbers.Real)
+        if not is_number or np.shape(value):
+            got = f"shape {np.shape(value)}" if is_array(value) else f"a {type(value).__name__}"
+            raise TypeError(
+                f"{what} must return one number for {name!r}, such as a mean; got {got}"
+            )
 
 
 def check_names(what: str, names: Iterable[str], taken: Iterable[str] = ()) -> None:
@@ -134,9 +230,10 @@ def weight_names(means: Means) -> dict[str, str]:
     return {name: f"{name}/weight" for name, part in parts if part.weights is not None}
 
 
-def value_names(means: Means) -> tuple[str, ...]:
-    """The names of the `step_values`, with the loss first."""
-    return *score_names(means), *weight_names(means).values()
+def value_names(means: Means, logged: Iterable[str] = ()) -> tuple[str, ...]:
+    """The names of a step's values. The loss comes first, and then what is logged."""
+    loss, *scores = score_names(means)
+    return loss, *logged, *scores, *weight_names(means).values()
 
 
 def step_values(means: Means) -> dict[str, jax.Array]:
@@ -160,6 +257,10 @@ def _part(what: str, values: Any, count: int) -> Part:
             f"{printable(what)} is a {type(values).__name__}, but parts are summed, so each needs "
             "a value for each example; give it a name of its own in metrics"
         )
+    if isinstance(values, OfBatch):
+        check_numbers("OfBatch", {what: values.term})
+        value = jnp.asarray(values.term)
+        return BatchPart(jnp.full(count, value, wide_type(value)), None)
     _check_rows(what, values, count)
     axes = tuple(range(1, len(values.shape)))
     if isinstance(values, Weighted):
@@ -187,7 +288,8 @@ def _check_rows(what: str, values: Any, count: int) -> None:
         got = type(values).__name__ if shape is None else f"shape {shape}" if shape else "a scalar"
         raise ValueError(
             f"{printable(what)} must return a value for each example, of shape ({count}, ...), "
-            f"got {got}; leave the mean over the batch out"
+            f"got {got}; leave the mean over the batch out, or wrap it in pn.losses.OfBatch if it "
+            "is one number for the whole batch, as a contrastive loss or a penalty is"
         )
 
 
@@ -235,12 +337,14 @@ def example_means(names: Sequence[str], values: np.ndarray, sizes: np.ndarray) -
     return dict(zip(names, means.tolist(), strict=True))
 
 
-def record_means(means: Means, values: np.ndarray, sizes: np.ndarray) -> dict[str, float]:
+def record_means(
+    means: Means, logged: Sequence[str], values: np.ndarray, sizes: np.ndarray
+) -> dict[str, float]:
     """The scores of some steps. values: (steps, `value_names`).
 
     A measure for which no label has counted is NaN. Such a part beside others adds 0 to their sum.
     """
-    names = value_names(means)
+    names = value_names(means, logged)
     scores, steps = example_means(names, values, sizes), dict(zip(names, values.T, strict=True))
     weights = {name: steps[own] for name, own in weight_names(means).items()}
     for name, weight in weights.items():
@@ -248,7 +352,7 @@ def record_means(means: Means, values: np.ndarray, sizes: np.ndarray) -> dict[st
     for parts in means.values():
         if all(part in weights and not weights[part].any() for part in parts):
             scores |= dict.fromkeys(parts, math.nan)
-    return with_sums(means, scores)
+    return with_sums(means, scores) | {name: scores[name] for name in logged}
 
 
 def made_up_score(shapes: Tally) -> Any:

@@ -42,6 +42,8 @@ class Dataset(Protocol):
 
 Data = tuple[Any, Any] | Dataset | Callable[[int], Any]
 """`(inputs, targets)`, a source of such pairs, or a function from a step's number to its batch."""
+OnSteps = Callable[[int, dict[str, np.ndarray]], object]
+"""`f(first step, each step's values by name)`."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,11 +66,13 @@ class Options:
     notes: Mapping[str, Any] | None
     tensorboard: bool
     on_epoch: Callable[[EpochEnd], object] | None
+    on_steps: OnSteps | None
     progress: bool | None
     deterministic: bool
     cuda_graph: bool
     steps_per_dispatch: int | None
     shard_params: bool = False
+    replicas: int | None = None
     validate: Callable[..., Mapping[str, Any]] | None = None
 
     @property
@@ -81,6 +85,11 @@ class Options:
         for name in ("batch_size", "epochs", "steps", "validate_every", "steps_per_dispatch"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
+        if self.replicas is not None:
+            check_count("replicas", self.replicas)
+        for name in ("validate", "on_epoch", "on_steps"):
+            if (given := getattr(self, name)) is not None and not callable(given):
+                raise TypeError(f"{name} must be a function, got {given!r:.80}")
         self._check_end()
         self._check_folder()
 
@@ -197,6 +206,7 @@ class Plan:
     def of(cls, options: Options, examples: Examples) -> Self:
         examples = examples_off_mesh(examples)
         devices = Devices.of(options.mesh, splits=options.shard_params)
+        devices = dataclasses.replace(devices, replicas=options.replicas and int(options.replicas))
         order = _order(options, examples)
         steps = _steps(options, order)
         _check_shared(devices, order, steps)
@@ -286,6 +296,11 @@ def _steps(options: Options, order: Order) -> int | None:
 
 
 def _check_shared(devices: Devices, order: Order, steps: int | None) -> None:
+    if (replicas := devices.replicas) and order.batch_size % replicas:
+        raise ValueError(
+            f"batch_size {order.batch_size} does not divide among {replicas} replicas; use a "
+            f"multiple, such as {-(-order.batch_size // replicas) * replicas}, or other replicas"
+        )
     devices.check_divides("batch_size", order.batch_size)
     told = devices.all_gather(order.count, order.batch_size, steps or 0, order.seed)
     if (told != told[0]).any():

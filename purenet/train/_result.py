@@ -30,7 +30,7 @@ class BaseResult:
     training, and `validation_loss` and so on. A score that is an array is a nested list. A training
     score for which no label has counted is NaN."""
     step_values: dict[str, np.ndarray] = dataclasses.field(repr=False)
-    """The values of every step, by name: of `fit`, the loss alone."""
+    """The values of every step, by name: of `fit`, the loss and those of `log`."""
     compile_seconds: float
     """Wall time of tracing and compiling the training step."""
     epoch_seconds: list[float]
@@ -111,7 +111,7 @@ class Stop:
         min_epochs: neither fires before this epoch.
         every: validate only after every so many epochs, and after the last.
         metric: "loss", a part of it, a metric of `fit` that is one number, or a name that
-            `train_loop`'s `validate` returns.
+            `validate` returns.
         mode: "min" or "max". Any metric but the loss needs it.
     """
 

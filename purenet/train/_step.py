@@ -16,27 +16,36 @@ from purenet.core import (
     Variables,
     as_paths,
     check_count,
+    check_no_draws,
     count_pairs,
     fold_names,
     for_device,
+    is_float,
     is_under,
     joined,
     leaves_by_path,
     to_evaluate,
 )
+from purenet.core.jaxprs import analysed
 from purenet.data import augmented, changes_targets, for_loss
 from purenet.layers import Layer, as_layer, is_adapter_scale
 from purenet.text import printable
 from purenet.train._checks import Forward
+from purenet.train._devices import Devices
 from purenet.train._measures import (
     Means,
     Measure,
     Measures,
+    Part,
+    bound,
+    check_numbers,
+    check_splittable,
     check_trainable,
     measured,
     named_measures,
     score_names,
     step_values,
+    with_stand_ins,
 )
 from purenet.train._start import TrainState, check_something_trains, frozen_paths
 from purenet.train._update import holes, stripped, updated, without
@@ -47,6 +56,29 @@ Batch = tuple[Any, Any]
 """`(inputs, targets)`, each a pytree of arrays with the examples first."""
 Apply = Callable[[Variables, Variables, Any, jax.Array], tuple[Any, Variables]]
 """`f(trained params, state, inputs, key) -> (outputs, next state)`."""
+
+
+class LoggedStep(NamedTuple):
+    """What a function of `fit`'s `log` sees."""
+
+    number: Any
+    params: Variables
+    gradients: Variables
+    updates: Variables
+
+
+Logs = tuple[tuple[str, Callable[[LoggedStep], Any]], ...]
+
+
+def named_logs(log: Mapping[str, Callable[[LoggedStep], Any]] | None) -> Logs:
+    if log is None:
+        return ()
+    if isinstance(log, Mapping) and all(isinstance(n, str) and callable(f) for n, f in log.items()):
+        return tuple(log.items())
+    raise TypeError(
+        "log must be a dict of functions, such as "
+        f"{{'norm': lambda step: optax.tree.norm(step.gradients)}}, got {log!r:.80}"
+    )
 
 
 def train_step(
@@ -81,10 +113,12 @@ def train_step(
     if micro_batch_size is not None:
         check_count("micro_batch_size", micro_batch_size)
     model, measures = as_layer(model), named_measures({"loss": loss}) + measures
-    trainer = Trainer(model, measures, optimizer, for_loss(augment, loss), paths, micro_batch_size)
+    checked = with_stand_ins(measures, train_state.params)
+    augment = for_loss(augment, dict(checked)["loss"])
+    trainer = Trainer(model, measures, optimizer, augment, paths, micro_batch_size)
     after, values = trainer.step(train_state, batch)
     forward = trainer.forward(train_state, batch)
-    means, tallies = forward.check_measures(measures)
+    means, tallies = forward.check_measures(checked)
     if tallies:
         raise ValueError(
             f"{printable(next(iter(tallies)))} is a metric of the whole set, which one step does "
@@ -108,21 +142,29 @@ class Trainer:
     augment: Augment | None = None
     frozen: tuple[str, ...] = ()
     micro_batch_size: int | None = None
-    mesh: Mesh | None = None
+    devices: Devices = dataclasses.field(default_factory=Devices)
+    replica_size: int | None = None
+    """With replicas, the examples that each gets of a full batch."""
+    log: Logs = ()
 
     def step(
         self, train_state: TrainState, batch: Batch, keys: Keyring | None = None
     ) -> tuple[TrainState, dict[str, jax.Array]]:
-        """The next state, and the batch's `step_values`."""
-        count, frozen = count_pairs("batch", batch), self.frozen
-        batch, apply, key = self._prepared(train_state, batch, keys)
-        objective = _Objective(apply, self.measures, train_state.state, batch, key)
-        trained = without(frozen, train_state.params)
-        if self.micro_batch_size is None or count <= self.micro_batch_size:
-            found = objective.at_once(trained)
+        """The next state, and the batch's `step_values` with what is logged."""
+        if self.replica_size:  # The update too, so that XLA compiles it as for one device.
+            return self.devices.on_each(self._step)(train_state, batch)
+        return self._step(train_state, batch, keys)
+
+    def _step(
+        self, train_state: TrainState, batch: Batch, keys: Keyring | None = None
+    ) -> tuple[TrainState, dict[str, jax.Array]]:
+        frozen, trained = self.frozen, without(self.frozen, train_state.params)
+        if self.replica_size:
+            found = self._over_replicas(train_state, batch, self.replica_size)
         else:
-            found = objective.in_micro_batches(trained, self.micro_batch_size, self.mesh)
-        params, opt_state = updated(
+            objective = self._objective(train_state, batch, keys)
+            found = (objective.in_micro_batches if objective.size else objective.at_once)(trained)
+        params, opt_state, updates = updated(
             self.optimizer,
             train_state.opt_state,
             train_state.params,
@@ -131,6 +173,8 @@ class Trainer:
             found.objective,
             frozen,
         )
+        seen = LoggedStep(train_state.step, train_state.params, found.gradients, updates)
+        values = found.values | self._logged(seen)
         state, average = (
             joined(without(frozen, found.state), train_state.state),
             train_state.average,
@@ -142,7 +186,84 @@ class Trainer:
             opt_state=opt_state,
             step=train_state.step + 1,
             average=average and average.after(to_evaluate(params, opt_state), state),
-        ), found.values
+        ), values
+
+    def check_log(self, train_state: TrainState) -> None:
+        """Refuses a function that gives no single number, or that draws without a key."""
+        if self.log:
+            trained = without(self.frozen, train_state.params)
+            seen = LoggedStep(train_state.step, train_state.params, trained, trained)
+            first = analysed(self._logged, seen)[0]
+            check_no_draws("log", lambda: analysed(self._logged, seen)[0], first)
+
+    def _logged(self, seen: LoggedStep) -> dict[str, Any]:
+        values = {}
+        for name, function in self.log:
+            try:
+                values[name] = function(jax.tree.map(lambda leaf: leaf, seen))  # New dicts.
+            except Exception as error:
+                error.add_note(f"in log[{name!r}], which is traced and runs on the device")
+                raise
+        check_numbers("log", values)
+        return values
+
+    def _objective(
+        self, train_state: TrainState, batch: Batch, keys: Keyring | None
+    ) -> "_Objective":
+        count, size = count_pairs("batch", batch), self.micro_batch_size
+        batch, apply, key = self._prepared(train_state, batch, keys)
+        size = size if size and size < count else None
+        mesh = None if self.replica_size else self.devices.mesh
+        return _Objective(apply, self.measures, train_state, batch, key, size, mesh)
+
+    def _over_replicas(self, train_state: TrainState, batch: Batch, size: int) -> "_Gradient":
+        """Each replica gives its share of the gradient, the scores and the state's change."""
+        count, before = count_pairs("batch", batch), without(self.frozen, train_state.state)
+        full, left = divmod(count, size)
+        key = fold_names(step_key(train_state.key, train_state.step), "/replica")
+
+        def summed(function: Callable[[_Objective, jax.Array], Any]) -> Any:
+            def term(rows: int, number: jax.Array) -> Any:
+                own = jax.tree.map(
+                    lambda a: jax.lax.dynamic_slice_in_dim(a, number * size, rows), batch
+                )
+                keys = Keyring(jax.random.fold_in(key, number))
+                return function(self._objective(train_state, own, keys), number)
+
+            runs = (full, size), (1, left)
+            terms = [(n, functools.partial(term, rows)) for n, rows in runs if n and rows]
+            return self.devices.sum_in_order(terms, train_state.step >= 0)
+
+        def gradient_at(params: Variables) -> tuple[dict[str, jax.Array], Variables, Variables]:
+            def weights(own: _Objective, _: jax.Array) -> dict[str, jax.Array]:
+                parts = own.means_at(params)["loss"].items()
+                return {n: part.weights.sum() for n, part in parts if part.weights is not None}
+
+            weighed = {n: jnp.where(w == 0, 1, w) for n, w in summed(weights).items()}
+
+            def shares(own: _Objective, number: jax.Array) -> tuple[Any, ...]:
+                gradients, state, means = own.share(params, lambda name: weighed.get(name, count))
+                part = count_pairs("batch", own.batch) / count
+                change = functools.partial(_change, part, number == 0)
+                changes = jax.tree.map(change, before, without(self.frozen, state))
+                return gradients, changes, _sums(means)
+
+            gradients, changes, sums = summed(shares)
+            state = jax.tree.map(lambda a, b: a + b if is_float(a) else b, before, changes)
+            return step_values(_of_count(sums, count)), state, gradients
+
+        # A line search differentiates the loss, and that gradient must be summed in order too.
+        @jax.custom_jvp
+        def loss(params: Variables) -> jax.Array:
+            return gradient_at(params)[0]["loss"]
+
+        @loss.defjvp
+        def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+            values, _, gradients = gradient_at(*primals)
+            slopes = jax.tree.map(lambda g, t: (g * t).sum().real, gradients, *tangents)
+            return values["loss"], sum(jax.tree.leaves(slopes), jnp.zeros_like(values["loss"]))
+
+        return _Gradient(*gradient_at(without(self.frozen, train_state.params)), loss)
 
     def forward(
         self, train_state: TrainState, batch: Batch, keys: Keyring | None = None
@@ -200,60 +321,73 @@ class _Objective:
 
     apply: Apply
     measures: Measures
-    state: Variables
+    train_state: TrainState
     batch: Batch
     key: jax.Array
+    size: int | None
+    """That of a micro-batch, if the batch is larger."""
+    mesh: Mesh | None
 
     def at_once(self, params: Variables) -> _Gradient:
         def loss(params: Variables) -> tuple[jax.Array, Any]:
-            state, means = self._pass(params, self.state, self.batch, self.key)
+            state, means = self._pass(params, self.train_state.state, self.batch, self.key)
             values = step_values(means)
             return values["loss"], (values, state)
 
         gradients, (values, state) = jax.grad(loss, has_aux=True)(params)
         return _Gradient(values, state, gradients, lambda params: loss(params)[0])
 
-    def in_micro_batches(self, params: Variables, size: int, mesh: Mesh | None) -> _Gradient:
+    def in_micro_batches(self, params: Variables) -> _Gradient:
         """Gradient accumulation: only one micro-batch's activations are alive at a time."""
-        over_all = functools.partial(self._over_micro_batches, size, mesh)
-
-        def means_at(params: Variables) -> Means:
-            one = jax.checkpoint(self._pass)  # A line search differentiates this.
-            return over_all(lambda _, *rest: (None, *one(params, *rest)), None)[2]
-
         # Each part is divided by its weight in the whole batch. That seldom depends on the
         # outputs, and then XLA drops the model from this pass.
-        divisors = {name: part.divisor() for name, part in means_at(params)["loss"].items()}
+        means = self.means_at(params)
+        check_splittable(means, "micro_batch_size")
+        divisors = {name: part.divisor() for name, part in means["loss"].items()}
+        gradients, state, means = self.share(params, divisors.__getitem__)
+        return _Gradient(
+            step_values(means), state, gradients, lambda at: step_values(self.means_at(at))["loss"]
+        )
 
-        def share(params: Variables, *rest: Any) -> tuple[jax.Array, Any]:
+    def means_at(self, params: Variables) -> Means:
+        one = jax.checkpoint(self._pass)  # A line search differentiates this.
+        return self._over_micro_batches(lambda _, *rest: (None, *one(params, *rest)), None)[2]
+
+    def share(
+        self, params: Variables, divisor: Callable[[str], Any]
+    ) -> tuple[Variables, Variables, Means]:
+        """The gradient of the parts' sums, each over its `divisor`; the next state; the means."""
+
+        def loss(params: Variables, *rest: Any) -> tuple[jax.Array, Any]:
             state, means = self._pass(params, *rest)
-            parts = [part.totals.sum() / divisors[name] for name, part in means["loss"].items()]
+            parts = [part.totals.sum() / divisor(name) for name, part in means["loss"].items()]
             return jnp.stack(parts).sum(), (state, means)
 
         def added(gradients: Variables, *rest: Any) -> tuple[Any, ...]:
-            own, results = jax.grad(share, has_aux=True)(params, *rest)
+            own, results = jax.grad(loss, has_aux=True)(params, *rest)
             return jax.tree.map(jnp.add, gradients, own), *results
 
-        gradients, state, means = over_all(added, jax.tree.map(jnp.zeros_like, params))
-        return _Gradient(
-            step_values(means), state, gradients, lambda at: step_values(means_at(at))["loss"]
-        )
+        return self._over_micro_batches(added, jax.tree.map(jnp.zeros_like, params))
 
     def _pass(
         self, params: Variables, state: Variables, batch: Any, key: jax.Array
     ) -> tuple[Variables, Means]:
         (inputs, targets), count = batch, count_pairs("batch", batch)
         outputs, state = self.apply(params, state, inputs, key)
-        loss = measured(self.measures[:1], outputs, targets, count)
+        measures = bound(self.measures, joined(params, self.train_state.params), key)
+        loss = measured(measures[:1], outputs, targets, count)
         check_trainable(loss.tallies)
         # A metric may have no derivative, as where it calls back to the host.
-        metrics = measured(self.measures[1:], jax.lax.stop_gradient(outputs), targets, count)
+        metrics = measured(measures[1:], jax.lax.stop_gradient(outputs), targets, count)
         return state, OrderedDict(loss.means) | OrderedDict(metrics.means)
 
     def _over_micro_batches(
-        self, size: int, mesh: Mesh | None, function: Callable[..., Any], total: Any
+        self, function: Callable[..., Any], total: Any
     ) -> tuple[Any, Variables, Means]:
         """`function(total, state, micro-batch, key)` gives the next total and state, and means."""
+        size, mesh, state = self.size, self.mesh, self.train_state.state
+        if size is None:
+            return function(total, state, self.batch, self.key)
         count, left = divmod(count_pairs("batch", self.batch), size)
         key = fold_names(self.key, "/micro-batch")
 
@@ -269,7 +403,7 @@ class _Objective:
         if mesh is not None:  # All devices share each micro-batch.
             sharding = NamedSharding(mesh, PartitionSpec(None, mesh.axis_names))
             stacked = jax.lax.with_sharding_constraint(stacked, sharding)
-        (total, state), means = jax.lax.scan(one, (total, self.state), (stacked, jnp.arange(count)))
+        (total, state), means = jax.lax.scan(one, (total, state), (stacked, jnp.arange(count)))
         means = jax.tree.map(lambda a: _split(a, a).ravel(), means)
         if left:
             last = jax.tree.map(lambda a: _gathered(a)[count * size :], self.batch)
@@ -278,6 +412,27 @@ class _Objective:
             (total, state), more = one((total, state), (last, count))
             means = jax.tree.map(jnp.append, means, more)
         return total, state, means
+
+
+def _change(part: float, is_first: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+    """A replica's share of the mean change in the state. Whole numbers are the first replica's."""
+    if is_float(old):
+        return part * jnp.where(new == old, 0, new - old)
+    return jnp.where(is_first, new, jnp.zeros_like(new))
+
+
+def _sums(means: Means) -> Means:
+    """The means with their examples added up into one."""
+    return jax.tree.map(lambda values: values.sum(keepdims=True), means)
+
+
+def _of_count(sums: Means, count: int) -> Means:
+    """`_sums` of so many examples, with the same means as those have."""
+
+    def scaled(part: Part) -> Part:
+        return Part(part.totals / count, None) if part.weights is None else part
+
+    return jax.tree.map(scaled, sums, is_leaf=lambda node: isinstance(node, Part))
 
 
 def _gathered(leaf: jax.Array) -> jax.Array:

@@ -150,7 +150,7 @@ def sweep(
             another kind is compiled apart. So is a float that Python must look at, with a warning.
         vectorize: train all members at once under `vmap`. That holds them all in memory, and each
             equals its solo run within rounding only. It is the default on a GPU, except with a
-            ladder, `run_dir`, `mesh`, `on_epoch`, streamed data or values that are compiled apart.
+            ladder, `run_dir`, `mesh`, a callback, streamed data or values that are compiled apart.
         options: those of `fit`, except `seed` and `opt_state`. With `run_dir`, each member has its
             own folder in there, and `resume=True` goes on, also with more seeds or values.
     """
@@ -402,7 +402,16 @@ def _try_out(make: Callable[..., Any], point: Mapping[str, Any], traced: Mapping
 
 def _obstacle_to_vmap(data: Data, options: Mapping[str, Any], members: list[Member]) -> str | None:
     """Names what keeps these members from training together, if anything does."""
-    for name in ("run_dir", "resume", "notes", "tensorboard", "on_epoch", "stream", "mesh"):
+    for name in (
+        "run_dir",
+        "resume",
+        "notes",
+        "tensorboard",
+        "on_epoch",
+        "on_steps",
+        "stream",
+        "mesh",
+    ):
         if options.get(name) not in (None, False):
             return name
     if not all(hasattr(member.optimizer, "update") for member in members):

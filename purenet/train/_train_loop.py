@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from purenet.core import (
     Keyring,
@@ -27,8 +26,8 @@ from purenet.train._devices import off_mesh, own_mesh
 from purenet.train._identity import step_identity
 from purenet.train._job import Job
 from purenet.train._loop import Loop
-from purenet.train._measures import check_names, example_means
-from purenet.train._plan import Options, Plan
+from purenet.train._measures import check_names, check_numbers, example_means
+from purenet.train._plan import OnSteps, Options, Plan
 from purenet.train._result import EpochEnd, LoopResult, Stop
 from purenet.train._step import step_key
 
@@ -58,6 +57,7 @@ def train_loop(
     notes: Mapping[str, Any] | None = None,
     tensorboard: bool = False,
     on_epoch: Callable[[EpochEnd], object] | None = None,
+    on_steps: OnSteps | None = None,
     progress: bool | None = None,
     deterministic: bool = True,
     cuda_graph: bool = True,
@@ -101,6 +101,7 @@ def train_loop(
         notes=notes,
         tensorboard=tensorboard,
         on_epoch=on_epoch,
+        on_steps=on_steps,
         progress=progress,
         deterministic=deterministic,
         cuda_graph=cuda_graph,
@@ -127,8 +128,6 @@ def _job(step: UserStep, carry: Any, data: Any, options: Options) -> Job:
     plan = Plan.of(options, as_data(data, pairs=False))
     if not callable(step):
         raise TypeError(f"step must be a function f(carry, batch, key), got {step!r:.80}")
-    if options.validate is not None and not callable(options.validate):
-        raise TypeError("validate must be a function f(carry) that returns scores by name")
     if options.stop and options.validate is None:
         raise ValueError("stop watches the validation scores; pass validate=")
     carry = off_mesh(_as_arrays(carry), any_mesh=options.mesh is not None)
@@ -184,7 +183,7 @@ def _scores(options: Options, carry: Any) -> dict[str, float]:
     if options.validate is None:
         return {}
     scores = options.validate(jax.tree.map(lambda leaf: leaf, carry))  # It gets dicts of its own.
-    _check_numbers("validate", scores)
+    check_numbers("validate", scores)
     if (stop := options.stop) and stop.metric not in scores:
         raise ValueError(
             f"stop watches {stop.metric!r}, but validate returns {list(scores)}; name one of "
@@ -198,7 +197,7 @@ def _checked(step: UserStep, carry: Any, batch: Any, keys: Keyring) -> tuple[Any
         returned = step(jax.tree.map(lambda leaf: leaf, carry), batch, key)
     if not isinstance(returned, tuple | list) or len(returned) != 2:
         raise TypeError(f"step must return (carry, values), got {type(returned).__name__}")
-    _check_numbers("step", values := returned[1])
+    check_numbers("step", values := returned[1])
     check_names("a value of step", values)
     if (was := str(jax.tree.structure(carry))) != (now := str(jax.tree.structure(returned[0]))):
         raise TypeError(f"step must return a carry like the one that it gets, {was}, not {now}")
@@ -233,17 +232,3 @@ def _as_arrays(carry: Any) -> Any:
         return leaf if isinstance(leaf, jax.Array) else jnp.array(leaf)
 
     return jax.tree.map_with_path(checked, for_device("carry", carry))
-
-
-def _check_numbers(what: str, values: Any) -> None:
-    if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
-        raise TypeError(
-            f"{what} must return numbers by name, such as {{'loss': loss}}, got "
-            f"{type(values).__name__}"
-        )
-    for name, value in values.items():
-        if not (is_array(value) or isinstance(value, numbers.Real)) or np.shape(value):
-            got = f"shape {np.shape(value)}" if is_array(value) else f"a {type(value).__name__}"
-            raise TypeError(
-                f"{what} must return one number for {name!r}, such as a mean; got {got}"
-            )

@@ -65,11 +65,14 @@ def updated(
     value: jax.Array,
     objective: Objective,
     frozen: tuple[str, ...] = (),
-) -> tuple[Variables, Any]:
-    """The next params and optimizer state. `gradients` and `objective` lack the frozen weights."""
+) -> tuple[Variables, Any, Variables]:
+    """The next params and optimizer state, and the updates.
+
+    `gradients`, `objective` and the updates lack the frozen weights.
+    """
     if not frozen:
         updates, opt_state = updates_of(optimizer, opt_state, params, gradients, value, objective)
-        return optax.apply_updates(params, updates), opt_state
+        return optax.apply_updates(params, updates), opt_state, updates
     trained, zeros = without(frozen, params), _stand_ins(optimizer, params, frozen)
     seen = joined(trained, zeros)
     updates, after = updates_of(
@@ -81,8 +84,9 @@ def updated(
         lambda params: objective(without(frozen, params)),
         frozen,
     )
-    trained = optax.apply_updates(trained, without(frozen, updates))
-    return joined(trained, params), _held(frozen, params, opt_state, after)
+    updates = without(frozen, updates)
+    trained = optax.apply_updates(trained, updates)
+    return joined(trained, params), _held(frozen, params, opt_state, after), updates
 
 
 def updates_of(

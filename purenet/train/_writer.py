@@ -192,8 +192,9 @@ class _FolderWriter(Writer):
         def write() -> None:
             self._wait_for_frozen()
             write_tree(self._folder.weights, tree)
-            values, is_fit = result.step_values, "params" in weights
-            losses = {"step_losses": values["loss"]} if is_fit else {"step_values": values}
+            values = result.step_values
+            has_only_loss = "params" in weights and len(values) == 1
+            losses = {"step_losses": values["loss"]} if has_only_loss else {"step_values": values}
             save(self._folder.step_losses, {**losses, "steps": result.history[-1]["step"]})
             end = {"reason": result.reason, "best_epoch": result.best_epoch, "turns": result.turns}
             self._write_manifest({**end, "weights_sha256": digest})
@@ -276,7 +277,8 @@ class _FolderWriter(Writer):
             return
         changed = {name: value for name, value in now.items() if was.get(name) != value}
         manifest["resumes"].append({"step": step, "environment": changed})
-        if names := [name for name in changed if not name.startswith("git_")]:
+        harmless = ("git_", "devices", "processes") if self._devices.replicas else ("git_",)
+        if names := [name for name in changed if not name.startswith(harmless)]:
             clauses = differences({n: was.get(n) for n in names}, {n: now[n] for n in names})
             warnings.warn(
                 f"{'; '.join(clauses)}: the run resumes, but its bits may not be an unbroken run's",

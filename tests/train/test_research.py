@@ -1,0 +1,173 @@
+"""Losses with a key, with params or of a whole batch; `log`, `on_steps` and `validate`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import purenet as pn
+from purenet.losses import OfBatch, squared_error
+
+_RANDOM = np.random.default_rng(0)
+X, Y = (_RANDOM.normal(size=(20, n)).astype(np.float32) for n in (3, 2))
+MODEL, SGD = pn.Dense(2), optax.sgd(0.1)
+PARAMS = MODEL.init(jax.random.key(0), X)[0]
+LOG = {
+    "norm": lambda step: optax.tree.norm(step.gradients),
+    "move": lambda step: optax.tree.norm(step.updates) / optax.tree.norm(step.params),
+    "number": lambda step: step.number,
+}
+
+
+def fit(loss=squared_error, **options):
+    options = {"batch_size": 8, "epochs": 2, "shuffle": False, "params": PARAMS} | options
+    return pn.fit(MODEL, loss, SGD, (X, Y), **options)
+
+
+def spread(outputs, targets):
+    return outputs.var(0).sum()
+
+
+def penalty(outputs, targets, *, params):
+    return 0.1 * (params["kernel"] ** 2).sum()
+
+
+def in_parts(outputs, targets, *, params):
+    return {
+        "error": squared_error(outputs, targets),
+        "spread": 0.5 * OfBatch(spread)(outputs, targets),
+        "penalty": OfBatch(penalty),
+        "bias": OfBatch(params["bias"].sum()),
+    }
+
+
+def noisy(outputs, targets, *, key):
+    return squared_error(outputs, targets + jax.random.normal(key, targets.shape))
+
+
+def test_parts_of_the_batch_and_logged_values_are_those_of_a_plain_optax_loop():
+    def loss(params, x, y):
+        out = x @ params["kernel"] + params["bias"]
+        own = 0.1 * (params["kernel"] ** 2).sum() + params["bias"].sum()
+        return ((out - y) ** 2).mean() + 0.5 * out.var(0).sum() + own
+
+    params, expected, gradient = PARAMS, [], jax.jit(jax.value_and_grad(loss))
+    for number, first in enumerate([0, 8, 16] * 2):
+        value, gradients = gradient(params, X[first : first + 8], Y[first : first + 8])
+        norm = optax.tree.norm(gradients)
+        expected.append([value, norm, 0.1 * norm / optax.tree.norm(params), number])
+        params = optax.apply_updates(params, SGD.update(gradients, SGD.init(params))[0])
+    result = fit(in_parts, log=LOG, validation=(X, Y))
+    assert list(result.step_values) == ["loss", *LOG]
+    np.testing.assert_allclose(np.transpose([*result.step_values.values()]), expected, rtol=1e-5)
+    last = result.history[-1]
+    assert last["number"] == pytest.approx((3 * 8 + 4 * 8 + 5 * 4) / 20)
+    assert last["validation_bias"] == pytest.approx(float(params["bias"].sum()), rel=1e-5)
+
+
+def test_the_key_of_a_loss_follows_from_the_seed_and_the_step():
+    def draw(outputs, targets, key):
+        return 0 * outputs[:, 0] + jax.random.uniform(key)
+
+    first, again, other = (fit(draw, seed=seed).step_losses for seed in (0, 0, 1))
+    assert first.tolist() == again.tolist()
+    assert len({*first.round(5), *other.round(5)}) == 12
+    with pytest.raises(ValueError, match="draw takes a key; pass seed="):
+        pn.evaluate(MODEL, PARAMS, (X, Y), metrics={"draw": draw})
+
+
+def test_an_argument_with_a_value_of_its_own_keeps_it():
+    def scaled(outputs, targets, params):
+        return jnp.full(len(outputs), params)
+
+    metrics = {"own": functools.partial(scaled, params=3.0)}
+    assert pn.evaluate(MODEL, PARAMS, (X, Y), metrics=metrics) == {"own": 3.0}
+
+
+def test_a_failed_tracker_loses_no_step_and_gets_each_once(tmp_path):
+    seen = []
+
+    def track(first, values):
+        seen.extend(enumerate(values["norm"], first))
+        if first == 3:
+            raise ConnectionError
+
+    options = {"log": LOG, "steps_per_dispatch": 1, "run_dir": tmp_path, "resume": True}
+    with pytest.raises(ConnectionError):
+        fit(noisy, on_steps=track, **options)
+    with pytest.raises(pn.RunError, match="log norm changed"):
+        fit(noisy, **options | {"log": LOG | {"norm": LOG["move"]}})
+    resumed, whole = fit(noisy, on_steps=track, **options), fit(noisy, log=LOG)
+    assert seen == list(enumerate(whole.step_values["norm"]))
+    assert resumed.history == whole.history
+    np.testing.assert_equal(pn.read_run(tmp_path).step_values, whole.step_values)
+
+
+def test_train_loop_gives_its_steps_to_a_tracker():
+    seen = []
+    pn.train_loop(
+        lambda count, batch, key: (count + 1, {"count": count}),
+        0,
+        X,
+        batch_size=8,
+        steps=5,
+        on_steps=lambda first, values: seen.extend(enumerate(values["count"], first)),
+    )
+    assert seen == [(n, n) for n in range(5)]
+
+
+def test_stop_watches_a_score_of_validate():
+    scores, biases = iter([3, 1, 2, 0]), []
+
+    def validate(params, state):
+        biases.append(params["bias"])
+        return {"fid": next(scores)}
+
+    stop = pn.Stop(patience=1, metric="fid", mode="min")
+    result = fit(validate=validate, stop=stop, epochs=9, frozen="kernel")
+    assert [record["validation_fid"] for record in result.history] == [3, 1, 2]
+    np.testing.assert_array_equal(result.params["bias"], biases[1])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"loss": spread}, "got a scalar.*OfBatch"),
+        ({"loss": OfBatch(squared_error)}, "OfBatch must return one number for 'loss'"),
+        ({"loss": OfBatch(spread), "micro_batch_size": 4}, "OfBatch.*micro_batch_size"),
+        ({"loss": in_parts, "replicas": 2}, "spread is an OfBatch.*replicas"),
+        ({"log": {"bias": lambda step: step.params["bias"]}}, r"'bias'.*shape \(2,\)"),
+        ({"log": {"odd": lambda step: jnp.nan}}, "odd is nan at step 1"),
+        ({"log": {"loss": LOG["norm"]}}, "log cannot be named 'loss'"),
+        ({"log": LOG["norm"]}, "log must be a dict"),
+        ({"on_steps": []}, "on_steps must be a function"),
+        ({"validate": lambda *_: {"fid": np.ones(2)}}, "one number for 'fid'"),
+        ({"validate": lambda *_: {"fid": np.nan}}, "fid is nan"),
+        ({"validate": lambda *_: {"loss": 1}, "validation": (X, Y)}, "cannot be named 'loss'"),
+        ({"replicas": 3}, "batch_size 8 does not divide among 3 replicas"),
+    ],
+)
+def test_a_mistake_is_named(options, message):
+    with pytest.raises((TypeError, ValueError, pn.NonFiniteLossError), match=message):
+        fit(**options)
+
+
+def test_replicas_average_their_own_statistics_and_weigh_ignored_labels():
+    labels = np.where(np.arange(20) % 7 < 3, -1, np.arange(20) % 2)
+    loss, options = pn.losses.CrossEntropy(ignore_label=-1), {"shuffle": False, "epochs": 1}
+    plain, split = (
+        pn.fit(MODEL, loss, SGD, (X, labels), batch_size=12, **options, **more)
+        for more in ({}, {"replicas": 4, "micro_batch_size": 2})
+    )
+    np.testing.assert_allclose(split.step_losses, plain.step_losses, rtol=1e-5)
+    np.testing.assert_allclose(split.params["kernel"], plain.params["kernel"], rtol=1e-5)
+
+    norm = pn.BatchNorm()
+    state = pn.fit(norm, squared_error, SGD, (X, X), batch_size=20, replicas=2, **options).state
+    start = norm.init(jax.random.key(0), X)
+    halves = [norm.apply(*start, half, train=True)[1] for half in (X[:10], X[10:])]
+    for name, value in state.items():
+        np.testing.assert_allclose(value, (halves[0][name] + halves[1][name]) / 2, rtol=1e-5)
