@@ -8,8 +8,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 # Never late: the settings join the key of JAX's caches, which is unsafe while a thread uses them.
-from purenet.kernels._choices import Choice, Choices, NoKernelError
 from purenet.kernels._settings import (
+    Choice,
+    Choices,
+    NoKernelError,
     batch_axis,
     current_implementation,
     default_device,

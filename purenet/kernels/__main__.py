@@ -3,33 +3,28 @@
 import argparse
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from purenet import kernels
-from purenet.kernels._dispatch import table_of
 from purenet.kernels._explain import tuning_target
+from purenet.kernels._primitive import table_of
 from purenet.kernels._settings import CARDS
 
 _fused = functools.partial(kernels.conv_relu_pool, window=(2, 2))
+_stem = functools.partial(kernels.conv, strides=2, padding=3)
+_pool = functools.partial(kernels.max_pool, window=(3, 3), strides=2, padding=1)
 # name: (the op, the shape of one example, the shapes of the weights)
 LAYERS: dict[str, tuple[Callable[..., jax.Array], tuple[int, ...], Sequence[tuple[int, ...]]]] = {
     "pooled-1": (_fused, (28, 28, 1), [(3, 3, 1, 32), (32,)]),
     "pooled-2": (_fused, (14, 14, 32), [(3, 3, 32, 64), (64,)]),
     "wide-1": (functools.partial(_fused, window=None), (28, 28, 1), [(3, 3, 1, 32), (32,)]),
     "wide-2": (_fused, (28, 28, 32), [(3, 3, 32, 64), (64,)]),
-    "resnet-stem": (
-        functools.partial(kernels.conv, strides=2, padding=3),
-        (224, 224, 3),
-        [(7, 7, 3, 64)],
-    ),
-    "resnet-pool": (
-        functools.partial(kernels.max_pool, window=(3, 3), strides=2, padding=1),
-        (112, 112, 64),
-        [],
-    ),
+    "resnet-stem": (_stem, (224, 224, 3), [(7, 7, 3, 64)]),
+    "resnet-pool": (_pool, (112, 112, 64), []),
     **{
         f"resnet-{n}": (kernels.conv, (size, size, width), [(3, 3, width, width)])
         for n, (size, width) in enumerate([(56, 64), (28, 128), (14, 256), (7, 512)], 1)
@@ -58,14 +53,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
             table = table_of(tuning_target())
         except RuntimeError as error:
             parser.exit(1, f"{error}\n")
-        for name in options.layers:
+        wanted = itertools.product(options.layers, options.batch_sizes, options.dtypes)
+        for name, batch, dtype in wanted:
             op, example, weights = LAYERS[name]
-            for batch in options.batch_sizes:
-                for dtype in options.dtypes:
-                    x = jax.ShapeDtypeStruct((batch, *example), dtype)
-                    arrays = [x, *(jax.ShapeDtypeStruct(shape, "float32") for shape in weights)]
-                    choices = kernels.tune(functools.partial(_every_use, op), *arrays)
-                    print(f"{name} at batch {batch}, {dtype}\n{choices}\n", flush=True)
+            x = jax.ShapeDtypeStruct((batch, *example), dtype)
+            arrays = [x, *(jax.ShapeDtypeStruct(shape, "float32") for shape in weights)]
+            choices = kernels.tune(functools.partial(_every_use, op), *arrays)
+            print(f"{name} at batch {batch}, {dtype}\n{choices}\n", flush=True)
     print(f'"auto" now follows {table}; delete it to go back to the rule.')
 
 

@@ -22,8 +22,6 @@ from purenet.kernels._op import Arrays, Function, Op, Shaped
 # Of each value's own size. In bfloat16 it allows four roundings.
 TOLERANCES = {"float32": 1e-5, "bfloat16": 2**-6, "float16": 5e-3}
 
-Stage = Callable[[str], contextlib.AbstractContextManager[Any]]
-
 _lowering = threading.Lock()  # Python's lock lets only the compiler's part run side by side.
 _running = threading.Lock()  # So that a card that stops answering has run just one new kernel.
 
@@ -35,10 +33,6 @@ class Trial(Op):
     on_host: ClassVar[bool] = True  # Where the reference is computed.
 
     op: Op
-
-    @property
-    def variant(self) -> str:
-        return self.op.variant
 
     @property
     def compiler_options(self) -> dict[str, Any]:
@@ -100,7 +94,7 @@ def check(
     arrays: Sequence[Shaped],
     kernel: Function,
     device: Any,
-    stage: Stage = contextlib.nullcontext,
+    stage: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
 ) -> str | None:
     """Compiles and runs the kernel at the operands' real shapes, and says what is wrong, if any.
 

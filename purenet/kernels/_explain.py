@@ -16,12 +16,11 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from purenet.core.jaxprs import Equation, equations, jaxpr_of, own_equations
-from purenet.kernels import _dispatch, _settings, _sharding
+from purenet.kernels import _primitive, _settings, _sharding
 from purenet.kernels._check import Trial
-from purenet.kernels._choices import Choice, Choices
 from purenet.kernels._op import HAS_KERNELS, Arrays, Form, Function, Op, Shaped, Target
 from purenet.kernels._primitive import primitive
-from purenet.kernels._settings import Settings, card_named, default_device
+from purenet.kernels._settings import Choice, Choices, Settings, card_named, default_device
 
 ROUNDS = 5
 LAUNCHES = 50  # In one dispatch, which alone takes longer than a small kernel.
@@ -60,8 +59,8 @@ def explain(function: Callable[..., Any], /, *args: Any, card: str | None = None
         if equation.primitive is _mark:
             return dataclasses.replace(equation.params["choice"], target=target.name)
         op, arrays, _, partitioned = _call(equation, program)
-        form = _dispatch.choose(op, arrays, target, settings, partitioned=partitioned, wait=wait)
-        name = _dispatch.describe(op, arrays)
+        form = _primitive.choose(op, arrays, target, settings, partitioned=partitioned, wait=wait)
+        name = _primitive.describe(op, arrays)
         return Choice(name, target.name, form.path, form.reason, form.tile)
 
     for equation in found:  # So that the kernels are checked side by side.
@@ -88,7 +87,7 @@ def trace_for_both(function: Any, *args: Any) -> Any:
     It cannot where it holds a mark, or an op whose refusal would be listed and not raised.
     """
     if _settings.current().implementation != "pallas":
-        with _settings.explaining():
+        with _settings.changed(explaining=True):
             traced = function.trace(*args)
         if all(
             equation.primitive is primitive
@@ -112,7 +111,7 @@ def _trace(
     function: Callable[..., Any], args: Sequence[Any]
 ) -> tuple[list[Equation], _sharding.Program]:
     """The equations of the ops and marks that the results need, and the program around them."""
-    with _settings.explaining():
+    with _settings.changed(explaining=True):
         jaxpr = jaxpr_of(jax.make_jaxpr(lambda *args: function(*args))(*args))
     needed, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     shardings: dict[object, object] = {
@@ -142,7 +141,7 @@ def marked(result: Any, name: str, arrays: Sequence[Shaped], path: str, reason: 
     settings = _settings.current()
     if not settings.explaining:
         return result
-    choice = Choice(_dispatch.describe(name, arrays), "", path, reason)
+    choice = Choice(_primitive.describe(name, arrays), "", path, reason)
     return jax.tree.map(lambda leaf: _mark.bind(leaf, choice=choice, settings=settings), result)
 
 
@@ -181,14 +180,14 @@ def tune(function: Callable[..., Any], /, *args: Any) -> Choices:
     target = tuning_target()
     winners: dict[str, Choice] = {}
     for op, arrays, *_ in calls(function, *args):
-        name = _dispatch.describe(op, arrays)
+        name = _primitive.describe(op, arrays)
         kernels = [f for f in op.forms(target, *arrays) if f.path == "pallas" and not f.refusal]
         if kernels and name not in winners:
             winners[name] = _fastest(op, arrays, kernels, target)
 
     import filelock  # Late: importing purenet loads only jax, numpy and optax.
 
-    table = _dispatch.table_of(target)
+    table = _primitive.table_of(target)
     table.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(table.with_suffix(".lock")):
         earlier = Choices.load(table) if table.exists() else Choices()
@@ -210,11 +209,11 @@ def tuning_target() -> Target:
 @_settings.for_kernels()
 def _fastest(op: Op, arrays: Sequence[Shaped], kernels: Sequence[Form], target: Target) -> Choice:
     """The winner among XLA (under the tile None) and each tile size that passes its check."""
-    name = _dispatch.describe(op, arrays)
+    name = _primitive.describe(op, arrays)
     functions: dict[int | None, Function] = {None: op.reference}
     for form in kernels:
-        if not _dispatch.failure(op, arrays, form, target):
-            functions[form.tile] = _dispatch.runnable(op, form, target)
+        if not _primitive.failure(op, arrays, form, target):
+            functions[form.tile] = _primitive.runnable(op, form, target)
     operands = jax.device_put(Trial(op).examples(*arrays), target.device)
     launches = 1 if target.device.platform == "cpu" else LAUNCHES  # The interpreter is slow enough.
     seconds = _seconds(list(functions.values()), operands, launches)

@@ -1,15 +1,14 @@
 """What an op is: a reference that defines it, faster forms of it, and its derivatives.
 
 Start here. A public function, such as `conv`, builds an `Op` and calls `_primitive.run`. When JAX
-lowers that call, `_dispatch.choose` takes the first of the op's `forms` that fits, or else the
+lowers that call, `_primitive.choose` takes the first of the op's `forms` that fits, or else the
 reference.
 """
 
 import dataclasses
 import functools
 import math
-import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -24,6 +23,7 @@ Arrays = tuple[jax.Array, ...]
 Function = Callable[..., Arrays]
 Tangents = Sequence[jax.Array | None]  # None stands for zeros, or for an integer's tangent.
 Shaped = Any  # Anything with a shape and a dtype.
+Checked = tuple["Op", Sequence[Shaped], Function]  # An op, operands, and a kernel to compare.
 
 HAS_KERNELS = jax.__version_info__ >= (0, 11, 2)  # Whether this JAX can compile the GPU kernels.
 MOST_ELEMENTS = 2**31  # The GPU kernels index with 32-bit integers.
@@ -73,7 +73,7 @@ class Form(NamedTuple):
         refusal: why it cannot compute these operands, if it cannot.
         objection: why "auto" passes it over although it fits. A pin or a table overrides that.
         rival: only a pin or a tuned table takes this form.
-        trial: the op, operands and function that stand for this form in its check on a card.
+        trial: what stands for this form in its check on a card.
     """
 
     path: str
@@ -83,7 +83,7 @@ class Form(NamedTuple):
     refusal: str | None = None
     objection: str | None = None
     rival: bool = False
-    trial: tuple["Op", Sequence[Shaped], Function] | None = None
+    trial: Checked | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,8 +107,9 @@ class Op:
         return []
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
-        """The results and their tangents."""
-        raise NotImplementedError
+        """The results and their tangents. By default they are JAX's own, of the reference."""
+        function, live = of_some(self.reference, primals, tangents)
+        return jax.jvp(function, live, [tangent for tangent in tangents if tangent is not None])
 
     def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
         """The cotangents of the operands that are None, in which the op is linear."""
@@ -127,11 +128,6 @@ class Op:
     def named_by(self) -> slice:
         """The operands whose types are in the op's name, by which choices are stored."""
         return slice(None)
-
-    @property
-    def variant(self) -> str:
-        """What tells this op from others of its name. They share a choice, but not a verdict."""
-        return ""
 
     @property
     def pool_cells(self) -> int:
@@ -212,26 +208,15 @@ def dtype_refusal(dtype: DTypeLike) -> str | None:
     return f"the kernels take float32 and bfloat16, not {jnp.dtype(dtype).name}"
 
 
-def total(terms: Iterable[jax.Array | None]) -> jax.Array | None:
-    """The sum of tangents, or None if all are None."""
-    present = [term for term in terms if term is not None]
-    return functools.reduce(operator.add, present) if present else None
+def of_some(function: Function, arrays: Arrays, marks: Sequence[object]) -> tuple[Any, list[Any]]:
+    """`function` of only those `arrays` whose marks are not None or False, and those arrays."""
+    places = [n for n, mark in enumerate(marks) if mark is not None and mark is not False]
 
+    def partly(*values: jax.Array) -> Arrays:
+        new = dict(zip(places, values, strict=True))
+        return function(*(new.get(n, array) for n, array in enumerate(arrays)))
 
-def plain_jvp(function: Function, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
-    """JAX's own derivative of `function`, by the operands that have a tangent."""
-    live = [n for n, tangent in enumerate(tangents) if tangent is not None]
-
-    def of_live(*values: jax.Array) -> Arrays:
-        return function(*replaced(primals, live, values))
-
-    return jax.jvp(of_live, [primals[n] for n in live], [tangents[n] for n in live])
-
-
-def replaced(values: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> list[Any]:
-    """`values`, with `new` at the `places`."""
-    replacements = dict(zip(places, new, strict=True))
-    return [replacements.get(n, value) for n, value in enumerate(values)]
+    return partly, [arrays[n] for n in places]
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -248,10 +233,6 @@ class Mapped(Op):
     def __str__(self) -> str:
         flags = "".join(str(int(flag)) for flag in self.mapped[self.unmapped.named_by])
         return f"vmap[{flags}] {self.op}"
-
-    @property
-    def variant(self) -> str:
-        return f"{self.mapped} {self.op.variant}"
 
     @property
     def unmapped(self) -> Op:
@@ -312,7 +293,5 @@ class Mapped(Op):
         return tuple(y.reshape(*leading, *y.shape[1:]) for y in results)
 
     def _in_turn(self, function: Function, *arrays: jax.Array, **options: int) -> Arrays:
-        def one(index: jax.Array) -> Arrays:
-            return function(*(a[index] if m else a for a, m in self._flagged(arrays)), **options)
-
-        return lax.map(one, lax.iota("int32", arrays[self.mapped.index(True)].shape[0]))
+        one, mapped = of_some(functools.partial(function, **options), arrays, self.mapped)
+        return lax.map(lambda members: one(*members), mapped)

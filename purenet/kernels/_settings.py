@@ -1,21 +1,116 @@
-"""What the user has asked of the kernels, and the NVIDIA cards that they are written for.
+"""What a user asks of the kernels: the implementation, a card, and choices of paths to repeat.
 
 The settings are part of the key of every JAX cache, so a jitted function follows a change in them.
+
+The kernels' files are JSON with `format` and `version`. Tables and verdicts are kept under
+`kernels/` in the cache folder, and can be deleted at any time.
+
+    choices and tables, version 1   `choices`, each with the fields of `Choice`
+    verdicts, version 2             `op`, `failure`, and `unfinished` for a check that has not ended
 """
 
 import contextlib
 import dataclasses
+import json
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 
-from purenet.core import is_analysed
-from purenet.kernels._choices import Choices
+from purenet.core import is_analysed, write_atomically
 
-KIBIBYTE = 1024
 IMPLEMENTATIONS = ("auto", "pallas", "xla")
+PATHS = ("pallas", "xla", "cpu", "blocks", "cudnn", "refused")
+VERSIONS = {"choices": 1, "verdict": 2}  # What is written. Every earlier version is read too.
+
+
+class NoKernelError(ValueError):
+    """The implementation is "pallas", and no kernel fits an op. The message says why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """How one op is computed.
+
+    Attributes:
+        op: the op with its geometry and its operands' types.
+        target: "cpu", an architecture such as "sm_90", or the kind of another device.
+        path: "pallas" (our kernel), "cpu" (ours for a CPU) or "xla" (the plain reference);
+            for attention also "cudnn" or "blocks"; "refused" where the implementation is "pallas"
+            and the call would raise.
+        reason: why, in words.
+        tile: the kernel's tile size, on the "pallas" path; the size of a block, on "blocks".
+    """
+
+    op: str
+    target: str
+    path: str
+    reason: str
+    tile: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Choices:
+    """A sequence of `Choice`. Print it, `save` it, or hand it to `pin`."""
+
+    entries: tuple[Choice, ...] = ()
+
+    def __iter__(self) -> Iterator[Choice]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __getitem__(self, index: int) -> Choice:
+        return self.entries[index]
+
+    def __repr__(self) -> str:
+        lines = [f"{c.path:7} {c.op}\n        on {c.target}: {c.reason}" for c in self]
+        return "\n".join(lines) or "no ops of purenet.kernels"
+
+    def find(self, op: str, target: str) -> Choice | None:
+        return next((c for c in self if (c.op, c.target) == (op, target)), None)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the choices as JSON, all or nothing."""
+        write_json(path, "choices", {"choices": [dataclasses.asdict(c) for c in self]})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Choices":
+        """Reads what `save` or `python -m purenet.kernels tune` wrote."""
+        content = read_json(path, "choices")
+        try:
+            entries = tuple(Choice(**entry) for entry in content["choices"])
+            hash(entries)
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"{path} is damaged ({error}); save the choices again") from None
+        for choice in entries:
+            if choice.path not in PATHS:
+                raise ValueError(f"{path}: {choice.path!r} is no path; use one of {PATHS}")
+        return cls(entries)
+
+
+def write_json(path: str | os.PathLike[str], kind: str, content: dict[str, Any]) -> None:
+    header = {"format": f"purenet kernel {kind}", "version": VERSIONS[kind]}
+    text = json.dumps(header | content, indent=1)
+    write_atomically(path, f"{text}\n".encode())
+
+
+def read_json(path: str | os.PathLike[str], kind: str) -> dict[str, Any]:
+    try:
+        content = json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON ({error}); write it again") from None
+    if not isinstance(content, dict) or content.get("format") != f"purenet kernel {kind}":
+        raise ValueError(f"{path} does not hold purenet's kernel {kind}; check the path")
+    if content.get("version") not in range(1, VERSIONS[kind] + 1):
+        raise ValueError(
+            f"{path} has format version {content.get('version')!r}, and this purenet reads "
+            f"up to version {VERSIONS[kind]}; upgrade purenet"
+        )
+    return content
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,20 +126,10 @@ class Card:
         return self.architecture == "sm_90"
 
 
+_KIBIBYTES = {99: (86, 89, 120, 121), 163: (80, 87), 227: (90, 100, 103, 110)}
 CARDS = {
-    name: Card(name, size * KIBIBYTE)
-    for name, size in {
-        "sm_80": 163,
-        "sm_86": 99,
-        "sm_87": 163,
-        "sm_89": 99,
-        "sm_90": 227,
-        "sm_100": 227,
-        "sm_103": 227,
-        "sm_110": 227,
-        "sm_120": 99,
-        "sm_121": 99,
-    }.items()
+    f"sm_{number}": Card(f"sm_{number}", size * 1024)
+    for number, size in sorted((n, size) for size, numbers in _KIBIBYTES.items() for n in numbers)
 }
 HOPPER = CARDS["sm_90"]
 
@@ -84,7 +169,7 @@ class Settings:
     deterministic: bool | None = dataclasses.field(default=None, repr=False)
     batch_axes: tuple[str, ...] | None = dataclasses.field(default=None, repr=False)
     left_to_xla: bool = dataclasses.field(default=False, repr=False)  # Not only the batch is split.
-    explaining: bool = dataclasses.field(default=False, repr=False)
+    explaining: bool = dataclasses.field(default=False, repr=False)  # A refusal is only listed.
 
 
 # A mistyped variable is reported at the first op, where it cannot break an unrelated import.
@@ -118,7 +203,7 @@ def implementation(name: str) -> contextlib.AbstractContextManager[None]:
             The variable `PURENET_KERNELS` sets the default.
     """
     _check(name, "The implementation")
-    return _changed(implementation=name)
+    return changed(implementation=name)
 
 
 def emulate(card: str) -> contextlib.AbstractContextManager[None]:
@@ -132,7 +217,7 @@ def emulate(card: str) -> contextlib.AbstractContextManager[None]:
     Args:
         card: an architecture of the families from sm_80 to sm_121, such as "sm_90".
     """
-    return _changed(emulated=card_named(card))
+    return changed(emulated=card_named(card))
 
 
 def pin(choices: Choices | str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
@@ -146,7 +231,7 @@ def pin(choices: Choices | str | os.PathLike[str]) -> contextlib.AbstractContext
     Args:
         choices: what `explain` or `tune` returned, or the file that their `save` wrote.
     """
-    return _changed(pinned=choices if isinstance(choices, Choices) else Choices.load(choices))
+    return changed(pinned=choices if isinstance(choices, Choices) else Choices.load(choices))
 
 
 def batch_axis(name: str | tuple[str, ...] | None) -> contextlib.AbstractContextManager[None]:
@@ -177,7 +262,7 @@ def batch_axis(name: str | tuple[str, ...] | None) -> contextlib.AbstractContext
             "batch_axis takes the name of a mesh axis, a tuple of different names, or None, "
             f"but got {name!r}"
         )
-    return _changed(batch_axes=names)
+    return changed(batch_axes=names)
 
 
 def determinism(enabled: bool) -> contextlib.AbstractContextManager[None]:
@@ -198,12 +283,7 @@ def determinism(enabled: bool) -> contextlib.AbstractContextManager[None]:
             bytes for each entry of the matrix.
     """
     in_doubt = not enabled and "deterministic" in os.environ.get("XLA_FLAGS", "")
-    return _changed(deterministic=None if in_doubt else bool(enabled))
-
-
-def explaining() -> contextlib.AbstractContextManager[None]:
-    """For `explain`'s trace, in which a refusal is listed and not raised."""
-    return _changed(explaining=True)
+    return changed(deterministic=None if in_doubt else bool(enabled))
 
 
 @contextlib.contextmanager
@@ -221,7 +301,7 @@ def for_kernels() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _changed(**changes: Any) -> Iterator[None]:
+def changed(**changes: Any) -> Iterator[None]:
     with context(dataclasses.replace(context.value, **changes)):
         yield
 

@@ -19,13 +19,15 @@ signal arrives during the only check while Python's `faulthandler` is free to lo
 import atexit
 import concurrent.futures
 import contextlib
+import dataclasses
 import faulthandler
 import functools
 import hashlib
 import importlib
+import re
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -33,8 +35,8 @@ import jax
 
 from purenet.core import cache_folder
 from purenet.kernels._check import check
-from purenet.kernels._choices import Choice, read_json, write_json
-from purenet.kernels._op import Function, Op, Shaped
+from purenet.kernels._op import Checked, Target
+from purenet.kernels._settings import read_json, write_json
 
 SIDE_BY_SIDE = 4  # Each check holds its op's arrays, on the host and on the card.
 LONGEST_SECONDS = {"compile": 600, "run": 60}
@@ -47,17 +49,19 @@ _warned: set[Path] = set()
 _hung: list[str] = []  # What hangs in this process. Its thread keeps the card and its locks.
 
 
-def start(choice: Choice, op: Op, arrays: Sequence[Shaped], kernel: Function, device: Any) -> Path:
+def start(name: str, tile: int | None, trial: Checked, target: Target) -> Path:
     """Starts to find the kernel's verdict for this kind of device, and says where it is kept."""
-    subject = (choice.op, op.variant, choice.target, choice.tile, device.device_kind)
+    # Ops of one name, such as those with and without dropout, share a choice but not a verdict.
+    op, device = re.sub(r" at 0x\w+", "", repr(trial[0])), target.device
+    subject = (name, op, target.name, tile, device.device_kind)
     software = (jax.__version__, device.client.platform_version, cudnn_version(), _source_digest())
-    name = hashlib.sha256(repr((subject, software)).encode()).hexdigest()[:32]
-    path = cache_folder() / "kernels" / "verdicts" / f"{name}.json"
+    digest = hashlib.sha256(repr((subject, software)).encode()).hexdigest()[:32]
+    path = cache_folder() / "kernels" / "verdicts" / f"{digest}.json"
 
     def find(future: concurrent.futures.Future[str | None]) -> None:
-        verdict = _Verdict(path, choice.op, interpreted=device.platform == "cpu")
+        verdict = _Verdict(path, name, interpreted=device.platform == "cpu")
         try:
-            future.set_result(verdict.find(functools.partial(check, op, arrays, kernel, device)))
+            future.set_result(verdict.find(functools.partial(check, *trial, device)))
         except BaseException as error:
             future.set_exception(error)
 
@@ -69,11 +73,9 @@ def start(choice: Choice, op: Op, arrays: Sequence[Shaped], kernel: Function, de
     return path
 
 
-def failure(
-    choice: Choice, op: Op, arrays: Sequence[Shaped], kernel: Function, device: Any
-) -> str | None:
+def failure(name: str, tile: int | None, trial: Checked, target: Target) -> str | None:
     """How the chosen kernel fails on this kind of device, if it does. Warns once a process."""
-    path = start(choice, op, arrays, kernel, device)
+    path = start(name, tile, trial, target)
     try:
         while not concurrent.futures.wait([_known[path]], _TICK_SECONDS).done:
             if _hung:
@@ -82,7 +84,7 @@ def failure(
                     "card. Start the program again, and XLA will compute that op."
                 )
     except KeyboardInterrupt as interrupt:
-        interrupt.add_note(f"purenet was checking its kernel for {choice.op}.")
+        interrupt.add_note(f"purenet was checking its kernel for {name}.")
         raise
     if error := _known[path].exception():  # Not the kernel's, but a lack of memory or the like.
         del _known[path]
@@ -90,7 +92,7 @@ def failure(
     if (found := _known[path].result()) and path not in _warned:
         _warned.add(path)
         warnings.warn(
-            f"purenet's kernel for {choice.op} failed its check on {device.device_kind} "
+            f"purenet's kernel for {name} failed its check on {target.device.device_kind} "
             f"({found}), so XLA computes it. Delete {path} to check it again.",
             RuntimeWarning,
             stacklevel=2,
@@ -98,40 +100,46 @@ def failure(
     return found
 
 
+@dataclasses.dataclass(eq=False)
 class _Verdict:
     """The file of one kernel's verdict. A read-only cache only costs the check again."""
 
-    def __init__(self, path: Path, name: str, *, interpreted: bool) -> None:
-        self._path, self._name, self._interpreted = path, name, interpreted
-        self.crash_log = path.with_suffix(".crash")
+    path: Path
+    name: str
+    interpreted: bool
 
     def find(self, run_check: Callable[..., str | None]) -> str | None:
-        if self._is_final(stored := self._read()):
-            return stored["failure"]
-        with self._lock() as locked:
-            if self._is_final(stored := self._read()):
-                return stored["failure"]
-            state = stored.get("unfinished") if locked else None  # Else its process may be alive.
+        import filelock  # Late: importing purenet loads only jax, numpy and optax.
+
+        with contextlib.ExitStack() as stack:
+            lock = filelock.FileLock(self.path.with_suffix(".lock"), timeout=0)
+            with contextlib.suppress(OSError, NotImplementedError):
+                stack.enter_context(lock)  # It does not wait, for the holder's kernel may hang.
+            stored = self._read()
+            state, failure = stored.get("unfinished"), stored.get("failure")
+            # The check behind version 1 passed permuted sums, so only its failures count.
+            if not state and "failure" in stored and (failure or stored["version"] > 1):
+                return failure
+            state = state if lock.is_locked else None  # Else its process may be alive.
             if state and (crash := self._crash()):
                 return self.store(f"it crashed the process: {crash}")
             if state == "alone":
                 return self.store("the process ended during its check twice, by a crash or a hang")
             if state == "started":
                 return self.store(_UNFINISHED, "skipped")
-            if not locked:
-                with _checks.admitted(None, alone=False):
-                    return self._concluded(run_check(self._stage))
-            with _checks.admitted(self, alone=state == "skipped"):
-                self.store(_UNFINISHED, "alone" if state == "skipped" else "started")
-                try:
-                    return self._concluded(run_check(self._stage))
-                finally:
-                    self.withdraw(self._path.unlink)
+            owned = self if lock.is_locked else None
+            stack.enter_context(_checks.admitted(owned, alone=state == "skipped"))
+            if owned:
+                self.store(_UNFINISHED, "alone" if state else "started")
+                stack.callback(self.withdraw, self.path.unlink)
+            failure = run_check(self._stage)
+            is_full = "RESOURCE_EXHAUSTED" in (failure or "")  # Which is not the kernel's fault.
+            return failure if is_full else self.store(failure)
 
     def store(self, failure: str | None, unfinished: str | None = None) -> str | None:
-        content = {"op": self._name, "failure": failure, "unfinished": unfinished}
+        content = {"op": self.name, "failure": failure, "unfinished": unfinished}
         with contextlib.suppress(OSError):
-            write_json(self._path, "verdict", content)
+            write_json(self.path, "verdict", content)
         return failure
 
     def withdraw(self, how: Callable[[], Any]) -> None:
@@ -140,48 +148,23 @@ class _Verdict:
             if self._read().get("unfinished"):
                 how()
 
-    def _concluded(self, failure: str | None) -> str | None:
-        is_full = "RESOURCE_EXHAUSTED" in (failure or "")  # Which is not the kernel's fault.
-        return failure if is_full else self.store(failure)
-
     def _read(self) -> dict[str, Any]:
         try:
-            return read_json(self._path, "verdict")
+            return read_json(self.path, "verdict")
         except (OSError, ValueError):
             return {}
 
-    @staticmethod
-    def _is_final(stored: dict[str, Any]) -> bool:
-        if "failure" not in stored or stored.get("unfinished"):
-            return False
-        # The check behind version 1 passed permuted sums, so only its failures count.
-        return stored["version"] > 1 or stored["failure"] is not None
-
     def _crash(self) -> str:
         """The fatal signal that was logged, if any. It is told once."""
-        log = ""
+        log, text = self.path.with_suffix(".crash"), ""
         with contextlib.suppress(OSError):
-            log = self.crash_log.read_text(errors="replace")
-            self.crash_log.unlink()
-        return log.strip().partition("\n")[0]
-
-    @contextlib.contextmanager
-    def _lock(self) -> Iterator[bool]:
-        """Yields whether it got the lock. It does not wait, for the holder's kernel may hang."""
-        import filelock  # Late: importing purenet loads only jax, numpy and optax.
-
-        with contextlib.ExitStack() as stack:
-            try:
-                stack.enter_context(filelock.FileLock(self._path.with_suffix(".lock"), timeout=0))
-            except (OSError, NotImplementedError):
-                locked = False
-            else:
-                locked = True
-            yield locked
+            text = log.read_text(errors="replace")
+            log.unlink()
+        return text.strip().partition("\n")[0]
 
     @contextlib.contextmanager
     def _stage(self, name: str) -> Iterator[None]:
-        slowdown = _INTERPRETER_SLOWDOWN if self._interpreted and name == "run" else 1
+        slowdown = _INTERPRETER_SLOWDOWN if self.interpreted and name == "run" else 1
         seconds, over = LONGEST_SECONDS[name] * slowdown, threading.Event()
 
         def watch() -> None:
@@ -189,9 +172,9 @@ class _Verdict:
             if not any(over.wait(_TICK_SECONDS) for _ in range(round(seconds / _TICK_SECONDS))):
                 if not _hung:  # Else it may only be waiting for that one.
                     self.store(f"it did not {name} within {seconds:g} s")
-                _hung.append(self._name)
+                _hung.append(self.name)
                 over.wait()
-                _hung.remove(self._name)
+                _hung.remove(self.name)
 
         threading.Thread(target=watch, name="purenet-watch", daemon=True).start()
         try:
@@ -239,7 +222,7 @@ class _RunningChecks:
             # A handler that the program has enabled could not be put back.
             is_free = not self._exiting and not faulthandler.is_enabled()
             if is_free and len(self._checks) == 1 and (only := self._checks[0]):
-                self._log = only.crash_log.open("w")
+                self._log = only.path.with_suffix(".crash").open("w")
                 faulthandler.enable(self._log)
 
     def _exit(self) -> None:

@@ -6,7 +6,6 @@ higher derivatives are JAX's own, of the plain function.
 """
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol
 
@@ -23,11 +22,10 @@ from purenet.kernels._op import (
     Tangents,
     Target,
     generated,
-    plain_jvp,
-    replaced,
+    of_some,
     result_types,
 )
-from purenet.kernels._primitive import run
+from purenet.kernels._primitive import Linear, run
 from purenet.kernels._settings import default_device
 
 _DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
@@ -142,7 +140,7 @@ class _Value(_RoutineOp):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Derivative(_RoutineOp):
+class _Derivative(_RoutineOp, Linear):
     """It takes so many `known` arrays, and then those in which it is linear.
 
     The reference reads only the routine's operands among them, and computes the rest anew.
@@ -155,21 +153,14 @@ class _Derivative(_RoutineOp):
     def named_by(self) -> slice:
         return slice(len(self.wanted))
 
-    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
-        return plain_jvp(self.reference, primals, tangents)
+    @property
+    def linear(self) -> slice:
+        return slice(self.known, None)
 
-    def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
-        known: Any = operands[: self.known]
+    @property
+    def transposed(self) -> Op:
         other = _Gradient if isinstance(self, _Tangent) else _Tangent
-        found = run(other(self.routine, self.wanted, self.known), *known, *cotangents)
-        pairs = zip(operands[self.known :], found, strict=True)
-        return [*[None] * self.known, *(result if x is None else None for x, result in pairs)]
-
-    def _of_wanted(self, arrays: Arrays) -> tuple[Any, list[jax.Array]]:
-        """The routine as a function of the wanted operands, and those."""
-        places = [n for n, is_wanted in enumerate(self.wanted) if is_wanted]
-        with_new = functools.partial(replaced, arrays[self.named_by], places)
-        return lambda *new: self.routine.plain(*with_new(new)), [arrays[n] for n in places]
+        return other(self.routine, self.wanted, self.known)
 
 
 class _Tangent(_Derivative):
@@ -180,7 +171,8 @@ class _Tangent(_Derivative):
         return []
 
     def reference(self, *arrays: jax.Array) -> Arrays:
-        return jax.jvp(*self._of_wanted(arrays), list(arrays[self.known :]))[1]
+        function, primals = of_some(self.routine.plain, arrays[self.named_by], self.wanted)
+        return jax.jvp(function, primals, list(arrays[self.linear]))[1]
 
 
 class _Gradient(_Derivative):
@@ -188,10 +180,10 @@ class _Gradient(_Derivative):
         return f"{self.routine.name} gradient"
 
     def reference(self, *arrays: jax.Array) -> Arrays:
-        function, primals = self._of_wanted(arrays)
-        return jax.vjp(function, *primals)[1](arrays[self.known :])
+        function, primals = of_some(self.routine.plain, arrays[self.named_by], self.wanted)
+        return jax.vjp(function, *primals)[1](arrays[self.linear])
 
     def native(self, *arrays: jax.Array) -> Arrays:
-        known, cotangents = arrays[: self.known], arrays[self.known :]
+        known, cotangents = arrays[: self.known], arrays[self.linear]
         found: Any = self.routine.kernels().backward(known, cotangents, self.wanted)
         return tuple(found[n] for n, is_wanted in enumerate(self.wanted) if is_wanted)

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from purenet import kernels
-from purenet.kernels import _dispatch, _verdicts
+from purenet.kernels import _primitive, _verdicts
 
 
 def pools(count):
@@ -46,7 +46,7 @@ def main(*behaviours):
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-    _dispatch.runnable = lambda op, *_: lambda x: kernel(op, x)
+    _primitive.runnable = lambda op, *_: lambda x: kernel(op, x)
     _verdicts.check = check_together
     with kernels.emulate("sm_90"):
         print(pools(len(behaviours)))

@@ -62,6 +62,12 @@ def test_an_empty_batch_gives_an_empty_result_and_zero_gradients():
     assert_array_equal(pull_back(y)[0], 0 * KERNEL)
 
 
+def test_a_map_over_no_kernels_gives_an_empty_result_and_zero_gradients():
+    y, pull_back = jax.vjp(jax.vmap(conv, (None, 0)), jnp.asarray(X), jnp.asarray(KERNEL)[None][:0])
+    assert y.shape == (0, *X.shape[:-1], 6)
+    assert_array_equal(pull_back(y)[0], 0 * X)
+
+
 def test_combine_promotes_as_jax_numpy_does():
     assert combine("mul", jnp.ones(2, "bfloat16"), 2.0, 3).dtype == "bfloat16"
     assert combine("add", jnp.ones(2, "bfloat16"), jnp.ones(2)).dtype == "float32"

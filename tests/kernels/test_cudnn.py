@@ -218,7 +218,7 @@ def test_a_cudnn_that_is_right_passes_its_check_and_gives_the_values(monkeypatch
 @pytest.mark.usefixtures("card", "small_blocks")
 def test_the_gradient_in_blocks_follows_cudnn_s_forward_pass(monkeypatch):
     monkeypatch.setattr(jax.ffi, "ffi_call", stand_in)
-    with kernels._settings._changed(deterministic=None):
+    with kernels._settings.changed(deterministic=None):
         assert [choice.path for choice in paths()] == ["cudnn", "blocks"]
         assert_matches_oracle(PADDED, "auto")
 
@@ -249,7 +249,7 @@ def test_fit_says_how_it_compiles_so_that_its_gradient_takes_cudnn(monkeypatch, 
 
     data = np.ones(SHAPES[1], "float32"), np.arange(2)
     how = {"batch_size": 2, "epochs": 1, "progress": False, "run_dir": tmp_path / "run"}
-    with kernels._settings._changed(deterministic=None):
+    with kernels._settings.changed(deterministic=None):
         pn.fit(model, pn.losses.cross_entropy, optax.sgd(0.1), data, **how)
     assert [choice.path for choice in pn.read_run(tmp_path / "run").choices] == ["cudnn"] * 2
 

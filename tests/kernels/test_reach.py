@@ -367,6 +367,24 @@ def test_a_hidden_step_reaches_no_tangent(path):
         assert_same(*jax.device_get((tangent(at_the_late_step(value, x)), tangent(x))))
 
 
+@pytest.mark.parametrize("order", ["forward", pytest.param("reverse", marks=SLOW)])
+def test_a_hidden_nan_reaches_no_second_derivative_and_one_that_is_seen_does(order):
+    x = np.random.default_rng(0).normal(size=(1, STEPS, 1, 3)).astype("float32")
+
+    def second(attention, x, counted):
+        def loss(x):
+            return (jnp.where(counted, attention(x, x, x, causal=True), 0) ** 2).sum()
+
+        if order == "forward":
+            return jax.jvp(jax.grad(loss), (x,), (x,))[1]
+        return jax.grad(lambda y: jax.jvp(loss, (y,), (x,))[1])(x)
+
+    steps, second = np.arange(STEPS).reshape(1, -1, 1, 1), jax.jit(second, static_argnums=0)
+    expected, wild = second(oracles.attention, x, steps < LATE), at_the_late_step(np.nan, x)
+    assert error(second(kernels.attention, wild, steps < LATE), expected) <= 1e-5
+    assert np.isnan(second(kernels.attention, wild, steps >= 0)[:, :LATE]).all()
+
+
 @pytest.mark.usefixtures("attention_path")
 @pytest.mark.parametrize(
     "path", ["cpu", *(pytest.param(path, marks=SLOW) for path in ("blocks", "xla"))]

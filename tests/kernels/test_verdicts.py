@@ -15,7 +15,7 @@ import jax
 import pytest
 
 from purenet import kernels
-from purenet.kernels import _check, _dispatch, _verdicts
+from purenet.kernels import _check, _primitive, _verdicts
 from tests.kernels.cases import needs_kernels
 from tests.kernels.stand_in import pools
 
@@ -33,7 +33,7 @@ def checked(on_the_cpu, tmp_path, monkeypatch):
         return op.reference(x)
 
     monkeypatch.setenv("PURENET_CACHE", str(tmp_path))
-    monkeypatch.setattr(_dispatch, "runnable", lambda op, *_: lambda x: kernel(op, x))
+    monkeypatch.setattr(_primitive, "runnable", lambda op, *_: lambda x: kernel(op, x))
     with kernels.emulate("sm_90"):
         yield numbers
 
@@ -120,7 +120,7 @@ def test_the_check_of_a_process_that_lives_is_neither_blamed_nor_waited_for():
 def test_a_hang_that_nobody_stops_raises_and_later_runs_take_xla(monkeypatch, tmp_path):
     released = threading.Event()
     monkeypatch.setitem(_verdicts.LONGEST_SECONDS, "compile", 0.1)
-    monkeypatch.setattr(_dispatch, "runnable", lambda *_: lambda x: released.wait() and ())
+    monkeypatch.setattr(_primitive, "runnable", lambda *_: lambda x: released.wait() and ())
     try:
         with pytest.raises(RuntimeError, match=r"max_pool .* hangs .* Start the program again"):
             next_run()
@@ -151,7 +151,7 @@ def test_a_kernel_that_spoils_the_card_is_blamed_and_the_next_one_is_not(monkeyp
 
     with monkeypatch.context() as patch:
         patch.setattr(_check, "_probe", lambda _: use_the_card())
-        patch.setattr(_dispatch, "runnable", kernel)
+        patch.setattr(_primitive, "runnable", kernel)
         assert next_run()[0] == ["xla"]
         with pytest.raises(jax.errors.JaxRuntimeError, match="ILLEGAL_ADDRESS"):
             next_run(2)

@@ -26,17 +26,10 @@ from purenet.kernels import mosaic
 from purenet.kernels._op import Arrays
 from purenet.kernels._settings import Card
 from purenet.kernels._window import Window
-from purenet.kernels.convolution.gpu_parts import (
-    Batch,
-    Result,
-    channel_tile,
-    load_cells,
-    shares,
-    sum_of_parts,
-)
+from purenet.kernels.convolution import gpu_parts
+from purenet.kernels.convolution.gpu_parts import Batch, Result, channel_tile, load_cells, shares
 from purenet.kernels.convolution.plan import GROUPS, IMAGES, PAIRS, Plan, band_within, even_strip
-from purenet.kernels.mosaic import At, Index, Position, Ref, Refs, Tile
-from purenet.kernels.mosaic.product import ROWS, add_product, as_operand, swizzled
+from purenet.kernels.mosaic import ROWS, At, Index, Position, Ref, Refs, Tile
 
 BLOCKS = 132  # What a gradient of the weights aims at: an H100 runs so many at once.
 COLUMNS = 96  # The most in the product that makes it, whose sums stay in registers.
@@ -114,7 +107,7 @@ def convolve(
         def multiply(total: Ref) -> jax.Array:
             for tap, (row, column) in enumerate(itertools.product(range(height), range(width))):
                 under = pixels.at[pl.ds(at(lower + row, right + column), ROWS)]
-                add_product(card, total, under, weights.at[mosaic.span(tap, band.outs)])
+                mosaic.add_product(card, total, under, weights.at[mosaic.span(tap, band.outs)])
             return total[...]
 
         def cell(number: Index, pair: Index) -> tuple[Ref, bool]:
@@ -139,7 +132,8 @@ def convolve(
     grid = (batch.tiles, rows, pl.cdiv(pairs, band.pairs), channels // band.outs)
     inputs = [kernel, *(batch.padded(array, 8) for array in source)]
     *operands, sums = band.shapes
-    scratch = [*(swizzled(shape, band.dtype) for shape in operands), plgpu.SMEM(sums, jnp.float32)]
+    scratch = [mosaic.swizzled(shape, band.dtype) for shape in operands]
+    scratch.append(plgpu.SMEM(sums, jnp.float32))
     name = "resident_conv_input_gradient" if turned else "resident_conv"
     return result.launch(name, body, grid, inputs, batch, 8, scratch, GROUPS)
 
@@ -219,7 +213,7 @@ def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) ->
             for place, pair in itertools.product(range(4), range(pairs)):
                 first = pixel(at[0] + place // 2, 2 * pair + place % 2)
                 gradients = routed.at[pl.ds(cell(place, pair + zero), ROWS)]
-                add_product(card, total, gradients, pixels.at[pl.ds(first, width * ins)])
+                mosaic.add_product(card, total, gradients, pixels.at[pl.ds(first, width * ins)])
             return bias
 
         def add_up(total: Ref) -> Any:
@@ -236,11 +230,11 @@ def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) ->
 
     # A product has 64 rows, so with fewer channels it reads on, and makes rows that are cut off.
     sizes = (height + 1) * height * own_columns * ins, 4 * height * own_pairs * outs + ROWS - outs
-    scratch = [swizzled((size, IMAGES), jnp.float32) for size in sizes]
+    scratch = [mosaic.swizzled((size, IMAGES), jnp.float32) for size in sizes]
     output = jax.ShapeDtypeStruct((parts, tiles, window.cells * ins + height, ROWS), jnp.float32)
     name, inputs = "resident_conv_weight_gradients", [x, *gradient]
     [partial] = mosaic.launch(name, body, (parts, tiles), inputs, [output], scratch, height)
-    total = sum_of_parts(partial)
+    total = gpu_parts.sum_of_parts(partial)
     kernel = jnp.moveaxis(total[:, :-height].reshape(tiles, height, width, ins, ROWS), 0, 2)
     bias = functools.reduce(jnp.add, total[0, -height:])  # As a reduction, it would be a launch.
     return mosaic.crop(kernel.reshape(height, width, -1, ROWS), shape), bias[: shape[-1]]
@@ -269,7 +263,7 @@ def _load(
 
 
 def _put_away(card: Card, place: Ref, value: jax.Array) -> None:
-    place[...] = as_operand(card, value, place.dtype)
+    place[...] = mosaic.as_operand(card, value, place.dtype)
 
 
 def _stage(loads: Iterable[Load], groups: int, held: int = 0) -> None:

@@ -11,15 +11,18 @@ channels are padded to multiples of 32 bytes.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from purenet.kernels import mosaic
 from purenet.kernels._op import Arrays, round_up
+from purenet.kernels._settings import Card
 from purenet.kernels._window import Window
 from purenet.kernels.convolution.gpu_parts import (
     Batch,
@@ -31,14 +34,15 @@ from purenet.kernels.convolution.gpu_parts import (
 )
 from purenet.kernels.convolution.plan import Plan
 from purenet.kernels.convolution.reference import bias_gradient
-from purenet.kernels.mosaic import At, Index, Position, Ref, Refs, Tile
-from purenet.kernels.mosaic.product import ROWS, Product
+from purenet.kernels.mosaic import ROWS, At, Index, Position, Ref, Refs, Tile
 
 DEPTH = 32  # The most channels that one step contracts.
 # The most columns in a weight gradient's product. `mma` takes half, as a margin against spills: all
 # of them fit where that was tried, but take up to 70 more registers.
 COLUMNS = 128
 BLOCKS = 256  # What a kernel's gradient aims at.
+
+Fetch = Callable[[Index], Sequence[tuple[Ref, jax.Array]]]
 
 
 def convolve(
@@ -52,7 +56,7 @@ def convolve(
     least_depth = 32 // kernel.dtype.itemsize
     depth = math.gcd(round_up(kernel.shape[summed_axis], least_depth), DEPTH)
     columns, rows = channel_tile(result.shape[-1], 8), round_up(len(patches.offsets) * images, ROWS)
-    product = Product(card, kernel.dtype, rows, columns, depth)
+    scratch = _scratch(kernel.dtype, rows, columns, depth)
 
     sources = [batch.padded(array, depth) for array in source]
     kernel = mosaic.pad_to(
@@ -86,7 +90,7 @@ def convolve(
             turned = Tile(columns, depth, transposed=True).load(weights.at[tap, summed, kept])
             return [*parts, (right, turned)]
 
-        product.sum(len(kernel) * runs, fetch, left, right, sums)
+        mosaic.store(sums, _sum_of_products(card, len(kernel) * runs, fetch, left, right))
         put = result.writer(batch, block[0], kept, inputs[1 + len(sources) :], outputs)
         values = [sums.at[mosaic.span(n, images)] for n in range(len(positions))]
         for position, cells in patches.by_window(patch, values):
@@ -94,7 +98,7 @@ def convolve(
 
     grid = (batch.tiles, patches.count, channels // columns)
     name = "conv_input_gradient" if plan.makes_x else "conv"
-    return result.launch(name, body, grid, [kernel, *sources], batch, columns, product.scratch)
+    return result.launch(name, body, grid, [kernel, *sources], batch, columns, scratch)
 
 
 def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) -> Arrays:
@@ -104,7 +108,7 @@ def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) ->
     height, width = window.size
     ins = channel_tile(shape[-2], 8, max(8, (COLUMNS if card.has_wgmma else COLUMNS // 2) // width))
     outs = channel_tile(shape[-1], 8)
-    product = Product(card, x.dtype, ROWS, width * ins, images)
+    scratch = _scratch(x.dtype, ROWS, width * ins, images)
 
     x = batch.padded(x, ins)
     padded = [batch.padded(array, outs) for array in gradient]
@@ -132,16 +136,15 @@ def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) ->
                 fetched.append((right.at[mosaic.span(column, ins)], x_tile.keep(exists, value)))
             return fetched
 
-        product.sum(steps, fetch, left, right, result)
+        mosaic.store(result, _sum_of_products(card, steps, fetch, left, right))
         tile = Tile(ins, outs, transposed=True)
         for column in range(width):
             value = tile.load(result.at[pl.ds(0, outs), mosaic.span(column, ins)])
             mosaic.store(outputs[0].at[part, row, column, these_ins, these_outs], value)
 
     output = jax.ShapeDtypeStruct((parts, *window.size, *channels), jnp.float32)
-    [partial] = mosaic.launch(
-        "conv_kernel_gradient", body, (parts, *tiles), [x, *padded], [output], product.scratch
-    )
+    name, inputs = "conv_kernel_gradient", [x, *padded]
+    [partial] = mosaic.launch(name, body, (parts, *tiles), inputs, [output], scratch)
     kernel = mosaic.crop(partial.sum(0), shape)
     return (kernel, bias_gradient(*gradient)) if pool else (kernel,)
 
@@ -149,6 +152,46 @@ def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) ->
 def _load_gradient(pool: Window | None, tile: Tile, refs: Refs, at: At) -> jax.Array:
     """The gradient of the convolution's output, from `(gradient,)` or `(pooled, winners)`."""
     if pool:
-        return mosaic.routed(pool, tile, refs[0], refs[1], at)
+        return mosaic.routed(pool, tile, refs, at)
     images, position, channels = at
     return tile.load(refs[0].at[(images, *position, channels)])
+
+
+def _scratch(dtype: DTypeLike, rows: int, columns: int, depth: int) -> Refs:
+    """Shared memory for both operands, whose rows have 32 to 128 bytes, and the float32 result."""
+    left, right = (mosaic.swizzled((count, depth), dtype) for count in (rows, columns))
+    return left, right, plgpu.SMEM((rows, columns), jnp.float32)
+
+
+def _sum_of_products(card: Card, steps: int, fetch: Fetch, left: Ref, right: Ref) -> jax.Array:
+    """The sum of `left @ right.T` over the steps, in their order.
+
+    `fetch(step)` gives pairs of a part of `left` or `right` and the value for it. A row of `left`
+    that it never fills spoils only that row of the result.
+    """
+    dtype, shape, layouts = left.dtype, (left.shape[0], right.shape[0]), plgpu.Layout
+
+    def with_wgmma(total: Ref) -> jax.Array:
+        @pl.loop(0, steps)
+        def _(step: Index) -> None:
+            parts = [(part, mosaic.as_operand(card, value, dtype)) for part, value in fetch(step)]
+            plgpu.wgmma_wait(0)  # The loads have overlapped the last product, which reads both.
+            for part, value in parts:
+                part[...] = value
+            plgpu.commit_smem()
+            mosaic.add_product(card, total, left, right)
+
+        return total[...]
+
+    def with_mma(step: Index, total: jax.Array) -> jax.Array:
+        for part, value in fetch(step):
+            part[...] = value.astype(dtype)
+        a = plgpu.load(left, layout=layouts.MMA_LHS(dtype), optimized=False)
+        b = plgpu.load(right.transpose((1, 0)), layout=layouts.MMA_RHS(dtype), optimized=False)
+        return plgpu.mma(total, a, b)
+
+    if card.has_wgmma:
+        return pl.run_scoped(with_wgmma, plgpu.ACC(shape, jnp.float32))
+    zeros = plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layouts.MMA_ACC(dtype))
+    count = mosaic.unknown_to_compiler(steps, lax.axis_index("block"))
+    return lax.fori_loop(0, count, with_mma, zeros)

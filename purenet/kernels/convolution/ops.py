@@ -19,7 +19,7 @@ import jax.numpy as jnp
 
 from purenet.core import wide
 from purenet.kernels import _op, pooling
-from purenet.kernels._op import Arrays, Form, Op, Shaped, Tangents, Target, total
+from purenet.kernels._op import Arrays, Form, Op, Shaped, Tangents, Target
 from purenet.kernels._primitive import run
 from purenet.kernels._window import times
 from purenet.kernels.convolution import reference
@@ -45,6 +45,12 @@ def _widened(arrays: Arrays) -> Arrays:
     return *(array.astype(wide(array.dtype)) for array in arrays[:2]), *arrays[2:]
 
 
+def _total(*tangents: jax.Array | None) -> jax.Array | None:
+    """Their sum, or None if all are None."""
+    present = [tangent for tangent in tangents if tangent is not None]
+    return sum(present[1:], present[0]) if present else None
+
+
 @dataclasses.dataclass(frozen=True)
 class Convolution(Op):
     """What the ops share. `given` says which of x, kernel and y the first two operands are."""
@@ -54,15 +60,11 @@ class Convolution(Op):
 
     @property
     def channel_source(self) -> tuple[int, int] | None:
-        return {(X, KERNEL): (1, -1), (KERNEL, Y): (0, -2), (X, Y): (1, -1)}[self.given]
+        return (0, -2) if self.given == (KERNEL, Y) else (1, -1)
 
     @property
     def named_by(self) -> slice:
         return slice(3)
-
-    @property
-    def variant(self) -> str:
-        return f"{type(self).__name__} {self.geometry.drop}"
 
     @property
     def pool_cells(self) -> int:
@@ -116,10 +118,9 @@ class Bilinear(Convolution):
 
     def tangent(self, primals: Arrays, tangents: Tangents) -> jax.Array | None:
         first, second, *winners = primals
-        return total([
-            None if tangents[0] is None else run(self, tangents[0], second, *winners)[0],
-            None if tangents[1] is None else run(self, first, tangents[1], *winners)[0],
-        ])  # fmt: skip
+        by_first = None if tangents[0] is None else run(self, tangents[0], second, *winners)[0]
+        by_second = None if tangents[1] is None else run(self, first, tangents[1], *winners)[0]
+        return _total(by_first, by_second)
 
     def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
         linear = 0 if operands[0] is None else 1
@@ -178,10 +179,10 @@ class Affine(Conv):
         (x, kernel, winners, _), (by_x, by_kernel, _, by_bias) = primals, tangents
         if by_kernel is not None and by_bias is not None:
             [by_weights] = run(self, x, by_kernel, winners, by_bias)
-            return total([Conv(self.geometry).tangent(primals[:3], (by_x, None)), by_weights])
+            return _total(Conv(self.geometry).tangent(primals[:3], (by_x, None)), by_weights)
         if by_bias is not None:
             by_bias = self._scaled(_where_won(winners, by_bias).astype(x.dtype))
-        return total([Conv(self.geometry).tangent((x, kernel, winners), tangents), by_bias])
+        return _total(Conv(self.geometry).tangent((x, kernel, winners), tangents), by_bias)
 
     def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
         given: Any = operands
@@ -269,7 +270,7 @@ class WeightGradients(KernelGradient):
         if tangents[1] is None:
             return run(self, *primals), (by_x, None)
         of_kernel, of_bias = run(self, primals[0], tangents[1], primals[2])
-        return run(self, *primals), (total([by_x, of_kernel]), of_bias)
+        return run(self, *primals), (_total(by_x, of_kernel), of_bias)
 
     def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
         given: Any = operands

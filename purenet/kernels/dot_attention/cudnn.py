@@ -20,7 +20,7 @@ import numpy as np
 from purenet.kernels import _check
 from purenet.kernels._op import Arrays, Form, Shaped, Target
 from purenet.kernels.dot_attention import blocks
-from purenet.kernels.dot_attention.reference import Attended, Inputs
+from purenet.kernels.dot_attention.reference import Attended, Inputs, finite
 
 # The deterministic gradient holds the whole matrix in its workspace, on Hopper before cuDNN 9.25.
 LONGEST_DETERMINISTIC = 2048
@@ -59,7 +59,7 @@ def target_refusal(target: Target) -> str | None:
     return None
 
 
-def refusal(target: Target, inputs: Inputs) -> str | None:
+def _refusal(target: Target, inputs: Inputs) -> str | None:
     query, key = inputs.query, inputs.key
     if inputs.dropout is not None:
         return "cuDNN would draw another mask for dropout"
@@ -78,7 +78,7 @@ def refusal(target: Target, inputs: Inputs) -> str | None:
     return None
 
 
-def gradient_refusal(target: Target, inputs: Inputs, deterministic: bool | None) -> str | None:
+def _gradient_refusal(target: Target, inputs: Inputs, deterministic: bool | None) -> str | None:
     """What the gradient needs beyond the forward pass."""
     if deterministic is None:
         return "cuDNN's gradient needs kernels.determinism to say how the program is compiled"
@@ -101,7 +101,19 @@ def attend(inputs: Inputs) -> Attended:
 def gradient(
     inputs: Inputs, attended: Attended, cotangent: jax.Array, deterministic: bool
 ) -> Arrays:
-    (batch, queries, *_), keys = inputs.query.shape, inputs.key.shape[1]
+    """cuDNN gets no NaN or infinity that it would only multiply by zeros.
+
+    A query whose cotangent is zero gets weights of 0, since its logits may have overflowed. Any
+    other whose result is NaN passes that on.
+    """
+    counts = (cotangent != 0).any(-1, keepdims=True)
+    query, key = finite(jnp.where(counts, inputs.query, 0)), finite(inputs.key)
+    idle = 0, jnp.finfo(attended.top.dtype).max, 1
+    result, top, total = (jnp.where(counts, *pair) for pair in zip(attended, idle, strict=True))
+    cotangent = jnp.where(jnp.isnan(top + total), jnp.nan, cotangent)
+    inputs = inputs._replace(query=query, key=key)
+
+    (batch, queries, *_), keys = query.shape, key.shape[1]
     if keys % KEY_TILE == KEY_TILE // 2 and not inputs.causal and inputs.lengths is None:
         full = [jnp.full(batch, steps, "int32") for steps in (queries, keys)]
         inputs = inputs._replace(lengths=full[0], key_lengths=full[1])
@@ -109,8 +121,8 @@ def gradient(
     # no compiled graph for the others. So each call must hold the option's value from the start.
     config = _config(inputs, _BACKWARD) | {"force_deterministic": deterministic}
     lengths = inputs.lengths, inputs.key_lengths
-    statistics = _zeroed(attended.top + jnp.log(attended.total), *lengths)[..., 0].mT
-    saved = [statistics, _zeroed(cotangent, *lengths), attended.result]
+    statistics = _zeroed(top + jnp.log(total), *lengths)[..., 0].mT
+    saved = [statistics, _zeroed(cotangent, *lengths), result]
     like = [inputs.query, inputs.key, inputs.value]
     query, *others = _call("fmhaSoftmaxBackward", config, inputs, saved, like)
     return _zeroed(query, *lengths), *(_zeroed(x, *lengths[::-1]) for x in others)
@@ -181,10 +193,21 @@ class Trial(_check.Trial):
     size: int
     backward: bool
 
-    def form(self, arrays: Sequence[Shaped], refusal: str | None) -> Form:
-        """The op's form on cuDNN, which is checked by this trial on `arrays`."""
-        trial = self, arrays, self.cudnn
-        return Form("cudnn", self.op.cudnn, "its fused kernel fits", refusal=refusal, trial=trial)
+    def form(self, target: Target, arrays: Sequence[Shaped]) -> Form:
+        """The op's form on cuDNN, which this trial checks."""
+        inputs, operands = self.op.inputs(arrays), arrays[self.op.named_by]
+        refusal = target_refusal(target) or _refusal(target, inputs)
+        if self.backward:
+            refusal = refusal or _gradient_refusal(target, inputs, self.op.deterministic)
+            operands = *operands, arrays[-1]
+        trial = self, operands, self.cudnn
+        return Form("cudnn", self._call, "its fused kernel fits", refusal=refusal, trial=trial)
+
+    def _call(self, *arrays: jax.Array) -> Arrays:
+        if not self.backward:
+            return tuple(attend(self.op.inputs(arrays)))
+        inputs, attended, cotangent = self.op.parts(arrays)
+        return gradient(inputs, attended, cotangent, bool(self.op.deterministic))
 
     @property
     def compiler_options(self) -> dict[str, Any]:
@@ -199,7 +222,7 @@ class Trial(_check.Trial):
     def cudnn(self, *arrays: jax.Array) -> Arrays:
         attended = attend(self.op.inputs(arrays))
         if self.backward:
-            return self.op.cudnn(*arrays[:-1], *attended, arrays[-1])
+            return self._call(*arrays[:-1], *attended, arrays[-1])
         return self._comparable(attended)
 
     def examples(self, *arrays: Shaped) -> tuple[np.ndarray, ...]:

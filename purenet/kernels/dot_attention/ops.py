@@ -13,10 +13,9 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from purenet.kernels._op import Arrays, Form, Op, Shaped, Tangents, Target, generated, plain_jvp
-from purenet.kernels._primitive import run
+from purenet.kernels._op import Arrays, Form, Op, Shaped, Tangents, Target, generated, of_some
+from purenet.kernels._primitive import Linear, run
 from purenet.kernels.dot_attention import blocks, cudnn, reference
-from purenet.kernels.dot_attention.cudnn import Trial
 from purenet.kernels.dot_attention.reference import Attended, Inputs
 
 # With more queries and more keys than the first size, a call goes in blocks of the second.
@@ -45,27 +44,23 @@ class Attention(Op):
     def named_by(self) -> slice:
         return slice(3 + len(self.given))
 
-    @property
-    def variant(self) -> str:
-        return f"deterministic={self.deterministic}"
+    def inputs(self, arrays: Sequence[Any]) -> Inputs:
+        given = dict(zip(self.given, arrays[self.named_by][3:], strict=True))
+        return Inputs(self.causal, self.scale, *arrays[:3], **given)
+
+    def parts(self, arrays: Arrays) -> tuple[Any, ...]:
+        """The operands as each path's function takes them: the `Inputs` first."""
+        return (self.inputs(arrays),)
 
     def blocks(self, *arrays: jax.Array, size: int | None) -> Arrays:
         """The form in plain JAX that takes `size` steps at a time, or else all."""
         raise NotImplementedError
 
-    def cudnn_form(self, target: Target, *arrays: Shaped) -> Form:
-        raise NotImplementedError
-
     def native(self, *arrays: jax.Array) -> Arrays:
-        raise NotImplementedError
+        from purenet.kernels.dot_attention import native
 
-    def generated_forms(self, target: Target, *arrays: Shaped) -> list[Form]:
-        """A query is a lane of the kernel's vectors, so it needs a few of them."""
-        sizes = *arrays[0].shape[:3], arrays[1].shape[1]
-        is_known = all(isinstance(size, int) for size in sizes)
-        if self.of_bias or not is_known or sizes[1] < 16 or math.prod(sizes) < LEAST_LOGITS:
-            return []
-        return [form for form in generated(target, arrays, self.native) if not form.refusal]
+        kernel: Any = native.attend if isinstance(self, Attend) else native.gradient
+        return tuple(kernel(*self.parts(arrays)))
 
     def forms(self, target: Target, *arrays: Shaped) -> list[Form]:
         on_cpu = target.name == "cpu"
@@ -73,20 +68,25 @@ class Attention(Op):
         is_long = all(isinstance(x.shape[1], int) and x.shape[1] > longest for x in arrays[:2])
         reason = f"blocks of up to {size} keep its memory linear in the length"
         in_blocks = Form("blocks", partial(self.blocks, size=size), reason, size, rival=not is_long)
-        if on_cpu:
-            whole = Form("cpu", partial(self.blocks, size=None), "the tuned path for a CPU")
-            return [*self.generated_forms(target, *arrays), in_blocks, whole]
-        return [self.cudnn_form(target, *arrays), in_blocks]
+        if not on_cpu:
+            if isinstance(self, Tangent):
+                refusal = cudnn.target_refusal(target) or "cuDNN has no forward mode"
+                return [Form("cudnn", self.reference, refusal=refusal), in_blocks]
+            trial = cudnn.Trial(self, GPU_BLOCK, backward=isinstance(self, Gradient))
+            return [trial.form(target, arrays), in_blocks]
+        kernels = generated(target, arrays, self.native) if self._has_kernel(arrays) else []
+        whole = Form("cpu", partial(self.blocks, size=None), "the tuned path for a CPU")
+        return [*(form for form in kernels if not form.refusal), in_blocks, whole]
 
     def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
         return tuple(array.shape[0] == arrays[0].shape[0] for array in arrays)
 
-    def inputs(self, arrays: Sequence[Any]) -> Inputs:
-        given = dict(zip(self.given, arrays[self.named_by][3:], strict=True))
-        return Inputs(self.causal, self.scale, *arrays[:3], **given)
-
-    def _as(self, kind: type["Attention"], of_bias: bool) -> "Attention":
-        return kind(self.causal, self.scale, self.given, self.deterministic, of_bias)
+    def _has_kernel(self, arrays: Sequence[Shaped]) -> bool:
+        """A query is a lane of the generated kernel's vectors, so it needs a few of them."""
+        sizes = *arrays[0].shape[:3], arrays[1].shape[1]
+        if self.of_bias or isinstance(self, Tangent) or not all(isinstance(n, int) for n in sizes):
+            return False
+        return sizes[1] >= 16 and math.prod(sizes) >= LEAST_LOGITS
 
 
 class Attend(Attention):
@@ -100,64 +100,38 @@ class Attend(Attention):
     def blocks(self, *arrays: jax.Array, size: int | None) -> Arrays:
         return tuple(blocks.attend(self.inputs(arrays), size))
 
-    def native(self, *arrays: jax.Array) -> Arrays:
-        from purenet.kernels.dot_attention import native
-
-        return tuple(native.attend(self.inputs(arrays)))
-
-    def cudnn(self, *arrays: jax.Array) -> Arrays:
-        return tuple(cudnn.attend(self.inputs(arrays)))
-
-    def cudnn_form(self, target: Target, *arrays: Shaped) -> Form:
-        refusal = cudnn.target_refusal(target) or cudnn.refusal(target, self.inputs(arrays))
-        return Trial(self, GPU_BLOCK, backward=False).form(arrays, refusal)
-
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
         attended, bias = run(self, *primals), self.inputs(tangents).bias
         pairs = zip(primals[:3], tangents[:3], strict=True)
         linear = [jnp.zeros_like(x) if tangent is None else tangent for x, tangent in pairs]
         if bias is not None:  # So that every result of `Gradient` has the batch, and can be split.
             linear.append(_for_each_example(bias, primals[0]))
-        [tangent] = run(self._as(Tangent, bias is not None), *primals, *attended, *linear)
-        return attended, (tangent, None, None)
+        op = Tangent(**vars(self) | {"of_bias": bias is not None})
+        return attended, (*run(op, *primals, *attended, *linear), None, None)
 
 
-class Derivative(Attention):
-    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
-        """In plain JAX. `_formula` computes `Attend`'s results anew, and so their tangents too."""
+class Derivative(Attention, Linear):
+    """Its reference is JAX's derivative of `Attend`'s, and so are its own derivatives.
 
-        def formula(*arrays: jax.Array) -> Arrays:
-            inputs, _, linear = self._parts(arrays)
-            return self._formula(inputs, *linear)
+    In those a weight or a cotangent of 0 would not cancel a NaN. So the inputs are `_cleared`,
+    and only what depends on a `spoiled` query, one whose weights are NaN, is made NaN again.
+    """
 
-        return plain_jvp(formula, primals, tangents)
+    @property
+    def linear(self) -> slice:
+        return slice(self.named_by.stop + 3, None)
 
-    def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
-        known: Any = operands[: self.named_by.stop + 3]
-        other = self._as(Gradient if isinstance(self, Tangent) else Tangent, self.of_bias)
-        pairs = zip(operands[len(known) :], run(other, *known, *cotangents), strict=True)
-        return [*[None] * len(known), *(result if x is None else None for x, result in pairs)]
+    @property
+    def transposed(self) -> Op:
+        return (Gradient if isinstance(self, Tangent) else Tangent)(**vars(self))
 
-    def _formula(self, inputs: Inputs, *linear: jax.Array) -> Arrays:
-        """JAX's own derivative of the reference."""
-        raise NotImplementedError
+    def parts(self, arrays: Arrays) -> tuple[Any, ...]:
+        attended = Attended(*arrays[self.named_by.stop : self.linear.start])
+        return self.inputs(arrays), attended, *arrays[self.linear]
 
-    def _parts(self, arrays: Sequence[jax.Array]) -> tuple[Inputs, Attended, Arrays]:
-        rest = tuple(arrays[self.named_by.stop :])
-        return self.inputs(arrays), Attended(*rest[:3]), rest[3:]
-
-    def _plain(self, inputs: Inputs) -> tuple[Any, Arrays]:
-        """The result as a function of the arrays that are differentiated, and those arrays."""
-
-        def result(*arrays: jax.Array) -> jax.Array:
-            names = "query", "key", "value", "bias"
-            changed: dict[str, Any] = dict(zip(names, arrays, strict=False))
-            return reference.attend(inputs._replace(**changed)).result
-
-        arrays = inputs.query, inputs.key, inputs.value
-        if self.of_bias:
-            return result, (*arrays, _for_each_example(inputs.bias, inputs.query))
-        return result, arrays
+    def _differentiated(self, inputs: Inputs) -> list[jax.Array]:
+        bias = [_for_each_example(inputs.bias, inputs.query)] if self.of_bias else []
+        return [inputs.query, inputs.key, inputs.value, *bias]
 
 
 class Tangent(Derivative):
@@ -165,23 +139,19 @@ class Tangent(Derivative):
 
     name = "attention tangent"
 
-    def generated_forms(self, target: Target, *arrays: Shaped) -> list[Form]:
-        return []
-
     def reference(self, *arrays: jax.Array) -> Arrays:
-        inputs, _, tangents = self._parts(arrays)
-        return self._formula(inputs, *tangents)
+        inputs, (result, top, total), *tangents = self.parts(arrays)
+        spoiled = ~jnp.isfinite(top + total)
+        _, tangent = jax.jvp(
+            lambda *arrays: reference.attend(_cleared(_with(inputs, *arrays), spoiled)).result,
+            self._differentiated(inputs),
+            tangents,
+        )
+        return (jnp.where(spoiled, result, tangent),)  # There the result and its tangent are NaN.
 
     def blocks(self, *arrays: jax.Array, size: int | None) -> Arrays:
-        inputs, attended, tangents = self._parts(arrays)
-        return blocks.tangent(inputs, size, attended, *tangents)
-
-    def cudnn_form(self, target: Target, *arrays: Shaped) -> Form:
-        refusal = cudnn.target_refusal(target) or "cuDNN has no forward mode"
-        return Form("cudnn", self.reference, refusal=refusal)
-
-    def _formula(self, inputs: Inputs, *linear: jax.Array) -> Arrays:
-        return (jax.jvp(*self._plain(inputs), linear)[1],)
+        inputs, *rest = self.parts(arrays)
+        return blocks.tangent(inputs, size, *rest)
 
 
 class Gradient(Derivative):
@@ -189,53 +159,38 @@ class Gradient(Derivative):
 
     name = "attention gradient"
 
-    def reference(self, *arrays: jax.Array) -> Arrays:
-        inputs, _, cotangent = self._cleared(arrays)
-        return self._formula(inputs, cotangent)
+    def reference(self, *arrays: jax.Array, skips_idle: bool = True) -> Arrays:
+        """It skips a query whose cotangent is zero, for its logits may overflow only here."""
+        inputs, (_, top, total), cotangent = self.parts(arrays)
+        spoiled, counts = ~jnp.isfinite(top + total), (cotangent != 0).any(-1, keepdims=True)
+        cleared = _cleared(inputs, spoiled | ~counts if skips_idle else spoiled)
+        _, pull_back = jax.vjp(
+            lambda *arrays: reference.attend(_with(cleared, *arrays)).result,
+            *self._differentiated(cleared),
+        )
+        factor = jnp.where(spoiled & counts, jnp.nan, 1).astype(cotangent.dtype)
+        return pull_back(cotangent * factor)
 
     def blocks(self, *arrays: jax.Array, size: int | None) -> Arrays:
-        inputs, attended, [cotangent] = self._parts(arrays)
+        inputs, attended, cotangent = self.parts(arrays)
         return blocks.gradient(inputs, size, attended, cotangent, self.of_bias)
 
-    def native(self, *arrays: jax.Array) -> Arrays:
-        from purenet.kernels.dot_attention import native
+    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+        """A cotangent of zero may have a tangent, as it does at a minimum of the loss."""
+        function, live = of_some(partial(self.reference, skips_idle=False), primals, tangents)
+        return jax.jvp(function, live, [tangent for tangent in tangents if tangent is not None])
 
-        inputs, attended, [cotangent] = self._parts(arrays)
-        return native.gradient(inputs, attended, cotangent)
 
-    def cudnn(self, *arrays: jax.Array) -> Arrays:
-        return cudnn.gradient(*self._cleared(arrays), bool(self.deterministic))
+def _with(inputs: Inputs, query: Any, key: Any, value: Any, bias: Any = None) -> Inputs:
+    bias = inputs.bias if bias is None else bias
+    return inputs._replace(query=query, key=key, value=value, bias=bias)
 
-    def cudnn_form(self, target: Target, *arrays: Shaped) -> Form:
-        inputs = self.inputs(arrays)
-        refusal = cudnn.target_refusal(target) or cudnn.refusal(target, inputs)
-        refusal = refusal or cudnn.gradient_refusal(target, inputs, self.deterministic)
-        trial = Trial(self, GPU_BLOCK, backward=True)
-        return trial.form((*arrays[self.named_by], arrays[-1]), refusal)
 
-    def _formula(self, inputs: Inputs, *linear: jax.Array) -> Arrays:
-        function, primals = self._plain(inputs)
-        return jax.vjp(function, *primals)[1](*linear)
-
-    def _cleared(self, arrays: Arrays) -> tuple[Inputs, Attended, jax.Array]:
-        """The operands, less each NaN and infinity that would only be multiplied by zeros.
-
-        A query whose cotangent is zero gets weights of 0, since its logits may have overflowed. Any
-        other whose result is NaN passes that on. `blocks` does the same in its tiles.
-        """
-        inputs, (result, top, total), [cotangent] = self._parts(arrays)
-        counts = (cotangent != 0).any(-1, keepdims=True)
-        query, key = (
-            reference.finite(jnp.where(counts, inputs.query, 0)),
-            reference.finite(inputs.key),
-        )
-        attended = Attended(
-            jnp.where(counts, result, 0),
-            jnp.where(counts, top, jnp.finfo(top.dtype).max),
-            jnp.where(counts, total, 1),
-        )
-        cotangent = jnp.where(jnp.isnan(attended.top + attended.total), jnp.nan, cotangent)
-        return inputs._replace(query=query, key=key), attended, cotangent
+def _cleared(inputs: Inputs, queries: jax.Array) -> Inputs:
+    """With zeros for these queries, and for whatever else would make a logit NaN."""
+    query, key = map(reference.finite, (jnp.where(queries, 0, inputs.query), inputs.key))
+    bias = None if inputs.bias is None else jnp.where(inputs.bias < jnp.inf, inputs.bias, 0)
+    return _with(inputs, query, key, inputs.value, bias)
 
 
 def _for_each_example(bias: jax.Array, query: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The parts of all GPU kernels: their launch, a block's indices, tiles in registers, and windows.
+"""The parts of all GPU kernels: their launch, indices, tiles in registers, windows and products.
 
 The kernels are written in Pallas for Mosaic GPU. Importing this loads Pallas, so ops do it late. No
 kernel uses atomics, and only the shapes and the tile size decide the order of its sums, so its bits
@@ -6,6 +6,10 @@ repeat.
 
 A warpgroup is 128 lanes in 4 warps, and most blocks are one. All indices here are scalars, equal in
 every lane of a warpgroup.
+
+The tensor cores (`wgmma` on Hopper, `mma` elsewhere) get both operands from shared memory, with the
+contracted axis innermost, the only form that tf32 accepts. Operands get there through registers,
+which lets a kernel mask, route and transpose them on the way, and works on every card.
 """
 
 import functools
@@ -20,7 +24,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
+from purenet.kernels._settings import Card
 from purenet.kernels._window import Window
 
 Index = Any  # A Python or a traced integer.
@@ -34,6 +40,9 @@ LANES, WARPS = 32, 4
 VECTOR = 4  # Elements a lane moves at once: 16 bytes of float32.
 SECTOR = 8  # Elements of float32 in the 32 bytes that memory serves at once.
 NO_CELL = -2  # Equal to no winner, not even to the -1 that marks a window with none.
+ROWS = 64  # A product's rows come in multiples of this.
+SWIZZLE_ROWS = 8
+TF32_STEP = 1 << 13  # The distance between tf32 numbers, in the bits of a float32.
 
 
 def launch(
@@ -299,9 +308,9 @@ def windows_over(pool: Window, position: Position) -> Iterator[tuple[Position, I
         yield nearest, jnp.where(every([inside, *conditions]), cell, NO_CELL)
 
 
-def routed(pool: Window, tile: Tile, gradient: Ref, winners: Ref, at: At) -> jax.Array:
-    """The gradient that reaches one position, `at = (images, position, channels)`, of a pool."""
-    images, position, channels = at
+def routed(pool: Window, tile: Tile, refs: Refs, at: At) -> jax.Array:
+    """The gradient that reaches one position of a pool, from `(pooled gradient, winners)`."""
+    (gradient, winners), (images, position, channels) = refs, at
     total = tile.full(0)
     for output, cell in windows_over(pool, position):
         index = (images, *output, channels)
@@ -321,3 +330,33 @@ def first_maximum(
         best = jnp.where(beats, value, best)
         winner = jnp.where(beats, tile.full(cell, jnp.int32), winner)
     return best, winner
+
+
+def nearest_tf32(value: jax.Array) -> jax.Array:
+    """Rounds. The tensor cores would truncate, which shrinks every product a little."""
+    bits = (lax.bitcast_convert_type(value, jnp.int32) + TF32_STEP // 2) & -TF32_STEP
+    return jnp.where(value == value, lax.bitcast_convert_type(bits, jnp.float32), value)
+
+
+def as_operand(card: Card, value: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """`value` as the tensor cores are to get it."""
+    rounds = not card.interpreted and value.dtype == dtype == jnp.float32
+    return nearest_tf32(value) if rounds else value.astype(dtype)
+
+
+def add_product(card: Card, total: Ref, left: Ref, right: Ref) -> None:
+    """Starts `total += left @ right.T` on Hopper."""
+    if card.interpreted:  # Its `wgmma` hides these reads from the search for races.
+        _ = left[...], right[...]
+    plgpu.wgmma(total, left, right.transpose((1, 0)))
+
+
+def swizzled(shape: tuple[int, int], dtype: DTypeLike) -> Any:
+    """Shared memory that the tensor cores can read, for rows of a multiple of 32 bytes."""
+    size = jnp.dtype(dtype).itemsize
+    width = math.gcd(shape[1], 128 // size)
+    transforms = (
+        plgpu.TilingTransform((SWIZZLE_ROWS, width)),  # type: ignore[abstract]
+        plgpu.SwizzleTransform(width * size),  # type: ignore[abstract]
+    )
+    return plgpu.SMEM(shape, dtype, transforms=transforms)

@@ -7,8 +7,7 @@ window, or -1 for none. Given them the pool is the linear `Select`, whose transp
 import dataclasses
 import functools
 from collections.abc import Sequence
-from types import ModuleType
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from jax.typing import ArrayLike
 
 from purenet.kernels import _op
 from purenet.kernels._op import Arrays, Form, Op, Shaped, Tangents, Target
-from purenet.kernels._primitive import run
+from purenet.kernels._primitive import Linear, run
 from purenet.kernels._window import (
     Padding,
     Sizes,
@@ -82,10 +81,9 @@ def avg_pool(
         count_padding: counts the padding as zeros, but never what `ceil_mode` adds.
     """
     x = _checked("avg_pool", x, window)
-    geometry = ("avg_pool", x.shape[1:-1], window, strides, padding, dilation)
-    pool = pool_window(*geometry, ceil_mode)
+    pool = pool_window("avg_pool", x.shape[1:-1], window, strides, padding, dilation, ceil_mode)
     if count_padding:
-        zeros = _as_given(*geometry)
+        zeros = window_over("avg_pool", pool.input, pool.size, pool.strides, padding, dilation)
         x = jnp.pad(x, ((0, 0), *zeros.padding, (0, 0)))
         beyond = tuple((0, a - b) for a, b in zip(pool.padded, zeros.padded, strict=True))
         pool = dataclasses.replace(pool, input=zeros.padded, padding=beyond)
@@ -102,11 +100,12 @@ def pool_window(
     ceil_mode: bool = False,
 ) -> Window:
     """Checks a pool's arguments, and returns its window over an input of size `spatial`."""
-    pool = _as_given(op, spatial, window, strides, padding, dilation)
+    size = per_axis(op, "window", _as_tuple(op, window), len(spatial))
+    strides = size if strides is None else strides
     if ceil_mode:
-        axes = zip(pool.input, pool.reach, pool.strides, pool.padding, strict=True)
-        padding = tuple(_padding_to_round_up(*axis) for axis in axes)
-    pool = sliding(op, spatial, pool.size, pool.strides, padding, dilation)
+        pool = window_over(op, spatial, size, strides, padding, dilation)
+        padding = tuple(map(_padding_to_round_up, spatial, pool.reach, pool.strides, pool.padding))
+    pool = sliding(op, spatial, size, strides, padding, dilation)
     if not all(along.all() for along in reference.counts_by_axis(pool)):
         raise ValueError(
             f"{op}: with padding {pool.padding}, a {times(pool.size)} window over a "
@@ -114,20 +113,6 @@ def pool_window(
             "window's size"
         )
     return pool
-
-
-def _as_given(
-    op: str,
-    spatial: tuple[int, ...],
-    window: Sequence[int],
-    strides: Sizes | None,
-    padding: Padding,
-    dilation: Sizes,
-) -> Window:
-    """The window before `ceil_mode`, which may not fit the input yet."""
-    _require_sequence(op, window)
-    size = per_axis(op, "window", window, len(spatial))
-    return window_over(op, spatial, size, size if strides is None else strides, padding, dilation)
 
 
 def _padding_to_round_up(
@@ -140,33 +125,31 @@ def _padding_to_round_up(
 
 
 def _checked(op: str, x: ArrayLike, window: Sequence[int]) -> jax.Array:
-    _require_sequence(op, window)
-    return channels_last(op, x, len(window), f"the window {tuple(window)}")
+    window = _as_tuple(op, window)
+    return channels_last(op, x, len(window), f"the window {window}")
 
 
-def _require_sequence(op: str, window: Sequence[int]) -> None:
+def _as_tuple(op: str, window: Sequence[int]) -> tuple[int, ...]:
     if not isinstance(window, Sequence):
         raise TypeError(
             f"{op}: window must be a tuple with a size for each spatial axis, "
             f"such as (2, 2), but got {window!r}"
         )
-
-
-def _gpu() -> ModuleType:
-    from purenet.kernels.pooling import gpu
-
-    return gpu
-
-
-def _native() -> ModuleType:
-    from purenet.kernels.pooling import native
-
-    return native
+    return tuple(window)
 
 
 @dataclasses.dataclass(frozen=True)
 class Pool(Op):
+    """`function` names it in `reference.py` and `native.py`, and `kernel` in `gpu.py`."""
+
+    name: ClassVar[str]
+    function: ClassVar[str]
+    kernel: ClassVar[str]
+
     pool: Window
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.pool})"
 
     @property
     def pool_cells(self) -> int:
@@ -177,11 +160,21 @@ class Pool(Op):
         """The elements in a tile of the GPU kernel, with the default first."""
         return (1024, 512, 2048) if self.pool.cells <= 9 else (128, 256)
 
+    def reference(self, *arrays: jax.Array) -> Arrays:
+        return (getattr(reference, self.function)(self.pool, *arrays),)
+
     def native(self, *arrays: jax.Array) -> Arrays:
-        raise NotImplementedError
+        from purenet.kernels.pooling import native
+
+        if isinstance(self, MaxPool):
+            return native.maximum(self.pool, *arrays, with_winners=self.with_winners)
+        return (getattr(native, self.function)(self.pool, *arrays),)
 
     def gpu(self, tile: int, *arrays: jax.Array) -> Arrays:
-        raise NotImplementedError
+        from purenet.kernels.pooling import gpu
+
+        results = jax.eval_shape(self.reference, *arrays)
+        return gpu.launch(self.kernel, tile, self.pool, arrays, results)
 
     def forms(self, target: Target, *arrays: Shaped) -> list[Form]:
         if target.name == "cpu":
@@ -204,37 +197,11 @@ class Pool(Op):
         return _op.dtype_refusal(x.dtype)
 
 
-class Linear(Pool):
-    """A pool that is linear in its first operand. `function` names it in each path's module."""
-
-    name: ClassVar[str]
-    function: ClassVar[str]
-
-    def __str__(self) -> str:
-        return f"{self.name} ({self.pool})"
-
-    def reference(self, *arrays: jax.Array) -> Arrays:
-        return (getattr(reference, self.function)(self.pool, *arrays),)
-
-    def native(self, *arrays: jax.Array) -> Arrays:
-        return (getattr(_native(), self.function)(self.pool, *arrays),)
-
-    def gpu(self, tile: int, *arrays: jax.Array) -> Arrays:
-        return getattr(_gpu(), self.function)(tile, self.pool, *arrays)
-
-    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
-        assert tangents[0] is not None
-        return run(self, *primals), run(self, tangents[0], *primals[1:])
-
-    def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
-        winners: Any = operands[1:]
-        other = _TRANSPOSES[type(self)](self.pool)
-        return [*run(other, *cotangents, *winners), *[None] * len(winners)]
-
-
 @dataclasses.dataclass(frozen=True)
 class MaxPool(Pool):
     """x -> the maxima, and if `with_winners` (which only derivatives need) the winners."""
+
+    function, kernel = "maximum", "max_pool"
 
     with_winners: bool = False
 
@@ -244,14 +211,7 @@ class MaxPool(Pool):
     def reference(self, *arrays: jax.Array) -> Arrays:
         if self.with_winners:
             return reference.maximum_and_winners(self.pool, *arrays)
-        return (reference.maximum(self.pool, *arrays),)
-
-    def native(self, *arrays: jax.Array) -> Arrays:
-        return _native().maximum(self.pool, *arrays, with_winners=self.with_winners)
-
-    def gpu(self, tile: int, *arrays: jax.Array) -> Arrays:
-        winners = [reference.winner_dtype(self.pool)] if self.with_winners else []
-        return _gpu().maximum(tile, self.pool, *arrays, [arrays[0].dtype, *winners])
+        return super().reference(*arrays)
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
         assert tangents[0] is not None
@@ -260,29 +220,39 @@ class MaxPool(Pool):
         return ((y, winners), (tangent, None)) if self.with_winners else ((y,), (tangent,))
 
 
-class Select(Linear):
+class LinearPool(Pool, Linear):
+    @property
+    def linear(self) -> slice:
+        return slice(1)
+
+    @property
+    def transposed(self) -> Op:
+        return _TRANSPOSES[type(self)](self.pool)
+
+    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+        assert tangents[0] is not None
+        return run(self, *primals), run(self, tangents[0], *primals[1:])
+
+
+class Select(LinearPool):
     """x, winners -> each window's winning cell."""
 
-    name, function = "max_pool tangent", "select"
+    name, function, kernel = "max_pool tangent", "select", "pool_select"
 
 
-class Scatter(Linear):
+class Scatter(LinearPool):
     """The pooled gradient, winners -> the input's gradient."""
 
-    name, function = "max_pool gradient", "scatter"
+    name, function, kernel = "max_pool gradient", "scatter", "max_pool_gradient"
 
 
-class Average(Linear):
-    name, function = "avg_pool", "average"
+class Average(LinearPool):
+    name, function, kernel = "avg_pool", "average", "avg_pool"
 
 
-class AverageGradient(Linear):
-    name, function = "avg_pool gradient", "average_gradient"
+class AverageGradient(LinearPool):
+    name, function, kernel = "avg_pool gradient", "average_gradient", "avg_pool_gradient"
 
 
-_TRANSPOSES: dict[type[Linear], type[Linear]] = {
-    Select: Scatter,
-    Scatter: Select,
-    Average: AverageGradient,
-    AverageGradient: Average,
-}
+_TRANSPOSES: dict[type[Pool], type[Pool]] = {Select: Scatter, Average: AverageGradient}
+_TRANSPOSES |= {transposed: kind for kind, transposed in _TRANSPOSES.items()}

@@ -10,90 +10,65 @@ from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from purenet.kernels import mosaic
 from purenet.kernels._op import Arrays
 from purenet.kernels._window import Window
 from purenet.kernels.mosaic import NO_CELL, At, Index, Position, Ref, Refs, Runs, Tile
 
-Compute = Callable[[Tile, Refs, At], Sequence[jax.Array]]
 
-
-def maximum(elements: int, pool: Window, x: jax.Array, dtypes: Sequence[DTypeLike]) -> Arrays:
-    """The maximum, and the winners if `dtypes` has a second entry."""
-
-    def compute(tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
-        return mosaic.first_maximum(tile, _cells(pool, tile, refs[0], at))
-
-    return _by_position("max_pool", elements, compute, [x], pool.output, dtypes)
-
-
-def select(elements: int, pool: Window, x: jax.Array, winners: jax.Array) -> Arrays:
-    def compute(tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
-        winner = tile.load(refs[1].at[(at[0], *at[1], at[2])]).astype(jnp.int32)
-        chosen = tile.full(0)
-        for cell, (value, inside) in enumerate(_cells(pool, tile, refs[0], at)):
-            chosen = jnp.where(winner == cell, tile.keep(inside, value), chosen)
-        return [chosen]
-
-    return _by_position("pool_select", elements, compute, [x, winners], pool.output, [x.dtype])
-
-
-def scatter(elements: int, pool: Window, values: jax.Array, winners: jax.Array) -> Arrays:
-    def compute(tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
-        return [mosaic.routed(pool, tile, refs[0], refs[1], at)]
-
-    name, operands = "max_pool_gradient", [values, winners]
-    return _by_position(name, elements, compute, operands, pool.input, [values.dtype])
-
-
-def average(elements: int, pool: Window, x: jax.Array) -> Arrays:
-    def compute(tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
-        total = tile.full(0)
-        for value, inside in _cells(pool, tile, refs[0], at):
-            total += tile.keep(inside, value)
-        return [total * tile.full(_share(pool, at[1]))]
-
-    return _by_position("avg_pool", elements, compute, [x], pool.output, [x.dtype])
-
-
-def average_gradient(elements: int, pool: Window, gradient: jax.Array) -> Arrays:
-    def compute(tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
-        total = tile.full(0)
-        for output, cell in mosaic.windows_over(pool, at[1]):
-            value = tile.load(refs[0].at[(at[0], *output, at[2])]).astype(jnp.float32)
-            total += tile.keep(cell != NO_CELL, value * tile.full(_share(pool, output)))
-        return [total]
-
-    name = "avg_pool_gradient"
-    return _by_position(name, elements, compute, [gradient], pool.input, [gradient.dtype])
-
-
-def _by_position(
-    name: str,
-    elements: int,
-    compute: Compute,
-    operands: Sequence[jax.Array],
-    positions: tuple[int, ...],
-    dtypes: Sequence[DTypeLike],
-) -> Arrays:
-    """Stores `compute(tile, operands, at)` all over the result, in tiles of about `elements`."""
-    batch, channels = operands[0].shape[0], operands[0].shape[-1]
+def launch(name: str, elements: int, pool: Window, operands: Arrays, results: Refs) -> Arrays:
+    """Runs the kernel of this name, in tiles of about `elements`."""
+    batch, *positions, channels = results[0].shape
     width = mosaic.width_for(channels)
     runs = Runs(batch, mosaic.rows_for(width, elements))
 
     def body(block: Position, inputs: Refs, outputs: Refs, _: Refs) -> None:
         def visit(images: Index, count: int) -> None:
             at = images, block[1:-1], mosaic.span(block[-1], width)
-            values = compute(Tile(count, width), inputs, at)
+            values = _KERNELS[name](pool, Tile(count, width), inputs, at)
             for output, value in zip(outputs, values, strict=False):
                 mosaic.store(output.at[(at[0], *at[1], at[2])], value)
 
         runs.visit(block[0], visit)
 
-    outputs = [jax.ShapeDtypeStruct((batch, *positions, channels), dtype) for dtype in dtypes]
-    return mosaic.launch(name, body, (runs.count, *positions, channels // width), operands, outputs)
+    return mosaic.launch(name, body, (runs.count, *positions, channels // width), operands, results)
+
+
+def _maximum(pool: Window, tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
+    return mosaic.first_maximum(tile, _cells(pool, tile, refs[0], at))
+
+
+def _select(pool: Window, tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
+    winner = tile.load(refs[1].at[(at[0], *at[1], at[2])]).astype(jnp.int32)
+    chosen = tile.full(0)
+    for cell, (value, inside) in enumerate(_cells(pool, tile, refs[0], at)):
+        chosen = jnp.where(winner == cell, tile.keep(inside, value), chosen)
+    return [chosen]
+
+
+def _average(pool: Window, tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
+    total = tile.full(0)
+    for value, inside in _cells(pool, tile, refs[0], at):
+        total += tile.keep(inside, value)
+    return [total * tile.full(_share(pool, at[1]))]
+
+
+def _average_gradient(pool: Window, tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
+    total = tile.full(0)
+    for output, cell in mosaic.windows_over(pool, at[1]):
+        value = tile.load(refs[0].at[(at[0], *output, at[2])]).astype(jnp.float32)
+        total += tile.keep(cell != NO_CELL, value * tile.full(_share(pool, output)))
+    return [total]
+
+
+_KERNELS: dict[str, Callable[[Window, Tile, Refs, At], Sequence[jax.Array]]] = {
+    "max_pool": _maximum,
+    "max_pool_gradient": lambda pool, tile, refs, at: [mosaic.routed(pool, tile, refs, at)],
+    "pool_select": _select,
+    "avg_pool": _average,
+    "avg_pool_gradient": _average_gradient,
+}
 
 
 def _cells(pool: Window, tile: Tile, x: Ref, at: At) -> Iterator[tuple[jax.Array, Index]]:

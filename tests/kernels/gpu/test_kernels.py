@@ -18,7 +18,7 @@ import pytest
 
 import purenet as pn
 from experiments.recipes import CNN_RECIPES, RECIPES
-from purenet.kernels import _dispatch, _explain
+from purenet.kernels import _explain, _primitive
 from purenet.kernels._check import Trial, check
 from purenet.kernels._op import Target
 from purenet.kernels._settings import HOPPER, card_of
@@ -64,7 +64,7 @@ def test_every_other_tile_size_passes_the_check_on_a_card(case):
     with kernels_for("sm_90"):
         for op, shapes, *_ in _explain.calls(gradient, *arrays):
             for form in op.forms(target, *shapes)[1:]:
-                kernel = _dispatch.runnable(op, form, target)
+                kernel = _primitive.runnable(op, form, target)
                 assert check(op, shapes, kernel, target.device) is None
 
 
@@ -106,7 +106,7 @@ def test_the_interpreter_sees_a_product_that_does_not_wait_for_its_band(monkeypa
 
 
 def in_tf32(x):
-    from purenet.kernels.mosaic.product import nearest_tf32
+    from purenet.kernels.mosaic import nearest_tf32
 
     return x + jax.lax.stop_gradient(nearest_tf32(x) - x)
 
@@ -225,7 +225,7 @@ def test_every_band_fits_hopper_s_shared_memory(dtype):
 
 
 def test_float32_is_rounded_to_the_nearest_tf32():
-    from purenet.kernels.mosaic.product import nearest_tf32
+    from purenet.kernels.mosaic import nearest_tf32
 
     values = np.random.default_rng(0).uniform(1, 2, 1000).astype("float32")
     np.testing.assert_array_equal(nearest_tf32(-values), -np.floor(values * 1024 + 0.5) / 1024)
