@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "train": {"layers", "kernels", "losses", "data", "runs", "report"},
     "inspection": {"layers", "kernels", "train"},
     "interop": {"layers", "kernels"},
-    "models": {"layers", "kernels", "data", "interop"},
+    "models": {"layers", "kernels", "losses", "data", "interop"},
     "program": {"kernels", "layers", "data", "runs", "report", "train"},
 }
 

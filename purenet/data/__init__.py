@@ -2,7 +2,7 @@
 
 from purenet.core import cache_folder
 from purenet.data import augment
-from purenet.data._dataset import Dataset, LazyPictures, split
+from purenet.data._dataset import Dataset, LazyPictures, pad, split
 from purenet.data._load import load, mnist, mnist_sample
 from purenet.data._normalization import Normalization
 from purenet.data._options import DataError, DataUnavailableError
@@ -22,6 +22,7 @@ __all__ = [
     "load",
     "mnist",
     "mnist_sample",
+    "pad",
     "read_mask",
     "read_picture",
     "split",

@@ -1,4 +1,4 @@
-"""The forms of a data set, from a reader's `RawSplit` to the user's `Dataset`; and `split`."""
+"""The forms of a data set, from a reader's `RawSplit` to the user's `Dataset`; `split`; `pad`."""
 
 import dataclasses
 import math
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from purenet.core import as_examples, check_seed, is_real, permutation, take
+from purenet.core import as_examples, check_count, check_seed, is_real, permutation, take
 from purenet.data._options import DataError
 
 Pair = tuple[Any, Any]
@@ -204,3 +204,42 @@ def _labels(targets: Any) -> np.ndarray:
         "stratify=True needs class numbers, names or one-hot rows as the targets, and these "
         f"{labels.dtype} values of shape {targets.shape} are none of them; leave it out"
     )
+
+
+def pad(rows: Any, value: float = 0, length: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Rows of unequal length as `(array, lengths)`, which sequence layers and text models take.
+
+    The array is (rows, length, ...), with the padding at the ends. The lengths are int32.
+
+        tokens, lengths = pn.data.pad([[5, 7, 9], [4]])  # [[5, 7, 9], [4, 0, 0]] and [3, 1]
+
+    Args:
+        rows: lists of numbers, or arrays that differ only in their first axis.
+        value: what fills the padding, such as -100 for labels. The dtype widens to hold it.
+        length: by default that of the longest row. A longer row is refused, and never cut.
+    """
+    if not is_real(value):
+        raise TypeError(f"value must be a number, got {value!r}")
+    arrays = [np.asarray(row) for row in rows]
+    if not arrays or any(not a.ndim or a.dtype.kind in "OSU" for a in arrays):
+        raise TypeError(
+            "rows must be one or more lists of numbers, such as tokenizer(texts)['input_ids']"
+        )
+    lengths = np.array([len(a) for a in arrays], np.int32)
+    length = int(lengths.max()) if length is None else check_count("length", length, 0)
+    if lengths.max() > length:
+        raise ValueError(
+            f"row {lengths.argmax()} has {lengths.max()} steps, but length is {length}; "
+            f"raise length, or cut each row with row[:{length}]"
+        )
+    filled = [a for a in arrays if len(a)] or [np.array([value])]  # An empty list has no dtype.
+    if len(shapes := {a.shape[1:] for a in filled}) > 1:
+        raise ValueError(f"rows may differ only in length, but their steps have shapes {shapes}")
+    dtype = np.result_type(*{a.dtype for a in filled})
+    with np.errstate(invalid="ignore"):
+        if dtype.kind in "biu" and np.array(value).astype(dtype) != value:
+            dtype = np.result_type(dtype, np.array(value))
+    array = np.full((len(arrays), length, *shapes.pop()), value, dtype)
+    for place, row in zip(array, arrays, strict=True):
+        place[: len(row)] = row.reshape(len(row), *place.shape[1:])
+    return array, lengths

@@ -29,6 +29,6 @@ from purenet.layers._layer import (
 from purenet.layers._norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm, Unstated
 from purenet.layers._recurrent import GRU, LSTM
 from purenet.layers._resample import AdaptiveAvgPool, AdaptiveMaxPool, Resize
-from purenet.layers._simple import Bias, Cast, Dropout, Embed, Reshape
+from purenet.layers._simple import Bias, Cast, Dropout, Embed, Reshape, exact_gelu
 from purenet.layers._tracing import Operation, Run, Trace, infer, trace
 from purenet.layers._watching import Watcher, watched_by

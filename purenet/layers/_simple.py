@@ -63,6 +63,11 @@ def biased(x: jax.Array, bias: jax.Array | None) -> jax.Array:
     return (x.astype(wide) + jnp.broadcast_to(bias.astype(wide), x.shape)).astype(x.dtype)
 
 
+def exact_gelu(x: jax.Array) -> jax.Array:
+    """PyTorch's GELU. It is one object, so that `Sequential` can know it."""
+    return jax.nn.gelu(x, approximate=False)
+
+
 class Dropout(Layer):
     """Zeroes the share `rate` of its input in training (`rate` is not the share kept).
 

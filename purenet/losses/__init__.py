@@ -21,6 +21,7 @@ from purenet.losses._elementwise import (
     squared_error,
 )
 from purenet.losses._protocol import OfBatch, Tally, Weighted
+from purenet.losses._slices import Head, note_head, slicing, without_gradient
 from purenet.losses._whole_set import AUC, F1, ConfusionMatrix, IoU
 
 __all__ = [
