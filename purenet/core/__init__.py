@@ -56,6 +56,7 @@ from purenet.core._files import (
     staged,
     write_atomically,
 )
+from purenet.core._portable import accepted, portable_jit, unportable_ops
 from purenet.core._programs import (
     Program,
     check_no_draws,

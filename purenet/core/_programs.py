@@ -21,6 +21,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+from purenet.core._portable import portable_jit
 from purenet.core.jaxprs import Equation, bodies, equations, jaxpr_of, own_equations
 
 _MOST_PROGRAMS = 64
@@ -56,22 +57,26 @@ def traced_anew(function: Callable[..., Any], *arguments: Any) -> Any:
 class Program:
     """A compiled `function`. Make one for each job: it is traced once for each set of shapes."""
 
-    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any] = {}) -> None:
-        """`options` go to the compiler."""
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        options: Mapping[str, Any] = {},
+        *,
+        has_whole_sums: bool = False,
+    ) -> None:
+        """`options` go to the compiler, and `has_whole_sums` to `portable_jit`."""
         self.jitted = jax.jit(functools.partial(function))  # New to JAX, so it has no old trace.
         self._name = getattr(function, "func", function).__name__
-        self._options = dict(options)
+        self._options, self._has_whole_sums = dict(options), has_whole_sums
         self._by_shapes: dict[Hashable, tuple[Any, Any]] = {}
 
     def __call__(self, *arguments: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
-        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        if jax.config.values["jax_disable_jit"] or is_transformed():
             return self.jitted(*arguments)
         shapes = structure, *((np.shape(a), getattr(a, "dtype", type(a))) for a in leaves)
         if shapes not in self._by_shapes:
             traced = up_to_date(self.jitted.trace, *arguments)
-            if len(traced.jaxpr.in_avals) > len(leaves) or any(map(_is_tracer, leaves)):
-                return self.jitted(*arguments)  # It is part of the caller's own transform.
             self._by_shapes[shapes] = self._find(traced), traced.out_tree
         program, results = self._by_shapes[shapes]
         return results.unflatten(program(*leaves))
@@ -88,15 +93,18 @@ class Program:
     def _find(self, traced: Any, donated: int = 0) -> Any:
         """A jitted function of the leaves. JAX itself keeps devices and its flags apart."""
         keys = _Keys()
-        key = keys.of(traced.jaxpr), tuple(self._options.items()), donated
+        key = keys.of(traced.jaxpr), tuple(self._options.items()), donated, self._has_whole_sums
         with _lock:
             entry = _shared.pop(key, None)
             # A program may read its NumPy constants as it runs, and their owner may change them.
             if entry is None or any(_content(array) != was for array, was in entry[1]):
                 function: Any = functools.partial(core.jaxpr_as_fun(traced.jaxpr))
                 function.__name__ = self._name
-                how: Any = {"compiler_options": self._options or None}
-                entry = jax.jit(function, donate_argnums=range(donated), **how), keys.arrays
+                how: Any = {
+                    "has_whole_sums": self._has_whole_sums,
+                    "donate_argnums": range(donated),
+                }
+                entry = portable_jit(function, self._options, **how), keys.arrays
             _shared[key] = entry
             if len(_shared) > _MOST_PROGRAMS:
                 del _shared[next(iter(_shared))]
@@ -169,6 +177,13 @@ def _is_library_code(file: str) -> bool:
     return file.startswith(tuple(roots)) and not file.endswith(f"{os.sep}_layer.py")
 
 
+def is_transformed() -> bool:
+    """Whether the caller runs under a transform of JAX's, such as `jit` or `vmap`."""
+    state = core.get_opaque_trace_state()
+    with jax.core.eval_context():
+        return bool(state != core.get_opaque_trace_state())
+
+
 def _is_tracer(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
@@ -184,7 +199,7 @@ def run_in_pieces(function: Callable[[jax.Array], Any], key: jax.Array) -> Any:
     """
     program = Program(function)
     traced = up_to_date(program.jitted.trace, key)
-    if _is_tracer(key) or len(traced.jaxpr.in_avals) > 1:
+    if is_transformed():
         return program.jitted(key)  # It is part of the caller's own transform.
     whole = jaxpr_of(traced)
     jaxpr, _ = partial_eval.dce_jaxpr(whole, [True] * len(whole.outvars), instantiate=True)

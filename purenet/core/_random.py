@@ -7,6 +7,7 @@ which none of JAX's global flags changes.
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -165,9 +166,36 @@ def embedding_normal(key: jax.Array, shape: Sequence[int], dtype: Any = jnp.floa
 
 def orthogonal(key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
     """A square orthogonal matrix, each as likely as any other."""
-    q, r = jnp.linalg.qr(jax.lax.erf_inv(_uniform(key, shape)))
-    # QR leaves each column's sign open, and the library's choice is not a fair one.
-    return jnp.where(jnp.diagonal(r)[None] < 0, -q, q).astype(dtype)
+    return _gram_schmidt(jax.lax.erf_inv(_uniform(key, shape)).T).T.astype(dtype)
+
+
+@jax.jit
+def _gram_schmidt(rows: jax.Array) -> jax.Array:
+    """Makes the rows orthonormal, from the first on. LAPACK's QR has other bits on each processor.
+
+    It takes them in blocks, so that most of the work is matrix products, and each block twice,
+    since the second pass removes what rounding left of the earlier rows.
+    """
+    count, size = len(rows), 32
+    dot = functools.partial(jnp.matmul, precision="highest")
+    blocks = jnp.pad(rows, [(0, -count % size), (0, 0)]).reshape(-1, size, rows.shape[1])
+
+    def add_row(done: jax.Array, numbered: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        number, row = numbered
+        for _ in range(2):
+            row -= dot(dot(done, row), done)
+        length = jnp.sqrt(jnp.sum(row * row))
+        return done.at[number].set(row / jnp.where(length > 0, length, 1)), None
+
+    def add_block(turn: jax.Array, both: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+        (done, last), number, is_second = both, turn // 2, turn % 2 == 1
+        block, earlier = jnp.where(is_second, last, blocks[number]), lax.collapse(done, 0, 2)
+        block -= dot(dot(block, earlier.T), earlier)
+        block, _ = lax.scan(add_row, jnp.zeros_like(block), (jnp.arange(size), block))
+        return done.at[number].set(jnp.where(is_second, block, 0)), block
+
+    done, _ = lax.fori_loop(0, 2 * len(blocks), add_block, (jnp.zeros_like(blocks), blocks[0]))
+    return lax.collapse(done, 0, 2)[:count]
 
 
 def _uniform(key: jax.Array, shape: Sequence[int]) -> jax.Array:
