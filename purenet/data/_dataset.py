@@ -81,7 +81,7 @@ class LazyPictures:
         return f"<LazyPictures of {len(self):,} examples>"
 
 
-@dataclasses.dataclass(kw_only=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class RawSplit:
     """One split, with the values as its files hold them."""
 

@@ -301,8 +301,7 @@ def _label_byte(count: int, file: File) -> int:
 
 
 def _cifar_classes(file: File) -> tuple[str, ...]:
-    with opened(file) as stream:
-        names = [text.strip() for block in blocks_of_lines(stream) for _, text in block]
+    names = [text.strip() for block in blocks_of_lines(file) for _, text in block]
     if len(set(names)) < len(names):
         twice = min(name for name, count in Counter(names).items() if count > 1)
         raise DataError(f"{file}: names two classes {quoted(twice)}.")

@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import dataclasses
+import functools
 import io
 import itertools
 import json
@@ -12,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from purenet.data._options import DataError, quoted
-from purenet.data.readers._files import File, Stream
+from purenet.data.readers._files import File, opened
 
 Line = tuple[int, str]  # Its number from 1, as an editor shows it, and its text.
 _BLANK = ' \t\n,;|"\xa0\x1a\ufeff'  # A spreadsheet saves an empty row as its separators.
@@ -23,56 +24,74 @@ LABEL_NAMES = {
     *("label", "labels", "class", "classes", "target", "y", "category", "digit", "letter"),
     *("character", "classid", "labelid", "classlabel", "classname"),
 }
+INDEX_NAMES = {
+    *("", "id", "index", "idx", "row", "no", "nr", "imageid", "rowid", "level0"),
+    *("unnamed0", "unnamed01", "file", "filename", "path"),
+}
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?")
-_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
-_SAMPLE_LINES = 40
+_SAMPLE_LINES = 200
+_LAYOUT_LINES = 43
 _SAMPLE_CHARACTERS = 1 << 18
 
 
-def blocks_of_lines(stream: Stream) -> Iterator[list[Line]]:
-    """Yields the numbered lines in blocks that end between rows. It leaves out the empty rows."""
-    file, options = stream.file, stream.file.options
-    # JSON's rule serves any text that starts in ASCII: a byte-order mark, else where the zeros are.
-    encoding = options.encoding or json.detect_encoding(stream.peek(4)[:4])
-    # A stray byte in a title does no harm, and one in a cell is reported with its place.
-    text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
-    longest = max(1 << 20, options.max_bytes >> 10)
+def _lines(file: File) -> Iterator[Line]:
+    options = file.options
+    longest, number = max(1 << 20, options.max_bytes >> 10), 0
+    with opened(file) as stream:
+        # JSON's rule serves any text that starts in ASCII: a byte-order mark, else its zeros.
+        encoding = options.encoding or json.detect_encoding(stream.peek(4)[:4])
+        # A stray byte in a title does no harm, and one in a cell is reported with its place.
+        text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+        try:
+            while line := text.readline(longest):
+                number += 1
+                if "\0" in line:
+                    raise ValueError(
+                        f"line {number:,} has a zero byte: it is damaged, or not a table. Unpack "
+                        "any archive but zip, tar and gzip; save pickles, HDF5, Parquet or Excel "
+                        "as .npz or CSV."
+                    )
+                if len(line) == longest:
+                    raise DataError(
+                        f"{file}, line {number:,}: longer than the limit of {longest:,} "
+                        "characters, which is 1/1024 of `max_bytes=`."
+                    )
+                if number > options.skip_lines:
+                    yield number, line
+        except UnicodeError as error:
+            raise ValueError(
+                f"after line {number:,} it is not {encoding} text ({error}). "
+                "If it has another encoding, pass `encoding=`."
+            ) from None
+
+
+def blocks_of_lines(file: File, first: int = 1, size: int = 0) -> Iterator[list[Line]]:
+    """Yields the lines from `first` on, without empty rows, in blocks that end between rows."""
     block: list[Line] = []
-    number = characters = quotes = 0
-    try:
-        while line := text.readline(longest):
-            number += 1
-            if "\0" in line:
-                raise ValueError(
-                    f"line {number:,} has a zero byte: it is damaged, or not a table. Unpack any "
-                    "archive but zip, tar and gzip; save pickles, HDF5, Parquet or Excel as .npz "
-                    "or CSV."
-                )
-            if len(line) == longest:
-                raise DataError(
-                    f"{file}, line {number:,}: longer than the limit of {longest:,} characters, "
-                    "which is 1/1024 of `max_bytes=`."
-                )
-            if number <= options.skip_lines or (not line.lstrip(_BLANK) and not quotes % 2):
-                continue
-            block.append((number, line if block else line.lstrip("\ufeff")))
-            characters += len(line)
-            quotes += line.count('"') if '"' in line else 0
-            # Inside quotes a row goes on, unless that was a stray quote.
-            fullness = max(characters / _BLOCK_CHARACTERS, len(block) / _BLOCK_LINES)
-            if fullness >= 1 + quotes % 2 and len(block) > 2:
-                yield block
-                block, characters, quotes = [], 0, 0
-    except UnicodeError as error:
-        raise DataError(
-            f"{file}: after line {number:,} it is not {encoding} text ({error}). "
-            "If it has another encoding, pass `encoding=`."
-        ) from None
+    characters = quotes = 0
+    for number, line in _lines(file):
+        if number < first or (not line.lstrip(_BLANK) and not quotes % 2):
+            continue
+        block.append((number, line if block else line.lstrip("\ufeff")))
+        characters += len(line)
+        quotes += line.count('"') if '"' in line else 0
+        # Inside quotes a row goes on, unless that was a stray quote.
+        fullness = max(characters / _BLOCK_CHARACTERS, len(block) / (size or _BLOCK_LINES))
+        if fullness >= 1 + quotes % 2 and len(block) > 2:
+            yield block
+            block, characters, quotes = [], 0, 0
     if block:
         yield block
 
 
-def rows_of(lines: list[Line], delimiter: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
+def first_lines(file: File) -> list[Line]:
+    """Returns some lines to guess a layout from, and fewer if they are long."""
+    lines = next(blocks_of_lines(file, size=_SAMPLE_LINES), [])[:_SAMPLE_LINES]
+    sizes = itertools.accumulate(len(text) for _, text in lines)
+    return lines[: 3 + sum(size < _SAMPLE_CHARACTERS for size in sizes)]
+
+
+def rows_of(file: File, lines: list[Line], delimiter: str, strict: bool = False) -> Iterator[Row]:
     """Yields each row's first line, and its cells with no spaces around them."""
     texts = (text for _, text in lines)
     if strict:  # Strict parsing refuses a space after a closing quote.
@@ -85,27 +104,45 @@ def rows_of(lines: list[Line], delimiter: str, *, strict: bool) -> Iterator[tupl
                 yield lines[start][0], cells
             start = reader.line_num
     except csv.Error as error:
-        raise ValueError(
-            f"line {lines[start][0]:,} has a stray quote, or an endless cell ({error})."
-        ) from None
+        problem = f"line {lines[start][0]:,} has a stray quote, or an endless cell ({error})"
+        raise DataError(f"{file}: {problem}.") from None
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Layout:
-    """How a table with one pixel in each cell is laid out."""
+@dataclasses.dataclass(eq=False)
+class Table:
+    """One way to read a file as a table. Columns are numbered from 0."""
 
     file: File
     delimiter: str
-    width: int
-    header: list[str] | None
-    has_title: bool
+    header: list[str]  # A name for each column, or empty ones if the file has none.
     first_line: int  # Of the examples.
-    decimal_mark: str | None  # None if the first examples have only whole numbers.
-    sample: list[list[str]]  # The first examples that have the right width.
+    sample: list[list[str]]  # The first examples.
+    has_title: bool = False
+
+    def cells(self, column: int) -> list[str]:
+        return [row[column] for row in self.sample]
+
+    @functools.cached_property
+    def filled(self) -> list[int]:
+        return [c for c, name in enumerate(self.header) if name or any(self.cells(c))]
+
+    @functools.cached_property
+    def inside(self) -> range:
+        """The columns between the empty margins."""
+        return range(min(self.filled, default=0), max(self.filled, default=0) + 1)
+
+    def named(self, wanted: str, free: list[int] | None = None) -> list[int]:
+        """Finds columns by name, by number from 1, or as the "first" or the "last" of `free`."""
+        names, free = self.header, self.filled if free is None else free
+        return (
+            [c for c in self.inside if (str(c + 1) if wanted.isdecimal() else names[c]) == wanted]
+            or [c for c in self.inside if names[c].casefold() == wanted.casefold()]
+            or {"first": free[:1], "last": free[-1:]}.get(wanted.lower(), [])
+        )
 
     def title(self, column: int) -> str:
         """Names a column as messages do: `column 3 ('pixel2')`."""
-        name = self.header[column] if self.header else ""
+        name = self.header[column]
         return f"column {column + 1:,}" + (f" ({quoted(name)})" if name else "")
 
 
@@ -126,61 +163,49 @@ def numbered_series(names: list[str]) -> list[int]:
     return [at for at, pattern in enumerate(patterns) if pattern == usual]
 
 
-def sample_of(lines: list[Line], count: int) -> list[Line]:
-    """Returns about `count` lines to guess a layout from, or fewer if they are long."""
-    sizes = itertools.accumulate(len(text) for _, text in lines[:count])
-    return lines[: 3 + sum(size < _SAMPLE_CHARACTERS for size in sizes)]
+def find_layout(file: File) -> Table:
+    """Finds the separator, the header and the first row of a table with a pixel in each cell."""
+    lines = first_lines(file)[:_LAYOUT_LINES]
 
+    def score(delimiter: str) -> int:
+        """The right separator leaves the most numbers and the least else."""
+        last = [(number, text) for number, text in lines[-8:] if delimiter in text]
+        last = [line for line in last if delimiter != " " or not re.search("[,;\t|]", line[1])]
+        best = 0
+        with contextlib.suppress(DataError):
+            for _, cells in rows_of(file, last, delimiter):
+                best = max(best, sum(1 if is_number(cell) else -1 for cell in cells[:999] if cell))
+        return best
 
-def find_layout(lines: list[Line], file: File) -> Layout:
-    lines = sample_of(lines, _SAMPLE_LINES)
-    delimiter = max("\t;|, ", key=lambda delimiter: _score(lines, delimiter))
-    rows = list(rows_of(lines, delimiter, strict=False))
+    rows = list(rows_of(file, lines, delimiter := max("\t;|, ", key=score)))
     start = next((index for index, (_, cells) in enumerate(rows) if _is_example(cells)), None)
     if start is None:
+        end = f" up to line {lines[-1][0]:,}, {quoted(lines[-1][1].strip())}" if lines else ""
         raise DataError(
-            f"{file}: has no rows of pixels"
-            + (f" up to line {lines[-1][0]:,}, {quoted(lines[-1][1].strip())}" if lines else "")
-            + ". If the table starts further down, pass `skip_lines=`. If it names picture files, "
-            "load the folder that holds it and them.",
+            f"{file}: has no rows of pixels{end}. If the table starts further down, pass "
+            "`skip_lines=`. If it names picture files, load the folder that holds it and them.",
             option="skip_lines",
         )
     # Titles are short and hold few numbers, so the table's width is where most numbers are.
     width = statistics.mode(len(cells) for _, cells in rows for cell in cells if is_number(cell))
     at = _header_index(rows, width, file)
-    examples = rows[start if at is None else at + 1 :]
-    if not examples:
+    if not (examples := rows[start if at is None else at + 1 :]):
         raise DataError(f"{file}: has a header, but no rows.")
-    header = None if at is None else _column_names(rows[at], width, examples, file)
-    sample = [cells for _, cells in examples if len(cells) == width]
-    marked = [cell for row in sample for cell in row if re.search("[.,]", cell) and is_number(cell)]
-    if marked and (file.options.scale or 0) >= 1000 and all(map(_THOUSANDS.fullmatch, marked)):
+    line, given = (0, [""] * width) if at is None else rows[at]
+    names = [given[0].lstrip("# "), *given[1:]]  # As `numpy.savetxt` writes it.
+    if given[0] == "#" and len(names) == width + 1:
+        names = names[1:]
+    if len(names) == width - 1:
+        # Either the rows end in a separator, or they start with R's nameless row names.
+        names = ["", *names] if any(cells[-1] for _, cells in examples) else [*names, ""]
+    if len(names) < width or any(names[width:]):
         raise DataError(
-            f"{file}: {marked[0]!r} could have a decimal mark or a thousands separator. "
-            "Save the numbers with no separator."
+            f"{file}: the header on line {line:,} has {len(names):,} cells, "
+            f"but the rows from line {examples[0][0]:,} have {width:,}."
         )
-    return Layout(
-        file=file,
-        has_title=(start if at is None else at) > 0,
-        decimal_mark=min((mark for cell in marked for mark in ".," if mark in cell), default=None),
-        delimiter=delimiter,
-        width=width,
-        header=header,
-        first_line=examples[0][0],
-        sample=sample,
-    )
-
-
-def _score(lines: list[Line], delimiter: str) -> float:
-    """The right separator leaves the most numbers and the least else."""
-    lines = [(number, text) for number, text in lines[-8:] if delimiter in text]
-    if delimiter == " ":
-        lines = [(number, text) for number, text in lines if not re.search("[,;\t|]", text)]
-    best = 0
-    with contextlib.suppress(ValueError):
-        for _, cells in rows_of(lines, delimiter, strict=False):
-            best = max(best, sum(1 if is_number(cell) else -1 for cell in cells[:999] if cell))
-    return best
+    sample = [cells for _, cells in examples if len(cells) == width]
+    has_title = (start if at is None else at) > 0
+    return Table(file, delimiter, names[:width], examples[0][0], sample, has_title)
 
 
 def _is_example(cells: list[str]) -> bool:
@@ -241,20 +266,3 @@ def _names_labels(cells: list[str]) -> bool:
 def counts_up(cells: list[str]) -> bool:
     """Whether the cells are 0, 1, 2, ... or 1, 2, 3, ..."""
     return any(cells == [str(start + step) for step in range(len(cells))] for start in (0, 1))
-
-
-def _column_names(header: Row, width: int, examples: list[Row], file: File) -> list[str]:
-    """Returns the header's names, one for each of the `width` columns."""
-    line, names = header
-    names = [names[0].lstrip("# "), *names[1:]]  # As `numpy.savetxt` writes it.
-    if header[1][0] == "#" and len(names) == width + 1:
-        names = names[1:]
-    if len(names) == width - 1:
-        # Either the rows end in a separator, or they start with R's nameless row names.
-        names = ["", *names] if any(cells[-1] for _, cells in examples) else [*names, ""]
-    if len(names) < width or any(names[width:]):
-        raise DataError(
-            f"{file}: the header on line {line:,} has {len(names):,} cells, "
-            f"but the rows from line {examples[0][0]:,} have {width:,}."
-        )
-    return names[:width]

@@ -241,6 +241,11 @@ def opened(file: File) -> Iterator[Stream]:
         raise DataError(f"{file}: cannot be read ({error.strerror}).") from error
 
 
+def first_bytes(file: File) -> bytes:
+    with opened(file) as stream:
+        return stream.read(512)
+
+
 def failed_download(start: bytes) -> str | None:
     """Says what came in a file's place, if it starts so. These would pass for a table's title."""
     if not start:

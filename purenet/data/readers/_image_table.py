@@ -13,11 +13,11 @@ import numpy as np
 
 from purenet.data._dataset import RawSplit, Splits
 from purenet.data._options import DataError, Options, listed, quoted
-from purenet.data.readers._csv import LABEL_NAMES, bare_name, is_number
+from purenet.data.readers._csv import LABEL_NAMES, bare_name, first_lines, is_number
 from purenet.data.readers._files import IMAGE_SUFFIXES, File
 from purenet.data.readers._image_folder import label_files, read_image_folder, with_labels
 from purenet.data.readers._names import name_of, split_of, two_readings, warn_of_skipped
-from purenet.data.readers._records import Record, Table, as_split, first_lines, readings
+from purenet.data.readers._records import Record, RecordTable, as_split, readings
 
 _NAME_COLUMN = re.compile(r"(.*(id|idx|name|path|file|image|img|picture|photo)s?|id.*|img.*|im)")
 
@@ -49,7 +49,7 @@ class ImageIndex:
         return self._by_depth[depth].get(_key(parts), [])
 
 
-def find_tables(others: list[File], images: ImageIndex, options: Options) -> list[Table]:
+def find_tables(others: list[File], images: ImageIndex, options: Options) -> list[RecordTable]:
     """Returns those of `others` that name the images."""
     if options.without_labels or not images.files:
         return []
@@ -58,7 +58,7 @@ def find_tables(others: list[File], images: ImageIndex, options: Options) -> lis
 
 
 def read_images(
-    images: ImageIndex, tables: list[Table], others: list[File], options: Options
+    images: ImageIndex, tables: list[RecordTable], others: list[File], options: Options
 ) -> Splits:
     """Classes come from `.cls` files or folders where there are any, and else from `tables`."""
     if not tables and not options.without_labels and (labels := label_files(others)):
@@ -134,14 +134,14 @@ def _check_holds_no_labels(file: File, images: ImageIndex) -> None:
         )
 
 
-def _as_table(file: File, images: ImageIndex) -> Table | None:
+def _as_table(file: File, images: ImageIndex) -> RecordTable | None:
     """Returns the likeliest way to read `file` as a table that names the images, if any."""
     inputs = file.options.inputs
 
     def is_image(cell: str) -> bool:
         return _has_suffix(cell) or bool(images.named(cell, file.folder))
 
-    def rank(table: Table) -> tuple[int, ...]:
+    def rank(table: RecordTable) -> tuple[int, ...]:
         names, title = set(table.cells(table.column)), bare_name(table.header[table.column])
         found = [name for name in names if images.named(name, file.folder)]
         is_titled = bool(_NAME_COLUMN.fullmatch(title))
@@ -165,12 +165,12 @@ def _as_table(file: File, images: ImageIndex) -> Table | None:
         return None
     for other in ranks:
         if other.delimiter == best.delimiter and other is not best and ranks[other] == ranks[best]:
-            best.rivals.append(other.column)
+            best.rival = other.column
     return best
 
 
 def _is_notes(
-    table: Table, images: ImageIndex, classes: dict[File, str], folder_split: dict[File, str]
+    table: RecordTable, images: ImageIndex, classes: dict[File, str], folder_split: dict[File, str]
 ) -> bool:
     """Whether folders give its images their classes, and it does not contradict them."""
     named = (images.named(name, table.file.folder) for name in table.cells(table.column))
@@ -191,11 +191,13 @@ def _is_notes(
     return True
 
 
-def _read_tables(tables: list[Table], images: ImageIndex, folder_split: dict[File, str]) -> Splits:
+def _read_tables(
+    tables: list[RecordTable], images: ImageIndex, folder_split: dict[File, str]
+) -> Splits:
     found: dict[str, dict[File, Record]] = defaultdict(dict)
     first_rows: dict[File, Record] = {}
-    givers: dict[tuple[str, ...], Table] = {}
-    labels: dict[Table, list[int]] = {}
+    givers: dict[tuple[str, ...], RecordTable] = {}
+    labels: dict[RecordTable, list[int]] = {}
     trained: list[str] = []
     for table in sorted(tables, key=lambda table: name_of(table.file).split not in (None, "train")):
         own = name_of(table.file).split
@@ -222,9 +224,9 @@ def _read_tables(tables: list[Table], images: ImageIndex, folder_split: dict[Fil
 
 def _file_of(record: Record, images: ImageIndex, folder_split: dict[File, str]) -> File:
     name, table, folder = record.image, record.table, record.table.file.folder
-    if table.rivals:
+    if table.rival is not None:
         raise DataError(
-            f"{table.file}: columns {table.column + 1} and {table.rivals[0] + 1} could each name "
+            f"{table.file}: columns {table.column + 1} and {table.rival + 1} could each name "
             "the pictures. Choose one, by its name or number, with `inputs=`."
         )
     if re.search(r"^([/\\]|[A-Za-z]:[/\\])|(^|[/\\])\.\.([/\\]|$)", name):

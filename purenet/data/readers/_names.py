@@ -6,8 +6,8 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from purenet.data._options import DataError, listed
-from purenet.data.readers._csv import blocks_of_lines, find_layout, numbered_series
-from purenet.data.readers._files import ARCHIVES, File, opened
+from purenet.data.readers._csv import find_layout, numbered_series
+from purenet.data.readers._files import ARCHIVES, File
 
 _SPLITS = {
     **dict.fromkeys(["train", "training", "trainset", "trainingset"], "train"),
@@ -109,12 +109,11 @@ def could_be_data(file: File) -> bool:
     if (kind != "table" or (name.split and not name.set)) if kind else file.suffix in _PACKED:
         return True
     try:
-        with opened(file) as stream:
-            table = find_layout(next(blocks_of_lines(stream), []), file)
+        header = find_layout(file).header
     except DataError as error:
         return error.option != "skip_lines"  # Which is the advice for text with no rows of numbers.
-    is_series = not table.header or 2 * len(numbered_series(table.header)) > table.width
-    return table.width >= (4 if is_series or file.options.shape else 64)
+    is_series = not any(header) or 2 * len(numbered_series(header)) > len(header)
+    return len(header) >= (4 if is_series or file.options.shape else 64)
 
 
 def name_of(path: File | str) -> Name:

@@ -1,5 +1,6 @@
 """Tables with a whole image in one cell: the name of its file or, as in FER2013, its pixels."""
 
+import contextlib
 import dataclasses
 import functools
 import re
@@ -12,21 +13,11 @@ import numpy as np
 
 from purenet.data._dataset import RawSplit, Splits
 from purenet.data._options import DataError, listed, quoted
-from purenet.data.readers._csv import (
-    LABEL_NAMES,
-    Line,
-    Row,
-    bare_name,
-    blocks_of_lines,
-    is_number,
-    rows_of,
-    sample_of,
-)
-from purenet.data.readers._files import File, opened
+from purenet.data.readers import _csv
+from purenet.data.readers._csv import INDEX_NAMES, LABEL_NAMES, Row, Table, bare_name, is_number
+from purenet.data.readers._files import File
 from purenet.data.readers._names import split_of
-from purenet.data.readers._pixel_table import INDEX_NAMES, columns_named
 
-_SAMPLE_LINES = 200
 _MOST_COLUMNS_TRIED = 64
 _LABEL_NAMES = {*LABEL_NAMES, "emotion"}
 _SPLIT_COLUMNS = ("usage", "split")
@@ -39,7 +30,7 @@ _PACKED_ROW = re.compile(rf'(?:[,;\t|"] *{_FOUR_NUMBERS}|^{_FOUR_NUMBERS}[^,;\t|
 
 
 class Record(NamedTuple):
-    table: "Table"
+    table: "RecordTable"
     line: int
     image: str
     label: Any  # Text, a row of zeros and ones, or None.
@@ -50,35 +41,20 @@ class Record(NamedTuple):
         return f"{self.table.file}, line {self.line:,}"
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class Table:
-    """One way to read a file as a table with an image, or its name, in each row."""
+@dataclasses.dataclass(kw_only=True, eq=False)
+class RecordTable(Table):
+    """A table with an image, or its name, in each row."""
 
-    file: File
-    delimiter: str
-    header: list[str]  # Empty names, if it has none.
-    column: int  # Of the images, from 0.
-    first_line: int
-    sample: list[list[str]]  # The first examples.
-    rivals: list[int] = dataclasses.field(default_factory=list)  # Columns that are as likely.
-
-    def cells(self, column: int) -> list[str]:
-        return [row[column] for row in self.sample]
+    column: int  # Of the images.
+    rival: int | None = None  # Another column that is as likely.
 
     def titles(self, columns: list[int]) -> str:
         return listed(quoted(self.header[c]) if self.header[c] else str(c + 1) for c in columns)
 
-    def named(self, wanted: str) -> list[int]:
-        return columns_named(wanted, self.header, self._filled, self._filled)
-
-    @functools.cached_property
-    def _filled(self) -> list[int]:
-        return [c for c, name in enumerate(self.header) if name or any(self.cells(c))]
-
     @functools.cached_property
     def _free(self) -> list[int]:
         ignored = {c for wanted in self.file.options.ignore for c in self.named(wanted)}
-        return [c for c in self._filled if c != self.column and c not in ignored]
+        return [c for c in self.filled if c != self.column and c not in ignored]
 
     @functools.cached_property
     def split_column(self) -> int | None:
@@ -122,46 +98,33 @@ class Table:
         )
 
     def records(self, labels: list[int]) -> Iterator[Record]:
-        with opened(self.file) as stream:
-            for block in blocks_of_lines(stream):
-                lines = [line for line in block if line[0] >= self.first_line]
-                for line, cells in rows_of(lines, self.delimiter, strict=True):
-                    yield self._record(line, cells, labels)
-
-    def _record(self, line: int, cells: list[str], labels: list[int]) -> Record:
-        width, place = len(self.header), f"{self.file}, line {line:,}"
-        if any(cells[width:]):
-            raise DataError(f"{place}: has {len(cells):,} cells, but the other rows {width:,}.")
-        cells, split = _padded(cells, width), None
-        if (at := self.split_column) is not None and not (split := _split_in(cells[at])):
-            raise DataError(
-                f"{place}: the split {quoted(cells[at])} is none of train, val and test. "
-                f'`ignore="{self.header[at] or at + 1}"` leaves that column out.'
-            )
-        label: Any = cells[labels[0]] if labels else None
-        if labels[1:]:
-            label = [_YES_OR_NO.get(cells[c].lower()) for c in labels]
-            if None in label:
+        file, width, at = self.file, len(self.header), self.split_column
+        blocks = _csv.blocks_of_lines(file, self.first_line)
+        rows = (row for lines in blocks for row in _csv.rows_of(file, lines, self.delimiter, True))
+        for line, cells in rows:
+            place, cells, split = f"{file}, line {line:,}", _padded(cells, width), None
+            if any(cells[width:]):
+                raise DataError(f"{place}: has {len(cells):,} cells, but the other rows {width:,}.")
+            if at is not None and not (split := _split_in(cells[at])):
+                raise DataError(
+                    f"{place}: the split {quoted(cells[at])} is none of train, val and test. "
+                    f'`ignore="{self.header[at] or at + 1}"` leaves that column out.'
+                )
+            label: Any = cells[labels[0]] if labels else None
+            if labels[1:] and None in (label := [_YES_OR_NO.get(cells[c].lower()) for c in labels]):
                 odd = quoted(cells[labels[label.index(None)]])
                 raise DataError(f"{place}: with a column a class, each is 0 or 1, not {odd}.")
-        return Record(self, line, cells[self.column], label, split)
+            yield Record(self, line, cells[self.column], label, split)
 
 
-def first_lines(file: File) -> list[Line]:
-    with opened(file) as stream:
-        return sample_of(next(blocks_of_lines(stream), [])[:_SAMPLE_LINES], _SAMPLE_LINES)
-
-
-def readings(file: File, is_image: Callable[[str], object]) -> Iterator[Table]:
+def readings(file: File, is_image: Callable[[str], object]) -> Iterator[RecordTable]:
     """Yields the file as a table, for each separator and column that give a cell with an image."""
-    lines = first_lines(file)
+    lines = _csv.first_lines(file)
     for delimiter in ",\t;| ":
-        if delimiter != "," and not any(delimiter in text for _, text in lines[-3:]):
-            continue
-        try:
-            rows = list(rows_of(lines, delimiter, strict=False))
-        except ValueError:
-            continue
+        rows = []
+        if delimiter == "," or any(delimiter in text for _, text in lines[-3:]):
+            with contextlib.suppress(DataError):
+                rows = list(_csv.rows_of(file, lines, delimiter))
         firsts: dict[int, int] = {}
         for at, (_, cells) in enumerate(rows):
             for column, cell in enumerate(cells[:_MOST_COLUMNS_TRIED]):
@@ -169,15 +132,8 @@ def readings(file: File, is_image: Callable[[str], object]) -> Iterator[Table]:
                     firsts[column] = at
         for column, first in firsts.items():
             header, examples = _header_and_examples(rows, first, column, file.options.header)
-            if examples:
-                yield Table(
-                    file=file,
-                    delimiter=delimiter,
-                    header=header,
-                    column=column,
-                    first_line=examples[0][0],
-                    sample=[_padded(cells, len(header)) for _, cells in examples],
-                )
+            if sample := [_padded(cells, len(header)) for _, cells in examples]:
+                yield RecordTable(file, delimiter, header, examples[0][0], sample, column=column)
 
 
 def as_split(records: list[Record], images: np.ndarray, labels: list[int], name: str) -> RawSplit:
@@ -191,17 +147,13 @@ def as_split(records: list[Record], images: np.ndarray, labels: list[int], name:
         inside = "" if str(file) == name else f"{file.path}, "
         return f"{inside}line {line:,}" + ("" if pixel is None else f", pixel {pixel + 1:,}")
 
-    names = tuple(table.header[c] for c in labels)
-    found = np.array([r.label for r in records], np.uint8 if labels[1:] else object)
-    note = f"labels from column {table.titles(labels)} of {table.file.path}"
-    return RawSplit(
-        images=images,
-        labels=found if labels else None,
-        name=name,
-        classes=names if labels[1:] and all(names) else None,
-        notes=(note,) if labels else (),
-        cell=cell,
-    )
+    raw = RawSplit(images, None, name, cell=cell)
+    if labels:
+        raw.labels = np.array([r.label for r in records], np.uint8 if labels[1:] else object)
+        raw.notes = (f"labels from column {table.titles(labels)} of {table.file.path}",)
+    if labels[1:] and all(names := tuple(table.header[c] for c in labels)):
+        raw.classes = names
+    return raw
 
 
 def _header_and_examples(
@@ -247,47 +199,33 @@ def _split_in(cell: str) -> str | None:
     return _KAGGLE_SPLITS.get(bare_name(cell)) or split_of(cell)
 
 
-def find_packed(file: File) -> Table | None:
-    """Returns the file as a table with all of an image's pixels in one cell, if it is one."""
-    if not any(_PACKED_ROW.search(text) for _, text in first_lines(file)[-3:]):
+def read_packed(file: File, split: str, may_lack_labels: bool) -> Splits | None:
+    """Reads the file if a cell holds all of an image's pixels. A column may overrule `split`."""
+    if not any(_PACKED_ROW.search(text) for _, text in _csv.first_lines(file)[-3:]):
         return None
     for table in readings(file, re.compile(_FOUR_NUMBERS).match):
         others = (cell for row in table.sample for c, cell in enumerate(row) if c != table.column)
         # Decimal commas would cut such a table's rows into several runs of numbers.
         is_alone = not any(" " in cell and all(map(is_number, cell.split())) for cell in others)
-        if is_alone and _pixel_count(table) >= max(4, len(table.header)):
-            return table
-    return None
-
-
-def read_packed(table: Table, split: str, *, may_lack_labels: bool) -> Splits:
-    """`split` is that of the rows, unless a column tells."""
-    labels, count = table.label_columns([], may_lack=may_lack_labels), _pixel_count(table)
+        count = statistics.mode(len(cell.split()) for cell in table.cells(table.column))
+        if is_alone and count >= max(4, len(table.header)):
+            break
+    else:
+        return None
+    labels = table.label_columns([], may_lack=may_lack_labels)
     values: dict[str, bytearray] = defaultdict(bytearray)
     records: dict[str, list[Record]] = defaultdict(list)
     for number, record in enumerate(table.records(labels), 1):
-        what = f"{record.place}: as float32, the pixels up to there take"
-        table.file.options.check_bytes(4 * count * number, what)
-        values[record.split or split] += _pixels(record, count).data
+        place, text = record.place, record.image
+        file.options.check_bytes(4 * count * number, f"{place}: as float32, the pixels so far take")
+        try:
+            pixels = np.loadtxt([text], np.float32, comments=None, ndmin=1) if text else np.empty(0)
+        except ValueError:
+            odd = next((word for word in text.split() if not is_number(word)), text)
+            raise DataError(f"{place}: the pixel {quoted(odd)} is not a number.") from None
+        if len(pixels) != count:
+            raise DataError(f"{place}: has {len(pixels):,} pixels, but the other rows {count:,}.")
+        values[record.split or split] += pixels.data
         records[record.split or split].append(record._replace(image=""))
     images = {key: np.frombuffer(own, np.float32).reshape(-1, count) for key, own in values.items()}
-    return {key: as_split(records[key], images[key], labels, str(table.file)) for key in records}
-
-
-def _pixel_count(table: Table) -> int:
-    return statistics.mode(len(cell.split()) for cell in table.cells(table.column))
-
-
-def _pixels(record: Record, count: int) -> np.ndarray:
-    pixels = np.empty(0)
-    try:
-        if record.image:
-            pixels = np.loadtxt([record.image], np.float32, comments=None, ndmin=1)
-    except ValueError:
-        odd = next((word for word in record.image.split() if not is_number(word)), record.image)
-        raise DataError(f"{record.place}: the pixel {quoted(odd)} is not a number.") from None
-    if len(pixels) != count:
-        raise DataError(
-            f"{record.place}: has {len(pixels):,} pixels, but the other rows {count:,}."
-        )
-    return pixels
+    return {key: as_split(records[key], images[key], labels, str(file)) for key in records}

@@ -20,7 +20,7 @@ from purenet.data.readers._files import ARCHIVES, File, file_at, opened
 from purenet.data.readers._image_table import ImageIndex, find_tables, read_images
 from purenet.data.readers._names import could_be_data, name_of, two_readings, without_documents
 from purenet.data.readers._pixel_table import read_table
-from purenet.data.readers._records import find_packed, read_packed
+from purenet.data.readers._records import read_packed
 
 Reader = Callable[[list[File], str, Options], Found]
 _FORMS = ("IDX", "arrays", "table", "CIFAR")
@@ -247,13 +247,12 @@ def _read_tables(files: list[File], source: str, options: Options) -> Found:
             )
         [file] = pair.values()  # Its name may say "with labels".
         is_further = split != "train" and len(pairs) > 1
-        if table := find_packed(file):
-            own = read_packed(table, split, may_lack_labels=is_further)
+        if own := read_packed(file, split, is_further):
             if len(pairs) > 1 and set(own) != {split}:
                 raise DataError(f"{file}: holds several splits. Load it by itself.")
             splits |= own
         else:
-            splits[split] = read_table(file, may_lack_labels=is_further)
+            splits[split] = read_table(file, is_further)
             _note_emnist(splits[split], file)
     names = listed(file.path for pair in pairs.values() for file in pair.values())
     return splits, source if names == Path(source).name else f"{names} in {source}"
