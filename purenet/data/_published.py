@@ -79,20 +79,17 @@ def recognised(splits: Splits) -> Preset | None:
     """Returns the preset that has these values. Many sets use the same file names."""
     checksum = 0
     for raw in (splits[split] for split in ("train", "test") if split in splits):
-        for array in (raw.images, raw.labels):
-            if array is not None:
-                checksum = zlib.crc32(array.data, checksum)
+        checksum = zlib.crc32(raw.images.data, checksum)
+        checksum = zlib.crc32(b"" if raw.labels is None else raw.labels.data, checksum)
     return next((preset for preset in PRESETS.values() if preset.crc32 == checksum), None)
 
 
-def mark_if_emnist(raw: RawSplit, file_name: str) -> str | None:
-    """Returns which of EMNIST's sets the file holds, if any. Only its name can tell.
-
-    EMNIST stores its images transposed, and counts its letters from 1.
-    """
+def mark_if_emnist(raw: RawSplit, file_name: str) -> None:
+    """EMNIST stores its images transposed, and counts its letters from 1. Only a name can tell."""
     match = re.match(rf"emnist[-_]({'|'.join(_EMNIST)})[-_](train|test|t10k)", file_name.lower())
     if not match:
-        return None
+        return
+    raw.notes += (f"EMNIST {match[1]}",)
     raw.is_transposed, raw.classes = True, _EMNIST[match[1]]
     if match[1] == "letters" and raw.labels is not None:
         names = np.asarray(raw.labels).astype(str).ravel()
@@ -100,4 +97,3 @@ def mark_if_emnist(raw: RawSplit, file_name: str) -> str | None:
             place = raw.place_of_label(int(is_letter.argmin()))
             raise DataError(f"{place}: EMNIST's letters have the labels 1 to 26; this has not.")
         raw.labels = names.astype(np.int32) - 1
-    return match[1]

@@ -150,7 +150,7 @@ def read_preset_folder(folder: Path, preset: Preset) -> Splits:
     files = [file for file in files if file.kind == "IDX" and not file.parts[0].startswith(".")]
     if len({name_of(file).set for file in files}) > 1:
         raise DataError(f"{folder} holds {listed(map(str, files))}. Keep one set in a folder.")
-    pairs = pair_up(files)
+    pairs = pair_up(files, str(folder)) if files else {}
     if missing := [n for n, (s, key) in PRESET_FILES.items() if key not in pairs.get(s, ())]:
         raise DataError(f"{folder} lacks {', '.join(missing)} (packed or unpacked).")
     splits = {split: read_idx_pair(pairs[split]) for split in ("train", "test")}

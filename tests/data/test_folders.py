@@ -226,12 +226,21 @@ def test_a_class_that_is_tested_but_not_trained_is_refused_unless_it_is_listed(r
     assert names_of(data, data.test) == tested
 
 
-def test_another_folder_is_an_extra_beside_two_splits_but_not_beside_one(root):
-    with_pictures(root, ["train/a", "train/b", "eval/a"])
+@pytest.mark.parametrize("top", ["", "set/"])
+def test_labelled_images_beside_the_splits_are_refused_until_they_are_ignored(root, top):
+    with_pictures(root / top, ["train/a", "train/b", "eval/a"])
     assert "eval, train" in refusal(root, "classes")
-    assert load(root, ignore="eval").classes == ("a", "b")
-    with pytest.warns(UserWarning, match="Left out 2 files .*eval"):
-        assert len(load(with_pictures(root, ["test/a"])).test[1]) == 2
+    assert load(root, ignore=f"{top}eval").classes == ("a", "b")
+    with_pictures(root / top, ["test/a"])
+    assert f'`ignore="{top}eval"`' in refusal(root, "ignore")
+    assert len(load(root, ignore=f"{top}eval").test[1]) == 2
+
+
+def test_unlabelled_images_beside_the_splits_are_left_out_unless_many_lie_loose(root):
+    with_pictures(root, ["train/a", "train/b", "test/a", "."])
+    with pytest.warns(UserWarning, match="Left out 7 files"):
+        assert len(load(with_pictures(root, ["pred"], 5)).train[1]) == 4
+    assert "in no split's folder" in refusal(with_pictures(root, ["."], 3), "ignore")
 
 
 def test_numbered_splits_are_no_classes(root):

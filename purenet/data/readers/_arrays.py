@@ -1,6 +1,5 @@
 """Binary files of arrays: NumPy's `.npy` and `.npz`, IDX, and CIFAR's records."""
 
-import dataclasses
 import io
 import math
 import re
@@ -15,16 +14,9 @@ from purenet.data._dataset import Found, RawSplit
 from purenet.data._labels import natural_key
 from purenet.data._options import DataError, Options, listed, quoted
 from purenet.data._pixels import long_axes
+from purenet.data.readers import _files
 from purenet.data.readers._csv import blocks_of_lines
-from purenet.data.readers._files import (
-    CIFAR_10,
-    CIFAR_PIXELS,
-    File,
-    Stream,
-    describe,
-    failed_download,
-    opened,
-)
+from purenet.data.readers._files import CIFAR_PIXELS, File, describe, first_bytes, read_array
 from purenet.data.readers._names import choose_set, name_of, two_readings, warn_of_skipped
 
 _CLASS_NAMES = {"classes", "class_names", "label_names", "target_names"}
@@ -42,10 +34,7 @@ CLASS_FILES = {
 
 def read_array_files(files: list[File], source: str, options: Options) -> Found:
     """Works out which of NumPy's arrays hold the images and the labels of which split."""
-    shapes = {}
-    for file in files:
-        with opened(file) as stream:
-            shapes[file] = _npy_header(stream)[0]
+    shapes = {file: _npy_header(file)[0] for file in files}
     files = [file for file in files if shapes[file]] or files  # A lone number is a version or so.
     classes = None
     for file in [file for file in files if _key(file).lower() in _CLASS_NAMES and len(files) > 2]:
@@ -54,32 +43,25 @@ def read_array_files(files: list[File], source: str, options: Options) -> Found:
         if isinstance(names[0], str) and len(set(names)) == len(names):
             classes = tuple(names)
             files.remove(file)
-    splits = {
-        split: dataclasses.replace(_read_split(group, shapes, source, options), classes=classes)
-        for split, group in _by_split(files, source, options).items()
-    }
+    wanted = options.inputs or (None if options.without_labels else options.label)
+    counts = Counter(name_of(file).split for file in files)
+    if options.subset or (not wanted and any(counts) and max(counts.values()) > 2):
+        files = choose_set(files, source, options.subset)
+    groups: dict[str, list[File]] = defaultdict(list)
+    for file in files:
+        groups[name_of(file).split or "train"].append(file)
+    found = [group for group in groups.values() if wanted in map(_key, group)]
+    if wanted and len(found) < 2:  # A name such as x_train picks its split too.
+        groups = {"train": found[0] if found else files}
+    splits = {split: _read_split(group, shapes, source, options) for split, group in groups.items()}
+    for raw in splits.values():
+        raw.classes = classes
     return splits, f"arrays in {source}"
 
 
 def _key(file: File) -> str:
     """Returns the array's name, as `numpy.load` gives it."""
     return file.parts[-1].removesuffix(".npy")
-
-
-def _by_split(files: list[File], source: str, options: Options) -> dict[str, list[File]]:
-    is_named = options.inputs or (options.label and not options.without_labels)
-    splits = Counter(name_of(file).split for file in files)
-    if options.subset or (not is_named and any(splits) and max(splits.values()) > 2):
-        files = choose_set(files, source, options.subset)
-    groups: dict[str, list[File]] = defaultdict(list)
-    for file in files:
-        groups[name_of(file).split or "train"].append(file)
-    if is_named:  # A name such as x_train picks its split too.
-        wanted = options.inputs or options.label or ""
-        found = {split: group for split, group in groups.items() if wanted in map(_key, group)}
-        if len(found) < 2:
-            return {"train": next(iter(found.values()), files)}
-    return groups
 
 
 def _read_split(
@@ -120,8 +102,7 @@ def _read_split(
             "Are the pictures and the labels swapped? `inputs=` names the array of pictures."
         )
     if labels_file is not None:
-        labels = _read_npy(labels_file)
-        return RawSplit(images=images, labels=labels, name=str(file), labels_name=str(labels_file))
+        return RawSplit(images, _read_npy(labels_file), str(file), str(labels_file))
     if options.shape and long_axes(images.shape) == long_axes(options.shape):
         images = images[None]
     elif not options.shape and (
@@ -131,31 +112,13 @@ def _read_split(
             f"{file}: its shape {images.shape} could be one picture or many. Pass the shape of "
             f"one picture: `shape={images.shape}` if the array is just one."
         )
-    return RawSplit(images=images, labels=None, name=str(file))
+    return RawSplit(images, None, str(file))
 
 
-def _read_npy(file: File) -> np.ndarray:
-    """NumPy parses only the header; `numpy.load` would allocate whatever that promises."""
-    with opened(file) as stream:
-        shape, is_fortran, dtype = _npy_header(stream)
-        if dtype.hasobject:
-            raise ValueError(
-                "holds pickled Python objects, which could run code. "
-                "Save arrays of numbers or text: numpy.stack(pictures), labels.astype(str)."
-            )
-        if dtype.kind not in "biufUS" or not dtype.itemsize:
-            raise ValueError(f"its values have type {dtype}, not plain numbers or text.")
-        if min(shape, default=1) <= 0:
-            raise ValueError(f"holds nothing: its shape is {shape}.")
-        values = np.frombuffer(stream.read_rest(shape, dtype.itemsize), dtype)
-        if dtype.kind == "U" and values.view(dtype.str[0] + "u4").max() > 0x10FFFF:
-            raise ValueError("its text is damaged: it is not Unicode.")
-        return values.reshape(shape, order="F" if is_fortran else "C")
-
-
-def _npy_header(stream: Stream) -> tuple[tuple[int, ...], bool, np.dtype]:
-    if not (start := stream.peek(_LONGEST_HEADER)[:_LONGEST_HEADER]).startswith(b"\x93NUMPY"):
-        raise ValueError(f"not a NumPy file: {describe(start)}.")
+def _npy_header(file: File) -> tuple[tuple[int, ...], bool, np.dtype, int]:
+    """Returns the shape, whether the order is Fortran's, the dtype, and where the values start."""
+    if not (start := first_bytes(file, _LONGEST_HEADER)).startswith(b"\x93NUMPY"):
+        raise DataError(f"{file}: not a NumPy file: {describe(start)}.")
     header, forms = io.BytesIO(start), np.lib.format
     try:
         is_first_version = forms.read_magic(header) == (1, 0)
@@ -163,29 +126,41 @@ def _npy_header(stream: Stream) -> tuple[tuple[int, ...], bool, np.dtype]:
         with warnings.catch_warnings(action="ignore"):
             shape, is_fortran, dtype = parse(header)
     except Exception as error:  # The header is Python source, so a parser's errors come through.
-        raise ValueError(f"its header, from byte 8, is damaged ({str(error)[:100]}).") from error
-    stream.read(header.tell())
-    return tuple(map(int, shape)), is_fortran, dtype
+        raise DataError(f"{file}: its header, from byte 8, is damaged ({error!s:.100}).") from None
+    return tuple(map(int, shape)), is_fortran, dtype, header.tell()
+
+
+def _read_npy(file: File) -> np.ndarray:
+    """NumPy parses only the header; `numpy.load` would allocate whatever that promises."""
+    shape, is_fortran, dtype, start = _npy_header(file)
+    if dtype.hasobject:
+        raise DataError(
+            f"{file}: holds pickled Python objects, which could run code. "
+            "Save arrays of numbers or text: numpy.stack(pictures), labels.astype(str)."
+        )
+    if dtype.kind not in "biufUS" or not dtype.itemsize:
+        raise DataError(f"{file}: its values have type {dtype}, not plain numbers or text.")
+    if min(shape, default=1) <= 0:
+        raise DataError(f"{file}: holds nothing: its shape is {shape}.")
+    values = read_array(file, start, shape, dtype)
+    if dtype.kind == "U" and values.view(dtype.str[0] + "u4").max() > 0x10FFFF:
+        raise DataError(f"{file}: its text is damaged: it is not Unicode.")
+    return values.reshape(shape, order="F" if is_fortran else "C")
 
 
 def read_idx_pair(pair: dict[str, File], *, needs_labels: bool = True) -> RawSplit:
     """Reads one split, from {"images": file, "labels": file}."""
-    if "images" not in pair:
+    if not (images := pair.get("images")):
         raise DataError(f"{pair['labels']} holds labels, but the file of their images is missing.")
-    images, labels = pair["images"], pair.get("labels")
+    raw = RawSplit(read_idx(images, "images"), None, str(images), scale=255)
     if images.options.without_labels:
-        labels = None
-    elif needs_labels and labels is None:
-        raise DataError(
-            f'{images}: the file of its labels is missing. `label="none"` loads the images alone.'
-        )
-    return RawSplit(
-        images=read_idx(images, "images"),
-        labels=None if labels is None else read_idx(labels, "labels"),
-        name=str(images),
-        labels_name=str(labels),
-        scale=255,
-    )
+        return raw
+    if labels := pair.get("labels"):
+        raw.labels, raw.labels_name = read_idx(labels, "labels"), str(labels)
+    elif needs_labels:
+        advice = '`label="none"` loads the images alone'
+        raise DataError(f"{images}: the file of its labels is missing. {advice}.")
+    return raw
 
 
 def read_idx(file: File, contents: str) -> NDArray[np.uint8]:
@@ -193,36 +168,27 @@ def read_idx(file: File, contents: str) -> NDArray[np.uint8]:
 
     The format is two zero bytes, a dtype, a rank, a big-endian size an axis, then the values.
     """
-    with opened(file) as stream:
-        if len(magic := stream.read(4)) < 4 or magic[:2] != b"\0\0":
-            raise ValueError(f"not an IDX file: {describe(magic + stream.read(60))}.")
-        kind, rank = magic[2:]
-        if (kind, rank, contents) == (_INT32, 2, "labels"):
-            return _qmnist_labels(stream)
-        if kind != _UNSIGNED_BYTE:
-            raise ValueError(f"its values have IDX type {kind:#04x}, not 0x08 (unsigned bytes).")
-        if rank not in _CONTENTS:
-            raise ValueError(f"has {rank} axes, but labels have 1 and images 3.")
-        if _CONTENTS[rank] != contents:
-            raise ValueError(f"holds {_CONTENTS[rank]}, not {contents}. Are the two files swapped?")
-        shape = _idx_shape(stream, rank, contents)
-        return np.frombuffer(stream.read_rest(shape), np.uint8).reshape(shape)
-
-
-def _idx_shape(stream: Stream, rank: int, contents: str) -> tuple[int, ...]:
-    if len(sizes := stream.read(4 * rank)) < 4 * rank:
-        raise ValueError("cut short inside its header. Get it again.")
-    if 0 in (shape := struct.unpack(f">{rank}I", sizes)):
-        raise ValueError(f"holds no {contents}: its shape is {shape}.")
-    return shape
-
-
-def _qmnist_labels(stream: Stream) -> NDArray[np.uint8]:
-    if (shape := _idx_shape(stream, 2, "labels"))[1] != _QMNIST_COLUMNS:
-        raise ValueError(f"has {shape[1]:,} columns of labels, where QMNIST's files have 8.")
-    labels = np.frombuffer(stream.read_rest(shape, 4), ">i4")[::_QMNIST_COLUMNS]
-    if (is_odd := (labels < 0) | (labels > 255))[example := int(is_odd.argmax())]:
-        raise ValueError(f"example {example:,} has the label {labels[example]}, not 0 to 255.")
+    if len(start := first_bytes(file, 64)) < 4 or start[:2] != b"\0\0":
+        raise DataError(f"{file}: not an IDX file: {describe(start)}.")
+    kind, rank = start[2:4]
+    is_qmnist = (kind, rank, contents) == (_INT32, 2, "labels")
+    if not is_qmnist and kind != _UNSIGNED_BYTE:
+        raise DataError(f"{file}: its values have IDX type {kind:#04x}, not 0x08 (unsigned bytes).")
+    if not is_qmnist and rank not in _CONTENTS:
+        raise DataError(f"{file}: has {rank} axes, but labels have 1 and images 3.")
+    if (held := _CONTENTS.get(rank, contents)) != contents:
+        raise DataError(f"{file}: holds {held}, not {contents}. Are the two files swapped?")
+    if len(start) < 4 + 4 * rank:
+        raise DataError(f"{file}: cut short inside its header. Get it again.")
+    if 0 in (shape := struct.unpack_from(f">{rank}I", start, 4)):
+        raise DataError(f"{file}: holds no {contents}: its shape is {shape}.")
+    if not is_qmnist:
+        return read_array(file, 4 + 4 * rank, shape, np.dtype(np.uint8)).reshape(shape)
+    if shape[1] != _QMNIST_COLUMNS:
+        raise DataError(f"{file}: has {shape[1]:,} columns of labels, where QMNIST's files have 8.")
+    labels = read_array(file, 4 + 4 * rank, shape, np.dtype(">i4"))[::_QMNIST_COLUMNS]
+    if (is_odd := (labels < 0) | (labels > 255))[at := int(is_odd.argmax())]:
+        raise DataError(f"{file}: example {at:,} has the label {labels[at]}, not 0 to 255.")
     return labels.astype(np.uint8)
 
 
@@ -248,37 +214,36 @@ def read_cifar(files: list[File], source: str, options: Options) -> Found:
             options.check_bytes(total, f"{file}: with the files before it, it holds")
         elif not np.array_equal(records, found[split][twin]):
             raise two_readings(twin, file)
-    count = width - CIFAR_PIXELS
-    at = _label_byte(count, files[0])
-    names = lists.get(CLASS_FILES[count, at])
-    classes = _cifar_classes(names) if names else None
+    count, kind = width - CIFAR_PIXELS, (options.label or "").lower().removesuffix("_label")
+    if kind not in ("", "none") and (count == 1 or kind not in ("coarse", "fine")):
+        advice = 'is "fine" or "coarse"' if count == 2 else "is not needed: a record has one label"
+        raise DataError(f"{files[0]}: `label=` {advice}, but it is {options.label!r}.")
+    at, classes = 0 if kind == "coarse" else count - 1, None
+    if names := lists.get(CLASS_FILES[count, at]):
+        classes = tuple(text.strip() for block in blocks_of_lines(names) for _, text in block)
+        if twice := [name for name, uses in Counter(classes).items() if uses > 1]:
+            raise DataError(f"{names}: names two classes {quoted(min(twice))}.")
     splits = {}
     for split, held in found.items():
-        records = np.concatenate(list(held.values()))
-        splits[split] = RawSplit(
-            images=records[:, count:].reshape(-1, 3, 32, 32),
-            labels=None if options.without_labels else records[:, at],
-            name=listed(map(str, held), 1),
-            scale=255,
-            classes=classes,
-        )
+        records, name = np.concatenate(list(held.values())), listed(map(str, held), 1)
+        images = records[:, count:].reshape(-1, 3, 32, 32)
+        labels = None if options.without_labels else records[:, at]
+        splits[split] = RawSplit(images, labels, name, scale=255, classes=classes)
     return splits, description
 
 
 def _cifar_records(file: File, lists: dict[str, File]) -> np.ndarray:
-    with opened(file) as stream:
-        if problem := failed_download(stream.peek(300)[:300]):
+    with _files.opened(file) as stream:
+        if problem := _files.failed_download(stream.peek(300)[:300]):
             raise ValueError(f"not one of CIFAR's files: {problem}.")
         values = np.frombuffer(stream.read(), np.uint8)
     counts = {count for (count, _), name in CLASS_FILES.items() if name in lists} or {1, 2}
-    counts = {1} if re.match(CIFAR_10, file.parts[-1]) else counts
+    counts = {1} if re.match(_files.CIFAR_10, file.parts[-1]) else counts
     widths = [count + CIFAR_PIXELS for count in sorted(counts)]
-    fitting = [width for width in widths if not len(values) % width]
-    if not fitting:
+    if not (fitting := [width for width in widths if not len(values) % width]):
         raise DataError(
             f"{file}: its {len(values):,} bytes are no whole number of CIFAR's records, of "
-            f"{' or '.join(f'{width:,}' for width in widths)} bytes. "
-            "It may be cut short; get it again."
+            f"{' or '.join(f'{w:,}' for w in widths)} bytes. It may be cut short; get it again."
         )
     if fitting[1:]:
         raise DataError(
@@ -286,23 +251,3 @@ def _cifar_records(file: File, lists: dict[str, File]) -> np.ndarray:
             f"it: {CLASS_FILES[1, 0]} or {CLASS_FILES[2, 1]}."
         )
     return values.reshape(-1, fitting[0])
-
-
-def _label_byte(count: int, file: File) -> int:
-    if file.options.label is None or file.options.without_labels:
-        return count - 1
-    if count == 2 and (kind := file.options.label.lower().removesuffix("_label")) in (
-        "coarse",
-        "fine",
-    ):
-        return int(kind == "fine")
-    advice = 'is "fine" or "coarse"' if count == 2 else "is not needed: a record has one label"
-    raise DataError(f"{file}: `label=` {advice}, but it is {file.options.label!r}.")
-
-
-def _cifar_classes(file: File) -> tuple[str, ...]:
-    names = [text.strip() for block in blocks_of_lines(file) for _, text in block]
-    if len(set(names)) < len(names):
-        twice = min(name for name, count in Counter(names).items() if count > 1)
-        raise DataError(f"{file}: names two classes {quoted(twice)}.")
-    return tuple(names)

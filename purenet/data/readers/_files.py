@@ -19,6 +19,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+
 from purenet.data._options import DataError, Options, quoted
 
 ARCHIVES = (".zip", ".tar", ".tgz")
@@ -86,7 +88,7 @@ def file_at(path: Path, options: Options, parts: tuple[str, ...] = ()) -> File:
         raise DataError(f"{path}: not a regular file.")
     name, size = str(path), status.st_size
     # A lazy set keeps a `File` for each image, and outlives a change of the working folder.
-    whole = os.path.join(os.getcwd(), name) if not path.is_absolute() else name
+    whole = name if path.is_absolute() else os.path.join(os.getcwd(), name)
     return File(name, parts or (path.name,), size, size, lambda: open(whole, "rb"), options)
 
 
@@ -112,7 +114,7 @@ def files_in_folder(
             yield file_at(path, options, (*parts, name))
 
 
-def files_in_zip(file: File, closing: contextlib.ExitStack) -> list[File]:
+def files_in_zip(file: File, closing: contextlib.ExitStack) -> Iterator[File]:
     """Lists the members that are not hidden. They can be read until `closing` ends."""
     try:
         packed = closing.enter_context(file.open())
@@ -124,14 +126,20 @@ def files_in_zip(file: File, closing: contextlib.ExitStack) -> list[File]:
         raise
     except Exception as error:  # On damage, zipfile raises half a dozen unrelated types.
         raise DataError(f"{file}: the zip is damaged or cut short ({error}).") from error
-    files = []
+
+    def open_member(member: zipfile.ZipInfo) -> IO[bytes]:
+        if member.flag_bits & 1:
+            raise ValueError("needs a password. Unpack the zip, and load the folder.")
+        # zipfile unpacks a block of the other methods whole, however large it turns out.
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError("is not packed with Deflate. Unpack the zip, and load the folder.")
+        return archive.open(member)
+
     for member in sorted(archive.infolist(), key=lambda member: member.filename):
         name, parts = _member_at(file, member.filename)
         if parts and not member.filename.endswith(("/", "\\")):
-            open_member = functools.partial(_open_member, archive, member, name)
-            stored = min(member.compress_size, file.stored_size)
-            files.append(File(name, parts, member.file_size, stored, open_member, file.options))
-    return files
+            sizes = member.file_size, min(member.compress_size, file.stored_size)
+            yield File(name, parts, *sizes, functools.partial(open_member, member), file.options)
 
 
 def _member_at(archive: File, path: str) -> tuple[str, tuple[str, ...]]:
@@ -142,15 +150,6 @@ def _member_at(archive: File, path: str) -> tuple[str, tuple[str, ...]]:
         raise DataError(f"{archive}: its member {quoted(path)} points outside the archive.")
     name = f"{archive}/{path if path.isprintable() else repr(path)}"
     return name, () if any(map(_is_hidden, parts)) else parts
-
-
-def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, name: str) -> IO[bytes]:
-    if member.flag_bits & 1:
-        raise DataError(f"{name}: needs a password. Unpack the zip, and load the folder.")
-    # zipfile unpacks a block of the other methods whole, however large it turns out.
-    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise DataError(f"{name}: is not packed with Deflate. Unpack the zip, and load the folder.")
-    return archive.open(member)
 
 
 def _is_hidden(name: str) -> bool:
@@ -185,52 +184,36 @@ def files_in_tar(file: File, enough: float = math.inf) -> list[File]:
     return [files[parts] for parts in sorted(files)]
 
 
-class Stream(io.BufferedReader):
-    """The unpacked bytes. `packed` is the file as stored, and `source` that or its gunzip."""
+class _Unpacked(io.RawIOBase):
+    """Nothing in a gzip file says truly how much it holds, so the limits are checked on the way."""
 
-    def __init__(self, packed: Any, source: Any, file: File) -> None:
-        super().__init__(_Counted(source, packed, file), _BUFFER_BYTES)
-        self.file = file
-        # It cannot hold more bytes than this.
-        self._capacity = file.size * (1 if source is packed else _LARGEST_DEFLATE_RATIO)
+    def __init__(self, packed: Any, file: File) -> None:
+        # The bytes tell whether it is packed, since browsers unpack files without renaming them.
+        self.is_gzip = packed.peek(2)[:2] == _GZIP_MAGIC
+        self._source = gzip.GzipFile(fileobj=packed) if self.is_gzip else packed
+        self._packed, self._file, self._count = packed, file, 0
 
-    def read_rest(self, shape: tuple[int, ...], item_bytes: int = 1) -> bytearray:
-        """Reads the values that a header has promised, which must end the file."""
-        promised = math.prod(shape) * item_bytes
-        promise = f"its header promises {promised:,} bytes, of shape {shape}"
-        if promised > self._capacity:
-            raise ValueError(f"cut short: {promise}, more than the file holds. Get it again.")
-        check_unpacked(promised, self.file)
-        if len(shape) > 1:
-            what = f"{self.file}: as float32, its values take"
-            self.file.options.check_bytes(4 * math.prod(shape), what)
-        # Memory grows with the bytes that really arrive, never with what the header claims.
-        values = bytearray()
-        while chunk := self.read(min(_CHUNK_BYTES, promised - len(values))):
-            values += chunk
-        if len(values) < promised:
-            raise ValueError(f"cut short: {promise}, but it holds {len(values):,}. Get it again.")
-        if self.read(1):  # Reaching the end is also what makes gzip and zip verify their checksum.
-            raise ValueError(f"too long: {promise}, but more follow.")
-        return values
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._count += (count := self._source.readinto(buffer))
+        # Against the packed bytes read so far, so that a long bomb ends as soon as a short one.
+        stored = self._file.stored_size * self._packed.tell() // max(1, self._file.size)
+        check_unpacked(self._count, self._file, stored)
+        return count
 
 
 @contextlib.contextmanager
-def opened(file: File) -> Iterator[Stream]:
-    """Opens `file`, and turns a `ValueError` of its reader into a `DataError` that names it.
-
-    The bytes tell whether it is packed, since browsers unpack files without renaming them.
-    """
+def opened(file: File) -> Iterator["io.BufferedReader[_Unpacked]"]:
+    """Gives the unpacked bytes, and turns their reader's `ValueError` into a `DataError`."""
     check_unpacked(file.size, file)
     packing = "zip"
     try:
-        with contextlib.ExitStack() as stack:
-            source: Any
-            source = packed = stack.enter_context(file.open())
-            if source.peek(2)[:2] == _GZIP_MAGIC:
-                source = stack.enter_context(gzip.GzipFile(fileobj=source))
-                packing = "gzip"
-            yield Stream(packed, source, file)
+        with file.open() as packed:
+            raw = _Unpacked(packed, file)
+            packing = "gzip" if raw.is_gzip else "zip"
+            yield io.BufferedReader(raw, _BUFFER_BYTES)
     except ValueError as error:
         raise DataError(f"{file}: {error}") from None
     except EOFError:
@@ -241,9 +224,31 @@ def opened(file: File) -> Iterator[Stream]:
         raise DataError(f"{file}: cannot be read ({error.strerror}).") from error
 
 
-def first_bytes(file: File) -> bytes:
+def first_bytes(file: File, count: int = 512) -> bytes:
     with opened(file) as stream:
-        return stream.read(512)
+        return stream.read(count)
+
+
+def read_array(file: File, start: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Reads the flat values that a header of `start` bytes has promised. They must end the file."""
+    promised = math.prod(shape) * dtype.itemsize
+    promise = f"its header promises {promised:,} bytes, of shape {shape}"
+    with opened(file) as stream:
+        if promised > file.size * (_LARGEST_DEFLATE_RATIO if stream.raw.is_gzip else 1):
+            raise ValueError(f"cut short: {promise}, more than the file holds. Get it again.")
+        check_unpacked(promised, file)
+        if len(shape) > 1:
+            file.options.check_bytes(4 * math.prod(shape), f"{file}: as float32, its values take")
+        stream.read(start)
+        # Memory grows with the bytes that really arrive, never with what the header claims.
+        values = bytearray()
+        while chunk := stream.read(min(_CHUNK_BYTES, promised - len(values))):
+            values += chunk
+        if len(values) < promised:
+            raise ValueError(f"cut short: {promise}, but it holds {len(values):,}. Get it again.")
+        if stream.read(1):  # Reaching the end also makes gzip and zip verify their checksum.
+            raise ValueError(f"too long: {promise}, but more follow.")
+    return np.frombuffer(values, dtype)
 
 
 def failed_download(start: bytes) -> str | None:
@@ -259,25 +264,6 @@ def failed_download(start: bytes) -> str | None:
 def describe(start: bytes) -> str:
     """Describes a file that is not what it should be, from its first bytes."""
     return failed_download(start) or f"it starts with {start[:24]!r}"
-
-
-class _Counted(io.RawIOBase):
-    """Nothing in a gzip file says truly how much it holds, so the limits are checked on the way."""
-
-    def __init__(self, source: Any, packed: Any, file: File) -> None:
-        self._source, self._packed, self._file = source, packed, file
-        self._count = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        count = self._source.readinto(buffer)
-        self._count += count
-        # Against the packed bytes read so far, so that a long bomb ends as soon as a short one.
-        stored = self._file.stored_size * self._packed.tell() // max(1, self._file.size)
-        check_unpacked(self._count, self._file, stored)
-        return count
 
 
 def check_unpacked(size: int, file: File, stored_size: int = 0) -> None:

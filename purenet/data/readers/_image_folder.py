@@ -1,9 +1,5 @@
-"""Images whose folders give their splits and classes.
+"""Images whose folders give their splits and classes. A set may be cut into numbered shards."""
 
-A set may be cut into numbered archives (shards), and WebDataset's labels lie in `.cls` files.
-"""
-
-import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -13,8 +9,8 @@ import numpy as np
 
 from purenet.data._dataset import RawSplit, Splits
 from purenet.data._labels import natural_key
-from purenet.data._options import DataError, Options, listed, quoted
-from purenet.data.readers._files import File, opened
+from purenet.data._options import DataError, Options, listed
+from purenet.data.readers._files import File
 from purenet.data.readers._names import is_role, name_of, pairing_words, split_of
 
 # Each image's folders, outermost first. Wrappers and splits are taken off until a class is left.
@@ -28,12 +24,9 @@ _SHARD = re.compile(
 )
 _UNPACKED = re.compile(r"(?i)(?:shard|chunk)[\W_]*[0-9]+$")  # The folder of an unpacked one.
 _CLASS = re.compile(r"(?i)n[0-9]{8}|(?:class|label|digit)[\W_]*[0-9]+")  # The first is ImageNet's.
-_LONGEST_LABEL = 1024
 
 
-def read_image_folder(
-    files: list[File], source: str, options: Options, *, has_classes: bool = True
-) -> Splits:
+def read_folders(files: list[File], source: str, options: Options, has_classes: bool) -> Splits:
     if options.scale:
         raise DataError(f"{source}: pictures state their white. Drop `scale=`, and multiply them.")
     files = sorted(files, key=lambda file: natural_key(file.path))
@@ -41,23 +34,17 @@ def read_image_folder(
     folders = {f: tuple(unicodedata.normalize("NFC", name) for name in f.folder) for f in files}
     joined = _without_shards(set(folders.values()), options.classes or ())
     folders = _unwrapped({file: joined[path] for file, path in folders.items()})
-    if options.without_labels or len(_by_top(folders)) < 2:
-        by_split: dict[str, Folders] = {"train": dict.fromkeys(files, ())}
-    else:
+    by_split: dict[str, Folders] = {"train": dict.fromkeys(files, ())}
+    if not options.without_labels and len(_by_top(folders)) > 1:
         by_split = _by_split(folders, source, options)
-        trained = _by_top(_unwrapped(by_split.get("train", {})))
-        for split, inside in by_split.items():
-            if has_classes:
-                by_split[split] = _in_class_folders(_unwrapped(inside, trained), source, options)
-    splits = {}
+    trained, splits = _by_top(_unwrapped(by_split.get("train", {}))), {}
     for split, inside in by_split.items():
-        labels = [path[0] for path in inside.values() if path]
-        splits[split] = RawSplit(
-            images=np.array(list(inside), object),
-            labels=np.array(labels, object) if labels else None,
-            name=source if len(by_split) == 1 else f"{source} ({split})",
-            has_folders=True,
-        )
+        if has_classes:
+            inside = _in_class_folders(_unwrapped(inside, trained), source, options)
+        names = [path[0] for path in inside.values() if path and has_classes]
+        labels = np.array(names, object) if names else None
+        name = source if len(by_split) == 1 else f"{source} ({split})"
+        splits[split] = RawSplit(np.array(list(inside), object), labels, name, has_folders=True)
     return splits
 
 
@@ -150,11 +137,6 @@ def _doubt_about(tops: dict[str, Folders], loose: list[File]) -> str | None:
     return None
 
 
-def _bare_stem(file: File) -> str:
-    """Gives the same for `7.jpg`, `img_7.png` and `7_mask.png`."""
-    return " ".join(w for w in re.split(r"[\W_]", file.parts[-1])[:-1] if not pairing_words(w))
-
-
 def _without_shards(paths: Collection[Parts], classes: Collection[str]) -> dict[Parts, Parts]:
     """Takes the numbers off the shards among images' folders, so that a set's shards become one.
 
@@ -187,48 +169,11 @@ def _in_a_series(names: Collection[str]) -> set[str]:
     return {name for name, stem in stems.items() if counts[_NUMBER.sub("0", stem)] > 1}
 
 
-def label_files(others: list[File]) -> dict[Parts, File]:
-    return {_key(file): file for file in others if file.suffix == ".cls"}
-
-
-def with_labels(raw: RawSplit, labels: dict[Parts, File]) -> RawSplit:
-    """Gives each image the label in its `.cls` file. A whole split may lack them."""
-    found = {image: _label_file(image, labels) for image in raw.images}
-    if not any(found.values()):
-        return RawSplit(images=raw.images, labels=None, name=raw.name)
-    files, texts = [], []
-    for image, file in found.items():
-        if file is None:
-            raise DataError(
-                f"{image}: has no .cls file with its label, as the other images have. "
-                "Add one, or leave the image out with `ignore=`."
-            )
-        with opened(file) as stream:
-            start = stream.read(_LONGEST_LABEL + 1)
-            text = start.decode(file.options.encoding or "utf-8-sig").strip()
-        if len(text.splitlines()) > 1 or len(text) >= _LONGEST_LABEL:
-            raise DataError(f"{file}: must hold one label, but it holds {quoted(text)}.")
-        files.append(file)
-        texts.append(text)
-    return RawSplit(
-        images=raw.images,
-        labels=np.array(texts, object),
-        name=raw.name,
-        notes=("labels from its .cls files",),
-        cell=lambda example, _: files[example].path,
-    )
-
-
 def _stem(name: str) -> str:
     """Returns an archive's name without its extension, and nothing for any other name."""
     return found[1] if (found := _ARCHIVE.fullmatch(name)) else ""
 
 
-def _label_file(image: File, labels: dict[Parts, File]) -> File | None:
-    """WebDataset's own key ends at the first dot, so `7.cls` also serves `7.rgb.png`."""
-    *folders, name = image.parts
-    return labels.get(_key(image)) or labels.get((*folders, name.partition(".")[0]))
-
-
-def _key(file: File) -> Parts:
-    return (*file.folder, os.path.splitext(file.parts[-1])[0])
+def _bare_stem(file: File) -> str:
+    """Gives the same for `7.jpg`, `img_7.png` and `7_mask.png`."""
+    return " ".join(w for w in re.split(r"[\W_]", file.parts[-1])[:-1] if not pairing_words(w))

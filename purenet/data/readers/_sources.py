@@ -17,13 +17,12 @@ from purenet.data._options import DataError, Options, listed
 from purenet.data._published import KMNIST, mark_if_emnist, recognised
 from purenet.data.readers import _arrays, _files, _names
 from purenet.data.readers._files import ARCHIVES, File, file_at, opened
-from purenet.data.readers._image_table import ImageIndex, find_tables, read_images
+from purenet.data.readers._image_sets import find_tables, read_images
 from purenet.data.readers._names import could_be_data, name_of, two_readings, without_documents
 from purenet.data.readers._pixel_table import read_table
 from purenet.data.readers._records import read_packed
 
 Reader = Callable[[list[File], str, Options], Found]
-_FORMS = ("IDX", "arrays", "table", "CIFAR")
 _PEEKED_BYTES = 2**20  # Of a tar that lies beside the data.
 _OTHER_ARCHIVES = (".7z", ".rar", ".bz2", ".xz", ".zst")
 _OTHER_IMAGES = (
@@ -54,6 +53,8 @@ def read_path(source: str, options: Options, closing: contextlib.ExitStack) -> F
         lists = (path.with_name(name) for name in _arrays.CLASS_FILES.values())
         files = [file, *(file_at(other, options) for other in lists if other.is_file())]
         return _arrays.read_cifar(files, source, options)
+    elif kind == "images":
+        return read_images([file], [], source, options, [])
     else:
         files = _with_its_labels(path, file) if kind in ("IDX", "arrays") else [file]
         return _READERS[kind](files, source, options)
@@ -115,9 +116,7 @@ def _stem(name: str) -> str:
 
 
 def _kind_by_bytes(file: File) -> str:
-    with opened(file) as stream:
-        start = stream.read(262)
-    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+    if (start := _files.first_bytes(file, 262)).startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return "zip"
     if start[257:] == b"ustar" or file.suffix in (".tar", ".tgz"):
         return "tar"
@@ -154,24 +153,21 @@ def _read_folder(files: list[File], source: str, options: Options) -> Found:
     outweigh = sum(file.size for file in images) > sum(file.size for file in data)
     are_most = len(images) > len(data) * (1 if outweigh else 10)
     folders = {"/".join(file.folder): file for file in images if file.parts[1:]}
-    named = ImageIndex(images, source)
-    tables = find_tables(others, named, options)
-    are_most |= bool(tables)
-    if data and (not are_most or _if_readable(_read_forms, others, source, options)):
+    tables = find_tables(images, others, source, options)
+    if data and (not (are_most or tables) or _if_readable(_read_forms, others, source, options)):
         in_splits = [file for folder, file in folders.items() if _names.split_of(folder)]
         if in_splits or len(folders) > 1 or len(images) > 10 * len(data):
             raise two_readings(data[0], (in_splits or images)[-1])
         return _read_forms(others, source, options)
     # An image under another name is read, or refused: without it a class might be missing.
     unnamed = {file for file in others if _kind_by_bytes(file) == "images"}
-    named = ImageIndex([*images, *unnamed], source) if unnamed else named
     others = [file for file in others if file not in unnamed]
-    return read_images(named, tables, others, options), f"pictures in {source}"
+    return read_images([*images, *unnamed], others, source, options, tables)
 
 
 def _read_forms(files: list[File], source: str, options: Options) -> Found:
     """Kaggle offers one set in several forms at once. They must agree, since one may be stale."""
-    forms = {k: [f for f in files if f.kind == k] for k in _FORMS}
+    forms = {k: [f for f in files if f.kind == k] for k in _READERS}
     named = {kind: {name_of(file).split for file in forms[kind]} for kind in forms}
     contents = {kind: {name_of(file).contents for file in forms[kind]} for kind in forms}
     kinds = [kind for kind in forms if forms[kind]]
@@ -193,9 +189,16 @@ def _read_forms(files: list[File], source: str, options: Options) -> Found:
     splits, description = _READERS[kind](forms[kind], source, options)
     if not options.without_labels and all(raw.labels is None for raw in splits.values()):
         others += [k for k in forms if k != kind and "labels" in contents[k]]
+
+    def agrees(split: str, raw: RawSplit) -> bool:
+        if not (own := splits.get(split)):
+            return False
+        labels = (np.array(one.labels, str).ravel() for one in (raw, own))
+        return np.array_equal(raw.images.ravel(), own.images.ravel()) and np.array_equal(*labels)
+
     for other in others:
         again = _if_readable(_READERS[other], forms[other], source, options)
-        if not again or not all(_agree(raw, splits.get(split)) for split, raw in again[0].items()):
+        if not again or not all(agrees(*item) for item in again[0].items()):
             pair = forms[kind][0], forms[other][0]  # Of two equals, arrays are the likelier copy.
             is_copy = kind == "arrays" and rank[kind] == rank.get(other)
             raise two_readings(*(pair[::-1] if is_copy else pair))
@@ -208,21 +211,11 @@ def _if_readable(read: Reader, files: list[File], source: str, options: Options)
     return None
 
 
-def _agree(one: RawSplit, other: RawSplit | None) -> bool:
-    if other is None or not np.array_equal(one.images.ravel(), other.images.ravel()):
-        return False
-    return np.array_equal(np.array(one.labels, str).ravel(), np.array(other.labels, str).ravel())
-
-
-def _read_image(files: list[File], source: str, options: Options) -> Found:
-    return read_images(ImageIndex(files, source), [], [], options), f"pictures in {source}"
-
-
 def _read_idx_files(files: list[File], source: str, options: Options) -> Found:
     splits = {}
-    for split, pair in _pairs(files, source, options).items():
+    for split, pair in pair_up(files, source).items():
         splits[split] = _arrays.read_idx_pair(pair, needs_labels=len(files) > 1)
-        _note_emnist(splits[split], pair["images"])
+        mark_if_emnist(splits[split], pair["images"].parts[-1])
     both = [splits[split] for split in ("train", "test") if split in splits]
     labels = [raw.labels for raw in both if raw.labels is not None]
     classes = None
@@ -238,7 +231,7 @@ def _read_idx_files(files: list[File], source: str, options: Options) -> Found:
 
 def _read_tables(files: list[File], source: str, options: Options) -> Found:
     splits: Splits = {}
-    pairs = _pairs(files, source, options)
+    pairs = pair_up(files, source)
     for split, pair in pairs.items():
         if len(pair) > 1:
             raise DataError(
@@ -253,33 +246,24 @@ def _read_tables(files: list[File], source: str, options: Options) -> Found:
             splits |= own
         else:
             splits[split] = read_table(file, is_further)
-            _note_emnist(splits[split], file)
+            mark_if_emnist(splits[split], file.parts[-1])
     names = listed(file.path for pair in pairs.values() for file in pair.values())
     return splits, source if names == Path(source).name else f"{names} in {source}"
 
 
 _READERS: dict[str, Reader] = {
-    "images": _read_image,
-    "CIFAR": _arrays.read_cifar,
-    "arrays": _arrays.read_array_files,
     "IDX": _read_idx_files,
+    "arrays": _arrays.read_array_files,
     "table": _read_tables,
+    "CIFAR": _arrays.read_cifar,
 }
 
 
-def _note_emnist(raw: RawSplit, file: File) -> None:
-    if which := mark_if_emnist(raw, file.parts[-1]):
-        raw.notes += (f"EMNIST {which}",)
-
-
-def _pairs(files: list[File], source: str, options: Options) -> dict[str, dict[str, File]]:
+def pair_up(files: list[File], source: str) -> dict[str, dict[str, File]]:
+    """Sorts the files of one set into {split: {"images": file, "labels": file}}."""
     if len(files) == 1:
         return {name_of(files[0]).split or "train": {"images": files[0]}}
-    return pair_up(_names.choose_set(files, source, options.subset))
-
-
-def pair_up(files: list[File]) -> dict[str, dict[str, File]]:
-    """Sorts the files of one set into {split: {"images": file, "labels": file}}."""
+    files = _names.choose_set(files, source, files[0].options.subset)
     splits: dict[str, dict[str, File]] = defaultdict(dict)
     # Of a file and its packed twin, the shorter name is the unpacked one, which reads faster.
     for file in sorted(files, key=lambda file: len(file.parts[-1])):
@@ -302,7 +286,7 @@ def _digest(file: File) -> bytes:
 def _members(file: File, closing: contextlib.ExitStack, enough: float = math.inf) -> list[File]:
     if file.suffix != ".npz" and _kind_by_bytes(file) == "tar":
         return _files.files_in_tar(file, enough)
-    members = _files.files_in_zip(file, closing)
+    members = list(_files.files_in_zip(file, closing))
     if enough == math.inf:
         _files.check_unpacked(sum(member.size for member in members), file)
     return members

@@ -1,0 +1,278 @@
+"""Sets of image files, whose labels come from their folders, from tables or from `.cls` files.
+
+A name in a table is looked up among the source's own files, and never opened as a path.
+"""
+
+import contextlib
+import os
+import re
+import unicodedata
+from collections import defaultdict
+
+import numpy as np
+
+from purenet.data._dataset import Found, RawSplit, Splits
+from purenet.data._options import DataError, Options, listed, quoted
+from purenet.data.readers._csv import LABEL_NAMES, bare_name, first_lines, is_number
+from purenet.data.readers._files import IMAGE_SUFFIXES, File, opened
+from purenet.data.readers._image_folder import read_folders
+from purenet.data.readers._names import name_of, split_of, two_readings, warn_of_skipped
+from purenet.data.readers._records import Record, RecordTable, as_split, readings
+
+Labels = dict[tuple[str, ...], File]  # The `.cls` files, by their paths without the extension.
+_LONGEST_LABEL = 1024
+_NAME_COLUMN = re.compile(r"(.*(id|idx|name|path|file|image|img|picture|photo)s?|id.*|img.*|im)")
+
+
+class _ImageIndex:
+    """A source's image files, by the end of their paths, with or without the extension."""
+
+    def __init__(self, files: list[File], source: str) -> None:
+        self.files, self.source = files, source
+        self.splits: dict[File, str] = {}  # Where the folders name splits.
+        self._top = os.path.basename(os.path.abspath(source))
+        self._deepest = max((len(file.parts) for file in files), default=0) + 1
+        self._by_depth: dict[int, dict[str, list[File]]] = {}
+
+    def named(self, name: str, folder: tuple[str, ...]) -> list[File]:
+        """Returns the files that a table in `folder` could mean."""
+        name = re.sub(r"^([0-9]+)\.0$", r"\1", name)  # As pandas saves ids beside an empty cell.
+        parts = tuple(part for part in re.split(r"[/\\]", name) if part not in ("", "."))
+        return (self._ending((self._top, *folder, *parts)) or self._ending(parts)) if parts else []
+
+    def file_of(self, record: Record) -> File:
+        name, table, folder = record.image, record.table, record.table.file.folder
+        if table.rival is not None:
+            raise DataError(
+                f"{table.file}: columns {table.column + 1} and {table.rival + 1} could each name "
+                "the pictures. Choose one, by its name or number, with `inputs=`."
+            )
+        if re.search(r"^([/\\]|[A-Za-z]:[/\\])|(^|[/\\])\.\.([/\\]|$)", name):
+            advice = "Name each picture by its path inside it"
+            raise DataError(f"{record.place}: {quoted(name)} points outside the folder. {advice}.")
+        if not (every := self.named(name, folder)):
+            raise DataError(f"{record.place}: there is no picture {quoted(name)}.")
+        files = [f for f in every if f.parts[: len(folder)] == folder] or every
+        if files[1:]:  # As train/1.png and test/1.png.
+            own = record.split or name_of(table.file).split or "train"
+            files = [f for f in files if self.splits.get(f, split_of(" ".join(f.folder))) == own]
+        if len(files) != 1:
+            raise DataError(
+                f"{record.place}: {quoted(name)} could be any of {listed(map(str, every), 3)}. "
+                "Give its whole path, or leave the others out with `ignore=`."
+            )
+        return files[0]
+
+    def _ending(self, parts: tuple[str, ...]) -> list[File]:
+        if (depth := len(parts)) > self._deepest:
+            return []
+        if depth not in self._by_depth:
+            index = self._by_depth[depth] = defaultdict(list)
+            for file in self.files:
+                if len(whole := (self._top, *file.parts)) >= depth:
+                    for key in {path := _key(whole[-depth:]), os.path.splitext(path)[0]}:
+                        index[key].append(file)
+        return self._by_depth[depth].get(_key(parts), [])
+
+
+def find_tables(
+    images: list[File], others: list[File], source: str, options: Options
+) -> list[RecordTable]:
+    """Returns those of `others` that name the images, each as it is likeliest to be read."""
+    index, inputs, tables = _ImageIndex(images, source), options.inputs, []
+
+    def has_suffix(name: str) -> bool:
+        return os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES
+
+    def is_image(cell: str) -> bool:
+        return has_suffix(cell) or bool(index.named(cell, file.folder))
+
+    def rank(table: RecordTable) -> tuple[int, ...]:
+        names, title = set(table.cells(table.column)), bare_name(table.header[table.column])
+        found = [name for name in names if index.named(name, file.folder)]
+        is_titled = bool(_NAME_COLUMN.fullmatch(title))
+        # Epochs and class numbers are not names, though there is a 1.png.
+        is_name = is_titled or not title or not all(map(is_number, found)) or bool(inputs)
+        is_enough = 2 * sum(map(is_image, names)) >= min(len(table.sample), len(images))
+        signs = bool(found), any(map(has_suffix, names)), is_titled, len(found)
+        return is_name and is_enough, *signs, len(table.header) > 1
+
+    for file in others:
+        found = []
+        if images and file.suffix in (".csv", ".tsv", ".txt") and not options.without_labels:
+            with contextlib.suppress(DataError):
+                found = list(readings(file, is_image))
+        ranks = {t: rank(t) for t in found if not inputs or t.column in t.named(inputs)}
+        if (best := max(ranks, key=ranks.__getitem__, default=None)) and ranks[best][0]:
+            equals = [t for t in ranks if (t.delimiter, ranks[t]) == (best.delimiter, ranks[best])]
+            best.rival = equals[1].column if equals[1:] else None
+            tables.append(best)
+    return tables
+
+
+def read_images(
+    files: list[File], others: list[File], source: str, options: Options, tables: list[RecordTable]
+) -> Found:
+    """Classes come from folders or `.cls` files where there are any, and else from `tables`."""
+    labels: Labels = {}
+    if not tables and not options.without_labels:
+        found = (file for file in others if file.suffix == ".cls")
+        labels = {(*file.folder, os.path.splitext(file.parts[-1])[0]): file for file in found}
+    splits, doubt = {}, None
+    try:
+        splits = read_folders(files, source, options, has_classes=not labels)
+    except DataError as error:
+        if error.option != "classes":
+            raise
+        doubt = error  # A table may settle it.
+    images, classes = _ImageIndex(files, source), {}
+    if len(splits) > 1:
+        images.splits = {file: split for split, raw in splits.items() for file in raw.images}
+    for raw in splits.values():
+        if raw.labels is not None and not options.label:
+            classes.update(zip(raw.images, raw.labels, strict=True))
+    tables = [table for table in tables if not _is_notes(table, images, classes)]
+    by_table = _read_tables(tables, images)
+    if any(raw.labels is not None for raw in by_table.values()):
+        named = {file for raw in by_table.values() for file in raw.images}
+        for split, raw in splits.items():
+            rest = [at for at, file in enumerate(raw.images) if file not in named]
+            if rest and split not in by_table and (images.splits or classes):
+                own = None if raw.labels is None else raw.labels[rest]
+                by_table[split] = RawSplit(raw.images[rest], own, raw.name, has_folders=True)
+            elif rest and raw.images[rest[0]] in classes and images.splits:
+                raise two_readings(raw.images[rest[0]], tables[0].file)
+        splits = by_table
+    elif doubt:
+        raise doubt
+    elif labels:
+        splits = {split: _with_labels(raw, labels) for split, raw in splits.items()}
+        if all(raw.labels is None for raw in splits.values()):
+            raise DataError(
+                f"{next(iter(labels.values()))}: no image beside it has its name. Name each label "
+                'file after its image, or leave them out with `ignore="*.cls"`.'
+            )
+    else:
+        tables = []  # Mere lists of names.
+        for file in others:
+            if file.kind == "table" and not classes and not options.without_labels:
+                _check_holds_no_labels(file, files[0])
+    read = {file for raw in splits.values() for file in raw.images}
+    read |= {*labels.values(), *(table.file for table in tables)}
+    unread = [file for file in files if file not in read]
+    if not tables:
+        _check_no_examples_are_lost(unread, splits, labels)
+    warn_of_skipped([file for file in others if file not in read], "not named as pictures")
+    where = "that no table names" if tables else "outside the folders of the splits and classes"
+    warn_of_skipped(unread, where)
+    return splits, f"pictures in {source}"
+
+
+def _check_no_examples_are_lost(unread: list[File], splits: Splits, labels: Labels) -> None:
+    """Refuses images beside the splits that have a label, or that are too many for previews."""
+    classes = {name for raw in splits.values() if raw.labels is not None for name in raw.labels}
+    folders = [raw.images[0].folder for raw in splits.values()]
+    lost = [file for file in unread if classes.intersection(file.folder) or _label_of(file, labels)]
+    loose = [file for file in unread if all(f[: len(file.folder)] == file.folder for f in folders)]
+    if len(splits) > 1 and len(loose) > min(len(raw.images) for raw in splits.values()):
+        lost += [file for file in loose if not file.options.classes]
+    if lost:
+        outer = [n for n, part in enumerate(lost[0].folder) if all(part not in f for f in folders)]
+        path = "/".join(lost[0].parts[: outer[0] + 1]) if outer else lost[0].path
+        raise DataError(
+            f"{listed(map(str, lost), 3)}: could be examples, but lie in no split's folder. Move "
+            f'them into one, or leave them out, as in `ignore="{path}"`.'
+        )
+
+
+def _check_holds_no_labels(file: File, image: File) -> None:
+    """Images must not come without labels just because their table is damaged or does not fit."""
+    titles = [title for _, text in first_lines(file)[:1] for title in re.split(r"[,;\t|]", text)]
+    is_titled = LABEL_NAMES.intersection(map(bare_name, titles))
+    if is_titled or file.options.label or name_of(file.parts[-1]).contents == "labels":
+        raise DataError(
+            f"{file}: has no rows with a label and the name of a picture, such as "
+            f'{quoted(image.parts[-1])}. `label="none"` loads the pictures alone.'
+        )
+
+
+def _is_notes(table: RecordTable, images: _ImageIndex, classes: dict[File, str]) -> bool:
+    """Whether folders give its images their classes, and it does not contradict them."""
+    named = (images.named(name, table.file.folder) for name in table.cells(table.column))
+    if not classes or not all(file in classes for files in named for file in files):
+        return False
+    pairs = set()
+    if label := table.named_labels[:1]:
+        with contextlib.suppress(DataError):
+            for record in table.records(label):
+                pairs.add((classes.get(images.file_of(record)), record.label))
+    if any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
+        raise DataError(
+            f"{table.file}: its labels differ from the pictures' folders. Take them with "
+            f'`label="{table.header[label[0]]}"`, or the folders\' with '
+            f'`ignore="{table.file.path}"`.'
+        )
+    return True
+
+
+def _read_tables(tables: list[RecordTable], images: _ImageIndex) -> Splits:
+    found: dict[str, dict[File, Record]] = defaultdict(dict)
+    first_rows: dict[File, Record] = {}
+    givers: dict[tuple[str, ...], RecordTable] = {}
+    labels: dict[RecordTable, list[int]] = {}
+    trained: list[str] = []
+    for table in sorted(tables, key=lambda table: name_of(table.file).split not in (None, "train")):
+        own = name_of(table.file).split
+        labels[table] = table.label_columns(trained, may_lack=own == "test")
+        trained = trained or [table.header[column] for column in labels[table]]
+        for record in table.records(labels[table]):
+            file = images.file_of(record)
+            split = record.split or own or images.splits.get(file, "train")
+            if (giver := givers.setdefault((split, *table.file.folder), table)) is not table:
+                raise two_readings(giver.file, table.file)
+            if (first := first_rows.setdefault(file, record)) is not record:
+                advice = "Leave one of the tables out with `ignore=`."
+                advice = "Give each picture one row." if first.table is table else advice
+                problem = f"{quoted(record.image)} is also named in {first.place}"
+                raise DataError(f"{record.place}: {problem}. {advice}")
+            found[split][file] = record
+    splits = {}
+    for split, rows in found.items():
+        files, records = np.array(list(rows), object), list(rows.values())
+        splits[split] = as_split(records, files, labels[records[0].table], images.source)
+    return splits
+
+
+def _key(parts: tuple[str, ...]) -> str:
+    """macOS and Linux spell an accent differently, and an extension's letter case often drifts."""
+    stem, suffix = os.path.splitext(unicodedata.normalize("NFC", "/".join(parts)))
+    return stem + (suffix.lower() if suffix.lower() in IMAGE_SUFFIXES else suffix)
+
+
+def _label_of(image: File, labels: Labels) -> File | None:
+    """WebDataset's own key ends at the first dot, so `7.cls` also serves `7.rgb.png`."""
+    *folders, name = image.parts
+    stems = os.path.splitext(name)[0], name.partition(".")[0]
+    return labels.get((*folders, stems[0])) or labels.get((*folders, stems[1]))
+
+
+def _with_labels(raw: RawSplit, labels: Labels) -> RawSplit:
+    """Gives each image the label in its `.cls` file. A whole split may lack them."""
+    if not any(_label_of(image, labels) for image in raw.images):
+        return raw
+    paths, texts = [], []
+    for image in raw.images:
+        if not (file := _label_of(image, labels)):
+            raise DataError(
+                f"{image}: has no .cls file with its label, as the other images have. "
+                "Add one, or leave the image out with `ignore=`."
+            )
+        with opened(file) as stream:
+            text = stream.read(_LONGEST_LABEL + 1).decode(file.options.encoding or "utf-8-sig")
+        if len((text := text.strip()).splitlines()) > 1 or len(text) >= _LONGEST_LABEL:
+            raise DataError(f"{file}: must hold one label, but it holds {quoted(text)}.")
+        paths.append(file.path)
+        texts.append(text)
+    raw.labels, raw.has_folders = np.array(texts, object), False
+    raw.notes, raw.cell = ("labels from its .cls files",), lambda example, _: paths[example]
+    return raw
