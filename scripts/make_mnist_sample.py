@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from purenet.data._cache import FORMAT_VERSION
 from purenet.data._load import SAMPLE_PATH
 from purenet.data._published import PRESETS, recognised
-from purenet.data._tfds import read_preset_folder
+from purenet.data._tfds import FORMAT_VERSION, read_preset_folder
 
 IMAGES_A_DIGIT = {"train": 800, "test": 200}
 

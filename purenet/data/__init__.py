@@ -7,8 +7,7 @@ from purenet.data._load import load, mnist, mnist_sample
 from purenet.data._normalization import Normalization
 from purenet.data._options import DataError, DataUnavailableError
 from purenet.data.augment._transforms import augmented, changes_targets, for_loss, label_checks
-from purenet.data.readers._images import read_picture
-from purenet.data.readers._mask import read_mask
+from purenet.data.readers._images import read_mask, read_picture
 
 # The manual's names. The others above are for `train`.
 __all__ = [

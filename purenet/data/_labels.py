@@ -92,40 +92,31 @@ def _is_index(name: str) -> bool:
 
 def _distinct(raw: RawSplit, options: Options) -> tuple[list[str], np.ndarray]:
     """Returns each label once (7, 7.0 and " 07" are all "7"), and each example's index."""
-    values, firsts, inverse = np.unique(_flat(raw), return_index=True, return_inverse=True)
+    if (labels := np.asarray(raw.labels)).size != len(labels):  # One-hot rows.
+        raw.classes, labels = raw.classes or _numerals(labels.shape[1]), labels.argmax(axis=1)
+    labels = labels.astype(np.uint8) if labels.dtype == bool else labels
+    values, firsts, inverse = np.unique(labels.ravel(), return_index=True, return_inverse=True)
     if raw.has_folders:
         return values.tolist(), inverse
     names = []
     for value, example in zip(values.tolist(), firsts.tolist(), strict=True):
-        name = unicodedata.normalize("NFC", (text := _as_text(value)).strip())
+        name, problem = _as_text(value), None
         if name in (options.classes or ()):
             pass
         elif name.lower() in _MISSING:
-            raise DataError(f"{raw.place_of_label(example)}: the label is missing ({text!r}).")
+            problem = f"is missing ({name!r})"
         elif re.search(r"[\ud800-\udfff]", name):
-            raise DataError(
-                f"{raw.place_of_label(example)}: the label {quoted(name)} is not UTF-8. "
-                'Name the encoding, as in `encoding="cp1252"` for Western Windows.'
-            )
+            advice = 'Name the encoding, as in `encoding="cp1252"` for Western Windows'
+            problem = f"{quoted(name)} is not UTF-8. {advice}"
         elif _NUMBER.fullmatch(name):
             if (number := Decimal(name.replace(",", "."))) != int(number):
-                raise DataError(
-                    f"{raw.place_of_label(example)}: the label {quoted(name)} is no whole number. "
-                    "If the labels are elsewhere, say where with `label=`."
-                )
+                advice = "If the labels are elsewhere, say where with `label=`"
+                problem = f"{quoted(name)} is no whole number. {advice}"
             name = str(int(number))
+        if problem:
+            raise DataError(f"{raw.place_of_label(example)}: the label {problem}.")
         names.append(name)
     return names, inverse
-
-
-def _flat(raw: RawSplit) -> np.ndarray:
-    """Returns one label an example. One-hot rows become numbers, and set `raw.classes`."""
-    labels = np.asarray(raw.labels)
-    labels = labels.astype(np.uint8) if labels.dtype == bool else labels
-    if labels.size == len(labels):
-        return labels.ravel()
-    raw.classes = raw.classes or _numerals(labels.shape[1])
-    return labels.argmax(axis=1)
 
 
 def _has_several(raw: RawSplit) -> bool:
@@ -213,16 +204,28 @@ def _strays(counts: Counter[str]) -> list[str]:
 
 def _tags_to_rows(splits: list[RawSplit], options: Options) -> None:
     """Turns labels that list `options.classes` into a 0 or a 1 for each of those."""
-    texts = {raw: _texts(raw) for raw in splits}
+    texts: dict[RawSplit, list[str]] = {}
+    for raw in splits:
+        labels = np.asarray(raw.labels).ravel()
+        are_texts = labels.dtype.kind in "OSU" and len(labels) == len(raw.images)
+        texts[raw] = list(map(_as_text, labels.tolist())) if are_texts else []
     names = list(dict.fromkeys(text for own in texts.values() for text in own))
     classes = options.classes or ()
+    columns = {tag: column for column, tag in enumerate(classes)}
     for separator in (s for s in _SEPARATORS if not any(s in name for name in classes)):
         lists = {name: _tags(name, separator) for name in names}
         several = [n for n, tags in lists.items() if len(tags) > 1 and not _DECIMAL.fullmatch(n)]
-        if any(set(lists[name]) <= set(classes) for name in several) and all(texts.values()):
+        if any(set(lists[name]) <= columns.keys() for name in several) and all(texts.values()):
             for raw, own in texts.items():
-                raw.labels = _tag_rows(raw, [lists[text] for text in own], classes)
-                raw.classes = classes
+                raw.labels, raw.classes = np.zeros((len(own), len(classes)), np.uint8), classes
+                for example, text in enumerate(own):
+                    if odd := [tag for tag in lists[text] if tag not in columns]:
+                        raise DataError(
+                            f"{raw.place_of_label(example)}: the tag {quoted(odd[0])} is none of "
+                            f"{listed(classes)}. `classes=` lists the tags that may occur."
+                        )
+                    for tag in lists[text]:
+                        raw.labels[example, columns[tag]] = 1
             return
         if several and not classes and (name := _evident_list(lists, separator)):
             raw = next(raw for raw in splits if name in texts[raw])
@@ -235,30 +238,9 @@ def _tags_to_rows(splits: list[RawSplit], options: Options) -> None:
             )
 
 
-def _tag_rows(raw: RawSplit, lists: list[tuple[str, ...]], classes: tuple[str, ...]) -> np.ndarray:
-    columns = {tag: column for column, tag in enumerate(classes)}
-    rows = np.zeros((len(lists), len(classes)), np.uint8)
-    for example, tags in enumerate(lists):
-        for tag in tags:
-            if tag not in columns:
-                raise DataError(
-                    f"{raw.place_of_label(example)}: the tag {quoted(tag)} is none of "
-                    f"{listed(classes)}. `classes=` lists the tags that may occur."
-                )
-            rows[example, columns[tag]] = 1
-    return rows
-
-
-def _texts(raw: RawSplit) -> list[str]:
-    """Returns the labels, if each example has one text."""
-    labels = np.asarray(raw.labels)
-    if labels.dtype.kind not in "OSU" or labels.size != len(raw.images):
-        return []
-    return [unicodedata.normalize("NFC", _as_text(v).strip()) for v in labels.ravel().tolist()]
-
-
 def _as_text(value: object) -> str:
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+    text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+    return unicodedata.normalize("NFC", text.strip())
 
 
 def _tags(name: str, separator: str) -> tuple[str, ...]:

@@ -12,14 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from purenet.data._cache import read_arrays
 from purenet.data._dataset import Dataset, LazyPictures, RawSplit, Splits
 from purenet.data._labels import to_labels
 from purenet.data._normalization import Normalization
 from purenet.data._options import DataError, Options, checked_options
 from purenet.data._pixels import to_images
 from purenet.data._published import DIGITS
-from purenet.data._tfds import read_preset, read_tfds
+from purenet.data._tfds import read_arrays, read_preset, read_tfds
 from purenet.data.readers._images import decode_splits
 from purenet.data.readers._sources import read_path
 
@@ -130,7 +129,7 @@ def mnist(path: str | os.PathLike[str] | None = None) -> Dataset:
     hint = "pn.data.mnist_sample() is a smaller set of real digits that needs no download."
     splits, origin = read_preset("mnist", path, hint)
     source = origin.removeprefix("from ") if splits["train"].notes else f"MNIST, {origin}"
-    return _assemble(splits, source, Options(classes=DIGITS), contextlib.ExitStack())
+    return _assemble(splits, source, Options(classes=DIGITS))
 
 
 def mnist_sample() -> Dataset:
@@ -141,12 +140,11 @@ def mnist_sample() -> Dataset:
         images, labels = pn.data.mnist_sample().train  # (8000, 28, 28, 1) float32, (8000,) int32
     """
     source = "the bundled sample of MNIST (8,000 training and 2,000 test digits)"
-    splits = read_arrays(SAMPLE_PATH)
-    return _assemble(splits, source, Options(classes=DIGITS), contextlib.ExitStack())
+    return _assemble(read_arrays(SAMPLE_PATH), source, Options(classes=DIGITS))
 
 
 def _assemble(
-    splits: Splits, description: str, options: Options, closing: contextlib.ExitStack
+    splits: Splits, description: str, options: Options, closing: contextlib.ExitStack | None = None
 ) -> Dataset:
     """Gives each split its field of the `Dataset`, and converts its labels and pixels."""
     if len(splits) > 1 and "train" not in splits:
@@ -164,7 +162,7 @@ def _assemble(
         fields[field] = raw
 
     labels, classes = to_labels(fields, options)
-    if ordered[0].images.dtype == object:
+    if closing and ordered[0].images.dtype == object:
         images, scale = decode_splits(fields, options, closing), 255.0
     else:
         images, scale = to_images(fields, options)

@@ -48,21 +48,20 @@ def to_images(splits: Splits, options: Options) -> tuple[Images, float]:
     """Returns the images and `Dataset.scale`. It may overwrite a split's array."""
     shaped = {split: _shaped(raw, options) for split, raw in splits.items()}
     first, *_ = splits
-    total = 0
+    total, final = 0, {}
     for split, images in shaped.items():
-        if options.channels and (count := images.shape[3]) not in (1, 3):
+        name, count = splits[split].name, images.shape[3]
+        if options.channels and count not in (1, 3):
+            raise DataError(f"{name}: `channels=` converts 1 or 3 channels, not {count}.")
+        final[split] = (*(options.size or images.shape[1:3]), options.channels or count)
+        if final[split] != final[first]:
+            option = "size" if count == shaped[first].shape[3] else "channels"
             raise DataError(
-                f"{splits[split].name}: `channels=` converts 1 or 3 channels, not {count}."
-            )
-        if _final_shape(images, options) != _final_shape(shaped[first], options):
-            option = "size" if images.shape[3] == shaped[first].shape[3] else "channels"
-            raise DataError(
-                f"{splits[split].name}: its pictures have shape {images.shape[1:]}, but those of "
+                f"{name}: its pictures have shape {images.shape[1:]}, but those of "
                 f"{splits[first].name} have {shaped[first].shape[1:]}. `{option}=` evens them."
             )
-        total += 4 * (1 if options.lazy else len(images)) * math.prod(_final_shape(images, options))
-        what = f"{splits[split].name}: as float32, the pictures take"
-        options.check_bytes(total, what, has_lazy_form=True)
+        total += 4 * (1 if options.lazy else len(images)) * math.prod(final[split])
+        options.check_bytes(total, f"{name}: as float32, the pictures take", has_lazy_form=True)
 
     scales = {split: _pixel_scale(raw, options) for split, raw in splits.items()}
     unsure = [splits[split] for split in splits if not scales[split] and splits[split].images.any()]
@@ -87,10 +86,6 @@ def with_channels(images: NDArray[np.float32], count: int) -> NDArray[np.float32
         return images.repeat(3, axis=-1)
     # The sum is float64, so that a grey stored as colour keeps its exact value.
     return np.einsum("...c,c->...", images, _LUMA).astype(np.float32)[..., None]
-
-
-def _final_shape(images: np.ndarray, options: Options) -> tuple[int, ...]:
-    return (*(options.size or images.shape[1:3]), options.channels or images.shape[3])
 
 
 def _converted(
@@ -187,39 +182,25 @@ def resize_image(
     elif scale != 1 or values.dtype != np.float32 or not values.flags.writeable:
         values = np.divide(values, scale, dtype=np.float32)
     if size := options.size:
-        whole = _before_crop(values.shape, size, options.crop) if options.crop else size
-        if options.crop and math.prod(whole) > max(options.max_pixels, math.prod(values.shape[:2])):
+        from PIL import Image
+
+        (height, width), whole = values.shape[:2], size
+        if options.crop:  # The size to crop from keeps the proportions, and rounds as timm does.
+            tall, wide = (math.floor(side / options.crop) for side in size)
+            ratio, least = min(height / tall, width / wide), min(height, width)
+            whole = round(height / ratio), round(width / ratio)
+            whole = (tall * height // least, wide * width // least) if tall == wide else whole
+        if options.crop and math.prod(whole) > max(options.max_pixels, height * width):
             raise DataError(
-                f"{name}: a picture of size {values.shape[:2]} would grow to {whole} before it is "
+                f"{name}: a picture of size {height, width} would grow to {whole} before it is "
                 f"cropped, past the limit of {options.max_pixels:,} pixels. If that is meant, "
                 "raise `max_pixels=`."
             )
+        if whole != (height, width):  # Shrinking averages over all the pixels.
+            method = Image.Resampling[(options.interpolation or "bilinear").upper()]
+            planes = [values] if is_bytes and values.shape[2] == 3 else np.moveaxis(values, -1, 0)
+            values = np.dstack([Image.fromarray(p).resize(whole[::-1], method) for p in planes])
+            values = values if is_bytes else values.clip(0, 1)
         top, left = (round((long - short) / 2) for long, short in zip(whole, size, strict=True))
-        values = _resized(values, whole, options.interpolation or "bilinear")
         values = values[top : top + size[0], left : left + size[1]]
     return np.divide(values, 255, dtype=np.float32) if is_bytes else values
-
-
-def _before_crop(shape: tuple[int, ...], size: tuple[int, int], crop: float) -> tuple[int, int]:
-    """Returns the size to crop from. It keeps the proportions, and rounds as timm does."""
-    (height, width), (tall, wide) = shape[:2], (math.floor(side / crop) for side in size)
-    if tall == wide:
-        return tall * height // min(height, width), wide * width // min(height, width)
-    ratio = min(height / tall, width / wide)
-    return round(height / ratio), round(width / ratio)
-
-
-def _resized(values: np.ndarray, size: tuple[int, int], interpolation: str) -> np.ndarray:
-    """Resizes bytes, or floats within [0, 1]. Shrinking averages over all the pixels."""
-    from PIL import Image
-
-    def resize(plane: np.ndarray) -> np.ndarray:
-        method = Image.Resampling[interpolation.upper()]
-        return np.asarray(Image.fromarray(plane).resize(size[::-1], method))
-
-    if values.shape[:2] == size:
-        return values
-    if values.dtype == np.uint8 and values.shape[2] == 3:
-        return resize(values)
-    result = np.stack([resize(plane) for plane in np.moveaxis(values, -1, 0)], axis=-1)
-    return result if values.dtype == np.uint8 else result.clip(0, 1)

@@ -3,8 +3,13 @@
 tfds runs only in a process of its own, `_tfds_job`. It takes seconds to import and sets global
 options. Its requests have no time-out, retry for minutes, and sit in threads that Python waits for
 at exit, so only the end of a process stops them.
+
+A cache spares every later load that process. A cache file is a versioned `.npz` with no pickle, as
+the bundled sample is. It holds `SPLIT_images` and `SPLIT_labels`. That of a prepared set adds
+`classes`, `notes` and `SPLIT_white`, which is the pixel scale of decoded images and else 0.
 """
 
+import contextlib
 import dataclasses
 import fnmatch
 import functools
@@ -13,16 +18,20 @@ import json
 import os
 import queue
 import re
+import shutil
 import subprocess
 import sys
+import tempfile
 import threading
+import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from purenet.data._cache import cache_path, fill_cache, read_cache
-from purenet.data._dataset import Found, RawSplit, Splits
+from purenet.core import cache_folder, write_atomically
+from purenet.data._dataset import SPLIT_NAMES, Found, RawSplit, Splits
 from purenet.data._options import DataError, DataUnavailableError, Options, listed
 from purenet.data._published import PRESET_FILES, PRESETS, Preset, mark_if_emnist, recognised
 from purenet.data.readers._arrays import read_idx_pair
@@ -34,10 +43,12 @@ ARRAYS_FILE = "arrays.npz"  # What the job writes in its workspace.
 UNAVAILABLE_STATUS = 69  # EX_UNAVAILABLE of sysexits.h
 _PRESET_VERSION = "3.0.1"  # tfds's, for both.
 _INFO_FILE = "dataset_info.json"  # tfds writes it last, and takes even an empty folder as prepared.
+_CONFIG_FILE = ".config/metadata.json"
 _BUSY = (429, 500, 502, 503, 504)
 _SOURCE = re.compile(r"tfds:(\w+)(?:/(\w[\w.-]*))?(?::([0-9]+\.[0-9*]+\.[0-9*]+))?(?::(.+))?")
 _BOUND = r"(-?[0-9][0-9_]{0,12}(?:(?:\.[0-9]{0,12})?%)?)?"
 _SLICE = re.compile(rf"(train|test)(?:\[{_BOUND}:{_BOUND}\])?")
+FORMAT_VERSION = 1
 
 
 def read_tfds(source: str, options: Options) -> Found:
@@ -74,19 +85,31 @@ def _read_in_published_order(
     if folder:
         splits = _read_prepared(folder, None, f"tfds:{name}", options)
         origin = f"prepared in {folder}"
-        for key, raw in splits.items():
-            splits[key] = _joined((raw, _unshuffled(folder, key, len(raw.images))))
+        if not json.loads((folder / _INFO_FILE).read_bytes()).get("disableShuffling"):
+            for key, raw in splits.items():  # tfds sorts by a salted hash of an example's number.
+                keys = (f"{key}{number}".encode() for number in range(len(raw.images)))
+                hashes = [hashlib.md5(salted).hexdigest() for salted in keys]
+                splits[key] = _joined((raw, np.argsort(np.argsort(hashes))))
     else:
         splits, origin = read_preset(name)
-        for raw in splits.values():
-            raw.name = raw.labels_name = source
+
+    def bound(term: re.Match[str], end: int) -> int | None:
+        if not (text := term[end]):
+            return None
+        number, count = float(re.sub("[_%]", "", text)), len(splits[term[1]].images)
+        # To tfds, one percent sign serves both ends.
+        if abs(found := round(number * count / 100 if "%" in term[0] else number)) > count:
+            raise DataError(f"{source}: {text} lies outside the split's {count:,} examples.")
+        return found
+
     if split:
-        pieces = [(splits[s[1]], _rows(s, len(splits[s[1]].images), source)) for s in slices]
+        pieces = [(splits[term[1]], slice(bound(term, 2), bound(term, 3))) for term in slices]
         splits = {"train": _joined(*pieces)}
         if not len(splits["train"].images):
             raise DataError(f"{source}: that slice holds no examples.")
-    if options.without_labels:
-        splits = {key: dataclasses.replace(raw, labels=None) for key, raw in splits.items()}
+    for raw in splits.values():
+        raw.name = raw.labels_name = raw.name if folder else source
+        raw.labels = None if options.without_labels else raw.labels
     return splits, f"{source}, {origin}"
 
 
@@ -95,25 +118,6 @@ def _joined(*pieces: tuple[RawSplit, slice | np.ndarray]) -> RawSplit:
     labels = [raw.labels[rows] for raw, rows in pieces if raw.labels is not None]
     joined = np.concatenate(labels) if labels else None
     return dataclasses.replace(pieces[0][0], images=images, labels=joined)
-
-
-def _rows(term: re.Match[str], count: int, source: str) -> slice:
-    def row(text: str) -> int:
-        number = float(re.sub("[_%]", "", text))
-        # To tfds, one percent sign serves both ends.
-        if abs(found := round(number * count / 100 if "%" in term[0] else number)) > count:
-            raise DataError(f"{source}: {text} lies outside the split's {count:,} examples.")
-        return found
-
-    return slice(*(row(text) if text else None for text in term.group(2, 3)))
-
-
-def _unshuffled(folder: Path, split: str, count: int) -> np.ndarray:
-    """Returns the rows in the order of their keys. tfds sorts them by a salted hash."""
-    if json.loads((folder / _INFO_FILE).read_bytes()).get("disableShuffling"):
-        return np.arange(count)
-    hashes = [hashlib.md5(f"{split}{key}".encode()).hexdigest() for key in range(count)]
-    return np.argsort(np.argsort(hashes))
 
 
 def read_preset(name: str, path: str | os.PathLike[str] | None = None, *hints: str) -> Found:
@@ -230,21 +234,16 @@ def find_prepared(name: str, config: str | None, version: str | None) -> Path | 
     root = _data_folder() / name
     if config is None and not versions(root):
         configs = sorted({info.parents[1].name for info in root.glob(f"*/*/{_INFO_FILE}")})
-        if len(configs) > 1 and (config := _default_config(root)) not in configs:
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            config = json.loads((root / _CONFIG_FILE).read_bytes())["default_config_name"]
+        if len(configs) > 1 and config not in configs:
             raise DataError(
                 f"{root} holds several configurations: {listed(configs)}. "
                 f"Name one, as in tfds:{name}/{configs[0]}."
             )
-        config = config or next(iter(configs), None)
+        config = config if configs[1:] else next(iter(configs), None)
     complete = versions(root / (config or ""))
     return max(complete, key=lambda path: tuple(map(int, path.name.split("."))), default=None)
-
-
-def _default_config(root: Path) -> str | None:
-    try:
-        return json.loads((root / ".config" / "metadata.json").read_bytes())["default_config_name"]
-    except (OSError, ValueError, LookupError, TypeError):
-        return None
 
 
 def _read_prepared(folder: Path, split: str | None, source: str, options: Options) -> Splits:
@@ -290,3 +289,76 @@ def run_job(request: dict[str, Any], workspace: Path, *, subject: object) -> Pat
         raise DataError(problem, *job.stderr[-2000:].splitlines()) from None
     kind = DataUnavailableError if job.returncode == UNAVAILABLE_STATUS else DataError
     raise kind(message, option=option)
+
+
+def cache_path(name: str) -> Path:
+    # With the format in the name, two versions of purenet never replace each other's files.
+    return cache_folder() / "data" / f"{name}-v{FORMAT_VERSION}.npz"
+
+
+def read_cache(path: Path) -> Splits | None:
+    """Returns None where there is no usable file. It needs no lock, since writes are atomic."""
+    if not os.path.exists(path):
+        return None
+    try:
+        return read_arrays(path)
+    except DataError as error:
+        warnings.warn(f"Ignoring a damaged cache. {error}", stacklevel=3)
+        return None
+
+
+def fill_cache(path: Path, make: Callable[[Path], Path]) -> Splits:
+    """Stores the file that `make(empty_folder)` returns, unless another process is faster."""
+    import filelock
+
+    with contextlib.ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(path.with_suffix(".lock")))
+            with contextlib.suppress(DataError):
+                return read_arrays(path)
+            for left_by_killed_run in path.parent.glob(f"{path.stem}.partial-*"):
+                shutil.rmtree(left_by_killed_run, ignore_errors=True)
+            workspace = tempfile.mkdtemp(prefix=f"{path.stem}.partial-", dir=path.parent)
+            stack.callback(shutil.rmtree, workspace, ignore_errors=True)
+        except OSError as error:
+            warnings.warn(
+                f"Cannot write the cache ({error}), so the next load will be as slow as this. "
+                "Set PURENET_CACHE to a folder that can be written.",
+                stacklevel=3,
+            )
+            return read_arrays(make(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
+        splits = read_arrays(made := make(Path(workspace)))
+        write_atomically(path, made.read_bytes())
+        return splits
+
+
+def read_arrays(path: Path) -> Splits:
+    """Reads a cache file. The zip's own CRC-32 is what notices a changed byte."""
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+            if (version := int(arrays["format_version"])) != FORMAT_VERSION:
+                raise ValueError(f"it has format {version}; this purenet reads {FORMAT_VERSION}")
+            if "classes" in arrays:
+                return {s: _cached_split(arrays, s) for s in SPLIT_NAMES if f"{s}_images" in arrays}
+            splits = {}
+            for split in ("train", "test"):
+                images, labels = arrays[f"{split}_images"], arrays[f"{split}_labels"]
+                are_bytes = images.dtype == labels.dtype == np.uint8
+                if not are_bytes or images.ndim != 4 or labels.shape != images.shape[:1]:
+                    raise ValueError("its arrays are not pictures with a label each")
+                splits[split] = RawSplit(images, labels, split, scale=255)
+            return splits
+    except MemoryError:
+        raise
+    except Exception as error:  # On damage, zipfile and NumPy raise a dozen unrelated types.
+        raise DataError(f"{path} cannot be used: {error}") from error
+
+
+def _cached_split(arrays: Mapping[str, np.ndarray], split: str) -> RawSplit:
+    raw = RawSplit(arrays[f"{split}_images"], arrays.get(f"{split}_labels"), split)
+    if scale := float(arrays[f"{split}_white"]):  # The job has decoded them, to `size`.
+        raw.scale, raw.is_cropped = scale, True
+    raw.classes = tuple(arrays["classes"].tolist()) or None
+    raw.notes = tuple(arrays["notes"].tolist())
+    return raw

@@ -18,10 +18,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from purenet.data._cache import FORMAT_VERSION
 from purenet.data._options import DataError, DataUnavailableError, Options, checked_options, listed
 from purenet.data._published import PRESET_FILES, Preset
-from purenet.data._tfds import ARRAYS_FILE, UNAVAILABLE_STATUS, read_preset_folder
+from purenet.data._tfds import ARRAYS_FILE, FORMAT_VERSION, UNAVAILABLE_STATUS, read_preset_folder
 from purenet.data.readers._files import file_in_memory
 from purenet.data.readers._images import stack_images
 from purenet.data.readers._names import split_of
@@ -34,7 +33,17 @@ def run(request: dict[str, Any], workspace: Path) -> Path:
     if "preset" in request:
         arrays = _download(Preset(**request["preset"]), workspace)
     else:
-        arrays = _read_prepared(request)
+        source, folder = request["source"], request["folder"]
+        try:
+            options = checked_options(**request["options"])
+            arrays = _read_set(folder, request["split"], source, options)
+        except ImportError as error:
+            needs = "TensorFlow" if "tensorflow'" in str(error) else "a package that is missing"
+            raise DataUnavailableError(f"{source}: reading it needs {needs} ({error}).") from None
+        except DataError:
+            raise
+        except Exception as error:  # tfds reports a bad split or file by whatever it trips over.
+            raise DataError(f"{source}: tfds cannot read {folder} ({error!r:.500}).") from None
     np.savez(workspace / ARRAYS_FILE, format_version=np.int32(FORMAT_VERSION), **arrays)
     return workspace / ARRAYS_FILE
 
@@ -110,19 +119,6 @@ def _end_on_silence(preset: Preset, workspace: Path, finished: threading.Event) 
                 _fail(DataUnavailableError(f"the download from {preset.url} stalled ({silence})"))
 
 
-def _read_prepared(request: dict[str, Any]) -> dict[str, Any]:
-    source, folder = request["source"], request["folder"]
-    try:
-        return _read_set(folder, request["split"], source, checked_options(**request["options"]))
-    except ImportError as error:
-        needs = "TensorFlow" if "tensorflow'" in str(error) else "a package that is missing"
-        raise DataUnavailableError(f"{source}: reading this set needs {needs} ({error}).") from None
-    except DataError:
-        raise
-    except Exception as error:  # tfds reports a bad split or file by whatever it trips over.
-        raise DataError(f"{source}: tfds cannot read {folder} ({error!r:.500}).") from None
-
-
 def _read_set(folder: str, split: str | None, source: str, options: Options) -> dict[str, Any]:
     tfds = _import_tfds()
     info = tfds.builder_from_directory(folder).info
@@ -133,8 +129,12 @@ def _read_set(folder: str, split: str | None, source: str, options: Options) -> 
     # Only these two are decoded: audio, video and the like would need TensorFlow.
     features = tfds.features.FeaturesDict({k: info.features[k] for k in (image, label) if k})
     decoders = {image: tfds.decode.SkipDecoding()} if is_encoded else None
-    splits = {"train": split} if split else _choose_splits(list(info.splits), source)
-    others = [] if split else [name for name in info.splits if name not in splits.values()]
+    names = [split] if split else list(info.splits)
+    splits = {ours: name for name in names if name.isalpha() and (ours := split_of(name))}
+    splits = splits if names[1:] else {"train": names[0]}
+    if "train" not in splits:
+        raise DataError(f"{source}: has no split train. Add one of {listed(names)} after a colon.")
+    others = [name for name in names if name not in splits.values()]
     arrays: dict[str, Any] = {
         "classes": np.array(getattr(info.features[label], "names", []) if label else [], str),
         "notes": np.array([f"without the splits {listed(others)}"] if others else [], str),
@@ -181,24 +181,13 @@ def _choose_features(info: Any, source: str, options: Options) -> tuple[str, str
             return next(iter(found), None)
         raise DataError(
             f"{source}: cannot tell which feature holds the {usual}s. Name one with `{option}=`: "
-            f"{listed(f'{key} ({kind})' for key, kind in kinds.items())}.",
-            option=option,
+            f"{listed(f'{key} ({kind})' for key, kind in kinds.items())}."
         )
 
     image = choose("inputs", options.inputs, "Image", "image") or ""
     if options.without_labels:
         return image, None
     return image, choose("label", options.label, "ClassLabel", "label")
-
-
-def _choose_splits(names: list[str], source: str) -> dict[str, str]:
-    """Maps our name for each split to the set's."""
-    if len(names) == 1:
-        return {"train": names[0]}
-    splits = {split: name for name in names if name.isalpha() and (split := split_of(name))}
-    if "train" not in splits:
-        raise DataError(f"{source}: has no split train. Add one of {listed(names)} after a colon.")
-    return splits
 
 
 def _compact(images: np.ndarray) -> tuple[np.ndarray, int]:
@@ -210,14 +199,13 @@ def _compact(images: np.ndarray) -> tuple[np.ndarray, int]:
 
 def _records(info: Any, split: str) -> Iterator[bytes]:
     """Yields the undecoded examples, from any of tfds's file formats."""
-    readers = {"array_record": _array_records, "parquet": _parquet_records, "tfrecord": _tfrecords}
     form = info.file_format.value if info.file_format else "tfrecord"
-    if form not in readers:
+    if form not in ("array_record", "parquet", "tfrecord"):
         raise DataError(f"{info.data_dir}: reading the format {form} needs TensorFlow.")
     for shard in info.splits[split].file_instructions:
         count, stop = 0, shard.skip + shard.take
         try:
-            for record in itertools.islice(readers[form](shard.filename), shard.skip, stop):
+            for record in itertools.islice(_file_records(shard.filename, form), shard.skip, stop):
                 count += 1
                 yield record
         except (OSError, ValueError, RuntimeError) as error:
@@ -229,28 +217,21 @@ def _records(info: Any, split: str) -> Iterator[bytes]:
             )
 
 
-def _array_records(path: str) -> Iterator[bytes]:
-    from array_record.python import array_record_module  # type: ignore[import-untyped]
+def _file_records(path: str, form: str) -> Iterator[bytes]:
+    if form == "array_record":
+        from array_record.python import array_record_module  # type: ignore[import-untyped]
 
-    reader = array_record_module.ArrayRecordReader(path)
-    count = reader.num_records()
-    for start in range(0, count, _ROWS_A_READ):
-        yield from reader.read(start, min(start + _ROWS_A_READ, count))
+        reader = array_record_module.ArrayRecordReader(path)
+        for start in range(0, count := reader.num_records(), _ROWS_A_READ):
+            yield from reader.read(start, min(start + _ROWS_A_READ, count))
+    elif form == "parquet":
+        import pyarrow.parquet
 
-
-def _parquet_records(path: str) -> Iterator[bytes]:
-    import pyarrow.parquet
-
-    file = pyarrow.parquet.ParquetFile(path, page_checksum_verification=True)
-    for batch in file.iter_batches(_ROWS_A_READ):
-        yield from batch.column(0).to_pylist()
-
-
-def _tfrecords(path: str) -> Iterator[bytes]:
-    """tfds needs TensorFlow for these: a length, its checksum, the record, its checksum."""
-    import google_crc32c
-
-    with open(path, "rb") as file:
+        table = pyarrow.parquet.ParquetFile(path, page_checksum_verification=True)
+        for batch in table.iter_batches(_ROWS_A_READ):
+            yield from batch.column(0).to_pylist()
+    else:  # tfds needs TensorFlow for these: a length, its checksum, the record, its checksum.
+        import google_crc32c
 
         def checked(length: int) -> bytes:
             start, data, crc = file.tell(), file.read(length), file.read(4)
@@ -259,8 +240,9 @@ def _tfrecords(path: str) -> Iterator[bytes]:
                 raise ValueError(f"from byte {start:,}, it is cut short or fails its checksum")
             return data
 
-        while file.peek(1):
-            yield checked(int.from_bytes(checked(8), "little"))
+        with open(path, "rb") as file:
+            while file.peek(1):
+                yield checked(int.from_bytes(checked(8), "little"))
 
 
 if __name__ == "__main__":

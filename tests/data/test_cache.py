@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from purenet.data import DataUnavailableError, mnist
-from purenet.data._cache import fill_cache, read_cache
+from purenet.data._tfds import fill_cache, read_cache
 
 # Written by format 1, and never to be made again: users' caches hold this layout.
 FORMAT_1 = Path(__file__).with_name("cache-v1.npz")

@@ -1,16 +1,17 @@
-"""Decodes image files with Pillow, to the pixels that a person sees."""
+"""Decodes image files with Pillow: to the pixels that a person sees, or a mask's class numbers."""
 
 import concurrent.futures
 import contextlib
 import functools
 import io
 import math
+import operator
 import os
 import re
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from purenet.data.readers._files import File, describe, file_at, opened
 # Pillow knows many more, and starts another program for some of them.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "PPM", "WEBP")
 _PILLOW_SETTINGS = threading.Lock()
-_BITS, PHOTOMETRIC, _PLANAR, SAMPLE_FORMAT = 258, 262, 284, 339  # TIFF's tags
+_BITS, _PHOTOMETRIC, _PLANAR, _SAMPLE_FORMAT = 258, 262, 284, 339  # TIFF's tags
 # Of a 16-bit colour, Pillow keeps the high byte. Told the other byte order, it keeps the low one.
 _LOW_BYTES = {"LA;16B": "BGRA"} | {
     f"{bands};16{order}": f"{bands};16{other}"
@@ -35,6 +36,9 @@ _LOW_BYTES = {"LA;16B": "BGRA"} | {
 _PIXELS_A_BLOCK = 1 << 16
 _MOST_THREADS = 8
 _BYTES_WORTH_A_THREAD = 1 << 14  # A smaller file's time goes to Python, which threads cannot share.
+Color = int | tuple[int, int, int]
+_DARKEST_VISIBLE_GREY = 32
+_SAVE_AS = "Save the class numbers as a grey PNG."
 
 
 def read_picture(
@@ -72,14 +76,17 @@ def decode_splits(splits: Splits, options: Options, closing: contextlib.ExitStac
     if not options.lazy:
         ends = np.cumsum([len(raw.images) for raw in splits.values()])
         return dict(zip(splits, np.split(stack_images(files), ends[:-1]), strict=True))
-    first, size = files[0], _read_files(files[:1])[0].shape[:2]
-    channels = options.channels or _count_channels(files)
+    size, channels, stored = _read_files(files[:1])[0].shape[:2], options.channels, 3
+    for file in files:
+        if channels:
+            break
+        [image] = _read_files([file])
+        channels, stored = 3 if _shows_colour(image) else None, min(stored, image.shape[2])
 
     def read(own: np.ndarray, rows: np.ndarray) -> NDArray[np.float32]:
-        batch = np.empty((len(rows), *size, channels), np.float32)
+        batch = np.empty((len(rows), *size, channels or stored), np.float32)
         for index, image in enumerate(_read_files(own[rows].tolist())):
-            _check_size(own[rows[index]], image, first, size)
-            batch[index] = with_channels(image, channels)
+            batch[index] = _fitted(image, batch, own[rows[index]], files[0])
         return batch
 
     weakref.finalize(read, closing.pop_all().close)
@@ -92,49 +99,37 @@ def stack_images(files: list[File]) -> NDArray[np.float32]:
     all_have_colours = True
     for index, file in enumerate(files):
         [image] = _read_files([file])
-        if index:
-            _check_size(file, image, files[0], images.shape[1:3])
         all_have_colours &= image.shape[2] == 3
         is_colour = _shows_colour(image) or (all_have_colours and index == len(files) - 1)
         channels = file.options.channels or (3 if is_colour else 1)
         if channels > images.shape[3]:  # The first image, or the first in colour.
-            shape = (len(files), *image.shape[:2], channels)
+            shape = (len(files), *(images.shape[1:3] if index else image.shape[:2]), channels)
             what = f"{file}: unless `size=` shrinks them, {len(files):,} such pictures take"
             file.options.check_bytes(4 * math.prod(shape), what, has_lazy_form=True)
             earlier, images = images[:index], np.empty(shape, np.float32)
             if index:
                 images[:index] = earlier
-        images[index] = with_channels(image, images.shape[3])
+        images[index] = _fitted(image, images, file, files[0])
     return images
-
-
-def _count_channels(files: list[File]) -> int:
-    stored = 3
-    for file in files:
-        [image] = _read_files([file])
-        if _shows_colour(image):
-            return 3
-        stored = min(stored, image.shape[2])
-    return stored
 
 
 def _shows_colour(image: np.ndarray) -> bool:
     return bool((image != image[..., :1]).any())
 
 
-def _check_size(file: File, image: np.ndarray, first: File, size: tuple[int, ...]) -> None:
-    if image.shape[:2] != size:
+def _fitted(image: NDArray[np.float32], batch: np.ndarray, file: File, first: File) -> np.ndarray:
+    """Gives an image the batch's channels. It must have the batch's size, which is `first`'s."""
+    if image.shape[:2] != (size := batch.shape[1:3]):
         raise DataError(
             f"{file} has size {image.shape[:2]}, but {first} has {size}. "
             f"Give one size for all, as in `size={size}`."
         )
+    return with_channels(image, batch.shape[3])
 
 
 def _read_files(files: list[File]) -> list[NDArray[np.float32]]:
     """Decodes each file, and brings it to its options' `size`."""
-    if not files:
-        return []
-    with strict_pillow(files[0].options.max_pixels):
+    with _strict_pillow(files[0].options.max_pixels if files else 0):
         if len(files) < 2 or sum(file.size for file in files) < _BYTES_WORTH_A_THREAD * len(files):
             return list(map(_read, files))
         with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
@@ -143,7 +138,7 @@ def _read_files(files: list[File]) -> list[NDArray[np.float32]]:
 
 def _read(file: File) -> NDArray[np.float32]:
     options = file.options
-    with decoding(file) as contents:
+    with _decoding(file) as contents:
         values, scale = _stored(file, contents, None if options.as_published else options.size)
     if scale == 1 and not 0 <= values.min() <= values.max() <= 1:
         raise DataError(f"{file}: its values do not fit 0 to 1. Save it as a PNG.")
@@ -156,7 +151,7 @@ def _read(file: File) -> NDArray[np.float32]:
 
 
 @contextlib.contextmanager
-def decoding(file: File) -> Iterator[bytes]:
+def _decoding(file: File) -> Iterator[bytes]:
     """Gives the file's bytes, and turns what Pillow raises on them into a `DataError`."""
     from PIL import Image, UnidentifiedImageError
 
@@ -167,8 +162,7 @@ def decoding(file: File) -> Iterator[bytes]:
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise DataError(
             f"{file}: has more than the limit of {file.options.max_pixels:,} pixels. "
-            "If that is meant, raise `max_pixels=`.",
-            option="max_pixels",
+            "If that is meant, raise `max_pixels=`."
         ) from None
     except UnidentifiedImageError:
         raise DataError(
@@ -182,7 +176,7 @@ def decoding(file: File) -> Iterator[bytes]:
 
 
 @contextlib.contextmanager
-def strict_pillow(pixels: int) -> Iterator[None]:
+def _strict_pillow(pixels: int) -> Iterator[None]:
     """Pillow's settings are globals, and only Pillow can check the limit before each allocation."""
     from PIL import Image, ImageFile
 
@@ -195,7 +189,7 @@ def strict_pillow(pixels: int) -> Iterator[None]:
             Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = before
 
 
-def open_image(file: File, contents: bytes) -> tuple[Any, int]:
+def _open_image(file: File, contents: bytes) -> tuple[Any, int]:
     """Returns Pillow's image, not yet decoded, and the bits of one of its values."""
     from PIL import Image
 
@@ -219,11 +213,11 @@ def open_image(file: File, contents: bytes) -> tuple[Any, int]:
 
 def _stored(file: File, contents: bytes, size: tuple[int, int] | None) -> tuple[np.ndarray, int]:
     """Returns upright (height, width, channels), with any alpha last, and the pixel scale."""
-    image, bits = open_image(file, contents)
+    image, bits = _open_image(file, contents)
     if size:  # A JPEG decodes much faster at a half, a quarter or an eighth.
         image.draft(None, (2 * max(size),) * 2)
     tags = getattr(image, "tag_v2", {})
-    if tags.get(SAMPLE_FORMAT, [1])[0] == 2 or (bits > 16 and image.mode != "F"):
+    if tags.get(_SAMPLE_FORMAT, [1])[0] == 2 or (bits > 16 and image.mode != "F"):
         raise DataError(f"{file}: signed or 32-bit integers have no white. Save it as a PNG.")
     if image.format == "PPM" and image.mode == "RGB" and (tile := image.tile[0]).args != "RGB":
         # Pillow rounds these colours to 8 bits, but not a grey image three times as wide.
@@ -231,18 +225,18 @@ def _stored(file: File, contents: bytes, size: tuple[int, int] | None) -> tuple[
         values, scale = _stored(file, header + contents[tile.offset :], None)
         return values.reshape(image.height, -1, 3), scale
     if bits <= 8:
-        return _bytes(upright(image), bits), 255
+        return _bytes(_upright(image), bits), 255
     is_grey = len(image.getbands()) == 1
-    values = np.atleast_3d(upright(image)) if is_grey else _deep_colours(file, contents, image)
+    values = np.atleast_3d(_upright(image)) if is_grey else _deep_colours(file, contents, image)
     scale = 1 if image.mode == "F" else 2**bits - 1
     if "transparency" in image.info:
         is_opaque = (values != image.info["transparency"]).any(axis=-1)
         values = np.dstack([values, is_opaque * np.uint16(scale)])
     # Pillow heeds a TIFF whose white is zero only up to 8 bits.
-    return (scale - values if tags.get(PHOTOMETRIC) == 0 else values), scale
+    return (scale - values if tags.get(_PHOTOMETRIC) == 0 else values), scale
 
 
-def upright(image: Any) -> Any:
+def _upright(image: Any) -> Any:
     from PIL import ExifTags, ImageOps
 
     image.load()
@@ -275,7 +269,7 @@ def _deep_colours(file: File, contents: bytes, image: Any) -> NDArray[np.uint16]
     if not (low := _LOW_BYTES.get(layout)) or getattr(image, "tag_v2", {}).get(_PLANAR) == 2:
         raise DataError(f"{file}: 16-bit colour cannot be read in this layout. Save it as a PNG.")
     twin.tile = [t._replace(args=low if t.args == layout else (low, *t.args[1:])) for t in tiles]
-    values = np.left_shift(upright(image), 8, dtype=np.uint16) | np.asarray(upright(twin))
+    values = np.left_shift(_upright(image), 8, dtype=np.uint16) | np.asarray(_upright(twin))
     return values[..., 1::2] if layout == "LA;16B" else values
 
 
@@ -292,3 +286,130 @@ def _without_alpha(values: np.ndarray, scale: int) -> NDArray[np.float32]:
     if result.min() == 1 and pixels[:, -1].any():  # White ink would vanish, so it goes on black.
         np.divide(pixels[:, -1:], scale, out=result, dtype=np.float32)
     return result.reshape(height, width, -1)
+
+
+def read_mask(
+    path: str | os.PathLike[str],
+    *,
+    colors: Mapping[Color, int] | None = None,
+    max_pixels: int | None = None,
+) -> NDArray[np.int32]:
+    """Reads a segmentation mask: the numbers that a grey image stores, or a palette's indices.
+
+    Nothing is scaled, so a mask of 0 and 255 gives 0 and 255. White is 1 in a 1-bit image.
+
+        mask = pn.data.read_mask("masks/7.png")
+        mask = pn.data.read_mask("masks/7.png", colors={0: 0, 255: 1, (128, 0, 0): 2})
+
+    Args:
+        path: The file, in one of `read_picture`'s formats that loses nothing.
+        colors: The class of each grey value or (red, green, blue) that may occur. A mask in colour
+            needs it. With it, a palette's colours count and not its indices.
+        max_pixels: The limit on the file, 150 million by default.
+
+    Returns:
+        (height, width), int32, turned as the file's EXIF data says.
+
+    Raises:
+        DataError: The file is damaged, or its classes could only be guessed: it is compressed with
+            loss, or has transparent parts, fractions, 16-bit colour or white stored as 0. Without
+            `colors`, so is one that shows a colour, or whose palette's greys could be the classes.
+    """
+    file = file_at(Path(path).expanduser(), checked_options(max_pixels=max_pixels))
+    try:
+        classes = {} if colors is None else {_rgb(c): operator.index(n) for c, n in colors.items()}
+    except (AttributeError, TypeError, ValueError):
+        raise DataError(
+            "`colors=` must be a dict from grey values or (red, green, blue) to class numbers, "
+            f"such as {{0: 0, 255: 1}}, not {colors!r}."
+        ) from None
+    with _strict_pillow(file.options.max_pixels), _decoding(file) as contents:
+        image, bits = _open_image(file, contents)
+        maximum = _check_is_exact(file, contents, image, bits)
+        if image.mode == "P" and colors is None:
+            return _palette_indices(file, _upright(image))
+        values = _mask_values(file, image, bits, maximum)
+    if colors is None:
+        if (is_colored := (values != values[..., :1]).any(axis=-1)).any():
+            raise DataError(
+                f"{file}: is in colour, so it states no class numbers. Give each colour's class, "
+                f"as in `colors={{(0, 0, 0): 0, {_rgb(values[is_colored][0])}: 1}}`."
+            )
+        return values[..., 0].copy()
+    pixels = values.reshape(-1, values.shape[2])
+    codes = pixels @ 256 ** np.arange(pixels.shape[1])
+    _, firsts, inverse = np.unique(codes, return_index=True, return_inverse=True)
+    for first in firsts.tolist():
+        if (color := _rgb(pixels[first])) not in classes:
+            row, column = divmod(first, values.shape[1])
+            held = color if len(set(color)) > 1 else color[0]
+            raise DataError(
+                f"{file}: row {row}, column {column} holds {held}, which `colors=` lacks."
+            )
+    numbers = np.array([classes[_rgb(color)] for color in pixels[firsts]], np.int32)
+    return numbers[inverse].reshape(values.shape[:2])
+
+
+def _rgb(color: Color | np.ndarray) -> tuple[int, ...]:
+    return tuple(map(operator.index, np.broadcast_to(color, 3)))
+
+
+def _check_is_exact(file: File, contents: bytes, image: Any, bits: int) -> int:
+    """Returns the pixel scale that a Netpbm file states, if Pillow scales by it; else 255."""
+    arguments = image.tile[0].args if image.format == "PPM" and image.mode != "F" else None
+    maximum = arguments[1] if isinstance(arguments, tuple) and arguments[1] else 255
+    codings, start = [image.format, str(image.info.get("compression"))], 12
+    while image.format == "WEBP" and start < len(contents):  # Its chunks' names.
+        name, size = contents[start : start + 4], contents[start + 4 : start + 8]
+        codings.append(name.decode("latin-1"))
+        start += 8 + (int.from_bytes(size, "little") + 1) // 2 * 2
+    if any(re.search("JPEG|MPO|VP8 |jpeg|webp", coding) for coding in codings):
+        problem = "is compressed with loss, which invents classes along every edge"
+    elif getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == 0:
+        problem = "stores white as 0, so its numbers may be meant either way round"
+    elif len(image.getbands()) > 1 and (bits > 8 or image.mode == "CMYK" or maximum != 255):
+        problem = "a mask with several channels must be 8-bit RGB"
+    else:
+        return maximum
+    raise DataError(f"{file}: {problem}. {_SAVE_AS}")
+
+
+def _mask_values(file: File, image: Any, bits: int, maximum: int) -> NDArray[np.int32]:
+    """Returns (height, width, 1 or 3), with Pillow's scaling undone."""
+    sample_format = getattr(image, "tag_v2", {}).get(_SAMPLE_FORMAT, [1])[0]
+    mode = (image := _upright(image)).mode
+    values = np.atleast_3d(image.convert("RGBA") if mode in ("P", "PA") else image)
+    if values.shape[2] in (2, 4):
+        if mode != "P" and (values[..., -1] != 255).any():
+            problem = "has transparent parts, which may be a class or no label"
+            raise DataError(f"{file}: {problem}. {_SAVE_AS}")
+        values = values[..., :-1]
+    if mode == "L" and sample_format == 2:
+        values = values.view(np.int8)
+    elif mode == "L" and bits < 8:
+        values = values // (255 // (2**bits - 1))
+    elif maximum != 255 and mode != "1":
+        values = np.rint(values * (maximum / (255 if mode == "L" else 65535)))
+    elif mode == "I" and sample_format == 1:
+        values = values.view(np.uint32)
+    if not (fits := (values == np.rint(values)) & (abs(values) < 2.0**31)).all():
+        raise DataError(f"{file}: holds {values[~fits][0]}, which is no class number. {_SAVE_AS}")
+    return values.astype(np.int32)
+
+
+def _palette_indices(file: File, image: Any) -> NDArray[np.int32]:
+    """Programs that shrink a grey image give it a palette, in an order of their own."""
+    indices, palette = np.asarray(image, np.int32), np.zeros((256, 3), int)
+    given = image.getpalette() or []
+    palette.flat[: len(given)] = given
+    used = np.unique(indices)
+    greys = palette[used, 0]
+    if (palette[used] == greys[:, None]).all() and len(set(greys)) == len(used):
+        is_not_for_show = (greys > 0) & (greys < min(_DARKEST_VISIBLE_GREY, 200 / len(used)))
+        if (greys != used).any() and (image.format == "GIF" or is_not_for_show.any()):
+            raise DataError(
+                f"{file}: its palette shows the indices {used[:4].tolist()} as the greys "
+                f"{greys[:4].tolist()}, and either could be the classes. Give each grey's class, "
+                f"as in `colors={{{greys[-1]}: {used[-1]}, ...}}`."
+            )
+    return indices
