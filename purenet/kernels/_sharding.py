@@ -22,6 +22,8 @@ from purenet.core import equations, unsharded
 from purenet.kernels._op import Arrays, Function, Mapped, Op, Shaped
 from purenet.kernels._settings import Settings
 
+Entries = Sequence[Any]  # The mesh axes that split each leading axis; empty if that is unknown.
+
 
 class Shares(NamedTuple):
     """How devices share an op that each can compute alone; `summed` names the axes to add over."""
@@ -32,23 +34,12 @@ class Shares(NamedTuple):
     summed: str | tuple[str, ...] | None
 
 
-class LeadingAxis(NamedTuple):
-    """The batch or an axis of `vmap`, and its place in each operand that has it."""
-
-    size: int
-    operands: dict[int, int]
-
-
 class Argument(NamedTuple):
     """`spec` has the mesh axes that split each axis, and `mesh` the size of every mesh axis."""
 
     shape: tuple[int, ...]
     spec: tuple[tuple[str, ...], ...]
     mesh: dict[str, int]
-
-    @property
-    def split_axes(self) -> list[int]:
-        return [n for n, names in enumerate(self.spec) if any(self.mesh[m] > 1 for m in names)]
 
 
 class Program(NamedTuple):
@@ -88,28 +79,35 @@ def mesh_of(types: Sequence[Any]) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
-def _leading_axes(op: Op, arrays: Sequence[Shaped]) -> list[LeadingAxis]:
-    """The axis of each `vmap`, from the outermost, and then the batch."""
-    shapes, axes = list(unsharded(arrays)), []
-    while True:
-        having = [n for n, has in enumerate(op.split_operands(*shapes)) if has]
-        places = {n: len(arrays[n].shape) - len(shapes[n].shape) for n in having}
-        axes.append(LeadingAxis(shapes[having[0]].shape[0] if having else 1, places))
-        if not isinstance(op, Mapped):
-            return axes
-        shapes, op = op.members(shapes), op.op
+class _LeadingAxes:
+    """The axis of each `vmap` from the outermost, and then the batch: what devices can share.
 
+    Each has one of `sizes`, and in `places` its place in every operand that has it.
+    """
 
-def _split(op: Op, arrays: Sequence[Shaped], mesh: AbstractMesh, entries: Sequence[Any]) -> Shares:
-    """The shares when each of the `_leading_axes` is split by its entry's mesh axes."""
-    axes = list(zip(_leading_axes(op, arrays), entries, strict=True))
-    operands = tuple(
-        PartitionSpec(*(entry for axis, entry in axes if n in axis.operands))
-        for n in range(len(arrays))
-    )
-    if op.unmapped.sums_batch:
-        return Shares(mesh, operands, PartitionSpec(*entries[:-1]), entries[-1])
-    return Shares(mesh, operands, PartitionSpec(*entries), None)
+    def __init__(self, op: Op, arrays: Sequence[Shaped]) -> None:
+        self._sums, self._count = op.unmapped.sums_batch, len(arrays)
+        self.sizes: list[int] = []
+        self.places: list[dict[int, int]] = []
+        shapes = list(unsharded(arrays))
+        while True:
+            having = [n for n, has in enumerate(op.split_operands(*shapes)) if has]
+            self.sizes.append(shapes[having[0]].shape[0] if having else 1)
+            self.places.append({n: len(arrays[n].shape) - len(shapes[n].shape) for n in having})
+            if not isinstance(op, Mapped):
+                break
+            shapes, op = op.members(shapes), op.op
+
+    def split(self, mesh: AbstractMesh, entries: Entries) -> Shares:
+        """The shares when each axis is split by its entry's mesh axes."""
+        axes = list(zip(self.places, entries, strict=True))
+        operands = tuple(
+            PartitionSpec(*(entry for places, entry in axes if n in places))
+            for n in range(self._count)
+        )
+        if self._sums:
+            return Shares(mesh, operands, PartitionSpec(*entries[:-1]), entries[-1])
+        return Shares(mesh, operands, PartitionSpec(*entries), None)
 
 
 def _explicit(op: Op, types: Sequence[Any]) -> Shares | None:
@@ -117,16 +115,12 @@ def _explicit(op: Op, types: Sequence[Any]) -> Shares | None:
     mesh = mesh_of(types)
     if mesh.empty or not mesh.are_all_axes_explicit:
         return None
-    specs, axes = [tuple(t.sharding.spec) for t in types], _leading_axes(op, types)
-    entries = [
-        next((specs[n][place] for n, place in axis.operands.items() if specs[n][place]), None)
-        for axis in axes
-    ]
-    rest = [spec[sum(n in axis.operands for axis in axes) :] for n, spec in enumerate(specs)]
+    specs, axes = [tuple(t.sharding.spec) for t in types], _LeadingAxes(op, types)
+    entries = [next(filter(None, (specs[n][at[n]] for n in at)), None) for at in axes.places]
+    rest = [spec[sum(n in places for places in axes.places) :] for n, spec in enumerate(specs)]
     names = [name for entry in entries for name in _axis_names(entry)]
-    if any(map(any, rest)) or len(set(names)) < len(names):
-        return None
-    return _split(op, types, mesh, entries)
+    is_shared = not any(map(any, rest)) and len(set(names)) == len(names)
+    return axes.split(mesh, entries) if is_shared else None
 
 
 def on_each_device(function: Function, how: Shares) -> Function:
@@ -205,10 +199,12 @@ def place(
     mesh = program.mesh if mesh.empty else mesh
     shares = _explicit(op, types)
     if not shares and mesh.size > 1 and mesh.are_all_axes_auto and not settings.left_to_xla:
+        axes = _LeadingAxes(op, arrays)
         if settings.batch_axes is None:
-            shares = _inferred(op, arrays, mesh, program)
+            entries = _inferred(axes, arrays, mesh, program)
         else:
-            shares = _stated(op, arrays, mesh, settings.batch_axes)
+            entries = _stated(axes.sizes, mesh, settings.batch_axes)
+        shares = axes.split(mesh, entries) if entries else None
     if not shares:
         return arrays, None
     local = (
@@ -218,54 +214,42 @@ def place(
     return tuple(local), shares
 
 
-def _stated(
-    op: Op, arrays: Sequence[Shaped], mesh: AbstractMesh, names: tuple[str, ...]
-) -> Shares | None:
+def _stated(sizes: Sequence[int], mesh: AbstractMesh, names: tuple[str, ...]) -> Entries:
     """Splits the batch, or else the innermost axis of a `vmap` that divides, or else nothing."""
     if not set(names) <= set(mesh.axis_names):
         raise ValueError(
             f"kernels.batch_axis names {', '.join(map(repr, names))}, but the axes of the mesh are "
             f"{', '.join(map(repr, mesh.axis_names))}; name the ones that split the batch"
         )
-    sizes = [axis.size for axis in _leading_axes(op, arrays)]
     if not all(isinstance(size, int) for size in sizes):  # An export with a symbolic batch.
-        return None
+        return []
     devices = math.prod(mesh.shape[name] for name in names)
     dividing = [n for n, size in enumerate(sizes) if names and size % devices == 0]
-    entries = [names if n in dividing[-1:] else None for n in range(len(sizes))]
-    return _split(op, arrays, mesh, entries)
+    return [names if n in dividing[-1:] else None for n in range(len(sizes))]
 
 
-def _inferred(
-    op: Op, arrays: Sequence[Shaped], mesh: AbstractMesh, program: Program
-) -> Shares | None:
-    """The shares, if the program's arguments leave no doubt that only this op's batch is split.
+def _inferred(axes: _LeadingAxes, arrays: Arrays, mesh: AbstractMesh, program: Program) -> Entries:
+    """Splits the batch, if the program's arguments leave no doubt that nothing else is split.
 
     A wrong guess would still give right values, but XLA would move arrays between devices.
     """
-    split = [argument for argument in program.arguments if argument.split_axes]
-    batches = set(map(_batch_of, split))
-    if len(batches) != 1 or (batch := batches.pop()) is None:
-        return None
-    size, names = batch
-    if math.prod(mesh.shape.get(name, 0) for name in names) != mesh.size:
-        return None  # Constraints inside the program may split anything along the other axes.
-    axes = _leading_axes(op, arrays)
-    matching = [axis for axis in axes if axis.size == size]
-    if len(matching) != 1:
-        return None
-    weights = {_squeezed(a.shape) for n, a in enumerate(arrays) if n not in matching[0].operands}
-    if any(_squeezed(argument.shape) in weights for argument in split):
-        return None
-    return _split(op, arrays, mesh, [names if a.size == size else None for a in axes])
-
-
-def _batch_of(argument: Argument) -> tuple[int, tuple[str, ...]] | None:
-    """The size and mesh axes of an argument's batch, if it is a split batch or a stack of them."""
-    shape, axes = argument.shape, argument.split_axes
-    if axes == [0] or (axes == [1] and shape[0] != shape[1]):
-        return shape[axes[0]], argument.spec[axes[0]]
-    return None
+    batches, shapes = set(), set()
+    for shape, spec, sizes in program.arguments:
+        if split := [n for n, names in enumerate(spec) if any(sizes[m] > 1 for m in names)]:
+            if split != [0] and (split != [1] or shape[0] == shape[1]):
+                return []  # It is neither a batch nor a stack of them.
+            batches.add((shape[split[0]], spec[split[0]]))
+            shapes.add(_squeezed(shape))
+    if len(batches) != 1:
+        return []
+    [(size, names)] = batches
+    # Constraints inside the program may split anything along mesh axes that the batch leaves free.
+    if axes.sizes.count(size) != 1 or math.prod(mesh.shape.get(m, 0) for m in names) != mesh.size:
+        return []
+    batched = axes.places[axes.sizes.index(size)]
+    if any(_squeezed(a.shape) in shapes for n, a in enumerate(arrays) if n not in batched):
+        return []  # The weights may be split.
+    return [names if each == size else None for each in axes.sizes]
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -287,7 +271,15 @@ def being_lowered(module_context: Any) -> Program:
 
 def traced(jaxpr: Any, shardings: Sequence[Any], used: Sequence[bool]) -> Program:
     """What `being_lowered` will find, given each argument's sharding and whether it is used."""
-    if not any(map(_is_spread, (*shardings, *_shardings_inside(jaxpr)))):
+    found = list(shardings)  # One of a constraint, an inner `jit` or a `shard_map` spreads it too.
+    for equation in equations(jaxpr):
+        params = equation.params
+        found.append(params.get("sharding"))
+        if equation.primitive.name == "jit":
+            found += *params["in_shardings"], *params["out_shardings"]
+        if equation.primitive.name == "shard_map":
+            found.append(jax.NamedSharding(params["mesh"], jax.P()))
+    if not any(isinstance(s, jax.sharding.Sharding) and s.num_devices > 1 for s in found):
         return Program(partitioned=False)
     arguments = [
         Argument(variable.aval.shape, tuple(map(_axis_names, s.spec)), dict(s.mesh.shape))
@@ -322,18 +314,3 @@ def _argument(array: Any, sharding: Any) -> Argument:
     spec = tuple(tuple(sdy.AxisRefAttr(name).name for name in axis.axes) for axis in axes)
     mesh = map(sdy.MeshAxisAttr, sdy.MeshAttr(sharding.mesh_or_ref).axes)
     return Argument(tuple(array.shape) if spec else (), spec, {a.name: a.size for a in mesh})
-
-
-def _is_spread(sharding: object) -> bool:
-    return isinstance(sharding, jax.sharding.Sharding) and sharding.num_devices > 1
-
-
-def _shardings_inside(jaxpr: Any) -> Iterator[Any]:
-    """Those of constraints, of inner `jit`s and of `shard_map`s; any one spreads the program."""
-    for equation in equations(jaxpr):
-        params = equation.params
-        yield params.get("sharding")
-        if equation.primitive.name == "jit":
-            yield from (*params["in_shardings"], *params["out_shardings"])
-        if equation.primitive.name == "shard_map":
-            yield jax.NamedSharding(params["mesh"], jax.P())

@@ -1,6 +1,7 @@
 """The geometry of a sliding window, and the checks of what users give convolutions and pools."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -76,17 +77,23 @@ def reach(size: Sequence[int], dilation: Sequence[int]) -> tuple[int, ...]:
     return tuple((n - 1) * gap + 1 for n, gap in zip(size, dilation, strict=True))
 
 
-def sliding(
+def window_over(
     op: str,
     spatial: tuple[int, ...],
     size: tuple[int, ...],
     strides: Sizes,
     padding: Padding,
-    dilation: Sizes = 1,
+    dilation: Sizes,
+    must_fit: bool = False,
 ) -> Window:
     """Checks a user's arguments, and returns the window that they describe over `spatial`."""
-    window = window_over(op, spatial, size, strides, padding, dilation)
-    if min(spatial) < 1 or min(window.output) < 1:
+    steps = per_axis(op, "strides", strides, len(size))
+    gaps = per_axis(op, "dilation", dilation, len(size))
+    pairs = padding_pairs(op, padding, len(size))
+    if isinstance(pairs, str):
+        pairs = tuple(lax.padtype_to_pads(spatial, reach(size, gaps), steps, pairs))
+    window = Window(spatial, size, steps, tuple((int(a), int(b)) for a, b in pairs), gaps)
+    if must_fit and min(*spatial, *window.output) < 1:
         raise ValueError(
             f"{op}: a {times(window.reach)} window does not fit a {times(spatial)} input "
             f"({times(window.padded)} with padding {padding!r}); use a smaller window, "
@@ -95,21 +102,7 @@ def sliding(
     return window
 
 
-def window_over(
-    op: str,
-    spatial: tuple[int, ...],
-    size: tuple[int, ...],
-    strides: Sizes,
-    padding: Padding,
-    dilation: Sizes,
-) -> Window:
-    """As `sliding`, but the window need not fit the input."""
-    steps = per_axis(op, "strides", strides, len(size))
-    gaps = per_axis(op, "dilation", dilation, len(size))
-    pairs = padding_pairs(op, padding, len(size))
-    if isinstance(pairs, str):
-        pairs = tuple(lax.padtype_to_pads(spatial, reach(size, gaps), steps, pairs))
-    return Window(spatial, size, steps, tuple((int(a), int(b)) for a, b in pairs), gaps)
+sliding = functools.partial(window_over, must_fit=True)
 
 
 def per_axis(op: str, name: str, value: Sizes, rank: int) -> tuple[int, ...]:

@@ -129,6 +129,20 @@ def test_whole_jacobians_match_the_oracle(transform):
     assert error(ours, plain) <= 1e-5
 
 
+@pytest.mark.slow
+def test_the_curvature_is_right_where_the_cotangent_is_zero():
+    [x] = normal((1, 4, 1, 2))
+
+    def curvature(function):
+        def distance(x):
+            y = function(x, x * x, -x)
+            return ((y - jax.lax.stop_gradient(y)) ** 2).sum()
+
+        return jax.jit(lambda x: jax.jvp(jax.grad(distance), (x,), (x,))[1])(x)
+
+    assert error(curvature(attention), curvature(oracles.attention)) <= 1e-5
+
+
 def peak_bytes(function, steps):
     arrays = [jax.ShapeDtypeStruct((1, steps, 4, 64), "float32")] * 3
     memory = jax.jit(function).lower(arrays).compile().memory_analysis()

@@ -1,6 +1,7 @@
 """`conv`, `conv_transpose` and `conv_relu_pool`: they check their arguments, and run an op."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -8,22 +9,10 @@ import jax.numpy as jnp
 from jax.random import key_data
 from jax.typing import ArrayLike
 
-from purenet.core import Drop, draws_for, wide
+from purenet.core import Drop, draws_for, is_whole, wide
+from purenet.kernels import _window
 from purenet.kernels._primitive import run
-from purenet.kernels._window import (
-    Padding,
-    Sizes,
-    Window,
-    channels_last,
-    floats,
-    is_count,
-    padding_pairs,
-    per_axis,
-    reach,
-    sliding,
-    times,
-    transposed_padding,
-)
+from purenet.kernels._window import Padding, Sizes, Window, floats, per_axis, sliding, times
 from purenet.kernels.convolution import ops, reference
 from purenet.kernels.convolution.reference import Geometry
 from purenet.kernels.pooling import pool_window
@@ -145,12 +134,11 @@ def conv_transpose(
     name = "conv_transpose"
     x, kernel = _operands(name, x, kernel, groups)
     size = kernel.shape[:-2]
-    rank = len(size)
-    steps = per_axis(name, "strides", strides, rank)
-    gaps = per_axis(name, "dilation", dilation, rank)
-    extents, pairs = reach(size, gaps), padding_pairs(name, padding, rank)
+    steps = per_axis(name, "strides", strides, len(size))
+    gaps = per_axis(name, "dilation", dilation, len(size))
+    extents, pairs = _window.reach(size, gaps), _window.padding_pairs(name, padding, len(size))
     if isinstance(pairs, str):
-        pairs = tuple(transposed_padding(pairs, *axis) for axis in zip(extents, steps, strict=True))
+        pairs = tuple(map(functools.partial(_window.transposed_padding, pairs), extents, steps))
 
     # This is the input gradient of the convolution that shrinks the result back to x.
     axes = list(zip(x.shape[1:-1], steps, extents, pairs, strict=True))
@@ -176,8 +164,8 @@ def _operands(op: str, x: ArrayLike, kernel: ArrayLike, groups: int) -> tuple[ja
         raise ValueError(
             f"{op}: the kernel must be (*size, in, out), but it has shape {kernel.shape}"
         )
-    x = channels_last(op, x, kernel.ndim - 2, f"a kernel of shape {kernel.shape}")
-    if not is_count(groups) or groups < 1 or x.shape[-1] % groups or kernel.shape[-1] % groups:
+    x = _window.channels_last(op, x, kernel.ndim - 2, f"a kernel of shape {kernel.shape}")
+    if not is_whole(groups) or groups < 1 or x.shape[-1] % groups or kernel.shape[-1] % groups:
         raise ValueError(
             f"{op}: groups must be a positive integer that divides both the {x.shape[-1]} input "
             f"and the {kernel.shape[-1]} output channels, but got {groups!r}"

@@ -19,15 +19,8 @@ from jax.typing import DTypeLike
 from purenet.kernels import mosaic
 from purenet.kernels._op import Arrays
 from purenet.kernels._window import Window
-from purenet.kernels.convolution.gpu_parts import (
-    Batch,
-    Patches,
-    Result,
-    channel_tile,
-    load_cells,
-    shares,
-    sum_of_parts,
-)
+from purenet.kernels.convolution import gpu_parts
+from purenet.kernels.convolution.gpu_parts import Batch, Patches, Result, channel_tile, load_cells
 from purenet.kernels.convolution.plan import Plan
 from purenet.kernels.mosaic import At, Index, Position, Ref, Refs, Tile
 
@@ -88,7 +81,7 @@ def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) ->
     rows = height if window.cells <= min(TAPS, REGISTERS // registers) else 1
     tiles = (ins, height // rows, gradient[0].shape[-1] // outs)
     terms = (batch.tiles, patches.count)
-    _, each = shares(math.prod(terms), BLOCKS // math.prod(tiles))
+    _, each = gpu_parts.shares(math.prod(terms), BLOCKS // math.prod(tiles))
     pixels = len({at for tap in _offsets(window, patches, rows) for at in tap})
     loaded = pixels * images // 16 + len(patches.stored(0)) * (registers + 1)
     together = min(each, max(1, REGISTERS // loaded))  # Patches whose loads share one wait.
@@ -138,7 +131,8 @@ def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) ->
     shape = (parts, window.cells * ins + 1, gradient[0].shape[-1])
     inputs, output = [batch.padded(x), *gradient], jax.ShapeDtypeStruct(shape, jnp.float32)
     name = "direct_conv_weight_gradients"
-    total = sum_of_parts(*mosaic.launch(name, body, (parts, *tiles), inputs, [output]))[:, :count]
+    [partial] = mosaic.launch(name, body, (parts, *tiles), inputs, [output])
+    total = gpu_parts.sum_of_parts(partial)[:, :count]
     return total[:-1].reshape(height, width, ins, count), total[-1]
 
 

@@ -24,14 +24,8 @@ from purenet.kernels import mosaic
 from purenet.kernels._op import Arrays, round_up
 from purenet.kernels._settings import Card
 from purenet.kernels._window import Window
-from purenet.kernels.convolution.gpu_parts import (
-    Batch,
-    Patches,
-    Result,
-    channel_tile,
-    load_cells,
-    shares,
-)
+from purenet.kernels.convolution import gpu_parts
+from purenet.kernels.convolution.gpu_parts import Batch, Patches, Result, channel_tile, load_cells
 from purenet.kernels.convolution.plan import Plan
 from purenet.kernels.convolution.reference import bias_gradient
 from purenet.kernels.mosaic import ROWS, At, Index, Position, Ref, Refs, Tile
@@ -115,7 +109,7 @@ def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) ->
     channels = x.shape[-1], padded[0].shape[-1]
     tiles = (height, channels[0] // ins, channels[1] // outs)
     terms = (batch.tiles, *window.output)
-    parts, steps = shares(math.prod(terms), BLOCKS // math.prod(tiles))
+    parts, steps = gpu_parts.shares(math.prod(terms), BLOCKS // math.prod(tiles))
 
     def body(block: Position, inputs: Refs, outputs: Refs, scratch: Refs) -> None:
         part, row = block[:2]

@@ -241,12 +241,8 @@ class KernelGradient(Bilinear):
         return self._gradient_on_cpu(_native().kernel_gradient, arrays)
 
     def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
-        return self._with_bias(plan, arrays)[:1]
-
-    def _with_bias(self, plan: Plan, arrays: Arrays) -> Arrays:
-        """The kernel's gradient from a GPU kernel, and behind a pool the bias's."""
         kernel, *bias = map(self._scaled, _gpu(plan).weight_gradients(plan, arrays[0], arrays[1:]))
-        return kernel.astype(plan.dtype), *bias
+        return kernel.astype(plan.dtype), *(bias if isinstance(self, WeightGradients) else ())
 
 
 class WeightGradients(KernelGradient):
@@ -261,9 +257,6 @@ class WeightGradients(KernelGradient):
     def native(self, *arrays: jax.Array) -> Arrays:
         of_bias = _native().bias_gradient(self._scaled(arrays[1]), arrays[2])
         return *super().native(*arrays), of_bias
-
-    def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
-        return self._with_bias(plan, arrays)
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
         by_x = KernelGradient(self.geometry).tangent(primals, (tangents[0], None))

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -227,9 +227,9 @@ class Elementwise(Op):
     dtype: str
     elementwise = True
 
-    def compute(self, *values: jax.Array) -> Sequence[jax.Array]:
-        """The results, from values of one shape and a wide type."""
-        raise NotImplementedError
+    def compute(self, *values: jax.Array) -> Arrays:
+        """The results, from values of one shape and a wide type. Here they are the fold's."""
+        return (functools.reduce(self.step.function, values),)
 
     def reference(self, *arrays: jax.Array) -> Arrays:
         values = jnp.broadcast_arrays(*(array.astype(wide(self.dtype)) for array in arrays))
@@ -261,18 +261,12 @@ class Elementwise(Op):
     def _result_dtypes(self, arrays: Arrays) -> list[Any]:
         return [self.dtype]
 
-    def _fold(self, *values: jax.Array) -> Arrays:
-        return (functools.reduce(self.step.function, values),)
-
 
 class Fold(Elementwise):
     """The inputs -> their left fold."""
 
     def __str__(self) -> str:
         return f"combine ({self.step.name}; to {self.dtype})"
-
-    def compute(self, *values: jax.Array) -> Sequence[jax.Array]:
-        return self._fold(*values)
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
         results = self.reference(*arrays)
@@ -315,20 +309,20 @@ class Derivative(Elementwise, Linear):
 
     def _by_live(self, values: Arrays) -> tuple[Any, list[jax.Array]]:
         inputs = values[: self.linear.start]
-        return _op.of_some(self._fold, inputs, [n in self.live for n in range(len(inputs))])
+        return _op.of_some(super().compute, inputs, [n in self.live for n in range(len(inputs))])
 
 
 class Tangent(Derivative):
     """The inputs, the live ones' tangents -> the result's tangent."""
 
-    def compute(self, *values: jax.Array) -> Sequence[jax.Array]:
+    def compute(self, *values: jax.Array) -> Arrays:
         return jax.jvp(*self._by_live(values), list(values[self.linear]))[1]
 
 
 class Gradient(Derivative):
     """The inputs, the result's gradient -> the live inputs' gradients."""
 
-    def compute(self, *values: jax.Array) -> Sequence[jax.Array]:
+    def compute(self, *values: jax.Array) -> Arrays:
         fold, live = self._by_live(values)
         return jax.vjp(fold, *live)[1](values[self.linear])
 

@@ -13,19 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from purenet.kernels import _op
+from purenet.kernels import _op, _window
 from purenet.kernels._op import Arrays, Form, Op, Shaped, Tangents, Target
 from purenet.kernels._primitive import Linear, run
-from purenet.kernels._window import (
-    Padding,
-    Sizes,
-    Window,
-    channels_last,
-    per_axis,
-    sliding,
-    times,
-    window_over,
-)
+from purenet.kernels._window import Padding, Sizes, Window, per_axis, sliding, times, window_over
 from purenet.kernels.pooling import reference
 
 MOST_CELLS = 64  # A kernel unrolls its window.
@@ -126,7 +117,7 @@ def _padding_to_round_up(
 
 def _checked(op: str, x: ArrayLike, window: Sequence[int]) -> jax.Array:
     window = _as_tuple(op, window)
-    return channels_last(op, x, len(window), f"the window {window}")
+    return _window.channels_last(op, x, len(window), f"the window {window}")
 
 
 def _as_tuple(op: str, window: Sequence[int]) -> tuple[int, ...]:
