@@ -1,20 +1,35 @@
-"""Flax modules as layers, and purenet models as Flax modules. Flax is imported on first use."""
+"""Flax modules as layers, and purenet models as Flax modules.
+
+Flax is imported on first use, and NNX apart from Linen, since only one of them may import. A module
+makes its variables itself, all at once, which `Scope`'s public methods do not allow. So `Guest`,
+alone in `interop`, reaches into a scope.
+"""
 
 import importlib.metadata
 import importlib.util
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 
-from purenet.core import Variables
-from purenet.layers import Layer, LayerLike, as_layer
+from purenet.core import Variables, is_under, leaves_by_path, read, written
+from purenet.layers import Layer, LayerLike, Scope, as_layer
+
+Caller = Callable[[Any, Any, bool], Any]
+
+# Flax has no one name for the mode. Each of these has this value in training.
+MODES = {
+    "train": True,
+    "training": True,
+    "is_training": True,
+    "deterministic": False,
+    "use_running_average": False,
+}
 
 
-def from_flax(
-    module: Any, *, call: Callable[[Any, Any, bool], Any] | None = None, name: str | None = None
-) -> Layer:
+def from_flax(module: Any, *, call: Caller | None = None, name: str | None = None) -> Layer:
     """A Flax module as a layer. Its params and state become plain nested dicts under the layer.
 
     Its random streams come from the `key` of `apply`, and what it records with `sow` is dropped.
@@ -34,17 +49,20 @@ def from_flax(
     """
     linen = _import_flax("linen", "from_flax")
     if isinstance(module, linen.Module):
-        from purenet.interop._linen import FlaxLinen, check_mode, hashable
+        from purenet.interop._linen import FlaxLinen, hashable
 
-        if call is None:
-            check_mode(module)
+        for mode in MODES:  # A field cannot follow `train`.
+            if call is None and isinstance(value := getattr(module, mode, None), bool):
+                raise ValueError(
+                    f"{type(module).__name__} holds {mode}={value}, so it would run alike in "
+                    f"training and at inference; leave that field None and take {mode} in its "
+                    "__call__, or pass call=lambda module, x, train: module(x) to keep the one mode"
+                )
         return FlaxLinen(hashable(module), call, name=name)
     # An NNX module needs no `__call__` if `call` is given. If one exists, NNX has been imported.
     is_nnx = isinstance(module, getattr(sys.modules.get("flax.nnx"), "Module", ()))
-    builds = callable(module) and not (
-        isinstance(module, Layer) or _is_subclass(module, linen.Module)
-    )
-    if not (is_nnx or builds):
+    is_linen_class = isinstance(module, type) and issubclass(module, linen.Module)
+    if not is_nnx and (not callable(module) or isinstance(module, Layer) or is_linen_class):
         raise TypeError(
             "expected a Flax module, such as nn.Dense(8), or a function from nnx.Rngs to an NNX "
             f"module, got {module!r}"
@@ -85,10 +103,6 @@ def to_nnx(
     return Purenet(as_layer(model), params, {} if state is None else state, rngs)
 
 
-def _is_subclass(value: Any, base: type) -> bool:
-    return isinstance(value, type) and issubclass(value, base)
-
-
 def _import_flax(part: str, function: str) -> Any:
     if importlib.util.find_spec("flax") is None:
         raise ModuleNotFoundError(
@@ -103,3 +117,44 @@ def _import_flax(part: str, function: str) -> Any:
             "this Flax was released for",
             name=f"flax.{part}",
         ) from error
+
+
+class Guest:
+    """What a Linen and an NNX module need alike in order to run in a layer's scope."""
+
+    def __init__(self, scope: Scope, call: Caller | None) -> None:
+        self._scope, self._call = scope, call
+        self.train = scope.train and not scope.frozen
+        self.is_new = scope._call.creating and not (self.held("params") or self.held("state"))
+
+    def __call__(self, module: Any, x: Any) -> Any:
+        """A mode that an NNX module holds as a setting is left to its `train` and `eval`."""
+        if self._call is not None:
+            return self._call(module, x, self.train)
+        accepted = inspect.signature(type(module).__call__).parameters.keys() & MODES
+        wanted = (name for name in accepted if not isinstance(getattr(module, name, None), bool))
+        return module(x, **{name: MODES[name] == self.train for name in wanted})
+
+    def key(self) -> jax.Array | None:
+        return None if self._scope._call.key is None else self._scope.key()
+
+    def held(self, part: str) -> Variables:
+        """All the layer's "params" or "state"."""
+        return read(self._scope._call.variables[part], self._scope._path) or {}
+
+    def create(self, part: str, leaves: Mapping[str, Any]) -> None:
+        """Stores the leaves that the module's initializers made, by their paths in the layer."""
+        self._scope._refuse_transform("creating a Flax module's variables")
+        variables, own = self._scope._call.variables, self._scope._path
+        for path, leaf in leaves.items():
+            variables[part] = written(variables[part], (*own, *path.split("/")), leaf)
+
+    def update(self, leaves: Mapping[str, Any], *collection: str) -> None:
+        """Sets those leaves of the state that have changed and are not frozen."""
+        call, own = self._scope._call, self._scope._path
+        old = leaves_by_path(read(self.held("state"), collection) or {})
+        for path, leaf in leaves.items():
+            frozen = is_under("/".join((*own, path)), call.frozen)
+            if path in old and leaf is not old[path] and not frozen:
+                *parents, name = (*own, *collection, *path.split("/"))
+                Scope(call, tuple(parents)).update(name, leaf)

@@ -9,7 +9,7 @@ import jax
 from flax import linen
 
 from purenet.core import leaves_by_path
-from purenet.interop import _guest
+from purenet.interop._flax import Caller, Guest
 from purenet.layers import Layer, Scope
 
 
@@ -28,17 +28,6 @@ def hashable(module: linen.Module) -> linen.Module | _ByIdentity:
     return module
 
 
-def check_mode(module: linen.Module) -> None:
-    """A field cannot follow `train`, so the module would train at inference, or never."""
-    for name in _guest.MODES:
-        if isinstance(mode := getattr(module, name, None), bool):
-            raise ValueError(
-                f"{type(module).__name__} holds {name}={mode}, so it would run alike in training "
-                f"and at inference; leave that field None and take {name} in its __call__, or "
-                "pass call=lambda module, x, train: module(x) to keep the one mode"
-            )
-
-
 def _renamed(tree: Any, rename: Callable[[str], str]) -> Any:
     if not isinstance(tree, Mapping):
         return tree
@@ -54,31 +43,31 @@ class FlaxLinen(Layer):
     """Its params are the module's "params"; its state is the other collections, each by name."""
 
     module: linen.Module | _ByIdentity
-    call: _guest.Caller | None = None
+    call: Caller | None = None
 
     def forward(self, scope: Scope, x: Any) -> Any:
         module = self.module.module if isinstance(self.module, _ByIdentity) else self.module
-        call, train = self.call or _guest.call_in_mode, scope.train and not scope.frozen
+        guest = Guest(scope, self.call)
 
-        def method(module: linen.Module, x: Any) -> Any:
-            return call(module, x, train)
+        def method(module: linen.Module, x: Any) -> Any:  # Linen takes only plain functions.
+            return guest(module, x)
 
-        if _guest.is_new(scope):
+        if guest.is_new:
             made = dict(linen.meta.unbox(module.init(scope.key(), x, method=method)))
-            _guest.create(scope, "params", _leaves(made.pop("params", {})))
+            guest.create("params", _leaves(made.pop("params", {})))
             # What `sow` collects is a growing tuple, not state.
             state = {p: a for p, a in _leaves(made).items() if not isinstance(a, tuple)}
-            _guest.create(scope, "state", state)
-        state, key = _guest.held(scope, "state"), _guest.key_if_any(scope)
+            guest.create("state", state)
+        state, key = guest.held("state"), guest.key()
         y, changed = module.apply(
-            _renamed({"params": _guest.held(scope, "params"), **state}, urllib.parse.unquote),
+            _renamed({"params": guest.held("params"), **state}, urllib.parse.unquote),
             x,
             rngs=None if key is None else {"params": key},  # Every other stream falls back on it.
             method=method,
             mutable=list(state),
         )
         for collection, tree in changed.items():
-            _guest.update(scope, _leaves(tree), collection)
+            guest.update(_leaves(tree), collection)
         return y
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from purenet.core import Variables, fold_names, leaves_by_path, near_paths
-from purenet.interop import _guest
+from purenet.interop._flax import Caller, Guest
 from purenet.layers import Layer, MissingVariableError, Scope
 
 
@@ -32,16 +32,17 @@ class FlaxNnx(Layer):
     """Its params are the module's `Param`s; its state is the other variables but random streams."""
 
     build: Callable[[nnx.Rngs], nnx.Module]
-    call: _guest.Caller | None = None
+    call: Caller | None = None
 
     def forward(self, scope: Scope, x: Any) -> Any:
-        if _guest.is_new(scope):
+        guest = Guest(scope, self.call)
+        if guest.is_new:
             made = _built(self.build, nnx.Rngs(scope.key()))
             for part in ("params", "state"):
-                _guest.create(scope, part, _values(made, part))
+                guest.create(part, _values(made, part))
         graph, outline = _outline(self.build)
-        given = {part: leaves_by_path(_guest.held(scope, part)) for part in ("params", "state")}
-        key, train = _guest.key_if_any(scope), scope.train and not scope.frozen
+        given = {part: leaves_by_path(guest.held(part)) for part in ("params", "state")}
+        key = guest.key()
 
         def fill(keys: tuple[Any, ...], blank: Any) -> Any:
             path, part = _path(keys), _part(blank)
@@ -61,11 +62,11 @@ class FlaxNnx(Layer):
             return blank.replace(value) if isinstance(blank, nnx.Variable) else value
 
         module = nnx.merge(graph, nnx.map_state(fill, outline), copy=True)
-        module.train() if train else module.eval()
-        y = (self.call or _guest.call_in_mode)(module, x, train)
-        if train and key is None and _has_drawn(module):
+        module.train() if guest.train else module.eval()
+        y = guest(module, x)
+        if guest.train and key is None and _has_drawn(module):
             scope.key()  # Raises, and asks for a key.
-        _guest.update(scope, _values(module, "state"))
+        guest.update(_values(module, "state"))
         return y
 
 

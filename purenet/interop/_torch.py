@@ -6,7 +6,7 @@ Both refuse a model that would give another result than PyTorch's with the same 
 import fnmatch
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,15 +30,13 @@ from purenet.core import (
     unmatched,
     write_atomically,
 )
-from purenet.interop._torch_axes import Shape
 from purenet.interop._torch_files import ProblemsError, Tensors, printable_errors
-from purenet.interop._torch_order import FeatureOrders
+from purenet.interop._torch_order import Channels, FeatureOrders
 from purenet.interop._torch_places import Names, Place, Places
 from purenet.kernels import Padding, Sizes, per_axis, reach, transposed_padding, window_over
 from purenet.layers import LayerLike, Operation, Run, Trace
 from purenet.text import printable
 
-Channels = Mapping[str, Literal["first", "last"]]
 METADATA = {"format": "pt"}  # transformers asks for it.
 _MOST_PROBLEMS = 20
 _GELU_CUBIC = 0.044715  # The factor of x ** 3 in gelu's tanh form.
@@ -79,8 +77,9 @@ def load_torch(
         dtype: that of the params that are read. By default it is float32, as for all other leaves.
         channels: for the path of a layer that flattens maps or shapes a vector into them, whether
             PyTorch's model has the channels "first" or "last" there. An error asks for it where
-            no layer states it. If PyTorch's model calls `permute` before it flattens, you must
-            pass "last", since the weights do not show that call.
+            no layer states it, as after your own reshape or transpose. If PyTorch's model calls
+            `permute` before it flattens, you must pass "last", since the weights do not show that
+            call. A layer that reshapes maps several times takes a tuple, with a word for each.
         tanh_gelu: whether PyTorch's model has gelu's tanh form wherever this one has it.
     """
     dtype, seed, fresh = _float_type(dtype), check_seed(seed), as_paths(fresh)
@@ -123,7 +122,7 @@ def load_torch(
                 _write(value, computed.pop(label), label)
             else:
                 for index, place in places.of(label):
-                    _write(value[*index, ...], _read(tensors, place), label)
+                    _write(value[index], _read(tensors, place), label)
                 value = orders.reordered(numbers[label], value)
             # Waiting frees this copy before the next is made.
             values[label] = jax.block_until_ready(jax.device_put(value))
@@ -174,15 +173,22 @@ def save_torch(
     problems += _misfits("state", state or {}, traced.state)
     _refuse("the model cannot be saved for PyTorch", problems)
 
-    written = _Written({name: np.zeros((), np.int64) for name in places.counters()})
+    tensors: dict[str, np.ndarray] = {name: np.zeros((), np.int64) for name in places.counters()}
+    owners: dict[tuple[str, int], str] = {}
     for numbers, tree, stated in zip(traced.numbers, (params, state), (dtype, None), strict=True):
         for label, leaf in leaves_by_path(tree or {}).items():
             value = orders.reordered(numbers[label], np.asarray(leaf), inverse=True)
+            own = value.dtype if stated is None else stated
             for index, place in places.of(label):
-                written.put(place, value[*index, ...], label, stated)
+                for name in place.names:  # Of two biases, the first holds the sum.
+                    tensor = tensors[name] if name in tensors else np.zeros(place.shape, own)
+                    # The types differ if only one part of a fused tensor was trained.
+                    tensors[name] = tensor.astype(jnp.promote_types(tensor.dtype, own), copy=False)
+                _put(tensors, place, value[index], label, owners.get((place.name, place.start)))
+                owners[place.name, place.start] = label
     if path is not None:
-        write_atomically(path, encode_tensors(written.tensors, METADATA))
-    return written.tensors
+        write_atomically(path, encode_tensors(tensors, METADATA))
+    return tensors
 
 
 def _compared(
@@ -199,12 +205,13 @@ def _compared(
         if path not in paths:
             near = near_paths(str(path), sorted(paths))
             raise ValueError(f"channels has {path!r}, which is no layer's path{near}")
-        if place not in ("first", "last"):
+        sides = place if isinstance(place, tuple) else (place,)
+        if not all(side in ("first", "last") for side in sides):
             raise ValueError(f'channels[{path!r}] must be "first" or "last", got {place!r}')
     any_order = {*drawn, *(label for label, name in names.items() if callable(name))}
     orders = FeatureOrders(traced, channels, any_order)
     places, problems = Places(traced, names, orders.on_maps, stored), orders.problems
-    for path in sorted(orders.on_maps - any_order):
+    for path in sorted(orders.maybe_on_maps - any_order):
         sizes = np.trim_zeros(np.subtract(places.shapes[path], 1), "f")
         if len(sizes) > 1 and len(set(sizes)) == 1:
             problems.append(
@@ -233,7 +240,7 @@ def _claim(tensors: Tensors, places: Places, label: str, near: Iterable[str]) ->
     `near` has the names to suggest. Finding them is slow, so it is empty where no one will read it.
     """
     for _, place in places.of(label):
-        for name in (place.name, *(place.second or ())[:1]):
+        for name in place.names:
             if name not in tensors:
                 yield f"{name!r} is missing, for {label}{near_paths(name, near)}"
             elif (shape := tensors.claim(name)) != place.shape:
@@ -296,38 +303,20 @@ def _misfits(what: str, tree: Variables, shapes: Variables) -> Iterator[str]:
         yield f"{label!r} has shape {shape}, but the model needs {wanted[label].shape}"
 
 
-class _Written:
-    """PyTorch's tensors, as they fill with leaves."""
-
-    def __init__(self, tensors: dict[str, np.ndarray]) -> None:
-        self.tensors = tensors
-        self._owners: dict[tuple[str, int], str] = {}
-
-    def put(self, place: Place, value: np.ndarray, label: str, dtype: np.dtype | None) -> None:
-        dtype = value.dtype if dtype is None else dtype
-        tensor = self._tensor(place.name, place.shape, dtype)
-        if place.second:  # The first bias holds the sum.
-            self._tensor(place.second[0], place.shape, dtype)
-        owner = self._owners.get((place.name, place.start))
-        if tensor.shape == place.shape:
-            view = place.view(tensor)
-            earlier = view.tobytes() if owner else None
-            _write(view, value, label)
-            if earlier is None or earlier == view.tobytes():
-                self._owners[place.name, place.start] = label
-                return
+def _put(
+    tensors: dict[str, np.ndarray], place: Place, value: np.ndarray, label: str, owner: str | None
+) -> None:
+    """Writes a leaf into its tensor. `owner` is the leaf that has filled this place, if any has."""
+    tensor = tensors[place.name]
+    view = place.view(tensor) if tensor.shape == place.shape else None
+    if view is not None:
+        earlier = view.tobytes() if owner else None
+        _write(view, value, label)
+    if view is None or (owner and earlier != view.tobytes()):
         raise ValueError(
             f"{owner or 'another leaf'} and {label} differ, but names has both as {place.name!r}; "
             "give each a name of its own"
         )
-
-    def _tensor(self, name: str, shape: Shape, dtype: np.dtype) -> np.ndarray:
-        if name not in self.tensors:
-            self.tensors[name] = np.zeros(shape, dtype)
-        elif self.tensors[name].dtype != dtype:  # As when one part of a fused tensor was trained.
-            wider = jnp.promote_types(self.tensors[name].dtype, dtype)
-            self.tensors[name] = self.tensors[name].astype(wider)
-        return self.tensors[name]
 
 
 def _setting_problems(run: Run) -> Iterator[str]:
@@ -366,7 +355,7 @@ def _has_cubic(operation: Operation) -> bool:
     equation = operation.equation
     if equation.primitive.name != "mul":
         return False
-    dtype = equation.outvars[0].aval.dtype
+    dtype = getattr(equation.outvars[0].aval, "dtype", bool)
     return jnp.issubdtype(dtype, jnp.floating) and any(
         np.array_equal(np.asarray(operand.val, dtype), np.asarray(_GELU_CUBIC, dtype))
         for operand in equation.invars

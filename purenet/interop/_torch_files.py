@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from purenet.core import NotSafetensorsError, open_tensors
-from purenet.interop._torch_axes import Shape
 from purenet.text import printable
 
 _INDEX = ".index.json"
@@ -31,7 +30,7 @@ class _Stored(NamedTuple):
 
     name: str
     storage: Hashable
-    shape: Shape
+    shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
 
 
@@ -69,7 +68,7 @@ class Tensors(Mapping[str, np.ndarray]):
     def __len__(self) -> int:
         return len(self._stored)
 
-    def claim(self, name: str) -> Shape:
+    def claim(self, name: str) -> tuple[int, ...]:
         """Counts a tensor as used, and gives its shape."""
         self._used.add(self._stored[name].storage)
         return self._stored[name].shape

@@ -13,7 +13,7 @@ import numpy as np
 
 from purenet import layers
 from purenet.core import leaves_by_path, near_paths
-from purenet.interop._torch_axes import Shape
+from purenet.interop._torch_order import Shape
 from purenet.layers import Trace
 
 Names = Mapping[Any, str | Callable[[Mapping[str, np.ndarray]], Any]]
@@ -40,13 +40,6 @@ class _Name(NamedTuple):
     fused: tuple[str, ...] = ()
 
 
-class _Entry(NamedTuple):
-    pattern: str
-    regex: re.Pattern[str]
-    name: str
-    fused: tuple[str, ...]
-
-
 class _Table:
     """The user's map of names, with its defaults. `repeats` has the paths of the `Repeat`s."""
 
@@ -54,30 +47,46 @@ class _Table:
         self, names: Names, layers: Iterable[str], leaves: Collection[str], repeats: Collection[str]
     ) -> None:
         known, self._repeats = dict.fromkeys([*layers, *leaves]), repeats
-        entries = []
+        self._entries: list[tuple[re.Pattern[str], str, str, tuple[str, ...]]] = []
         for key, name in names.items():
             fused = key if isinstance(key, tuple) else ()
             for pattern in map(str, fused or [key]):
                 regex = re.compile(re.escape(pattern)) if pattern in known else _regex(pattern)
-                _check(pattern, regex, name, known, is_leaf=key in leaves)
-                if isinstance(name, str):
-                    entries.append(_Entry(pattern, regex, name, fused))
+                if not any(map(regex.fullmatch, known)):
+                    raise ValueError(
+                        f"names has {pattern!r}, which is no path of the model"
+                        f"{near_paths(pattern, known)}; its keys are purenet's paths, and its "
+                        "values PyTorch's names"
+                    )
+                if callable(name) and key in leaves:
+                    continue
+                if not isinstance(name, str):
+                    raise TypeError(
+                        f"names[{pattern!r}] must be PyTorch's name, or for one leaf a function, "
+                        f"got {name!r}"
+                    )
+                if name.count("*") > pattern.count("*"):
+                    raise ValueError(
+                        f"names[{pattern!r}] is {name!r}, which has more stars than the path "
+                        f"fills; write {_COPY} for the number of a copy in a Repeat"
+                    )
+                self._entries.append((regex, pattern, name, fused))
             if len({part.count("*") for part in fused}) > 1:
                 raise ValueError(f"the parts of names[{key!r}] must have as many stars each")
         # A path comes before any pattern, and a longer pattern before a shorter.
-        self._entries = sorted(entries, key=lambda e: (e.regex.groups > 0, -len(e.pattern)))
+        self._entries.sort(key=lambda entry: (entry[0].groups > 0, -len(entry[1])))
 
     def __getitem__(self, path: str) -> _Name:
         above, _, child = path.rpartition("/")
         outer = self[above] if path else _Name("")
-        for entry in self._entries:
-            if found := entry.regex.fullmatch(path):
+        for regex, pattern, name, parts in self._entries:
+            if found := regex.fullmatch(path):
                 stars = [star.replace("/", ".") for star in found.groups()]
-                if stars and entry.pattern.startswith("*/") and entry.name.startswith("*"):
+                if stars and pattern.startswith("*/") and name.startswith("*"):
                     stars[0] = self[found[1]].text
-                text = _filled(entry.name.removesuffix(_IN_OUT), stars).removeprefix(".")
-                fused = tuple(_filled(part, found.groups()) for part in entry.fused)
-                return _Name(text, outer.in_out or entry.name.endswith(_IN_OUT), True, fused)
+                text = _filled(name.removesuffix(_IN_OUT), "*", stars).removeprefix(".")
+                fused = tuple(_filled(part, "*", found.groups()) for part in parts)
+                return _Name(text, outer.in_out or name.endswith(_IN_OUT), True, fused)
         child = _COPY if path and above in self._repeats else child
         return _Name(f"{outer.text}.{child}".strip("."), outer.in_out)
 
@@ -88,28 +97,9 @@ def _regex(pattern: str) -> re.Pattern[str]:
     return re.compile(f"{text}([^/]*)" if pattern.endswith("*") else text, re.DOTALL)
 
 
-def _filled(text: str, stars: Iterable[str]) -> str:
-    values = iter(stars)
-    return re.sub(r"\*", lambda _: next(values, "*"), text)
-
-
-def _check(
-    pattern: str, regex: re.Pattern[str], name: Any, known: Collection[str], is_leaf: bool
-) -> None:
-    if not any(map(regex.fullmatch, known)):
-        raise ValueError(
-            f"names has {pattern!r}, which is no path of the model{near_paths(pattern, known)}; "
-            "its keys are purenet's paths, and its values PyTorch's names"
-        )
-    if not isinstance(name, str) and not (callable(name) and is_leaf):
-        raise TypeError(
-            f"names[{pattern!r}] must be PyTorch's name, or for one leaf a function, got {name!r}"
-        )
-    if isinstance(name, str) and name.count("*") > pattern.count("*"):
-        raise ValueError(
-            f"names[{pattern!r}] is {name!r}, which has more stars than the path fills; "
-            f"write {_COPY} for the number of a copy in a Repeat"
-        )
+def _filled(text: str, blank: str, values: Iterable[object]) -> str:
+    rest = iter(values)
+    return re.sub(re.escape(blank), lambda _: str(next(rest, blank)), text)
 
 
 class Place(NamedTuple):
@@ -128,6 +118,10 @@ class Place(NamedTuple):
     axis: int | None = None
     start: int = 0
     second: tuple[str, int] | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name, self.second[0]] if self.second else [self.name]
 
 
 class Places:
@@ -152,16 +146,19 @@ class Places:
         self._table = _Table(names, self._layers, self.leaves, self._counts)
         self._on_maps, self._stored = on_maps, stored
 
-    def of(self, label: str) -> Iterator[tuple[Shape, Place]]:
+    def of(self, label: str) -> Iterator[tuple[Any, Place]]:
         """The leaf's place; inside a `Repeat`, the index and the place of each copy."""
         name, counts = self._table[label], self._copies(label)
         if name.stated and _COPY not in name.text:
-            yield (), Place(name.text, self.leaves[label].shape)
+            yield ..., Place(name.text, self.leaves[label].shape)
             return
         place = Place(name.text, self.shapes[label]) if name.stated else self._place(label)
         for index in np.ndindex(counts):
-            second = place.second and (_numbered(place.second[0], index), place.second[1])
-            yield index, place._replace(name=_numbered(place.name, index), second=second)
+            second = place.second and (_filled(place.second[0], _COPY, index), place.second[1])
+            yield (
+                (*index, ...),
+                place._replace(name=_filled(place.name, _COPY, index), second=second),
+            )
 
     def counters(self) -> Iterator[str]:
         """The buffers that PyTorch's batch norms have beside their statistics."""
@@ -276,12 +273,6 @@ class Places:
 
 def _inside(module: str, name: str) -> str:
     return f"{module}.{name}".removeprefix(".")
-
-
-def _numbered(name: str, index: Shape) -> str:
-    for number in index:
-        name = name.replace(_COPY, str(number), 1)
-    return name
 
 
 def _transposed_kernel(name: str, groups: int, shape: Shape) -> Place:

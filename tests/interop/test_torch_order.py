@@ -61,9 +61,7 @@ def output(tmp_path):
         [*FLAT, lambda x: jnp.concatenate([jnp.ones((1, 3)), x], 1)[:, 3:]],
         [*FLAT, lambda x: jnp.stack([x, -x], 1).max(1)],
         [*FLAT, pn.Branch([jax.nn.relu, jnp.zeros_like]), pn.Combine("add")],
-        [*FLAT, lambda x: jax.lax.cond(x.sum() > 0, jnp.abs, jnp.sin, x)],
         [CONV, lambda x: jnp.pad(x, ((0, 0), (1, 0), (0, 0), (0, 0)))[:, 1:], pn.Flatten()],
-        [CONV, lambda x: x.repeat(2, 1)[:, ::2], pn.Flatten()],
         [CONV, lambda x: x.reshape(1, 4, 2).reshape(x.shape), pn.AvgPool((1, 1)), pn.Flatten()],
     ],
 )
@@ -128,7 +126,8 @@ def test_blocks_that_a_scan_stacks_are_converted_and_reordered(output):
         ([lambda x: x[:, ::-1], dense()], "lambda_0"),
         ([lambda x: x * np.arange(8), dense()], "lambda_0"),
         ([lambda x: jax.lax.while_loop(lambda x: x[0, 1] < 3, jnp.exp, x), dense()], "lambda_0"),
-        ([pn.Reshape((8, 1)), pn.GRU(1), pn.Flatten(), dense()], "gru_0"),
+        ([pn.Reshape((8, 1)), pn.GRU(1), pn.Flatten(), dense()], "reshape_0"),
+        ([lambda x: jax.lax.cond(x.sum() > 0, jnp.abs, jnp.sin, x), dense()], "lambda_0"),
         ([pn.Reshape((2, 4)), dense()], "reshape_0"),
         ([jnp.tanh], "the model's output"),
     ],
@@ -165,6 +164,57 @@ def test_a_pool_outside_a_layer_states_no_layout(output):
     with pytest.raises(ValueError, match=r"flatten_0 joins .* pass channels="):
         output(layers)
     close(output(layers, channels={"flatten_0": "first"}), [140, 364])
+
+
+@pytest.mark.parametrize(
+    ("own", "twin"),
+    [
+        (lambda x: x.repeat(2, 1)[:, ::2], X),
+        (lambda x: x.swapaxes(1, 2), X.swapaxes(2, 3)),
+        (lambda x: x[..., ::-1], X[:, ::-1]),
+        (lambda x: x.cumsum(1), X.cumsum(2)),
+        (lambda x: x.reshape(1, 2, 1, 2, 2), X),
+    ],
+)
+def test_maps_that_pass_through_your_own_code_must_be_stated(own, twin, output):
+    layers = [CONV, own, pn.Flatten(), dense()]
+    with pytest.raises(ValueError, match=r"""pass channels=\{'flatten_0': "first"\} or"""):
+        output(layers)
+    close(output(layers, channels={"flatten_0": "first"}), W @ twin.ravel())
+
+
+def test_a_layer_that_flattens_twice_takes_a_word_for_each(output):
+    class Two(pn.Layer):
+        def forward(self, scope, x):
+            maps = {"fc": x[:, ::-1], "v": x.swapaxes(1, 2)}
+            return sum(scope.run(n, dense(), a.reshape(1, 8)) for n, a in maps.items())
+
+    load = functools.partial(output, [CONV, Two(name="it")], {"v.weight": V[:2]}, names={"it": ""})
+    with pytest.raises(ValueError, match=r"2 times.*\('first', 'first'\)"):
+        load(channels={"it": "first"})
+    expected = W @ X[:, :, ::-1].ravel() + V[:2] @ LAST.swapaxes(1, 2).ravel()
+    close(load(channels={"it": ("first", "last")}), expected)
+
+
+def test_heads_that_a_layer_splits_and_joins_again_need_no_statement(output):
+    def heads(x):
+        return x.reshape(1, 2, 2, 2).swapaxes(1, 2).cumsum(2).swapaxes(1, 2).reshape(1, 2, 4)
+
+    layers = [
+        CONV,
+        pn.Reshape((4, 2)),
+        lambda x: jnp.dstack([x[:, :2]] * 2),
+        heads,
+        lambda x: x[:, 1],
+    ]
+    expected = W[:, :4] @ np.tile(LAST[0, 0].sum(0), 2)
+    close(output([*layers, dense()], {"fc.weight": W[:, :4]}), expected)
+
+
+def test_the_rows_of_an_embedding_are_shaped_into_maps_in_pytorchs_order():
+    model = pn.Sequential([pn.Embed(2, 8, name="e"), pn.Reshape((2, 2, 2)), pn.MaxPool((1, 1))])
+    params, _ = pn.load_torch({"e.weight": W}, model, np.zeros(1, int))
+    close(params["e"]["embedding"], W.reshape(2, 2, 4).swapaxes(1, 2))
 
 
 def test_one_layer_that_reads_two_orders_is_refused(output):
