@@ -162,8 +162,9 @@ def _needed_last(layout: _Layout) -> _Layout:
 def _beyond(operation: Operation, source: _Axis, target: _Axis, layout: _Layout) -> _Layout:
     """The layout on the other side of an operation."""
     name, params = operation.equation.primitive.name, operation.equation.params
-    if _is_elementwise(operation):
-        return layout
+    if _is_elementwise(operation):  # A softmax's sum must not overrule the maps that it divides.
+        is_spread = source.shape[-1:] != target.shape[-1:]
+        return _Layout.PRESUMED if is_spread and layout == _Layout.EITHER else layout
     if name.startswith(("conv_general", "reduce_window")) or "op" in params:
         return _Layout.PRESUMED
     if name == "dot_general":
@@ -171,16 +172,22 @@ def _beyond(operation: Operation, source: _Axis, target: _Axis, layout: _Layout)
     if layout not in (*_MAYBE_FIRST, _Layout.MOVED):
         if name != "reshape" or len(target.shape) < _IMAGE_RANK:
             return layout
-        return _Layout.EITHER if layout == _Layout.STEPS else _Layout.UNSTATED  # These may be maps.
+        if layout == _Layout.STEPS:  # Steps may become maps.
+            return _Layout.EITHER
+        return layout if _links(operation) else _Layout.UNSTATED
     links = [{axis.key for axis in link} for link in _links(operation)]
     if layout in _MAPS and name == "transpose":
         rank = len(source.shape)
         pairs = enumerate((0, rank - 1, *range(1, rank - 1)))
         is_moved = all({target.at(new).key, source.at(old).key} in links for new, old in pairs)
         return _Layout.MOVED if is_moved else _Layout.EITHER
-    is_kept = name != "reshape" and any({source.key, target.key} <= link for link in links)
-    is_wider = name == "broadcast_in_dim" and len(target.shape) > len(source.shape)
-    return layout if layout in _MAPS and is_kept and not is_wider else _Layout.EITHER
+    is_kept = any({source.key, target.key} <= link for link in links)
+    if name == "reshape":  # Maps may become patches, or the frames of a video.
+        is_kept &= isinstance(operation.run.layer, layers.Reshape)
+        is_kept &= len(target.shape) >= _IMAGE_RANK
+    elif name == "broadcast_in_dim":
+        is_kept &= len(target.shape) <= len(source.shape)
+    return layout if layout in _MAPS and is_kept else _Layout.EITHER
 
 
 def _layouts(traced: Trace, after: _Layouts | None) -> _Layouts:

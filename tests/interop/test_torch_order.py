@@ -58,6 +58,8 @@ def output(tmp_path):
         [CONV, pn.Reshape((1, 1, 8))],
         [*FLAT, pn.Reshape((2, 2, 2)), pn.MaxPool((1, 1)), pn.Flatten()],
         [CONV, channels_first, pn.Flatten()],
+        [CONV, pn.Reshape((1, 4, 2)), pn.Flatten()],
+        [CONV, lambda x: x * jax.nn.softmax(x).sum(-1, keepdims=True), pn.Flatten()],
         [*FLAT, lambda x: jnp.concatenate([jnp.ones((1, 3)), x], 1)[:, 3:]],
         [*FLAT, lambda x: jnp.stack([x, -x], 1).max(1)],
         [*FLAT, pn.Branch([jax.nn.relu, jnp.zeros_like]), pn.Combine("add")],
