@@ -3,17 +3,18 @@
 The traced operations are grouped into nodes, the nodes are placed in rows, and the rows are drawn.
 """
 
+import collections
 import dataclasses
 import io
 import itertools
 import os
-import statistics
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import jax
+import numpy as np
 
 from purenet.core import write_atomically
 from purenet.inspection._summary import layer_type, shapes
@@ -91,17 +92,10 @@ def draw(model: LayerLike, x: Any) -> Drawing:
     return Drawing(tuple(_nodes(trace(model, x, fused=True))))
 
 
-@dataclasses.dataclass
-class _Group:
-    """The operations that become one node; none for an input."""
-
-    operations: list[Operation] = dataclasses.field(default_factory=list)
-    sources: list[int] = dataclasses.field(default_factory=list)
-
-
 def _nodes(traced: Trace) -> list[Node]:
     """The inputs, a node for each group of operations, and the outputs, in that order."""
-    groups = [_Group() for _ in traced.inputs]
+    groups: list[list[Operation]] = [[] for _ in traced.inputs]
+    feeding = collections.defaultdict[int, list[int]](list)
     # For each value, the place in `groups` of the one that makes it.
     maker = {value: place for place, value in enumerate(traced.inputs)}
     first_open = len(groups)  # Operations join only groups made since the last change of layer.
@@ -120,14 +114,14 @@ def _nodes(traced: Trace) -> list[Node]:
         else:
             place = max(sources) if max(sources) >= first_open else len(groups)
         if place == len(groups):
-            groups.append(_Group())
-        groups[place].operations.append(operation)
-        groups[place].sources += [source for source in sources if source != place]
+            groups.append([])
+        groups[place].append(operation)
+        feeding[place] += [source for source in sources if source != place]
         maker.update(dict.fromkeys(operation.outputs, place))
 
     model = traced.runs[0]
     found = [Node("input", title, "", shape, ()) for title, shape in _ends("input", model.inputs)]
-    found += map(_node, groups[len(found) :])
+    found += (_node(groups[place], feeding[place]) for place in range(len(found), len(groups)))
     for (title, shape), value in zip(_ends("output", model.outputs), traced.outputs, strict=True):
         found.append(Node("output", title, "", shape, (maker[value],) if value in maker else ()))
     return found
@@ -140,23 +134,23 @@ def _ends(word: str, tree: Any) -> list[tuple[str, str]]:
     ]
 
 
-def _node(group: _Group) -> Node:
-    run = group.operations[0].run
+def _node(operations: list[Operation], sources: list[int]) -> Node:
+    run = operations[0].run
     kind, title, detail = "layer", run.path or "model", layer_type(run.layer)
     shape = shapes(run.outputs)
     if run.has_children:
-        names = list(dict.fromkeys(each.equation.primitive.name for each in group.operations))
-        kind, shape = "operations", shapes(group.operations[-1].equation.outvars[0].aval)
-        detail += ": " + ", ".join(names[:_MOST_NAMES])
+        names = list(dict.fromkeys(each.equation.primitive.name for each in operations))
+        kind, shape = "operations", shapes(operations[-1].equation.outvars[0].aval)
         if len(names) > _MOST_NAMES:
-            detail += ", ..."
+            names[_MOST_NAMES:] = ["..."]
+        detail += ": " + ", ".join(names)
     elif isinstance(run.layer, ConvReluPool):
         kind, title = "fused", " + ".join([run.path, *run.layer.names[1:]])
         detail = "fused Conv, relu" if run.layer.pool is None else "fused Conv, relu, MaxPool"
-    if (times := min(each.times for each in group.operations)) > 1:
+    if (times := min(each.times for each in operations)) > 1:
         detail += f" ({times} runs)"
-    sources = tuple(dict.fromkeys(group.sources))
-    return Node(kind, printable(title), printable(detail), printable(shape), sources)
+    distinct = tuple(dict.fromkeys(sources))
+    return Node(kind, printable(title), printable(detail), printable(shape), distinct)
 
 
 @dataclasses.dataclass(eq=False)
@@ -166,6 +160,10 @@ class Slot:
     x: float = 0.0  # Of its middle.
     above: list["Slot"] = dataclasses.field(default_factory=list)
     below: list["Slot"] = dataclasses.field(default_factory=list)
+
+    @property
+    def top(self) -> float:
+        return self.row * (_HEIGHT + _ROW_GAP)
 
 
 def layout(
@@ -193,27 +191,21 @@ def layout(
         rows[slot.row].append(slot)
     for sweep in range(_SWEEPS + 1):
         for row in rows[:: -1 if sweep % 2 else 1]:
-            _place(row, {s: _middle(s.below if sweep % 2 else s.above, s.x) for s in row}, gap)
+            near = {slot: (slot.below if sweep % 2 else slot.above) or [slot] for slot in row}
+            _place(row, {slot: fmean(other.x for other in near[slot]) for slot in row}, gap)
     for edge in edges:
         _straighten(edge[1:-1], rows, gap)
     return slots, edges
 
 
-def _middle(neighbours: list[Slot], otherwise: float) -> float:
-    return statistics.fmean(slot.x for slot in neighbours) if neighbours else otherwise
-
-
 def _place(row: list[Slot], targets: dict[Slot, float], gap: float) -> None:
     """Moves each slot as near to its target as it can be without touching the next."""
+    from scipy.optimize import isotonic_regression
+
     row.sort(key=lambda slot: round(targets[slot], 6))
     steps = ((left.width + right.width) / 2 + gap for left, right in itertools.pairwise(row))
     offsets = list(itertools.accumulate(steps, initial=0.0))
-    blocks: list[list[float]] = []  # Slots that push against each other move as one.
-    for slot, offset in zip(row, offsets, strict=True):
-        blocks.append([targets[slot] - offset])
-        while len(blocks) > 1 and statistics.fmean(blocks[-2]) > statistics.fmean(blocks[-1]):
-            blocks[-2:] = [blocks[-2] + blocks[-1]]
-    shifts = [statistics.fmean(block) for block in blocks for _ in block]
+    shifts = isotonic_regression(np.array([targets[slot] for slot in row]) - offsets).x
     for slot, offset, shift in zip(row, offsets, shifts, strict=True):
         slot.x = offset + shift
 
@@ -230,14 +222,15 @@ def _straighten(passes: list[Slot], rows: list[list[Slot]], gap: float) -> None:
 
 def _figure(graph: tuple[Node, ...]) -> Any:
     from matplotlib import figure, patches
+    from rich.cells import cell_len
 
     labels = [(n.title, f"{n.detail} \u2192 {n.shape}" if n.detail else n.shape) for n in graph]
-    widths = [max(map(_width, label)) + 3 * _PADDING for label in labels]
+    widths = [_LETTER * max(map(cell_len, label)) + 3 * _PADDING for label in labels]
     slots, edges = layout(widths, [node.sources for node in graph], _GAP)
     everything = [*slots, *(slot for edge in edges for slot in edge)]
     left = min(slot.x - slot.width / 2 for slot in everything) - _GAP
     right = max(slot.x + slot.width / 2 for slot in everything) + _GAP
-    bottom = max(map(_top, slots)) + _HEIGHT + _GAP
+    bottom = max(slot.top for slot in slots) + _HEIGHT + _GAP
 
     page = figure.Figure(figsize=((right - left) / 72, (bottom + _GAP) / 72))
     axes = page.add_axes((0, 0, 1, 1), xlim=(left, right), ylim=(bottom, -_GAP))
@@ -251,14 +244,14 @@ def _figure(graph: tuple[Node, ...]) -> Any:
             )
         )
     for node, label, slot in zip(graph, labels, slots, strict=True):
-        corner, color = (slot.x - slot.width / 2, _top(slot)), _COLORS.get(node.kind, "#eeeeee")
+        corner, color = (slot.x - slot.width / 2, slot.top), _COLORS.get(node.kind, "#eeeeee")
         axes.add_artist(
             patches.FancyBboxPatch(
                 corner, slot.width, _HEIGHT, "round,pad=0,rounding_size=4", fc=color, **style
             )
         )
         for line, (text, weight) in enumerate(zip(label, ("bold", "normal"), strict=True)):
-            y = _top(slot) + _PADDING + (line + 0.78) * _LINE
+            y = slot.top + _PADDING + (line + 0.78) * _LINE
             axes.text(slot.x, y, text, weight=weight, ha="center", **font)
     return page
 
@@ -270,7 +263,7 @@ def _curve(edge: list[Slot]) -> Any:
     points, codes = [], [Curve.MOVETO]
     for upper, lower in itertools.pairwise(edge):
         start, end = _port(upper, upper.below, lower), _port(lower, lower.above, upper)
-        high, low = _top(upper) + _HEIGHT, _top(lower)
+        high, low = upper.top + _HEIGHT, lower.top
         bent = low - 6  # The arrow's head sits on a straight piece.
         middle = (high + bent) / 2
         points += [(start, high), (start, middle), (end, middle), (end, bent), (end, low)]
@@ -282,11 +275,3 @@ def _port(slot: Slot, neighbours: list[Slot], other: Slot) -> float:
     """Where on a box's side the edge to `other` attaches: edges are spread, in their order."""
     place = sorted(neighbours, key=lambda neighbour: neighbour.x).index(other)
     return slot.x + slot.width * ((place + 1) / (len(neighbours) + 1) - 0.5)
-
-
-def _top(slot: Slot) -> float:
-    return slot.row * (_HEIGHT + _ROW_GAP)
-
-
-def _width(text: str) -> float:
-    return _LETTER * sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)

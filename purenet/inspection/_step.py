@@ -68,12 +68,8 @@ class Profile:
     def _cells(self) -> list[tuple[str, ...]]:
         total = sum(sum(parts.values()) for parts in self.seconds.values()) or 1
         return [
-            (
-                path,
-                *(f"{1e3 * s:.3f}" for s in parts.values()),
-                f"{sum(parts.values()) / total:.0%}",
-            )
-            for path, parts in self.seconds.items()
+            (path, *(f"{1e3 * s:.3f}" for s in each.values()), f"{sum(each.values()) / total:.0%}")
+            for path, each in self.seconds.items()
         ]
 
 

@@ -81,7 +81,6 @@ def experiment(train: Train, *, seed: int = 0) -> None:
             _kernels(flags["kernels"]),
             kernels.pin(earlier.choices) if earlier else contextlib.nullcontext(),
             _folders.claim(out, stem, resume=run.resume, grid=bool(flags["seeds"])) as folder,
-            _saying_how_to_resume(folder),
         ):
             members = _members(settings, flags, grid, folder)
             if run.resume and earlier is None and not Folder(folder).checkpoints():
@@ -90,7 +89,14 @@ def experiment(train: Train, *, seed: int = 0) -> None:
             say(_heading(f"{folder} ({action if earlier else 'new'})", members, grid))
             notes = _notes(flags, grid, earlier, replay=not run.resume)
             shared = {"resume": run.resume, "tensorboard": flags["tensorboard"], "notes": notes}
-            _train_and_print(train, members, shared, folder)
+            try:
+                _train_and_print(train, members, shared, folder)
+            except (KeyboardInterrupt, OSError) as error:
+                if _folders.run_folders(folder):
+                    error.add_note(f"To go on: {_folders.resume_command(folder)}")
+                else:
+                    error.add_note("Training had not begun, so nothing was saved.")
+                raise
         if earlier is not None and not run.resume:
             _compare(earlier, members, folder)
 
@@ -171,12 +177,7 @@ def _merged(
     defaults: dict[str, Any], earlier: StoredRun | None, given: Given, resume: bool
 ) -> tuple[dict[str, Any], Grid]:
     """Returns the flags, and the grid without its seeds. A given flag overrides a stored one."""
-    flags = {
-        "kernels": None,
-        "tensorboard": False,
-        **defaults,
-        **(earlier.flags if earlier else {}),
-    }
+    flags = {"kernels": None, "tensorboard": False, **defaults} | (earlier.flags if earlier else {})
     flags["tensorboard"] &= resume
     flags |= {name: values[0] for name, values in given.items()}
     grid = (earlier.grid if earlier else {}) | {n: v for n, v in given.items() if len(v) > 1}
@@ -188,11 +189,9 @@ def _places(
     run: "RunFlags", flags: Mapping[str, Any], grid: Grid, earlier: StoredRun | None
 ) -> tuple[Path | None, Path]:
     """Returns the folder that must be used, if there is one, and the stem of a new one's name."""
-    parts = [
-        Command.running().name,
-        None if "recipe" in grid else without_secrets(flags.get("recipe")),
-    ]
-    parts.append("grid" if grid else "seeds" if flags["seeds"] else f"seed{flags['seed']}")
+    recipe = None if "recipe" in grid else without_secrets(flags.get("recipe"))
+    extent = "grid" if grid else "seeds" if flags["seeds"] else f"seed{flags['seed']}"
+    parts = Command.running().name, recipe, extent
     stem = _folders.RUNS / re.sub(r"[^\w.+-]+", "-", "-".join(str(part) for part in parts if part))
     if earlier is None:
         return run.out, stem
@@ -330,7 +329,7 @@ def _train(train: Train, member: Member, run: Mapping[str, Any]) -> tuple[Member
     if outcome.result.seed != member.seed or lacks_notes:
         raise TypeError("train must pass all of **run on to pn.fit or pn.train_loop")
     record = _results.write_results(outcome, kept) if kept else {}
-    scores = _results.scalar_test_scores(outcome)
+    scores = {n: v for n, v in _results.test_scores_of(outcome).items() if isinstance(v, float)}
     return dataclasses.replace(member, result=outcome.result, test_scores=scores), record
 
 
@@ -382,15 +381,3 @@ def _kernels(choice: str | None) -> Iterator[None]:
             yield
     except kernels.NoKernelError as error:
         raise UsageError(f"{error} Use --kernels auto.") from None
-
-
-@contextlib.contextmanager
-def _saying_how_to_resume(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except (KeyboardInterrupt, OSError) as error:
-        if _folders.run_folders(folder):
-            error.add_note(f"To go on: {_folders.resume_command(folder)}")
-        else:
-            error.add_note("Training had not begun, so nothing was saved.")
-        raise

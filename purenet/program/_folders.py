@@ -55,11 +55,16 @@ def claim(chosen: Path | None, stem: Path = RUNS, *, resume: bool, grid: bool) -
         raise RunError(
             f"cannot write to {chosen or stem.parent}: {cause}; choose another with --out"
         ) from None
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(Folder(folder).locked(_LOCK_FILE))
-        stack.callback(_remove_if_unused, folder, made)
-        _check_free(folder, resume, grid)
-        yield folder
+    with Folder(folder).locked(_LOCK_FILE):
+        try:
+            _check_free(folder, resume, grid)
+            yield folder
+        finally:
+            with contextlib.suppress(OSError):
+                if not run_folders(folder):
+                    (folder / _LOCK_FILE).unlink()
+                    if made:
+                        folder.rmdir()
 
 
 def _check_free(folder: Path, resume: bool, grid: bool) -> None:
@@ -78,14 +83,6 @@ def _check_free(folder: Path, resume: bool, grid: bool) -> None:
     for name in (RESULT_FILE, CURVES_FILE, REPORT_FILE):
         if (folder / name).exists():
             raise RunError(f"{folder / name} exists, and is never overwritten; {elsewhere}")
-
-
-def _remove_if_unused(folder: Path, made: bool) -> None:
-    if not run_folders(folder):
-        with contextlib.suppress(OSError):
-            (folder / _LOCK_FILE).unlink()
-            if made:
-                folder.rmdir()
 
 
 def _new_folder(stem: Path) -> Path:

@@ -65,11 +65,7 @@ class Outcome:
             )
 
 
-def scalar_test_scores(outcome: Outcome) -> dict[str, float]:
-    return {name: v for name, v in _test_scores(outcome).items() if isinstance(v, float)}
-
-
-def _test_scores(outcome: Outcome) -> dict[str, Any]:
+def test_scores_of(outcome: Outcome) -> dict[str, Any]:
     return {
         f"test_{name.removeprefix('test_')}": np.asarray(v).tolist() if np.ndim(v) else float(v)
         for name, v in outcome.test_scores.items()
@@ -78,10 +74,19 @@ def _test_scores(outcome: Outcome) -> dict[str, Any]:
 
 def write_results(outcome: Outcome, run: Run) -> dict[str, Any]:
     """Writes the three files, and returns what result.json holds."""
-    folder, result = run.folder, outcome.result
+    folder, result, settings = run.folder, outcome.result, _settings(run.notes)
+    head = {
+        "format_version": FORMAT_VERSION,
+        "experiment": run.notes["experiment"],
+        **({"recipe": settings["recipe"]} if "recipe" in settings else {}),
+        "settings": settings,
+        **{name: run.manifest["settings"][name] for name in ("batch_size", "kernels")},
+        "device": jax.devices()[0].device_kind,
+        "jax_version": jax.__version__,
+    }
     own = {
         "seed": result.seed,
-        **_test_scores(outcome),
+        **test_scores_of(outcome),
         "train_seconds": result.train_seconds,
         "epoch_seconds": result.epoch_seconds,
         "compile_seconds": result.compile_seconds,
@@ -93,7 +98,7 @@ def write_results(outcome: Outcome, run: Run) -> dict[str, Any]:
         "turns": result.turns,
         "history": result.history,
     }
-    record, stored = _head(run) | as_json(outcome.details) | own, _stored(folder)
+    record, stored = head | as_json(outcome.details) | own, _stored(folder)
     if stored.get("weights_sha256") == record["weights_sha256"]:  # Nothing was trained here.
         record |= {key: stored[key] for key in ("device", "jax_version") if key in stored}
     _write(folder, record, () if outcome.classes is None else map(str, outcome.classes))
@@ -108,7 +113,8 @@ def write_results(outcome: Outcome, run: Run) -> dict[str, Any]:
 def write_grid_results(sweep: Sweep, name: str, folder: Path) -> dict[str, Any]:
     """Writes the result.json and the page of a grid, from those of its runs."""
     members, rows = sweep.members, sweep.table
-    records = [_stored(m.folder) if m.folder and m.result else {} for m in members]
+    paths = {member: Path(str(member.folder)) for member in members}
+    records = [_stored(paths[member]) if member.result else {} for member in members]
     done = [own for own in records if own] or [{}]
     apart = {"seed", "weights_sha256", "history", "epoch_seconds"}.union(
         *(m.scores for m in members)
@@ -120,7 +126,7 @@ def write_grid_results(sweep: Sweep, name: str, folder: Path) -> dict[str, Any]:
     }
     record["seeds"] = list(dict.fromkeys(member.seed for member in members))
     if len(rows) == 1 and not rows[0].failed:
-        record["epochs"] = read_run(folder / _name(members[0])).manifest["settings"]["epochs"]
+        record["epochs"] = read_run(paths[members[0]]).manifest["settings"]["epochs"]
         for score, interval in rows[0].scores.items():
             if score.startswith(("test_", "validation_")):
                 record |= {score: interval.mean, f"{score}_interval": _bounds(interval)}
@@ -132,7 +138,7 @@ def write_grid_results(sweep: Sweep, name: str, folder: Path) -> dict[str, Any]:
         for row in rows
     ]
     record["members"] = [
-        {**member.scores, "folder": _name(member), "seed": member.seed, "error": member.error}
+        {**member.scores, "folder": paths[member].name, "seed": member.seed, "error": member.error}
         | {key: own.get(key) for key in ("settings", "weights_sha256")}
         for member, own in zip(members, records, strict=True)
     ]
@@ -144,7 +150,7 @@ def write_grid_results(sweep: Sweep, name: str, folder: Path) -> dict[str, Any]:
             history=member.result.history if member.result else [],
             scores=member.scores,
             error=member.error,
-            report=f"{_name(member)}/{REPORT_FILE}",
+            report=f"{paths[member].name}/{REPORT_FILE}",
         )
         for member in members
     ]
@@ -227,24 +233,6 @@ def _settings(notes: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in notes["flags"].items() if name not in _RUN_FLAGS}
 
 
-def _head(run: Run) -> dict[str, Any]:
-    flags, settings = run.notes["flags"], run.manifest["settings"]
-    return {
-        "format_version": FORMAT_VERSION,
-        "experiment": run.notes["experiment"],
-        **({"recipe": flags["recipe"]} if "recipe" in flags else {}),
-        "settings": _settings(run.notes),
-        "batch_size": settings["batch_size"],
-        "kernels": settings["kernels"],
-        "device": jax.devices()[0].device_kind,
-        "jax_version": jax.__version__,
-    }
-
-
-def _name(member: Member) -> str:
-    return member.folder.name if member.folder else ""
-
-
 def _bounds(interval: report.Interval) -> list[float] | None:
     return None if math.isnan(interval.low) else [interval.low, interval.high]
 
@@ -264,10 +252,8 @@ def _write(folder: Path, record: dict[str, Any], classes: Iterable[str] = ()) ->
 def _title(record: Mapping[str, Any]) -> str:
     name = " ".join(str(record[key]) for key in ("experiment", "recipe") if record.get(key))
     trained = f", trained on {n:,} examples" if (n := record.get("train_examples")) else ""
-    scores = [
-        f": {k} {v}{_tested_on(record)}" for k, v in list(_test_score_texts(record).items())[:1]
-    ]
-    return "".join([f"{name}, seed {record['seed']}{trained}", *scores])
+    title, scores = f"{name}, seed {record['seed']}{trained}", _test_scores(record)
+    return next((f"{title}: {name} {text}" for name, text in scores.items()), title)
 
 
 def summary(record: Mapping[str, Any], scores: Mapping[str, float], folder: Path) -> str:
@@ -278,8 +264,7 @@ def summary(record: Mapping[str, Any], scores: Mapping[str, float], folder: Path
     if record["best_epoch"] is not None:
         totals["ended"] = f"after {unit} {len(record['history'])}, at {_ENDINGS[record['reason']]}"
         totals["weights"] = f"of {unit} {record['best_epoch']}, the best on validation"
-    tested = {name: text + _tested_on(record) for name, text in _test_score_texts(record).items()}
-    totals |= tested or {name.replace("_", " "): _score(name, v) for name, v in scores.items()}
+    totals |= _test_scores(record) or {n.replace("_", " "): _score(n, v) for n, v in scores.items()}
     totals |= {
         "training": f"{record['train_seconds']:.1f} s",
         "compiling": f"{record['compile_seconds']:.1f} s",
@@ -314,9 +299,11 @@ def grid_summary(sweep: Sweep, record: Mapping[str, Any], folder: Path) -> str:
     )
 
 
-def _test_score_texts(record: Mapping[str, Any]) -> dict[str, str]:
+def _test_scores(record: Mapping[str, Any]) -> dict[str, str]:
     found = {k: v for k, v in record.items() if k.startswith("test_") and isinstance(v, float)}
-    return {name.replace("_", " "): _score(name, value) for name, value in found.items()}
+    return {
+        name.replace("_", " "): _score(name, v) + _tested_on(record) for name, v in found.items()
+    }
 
 
 def _score(name: str, value: float, like: float | None = None) -> str:

@@ -105,29 +105,22 @@ class Trial:
 
 def comparison_page(title: str, rows: Sequence[Row], trials: Sequence[Trial]) -> bytes:
     header, *means = _cells(rows)
-    keyed: list[list[Content]] = [[_swatch(index), *row] for index, row in enumerate(means)]
+    keyed: list[list[Content]] = []
+    for index, row in enumerate(means):
+        color, dashes = _plots.pen(index)
+        swatch = tag("span", class_="swatch", style=f"border-top: 3px {dashes} {color}")
+        keyed.append([swatch, *row])
     failures = [
         tag("p", f"{t.title} failed: {t.error}", class_="failed") for t in trials if t.error
     ]
     names = header[len(rows[0].labels) + 1 :]
+    remark = note(f"{_CAPTION.capitalize()}, at the record that each run's weights are from.")
+    scores = tag("h2", "Scores"), remark, table(["", *header], keyed, class_="figures")
+    runs = table(["run", *names], (_trial_cells(t, names) for t in trials), class_="figures")
     sections = [
-        tag(
-            "section",
-            tag("h2", "Scores"),
-            note(f"{_CAPTION.capitalize()}, at the record that each run's weights are from."),
-            table(["", *header], keyed, class_="figures"),
-            *failures,
-            id="scores",
-        ),
+        tag("section", *scores, *failures, id="scores"),
         _curves(rows, [trial for trial in trials if trial.history]),
-        tag(
-            "section",
-            tag("h2", counted(len(trials), "run")),
-            table(
-                ["run", *names], (_trial_cells(trial, names) for trial in trials), class_="figures"
-            ),
-            id="runs",
-        ),
+        tag("section", tag("h2", counted(len(trials), "run")), runs, id="runs"),
     ]
     return page(title, sections)
 
@@ -159,11 +152,6 @@ def _band(lines: Sequence[_plots.Line]) -> np.ndarray:
         found.setdefault(place, []).append(value)
     points = [(place, np.mean(v), np.min(v), np.max(v)) for place, v in sorted(found.items())]
     return np.reshape(points, (-1, 4)).T
-
-
-def _swatch(index: int) -> Element:
-    color, dashes = _plots.pen(index)
-    return tag("span", class_="swatch", style=f"border-top: 3px {dashes} {color}")
 
 
 def _trial_cells(trial: Trial, names: Sequence[str]) -> list[Element | str]:

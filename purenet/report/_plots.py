@@ -65,13 +65,12 @@ def panels(curves: Mapping[str, Curve], title: str) -> bytes:
     down, file, entries = max(-(-len(curves) // across), 1), io.BytesIO(), dict[str, Any]()
     with _figure(max(10, 4.5 * across), 0.7 + 3.5 * down) as figure, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The page has the text in any script.
-        lines = (
-            textwrap.fill(_without_paths(line), 110, max_lines=3) for line in title.split("\n")
-        )
+        shared = sharing()
+        lines = (textwrap.fill(printable(shared(t)), 110, max_lines=3) for t in title.split("\n"))
         figure.suptitle("\n".join(lines), fontsize=11, parse_math=False)
         for number, (name, shown) in enumerate(curves.items(), 1):
             _draw(axes := figure.add_subplot(down, across, number), shown)
-            axes.set_ylabel(_without_paths(name), parse_math=False)
+            axes.set_ylabel(printable(shared(name)), parse_math=False)
             handles, labels = axes.get_legend_handles_labels()
             entries.update(zip(labels, handles, strict=True))
         figure.legend(entries.values(), entries, loc="outside lower center", ncols=4, frameon=False)
@@ -161,10 +160,6 @@ def _marked(values: np.ndarray) -> np.ndarray:
 
 def _spans_decades(values: np.ndarray) -> bool:
     return bool(values.size and 0 < 30 * values.min() < values.max())
-
-
-def _without_paths(text: str) -> str:
-    return printable(sharing()(text))
 
 
 @contextlib.contextmanager

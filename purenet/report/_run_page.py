@@ -53,14 +53,6 @@ class Answers:
     log_odds: np.ndarray
     """Of each prediction against all other classes. It ranks where probabilities round to 1."""
 
-    def mistakes(self) -> np.ndarray:
-        """The examples with a wrong answer, the most confident first."""
-        rows = np.flatnonzero((self.predictions != self.labels) & (self.predictions != NO_ANSWER))
-        return rows[np.argsort(-self.log_odds[rows], kind="stable")]
-
-    def confidence(self, row: int) -> float:
-        return float(np.exp(-np.logaddexp(0, -self.log_odds[row])))
-
 
 def run_page(
     run: Run, title: str, answers: Answers | str | None, pictures: Mapping[str, Any]
@@ -91,7 +83,7 @@ def _headline(run: Run, answers: Answers | str | None) -> Element:
     history, figures = run.history, {}
     if isinstance(answers, Answers):
         accuracy = float((answers.labels == answers.predictions).mean())
-        figures[f"accuracy on {counted(len(answers.labels), 'example')}"] = _percent(accuracy)
+        figures[f"accuracy on {counted(len(answers.labels), 'example')}"] = f"{accuracy:.2%}"
     last = {k: v for record in history for k, v in record.items() if isinstance(v, float)}
     losses = {name: last[name] for name in ("loss", "validation_loss") if name in last}
     for name, value in list((losses or last).items())[:_MOST_TILES]:
@@ -101,18 +93,15 @@ def _headline(run: Run, answers: Answers | str | None) -> Element:
         figures["epochs"] = number(len(history))
     figures["steps"] = number(history[-1]["step"] if history else 0)
     tiles = (tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items())
-    return tag("header", tag("dl", *tiles, class_="tiles"), _remark(run), id="headline")
-
-
-def _remark(run: Run) -> Element | None:
-    noun = "epoch" if unit_of(run.history) == "epoch" else "record"
+    noun, remark = "epoch" if unit_of(history) == "epoch" else "record", ""
     if not run.finished:
         remark = "The run has not finished: it is still training, or was broken off."
         if epochs := run.finished_epochs:
             remark += f" Its weights are those with which it finished {counted(epochs, noun)}."
-        return note(remark)
-    best = run.manifest["result"].get("best_epoch")
-    return note(f"The run's weights are those of its best {noun}, {best:,}.") if best else None
+    elif best := run.manifest["result"].get("best_epoch"):
+        remark = f"The run's weights are those of its best {noun}, {best:,}."
+    header = tag("dl", *tiles, class_="tiles"), note(remark) if remark else None
+    return tag("header", *header, id="headline")
 
 
 def curves_png(run: Run, title: str) -> bytes:
@@ -128,15 +117,12 @@ def _curves_section(history: History, step_values: Mapping[str, np.ndarray]) -> 
     keys = _numbers(history)
     rows = ([number(record[key]) if key in record else "" for key in keys] for record in history)
     noun = "epoch" if unit_of(history) == "epoch" else "record"
+    figures = itertools.starmap(_figure, _curves(history, step_values).items())
     return tag(
         "section",
         heading,
         note(f"Training scores are means over the {noun}; validation scores are from its end."),
-        tag(
-            "div",
-            *itertools.starmap(_figure, _curves(history, step_values).items()),
-            class_="charts",
-        ),
+        tag("div", *figures, class_="charts"),
         folded(f"The scores of {counted(len(history), noun)}", table(keys, rows)),
         *itertools.starmap(_last_table, tables.items()),
         id="curves",
@@ -232,18 +218,18 @@ def _confusion_section(answers: Answers) -> Element:
 
 
 def _mistakes_section(answers: Answers) -> Element:
-    heading, mistakes = tag("h2", "Most confident mistakes"), answers.mistakes()
+    heading, is_wrong = tag("h2", "Most confident mistakes"), answers.predictions != answers.labels
+    mistakes = np.flatnonzero(is_wrong & (answers.predictions != NO_ANSWER))
     if not mistakes.size:
-        perfect = (answers.predictions == answers.labels).all()
-        text = "No mistakes." if perfect else "No mistakes but the outputs that are NaN."
+        text = "No mistakes but the outputs that are NaN." if is_wrong.any() else "No mistakes."
         return tag("section", heading, note(text), id="mistakes")
-    rows = mistakes[:_MOST_MISTAKES]
+    rows = mistakes[np.argsort(-answers.log_odds[mistakes], kind="stable")[:_MOST_MISTAKES]]
     facts = [
         (
             str(row),
             answers.classes[answers.labels[row]],
             answers.classes[answers.predictions[row]],
-            _percent(answers.confidence(row)),
+            f"{np.exp(-np.logaddexp(0, -answers.log_odds[row])):.2%}",
         )
         for row in rows
     ]
@@ -259,10 +245,6 @@ def _mistakes_section(answers: Answers) -> Element:
         shown = table(("example", "label", "predicted", "confidence"), facts)
     text = f"{len(rows)} of {counted(len(mistakes), 'mistake')}. Examples are counted from 0."
     return tag("section", heading, note(text), shown, id="mistakes")
-
-
-def _percent(share: float) -> str:
-    return f"{share:.2%}"
 
 
 def _card(png: bytes, facts: tuple[str, str, str, str]) -> Element:
@@ -285,7 +267,7 @@ def _matrix(names: tuple[str, ...], matrix: np.ndarray, shares: np.ndarray) -> E
             "td",
             f"{matrix[row, column]:,}",
             style=f"background: rgb({color} / {0.6 * shares[row, column] ** 0.4:.2f})",
-            title=f"{names[row]} → {names[column]}: {_percent(shares[row, column])}",
+            title=f"{names[row]} → {names[column]}: {shares[row, column]:.2%}",
         )
 
     def header(name: str, scope: str) -> Element:
@@ -323,7 +305,7 @@ def _class_scores(answers: Answers) -> Element:
             str(index),
             answers.classes[index],
             f"{present[index]:,}",
-            *(_percent(right[index] / n[index]) if n[index] else "" for n in (present, predicted)),
+            *(f"{right[index] / n[index]:.2%}" if n[index] else "" for n in (present, predicted)),
         )
         for index in np.flatnonzero(present + predicted)
     ]
@@ -332,18 +314,15 @@ def _class_scores(answers: Answers) -> Element:
 
 def _manifest_section(manifest: dict[str, Any]) -> Element:
     """It goes by no list of fields, so it shows the manifest of any version."""
-    parts = [tag("h2", "Manifest")]
-    manifest = {name: value for name, value in manifest.items() if name != "probes"}  # Mere digits.
+    parts, rest = [tag("h2", "Manifest")], {}
+    manifest.pop("probes", None)  # Mere digits.
     for name, value in manifest.items():
-        if _is_nested(value):
+        if value and isinstance(value, dict | list):
             parts += [tag("h3", name), tag("div", _json_element(value))]
-    if rest := {name: value for name, value in manifest.items() if not _is_nested(value)}:
-        parts += [tag("h3", "other"), tag("div", _json_element(rest))]
+        else:
+            rest[name] = value
+    parts += [tag("h3", "other"), tag("div", _json_element(rest))]
     return tag("section", *parts, id="manifest")
-
-
-def _is_nested(value: Any) -> bool:
-    return isinstance(value, dict | list) and bool(value)
 
 
 def _json_element(value: Any) -> Content:

@@ -68,8 +68,18 @@ def write_report(
         raise TypeError(f"classes must be a list of names, one a class, got the text {classes!r}")
     if path is not None and Path(path).suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"path must name a file that ends in .html, got {os.fspath(path)!r}")
+    if not isinstance(pictures, Mapping | None):
+        raise TypeError("pictures must be a dict, such as {'Samples': batch}")
+    shown = {str(name): np.asarray(batch) for name, batch in (pictures or {}).items()}
+    for name, batch in shown.items():
+        has_channels = batch.shape[3:] in ((1,), (3,), (4,))
+        if not (has_channels and batch.size and len(batch) <= _MOST_PICTURES):
+            raise ValueError(
+                f"pictures[{name!r}] has shape {batch.shape}, but needs (count, height, width, "
+                f"channels), with 1 to {_MOST_PICTURES} pictures of 1, 3 or 4 channels"
+            )
     names = None if classes is None else [str(name) for name in classes]
-    run, shown = read_run(run_dir), _checked({} if pictures is None else pictures)
+    run = read_run(run_dir)
     answers: Answers | str | None = None
     if data is not None:
         if model is None:
@@ -95,23 +105,6 @@ def write_report(
     target = run.folder / "report.html" if path is None else Path(path).expanduser()
     write_atomically(target, run_page(run, str(title or run.folder.resolve().name), answers, shown))
     return target
-
-
-def _checked(pictures: Any) -> dict[str, np.ndarray]:
-    if not isinstance(pictures, Mapping):
-        raise TypeError("pictures must be a dict, such as {'Samples': batch}")
-    batches = {str(name): np.asarray(batch) for name, batch in pictures.items()}
-    for name, batch in batches.items():
-        if (
-            batch.shape[3:] not in ((1,), (3,), (4,))
-            or not batch.size
-            or len(batch) > _MOST_PICTURES
-        ):
-            raise ValueError(
-                f"pictures[{name!r}] has shape {batch.shape}, but needs (count, height, width, "
-                f"channels), with 1 to {_MOST_PICTURES} pictures of 1, 3 or 4 channels"
-            )
-    return batches
 
 
 class _NotAClassifierError(ValueError):

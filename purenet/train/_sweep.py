@@ -240,14 +240,15 @@ def members_of(
     if run_dir is None:
         return members
     # A folder is named by value and not by place, so that a grid can resume with more values.
-    names = _folder_names(labels, seeds)
+    names = [_folder_name(each, seed) for each in labels for seed in seeds]
     if len(set(map(str.lower, names))) < len(names):
         raise ValueError(
             "two members would get one folder; give hyperparams distinct names or numbers"
         )
     folders = [Path(run_dir, name) for name in names]
     # purenet 0.1 and 0.2 spelled a secret in a folder's name.
-    former = _folder_names(_labels(points, lambda value, _: str(value)), seeds)
+    spelled = _labels(points, lambda value, _: str(value))
+    former = [_folder_name(each, seed) for each in spelled for seed in seeds]
     for name, folder in zip(former, folders, strict=True):
         if name not in names and not folder.exists():
             with contextlib.suppress(FileNotFoundError):
@@ -268,31 +269,27 @@ def listed(what: str, values: Iterable[Any]) -> list[Any]:
     return found
 
 
-def _folder_names(labels: Sequence[Mapping[str, str]], seeds: Sequence[int]) -> list[str]:
-    titles = (
-        Member(seed=s, hyperparams={}, labels=dict(own)).title for own in labels for s in seeds
-    )
-    return [_short_enough(re.sub(r"[^\w.+-]+", "-", title.replace(", ", "_"))) for title in titles]
-
-
-def _short_enough(name: str) -> str:
+def _folder_name(labels: dict[str, str], seed: int) -> str:
+    title = Member(seed=seed, hyperparams={}, labels=labels).title
+    name = re.sub(r"[^\w.+-]+", "-", title.replace(", ", "_"))
     if len(encoded := name.encode()) <= _LONGEST_NAME:
         return name
     return f"{name[:40]}-{hashlib.sha256(encoded).hexdigest()[:12]}-{name[-20:]}"
 
 
 def _labels(points: Sequence[Mapping[str, Any]], text: _Text) -> list[dict[str, str]]:
-    axes = {name: _names([point[name] for point in points], name, text) for name in points[0]}
-    return [{name: axes[name][n] for name in point} for n, point in enumerate(points)]
-
-
-def _names(values: list[Any], axis: str, text: _Text) -> list[str]:
     """Returns the values' names if those tell them apart in any process, else `#0`, `#1`, ..."""
-    distinct = list(dict.fromkeys(map(repr, values)))
-    names = [getattr(v, "__name__", None) or without_absolute_paths(text(v, axis)) for v in values]
-    if len(set(names)) == len(distinct) and not any(" at 0x" in name for name in names):
-        return names
-    return [f"#{distinct.index(repr(value))}" for value in values]
+    axes = {}
+    for axis in points[0]:
+        values = [point[axis] for point in points]
+        distinct = list(dict.fromkeys(map(repr, values)))
+        names = [
+            getattr(v, "__name__", None) or without_absolute_paths(text(v, axis)) for v in values
+        ]
+        if len(set(names)) != len(distinct) or any(" at 0x" in name for name in names):
+            names = [f"#{distinct.index(repr(value))}" for value in values]
+        axes[axis] = names
+    return [{name: axes[name][n] for name in point} for n, point in enumerate(points)]
 
 
 def _plain_settings(member: Member) -> dict[str, Any]:
