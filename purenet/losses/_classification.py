@@ -1,6 +1,7 @@
 """Cross-entropy and accuracy."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from purenet.losses._protocol import (
     weighted_surprise,
     widened,
 )
+from purenet.losses._slices import head_of
 
 _SUM_TOLERANCE = 1e-2  # Probabilities stored as bfloat16 miss 1 by up to 2**-8.
 
@@ -64,6 +66,8 @@ def cross_entropy(logits: Any, labels: Any) -> jax.Array:
 
         loss = pn.losses.cross_entropy(model(params, images), labels).mean()
     """
+    if head := head_of(logits, labels):
+        return head.in_slices(cross_entropy, labels)
     distributions, logits = _are_distributions(logits, labels), widened(logits)
     if distributions:
         rows = widened(labels).astype(logits.dtype)
@@ -159,6 +163,8 @@ def accuracy(logits: Any, labels: Any) -> jax.Array:
 
         pn.evaluate(model, params, data.test, metrics={"accuracy": pn.losses.accuracy})
     """
+    if head := head_of(logits, labels):
+        return head.in_slices(accuracy, labels)
     chosen = labelled_class(logits, labels)
     right = (chosen & class_mask(logits.shape, jnp.argmax(logits, -1))).any(-1)
     return _score(right, logits, chosen)
@@ -227,6 +233,8 @@ class TopKAccuracy:
 
 
 def _ignoring(label: int | None, measure: Callable[..., Any], logits: Any, labels: Any) -> Any:
+    if head := head_of(logits, labels):
+        return head.in_slices(functools.partial(_ignoring, label, measure), labels)
     if label is None:
         return measure(logits, labels)
     weights = label_weights(logits, labels, label)

@@ -6,7 +6,6 @@ repeatable bits, few launches on a GPU and little memory on a CPU.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purenet.core import Keyring, Path, Program, equations, fold_names, take
+from purenet.core import Keyring, Path, Program, accepted, equations, fold_names, take
 from purenet.core.jaxprs import bodies, walk
 from purenet.train._devices import Devices
 from purenet.train._step import step_key
@@ -136,29 +135,19 @@ def compiler_options(
         # That scheduler leaves the weights' gradients for last, and so keeps what Remat would drop.
         recomputes = any(equation.params.get("prevent_cse") for equation in equations(jaxpr))
         wanted = _IN_PLACE if recomputes else _IN_PLACE | _LOW_MEMORY
-        return dict(option for option in wanted.items() if _is_accepted(*option))
+        return accepted(wanted)
     if platform != "gpu":
         return {}
     # Only on a GPU does XLA time kernels to choose among them, or sum with atomics.
     options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if deterministic else {}
     if cuda_graph:
-        options.update(option for option in _CUDA_GRAPH.items() if _is_accepted(*option))
+        options |= accepted(_CUDA_GRAPH)
     return options
 
 
 def program(function: Callable[..., Any], *, deterministic: bool) -> Program:
     """`function`, which is no training step, compiled for the device at hand."""
     return Program(function, compiler_options(jax.default_backend(), deterministic=deterministic))
-
-
-@functools.cache
-def _is_accepted(name: str, value: Any) -> bool:
-    """XLA renames and drops its options between versions."""
-    try:
-        jax.jit(lambda: None).lower().compile({name: value})
-    except jax.errors.JaxRuntimeError:
-        return False
-    return True
 
 
 def _size(program: Any) -> tuple[float, float]:

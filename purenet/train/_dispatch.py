@@ -204,7 +204,8 @@ class Dispatcher:
                     cuda_graph=cuda_graph,
                     jaxpr=traced.jaxpr,
                 )
-                return Program(run_loop, flags).compile(traced, *arguments, donated=self._donated)
+                program = Program(run_loop, flags, has_whole_sums=bool(plan.devices.replicas))
+                return program.compile(traced, *arguments, donated=self._donated)
 
             return _graph_or_plain(build) if as_graph else build(False)
 

@@ -24,6 +24,7 @@ from purenet.core import (
     traced_anew,
 )
 from purenet.layers import Layer, as_layer, infer
+from purenet.losses import slicing
 from purenet.train._checks import Forward, check_some_label_counts, checked_targets
 from purenet.train._device_loop import program
 from purenet.train._devices import Devices, examples_off_mesh
@@ -240,6 +241,7 @@ def _outputs(model: Layer, devices: Devices, weights: Weights, inputs: Any, draw
     return devices.constrain_replicated(outputs)
 
 
+@slicing()
 def _measured(
     model: Layer, measures: Measures, devices: Devices, weights: Weights, batch: Any, draws: Draws
 ) -> Measured:

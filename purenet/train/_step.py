@@ -29,6 +29,7 @@ from purenet.core import (
 from purenet.core.jaxprs import analysed
 from purenet.data import augmented, changes_targets, for_loss
 from purenet.layers import Layer, as_layer, is_adapter_scale
+from purenet.losses import slicing, without_gradient
 from purenet.text import printable
 from purenet.train._checks import Forward
 from purenet.train._devices import Devices
@@ -369,6 +370,7 @@ class _Objective:
 
         return self._over_micro_batches(added, jax.tree.map(jnp.zeros_like, params))
 
+    @slicing()
     def _pass(
         self, params: Variables, state: Variables, batch: Any, key: jax.Array
     ) -> tuple[Variables, Means]:
@@ -378,7 +380,7 @@ class _Objective:
         loss = measured(measures[:1], outputs, targets, count)
         check_trainable(loss.tallies)
         # A metric may have no derivative, as where it calls back to the host.
-        metrics = measured(measures[1:], jax.lax.stop_gradient(outputs), targets, count)
+        metrics = measured(measures[1:], without_gradient(outputs), targets, count)
         return state, OrderedDict(loss.means) | OrderedDict(metrics.means)
 
     def _over_micro_batches(
