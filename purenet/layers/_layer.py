@@ -36,7 +36,7 @@ from purenet.core import (
 )
 from purenet.layers._checks import check_name
 from purenet.layers._watching import current_watcher, watched_by
-from purenet.text import printable
+from purenet.text import outline, printable
 
 _FLAX = ("flax.linen", "flax.nnx")
 POSITION = "cache_position"
@@ -116,6 +116,10 @@ class Layer:
 
     def __post_init__(self) -> None:
         """Subclasses check their fields here."""
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        """In a notebook, a model shows with a line for each layer."""
+        return {"text/plain": outline(self)}
 
     @property
     def kind(self) -> str:

@@ -141,3 +141,11 @@ def test_names_stay_text_in_a_terminal_and_in_html():
     assert r"<b>&[red]\x1b[2J" in str(summary)
     table = ElementTree.fromstring(summary._repr_html_().partition("<p>")[0])
     assert r"<b>&[red]\x1b[2J" in table.itertext()
+
+
+def test_in_a_notebook_a_model_shows_as_the_code_that_makes_it():
+    inner = pn.Sequential([pn.Dense(4, name="é"), pn.Dropout(0.1), pn.LayerNorm()])
+    model = pn.Sequential([pn.Conv(8, (3, 3), strides=2), jax.nn.relu, pn.Residual(inner)])
+    shown = model._repr_mimebundle_(include=None, exclude=None)["text/plain"]
+    assert eval(shown, vars(pn) | {"relu": jax.nn.relu}) == model
+    assert ("        relu," in shown.splitlines(), "use_bias" in shown) == (True, False)
