@@ -8,6 +8,7 @@ import itertools
 import os
 import re
 import sys
+import traceback
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -321,9 +322,18 @@ def _train(train: Train, member: Member, run: Mapping[str, Any]) -> tuple[Member
     if notes := copy.deepcopy(run["notes"]):
         notes["flags"] |= stored(member.settings) | {"seed": member.seed}
     own = {"seed": member.seed, "run_dir": member.folder, "notes": notes}
-    outcome = train(member.settings, **{**run, **own})
+    folder, before = member.folder, _finished_at(member.folder)
+    try:
+        outcome = train(member.settings, **{**run, **own})
+    except RunError as error:
+        callers = {frame.name for frame in traceback.extract_tb(error.__traceback__)}
+        if _finished_at(folder) == before or not callers & {"fit", "train_loop"}:
+            raise
+        raise RunError(
+            "train passes **run to two fits, but a folder holds one run; pass **run only to the "
+            'one whose result it returns, and seed=run["seed"] to the other. Then use a new folder'
+        ) from error
     outcome = outcome if isinstance(outcome, Outcome) else Outcome(outcome)
-    folder = member.folder
     kept = read_run(folder) if folder and Folder(folder).manifest.exists() else None
     lacks_notes = folder and _folders.NOTES - set(kept.notes if kept else ())
     if outcome.result.seed != member.seed or lacks_notes:
@@ -331,6 +341,12 @@ def _train(train: Train, member: Member, run: Mapping[str, Any]) -> tuple[Member
     record = _results.write_results(outcome, kept) if kept else {}
     scores = {n: v for n, v in _results.test_scores_of(outcome).items() if isinstance(v, float)}
     return dataclasses.replace(member, result=outcome.result, test_scores=scores), record
+
+
+def _finished_at(folder: Path | None) -> int | None:
+    """Returns when a fit last ended in the folder, even one that had nothing left to train."""
+    file = folder and Folder(folder).step_losses
+    return file.stat().st_mtime_ns if file and file.exists() else None
 
 
 def _compare(earlier: StoredRun, members: list[Member], folder: Path) -> None:

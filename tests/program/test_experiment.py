@@ -276,6 +276,16 @@ def test_what_is_no_finished_grid_is_not_read_as_one(grid):
         pn.read_study(grid)
 
 
+def test_two_fits_that_share_one_run_are_told_so_at_each_try():
+    def train(settings, **run):
+        script.train(settings, **run)
+        return script.train(script.Settings(slope=3.0), **run)
+
+    for _ in range(2):
+        with pytest.raises(pn.RunError, match=r"passes \*\*run to two fits"):
+            pn.study(train, [script.Settings()], seeds=[0], run_dir="study")
+
+
 def test_a_frame_without_pandas_says_what_to_install(whole_grid, monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
     with pytest.raises(ImportError, match="pip install pandas"):
