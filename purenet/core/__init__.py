@@ -58,6 +58,7 @@ from purenet.core._files import (
 )
 from purenet.core._portable import accepted, portable_jit, unportable_ops
 from purenet.core._programs import (
+    Compiled,
     Program,
     check_no_draws,
     run_in_pieces,

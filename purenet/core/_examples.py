@@ -215,7 +215,7 @@ def count_examples(what: str, tree: Any) -> int:
             got = "a scalar" if hasattr(leaf, "shape") else type(leaf).__name__
             raise TypeError(
                 f"{where} must be an array with the examples on its first axis, got {got}; "
-                "convert a list with np.asarray"
+                "convert a list with np.asarray, or rows of unequal length with pn.data.pad"
             )
         lengths[where] = leaf.shape[0]
     if len(set(lengths.values())) > 1:

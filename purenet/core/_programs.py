@@ -5,6 +5,7 @@ and misses a change to a global or an attribute that the function reads. A `Prog
 which takes a small part of the time of compiling, and looks the trace up.
 """
 
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -54,6 +55,17 @@ def traced_anew(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
 
 
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    """A compiled function of leaves, which is called with pytrees."""
+
+    executable: jax.stages.Compiled
+    results: Any
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.results.unflatten(self.executable(*jax.tree.leaves(arguments)))
+
+
 class Program:
     """A compiled `function`. Make one for each job: it is traced once for each set of shapes."""
 
@@ -81,14 +93,13 @@ class Program:
         program, results = self._by_shapes[shapes]
         return results.unflatten(program(*leaves))
 
-    def compile(self, traced: Any, *arguments: Any, donated: int = 0) -> Callable[..., Any]:
+    def compile(self, traced: Any, *arguments: Any, donated: int = 0) -> Compiled:
         """Compiles now. `traced` is from `self.jitted`, for these arguments.
 
         The program overwrites the first `donated` leaves of its arguments.
         """
-        program = self._find(traced, donated).lower(*jax.tree.leaves(arguments)).compile()
-        results = traced.out_tree
-        return lambda *arguments: results.unflatten(program(*jax.tree.leaves(arguments)))
+        lowered = self._find(traced, donated).lower(*jax.tree.leaves(arguments))
+        return Compiled(lowered.compile(), traced.out_tree)
 
     def _find(self, traced: Any, donated: int = 0) -> Any:
         """A jitted function of the leaves. JAX itself keeps devices and its flags apart."""

@@ -19,6 +19,7 @@ import numpy as np
 from jax import lax
 
 from purenet.core._arrays import check_seed, wide
+from purenet.core.jaxprs import is_analysed
 
 _THREEFRY = "threefry2x32"
 _in_use: contextvars.ContextVar["Keyring | None"] = contextvars.ContextVar("keyring", default=None)
@@ -166,7 +167,11 @@ def embedding_normal(key: jax.Array, shape: Sequence[int], dtype: Any = jnp.floa
 
 def orthogonal(key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
     """A square orthogonal matrix, each as likely as any other."""
-    return _gram_schmidt(jax.lax.erf_inv(_uniform(key, shape)).T).T.astype(dtype)
+    normal = jax.lax.erf_inv(_uniform(key, shape))
+    if not is_analysed():
+        return _gram_schmidt(normal.T).T.astype(dtype)
+    q, r = jnp.linalg.qr(normal)  # The plain form, by which a stored run is recognised.
+    return jnp.where(jnp.diagonal(r)[None] < 0, -q, q).astype(dtype)
 
 
 @jax.jit

@@ -24,6 +24,7 @@ from purenet.runs._folder import (
 from purenet.runs._identity import (
     another_run,
     as_json,
+    changes_of_bits,
     check_same_run,
     compare_programs,
     data_digest,
@@ -31,6 +32,7 @@ from purenet.runs._identity import (
     environment,
     last_environment,
     tracers,
+    unportable_processor,
 )
 from purenet.runs._released import holds_frozen_weights, lacks_adapter_scales, widen_to_float32
 from purenet.runs._run import Comparison, Run, compare_runs, read_frozen, read_run

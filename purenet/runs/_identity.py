@@ -13,7 +13,7 @@ import platform
 import re
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from importlib import resources
 from pathlib import Path
@@ -41,6 +41,7 @@ from purenet.text import printable
 
 _PIECE_BYTES, _WHOLE_BYTES = 2**23, 2**29
 _DIGEST = re.compile(r"[0-9a-f-]{64,}")
+_IDLE_FLAGS = re.compile(r"--xla_(dump_|force_host_platform_device_count)\S*")  # No bit changes.
 _ANY_LENGTH = {"epochs": None, "steps": None}
 
 
@@ -55,7 +56,7 @@ def environment(mesh: jax.sharding.Mesh | None, *, splits: bool = False) -> dict
         "numpy": np.__version__,
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
-        "processor": _processor(),
+        "processor": _cpu_info("model name") or platform.processor(),
         "cores": core_count(),
         "device": device.device_kind,
         "runtime": " ".join(device.client.platform_version.split()),
@@ -85,11 +86,43 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
-def _processor() -> str:
+def _cpu_info(field: str) -> str:
     with contextlib.suppress(OSError):
-        if found := re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M):
+        if found := re.search(rf"^{field}\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M):
             return found[1]
-    return platform.processor()
+    return ""
+
+
+def unportable_processor() -> list[str]:
+    """Names this processor, unless it is known to be of the kind on which all bits agree."""
+    if jax.default_backend() != "cpu" or {"avx2", "fma"} <= set(_cpu_info("flags").split()):
+        return []
+    return ["a processor that is not known to have AVX2 and FMA"]
+
+
+def changes_of_bits(
+    was: Mapping[str, Any], now: Mapping[str, Any], manifests: Sequence[Mapping[str, Any]]
+) -> list[str]:
+    """A clause for each difference of two environments that can change these runs' bits."""
+    causes = sorted({name for each in manifests for name in each.get("unportable", ())})
+    harmless: list[str] = []
+    if not causes and all("unportable" in each for each in manifests):
+        harmless += ["cores", "processor"]
+    is_whole = not (was.get("shard_params") or now.get("shard_params"))
+    on_cpus = was.get("device") == now.get("device") == "cpu"
+    if is_whole and on_cpus and all(each["settings"].get("replicas") for each in manifests):
+        harmless += ["devices", "processes"]
+
+    def relevant(entries: Mapping[str, Any]) -> dict[str, Any]:
+        flags = _IDLE_FLAGS.sub("", entries.get("xla_flags") or "").split()
+        kept = {name: value for name, value in entries.items() if name not in harmless}
+        return kept | {"xla_flags": " ".join(flags)}
+
+    clauses = list(differences(relevant(was), relevant(now)))
+    if causes and any(was.get(name) != now.get(name) for name in ("cores", "processor")):
+        names = printable(", ".join(causes))
+        clauses.append(f"the cores and the processor can change the bits because of {names}")
+    return clauses
 
 
 def _git() -> dict[str, Any]:

@@ -23,7 +23,7 @@ from purenet.core import (
     weights_to_keep,
 )
 from purenet.runs._folder import Folder, RunError, joined_losses, whole_lines
-from purenet.runs._identity import compare_programs, differences
+from purenet.runs._identity import changes_of_bits, compare_programs, differences
 from purenet.runs._shards import has_its_shards, with_shards
 from purenet.text import printable
 
@@ -170,7 +170,7 @@ class Comparison:
     cause: str | None
     """How the next one differs; None if the runs are identical."""
     differences: list[str]
-    """What differs in the settings, data, programs, environment and kernels."""
+    """What differs in the settings, data, programs, kernels and, where it matters, environment."""
     unit: str = "epoch"
     """What `epochs` counts: "record" for a run that counts steps."""
 
@@ -276,7 +276,7 @@ def _differences(first: Run, second: Run) -> Iterator[str]:
     # Another version traces the same code otherwise, so only the losses can tell of a change.
     if doubtful and not changed and not _begin_alike(first, second):
         yield f"the {' or the '.join(doubtful)} may have changed, or be traced otherwise"
-    yield from differences(old["environment"], new["environment"])
+    yield from changes_of_bits(old["environment"], new["environment"], [old, new])
     was, now = (
         {c.op: c.path + (f" at tile {c.tile}" if c.tile else "") for c in run.choices}
         for run in (first, second)
@@ -285,6 +285,8 @@ def _differences(first: Run, second: Run) -> Iterator[str]:
         {op: was[op] for op in was if op in now}, {o: now[o] for o in now if o in was}
     )
     for which, run in (("first", first), ("second", second)):
+        start = run.manifest["environment"]
         for resume in run.manifest["resumes"]:
-            if changed := resume["environment"]:
+            changed = resume["environment"]
+            if changes_of_bits(start, start | changed, [run.manifest]):
                 yield f"the {which} run resumed at step {resume['step']} with {changed}"

@@ -160,9 +160,9 @@ class Dispatcher:
         constants: Constants,
         feed: Feed,
         loop: Callable[..., Any] = run_steps,
-        note_kernels: Callable[[Callable[[], list[kernels.Choice]]], None] = lambda choices: None,
+        note_kernels: Callable[..., None] = lambda choices, programs: None,
     ) -> None:
-        """Compiles. `note_kernels` then gets a function that lists the path which each op takes."""
+        """Compiles. `note_kernels` gets a function that lists each op's path, and the programs."""
         options, started = plan.options, time.perf_counter()
         self._plan, self._feed, self._constants = plan, feed, constants
         self._inner_steps = step.inner_steps
@@ -211,7 +211,7 @@ class Dispatcher:
 
         self._programs = {size: compiled(arguments) for size, arguments in by_size.items()}
         self.compile_seconds = time.perf_counter() - started
-        note_kernels(choices)
+        note_kernels(choices, list(self._programs.values()))
 
     def dispatches(
         self, state: State, first: int, last: int, *, is_shared: bool = True

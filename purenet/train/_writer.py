@@ -17,7 +17,7 @@ from typing import Any
 import jax
 
 from purenet import kernels
-from purenet.core import in_background, joined, save, tree_sha256
+from purenet.core import Compiled, in_background, joined, save, tree_sha256, unportable_ops
 from purenet.runs import (
     FORMAT_VERSION,
     Checkpoint,
@@ -27,11 +27,12 @@ from purenet.runs import (
     RunError,
     SplitTree,
     as_json,
-    differences,
+    changes_of_bits,
     files_sha256,
     last_environment,
     new_shards_folder,
     orbax,
+    unportable_processor,
     write_shards,
     write_tree,
 )
@@ -67,8 +68,8 @@ class Writer(contextlib.ExitStack):
     def begin(self, job: Job, state: RunState, entries: list[Entry]) -> None:
         """Brings the other files in line with that state. Final weights stay as they are."""
 
-    def note_kernels(self, choices: Callable[[], list[kernels.Choice]]) -> None:
-        """Adds the step's kernels to the manifest, and warns of one that has changed."""
+    def note_kernels(self, choices: Callable[[], list[kernels.Choice]], steps: list[Any]) -> None:
+        """Notes the kernels and unportable ops of compiled `steps`, and warns of another kernel."""
 
     def digest(self, weights: Weights) -> str | None:
         """The digest of the weights that an `Entry` holds."""
@@ -130,8 +131,12 @@ class _FolderWriter(Writer):
             tree = self._write_shards(job.constants, lambda: self._folder.frozen)
             self._on_leader(lambda: self._start_writing_frozen(tree))
 
-    def note_kernels(self, choices: Callable[[], list[kernels.Choice]]) -> None:
+    def note_kernels(self, choices: Callable[[], list[kernels.Choice]], steps: list[Any]) -> None:
         def note() -> None:
+            if self._manifest["environment"]["device"] == "cpu":
+                texts = (step.executable.as_text() for step in steps if isinstance(step, Compiled))
+                found = (name for text in texts for name in unportable_ops(text or ""))
+                self._manifest["unportable"] = sorted({*self._manifest["unportable"], *found})
             known = {(entry["op"], entry["target"]): entry for entry in self._manifest["kernels"]}
             for choice in choices():
                 entry = known.get((choice.op, choice.target))
@@ -237,6 +242,7 @@ class _FolderWriter(Writer):
             **identity.manifest,
             "frozen": None,
             "kernels": [],
+            "unportable": unportable_processor(),
             "resumes": [],
         }
 
@@ -273,13 +279,13 @@ class _FolderWriter(Writer):
         if self._plan.options.notes is None:
             manifest["notes"] = stored["notes"]
         if not trains:  # The programs stay those that were the last to train.
-            manifest |= {name: stored[name] for name in ("programs", "inference") if name in stored}
+            kept = "programs", "inference", "unportable"
+            manifest |= {name: stored[name] for name in kept if name in stored}
             return
         changed = {name: value for name, value in now.items() if was.get(name) != value}
         manifest["resumes"].append({"step": step, "environment": changed})
-        harmless = ("git_", "devices", "processes") if self._devices.replicas else ("git_",)
-        if names := [name for name in changed if not name.startswith(harmless)]:
-            clauses = differences({n: was.get(n) for n in names}, {n: now[n] for n in names})
+        before = {name: now[name] if name.startswith("git_") else was.get(name) for name in now}
+        if clauses := changes_of_bits(before, now, [stored, manifest]):
             warnings.warn(
                 f"{'; '.join(clauses)}: the run resumes, but its bits may not be an unbroken run's",
                 stacklevel=2,
