@@ -108,10 +108,6 @@ class RawSplit:
                 f"but {self.labels_name} holds {shape[0] if shape else 1:,} labels."
             )
 
-    def place_of_pixel(self, example: int, pixel: int) -> str:
-        place = self.cell(example, pixel) if self.cell else f"example {example:,}, value {pixel:,}"
-        return f"{self.name}, {place}"
-
     def place_of_label(self, example: int) -> str:
         place = self.cell(example, None) if self.cell else f"example {example:,}"
         return f"{self.labels_name}, {place}"

@@ -143,8 +143,8 @@ def _pixel_scale(raw: RawSplit, options: Options) -> float | None:
     def first(is_wrong: np.ndarray) -> str:
         """The place and the value of the first wrong pixel, for a message."""
         example, pixel = divmod(int(is_wrong.argmax()), values.shape[1])
-        value = str(values[example, pixel]).removesuffix(".0")
-        return f"{raw.place_of_pixel(example, pixel)} holds {value}"
+        place = raw.cell(example, pixel) if raw.cell else f"example {example:,}, value {pixel:,}"
+        return f"{raw.name}, {place} holds {str(values[example, pixel]).removesuffix('.0')}"
 
     if not math.isfinite(low + high):
         raise DataError(f"{first(~np.isfinite(values))}, which is no pixel.")
@@ -198,8 +198,9 @@ def resize_image(
             )
         if whole != (height, width):  # Shrinking averages over all the pixels.
             method = Image.Resampling[(options.interpolation or "bilinear").upper()]
-            planes = [values] if is_bytes and values.shape[2] == 3 else np.moveaxis(values, -1, 0)
-            values = np.dstack([Image.fromarray(p).resize(whole[::-1], method) for p in planes])
+            planes = [values] if is_bytes and values.shape[2] == 3 else [*values.transpose(2, 0, 1)]
+            resized = (Image.fromarray(plane).resize(whole[::-1], method) for plane in planes)
+            values = np.dstack([np.asarray(plane) for plane in resized])
             values = values if is_bytes else values.clip(0, 1)
         top, left = (round((long - short) / 2) for long, short in zip(whole, size, strict=True))
         values = values[top : top + size[0], left : left + size[1]]

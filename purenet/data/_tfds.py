@@ -39,6 +39,7 @@ from purenet.data.readers._files import file_at, files_in_folder
 from purenet.data.readers._names import name_of
 from purenet.data.readers._sources import pair_up
 
+FORMAT_VERSION = 1  # Of a cache file.
 ARRAYS_FILE = "arrays.npz"  # What the job writes in its workspace.
 UNAVAILABLE_STATUS = 69  # EX_UNAVAILABLE of sysexits.h
 _PRESET_VERSION = "3.0.1"  # tfds's, for both.
@@ -48,21 +49,21 @@ _BUSY = (429, 500, 502, 503, 504)
 _SOURCE = re.compile(r"tfds:(\w+)(?:/(\w[\w.-]*))?(?::([0-9]+\.[0-9*]+\.[0-9*]+))?(?::(.+))?")
 _BOUND = r"(-?[0-9][0-9_]{0,12}(?:(?:\.[0-9]{0,12})?%)?)?"
 _SLICE = re.compile(rf"(train|test)(?:\[{_BOUND}:{_BOUND}\])?")
-FORMAT_VERSION = 1
 
 
 def read_tfds(source: str, options: Options) -> Found:
     if not (match := _SOURCE.fullmatch(source)):
         raise DataError(f"{source}: expected tfds:NAME[/CONFIG][:VERSION][:SPLIT].")
     name, config, version, split = match.groups()
-    folder = find_prepared(name, config, version)
+    root = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
+    folder = find_prepared(root / name, config, version)
     wanted = folder.name if folder else version or "*"
     if name in PRESETS and not config and fnmatch.fnmatch(_PRESET_VERSION, wanted):
         return _read_in_published_order(name, folder, split, source, options)
     if folder is None:
         full_name = source.removeprefix("tfds:").removesuffix(f":{split}")
         raise DataUnavailableError(
-            f"{source}: no such set is prepared in {_data_folder()} (set TFDS_DATA_DIR if it is "
+            f"{source}: no such set is prepared in {root} (set TFDS_DATA_DIR if it is "
             f"elsewhere). purenet prepares only {' and '.join(PRESETS)}, at version "
             f"{_PRESET_VERSION}; preparing other sets needs TensorFlow. Where that is installed, "
             f"run: tfds build {full_name} --file_format=array_record"
@@ -154,9 +155,10 @@ def read_preset_folder(folder: Path, preset: Preset) -> Splits:
     files = [file for file in files if file.kind == "IDX" and not file.parts[0].startswith(".")]
     if len({name_of(file).set for file in files}) > 1:
         raise DataError(f"{folder} holds {listed(map(str, files))}. Keep one set in a folder.")
-    pairs = pair_up(files, str(folder)) if files else {}
-    if missing := [n for n, (s, key) in PRESET_FILES.items() if key not in pairs.get(s, ())]:
+    held = {(name.split or "train", name.contents or "images") for name in map(name_of, files)}
+    if missing := [name for name, part in PRESET_FILES.items() if part not in held]:
         raise DataError(f"{folder} lacks {', '.join(missing)} (packed or unpacked).")
+    pairs = pair_up(files, str(folder))
     splits = {split: read_idx_pair(pairs[split]) for split in ("train", "test")}
     for raw in splits.values():
         raw.check_label_count()
@@ -220,18 +222,13 @@ def _probe(url: str, timeout: float) -> str | None:
     return None
 
 
-def _data_folder() -> Path:
-    return Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
-
-
-def find_prepared(name: str, config: str | None, version: str | None) -> Path | None:
+def find_prepared(root: Path, config: str | None, version: str | None) -> Path | None:
     """Finds the newest version that is complete. tfds's own search would go to the network."""
 
     def versions(folder: Path) -> list[Path]:
         found = (info.parent for info in folder.glob(f"{version or '*'}/{_INFO_FILE}"))
         return [path for path in found if re.fullmatch(r"[0-9]+\.[0-9]+\.[0-9]+", path.name)]
 
-    root = _data_folder() / name
     if config is None and not versions(root):
         configs = sorted({info.parents[1].name for info in root.glob(f"*/*/{_INFO_FILE}")})
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
@@ -239,7 +236,7 @@ def find_prepared(name: str, config: str | None, version: str | None) -> Path | 
         if len(configs) > 1 and config not in configs:
             raise DataError(
                 f"{root} holds several configurations: {listed(configs)}. "
-                f"Name one, as in tfds:{name}/{configs[0]}."
+                f"Name one, as in tfds:{root.name}/{configs[0]}."
             )
         config = config if configs[1:] else next(iter(configs), None)
     complete = versions(root / (config or ""))

@@ -131,6 +131,10 @@ def test_a_missing_file_is_named_and_never_downloaded(folder, arrays, serve):
     assert server.requested == []
 
 
+def test_a_lone_file_of_labels_is_not_called_missing(root, arrays):
+    assert TRAIN_LABELS not in refusal(write_folder(root, {TRAIN_LABELS: arrays[TRAIN_LABELS]}))
+
+
 @pytest.mark.parametrize("name", ["absent", TRAIN_IMAGES])
 def test_a_path_that_is_no_folder_is_refused(folder, name):
     assert "Expected the folder" in refusal(folder / name)

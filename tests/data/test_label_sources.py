@@ -230,6 +230,17 @@ def test_a_cls_file_serves_the_images_of_its_key_and_must_serve_one(root):
     assert "no image beside it" in refusal(root / "b.tar", "ignore")
 
 
+def test_images_with_cls_files_beside_the_splits_are_not_left_out(root):
+    saved(root, {"train/a": shard(0, "0"), "train/b": shard(1, "1"), "test": shard(2, "0")})
+    assert 'ignore="extra"' in refusal(saved(root, {"extra": shard(3, "1")}), "ignore")
+    assert seen(load(root, ignore="extra")) == {0: "0", 1: "1"}
+
+
+def test_archives_are_read_once_the_table_beside_them_is_ignored(root):
+    saved(root, {"0.tar": shard(0, "cat"), "1.tar": shard(1, "dog"), "sizes.csv": "n\n1\n"})
+    assert seen(load(root, ignore="sizes.csv")) == {0: "cat", 1: "dog"}
+
+
 def test_data_among_the_files_of_a_run_is_refused(root):
     run = {"manifest.json": "{}", "metrics.jsonl": "", "curves.png": 9, "log.csv": "a\n1\n"}
     saved(root, {"cat": {"a.png": 0}, "dog": {"a.png": 1}, "eel": run})

@@ -289,7 +289,7 @@ def test_a_cache_in_format_1_loads(root, monkeypatch):
     assert_examples(load("tfds:pets").train, [[[0, 51], [102, 255]]], [1])
 
 
-def test_the_newest_complete_version_and_the_default_configuration_are_taken(root):
+def test_the_newest_complete_version_and_the_default_configuration_are_taken(root, monkeypatch):
     for name in ["a/1.9.0", "a/1.10.0", "a/2.0.0.incomplete1", "b/1.0.0"]:
         (root / "pets" / name).mkdir(parents=True)
         (root / "pets" / name / "dataset_info.json").touch()
@@ -300,7 +300,8 @@ def test_the_newest_complete_version_and_the_default_configuration_are_taken(roo
     (root / "pets" / ".config" / "metadata.json").write_text(
         json.dumps({"default_config_name": "a"})
     )
-    assert _tfds.find_prepared("pets", None, None) == root / "pets" / "a" / "1.10.0"
+    monkeypatch.setattr(_tfds, "cache_path", lambda name: FORMAT_1)
+    assert load("tfds:pets").source.endswith(str(root / "pets" / "a" / "1.10.0"))
 
 
 def test_prepared_emnist_is_upright_and_its_letters_start_at_a(pets, root, jobs):

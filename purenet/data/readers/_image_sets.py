@@ -16,16 +16,10 @@ import numpy as np
 from purenet.data._dataset import Found, RawSplit, Splits
 from purenet.data._labels import natural_key
 from purenet.data._options import DataError, Options, listed, quoted
+from purenet.data.readers import _names
 from purenet.data.readers._csv import LABEL_NAMES, bare_name, first_lines, is_number
 from purenet.data.readers._files import IMAGE_SUFFIXES, File, opened
-from purenet.data.readers._names import (
-    is_role,
-    name_of,
-    pairing_words,
-    split_of,
-    two_readings,
-    warn_of_skipped,
-)
+from purenet.data.readers._names import is_role, name_of, pairing_words, split_of, two_readings
 from purenet.data.readers._records import Record, RecordTable, as_split, readings
 
 Parts = tuple[str, ...]
@@ -54,7 +48,7 @@ class _ImageIndex:
         self._deepest = max((len(file.parts) for file in files), default=0) + 1
         self._by_depth: dict[int, dict[str, list[File]]] = {}
 
-    def named(self, name: str, folder: tuple[str, ...]) -> list[File]:
+    def named(self, name: str, folder: Parts) -> list[File]:
         """Returns the files that a table in `folder` could mean."""
         name = re.sub(r"^([0-9]+)\.0$", r"\1", name)  # As pandas saves ids beside an empty cell.
         parts = tuple(part for part in re.split(r"[/\\]", name) if part not in ("", "."))
@@ -83,7 +77,7 @@ class _ImageIndex:
             )
         return files[0]
 
-    def _ending(self, parts: tuple[str, ...]) -> list[File]:
+    def _ending(self, parts: Parts) -> list[File]:
         if (depth := len(parts)) > self._deepest:
             return []
         if depth not in self._by_depth:
@@ -95,49 +89,48 @@ class _ImageIndex:
         return self._by_depth[depth].get(_key(parts), [])
 
 
-def find_tables(
-    images: list[File], others: list[File], source: str, options: Options
-) -> list[RecordTable]:
-    """Returns those of `others` that name the images, each as it is likeliest to be read."""
-    index, inputs, tables = _ImageIndex(images, source), options.inputs, []
+def find_tables(images: list[File], others: list[File], source: str) -> list[RecordTable]:
+    """Returns those of `others` that name the images."""
+    index = _ImageIndex(images, source)
+    texts = [file for file in others if images and file.suffix in (".csv", ".tsv", ".txt")]
+    return [table for file in texts if (table := _as_table(file, index))]
 
-    def has_suffix(name: str) -> bool:
-        return os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES
 
-    def is_image(cell: str) -> bool:
-        return has_suffix(cell) or bool(index.named(cell, file.folder))
+def _as_table(file: File, images: _ImageIndex) -> RecordTable | None:
+    """Returns the likeliest way to read `file` as a table that names the images, if any."""
 
     def rank(table: RecordTable) -> tuple[int, ...]:
         names, title = set(table.cells(table.column)), bare_name(table.header[table.column])
-        found = [name for name in names if index.named(name, file.folder)]
+        found = [name for name in names if images.named(name, file.folder)]
+        suffixed = set(filter(_has_suffix, names))
         is_titled = bool(_NAME_COLUMN.fullmatch(title))
         # Epochs and class numbers are not names, though there is a 1.png.
         is_name = is_titled or not title or not all(map(is_number, found)) or bool(inputs)
-        is_enough = 2 * sum(map(is_image, names)) >= min(len(table.sample), len(images))
-        signs = bool(found), any(map(has_suffix, names)), is_titled, len(found)
-        return is_name and is_enough, *signs, len(table.header) > 1
+        is_enough = 2 * len(suffixed.union(found)) >= min(len(table.sample), len(images.files))
+        signs = bool(found), bool(suffixed), is_titled, len(found), len(table.header) > 1
+        return is_name and is_enough, *signs
 
-    for file in others:
-        found = []
-        if images and file.suffix in (".csv", ".tsv", ".txt") and not options.without_labels:
-            with contextlib.suppress(DataError):
-                found = list(readings(file, is_image))
-        ranks = {t: rank(t) for t in found if not inputs or t.column in t.named(inputs)}
-        if (best := max(ranks, key=ranks.__getitem__, default=None)) and ranks[best][0]:
-            equals = [t for t in ranks if (t.delimiter, ranks[t]) == (best.delimiter, ranks[best])]
-            best.rival = equals[1].column if equals[1:] else None
-            tables.append(best)
-    return tables
+    inputs, tables = file.options.inputs, []
+    with contextlib.suppress(DataError):
+        tables = list(readings(file, lambda c: _has_suffix(c) or images.named(c, file.folder)))
+    ranks = {t: rank(t) for t in tables if not inputs or t.column in t.named(inputs)}
+    if not (best := max(ranks, key=ranks.__getitem__, default=None)) or not ranks[best][0]:
+        return None
+    equals = [t for t in ranks if (t.delimiter, ranks[t]) == (best.delimiter, ranks[best])]
+    best.rival = equals[1].column if equals[1:] else None
+    return best
+
+
+def _has_suffix(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES
 
 
 def read_images(
     files: list[File], others: list[File], source: str, options: Options, tables: list[RecordTable]
 ) -> Found:
     """Classes come from folders or `.cls` files where there are any, and else from `tables`."""
-    labels: Labels = {}
-    if not tables and not options.without_labels:
-        found = (file for file in others if file.suffix == ".cls")
-        labels = {(*file.folder, os.path.splitext(file.parts[-1])[0]): file for file in found}
+    labels = {_without_suffix(file): file for file in others if file.suffix == ".cls"}
+    labels = {} if tables or options.without_labels else labels
     splits, doubt = {}, None
     try:
         splits = _read_folders(files, source, options, has_classes=not labels)
@@ -145,7 +138,8 @@ def read_images(
         if error.option != "classes":
             raise
         doubt = error  # A table may settle it.
-    images, classes = _ImageIndex(files, source), {}
+    images = _ImageIndex(files, source)
+    classes: dict[File, str] = {}
     if len(splits) > 1:
         images.splits = {file: split for split, raw in splits.items() for file in raw.images}
     for raw in splits.values():
@@ -182,9 +176,9 @@ def read_images(
     unread = [file for file in files if file not in read]
     if not tables:
         _check_no_examples_are_lost(unread, splits, labels)
-    warn_of_skipped([file for file in others if file not in read], "not named as pictures")
+    _names.warn_of_skipped([file for file in others if file not in read], "not named as pictures")
     where = "that no table names" if tables else "outside the folders of the splits and classes"
-    warn_of_skipped(unread, where)
+    _names.warn_of_skipped(unread, where)
     return splits, f"pictures in {source}"
 
 
@@ -263,7 +257,7 @@ def _read_tables(tables: list[RecordTable], images: _ImageIndex) -> Splits:
     return splits
 
 
-def _key(parts: tuple[str, ...]) -> str:
+def _key(parts: Parts) -> str:
     """macOS and Linux spell an accent differently, and an extension's letter case often drifts."""
     stem, suffix = os.path.splitext(unicodedata.normalize("NFC", "/".join(parts)))
     return stem + (suffix.lower() if suffix.lower() in IMAGE_SUFFIXES else suffix)
@@ -271,9 +265,12 @@ def _key(parts: tuple[str, ...]) -> str:
 
 def _label_of(image: File, labels: Labels) -> File | None:
     """WebDataset's own key ends at the first dot, so `7.cls` also serves `7.rgb.png`."""
-    *folders, name = image.parts
-    stems = os.path.splitext(name)[0], name.partition(".")[0]
-    return labels.get((*folders, stems[0])) or labels.get((*folders, stems[1]))
+    short = (*image.folder, image.parts[-1].partition(".")[0])
+    return labels.get(_without_suffix(image)) or labels.get(short)
+
+
+def _without_suffix(file: File) -> Parts:
+    return (*file.folder, os.path.splitext(file.parts[-1])[0])
 
 
 def _with_labels(raw: RawSplit, labels: Labels) -> RawSplit:
@@ -409,6 +406,11 @@ def _doubt_about(tops: dict[str, Folders], loose: list[File]) -> str | None:
     return None
 
 
+def _bare_stem(file: File) -> str:
+    """Gives the same for `7.jpg`, `img_7.png` and `7_mask.png`."""
+    return " ".join(w for w in re.split(r"[\W_]", file.parts[-1])[:-1] if not pairing_words(w))
+
+
 def _without_shards(paths: Collection[Parts], classes: Collection[str]) -> dict[Parts, Parts]:
     """Takes the numbers off the shards among images' folders, so that a set's shards become one.
 
@@ -420,7 +422,7 @@ def _without_shards(paths: Collection[Parts], classes: Collection[str]) -> dict[
     def joined(path: Parts) -> Parts:
         kept: list[str] = []
         for depth, name in enumerate(path):
-            stem = "" if name in classes else _stem(name)
+            stem = "" if name in classes else _archive_stem(name)
             is_named = name in numbered and not all(map(is_role, path[depth + 1 :]))
             holds_classes = is_named and len(inner) > 1
             is_split = _NUMBER.search(stem) and split_of(stem)
@@ -435,17 +437,11 @@ def _without_shards(paths: Collection[Parts], classes: Collection[str]) -> dict[
 
 def _in_a_series(names: Collection[str]) -> set[str]:
     """Finds the archives whose names differ only in their numbers, unless those name classes."""
-    stems = {name: name if _UNPACKED.search(name) else _stem(name) for name in names}
+    stems = {name: name if _UNPACKED.search(name) else _archive_stem(name) for name in names}
     stems = {name: stem for name, stem in stems.items() if stem and not _CLASS.fullmatch(stem)}
     counts = Counter(_NUMBER.sub("0", stem) for stem in stems.values())
     return {name for name, stem in stems.items() if counts[_NUMBER.sub("0", stem)] > 1}
 
 
-def _stem(name: str) -> str:
-    """Returns an archive's name without its extension, and nothing for any other name."""
+def _archive_stem(name: str) -> str:
     return found[1] if (found := _ARCHIVE.fullmatch(name)) else ""
-
-
-def _bare_stem(file: File) -> str:
-    """Gives the same for `7.jpg`, `img_7.png` and `7_mask.png`."""
-    return " ".join(w for w in re.split(r"[\W_]", file.parts[-1])[:-1] if not pairing_words(w))

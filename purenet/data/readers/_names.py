@@ -42,7 +42,7 @@ class Name(NamedTuple):
 def without_documents(files: list[File]) -> list[File]:
     """Leaves out READMEs, licences, code, a contest's submissions, and the folders of runs."""
     files = [file for file in files if not _DOCUMENTS.fullmatch(file.parts[-1])]
-    submissions = set(filter(_is_submission, files))
+    submissions = {file for file in files if _SUBMISSION.fullmatch(file.parts[-1])}
     if not any(split_of(file.parts[-1]) == "train" for file in submissions):  # Else a set's name.
         files = [file for file in files if file not in submissions]
     signs = defaultdict(set)
@@ -57,17 +57,11 @@ def check_no_data_is_left_out(files: list[File], wanted: list[File], *, has_labe
     """Refuses a file that was dropped for its name or its folder, but may hold data."""
     kept = set(wanted)
     has_folders = any(file.parts[1:] and file.kind == "images" for file in wanted)
-
-    def is_data(file: File) -> bool:
-        if (kind := file.kind) == "images":
-            return has_folders
-        return bool(kind and name_of(file).split and could_be_data(file))
-
     for file in files:
-        name = file.parts[-1]
-        if file in kept or name in _OF_A_RUN or _DOCUMENTS.fullmatch(name):
+        if file in kept or (name := file.parts[-1]) in _OF_A_RUN or _DOCUMENTS.fullmatch(name):
             continue
-        if _is_submission(file):
+        is_split = file.kind and name_of(file).split
+        if _SUBMISSION.fullmatch(name):
             said = name_of(name)
             is_usual = "submission" in said.set and not said.split and not said.contents
             if not (is_usual and has_labels) and not file.options.without_labels:
@@ -76,15 +70,11 @@ def check_no_data_is_left_out(files: list[File], wanted: list[File], *, has_labe
                     "and no true labels. If it is data, take that word out of its name; else "
                     f'leave it out, as in `ignore="{file.path}"`.'
                 )
-        elif is_data(file):
+        elif has_folders if file.kind == "images" else is_split and could_be_data(file):
             raise DataError(
                 f"{file}: could be data, but lies among the files of a training run. Move it or "
                 f'them, or leave the folder out, as in `ignore="{"/".join(file.folder)}"`.'
             )
-
-
-def _is_submission(file: File) -> bool:
-    return bool(_SUBMISSION.fullmatch(file.parts[-1]))
 
 
 def split_of(name: str) -> str | None:
@@ -117,13 +107,12 @@ def could_be_data(file: File) -> bool:
 
 
 def name_of(path: File | str) -> Name:
-    parts = (path,) if isinstance(path, str) else path.parts
-    words = [word for part in parts for word in _words(part)]
-    contents = None
-    for part in map(_words, parts):  # The innermost name that tells has the say.
-        if _LABELS.intersection(part):
+    words, contents = [], None
+    for part in map(_words, (path,) if isinstance(path, str) else path.parts):
+        words += part
+        if not _LABELS.isdisjoint(part):  # The innermost name that tells has the say.
             contents = "labels"
-        elif _IMAGES.intersection(part):
+        elif not _IMAGES.isdisjoint(part):
             contents = "images"
     others = tuple(dict.fromkeys(word for word in words if word not in _KNOWN))
     return Name(others, split_of(" ".join(words)), contents)

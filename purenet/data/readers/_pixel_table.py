@@ -98,11 +98,11 @@ def _find_columns(table: Table, may_lack_labels: bool) -> tuple[list[int], int |
         if any(fits_an_image(len(free) - count, options) for count in others):
             free = free[1:]
 
-    label = guessed_by = None
     if options.label is None or options.without_labels:
         label, guessed_by = _guess_label(table, free)
-    elif not (may_lack_labels and fits_an_image(len(free), options)):
-        label = find("label", options.label, free)
+    else:
+        is_absent = may_lack_labels and fits_an_image(len(free), options)
+        label, guessed_by = None if is_absent else find("label", options.label, free), None
     pixels = [c for c in free if c != label]
     if any(names) and not (options.shape and fits_an_image(len(pixels), options)):
         pixels = _named_as_pixels(table, pixels)

@@ -43,7 +43,7 @@ def read_path(source: str, options: Options, closing: contextlib.ExitStack) -> F
     if os.path.isdir(path):
         files = list(_files.files_in_folder(path, options))
         for suffixes in (ARCHIVES[:1], ARCHIVES[1:]):
-            if not any(file.kind for file in without_documents(files)):
+            if not any(f.kind for f in without_documents(_without_ignored(files, options)[0])):
                 files = _with_members(files, suffixes, closing)
     elif (kind := _kind_by_bytes(file := file_at(path, options))) in ("zip", "tar"):
         files = _members(file, closing)
@@ -153,7 +153,7 @@ def _read_folder(files: list[File], source: str, options: Options) -> Found:
     outweigh = sum(file.size for file in images) > sum(file.size for file in data)
     are_most = len(images) > len(data) * (1 if outweigh else 10)
     folders = {"/".join(file.folder): file for file in images if file.parts[1:]}
-    tables = find_tables(images, others, source, options)
+    tables = [] if options.without_labels else find_tables(images, others, source)
     if data and (not (are_most or tables) or _if_readable(_read_forms, others, source, options)):
         in_splits = [file for folder, file in folders.items() if _names.split_of(folder)]
         if in_splits or len(folders) > 1 or len(images) > 10 * len(data):
@@ -189,16 +189,9 @@ def _read_forms(files: list[File], source: str, options: Options) -> Found:
     splits, description = _READERS[kind](forms[kind], source, options)
     if not options.without_labels and all(raw.labels is None for raw in splits.values()):
         others += [k for k in forms if k != kind and "labels" in contents[k]]
-
-    def agrees(split: str, raw: RawSplit) -> bool:
-        if not (own := splits.get(split)):
-            return False
-        labels = (np.array(one.labels, str).ravel() for one in (raw, own))
-        return np.array_equal(raw.images.ravel(), own.images.ravel()) and np.array_equal(*labels)
-
     for other in others:
         again = _if_readable(_READERS[other], forms[other], source, options)
-        if not again or not all(agrees(*item) for item in again[0].items()):
+        if not again or not all(_agree(raw, splits.get(split)) for split, raw in again[0].items()):
             pair = forms[kind][0], forms[other][0]  # Of two equals, arrays are the likelier copy.
             is_copy = kind == "arrays" and rank[kind] == rank.get(other)
             raise two_readings(*(pair[::-1] if is_copy else pair))
@@ -211,6 +204,12 @@ def _if_readable(read: Reader, files: list[File], source: str, options: Options)
     return None
 
 
+def _agree(one: RawSplit, other: RawSplit | None) -> bool:
+    if other is None or not np.array_equal(one.images.ravel(), other.images.ravel()):
+        return False
+    return np.array_equal(np.array(one.labels, str).ravel(), np.array(other.labels, str).ravel())
+
+
 def _read_idx_files(files: list[File], source: str, options: Options) -> Found:
     splits = {}
     for split, pair in pair_up(files, source).items():
@@ -218,13 +217,11 @@ def _read_idx_files(files: list[File], source: str, options: Options) -> Found:
         mark_if_emnist(splits[split], pair["images"].parts[-1])
     both = [splits[split] for split in ("train", "test") if split in splits]
     labels = [raw.labels for raw in both if raw.labels is not None]
-    classes = None
-    if preset := recognised(splits):
-        classes = preset.classes
-    elif labels and max(array.max() for array in labels) < len(KMNIST):
-        classes = KMNIST if "kmnist" in map(str.lower, Path(both[0].name).parts[-3:]) else None
+    is_kmnist = labels and "kmnist" in map(str.lower, Path(both[0].name).parts[-3:])
+    classes = KMNIST if is_kmnist and all(a.max() < len(KMNIST) for a in labels) else None
+    preset = recognised(splits)
     for raw in both:
-        raw.classes = raw.classes or classes
+        raw.classes = raw.classes or (preset.classes if preset else classes)
     title = f"{preset.title}, from " if preset else ""
     return splits, f"{title}IDX files in {source}"
 
