@@ -297,6 +297,7 @@ def _checked_step(trainer: Trainer, start: TrainState, plan: Plan) -> tuple[Plan
         plan.examples, measures, forward, trainer.augment, plan.steps
     )
     forward.check_training()
+    check_trainable(shapes.tallies)
     trainer.check_log(start)
     if micro or trainer.replica_size:
         check_splittable(shapes.means, "micro_batch_size" if micro else "replicas")
@@ -345,7 +346,6 @@ def _check_scores(
         check_names("a metric or a part", score_names(shapes.means), taken)
     check_names("an entry of log", options.log or (), [*taken, *score_names(trained.means)])
     means, tallies = validated
-    check_trainable(tallies)
     if tallies and options.validation is None:
         warnings.warn(
             f"{printable(', '.join(tallies))} will not be in the history: a metric of the "
