@@ -78,3 +78,20 @@ def test_a_convolution_its_norm_and_a_relu_give_at_inference_what_they_give_alon
     found, expected = (jax.jit(m)(params, x, state=state) for m in (pn.Sequential(layers), apart))
     assert 0 < np.count_nonzero(expected) < expected.size
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("norm", [pn.BatchNorm(), pn.GroupNorm(group_size=1)], ids=str)
+def test_a_constant_channel_passes_no_gradient_through_a_relu(norm):
+    """At a size that takes the CPU's kernel, and with the multiply-adds that XLA fuses."""
+    random, model = np.random.default_rng(0), pn.Sequential([norm, jax.nn.relu])
+    x, cotangent = random.normal(size=(2, 3, 27, 27, 32)).astype("float32")
+    x[..., :16] = random.normal(size=16)
+    params, state = model.init(jax.random.key(0), x)
+
+    def both(x):
+        y, pull_back = jax.vjp(lambda x: model.apply(params, state, x, train=True)[0], x)
+        return y, *pull_back(cotangent)
+
+    for array in jax.jit(both, compiler_options={"xla_backend_optimization_level": 3})(x):
+        assert not np.any(array[..., :16])
+        assert np.any(array[..., 16:])

@@ -40,36 +40,43 @@ class ChannelNorm:
         x, *weights = operands
         rows = self._rows(x)
         every = SAMPLE if rows.shape[1] >= SAMPLE**2 else 1
-        [rough] = self._means(
-            column_sums(lambda x: [x], rows, every=every), -(-rows.shape[1] // every)
-        )
+        sums = column_sums(lambda x: [x], rows, every=every)
+        # Without the barrier, XLA would fuse the mean's last product into a sum, and not round it.
+        [rough] = jax.lax.optimization_barrier(self._means(sums, -(-rows.shape[1] // every)))
         sums = column_sums(lambda x, mean: [x - mean, (x - mean) ** 2], rows, rough)
         error, mean_square = self._means(sums, rows.shape[1])
         var = jnp.maximum(mean_square - error**2, 0)
-        y = _affine(rows, rough, *self._gain_and_offset(*weights, error, var))
+        mean = rough + error
+        # What the rounded mean lacks. It must be exactly 0 for a constant channel, whose large gain
+        # would else open the ReLU.
+        lacking = (rough - mean) + error
+        lacking = jnp.where(abs(lacking) <= 2**-20 * abs(error), 0, lacking)
+        y = _affine(rows, mean, *self._gain_and_offset(*weights, lacking, var))
         y = jnp.maximum(y, 0) if self.rectifies else y
-        return y.reshape(x.shape), rough + error, var, var, rough, error
+        return y.reshape(x.shape), mean, var, var, mean, lacking
 
     def backward(self, known: Arrays, cotangents: Arrays, wanted: Sequence[bool]) -> Tangents:
-        x, scale, bias, var, rough, error = known
+        x, scale, bias, var, mean, error = known
         rows, gradient = self._rows(x), self._rows(cotangents[0])
         gain, offset = self._gain_and_offset(scale, bias, error, var)
 
-        def passed(x: Any, gradient: Any, *affine: Any) -> Any:
-            return jnp.where(_affine(x, *affine) > 0, gradient, 0) if self.rectifies else gradient
+        def passed(x: Any, gradient: Any, mean: Any, gain: Any, offset: Any) -> Any:
+            """The kernel and XLA must agree, so no sum follows the product for XLA to fuse."""
+            is_open = (x - mean) * gain > -offset
+            return jnp.where(is_open, gradient, 0) if self.rectifies else gradient
 
         def terms(x: Any, gradient: Any, *affine: Any) -> list[Any]:
             gradient = passed(x, gradient, *affine)
             return [gradient, gradient * (x - affine[0])]
 
-        of_bias, products = column_sums(terms, rows, gradient, rough, gain, offset)[:, :, None]
+        of_bias, products = column_sums(terms, rows, gradient, mean, gain, offset)[:, :, None]
         inverse = self._inverse_deviation(var)
         of_scale = (products - error * of_bias) * inverse
         of_mean = cotangents[1] - gain * of_bias
         of_var = cotangents[2] - gain * inverse * of_scale / 2
         shift, slope = self._means(jnp.stack([of_mean, 2 * of_var])[:, :, 0], rows.shape[1])
-        of_x = passed(rows, gradient, rough, gain, offset) * gain
-        of_x += _affine(rows, rough, slope, shift - error * slope)
+        of_x = passed(rows, gradient, mean, gain, offset) * gain
+        of_x += _affine(rows, mean, slope, shift - error * slope)
         of_weights = (
             column_sums(lambda g: [g], g.swapaxes(0, 1))[0, 0] if len(g) > 1 else g[0, 0]
             for g in (of_scale, of_bias)
@@ -95,8 +102,8 @@ class ChannelNorm:
         return gain, bias[None, None] - error * gain
 
 
-def _affine(x: Any, rough: Any, gain: Any, offset: Any) -> Any:
-    return (x - rough) * gain + offset
+def _affine(x: Any, mean: Any, gain: Any, offset: Any) -> Any:
+    return (x - mean) * gain + offset
 
 
 @dataclasses.dataclass(frozen=True)
