@@ -71,17 +71,18 @@ def _is_accepted(name: str, value: Any) -> bool:
 
 def _order_sums(context: Any, value: Any, *, has_whole_sums: bool) -> list[Any]:
     """Lowers a program's last equation, and rewrites all that was lowered before it."""
+
+    def visit(op: Any) -> Any:
+        if op.name in _REWRITES and isinstance(op.results[0].type.element_type, ir.F32Type):
+            found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    found: list[Any] = []
     if has_whole_sums or getattr(context.module_context.axis_context, "num_devices", 1) == 1:
-        module = context.module_context.module
-        for product in filter(_is_tiny, _float32_ops(module, "dot_general")):
-            _replace_by_sum(product)
-        for total in filter(_is_llvms, _float32_ops(module, "reduce", "reduce_window")):
-            step = total.regions[0].blocks[0].operations[0]
-            if step.operation.name == "stablehlo.add":
-                with ir.InsertionPoint(step), step.location:
-                    a, b = step.operands
-                    step.result.replace_all_uses_with(stablehlo.subtract(a, stablehlo.negate(b)))
-                step.erase()
+        context.module_context.module.operation.walk(visit)
+    for op in found:
+        with ir.InsertionPoint(op), op.location:
+            _REWRITES[op.name](op)
     return [value]
 
 
@@ -92,60 +93,74 @@ mlir.register_lowering(_end, lambda _, value, **__: [value])
 mlir.register_lowering(_end, _order_sums, platform="cpu")
 
 
-def _float32_ops(module: Any, *kinds: str) -> list[Any]:
-    names, found = {f"stablehlo.{kind}" for kind in kinds}, []
-
-    def visit(op: Any) -> Any:
-        if op.name in names and isinstance(op.results[0].type.element_type, ir.F32Type):
-            found.append(op)
-        return ir.WalkResult.ADVANCE
-
-    module.operation.walk(visit)
-    return found
-
-
-def _is_llvms(total: Any) -> bool:
-    """Whether a sum is small, or is over padded windows, as a running sum is."""
+def _order_sum(total: Any) -> None:
+    """Rewrites the step of a sum that is small, or is over padded windows, as a running sum is."""
+    x, step = total.operands[0], total.regions[0].blocks[0].operations[0]
+    if step.operation.name != "stablehlo.add":
+        return
     is_padded = "padding" in total.attributes and np.any(total.attributes["padding"])
-    return bool(is_padded) or math.prod(total.operands[0].type.shape) < _LIBRARY_TERMS
+    if is_padded or math.prod(x.type.shape) < _LIBRARY_TERMS:
+        with ir.InsertionPoint(step):
+            a, b = step.operands
+            step.result.replace_all_uses_with(stablehlo.subtract(a, stablehlo.negate(b)))
+        step.erase()
+    elif _follows_a_transpose(x):
+        # XLA would leave the end of this sum to LLVM, for its layout. `0 - (-x)` has the usual one.
+        zeros = stablehlo.broadcast_in_dim(x.type, mlir.ir_constant(np.float32(0)), [])
+        total.operands[0] = stablehlo.subtract(zeros, stablehlo.negate(x))
 
 
-def _axes(product: Any) -> Any:
-    return stablehlo.DotDimensionNumbers(product.attributes["dot_dimension_numbers"])
+def _follows_a_transpose(array: Any) -> bool:
+    """Whether it comes from one by way of arrays of its own size, which hand their layout on."""
+    size, waiting, seen = math.prod(array.type.shape), [array], set()
+    while waiting:
+        x = waiting.pop()
+        if x in seen or isinstance(x.owner, ir.Block):
+            continue
+        seen.add(x)
+        op = x.owner.operation
+        if op.name == "stablehlo.transpose":
+            return True
+        if op.name not in ("stablehlo.dot_general", "stablehlo.custom_call", "stablehlo.while"):
+            waiting += [y for y in op.operands if math.prod(getattr(y.type, "shape", ())) == size]
+    return False
 
 
-def _is_tiny(product: Any) -> bool:
-    """Whether a product is Eigen's, or is of two vectors, which XLA turns into a plain sum."""
-    axes, (left, right) = _axes(product), (operand.type.shape for operand in product.operands)
-    batch = math.prod(left[axis] for axis in axes.lhs_batching_dimensions)
-    depth = math.prod(left[axis] for axis in axes.lhs_contracting_dimensions)
+def _order_product(product: Any) -> None:
+    """Rewrites one that is Eigen's, or is of two vectors, which XLA would make a plain sum."""
+    axes = stablehlo.DotDimensionNumbers(product.attributes["dot_dimension_numbers"])
+    (left, right), result = (x.type.shape for x in product.operands), product.results[0].type
+    depths = [left[axis] for axis in axes.lhs_contracting_dimensions]
+    batch, depth = math.prod(left[axis] for axis in axes.lhs_batching_dimensions), math.prod(depths)
     if not batch or depth < 2:
-        return False
+        return
     rows, columns = (math.prod(shape) // (batch * depth) for shape in (left, right))
-    return rows == columns == 1 or max(rows, depth, columns) < _LIBRARY_SIDE
-
-
-def _replace_by_sum(product: Any) -> None:
-    """Makes the contracted axes batch axes, which leaves products of elements, and sums them."""
-    axes, result = _axes(product), product.results[0].type
-    kept = stablehlo.DotDimensionNumbers.get(
+    if (rows, columns) != (1, 1) and max(rows, depth, columns) >= _LIBRARY_SIDE:
+        return
+    as_batch = stablehlo.DotDimensionNumbers.get(
         [*axes.lhs_contracting_dimensions, *axes.lhs_batching_dimensions],
         [*axes.rhs_contracting_dimensions, *axes.rhs_batching_dimensions],
         [],
         [],
     )
-    depth = [product.operands[0].type.shape[axis] for axis in axes.lhs_contracting_dimensions]
-    with ir.InsertionPoint(product), product.location:
-        each = ir.RankedTensorType.get([*depth, *result.shape], result.element_type)
-        terms = stablehlo.dot_general(each, *product.operands, kept)
-        zero = mlir.ir_constant(np.float32(0))
-        total = stablehlo.ReduceOp([result], [terms], [zero], list(range(len(depth))))
-        step = total.regions[0].blocks.append(zero.type, zero.type)
-        with ir.InsertionPoint(step):
-            stablehlo.return_([stablehlo.add(*step.arguments)])
-        # JAX still holds the product's result, so the product stays, as that of the sum with 1.
-        product.operands[0], product.operands[1] = total.results[0], mlir.ir_constant(np.float32(1))
+    each = ir.RankedTensorType.get([*depths, *result.shape], result.element_type)
+    terms = stablehlo.dot_general(each, *product.operands, as_batch)
+    zero, one = (mlir.ir_constant(np.float32(number)) for number in (0, 1))
+    total = stablehlo.ReduceOp([result], [terms], [zero], list(range(len(depths))))
+    step = total.regions[0].blocks.append(zero.type, zero.type)
+    with ir.InsertionPoint(step):
+        stablehlo.return_([stablehlo.add(*step.arguments)])
+    _order_sum(total.operation)
+    # JAX still holds the product's result, so the product stays, as that of the sum with 1.
+    product.operands[0], product.operands[1] = total.results[0], one
     product.attributes["dot_dimension_numbers"] = stablehlo.DotDimensionNumbers.get([], [], [], [])
+
+
+_REWRITES = {
+    "stablehlo.reduce": _order_sum,
+    "stablehlo.reduce_window": _order_sum,
+    "stablehlo.dot_general": _order_product,
+}
 
 
 # Reading a compiled program
