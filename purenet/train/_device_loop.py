@@ -41,6 +41,8 @@ _LOW_MEMORY = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 State = Any
 """What one step hands to the next: a pytree with the attributes `step`, `key` and `opt_state`."""
+Rows = Any
+"""Examples as a pytree of arrays with the examples first. Of `fit`, it is `(inputs, targets)`."""
 Constants = Mapping[str, Any]
 """Arrays that each step reads and none changes. So no step copies them, and no checkpoint."""
 
@@ -50,7 +52,7 @@ class Step:
     """One step of a run, with all that is fixed when it is compiled."""
 
     function: Callable[
-        [State, Constants, Any, Keyring | None], tuple[State, Mapping[str, jax.Array]]
+        [State, Constants, Rows, Keyring | None], tuple[State, Mapping[str, jax.Array]]
     ]
     """`f(state, constants, batch, keys) -> (state, values)`. Without `keys`, it derives its own."""
     names: tuple[str, ...]
@@ -67,7 +69,7 @@ class Step:
 def run_steps(
     step: Step,
     state: State,
-    data: Any,
+    data: Rows,
     rows: jax.Array,
     start: jax.Array,
     stop: jax.Array,

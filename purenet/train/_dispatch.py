@@ -21,7 +21,7 @@ import numpy as np
 from purenet import kernels
 from purenet.core import Arrays, Examples, Program, example_bytes, up_to_date
 from purenet.kernels import checks_kernels, trace_for_both
-from purenet.train._device_loop import Constants, State, Step, compiler_options, run_steps
+from purenet.train._device_loop import Constants, Rows, State, Step, compiler_options, run_steps
 from purenet.train._devices import Devices
 from purenet.train._plan import Plan, Span
 
@@ -41,7 +41,7 @@ _MOST_CHUNK_STEPS, _MOST_RESIDENT_STEPS = 256, 2**13
 class Chunk(NamedTuple):
     """The batches `data[rows[n]]`, for each n from `start` to `stop`. All have `size` examples."""
 
-    data: Any
+    data: Rows
     rows: Any
     start: int
     stop: int

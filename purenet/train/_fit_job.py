@@ -36,7 +36,7 @@ from purenet.train._device_loop import Constants, Step, inner_steps
 from purenet.train._devices import Devices, examples_off_mesh, off_mesh, warn_of_whole_weights
 from purenet.train._identity import fit_identity
 from purenet.train._inference import Scorer
-from purenet.train._job import Job, Outcome, Stage, Weights
+from purenet.train._job import Job, LoopEnd, Stage, Weights
 from purenet.train._measures import (
     Measure,
     Measured,
@@ -124,22 +124,22 @@ def fit_job(
 
     devices, replicas = plan.devices, plan.devices.replicas
     share = plan.order.batch_size // (replicas or 1)
-    micro_batch_size = None  # One that would split no batch counts as none.
-    if options.micro_batch_size is not None and options.micro_batch_size < min(share, plan.rows):
-        micro_batch_size = int(options.micro_batch_size)
-        if not replicas:
-            devices.check_divides("micro_batch_size", micro_batch_size)
+    micro_batch_size = options.micro_batch_size and int(options.micro_batch_size)
+    if micro_batch_size and micro_batch_size >= min(share, plan.batch_rows):
+        micro_batch_size = None  # One that would split no batch counts as none.
+    if micro_batch_size and not replicas:
+        devices.check_divides("micro_batch_size", micro_batch_size)
 
     start, given, given_opt_state = _start(model, optimizers, options, plan)
     augment = for_loss(options.augment, dict(with_stand_ins(measures, start.params))["loss"])
     trainer = Trainer(
-        model,
-        measures,
-        optimizers[0],
-        augment,
-        start.frozen,
-        micro_batch_size,
-        devices,
+        model=model,
+        measures=measures,
+        optimizer=optimizers[0],
+        augment=augment,
+        frozen=start.frozen,
+        micro_batch_size=micro_batch_size,
+        devices=devices,
         replica_size=share if replicas else None,
         log=named_logs(options.log),
     )
@@ -202,7 +202,7 @@ def fit_job(
     )
 
 
-def fit_result(outcome: Outcome) -> Result:
+def fit_result(outcome: LoopEnd) -> Result:
     weights = _with_frozen(outcome.weights, outcome.constants)
     opt_state = opt_state_for_result(outcome.opt_state)
     return Result(**weights, opt_state=opt_state, **vars(outcome.result))
@@ -262,7 +262,7 @@ def _start(
     params, state, opt_state = given
     inputs = jax.eval_shape(  # A crop changes their size.
         lambda x: augmented(options.augment, key_from_seed(0), (x, None))[0],
-        plan.examples.shapes(plan.rows)[0],
+        plan.examples.shapes(plan.batch_rows)[0],
     )
     # A run that has begun goes on as it began, whichever release accepted its start.
     is_new = not has_checkpoint(plan)
@@ -291,7 +291,7 @@ def _checked_step(trainer: Trainer, start: TrainState, plan: Plan) -> tuple[Plan
     Returns a plan whose examples check what is read, the step, and the shapes of the measures.
     """
     keys, micro = Keyring(start.key), trainer.micro_batch_size
-    forward = smallest = trainer.forward(start, plan.examples.shapes(plan.rows), keys)
+    forward = smallest = trainer.forward(start, plan.examples.shapes(plan.batch_rows), keys)
     measures = with_stand_ins(trainer.measures, start.params)
     examples, shapes = checked_training_targets(
         plan.examples, measures, forward, trainer.augment, plan.steps
@@ -301,8 +301,8 @@ def _checked_step(trainer: Trainer, start: TrainState, plan: Plan) -> tuple[Plan
     trainer.check_log(start)
     if micro or trainer.replica_size:
         check_splittable(shapes.means, "micro_batch_size" if micro else "replicas")
-    share = min(trainer.replica_size or plan.rows, plan.rows)
-    if share == 1 < plan.rows or (micro and 1 in (micro, share % micro)):
+    share = min(trainer.replica_size or plan.batch_rows, plan.batch_rows)
+    if share == 1 < plan.batch_rows or (micro and 1 in (micro, share % micro)):
         smallest = trainer.forward(start, plan.examples.shapes(1), keys)
     if SingleValueStatistics() in notes_in(smallest.program):
         way = "raise batch_size over replicas" if trainer.replica_size else "raise batch_size"

@@ -137,7 +137,7 @@ def step_identity(
 
     def identity() -> Identity:
         data = {"data": data_digest(plan.examples, {"batch": plan.examples.shapes(1)})}
-        program = trace(step, carry, plan.examples.shapes(plan.rows), key_from_seed(0))[0]
+        program = trace(step, carry, plan.examples.shapes(plan.batch_rows), key_from_seed(0))[0]
         constants = schedule_constants(program) + optax_constants(program)
         programs = {"step": _traced(program, constants=constants, as_released=lambda: program)}
         settings = {"starting_carry": tree_sha256(carry), "values": sorted(names)}
@@ -204,7 +204,7 @@ def _model_programs(
     """Those of the augmentation, model, loss and metrics, and what `is_another_model` reads."""
     model, augment = trainer.model, trainer.augment
     found: dict[str, _Traced] = {}
-    key, (inputs, targets) = key_from_seed(0), plan.examples.shapes(plan.rows)
+    key, (inputs, targets) = key_from_seed(0), plan.examples.shapes(plan.batch_rows)
     trained = tuple(without(trainer.frozen, tree) for tree in weights)
     params, state = joined(jax.eval_shape(lambda t: jax.tree.map(widened, t), trained), weights)
 

@@ -39,7 +39,8 @@ from purenet.train._measures import (
     with_stand_ins,
 )
 
-Weights = tuple[Variables, Variables | None]
+_Pair = tuple[Variables, Variables | None]
+"""The params and the state."""
 Draws = tuple[jax.Array, Any] | None
 """The seed's key, and the number of the batch's first example."""
 
@@ -143,7 +144,7 @@ class Scorer:
         function = functools.partial(_measured, model, measures, devices)
         self._program: Program = program(function, deterministic=deterministic)
 
-    def checked(self, weights: Weights, examples: Examples) -> tuple[Examples, Measured]:
+    def checked(self, weights: _Pair, examples: Examples) -> tuple[Examples, Measured]:
         """The examples to score, and the shapes of what the measures give."""
         rows, draws = min(self._batch_size, examples.count), _draws(self._key, slice(0, 0))
         outputs = functools.partial(_inferred, self._model, draws=draws)
@@ -156,7 +157,7 @@ class Scorer:
         return examples, shapes
 
     def scores(
-        self, weights: Weights, examples: Examples, between: Callable[[], None] = lambda: None
+        self, weights: _Pair, examples: Examples, between: Callable[[], None] = lambda: None
     ) -> dict[str, Any]:
         """It calls `between` after each batch."""
         devices, totals, has_nan = self._devices, Totals(), False
@@ -188,7 +189,7 @@ def _batch_key(draws: Draws) -> jax.Array | None:
     return jax.random.fold_in(fold_names(draws[0], "/inference"), draws[1])
 
 
-def _inferred(model: Layer, weights: Weights, inputs: Any, draws: Draws) -> Any:
+def _inferred(model: Layer, weights: _Pair, inputs: Any, draws: Draws) -> Any:
     if draws is not None:
         return infer(model, *weights, inputs, _batch_key(draws))[0]
     try:
@@ -199,7 +200,7 @@ def _inferred(model: Layer, weights: Weights, inputs: Any, draws: Draws) -> Any:
         raise
 
 
-def _runs_with_a_seed(model: Layer, weights: Weights, inputs: Any) -> bool:
+def _runs_with_a_seed(model: Layer, weights: _Pair, inputs: Any) -> bool:
     try:
         traced_anew(_inferred, model, weights, inputs, _draws(key_from_seed(0), slice(0, 0)))
     except ValueError:
@@ -207,7 +208,7 @@ def _runs_with_a_seed(model: Layer, weights: Weights, inputs: Any) -> bool:
     return True
 
 
-def _weights(params: Variables, state: Variables | None) -> Weights:
+def _weights(params: Variables, state: Variables | None) -> _Pair:
     weights = for_device("params", params), for_device("state", state)
     return Devices.holding(weights).device_put(weights)
 
@@ -221,7 +222,7 @@ def _first_nan(outputs: Any) -> int | None:
     return min((int(found[0]) for found in rows if found.size), default=None)
 
 
-def _raise_the_cause(model: Layer, weights: Weights, inputs: Any, draws: Draws, row: int) -> None:
+def _raise_the_cause(model: Layer, weights: _Pair, inputs: Any, draws: Draws, row: int) -> None:
     """Outside `jit`, a layer raises for an index or a length that is out of range."""
     try:
         _inferred(model, weights, inputs, draws)
@@ -230,7 +231,7 @@ def _raise_the_cause(model: Layer, weights: Weights, inputs: Any, draws: Draws, 
         raise
 
 
-def _outputs(model: Layer, devices: Devices, weights: Weights, inputs: Any, draws: Draws) -> Any:
+def _outputs(model: Layer, devices: Devices, weights: _Pair, inputs: Any, draws: Draws) -> Any:
     outputs, count = _inferred(model, weights, inputs, draws), count_examples("inputs", inputs)
     for leaf in jax.tree.leaves(outputs):
         if np.shape(leaf)[:1] != (count,):
@@ -243,7 +244,7 @@ def _outputs(model: Layer, devices: Devices, weights: Weights, inputs: Any, draw
 
 @slicing()
 def _measured(
-    model: Layer, measures: Measures, devices: Devices, weights: Weights, batch: Any, draws: Draws
+    model: Layer, measures: Measures, devices: Devices, weights: _Pair, batch: Any, draws: Draws
 ) -> Measured:
     inputs, targets = batch
     with devices.batch_axis(batch):

@@ -61,7 +61,7 @@ class Job:
         return self.plan.devices.device_put(self.constants)
 
 
-class Outcome(NamedTuple):
+class LoopEnd(NamedTuple):
     """How a job has ended."""
 
     weights: Weights

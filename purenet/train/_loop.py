@@ -17,7 +17,7 @@ from purenet.runs import Entry, RunError, joined_losses
 from purenet.text import printable
 from purenet.train._device_loop import State
 from purenet.train._dispatch import Dispatcher, Feed, feed_for
-from purenet.train._job import FIRST_STEPS, Job, Outcome, RunState, Weights
+from purenet.train._job import FIRST_STEPS, Job, LoopEnd, RunState, Weights
 from purenet.train._progress import Progress
 from purenet.train._result import BaseResult, EpochEnd, NonFiniteLossError
 from purenet.train._signals import HeldSignals
@@ -35,7 +35,7 @@ class Loop:
         self._job, self._plan, self.state = job, job.plan, RunState.starting(job)
         self._writer, self._signals, self._display = Writer(), HeldSignals(), Progress(False)
 
-    def run(self) -> Outcome:
+    def run(self) -> LoopEnd:
         plan = self._plan
         self._display = Progress(plan.options.progress if plan.devices.leads else False, plan)
         # A last signal goes on once the files are closed.
@@ -86,7 +86,7 @@ class Loop:
         self._writer.add(state, entry)
         return EpochEnd(record=dict(entry.record), seconds=entry.seconds, **shown)
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> LoopEnd:
         state, counters, options = self.state, self.state.counters, self._plan.options
         entries, stop, best = self._entries(), options.stop, None
         weights, opt_state = self._job.weights(state.train_state), state.train_state.opt_state
@@ -117,7 +117,7 @@ class Loop:
             reason=counters.reason or ("steps" if options.steps else "epochs"),
             turns=counters.turns,
         )
-        return Outcome(weights, self._job.constants, opt_state, result)
+        return LoopEnd(weights, self._job.constants, opt_state, result)
 
     def _begin(self) -> Feed:
         """Takes the state from the newest checkpoint, if there is one, and readies the data."""

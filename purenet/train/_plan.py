@@ -33,14 +33,14 @@ _MOST_BATCHES_AHEAD = 256
 _MOST_STEPS = 2**31 - 1  # The train state and optax count steps in int32.
 
 
-class Dataset(Protocol):
+class Indexable(Protocol):
     """A source of examples, such as a list or one of PyTorch's datasets."""
 
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> Any: ...
 
 
-Data = tuple[Any, Any] | Dataset | Callable[[int], Any]
+Data = tuple[Any, Any] | Indexable | Callable[[int], Any]
 """`(inputs, targets)`, a source of such pairs, or a function from a step's number to its batch."""
 OnSteps = Callable[[int, dict[str, np.ndarray]], object]
 """`f(first step, each step's values by name)`."""
@@ -228,7 +228,7 @@ class Plan:
         return bool(self.options.steps or self.options.validate_every)
 
     @property
-    def rows(self) -> int:
+    def batch_rows(self) -> int:
         """The examples in the first batch."""
         return min(self.order.batch_size, self.examples.count)
 

@@ -116,7 +116,14 @@ def train_step(
     model, measures = as_layer(model), named_measures({"loss": loss}) + measures
     checked = with_stand_ins(measures, train_state.params)
     augment = for_loss(augment, dict(checked)["loss"])
-    trainer = Trainer(model, measures, optimizer, augment, paths, micro_batch_size)
+    trainer = Trainer(
+        model=model,
+        measures=measures,
+        optimizer=optimizer,
+        augment=augment,
+        frozen=paths,
+        micro_batch_size=micro_batch_size,
+    )
     after, values = trainer.step(train_state, batch)
     forward = trainer.forward(train_state, batch)
     means, tallies = forward.check_measures(checked)
@@ -129,7 +136,7 @@ def train_step(
     return after, {name: values[name] for name in score_names(means)}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Trainer:
     """The settings of a training step, once they are checked.
 

@@ -131,7 +131,7 @@ def _job(step: UserStep, carry: Any, data: Any, options: Options) -> Job:
     if options.stop and options.validate is None:
         raise ValueError("stop watches the validation scores; pass validate=")
     carry = off_mesh(_as_arrays(carry), any_mesh=options.mesh is not None)
-    key, batch = key_from_seed(options.seed), plan.examples.shapes(plan.rows)
+    key, batch = key_from_seed(options.seed), plan.examples.shapes(plan.batch_rows)
     keys, names = Keyring(key), list[str]()
 
     def first_step(carry: Any, batch: Any) -> Any:

@@ -38,7 +38,7 @@ from purenet.runs import (
 )
 from purenet.train._dispatch import Feed
 from purenet.train._identity import Identity
-from purenet.train._job import Job, Outcome, RunState, Weights
+from purenet.train._job import Job, LoopEnd, RunState, Weights
 from purenet.train._resume import (
     ask_leader,
     check_length,
@@ -85,7 +85,7 @@ class Writer(contextlib.ExitStack):
     def add(self, state: RunState, entry: Entry) -> None:
         """Writes a record of the history, with a checkpoint."""
 
-    def finish(self, outcome: Outcome) -> None:
+    def finish(self, outcome: LoopEnd) -> None:
         """Writes the final weights and the result."""
 
 
@@ -189,7 +189,7 @@ class _FolderWriter(Writer):
         self.save(state)
         self._on_leader(publish)  # Last, so that no reader sees a record that a kill would undo.
 
-    def finish(self, outcome: Outcome) -> None:
+    def finish(self, outcome: LoopEnd) -> None:
         weights, frozen, result = outcome.weights, outcome.constants, outcome.result
         digest = tree_sha256(joined(weights, frozen) if frozen else weights)
         tree = self._write_shards(weights, lambda: self._folder.weights)

@@ -1,6 +1,7 @@
 """Losses with a key, with params or of a whole batch; `log`, `on_steps` and `validate`."""
 
 import functools
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -153,6 +154,25 @@ def test_stop_watches_a_score_of_validate():
 def test_a_mistake_is_named(options, message):
     with pytest.raises((TypeError, ValueError, pn.NonFiniteLossError), match=message):
         fit(**options)
+
+
+FREE_OPTIONS = {
+    *("run_dir", "resume", "checkpoint_seconds", "notes", "tensorboard", "progress"),
+    *("on_epoch", "on_steps", "stream", "cuda_graph", "steps_per_dispatch"),
+    "validate",  # It has no trace. A resume has it repeat the best score.
+}
+
+
+def test_every_option_that_decides_a_result_is_in_the_manifest(tmp_path):
+    options = {"micro_batch_size": 2, "replicas": 2, "trainable": "bias", "log": LOG}
+    fit(run_dir=tmp_path, epochs=1, batch_size=20, augment=lambda key, x: x, **options)
+    manifest = pn.read_run(tmp_path).manifest
+    parts = (manifest[part] for part in ("settings", "data", "programs", "environment"))
+    stored = {name.split()[0] for part in parts for name in part}
+    names = {"params": "starting_weights", "state": "starting_weights", "mesh": "devices"}
+    names["metrics"] = "loss"  # Each has a program beside the loss's.
+    deciding = inspect.signature(pn.fit).parameters.keys() - FREE_OPTIONS
+    assert {names.get(name, name) for name in deciding} - stored == set()
 
 
 def test_replicas_average_their_own_statistics_and_weigh_ignored_labels():

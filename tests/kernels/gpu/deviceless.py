@@ -219,7 +219,12 @@ def whole_loop(device, recipe, cuda_graph=True):
     rows, bound = np.zeros((100, recipe.batch_size), "int32"), np.int32(0)
     arguments = *start(recipe.model, optimizer, rows.size, 28, 28, 1), rows, bound, bound
     keys = Keyring(jax.random.key(0))
-    trainer = Trainer(recipe.model, (("loss", recipe.loss),), optimizer, recipe.augment)
+    trainer = Trainer(
+        model=recipe.model,
+        measures=(("loss", recipe.loss),),
+        optimizer=optimizer,
+        augment=recipe.augment,
+    )
     batch = jax.eval_shape(take, arguments[1], rows[0])
     state = jax.tree.map(lambda a: jax.numpy.zeros(a.shape, a.dtype), arguments[0])
     assert trainer.forward(state, batch, keys).outputs.shape
