@@ -157,7 +157,8 @@ def _plain(value: Any) -> Any:
 
 def wide(dtype: Any) -> Any:
     """The type for sums and statistics of values of `dtype`: float32 or wider."""
-    return jnp.promote_types(dtype, jnp.float32)
+    with jax.numpy_dtype_promotion("standard"):  # The user may have made it strict.
+        return jnp.promote_types(dtype, jnp.float32)
 
 
 def wide_type(x: jax.Array) -> jnp.dtype:
