@@ -158,7 +158,8 @@ def product_of_all_steps(rows: jax.Array, matrix: jax.Array) -> jax.Array:
 
     On a mesh the batch goes first, to stay split between the devices. That costs a copy.
     """
-    order = (0, 1, 2) if jax.typeof(rows).sharding.mesh.empty else (1, 0, 2)
+    mesh = jax.typeof(rows).sharding.mesh
+    order = (0, 1, 2) if mesh.empty or mesh.are_all_axes_manual else (1, 0, 2)
     rows = rows.transpose(order)
     flat = product(jax.lax.collapse(rows, 0, 2), matrix)
     return flat.reshape(*rows.shape[:2], matrix.shape[1]).transpose(order)
