@@ -72,11 +72,14 @@ nav:
       - sweeps.md
       - scaling.md
   - How to:
+      - how-to/recipe.md
       - how-to/own-layer.md
       - how-to/own-loop.md
       - how-to/fine-tuning.md
       - how-to/segmentation.md
       - how-to/vae.md
+      - how-to/diffusion.md
+      - how-to/contrastive.md
       - how-to/regression.md
       - how-to/gradients.md
   - Command line:

@@ -1,8 +1,10 @@
 """The README and every page under docs/: their examples run, and their links lead somewhere."""
 
+import contextlib
 import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -99,6 +101,20 @@ def test_the_examples_of_a_page_run(name, monkeypatch):
     if 'pn.models.load("' in source and name not in QUICK:
         monkeypatch.delenv("PURENET_OFFLINE")
     exec(compile(source, ROOT / name, "exec"), {})
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("new_machine")
+def test_the_recipes_tracker_gets_every_step_once(monkeypatch):
+    sent, page = [], {}
+    tracker = SimpleNamespace(
+        start_run=contextlib.nullcontext,
+        log_metrics=lambda values, step: sent.append((step, values["gradient_norm"])),
+    )
+    monkeypatch.setitem(sys.modules, "mlflow", tracker)
+    text = (ROOT / "docs/how-to/recipe.md").read_text()
+    exec(program(text.replace("<!-- not run: needs MLflow -->", "")), page)
+    assert sent == list(enumerate(page["result"].step_values["gradient_norm"]))
 
 
 @pytest.mark.parametrize("name", PAGES)
