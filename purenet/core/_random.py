@@ -155,8 +155,8 @@ def lecun_normal(key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32)
     fan_in = max(math.prod(shape[:-1]), 1)
     scale = math.sqrt(2 / fan_in) / _DEVIATION
     # A flat draw has the same values, and compiles in a third of the time. A huge one keeps its
-    # axes, along which a mesh may split it.
-    drawn = (math.prod(shape),) if math.prod(shape) <= 2**22 else shape
+    # axes, along which a mesh may split it. So does the trace by which a stored run is recognised.
+    drawn = (math.prod(shape),) if math.prod(shape) <= 2**22 and not is_analysed() else shape
     return (jax.lax.erf_inv(_uniform(key, drawn) * _MASS) * scale).astype(dtype).reshape(shape)
 
 
