@@ -73,6 +73,7 @@ if TYPE_CHECKING:
         RMSNorm as RMSNorm,
         Scope as Scope,
         Sequential as Sequential,
+        decay_mask as decay_mask,
     )
     from purenet.models import generate as generate, lora as lora, merge_lora as merge_lora
     from purenet.program import (

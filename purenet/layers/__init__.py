@@ -1,7 +1,8 @@
 """Layers and containers, and the hooks through which other parts trace and watch them."""
 
-from purenet.layers._adapters import LoRA, is_adapter_scale, without_adapter_scales
+from purenet.layers._adapters import LoRA, adapter_dropout, is_adapter_scale, without_adapter_scales
 from purenet.layers._attention import ROOM_AXIS, MultiHeadAttention, frequencies
+from purenet.layers._checks import float_type, integer_input, is_padded, known_values, padded_tokens
 from purenet.layers._containers import (
     Branch,
     Combine,
@@ -13,7 +14,7 @@ from purenet.layers._containers import (
     Sequential,
 )
 from purenet.layers._conv import AvgPool, Conv, ConvTranspose, GlobalAvgPool, MaxPool
-from purenet.layers._dense import Dense, Flatten
+from purenet.layers._dense import Dense, Flatten, decay_mask
 from purenet.layers._fusion import ConvReluPool
 from purenet.layers._layer import (
     POSITION,
@@ -29,6 +30,6 @@ from purenet.layers._layer import (
 from purenet.layers._norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm, Unstated
 from purenet.layers._recurrent import GRU, LSTM
 from purenet.layers._resample import AdaptiveAvgPool, AdaptiveMaxPool, Resize
-from purenet.layers._simple import Bias, Cast, Dropout, Embed, Reshape, exact_gelu
+from purenet.layers._simple import Bias, Cast, Dropout, Embed, Reshape
 from purenet.layers._tracing import Operation, Run, Trace, infer, trace
 from purenet.layers._watching import Watcher, watched_by

@@ -16,6 +16,7 @@ from purenet.core import (
     Variables,
     check_count,
     check_patterns,
+    check_share,
     fold_names,
     is_real,
     is_under,
@@ -34,6 +35,9 @@ _ATTENTION = {"query", "key", "value", "out"}
 # and averages keep both ratios, the second one exactly. Noise or a penalty under Adam spoils both.
 _SCALE = "lora_scale"
 _BESIDE_KERNEL = {"bias", "lora_a", "lora_b", _SCALE}
+
+adapter_dropout: Any = jax.make_user_context(0.0)  # It is part of the key of every JAX cache.
+"""The share of their inputs that the adapters of the running `LoRA` drop in training."""
 
 
 def is_adapter_scale(path: str) -> bool:
@@ -58,11 +62,13 @@ class LoRA(Layer):
     _: dataclasses.KW_ONLY
     rank: int
     alpha: float
+    dropout: float = 0.0
 
     def __post_init__(self) -> None:
         check_count("LoRA's rank", self.rank)
         if not is_real(self.alpha) or not 0 < self.alpha < math.inf:
             raise ValueError(f"LoRA's alpha must be a number above 0, got {self.alpha!r}")
+        object.__setattr__(self, "dropout", check_share("LoRA's dropout", self.dropout))
         object.__setattr__(self, "name", self.name or self.model.name)
 
     @property
@@ -91,7 +97,8 @@ class LoRA(Layer):
             call.used.update(("params", *path, *place, name) for name in ("kernel", _SCALE))
         call.variables["params"] = _put(outer, path, inner)
         try:
-            return self.model.forward(scope, x)
+            with adapter_dropout(self.dropout):
+                return self.model.forward(scope, x)
         except (MissingVariableError, KeyError) as error:
             if _lacks_a_kernel(error):
                 error.add_note(
@@ -131,6 +138,11 @@ class LoRA(Layer):
             adapter = {"lora_a": first, "lora_b": second, _SCALE: jnp.asarray(scale)}
             params = _put(params, path, {**read(params, path), **adapter})
         return params
+
+    def factors(self, params: Variables) -> Iterator[tuple[Path, Any, Any]]:
+        """Each adapter's path, and two factors whose product its kernel gains."""
+        for path, own in self._adapted(params):
+            yield path, own["lora_a"], self._scaled(own["lora_b"], own.get(_SCALE))
 
     def merged(self, params: Variables) -> Variables:
         """Returns params for the model alone, with the adapters folded into its kernels."""
@@ -220,7 +232,7 @@ def _matrices(tree: Mapping[str, Any], path: Path = ()) -> Iterator[_Matrix]:
         if len(shape) in (2, 3) if bias is None else jnp.shape(bias) == shape[:-2] + shape[-1:]:
             yield _Matrix(path, shape[:-2], shape[-2], shape[-1])
     elif _is_attention(tree):
-        for name in tree:
+        for name in filter(_ATTENTION.__contains__, tree):
             *stack, a, b, c = jnp.shape(tree[name]["kernel"])
             inputs, outputs = (a * b, c) if name == "out" else (a, b * c)
             yield _Matrix((*path, name), tuple(stack), inputs, outputs)
@@ -237,7 +249,7 @@ def _kernel_shape(tree: Any) -> tuple[int, ...] | None:
 
 
 def _is_attention(tree: Mapping[str, Any]) -> bool:
-    if tree.keys() != _ATTENTION:
+    if tree.keys() - {"query_norm", "key_norm"} != _ATTENTION:
         return False
     query, out = (_kernel_shape(tree[name]) or () for name in ("query", "out"))
     return len(query) == len(out) > 2 and query[-2:] == out[-3:-1]

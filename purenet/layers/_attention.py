@@ -73,6 +73,9 @@ class MultiHeadAttention(Layer):
         dropout_rate: dropout on the attention weights. Its mask is held in memory.
         broadcast_dropout: shares one (queries, keys) mask among all examples and heads.
         use_bias, kernel_init, bias_init: as in `Dense`, for all four projections.
+        use_out_bias: whether `out` has a bias, where that differs from `use_bias`.
+        qk_norm: a norm for each head of the query and of the key, before `rotary`. Its two copies
+            are the children `query_norm` and `key_norm`.
     """
 
     num_heads: int
@@ -89,6 +92,8 @@ class MultiHeadAttention(Layer):
     use_bias: bool = True
     kernel_init: Initializer = dataclasses.field(default=lecun_normal, repr=False)
     bias_init: Initializer = dataclasses.field(default=jax.nn.initializers.zeros, repr=False)
+    use_out_bias: bool | None = dataclasses.field(default=None, repr=False)
+    qk_norm: Layer | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         check_count("MultiHeadAttention's num_heads", self.num_heads)
@@ -124,12 +129,17 @@ class MultiHeadAttention(Layer):
             )
 
         def project(name: str, x: jax.Array, *features: int) -> jax.Array:
-            layer = Projection(features, self.use_bias, self.kernel_init, self.bias_init)
+            use_bias = self.use_out_bias if name == "out" else None
+            use_bias = self.use_bias if use_bias is None else use_bias
+            layer = Projection(features, use_bias, self.kernel_init, self.bias_init)
             return scope.run(name, layer, x)
 
         size, shared = width // self.num_heads, self.num_kv_heads or self.num_heads
         query = project("query", x, self.num_heads, size)
         key, value = (project(name, context, shared, size) for name in ("key", "value"))
+        if self.qk_norm is not None:
+            query = scope.run("query_norm", self.qk_norm, query)
+            key = scope.run("key_norm", self.qk_norm, key)
         is_cached = self.causal and inputs["context"] is None and scope.decoding
         slots = scope.positions(x) if is_cached else None
         query, key = self._rotated(inputs, slots, query, key)

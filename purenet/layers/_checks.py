@@ -1,14 +1,23 @@
 """Checks of the settings and inputs that several layers share, padded sequences among them."""
 
 import contextlib
-from collections.abc import Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.core import as_values, check_count, check_number, for_device, is_array
+from purenet.core import (
+    as_values,
+    check_count,
+    check_number,
+    for_device,
+    is_array,
+    is_float,
+    is_whole,
+)
 
 
 def check_name(name: Any) -> None:
@@ -40,6 +49,12 @@ def check_window(what: str, window: Any) -> None:
 
 
 def array_input(x: Any) -> jax.Array:
+    if is_padded(x):
+        raise TypeError(
+            "expected one array, got a pair that looks like (x, lengths). This layer cannot leave "
+            "padding out, as attention, recurrent layers, norms, Dense and GlobalAvgPool can; give "
+            "it x alone, or for two inputs give each its own layer with Parallel"
+        )
     if isinstance(x, tuple | list | dict):
         raise TypeError(
             f"expected one array, got a {type(x).__name__} of {len(x)}; "
@@ -92,6 +107,44 @@ def spatial_input(x: Any, window: tuple[int, ...]) -> jax.Array:
             f"got {array.shape}; {fix}"
         )
     return array
+
+
+class Padded(NamedTuple):
+    """Sequences and their lengths, as a layer hands them on."""
+
+    x: Any
+    lengths: Any
+
+
+def is_padded(x: Any) -> bool:
+    """Whether x has the form of `(sequences, lengths)`: floats with steps, or tokens."""
+    if not isinstance(x, tuple | list) or len(x) != 2 or not hasattr(x[0], "dtype"):
+        return False
+    if isinstance(x[1], tuple | list):
+        has_lengths = all(map(is_whole, x[1]))
+    else:
+        has_lengths = getattr(x[1], "ndim", 0) == 1 and not is_float(x[1])
+    return has_lengths and x[0].ndim == (3 if is_float(x[0]) else 2)
+
+
+def passes_lengths(forward: Callable[..., jax.Array]) -> Callable[..., Any]:
+    """Lets the `forward` of a layer that treats each step alone take and give `(x, lengths)`."""
+
+    @functools.wraps(forward)
+    def with_lengths(self: Any, scope: Any, x: Any) -> Any:
+        if not is_padded(x):
+            return forward(self, scope, x)
+        return Padded(forward(self, scope, padded_sequences(*x)[0]), x[1])
+
+    return with_lengths
+
+
+def padded_tokens(tokens: Any, lengths: Any) -> tuple[jax.Array, jax.Array]:
+    """As `padded_sequences`, for (batch, time) indices. -1, which `Embed` refuses, marks NaN."""
+    tokens = integer_input("indices", tokens).astype(int)
+    marks, real = padded_sequences(jnp.zeros((*tokens.shape, 1)), lengths)
+    assert real is not None
+    return jnp.where(jnp.isnan(marks[..., 0]), -1, jnp.where(real, tokens, 0)), real
 
 
 def named_inputs(x: Any, *optional: str) -> dict[str, Any]:

@@ -13,9 +13,16 @@ from jax.interpreters import ad
 
 from purenet import kernels
 from purenet.core import Path, Variables, check_count, is_whole, leaves_by_path, read, written
-from purenet.layers._checks import array_input
+from purenet.layers._adapters import LoRA
+from purenet.layers._attention import MultiHeadAttention
+from purenet.layers._checks import Padded, array_input, is_padded, padded_sequences
+from purenet.layers._conv import GlobalAvgPool
+from purenet.layers._dense import Dense
 from purenet.layers._fusion import fused
-from purenet.layers._layer import Layer, LayerLike, Scope, as_layer
+from purenet.layers._layer import Function, Layer, LayerLike, Scope, as_layer
+from purenet.layers._norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from purenet.layers._recurrent import GRU, LSTM
+from purenet.layers._simple import Bias, Cast, Dropout, Embed
 
 
 class _Container(Layer):
@@ -45,13 +52,16 @@ class Sequential(_Container):
     and results the same within rounding. The ReLU must be `jax.nn.relu` itself.
 
         pn.Sequential([pn.Conv(32, (3, 3)), jax.nn.relu, pn.MaxPool((2, 2))])
+
+    Given `(x, lengths)`, it brings the lengths to each layer that can leave padding out, for as
+    long as the number of steps stays. Functions behind such a layer get x alone.
     """
 
     def forward(self, scope: Scope, x: Any) -> Any:
-        steps = fused(self.children, scope) if scope._may_fuse else self.children.items()
-        for name, layer in steps:
-            x = scope.run(name, layer, x)
-        return x
+        children = self.children
+        for name, layer in fused(children, scope) if scope._may_fuse else children.items():
+            x = _run(scope, name, layer, x, children[name])
+        return x.x if isinstance(x, _Carried) else x
 
 
 class Branch(_Container):
@@ -63,7 +73,7 @@ class Branch(_Container):
     """
 
     def forward(self, scope: Scope, x: Any) -> tuple[Any, ...]:
-        return tuple(scope.run(name, layer, x) for name, layer in self.children.items())
+        return tuple(_bare(_run(scope, name, layer, x)) for name, layer in self.children.items())
 
 
 class Parallel(_Container):
@@ -104,15 +114,19 @@ class Residual(Layer):
         """The body, then the shortcut if there is one, under their names."""
         return by_name([self.body] if self.shortcut is None else [self.body, self.shortcut])
 
-    def forward(self, scope: Scope, x: Any) -> jax.Array:
-        outputs = [scope.run(name, layer, x) for name, layer in self.children.items()]
-        body, skipped = map(array_input, [*outputs, x][:2])
+    def forward(self, scope: Scope, x: Any) -> Any:
+        outputs = [_run(scope, name, layer, x) for name, layer in self.children.items()]
+        if self.shortcut is None:
+            has_padding = is_padded(x) and (isinstance(x, Padded) or _takes_lengths(self))
+            outputs.append(padded_sequences(*x)[0] if has_padding else x)
+        body, skipped = (array_input(_bare(y)) for y in outputs)
         if body.shape != skipped.shape:
             raise ValueError(
                 f"the body gives shape {body.shape} but the shortcut {skipped.shape}; "
                 "pass shortcut= a layer that gives the body's shape"
             )
-        return jnp.add(body, skipped)
+        y = jnp.add(body, skipped)
+        return outputs[0]._replace(x=y) if isinstance(outputs[0], Padded) else y
 
 
 class Combine(Layer):
@@ -177,6 +191,77 @@ def by_name(layers: Iterable[LayerLike]) -> dict[str, Layer]:
             )
         children[name] = layer
     return children
+
+
+_READ_LENGTHS = (MultiHeadAttention, LSTM, GRU, GlobalAvgPool, BatchNorm, GroupNorm)
+_PASS_LENGTHS = (Dense, LayerNorm, RMSNorm, Embed, Dropout, Bias)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Carried:
+    """Sequences from a layer that returns no lengths, such as attention. Containers keep those."""
+
+    x: Any
+    lengths: Any
+    steps: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    """The shape (batch, steps) that the lengths belong to."""
+
+
+def _run(scope: Scope, name: str, layer: Layer, x: Any, first: Layer | None = None) -> Any:
+    """`scope.run` that keeps x's lengths. A fused layer takes what the `first` of its layers does.
+
+    A plain pair counts as `(x, lengths)` only where a layer takes it so, since it may be any two
+    inputs. A `Padded` goes to every layer but a function, so one that would read padding raises.
+    """
+    own = _unwrapped(first or layer)
+    if isinstance(x, _Carried):
+        pair = x.x, x.lengths
+        if isinstance(own, Sequential | Residual | Branch | Repeat):
+            y = scope.run(name, layer, x)
+        elif is_padded(pair) and (isinstance(own, _READ_LENGTHS) or _asks_for_lengths(own)):
+            y = scope.run(name, layer, pair)
+            y = y[0] if is_padded(y) else y
+        else:
+            y = scope.run(name, layer, x.x)
+        return _carried(y, x.lengths, x.steps)
+    if not isinstance(x, Padded) and not (is_padded(x) and _takes_lengths(own)):
+        return scope.run(name, layer, x)
+    is_function, steps = isinstance(own, Function), x[0].shape[:2]
+    y = scope.run(name, layer, x[0] if is_function else x)
+    if is_function and getattr(y, "shape", ())[:-1] == steps:
+        return Padded(y, x[1])
+    return Padded(*y) if is_padded(y) else _carried(y, x[1], steps)
+
+
+def _carried(y: Any, lengths: Any, steps: tuple[int, ...]) -> Any:
+    is_alike = all(jnp.shape(leaf)[:-1] == steps for leaf in jax.tree.leaves(y))
+    return _Carried(y, lengths, steps) if is_alike else y
+
+
+def _bare(x: Any) -> Any:
+    return x.x if isinstance(x, Padded | _Carried) else x
+
+
+def _unwrapped(layer: Layer) -> Layer:
+    if isinstance(layer, Remat | LoRA):
+        return _unwrapped(layer.model if isinstance(layer, LoRA) else layer._shown)
+    return layer
+
+
+def _takes_lengths(layer: Layer) -> bool:
+    """Whether a pair can be nothing but `(x, lengths)` to it. A container's first layer decides."""
+    layer = _unwrapped(layer)
+    if isinstance(layer, Sequential | Residual | Branch | Repeat):
+        children = list(layer.children.values())
+        if isinstance(layer, Sequential):  # A cast takes any inputs.
+            children = [child for child in children if not isinstance(child, Cast)][:1]
+        return any(map(_takes_lengths, children))
+    return isinstance(layer, _READ_LENGTHS + _PASS_LENGTHS) or _asks_for_lengths(layer)
+
+
+def _asks_for_lengths(layer: Layer) -> bool:
+    return getattr(layer, "takes_lengths", False)
 
 
 def _check_tuple(x: Any) -> None:
@@ -263,6 +348,10 @@ class Repeat(Layer):
         stacks = _under(scope, path)
         self._check_stacks(stacks, path)
         key = scope.key() if may_change and call.key is not None else call.key
+        # The lengths stay outside the loop, whose carry is the sequences alone.
+        if not isinstance(x, Padded) and is_padded(x) and _takes_lengths(self):
+            x = Padded(*x)
+        given, x = x, _bare(x)
 
         def step(x: Any, own: tuple[jax.Array, dict[str, Variables]]) -> tuple[Any, _Changes]:
             number, slices = own
@@ -273,7 +362,12 @@ class Repeat(Layer):
                 key=None if key is None else jax.random.fold_in(key, number),
                 draws=collections.Counter(),
             ) as inner:
-                y = inner.run(name, layer, x)
+                if isinstance(given, _Carried):
+                    y = _bare(_run(inner, name, layer, dataclasses.replace(given, x=x)))
+                elif isinstance(given, Padded):
+                    y = _bare(_run(inner, name, layer, given._replace(x=x)))
+                else:
+                    y = inner.run(name, layer, x)
             if _types(y) != _types(x):
                 raise ValueError(
                     f"a repeated layer must return what it takes, but {name} takes {_types(x)} "

@@ -1,4 +1,4 @@
-"""Dense, and Flatten, which prepares images for it."""
+"""Dense; Flatten, which prepares images for it; and the mask of the kernels, for weight decay."""
 
 import dataclasses
 import math
@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from purenet import kernels
-from purenet.core import Initializer, check_count, lecun_normal, wide_type
+from purenet.core import Initializer, check_count, leaf_name, lecun_normal, wide_type
 from purenet.kernels.routine import Kernels, Routine
-from purenet.layers._adapters import kernel_and_adapter
-from purenet.layers._checks import array_input, float_input
+from purenet.layers._adapters import adapter_dropout, kernel_and_adapter
+from purenet.layers._checks import array_input, float_input, passes_lengths
 from purenet.layers._layer import Layer, Scope
-from purenet.layers._simple import biased
+from purenet.layers._simple import Dropout, biased
 
 
 class Dense(Layer):
@@ -38,6 +38,7 @@ class Dense(Layer):
     def __post_init__(self) -> None:
         check_count("Dense's features", self.features)
 
+    @passes_lengths
     def forward(self, scope: Scope, x: Any) -> jax.Array:
         x = float_input(x)
         if x.ndim == 0:
@@ -56,6 +57,18 @@ class Flatten(Layer):
         return x.reshape(x.shape[0], math.prod(x.shape[1:]))
 
 
+def decay_mask(params: Any) -> Any:
+    """True for the leaves that take weight decay: kernels, embeddings and LoRA's two factors.
+
+    It goes by their names. The usual `ndim > 1` would also decay attention's biases, and every
+    norm under a `Repeat`.
+
+        optimizer = optax.adamw(2e-5, mask=pn.decay_mask)
+    """
+    endings = ("kernel", "embedding", "lora_a", "lora_b")
+    return jax.tree.map_with_path(lambda path, _: leaf_name(path).endswith(endings), params)
+
+
 def affine(
     scope: Scope,
     x: jax.Array,
@@ -72,7 +85,10 @@ def affine(
     kernel, *adapter = kernel_and_adapter(scope, shape, kernel_init, axes)
     if not adapter:
         return _times(x, kernel, axes, bias).astype(x.dtype)
-    y, low = _times(x, kernel, axes), _times(x, adapter[0], axes).astype(x.dtype)
+    y = _times(x, kernel, axes)
+    if scope.train and adapter_dropout.value:
+        x = scope.run("lora_dropout", Dropout(adapter_dropout.value), x)
+    low = _times(x, adapter[0], axes).astype(x.dtype)
     return biased(y + _times(low, adapter[1], 1), bias()).astype(x.dtype)
 
 

@@ -10,8 +10,9 @@ from jax.nn.initializers import ones, zeros
 
 from purenet.core import Initializer, check_count, check_share, wide_type
 from purenet.core.jaxprs import SingleValueStatistics, noted
-from purenet.layers._checks import check_epsilon, float_input
+from purenet.layers._checks import Padded, check_epsilon, float_input, is_padded, padded_sequences
 from purenet.layers._layer import Layer, Scope
+from purenet.layers._simple import biased
 from purenet.layers._statistics import ChannelNorm, RowNorm, batch_means, statistics
 
 
@@ -22,7 +23,8 @@ class BatchNorm(Layer):
     which inference and a frozen layer use. A batch with a single value a channel updates nothing
     and gives `bias`; `fit` allows that only for a short last batch.
 
-    x: (batch, ..., channels). params: scale, bias. state: mean, var. Each is (channels,).
+    x: (batch, ..., channels), or `(x, lengths)`, whose padding it leaves out of the statistics.
+    params: scale, bias. state: mean, var. Each is (channels,).
 
     Args:
         momentum: the weight of the old running value. PyTorch's 0.1 is 0.9 here; Flax has 0.99.
@@ -37,8 +39,8 @@ class BatchNorm(Layer):
         check_share("BatchNorm's momentum", self.momentum)
         check_epsilon("BatchNorm's epsilon", self.epsilon)
 
-    def forward(self, scope: Scope, x: Any, *, rectifies: bool = False) -> jax.Array:
-        x = float_input(x)
+    def forward(self, scope: Scope, x: Any, *, rectifies: bool = False) -> Any:
+        given, (x, real) = x, padded_sequences(*x) if is_padded(x) else (float_input(x), None)
         if x.ndim < 2:
             raise ValueError(
                 f"expected input of shape (batch, ..., channels), got {x.shape}; "
@@ -62,6 +64,10 @@ class BatchNorm(Layer):
         if not scope.train or scope.frozen:
             factor = gain(old_var.astype(wide.dtype))
             y = (wide - per_channel(old_mean)) * factor + per_channel(bias)
+        elif real is not None:
+            mean, var = _moments(wide, real[..., None], (0, 1))
+            update(mean.ravel(), var.ravel())
+            y = (wide - mean) * gain(var.ravel()) + per_channel(bias)
         elif routine.applies(x):
             y, mean, var = routine(x, scale, bias)
             update(mean.ravel(), var.ravel())
@@ -75,12 +81,20 @@ class BatchNorm(Layer):
                 with noted(SingleValueStatistics()):
                     var = jnp.copy(var)
             y = batch.centered(wide, gain(var), per_channel(bias))
-        return jax.nn.relu(y.astype(x.dtype)) if rectifies else y.astype(x.dtype)
+        y = jax.nn.relu(y.astype(x.dtype)) if rectifies else y.astype(x.dtype)
+        return y if real is None else Padded(y, given[1])
 
     def _variables(self, scope: Scope, channels: int) -> tuple[jax.Array, ...]:
         shape = (channels,)
         params = scope.param("scale", shape, ones), scope.param("bias", shape, zeros)
         return *params, scope.state("mean", shape, zeros), scope.state("var", shape, ones)
+
+
+def _moments(x: jax.Array, real: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """The mean and the variance of the real values. With none, both are 0."""
+    count = jnp.maximum(jnp.broadcast_to(real, x.shape).sum(axes, keepdims=True), 1).astype(x.dtype)
+    mean = x.sum(axes, where=real, keepdims=True) / count
+    return mean, jnp.square(x - mean).sum(axes, where=real, keepdims=True) / count
 
 
 class Unstated(float):
@@ -96,8 +110,8 @@ class _Scaled(Layer):
     def __post_init__(self) -> None:
         check_epsilon(f"{type(self).__name__}'s epsilon", self.epsilon)
 
-    def forward(self, scope: Scope, x: Any, *, rectifies: bool = False) -> jax.Array:
-        x = float_input(x)
+    def forward(self, scope: Scope, x: Any, *, rectifies: bool = False) -> Any:
+        given, (x, real) = x, padded_sequences(*x) if is_padded(x) else (float_input(x), None)
         if x.ndim == 0:
             raise ValueError("expected input of shape (..., features), got a scalar; use x[None]")
         shape, routine = self._variables_shape(x), self._routine(x, rectifies)
@@ -106,11 +120,21 @@ class _Scaled(Layer):
             scale = scope.param("scale", shape, self.scale_init).astype(wide.dtype)
             scale = jax.lax.broadcast_to_rank(scale, x.ndim)
         bias = self._bias(scope, shape)
-        if not routine.applies(x):
+        if real is not None and isinstance(routine, ChannelNorm):
+            groups = wide.reshape(*x.shape[:2], routine.groups, -1)
+            mean, var = _moments(groups, real[..., None, None], (1, 3))
+            y = ((groups - mean) * jax.lax.rsqrt(var + routine.epsilon)).reshape(x.shape)
+            y = biased(y if scale is None else y * scale, bias).astype(x.dtype)
+        elif real is not None and len(shape) > 1:
+            raise ValueError("a norm over the steps too cannot leave padding out; use axes=1")
+        elif routine.applies(x):
+            scale = jnp.ones(shape, wide.dtype) if scale is None else scale.reshape(shape)
+            y = routine(x, scale, jnp.zeros_like(scale) if bias is None else bias)[0]
+            rectifies = False  # The routine has done it.
+        else:
             y = routine.normalized(wide, scale, bias).astype(x.dtype)
-            return jax.nn.relu(y) if rectifies else y
-        scale = jnp.ones(shape, wide.dtype) if scale is None else scale.reshape(shape)
-        return routine(x, scale, jnp.zeros_like(scale) if bias is None else bias)[0]
+        y = jax.nn.relu(y) if rectifies else y
+        return y if real is None else Padded(y, given[1])
 
     def _variables_shape(self, x: jax.Array) -> tuple[int, ...]:
         return x.shape[-1:]

@@ -20,7 +20,17 @@ from purenet.core import (
     wide_type,
 )
 from purenet.kernels import default_device, vary_alike
-from purenet.layers._checks import array_input, float_input, float_type, integer_input, known_values
+from purenet.layers._checks import (
+    Padded,
+    array_input,
+    float_input,
+    float_type,
+    integer_input,
+    is_padded,
+    known_values,
+    padded_tokens,
+    passes_lengths,
+)
 from purenet.layers._layer import Layer, Scope
 
 
@@ -40,6 +50,7 @@ class Bias(Layer):
     def __post_init__(self) -> None:
         check_count("Bias's axes, the number of last axes that it spans,", self.axes)
 
+    @passes_lengths
     def forward(self, scope: Scope, x: Any) -> jax.Array:
         x = float_input(x)
         if x.ndim <= self.axes:
@@ -63,11 +74,6 @@ def biased(x: jax.Array, bias: jax.Array | None) -> jax.Array:
     return (x.astype(wide) + jnp.broadcast_to(bias.astype(wide), x.shape)).astype(x.dtype)
 
 
-def exact_gelu(x: jax.Array) -> jax.Array:
-    """PyTorch's GELU. It is one object, so that `Sequential` can know it."""
-    return jax.nn.gelu(x, approximate=False)
-
-
 class Dropout(Layer):
     """Zeroes the share `rate` of its input in training (`rate` is not the share kept).
 
@@ -80,6 +86,7 @@ class Dropout(Layer):
     def __post_init__(self) -> None:
         check_share("Dropout's rate", self.rate)
 
+    @passes_lengths
     def forward(self, scope: Scope, x: Any) -> jax.Array:
         x = float_input(x)
         if not scope.train or self.rate == 0:
@@ -170,12 +177,14 @@ class Embed(Layer):
         check_count("Embed's features", self.features)
         object.__setattr__(self, "dtype", float_type("Embed's dtype", self.dtype))
 
-    def forward(self, scope: Scope, x: Any) -> jax.Array:
+    def forward(self, scope: Scope, x: Any) -> Any:
+        if is_padded(x):
+            return Padded(self.forward(scope, padded_tokens(*x)[0]), x[1])
         known, rows = known_values(x), self.num_embeddings
         if known is not None and (bad := known[(known < 0) | (known >= rows)]).size:
             raise ValueError(
-                f"indices must be from 0 to {rows - 1}, got {bad[0]}; raise num_embeddings, "
-                "and give padding an index of its own"
+                f"indices must be from 0 to {rows - 1}, got {bad[0]}; use the tokenizer of "
+                "this vocabulary, or raise num_embeddings, and give padding an index of its own"
             )
         indices = integer_input("indices", x)
         table = scope.param("embedding", (rows, self.features), self.embedding_init)

@@ -35,12 +35,12 @@ class Layout:
     leaves: tuple[tuple[str, jax.ShapeDtypeStruct], ...]
     limit: float
 
-    def added_to(self, state: Variables, length: int) -> Variables:
+    def added_to(self, state: Variables, length: int, zeros: Any = jnp.zeros) -> Variables:
         for path, leaf in self.leaves:
             names, shape = tuple(path.split("/")), list(leaf.shape)
             if names[-1] in ROOM_AXIS:
                 shape[ROOM_AXIS[names[-1]]] = length
-            state = written(state, names, jnp.zeros(shape, leaf.dtype))
+            state = written(state, names, zeros(shape, leaf.dtype))
         return state
 
 

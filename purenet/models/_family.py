@@ -5,14 +5,25 @@ import fnmatch
 import functools
 import json
 import math
+import re
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self, get_args, get_origin
+from typing import TYPE_CHECKING, Any, ClassVar, Self, get_args, get_origin
 
 import jax
+from jax.typing import DTypeLike
 
 from purenet.core import check_count
-from purenet.layers import Bias, Dense, Dropout, Layer, MultiHeadAttention, Scope
+from purenet.layers import (
+    Bias,
+    Dense,
+    Dropout,
+    Layer,
+    MultiHeadAttention,
+    Scope,
+    Sequential,
+    float_type,
+)
 
 Config = dict[str, Any]
 CONFIG, PREPROCESSOR = "config.json", "preprocessor_config.json"
@@ -54,23 +65,28 @@ class Family(Layer):
     Every other key of that file must be in `FIXED` or `INERT`, or it is refused.
 
     Attributes:
-        MODEL_TYPE: the config's `model_type`.
-        ARCHITECTURES: the classes whose weights it reads. It is saved as the first.
+        STEMS: for each `model_type` of a config, how the names of transformers' classes begin.
+        ENDINGS: how the names end of the classes whose weights it reads.
         FIXED: settings of which only these values are built. Null counts as absent.
         CHOICES: the values that a field may have.
         LIMITS: the largest value of a field of whole numbers, where that is not 2 ** 24.
         INERT: patterns of the keys that change no result.
         DEPTH: the field that counts the blocks.
         NAMES: the map of names for `load_torch` and `save_torch`, but for the head.
-        HEAD: PyTorch's name of the layer "head".
-        PREFIX: the start of PyTorch's names, which the files of a model without a head lack.
+        HEADS: PyTorch's names of the heads that a new one replaces. The first is the usual one.
         UNUSED: patterns of the tensors that a file may hold beside the weights.
         BESIDE: the files of settings that may lie beside the config.
+        compute: the dtype in which it computes. By default float32, or that of its images.
         published: the configuration files that it came with, as JSON, which `save` hands on.
+        source: the name or the folder that it came from.
     """
 
-    MODEL_TYPE: ClassVar[str]
-    ARCHITECTURES: ClassVar[tuple[str, ...]]
+    if TYPE_CHECKING:  # Each family has these, as fields or as constants.
+        classes: int | None = dataclasses.field(default=None, kw_only=True)
+        model_type: str = dataclasses.field(default="", kw_only=True)
+
+    STEMS: ClassVar[Mapping[str, str]]
+    ENDINGS: ClassVar[tuple[str, ...]] = ()
     FIXED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         "add_cross_attention": (False,),
         "cross_attention_hidden_size": (),
@@ -84,15 +100,18 @@ class Family(Layer):
     INERT: ClassVar[tuple[str, ...]] = tuple(_RECORDS.split())
     DEPTH: ClassVar[str]
     NAMES: ClassVar[Mapping[Any, str]] = {}
-    HEAD: ClassVar[str]
-    PREFIX: ClassVar[str] = ""
+    HEADS: ClassVar[tuple[str, ...]]
     UNUSED: ClassVar[tuple[str, ...]] = ()
     BESIDE: ClassVar[tuple[str, ...]] = ()
 
+    compute: DTypeLike | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    source: str = dataclasses.field(default="", kw_only=True, repr=False, compare=False)
     published: str = dataclasses.field(default="{}", kw_only=True, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        for name, choices in self.CHOICES.items():
+        if self.compute is not None:
+            object.__setattr__(self, "compute", float_type("compute", self.compute))
+        for name, choices in {"model_type": tuple(self.STEMS), **self.CHOICES}.items():
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"{name}={value!r} is not implemented; it may be one of {choices}")
         limits = {self.DEPTH: _MOST_BLOCKS, **self.LIMITS}
@@ -101,7 +120,7 @@ class Family(Layer):
             if isinstance(value, float) and not math.isfinite(value):
                 raise ValueError(f"{field.name} must be finite, got {value}")
             if value is not None and field.type in _SIZES:
-                least = 0 if field.name == "classes" else 1
+                least = 0 if field.name in ("classes", "pad_token_id") else 1
                 for size in value if isinstance(value, tuple) else [value]:
                     check_count(field.name, size, least, limits.get(field.name, MOST_SIZE))
         check_count("the number of blocks", self.depth, 0, _MOST_BLOCKS)
@@ -123,7 +142,17 @@ class Family(Layer):
 
     @property
     def has_head(self) -> bool:
-        return bool(getattr(self, "classes", 0))
+        return bool(self.classes)
+
+    @property
+    def prefix(self) -> str:
+        """The start of PyTorch's names, which the files of a model without a head lack."""
+        return ""
+
+    @property
+    def architecture(self) -> str:
+        """transformers' class, as which it is saved."""
+        return self.STEMS[self.model_type] + self.ENDINGS[0]
 
     @property
     def example(self) -> jax.ShapeDtypeStruct:
@@ -133,7 +162,7 @@ class Family(Layer):
     @property
     def names(self) -> Mapping[Any, str]:
         """The map for `load_torch` and `save_torch`."""
-        return {**self.NAMES, "head": self.HEAD} if self.has_head else dict(self.NAMES)
+        return {**self.NAMES, "head": self.HEADS[0]} if self.has_head else dict(self.NAMES)
 
     @property
     def tied(self) -> Mapping[str, str]:
@@ -177,29 +206,36 @@ class Family(Layer):
 
     def to_config(self) -> Config:
         """The config that it came with, brought up to date with the fields."""
-        kind = {"model_type": self.MODEL_TYPE, "architectures": [self.ARCHITECTURES[0]]}
-        fields = {name: getattr(self, name) for name in self._fields() if name != "classes"}
+        kind = {"model_type": self.model_type, "architectures": [self.architecture]}
+        stated = (name for name in self._fields() if name not in ("classes", "per_token"))
+        fields = {name: getattr(self, name) for name in stated}
         return self._published_config() | kind | fields
 
     def _published_config(self) -> Config:
-        config, count = json.loads(self.published).get(CONFIG, {}), getattr(self, "classes", None)
+        config, count = json.loads(self.published).get(CONFIG, {}), self.classes
         if count is None or (config and self.settings(dict(config))["classes"] == count):
             return config
         return self.with_classes(config, unnamed_classes(count))
 
     @classmethod
     def _fields(cls) -> list[str]:
-        return [f.name for f in dataclasses.fields(cls) if f.name not in ("name", "published")]
+        return [
+            f.name for f in dataclasses.fields(cls) if f.name not in Family.__dataclass_fields__
+        ]
 
 
 class Block(Layer):
-    """Attention, then an MLP, each with a norm before it and its input added.
+    """Attention, then an MLP, each with a norm and its input added.
+
+    It takes x, or a dict of attention's inputs.
 
     Attributes:
         activation: its name in `ACTIVATIONS`.
-        dropout: follows the attention and the MLP.
+        dropout: follows each of the parts in `dropped`.
         gated: whether the activation acts on a second `up`, named "gate", and multiplies the first.
         out_bias: whether a bias follows an attention that has none.
+        post_norm: whether the norm follows each sum, as in BERT. Otherwise it precedes each part.
+        layer_scale: whether each part's output has a learned factor for each feature.
     """
 
     norm: Layer
@@ -209,20 +245,47 @@ class Block(Layer):
     dropout: Dropout | None = None
     gated: bool = False
     out_bias: bool = False
+    dropped: tuple[str, ...] = dataclasses.field(default=("attention", "mlp"), repr=False)
+    post_norm: bool = dataclasses.field(default=False, repr=False)
+    layer_scale: bool = dataclasses.field(default=False, repr=False)
 
-    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
-        def dropped(name: str, y: jax.Array) -> jax.Array:
-            return y if self.dropout is None else scope.run(name, self.dropout, y)
+    def forward(self, scope: Scope, inputs: jax.Array | dict[str, jax.Array]) -> jax.Array:
+        def attend(x: jax.Array) -> jax.Array:
+            given = inputs | {"x": x} if isinstance(inputs, dict) else x
+            y = scope.run("attention", self.attention, given)
+            return scope.run("out_bias", Bias(), y) if self.out_bias else y
 
-        y = scope.run("attention", self.attention, scope.run("attention_norm", self.norm, x))
-        x += dropped("attention_dropout", scope.run("out_bias", Bias(), y) if self.out_bias else y)
-        y, activation = scope.run("mlp_norm", self.norm, x), ACTIVATIONS[self.activation]
+        x = inputs["x"] if isinstance(inputs, dict) else inputs
+        for name, part in (("attention", attend), ("mlp", functools.partial(self._mlp, scope))):
+            y = part(x if self.post_norm else scope.run(f"{name}_norm", self.norm, x))
+            if self.layer_scale:
+                scale = scope.param(f"{name}_scale", y.shape[-1:], jax.nn.initializers.ones)
+                y *= scale.astype(y.dtype)[None, None]
+            if self.dropout is not None and name in self.dropped:
+                y = scope.run(f"{name}_dropout", self.dropout, y)
+            x = scope.run(f"{name}_norm", self.norm, x + y) if self.post_norm else x + y
+        return x
+
+    def _mlp(self, scope: Scope, x: jax.Array) -> jax.Array:
+        activation = ACTIVATIONS[self.activation]
+        if self.post_norm or self.layer_scale:  # In a `Sequential` it gets a CPU kernel.
+            activation = functools.partial(Sequential([activation]).forward, scope)
         if self.gated:
-            y = activation(scope.run("gate", self.up, y)) * scope.run("up", self.up, y)
+            y = activation(scope.run("gate", self.up, x)) * scope.run("up", self.up, x)
         else:
-            y = activation(scope.run("up", self.up, y))
-        y = scope.run("down", Dense(x.shape[-1], use_bias=self.up.use_bias), y)
-        return x + dropped("mlp_dropout", y)
+            y = activation(scope.run("up", self.up, x))
+        return scope.run("down", Dense(x.shape[-1], use_bias=self.up.use_bias), y)
+
+
+def count_labels(config: Config) -> int:
+    labels = config.get("id2label")
+    return config.get("num_labels", 2 if labels is None else len(labels))
+
+
+def ending(config: Config) -> str:
+    """How the name of the config's class ends, such as "ForMaskedLM" or "Model". Or ""."""
+    found = re.search(r"(For[A-Z]\w*|(LMHead)?Model)$", (config.get("architectures") or [""])[0])
+    return found[0] if found else ""
 
 
 def unnamed_classes(count: int) -> list[str]:

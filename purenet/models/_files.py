@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from purenet.interop import ADAPTER, NO_PICKLES, adapter_error, shard_names
+from purenet.interop import ADAPTER, NO_PICKLES, shard_names
 from purenet.models._family import CONFIG, Config
 
 WEIGHTS = "model.safetensors"
@@ -48,7 +48,11 @@ class Folder:
 
     def refuse_adapter(self) -> None:
         if self.find(ADAPTER):
-            raise adapter_error(self.source)
+            raise ValueError(
+                f"{self.source} holds an adapter of peft's, {ADAPTER}; apply it with "
+                f"load(base, adapter={self.source!r}), fold it in with peft's merge_and_unload(), "
+                "or move the adapter's files away for the model without it"
+            )
 
     def weights(self) -> Path:
         """The one file or, as transformers has it, only else the index, with its shards at hand."""

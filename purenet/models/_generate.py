@@ -5,8 +5,9 @@ import functools
 import math
 import numbers
 import sys
-from collections.abc import Callable
-from typing import Any
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,19 +19,44 @@ from purenet.core import (
     as_values,
     away_from_other_meshes,
     check_count,
+    check_seed,
     equations,
     for_device,
     is_float,
     is_real,
     key_from_seed,
     leaves_by_path,
+    portable_jit,
     widened,
 )
-from purenet.layers import Layer, as_layer, infer
+from purenet.data import pad
+from purenet.layers import Layer, LoRA, as_layer, infer
 from purenet.models._cache import Layout, NoCacheError, layout, seek
+from purenet.text import printable
 
 _PROMPT_CHUNK = 512  # Steps read at once. Their attention takes this many rows of the cache's size.
 _MOST_TOKENS = 2**24  # Up to here, float32 tells all positions apart.
+_FEW_ROWS = 4
+
+
+class _Progress(NamedTuple):
+    """The loop's carry. `tokens` has the prompts, and room for the new ones."""
+
+    tokens: Any
+    state: Variables
+    number: Any
+    """The steps taken."""
+    ended: Any
+    """For each row, whether it has its end token."""
+    nan: Any
+    acausal: Any
+    vocabulary: Any
+
+
+class _Sampling(NamedTuple):
+    temperature: Any
+    top_p: Any
+    key: jax.Array
 
 
 def generate(
@@ -41,28 +67,39 @@ def generate(
     *,
     temperature: float | None = None,
     top_k: int | None = None,
+    top_p: float | None = None,
+    stop: Any = None,
+    on_token: Callable[[np.ndarray], object] | None = None,
     seed: int = 0,
     lengths: Any = None,
     state: Variables | None = None,
 ) -> np.ndarray:
     """The prompts, (batch, width), with `steps` more tokens each: (batch, width + steps).
 
+    Each row gets its new tokens right after its own, and then zeros.
+
     The model takes tokens and gives logits, (batch, steps, vocabulary). It gets a cache if its
     steps meet only in causal attention, and its positions come from `rotary=`, `Bias(axes=2)` or
-    `scope.positions`; `pn.models.init_cache` says why another gets none. That one runs over all
-    tokens up to three times for each new one.
+    `scope.positions`. Any other runs over all tokens up to three times for each new one, and a
+    warning says why.
 
-    The loop is one program, so call it outside `jit`. A further call with the same computation,
-    shapes, `steps` and `top_k` compiles nothing. It does not stop at an end token, and reads none
-    of a publisher's options of generation.
+    The loop is one program, so call it outside `jit`. With a cache, up to 4 rows share a program
+    for all lengths up to 256, 1,024, 4,096 and each further power of two; more rows share one for
+    each multiple of 64. Of a publisher's options of generation, it reads only the end tokens.
 
     Args:
+        prompt: an array, lists of unequal length, `(tokens, lengths)`, or a tokenizer's dict. The
+            tokens that its mask hides are left out, so each row of the result begins with text.
         temperature: 0 takes the likeliest token. Above, tokens are drawn by `seed` from the softmax
-            of `logits / temperature`. The default is 0, or 1 with `top_k`.
+            of `logits / temperature`. The default is 0, or 1 with `top_k` or `top_p`.
         top_k: draws from so many of the likeliest tokens only.
+        top_p: draws from the fewest likeliest tokens that have this probability together, after
+            `temperature` and `top_k`. Tokens that tie with the last of them count too.
+        stop: end tokens. A row keeps its own, and the loop ends when all rows have one. The
+            default is a published model's `eos_token_id`; `[]` takes all the steps.
+        on_token: gets each step's new tokens as they come, (batch,), with 0 for a row that ended.
         seed: decides the draws. Each row gets its own.
-        lengths: those of prompts that are padded at their ends. Each gets its new tokens right
-            after its own, and then zeros.
+        lengths: those of prompts that are padded at their ends.
 
     Raises:
         ValueError: the model has too few positions, lacks a token, gives NaN, or is not causal.
@@ -70,16 +107,20 @@ def generate(
     check_count("steps", steps)
     if top_k is not None:
         check_count("top_k", top_k)
-    temperature = float(top_k is not None) if temperature is None else temperature
+    if top_p is not None and not (is_real(top_p) and 0 < top_p <= 1):
+        raise ValueError(f"top_p must be above 0 and at most 1, got {top_p!r}")
+    if on_token is not None and not callable(on_token):
+        raise TypeError(f"on_token must be a function of the new tokens, got {on_token!r:.80}")
+    temperature = float(bool(top_k or top_p)) if temperature is None else temperature
     if not is_real(temperature) or not 0 <= float(temperature) < math.inf:
         raise ValueError(f"temperature must be a number from 0, got {temperature!r}")
-    model, key, (prompt, lengths) = as_layer(model), key_from_seed(seed), _prompts(prompt, lengths)
+    model, seed, (prompt, lengths) = as_layer(model), check_seed(seed), _prompts(prompt, lengths)
     weights = for_device("params", params), for_device("state", state or {})
     shapes, structure = jax.tree.flatten(jax.tree.map(_shape, weights))
     (batch, width), needed = prompt.shape, int(lengths.max()) + int(steps)
     is_fixed = _reads_no_globals(model)
     cache = (_layout if is_fixed else _layout.__wrapped__)(model, structure, tuple(shapes), batch)
-    if cache is not None and needed > cache.limit:
+    if isinstance(cache, Layout) and needed > cache.limit:
         raise ValueError(
             f"a prompt of {lengths.max()} tokens and {steps} steps need {needed} positions, but "
             f"the model has {cache.limit}; shorten the prompt, or take fewer steps"
@@ -89,22 +130,67 @@ def generate(
             f"steps={steps} would make rows of {needed} tokens, but generate makes at most "
             f"{_MOST_TOKENS}; take fewer steps"
         )
-    size = needed if cache is None else int(min(width + steps, cache.limit))
-    sampling = (np.float32(temperature), key) if temperature else None
-    given = _to_width(prompt, size)
-    function = _generate_fixed if is_fixed else _generate
-    run: Any = functools.partial(function, model, steps=steps, top_k=top_k, cache=cache)
+    if isinstance(cache, str):
+        warnings.warn(f"generate runs over all tokens for each new one, as {cache}", stacklevel=2)
+        cache = None
+    size = needed if cache is None else int(min(_rounded_up(needed, batch), cache.limit))
+    # In NumPy, since JAX would compile a program for each shape of zeros.
+    state = jax.device_get(weights[1])
+    state = state if cache is None else cache.added_to(state, size, np.zeros)
+    zero, no = np.int32(0), np.False_
+    now = _Progress(_to_width(prompt, size), state, zero, np.zeros(batch, bool), no, no, zero)
+    sampling, ends = None, _end_tokens(model, stop)
+    if temperature:
+        share = None if top_p is None else np.float32(top_p)
+        sampling = _Sampling(np.float32(temperature), share, key_from_seed(seed))
+    function = _generate_fixed() if is_fixed else _generate
+    run: Any = functools.partial(function, model, top_k=top_k, cache=cache)
     run = run if is_fixed else Program(run)
     with away_from_other_meshes(weights):
-        tokens, faults = jax.device_get(run(*weights, given, lengths, sampling))
-    _check(faults, prompt, weights[0])
-    return _to_width(tokens, width + steps)
+        for until in range(1, steps + 1) if on_token else [steps]:
+            now = run(*weights, now, lengths, np.int32(until), ends, sampling)
+            found = jax.device_get(now._replace(state={}))
+            _check(found, prompt, weights[0])
+            if on_token:
+                on_token(_at(found.tokens, lengths + until - 1))
+            if found.ended.all():
+                break
+    return _to_width(found.tokens, width + steps)
+
+
+def _rounded_up(size: int, batch: int) -> int:
+    """Few rows can afford much spare room, which spares a chat most of its compilations."""
+    if batch > _FEW_ROWS:
+        return -(-size // 64) * 64
+    return next(room for room in (256, 1024, 4096, 1 << (size - 1).bit_length()) if room >= size)
+
+
+def _end_tokens(model: Layer, stop: Any) -> np.ndarray:
+    if stop is None:
+        stop = getattr(model.model if isinstance(model, LoRA) else model, "end_tokens", None)
+    ends = np.ravel(list(stop) if isinstance(stop, set) else [] if stop is None else stop)
+    if ends.size and (ends.dtype.kind not in "iu" or ends.min() < 0 or ends.max() >= 2**31):
+        raise ValueError(
+            f"stop must be tokens' numbers, such as [tokenizer.eos_token_id], got {stop!r:.80}"
+        )
+    return ends.astype(np.int32)
 
 
 def _prompts(prompt: Any, lengths: Any) -> tuple[np.ndarray, np.ndarray]:
     """Both as int32, with zeros in the padding."""
-    if isinstance(prompt, list | tuple) and len({np.shape(row) for row in prompt}) > 1:
-        raise ValueError("the prompts differ in length; pad them at their ends, and pass lengths=")
+    own, is_listed = None, isinstance(prompt, list | tuple)
+    if isinstance(prompt, Mapping) and "input_ids" in prompt:
+        rows = prompt["input_ids"]
+        masks = prompt.get("attention_mask", [np.ones(np.shape(row)) for row in rows])
+        texts = [np.asarray(row)[np.asarray(m) != 0] for row, m in zip(rows, masks, strict=True)]
+        prompt, own = pad(texts, length=max(map(np.size, masks), default=0))
+    elif is_listed and [np.ndim(part) for part in prompt] == [2, 1]:
+        prompt, own = prompt
+    elif is_listed and len({np.shape(row) for row in prompt}) > 1:
+        prompt, own = pad(prompt)
+    if own is not None and lengths is not None:
+        raise ValueError("these prompts bring their own lengths; leave lengths out")
+    lengths = lengths if own is None else own
     prompt = np.asarray(as_values("prompt", prompt))
     if prompt.ndim != 2 or not prompt.size or prompt.dtype.kind not in "iu":
         raise ValueError(
@@ -133,8 +219,8 @@ def _shape(leaf: Any) -> jax.ShapeDtypeStruct:
 
 
 def _to_width(tokens: Any, width: int) -> Any:
-    pad = np.pad if isinstance(tokens, np.ndarray) else jnp.pad
-    return pad(tokens[:, :width], ((0, 0), (0, max(width - tokens.shape[1], 0))))
+    library = np if isinstance(tokens, np.ndarray) else jnp
+    return library.pad(tokens[:, :width], ((0, 0), (0, max(width - tokens.shape[1], 0))))
 
 
 def _reads_no_globals(part: Any) -> bool:
@@ -152,30 +238,31 @@ def _reads_no_globals(part: Any) -> bool:
 
 
 @functools.lru_cache(16)
-def _layout(model: Layer, structure: Any, shapes: tuple[Any, ...], batch: int) -> Layout | None:
+def _layout(model: Layer, structure: Any, shapes: tuple[Any, ...], batch: int) -> Layout | str:
+    """The model's cache, or why it can have none."""
     params, state = structure.unflatten(shapes)
     try:
         return layout(model, params, state, jax.ShapeDtypeStruct((batch, 1), jnp.int32))
-    except NoCacheError:
-        return None
+    except NoCacheError as error:
+        return printable(str(error))
 
 
-def _check(faults: dict[str, Any], prompt: np.ndarray, params: Variables) -> None:
+def _check(found: _Progress, prompt: np.ndarray, params: Variables) -> None:
     tables = [leaf for path, leaf in leaves_by_path(params).items() if path.endswith("embedding")]
     # A model may take tokens that it never gives, such as one that marks the start.
-    vocabulary = int(faults["vocabulary"])
-    is_lacking = faults["nan"] or all(prompt.max() >= len(table) for table in tables)
+    vocabulary = int(found.vocabulary)
+    is_lacking = found.nan or all(prompt.max() >= len(table) for table in tables)
     if prompt.max() >= vocabulary and is_lacking:
         raise ValueError(
             f"the prompt holds the token {prompt.max()}, but the model's are from 0 to "
             f"{vocabulary - 1}; use the model's own tokenizer"
         )
-    if faults["nan"]:
+    if found.nan:
         raise ValueError(
             "the model gives NaN; it may have fewer positions than the prompt and the steps need, "
             "or NaN in its weights. pn.first_nan names the layer"
         )
-    if faults["acausal"]:
+    if found.acausal:
         raise ValueError(
             "generate needs a causal model, but this one's logits at a step depend on later "
             "tokens or on their number; give attention causal=True, and pad convolutions in front"
@@ -186,15 +273,17 @@ def _generate(
     model: Layer,
     params: Variables,
     state: Variables,
-    tokens: jax.Array,
+    now: _Progress,
     lengths: jax.Array,
-    sampling: tuple[jax.Array, jax.Array] | None,
+    until: jax.Array,
+    ends: jax.Array,
+    sampling: _Sampling | None,
     *,
-    steps: int,
     top_k: int | None,
     cache: Layout | None,
-) -> tuple[jax.Array, dict[str, Any]]:
-    """`tokens` has the prompts, and room for the new ones."""
+) -> _Progress:
+    """Goes on until so many steps are taken, or all rows have ended."""
+    shape = now.tokens.shape
 
     def apply(state: Variables, tokens: jax.Array) -> tuple[jax.Array, Variables]:
         logits, state = model.apply(params, state, tokens, train=False)
@@ -206,71 +295,91 @@ def _generate(
         return widened(logits), state
 
     if cache is None:
-        read, width = _by_full_passes(lambda x: apply(state, x)[0], params, tokens.shape)
-        carry = None
+        read, width = _by_full_passes(lambda x: apply(state, x)[0], params, shape)
     else:
-        read, carry = _by_cache(apply, cache, state, tokens, lengths, steps)
+        read, now = _by_cache(apply, cache, now, lengths)
         width = int(cache.limit) if cache.limit <= _MOST_TOKENS else 1
     # This refuses spare leaves. A model with a weight for each position needs its whole width.
-    whole = jax.ShapeDtypeStruct((len(tokens), width), jnp.int32)
+    whole = jax.ShapeDtypeStruct((shape[0], width), jnp.int32)
     jax.eval_shape(functools.partial(infer, model), params, state, whole)
-    rows = jnp.arange(len(tokens))
 
-    def step(before: tuple[jax.Array, Any], number: jax.Array) -> tuple[Any, dict[str, Any]]:
-        tokens, carry = before
-        logits, carry, acausal = read(carry, tokens, lengths + number - 1)
-        tokens = tokens.at[rows, lengths + number].set(_chosen(logits, number, sampling, top_k))
-        faults = {"nan": jnp.isnan(logits).any(), "acausal": acausal}
-        return (tokens, carry), faults | {"vocabulary": logits.shape[-1]}
+    def step(now: _Progress) -> _Progress:
+        logits, state, acausal = read(now.state, now.tokens, lengths + now.number - 1)
+        new = jnp.where(now.ended, 0, _chosen(logits, now.number, sampling, top_k))
+        return _Progress(
+            now.tokens.at[jnp.arange(shape[0]), lengths + now.number].set(new),
+            state,
+            now.number + 1,
+            now.ended | (new[:, None] == ends[None]).any(1),
+            now.nan | (jnp.isnan(logits).any(1) & ~now.ended).any(),
+            now.acausal | acausal,
+            jnp.int32(logits.shape[-1]),
+        )
 
-    (tokens, _), faults = jax.lax.scan(step, (tokens, carry), jnp.arange(steps, dtype=jnp.int32))
-    return tokens, jax.tree.map(jnp.max, faults)
+    return jax.lax.while_loop(lambda now: (now.number < until) & ~now.ended.all(), step, now)
 
 
-_generate_fixed = jax.jit(_generate, static_argnames=("steps", "top_k", "cache"))
-"""For a model that `_reads_no_globals`. It spares each further call the trace."""
+@functools.cache
+def _generate_fixed() -> Callable[..., _Progress]:
+    """For a model that `_reads_no_globals`. It spares each further call the trace."""
+    return portable_jit(_generate, static_argnames=("top_k", "cache"), donate_argnames="now")
 
 
-def _chosen(logits: jax.Array, number: jax.Array, sampling: Any, top_k: int | None) -> jax.Array:
+def _chosen(
+    logits: jax.Array, number: jax.Array, sampling: _Sampling | None, top_k: int | None
+) -> jax.Array:
     if sampling is None:
         return logits.argmax(-1).astype(jnp.int32)
-    (temperature, key), tokens = sampling, None
+    (temperature, top_p, key), tokens = sampling, None
     if top_k is not None and top_k < logits.shape[-1]:
         logits, tokens = jax.lax.top_k(logits, top_k)
     scaled = (logits - logits.max(-1, keepdims=True)) / temperature
+    if top_p is not None:
+        scaled = jnp.where(_nucleus(jax.nn.softmax(scaled), top_p), scaled, -jnp.inf)
     with jax.threefry_partitionable(True):  # A seed's tokens must not depend on that flag.
         drawn = jax.random.categorical(jax.random.fold_in(key, number), scaled, mode="low")
     return (drawn if tokens is None else _at(tokens, drawn)).astype(jnp.int32)
 
 
-def _at(x: jax.Array, positions: jax.Array) -> jax.Array:
-    return x[jnp.arange(len(x)), positions]
+def _nucleus(shares: jax.Array, top_p: jax.Array) -> jax.Array:
+    """Which tokens `top_p` keeps. It finds the least share bit by bit, since a sort is slower."""
+    bits = jax.lax.bitcast_convert_type(shares.astype(jnp.float32), jnp.int32)
+
+    def refined(place: jax.Array, least: jax.Array) -> jax.Array:
+        trial = least | (2**30 >> place).astype(jnp.int32)
+        return jnp.where(shares.sum(1, where=bits >= trial, keepdims=True) >= top_p, trial, least)
+
+    return bits >= jax.lax.fori_loop(0, 31, refined, jnp.zeros_like(bits[:, :1]))
+
+
+def _at(x: Any, positions: Any) -> Any:
+    return x[np.arange(len(x)), positions]
 
 
 def _by_cache(
-    apply: Callable[..., Any],
-    cache: Layout,
-    state: Variables,
-    tokens: jax.Array,
-    lengths: jax.Array,
-    steps: int,
-) -> tuple[Callable[..., Any], Variables]:
-    """A function that gives the logits after the tokens at some positions, and its first carry.
+    apply: Callable[..., Any], cache: Layout, now: _Progress, lengths: jax.Array
+) -> tuple[Callable[..., Any], _Progress]:
+    """A function that gives the logits after the tokens at some positions, and the first carry.
 
     The first step reads the prompts' last tokens, so the logits of the others are never computed.
     """
-    state, width = cache.added_to(state, tokens.shape[1]), tokens.shape[1] - steps - 1
-    if width and cache.leaves:
-        count = -(-width // _PROMPT_CHUNK)
-        chunks = _to_width(tokens, -(-width // count) * count).reshape(len(tokens), count, -1)
-        state, _ = jax.lax.scan(lambda s, x: (apply(s, x)[1], None), state, chunks.swapaxes(0, 1))
-        state = seek(state, lengths - 1)
+    room = now.tokens.shape[1]
+    size = min(-(-room // 16), _PROMPT_CHUNK)
+
+    def read_chunk(number: jax.Array, state: Variables) -> Variables:
+        padded = _to_width(now.tokens, room + size)
+        return apply(state, jax.lax.dynamic_slice_in_dim(padded, number * size, size, 1))[1]
+
+    if cache.leaves:
+        count = jnp.where(now.number == 0, (lengths.max() + size - 2) // size, 0)
+        state = jax.lax.fori_loop(0, count, read_chunk, now.state)
+        now = now._replace(state=seek(state, lengths + now.number - 1))
 
     def read(state: Variables, tokens: jax.Array, last: jax.Array) -> tuple[Any, ...]:
         logits, state = apply(state, _at(tokens, last)[:, None])
         return logits[:, 0], state, False
 
-    return read, state
+    return read, now
 
 
 def _by_full_passes(
@@ -297,7 +406,7 @@ def _by_full_passes(
     rounding = max(1e-3, 16 * max(float(jnp.finfo(dtype).eps) for dtype in types))
     takes_fewer = _trace(model, batch, width - 1) is not None
 
-    def read(_: None, tokens: jax.Array, last: jax.Array) -> tuple[Any, ...]:
+    def read(state: Variables, tokens: jax.Array, last: jax.Array) -> tuple[Any, ...]:
         def padded_with(token: Any, width: int = width) -> jax.Array:
             known = jnp.arange(width)[None] <= last[:, None]
             return _at(model(jnp.where(known, _to_width(tokens, width), token)), last)
@@ -306,7 +415,7 @@ def _by_full_passes(
         acausal = _differ(logits, other, 1e-5)
         if takes_fewer:  # Another program, which may round otherwise.
             acausal |= _differ(logits, padded_with(0, width - 1), rounding)
-        return logits, None, acausal
+        return logits, state, acausal
 
     return read, width
 

@@ -1,13 +1,16 @@
-"""transformers' causal language models: GPT-2 and Llama."""
+"""What all text models share, and transformers' causal ones: GPT-2, and Llama with its kin."""
 
+import dataclasses
+import json
 import math
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from purenet import kernels
 from purenet.core import check_count, is_real
 from purenet.layers import (
     Dense,
@@ -17,9 +20,24 @@ from purenet.layers import (
     MultiHeadAttention,
     RMSNorm,
     Scope,
+    adapter_dropout,
     frequencies,
+    integer_input,
+    is_padded,
+    padded_tokens,
 )
-from purenet.models._family import ACTIVATIONS, GENERATION, MOST_SIDE, Block, Config, Family
+from purenet.losses import Head, note_head
+from purenet.models._family import (
+    ACTIVATIONS,
+    CONFIG,
+    GENERATION,
+    MOST_SIDE,
+    Block,
+    Config,
+    Family,
+    count_labels,
+    ending,
+)
 
 _ORIGINAL = "original_max_position_embeddings"
 _SCALINGS = {
@@ -27,43 +45,176 @@ _SCALINGS = {
     "llama3": {"factor", "low_freq_factor", "high_freq_factor", _ORIGINAL},
 }
 """The settings of each `rope_type`."""
+_QWEN = {"max_position_embeddings": 2**15, "num_hidden_layers": 32, "sliding_window": 4096}
+_USUAL: dict[str, Config] = {
+    "mistral": {"max_position_embeddings": 2**17, "num_key_value_heads": 8, "sliding_window": 4096},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+}
+"""transformers' defaults, where they are not Llama's."""
 
 
-class _LanguageModel(Family):
+_TOKENIZER_KEYS = ("input_ids", "attention_mask", "token_type_ids")
+CLASSIFIER = "ForSequenceClassification"
+
+
+class Text(NamedTuple):
+    """A batch of texts. Each array is (batch, steps), and `real` is false in the padding."""
+
+    tokens: jax.Array
+    real: jax.Array | None = None
+    types: jax.Array | None = None
+
+    def attended(self, x: jax.Array) -> Any:
+        """The input of a `Block` whose attention leaves the padding out."""
+        return x if self.real is None else {"x": x, "mask": self.real[:, None]}
+
+    def positions(self, scope: Scope, limit: int) -> jax.Array:
+        """They count from each text's first real token, so padding in front changes nothing."""
+        positions = scope.positions(self.tokens, limit)
+        if self.real is None:
+            return positions
+        return jnp.maximum(positions - self.real.argmax(1, keepdims=True), 0)
+
+
+class TextModel(Family):
     """A family that embeds tokens in the layer "tokens", and whose head may be tied to that."""
 
-    if TYPE_CHECKING:  # Each family has this field, in the place that its config has it.
-        tie_word_embeddings: bool = True
+    if TYPE_CHECKING:  # Each family has these fields, in the place that its config has them.
+        vocab_size: int = 0
 
-    FIXED: ClassVar = {**Family.FIXED, "is_decoder": (False, True)}
-    HEAD = "lm_head"
-    BESIDE = (GENERATION,)
-
-    @property
-    def has_head(self) -> bool:
-        return not self.tie_word_embeddings
+    takes_lengths = True
 
     @property
     def example(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((1, 1), "int32")
 
+    @classmethod
+    def with_classes(cls, config: Config, classes: Sequence[str]) -> Config:
+        """A model that has classes for each token keeps that kind of head."""
+        kind = (
+            "ForTokenClassification" if ending(config) == "ForTokenClassification" else CLASSIFIER
+        )
+        stem = cls.STEMS[config.get("model_type", next(iter(cls.STEMS)))]
+        return super().with_classes(config, classes) | {"architectures": [stem + kind]}
+
+    def _text(self, x: Any) -> Text:
+        """From tokens, `(tokens, lengths)` or a tokenizer's dict."""
+        if is_padded(x):
+            return Text(*padded_tokens(*x))
+        if not isinstance(x, Mapping):
+            x = {"input_ids": x}
+        if "input_ids" not in x or not x.keys() <= set(_TOKENIZER_KEYS):
+            raise TypeError(
+                f"a text model takes input_ids, and perhaps {' and '.join(_TOKENIZER_KEYS[1:])}, "
+                f"but got the keys {list(x)}; leave the others out"
+            )
+        shapes = {key: getattr(x[key], "shape", type(x[key]).__name__) for key in x}
+        if len(set(shapes.values())) > 1 or np.shape(shapes["input_ids"]) != (2,):
+            raise ValueError(
+                f"a text model takes arrays of one shape (batch, steps), got {shapes}; give the "
+                "tokenizer padding=True and return_tensors='np', or use pn.data.pad"
+            )
+        tokens, mask, types = (x.get(key) for key in _TOKENIZER_KEYS)
+        if mask is None:
+            return Text(tokens, None, types)
+        tokens, mask = integer_input("input_ids", tokens).astype(int), jnp.asarray(mask)
+        real, is_sound = mask == 1, (mask == 0) | (mask == 1)
+        if not isinstance(is_sound, jax.core.Tracer) and not is_sound.all():
+            raise ValueError("attention_mask must be 1 for a token and 0 for padding")
+        is_token = (tokens >= 0) & (tokens < self.vocab_size)
+        tokens = jnp.where(real | is_token, tokens, 0)  # Padding may hold anything.
+        return Text(jnp.where(is_sound, tokens, -1), real, types)  # `Embed` makes NaN of -1.
+
+    def _embed(self, count: int, width: int) -> Embed:
+        return Embed(count, width, dtype=self.compute or "float32")
+
+    def _tied_head(self, scope: Scope, embed: Embed, text: Text) -> Callable[[Any], jax.Array]:
+        table = scope.pure("tokens", embed, text.tokens)[0]["embedding"]
+        return lambda x: jnp.einsum("bsd,vd->bsv", x, table.astype(x.dtype))
+
+
+class LanguageModel(TextModel):
+    """A causal text model. With `classes`, its head reads each text's last token."""
+
+    if TYPE_CHECKING:
+        tie_word_embeddings: bool = True
+
+    classes: int | None = dataclasses.field(default=None, kw_only=True, repr=False)
+
+    FIXED: ClassVar = {**Family.FIXED, "is_decoder": (False, True)}
+    HEADS = ("lm_head", "score")
+    BESIDE = (GENERATION,)
+
+    @property
+    def has_head(self) -> bool:
+        return not self.tie_word_embeddings if self.classes is None else self.classes > 0
+
+    @property
+    def names(self) -> Mapping[Any, str]:
+        head = {"head": "score" if self.classes else "lm_head"} if self.has_head else {}
+        return {**self.NAMES, **head}
+
     @property
     def tied(self) -> Mapping[str, str]:
-        return {} if self.has_head else {f"{self.HEAD}.weight": f"{self.NAMES['tokens']}.weight"}
+        is_tied = self.tie_word_embeddings
+        return {"lm_head.weight": f"{self.NAMES['tokens']}.weight"} if is_tied else {}
 
-    def _logits(self, scope: Scope, embed: Embed, tokens: jax.Array, x: jax.Array) -> jax.Array:
-        if self.has_head:
-            return scope.run("head", Dense(embed.num_embeddings, use_bias=False), x)
-        table = scope.pure("tokens", embed, tokens)[0]["embedding"]
-        return jnp.einsum("bsd,vd->bsv", x, table.astype(x.dtype))
+    @property
+    def prefix(self) -> str:
+        return self.NAMES["tokens"].partition(".")[0] + "."
+
+    @property
+    def architecture(self) -> str:
+        kind = self.ENDINGS[0] if self.classes is None else CLASSIFIER if self.classes else "Model"
+        return self.STEMS[self.model_type] + kind
+
+    @property
+    def end_tokens(self) -> Any:
+        """The publisher's `eos_token_id`: a token, a list of them, or None."""
+        files = json.loads(self.published)
+        return (files.get(CONFIG, {}) | files.get(GENERATION, {})).get("eos_token_id")
+
+    @classmethod
+    def settings(cls, config: Config) -> Config:
+        # The config of a bare model that `save` did not write stands for the tied language model.
+        has_classes = ending(config) == CLASSIFIER or config.get("id2label") == {}
+        return config | {"classes": count_labels(config) if has_classes else None}
+
+    def _output(self, scope: Scope, embed: Embed, text: Text, x: jax.Array) -> jax.Array:
+        if self.classes == 0:
+            return x
+        if self.classes:
+            last = -1 if text.real is None else -1 - text.real[:, ::-1].argmax(1)
+            return scope.run("head", Dense(self.classes, use_bias=False), step_at(x, last))
+        if not self.has_head:
+            function = self._tied_head(scope, embed, text)
+            note_head(Head(logits := function(x), function, x))
+            return logits
+        head = Dense(self.vocab_size, use_bias=False)
+        logits, params = scope.run("head", head, x), scope.pure("head", head, x)[0]
+        # A slice would not drop the inputs that the whole pass drops.
+        if not (scope.train and adapter_dropout.value and "lora_a" in params):
+            # A generated kernel would copy the whole matrix for each slice.
+            plainly = kernels.implementation("xla")(lambda x: head(params, x))
+            note_head(Head(logits, plainly, x))
+        return logits
 
 
-class GPT2(_LanguageModel):
+def step_at(x: jax.Array, places: Any) -> jax.Array:
+    """One step of each sequence: (batch, steps, width) -> (batch, width)."""
+    if isinstance(places, int):
+        return x[:, places]
+    return jnp.take_along_axis(x, places[:, None, None], 1)[:, 0]
+
+
+class GPT2(LanguageModel):
     """Tokens (batch, steps) to logits (batch, steps, vocab_size). The fields are `config.json`'s.
 
     Its layers are `tokens`, `positions`, `block_0` and so on, `norm`, and `head` unless that is
     tied. A block has `attention_norm`, `attention`, `mlp_norm`, `up` and `down`. Cross attention
-    and pruned heads are not implemented.
+    and pruned heads are not implemented. It also takes `(tokens, lengths)` or a tokenizer's dict.
+    With `classes` it gives (batch, classes), and with `classes=0` each token's features.
     """
 
     vocab_size: int = 50257
@@ -81,9 +232,10 @@ class GPT2(_LanguageModel):
     scale_attn_by_inverse_layer_idx: bool = False
     tie_word_embeddings: bool = True
 
-    MODEL_TYPE = "gpt2"
-    ARCHITECTURES = ("GPT2LMHeadModel", "GPT2Model")
-    FIXED: ClassVar = {**_LanguageModel.FIXED, "n_special": (0,)}
+    model_type = "gpt2"
+    STEMS: ClassVar = {"gpt2": "GPT2"}
+    ENDINGS = ("LMHeadModel", "Model", CLASSIFIER)
+    FIXED: ClassVar = {**LanguageModel.FIXED, "n_special": (0,)}
     CHOICES: ClassVar = {"activation_function": tuple(ACTIVATIONS)}
     # Our logits of attention are float32 in any case, which is what the last one asks for.
     INERT = (*Family.INERT, "summary_*", "n_ctx", "predict_special_*", "reorder_and_upcast_attn")
@@ -101,23 +253,25 @@ class GPT2(_LanguageModel):
         "*/down": "*.mlp.c_proj",
         "norm": "transformer.ln_f",
     }
-    PREFIX = "transformer."
     UNUSED = ("*.attn.bias", "*.attn.masked_bias")
 
-    def forward(self, scope: Scope, tokens: jax.Array) -> jax.Array:
-        embed, places = Embed(self.vocab_size, self.n_embd), Embed(self.n_positions, self.n_embd)
+    def forward(self, scope: Scope, x: Any) -> jax.Array:
+        text, embed = self._text(x), self._embed(self.vocab_size, self.n_embd)
+        places = self._embed(self.n_positions, self.n_embd)
         norm, up = (
             LayerNorm(epsilon=self.layer_norm_epsilon),
             Dense(self.n_inner or 4 * self.n_embd),
         )
-        x = scope.run("tokens", embed, tokens)
-        x += scope.run("positions", places, scope.positions(tokens, self.n_positions))
+        x = scope.run("tokens", embed, text.tokens)
+        x += scope.run("positions", places, text.positions(scope, self.n_positions))
+        if text.types is not None:
+            x += scope.run("tokens", embed, text.types)
         x = scope.run("dropout", Dropout(self.embd_pdrop), x)
         for number in range(self.n_layer):
             attention = self._attention(number)
             block = Block(norm, attention, up, self.activation_function, Dropout(self.resid_pdrop))
-            x = scope.run(f"block_{number}", block, x)
-        return self._logits(scope, embed, tokens, scope.run("norm", norm, x))
+            x = scope.run(f"block_{number}", block, text.attended(x))
+        return self._output(scope, embed, text, scope.run("norm", norm, x))
 
     def _attention(self, number: int) -> MultiHeadAttention:
         divisor = math.sqrt(self.n_embd / self.n_head) if self.scale_attn_weights else 1
@@ -131,14 +285,17 @@ class GPT2(_LanguageModel):
         )
 
 
-class Llama(_LanguageModel):
+class Llama(LanguageModel):
     """Tokens (batch, steps) to logits (batch, steps, vocab_size). The fields are `config.json`'s.
 
     Its layers are `tokens`, `block_0` and so on, `norm`, and `head` unless that is tied. A block
     has `attention_norm`, `attention`, `mlp_norm`, `gate`, `up` and `down`. `rope_scaling` is a
-    dict whose "rope_type" is "linear" or "llama3"; other types, `partial_rotary_factor` and
-    `sliding_window` are not implemented. `generate` stops at `max_position_embeddings`, which
-    linear scaling multiplies by its factor. A full pass may be longer.
+    dict whose "rope_type" is "linear" or "llama3"; other types and `partial_rotary_factor` are not
+    implemented. `generate` stops at `max_position_embeddings`, which linear scaling multiplies by
+    its factor. A full pass may be longer. Its inputs and `classes` are as in `GPT2`.
+
+    `model_type` may also be "qwen2", whose query, key and value have biases, "qwen3", which norms
+    query and key, or "mistral". They refuse a text that is longer than their `sliding_window`.
     """
 
     vocab_size: int = 32000
@@ -157,13 +314,16 @@ class Llama(_LanguageModel):
     attention_dropout: float | None = 0.0
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
+    sliding_window: int | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    model_type: str = dataclasses.field(default="llama", kw_only=True)
 
-    MODEL_TYPE = "llama"
-    ARCHITECTURES = ("LlamaForCausalLM", "LlamaModel")
+    STEMS: ClassVar = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+    ENDINGS = ("ForCausalLM", "Model", CLASSIFIER)
     FIXED: ClassVar = {
-        **_LanguageModel.FIXED,
+        **LanguageModel.FIXED,
         "partial_rotary_factor": (1,),
         "rope_interleaved": (False,),
+        "use_mrope": (False,),
     }
     CHOICES: ClassVar = {"hidden_act": tuple(ACTIVATIONS)}
     LIMITS: ClassVar = {"head_dim": MOST_SIDE, "max_position_embeddings": 2**31 - 1}
@@ -184,12 +344,13 @@ class Llama(_LanguageModel):
         "*/down": "*.mlp.down_proj",
         "norm": "model.norm",
     }
-    PREFIX = "model."
     UNUSED = ("*rotary_emb.inv_freq",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("hidden_size // num_attention_heads", self._head_size, most=MOST_SIDE)
+        if self.sliding_window and self.model_type == "llama":
+            raise ValueError("sliding_window is not implemented for the model_type 'llama'")
         scaling = dict(self.rope_scaling or ())
         needed = _SCALINGS.get(scaling.get("rope_type", ""))
         if scaling and (needed is None or scaling.keys() != {"rope_type", *needed}):
@@ -203,8 +364,9 @@ class Llama(_LanguageModel):
                 raise ValueError(f"rope_scaling's {name} must be in (0, 2 ** 31), got {value!r}")
         object.__setattr__(self, "rope_scaling", tuple(sorted(scaling.items())) or None)
 
-    def forward(self, scope: Scope, tokens: jax.Array) -> jax.Array:
-        scaling = dict(self.rope_scaling or ())
+    def forward(self, scope: Scope, x: Any) -> jax.Array:
+        text, embed = self._text(x), self._embed(self.vocab_size, self.hidden_size)
+        scaling, norm = dict(self.rope_scaling or ()), RMSNorm(epsilon=self.rms_norm_eps)
         attention = MultiHeadAttention(
             self.num_attention_heads,
             num_kv_heads=self.num_key_value_heads,
@@ -213,18 +375,30 @@ class Llama(_LanguageModel):
             rotary=_scaled(frequencies(self.rope_theta, self._head_size), **scaling),
             dropout_rate=self.attention_dropout or 0.0,
             broadcast_dropout=False,
-            use_bias=self.attention_bias,
+            use_bias=self.attention_bias or self.model_type == "qwen2",
+            use_out_bias=False if self.model_type == "qwen2" else None,
+            qk_norm=norm if self.model_type == "qwen3" else None,
         )
-        embed, norm = Embed(self.vocab_size, self.hidden_size), RMSNorm(epsilon=self.rms_norm_eps)
         up = Dense(self.intermediate_size, use_bias=self.mlp_bias)
         block = Block(norm, attention, up, self.hidden_act, gated=True)
-        x = scope.run("tokens", embed, tokens)
+        x = scope.run("tokens", embed, text.tokens)
+        window = self.sliding_window or math.inf
         if scope.decoding:  # Generation stops at the trained length. Training may go beyond it.
             stretch = scaling["factor"] if scaling.get("rope_type") == "linear" else 1
-            scope.positions(tokens, int(self.max_position_embeddings * stretch))
+            scope.positions(text.tokens, int(min(self.max_position_embeddings * stretch, window)))
+        elif self.sliding_window and x.shape[1] > window:
+            raise ValueError(
+                f"got {x.shape[1]} steps, but sliding_window={window} is not implemented; "
+                f"cut the texts to {window} tokens"
+            )
         for number in range(self.num_hidden_layers):
-            x = scope.run(f"block_{number}", block, x)
-        return self._logits(scope, embed, tokens, scope.run("norm", norm, x))
+            x = scope.run(f"block_{number}", block, text.attended(x))
+        return self._output(scope, embed, text, scope.run("norm", norm, x))
+
+    @property
+    def names(self) -> Mapping[Any, str]:
+        norms = {"*/query_norm": "*.q_norm", "*/key_norm": "*.k_norm"}
+        return {**super().names, **(norms if self.model_type == "qwen3" else {})}
 
     @property
     def _head_size(self) -> int:
@@ -233,6 +407,14 @@ class Llama(_LanguageModel):
     @classmethod
     def settings(cls, config: Config) -> Config:
         """transformers 5 joins `rope_theta` and `rope_scaling` in `rope_parameters`."""
+        config = super().settings(_USUAL.get(config.get("model_type", ""), {}) | config)
+        if config.get("model_type") in ("qwen2", "qwen3"):
+            first, kinds = config.pop("max_window_layers", 28), config.pop("layer_types", None)
+            some = (
+                set(kinds) != {"full_attention"} if kinds else first < config["num_hidden_layers"]
+            )
+            if not (config.pop("use_sliding_window", False) and some):
+                config["sliding_window"] = None
         joined = config.pop("rope_parameters", None)
         rope = dict(config.get("rope_scaling") or joined or {})
         config |= {
@@ -247,6 +429,8 @@ class Llama(_LanguageModel):
         """In the spelling of transformers 4, which 5 reads too."""
         config = super().to_config() | {"rope_scaling": dict(self.rope_scaling or ()) or None}
         config.pop("rope_parameters", None)
+        if self.model_type == "llama":
+            del config["sliding_window"]
         return config
 
 

@@ -1,10 +1,11 @@
-"""`load` and `save`: a published model from and to a folder, as transformers and timm have it."""
+"""`load` and `save`: models and adapters in folders, as transformers, timm and peft have them."""
 
 import contextlib
 import dataclasses
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -27,7 +28,8 @@ from purenet.core import (
     open_tensors,
     staged,
 )
-from purenet.layers import Layer
+from purenet.layers import Layer, LoRA
+from purenet.models._bert import Bert
 from purenet.models._family import (
     CONFIG,
     GENERATION,
@@ -38,11 +40,14 @@ from purenet.models._family import (
     unnamed_classes,
 )
 from purenet.models._files import INDEX, UNFINISHED, WEIGHTS, Folder, open_source
-from purenet.models._language import GPT2, Llama
+from purenet.models._language import GPT2, Llama, TextModel
+from purenet.models._lora import base_digest, check_peft, from_peft, peft_classes, to_peft
 from purenet.models._resnet import ResNet
 from purenet.models._vit import ViT
 
-FAMILIES: tuple[type[Family], ...] = (ResNet, ViT, GPT2, Llama)
+FAMILIES: tuple[type[Family], ...] = (ResNet, ViT, GPT2, Llama, Bert)
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_BASE_KEY, _BASE_SETTING = "purenet_base_sha256", "base_model_name_or_path"
 _BESIDE = (GENERATION, PREPROCESSOR)
 _SETTINGS_KEY = "purenet_settings_sha256"
 """In the weights' metadata: the digest of the config and the other settings that the model had."""
@@ -53,12 +58,15 @@ def load(
     source: str | os.PathLike[str],
     *,
     classes: int | Sequence[str] | None = None,
+    per_token: bool = False,
     seed: int = 0,
     dtype: DTypeLike | None = None,
+    compute: DTypeLike | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     ignore_settings: str | Iterable[str] = (),
 ) -> tuple[Any, Variables, Variables]:
-    """`(model, params, state)` of one of timm's ResNets, or of transformers' ViT, GPT-2 or Llama.
+    """`(model, params, state)` of a published `ResNet`, `ViT`, `Bert`, `GPT2` or `Llama`.
 
     Only JSON and safetensors are read, so no pickle and no code of a repository runs. A setting
     that is not implemented is refused by name, and so is a source with an adapter of peft's. A
@@ -74,38 +82,91 @@ def load(
             loads from there if the Hub refuses access or does not answer within 3 seconds, and
             under `PURENET_OFFLINE=1`. Any other failure raises `OSError` with the Hub's status.
         classes: how many outputs a new layer "head" gets, or their names, which `save` stores.
-            With 0 there is no head, and the model gives features. Only ResNet and ViT take it.
+            With 0 there is no head, and the model gives features.
+        per_token: whether a `Bert` has the new classes for each token, as a tagger does. A
+            published tagger stays one.
         seed: from which the new head is drawn.
         dtype: the type of the published params, such as "bfloat16". By default float32.
+        compute: the dtype in which the model computes and gives its outputs, such as "bfloat16".
+            The params keep theirs, so what trains stays float32.
+        adapter: a folder or a name with one of peft's LoRA adapters. The model is then as `pn.lora`
+            gives it, and has the adapter's head, if it brings one. Variants such as DoRA are
+            refused. So is an adapter of another base: by its shapes, and for one that
+            `save_adapter` wrote by the base's weights, unless `ignore_settings` has
+            "base_model_name_or_path".
         revision: a branch, a tag or a commit of the name. A commit always gives the same weights.
         ignore_settings: keys of the config, or patterns, that you know to change no result.
     """
     labels, files = _labels(classes), open_source(source, revision)
-    config = files.config()
+    config, ignored = files.config(), as_paths(ignore_settings)
+    if adapter is not None:
+        peft, factors, digest = _adapter(adapter, ignored)
+        if labels is None and (count := peft_classes(factors)):
+            labels = unnamed_classes(count)
+        per_token = per_token or peft.get("task_type") == "TOKEN_CLS"
     try:
         family = _family(config)
         if labels is not None:
-            if not hasattr(family, "classes"):
-                raise ValueError(f"{family.__name__} has no head for classes; leave classes out")
             config = family.with_classes(config, labels)
-        model = family.from_config(config, as_paths(ignore_settings))
-        example = model.example
+        if per_token:
+            if family is not Bert or not labels:
+                raise ValueError("per_token is implemented only for a Bert with classes=")
+            config["architectures"] = [f"{Bert.STEMS[config['model_type']]}ForTokenClassification"]
+        model = family.from_config(config, ignored)
+        _ = model.example  # It reads the sizes.
     except (ValueError, TypeError, AttributeError, LookupError, ArithmeticError) as error:
         raise ValueError(f"{CONFIG} of {files.source}: {error}") from error
-    files.refuse_adapter()
+    if adapter is None:
+        files.refuse_adapter()
     beside = {name: files.settings(name) for name in family.BESIDE}
     published = {CONFIG: config} | {name: own for name, own in beside.items() if own is not None}
-    model = dataclasses.replace(model, published=json.dumps(published))
+    model = dataclasses.replace(
+        model, compute=compute, source=files.source, published=json.dumps(published)
+    )
+    params, state = _weights(model, files, labels is not None, seed=seed, dtype=dtype)
+    if adapter is None:
+        return model, params, state
+    try:
+        adapted, params = from_peft(model, params, peft, factors)
+        if digest and _BASE_SETTING not in ignored and digest != base_digest(model, params):
+            raise ValueError(
+                f"it belongs to another base, {peft.get(_BASE_SETTING)!r}, whose weights differ; "
+                f"pass ignore_settings={_BASE_SETTING!r} to apply it all the same"
+            )
+    except (ValueError, TypeError, AttributeError, re.error) as error:
+        raise ValueError(f"the adapter {adapter} does not fit {files.source}: {error}") from error
+    return adapted, params, state
 
+
+def _adapter(
+    source: str | os.PathLike[str], ignored: Iterable[str]
+) -> tuple[Config, interop.Tensors, str | None]:
+    """Its config, its tensors, and the digest of its base if `save_adapter` wrote it."""
+    files = open_source(source, None)
+    if (config := files.settings(interop.ADAPTER)) is None:
+        raise files.lacks(interop.ADAPTER, "pass the folder that peft or save_adapter wrote")
+    check_peft(config, ignored)
+    if (path := files.find(_ADAPTER_WEIGHTS)) is None:
+        raise files.lacks(_ADAPTER_WEIGHTS, interop.NO_PICKLES)
+    return config, interop.Tensors(path), open_tensors(path)[1].get(_BASE_KEY)
+
+
+def _weights(
+    model: Family, files: Folder, has_new_head: bool, **options: Any
+) -> tuple[Variables, Variables]:
     tensors = interop.Tensors(files.weights())
     if model.depth > len(tensors):  # The trace of so many blocks would take long.
         raise ValueError(
             f"{CONFIG} of {files.source} describes {model.depth} blocks, but the weights have only "
             f"{len(tensors)} tensors; they belong to another model"
         )
-    names, tied, ignore = model.names, model.tied, [*family.UNUSED, *model.tied]
-    if not any(name.startswith(family.PREFIX) for name in tensors):
-        names, tied = _without(family.PREFIX, names), _without(family.PREFIX, tied)
+    names, tied, ignore = model.names, model.tied, [*model.UNUSED, *model.tied]
+    if not any(name.startswith(model.prefix) for name in tensors):
+        names, tied = _without(model.prefix, names), _without(model.prefix, tied)
+    if any(name.endswith("LayerNorm.gamma") for name in tensors):  # As BERT's first files have it.
+        norms = {path: name for path, name in names.items() if path.endswith("norm")}
+        for leaf, old in (("scale", "gamma"), ("bias", "beta")):
+            names = {**names, **{f"{path}/{leaf}": f"{norms[path]}.{old}" for path in norms}}
     for copy, name in tied.items():
         if copy in tensors and name not in tensors:  # A file may keep either of the two.
             old, new = (each.removesuffix(".weight") for each in (name, copy))
@@ -115,30 +176,33 @@ def load(
                 f"{CONFIG} of {files.source} ties {copy} to {name}, but they differ; "
                 "set tie_word_embeddings to false there"
             )
-    if labels is not None:
-        ignore.append(family.HEAD)
-    elif getattr(model, "classes", 0) and f"{family.HEAD}.weight" not in tensors:
+    fresh = ["head"] if has_new_head and model.classes else []
+    if has_new_head:
+        ignore += model.HEADS
+    elif model.classes and f"{names['head']}.weight" not in tensors:
         raise ValueError(
-            f"{files.source} has no head, {family.HEAD}.weight; pass classes= for a new one, "
+            f"{files.source} has no head, {names['head']}.weight; pass classes= for a new one, "
             "or classes=0 for the features"
         )
-    options: dict[str, Any] = {"fresh": ["head"] if labels else [], "seed": seed, "dtype": dtype}
-    weights = interop.load_torch(
-        tensors, model, example, names, ignore=ignore, tanh_gelu=True, **options
-    )
-    return model, *weights
+    may_draw = has_new_head or not model.classes
+    if "pooler" in names and may_draw and f"{names['pooler']}.weight" not in tensors:
+        fresh.append("pooler")
+    options |= {"ignore": ignore, "fresh": fresh, "tanh_gelu": True}
+    return interop.load_torch(tensors, model, model.example, names, **options)
 
 
 def _family(config: Config) -> type[Family]:
     kind = config.get("model_type", "timm" if "architecture" in config else None)
     for family in FAMILIES:
-        if kind == family.MODEL_TYPE:
+        if kind in family.STEMS:
+            built = [family.STEMS[kind] + ending for ending in family.ENDINGS]
             for name in config.get("architectures") or ():
-                if name not in family.ARCHITECTURES:
-                    built = " and ".join(family.ARCHITECTURES)
-                    raise ValueError(f"the architecture {name!r} is not implemented, only {built}")
+                if name not in built:
+                    raise ValueError(
+                        f"the architecture {name!r} is not implemented, only {', '.join(built)}"
+                    )
             return family
-    known = ", ".join(repr(family.MODEL_TYPE) for family in FAMILIES if family is not ResNet)
+    known = ", ".join(repr(kind) for family in FAMILIES[1:] for kind in family.STEMS)
     raise ValueError(
         f"model_type={kind!r}, with the architectures {config.get('architectures')}, is not "
         f"implemented. purenet builds timm's ResNets and transformers' {known}; for another, "
@@ -176,38 +240,75 @@ def save(
         pn.models.save("tuned", model, result.params, result.state)
 
     Args:
-        model: as `load` gives it. Fold adapters in first, with `pn.merge_lora`.
+        model: as `load` gives it. Fold adapters in first, with `pn.merge_lora`, or use
+            `save_adapter`.
     """
-    if not isinstance(folder, str | os.PathLike):
-        raise TypeError(
-            f"the folder comes first, as in save(folder, model, params, state); "
-            f"got {type(folder).__name__}"
-        )
+    folder = _folder(folder)
     if isinstance(params, Mapping) and any("lora_" in path for path in leaves_by_path(params)):
         raise ValueError(
             "these params hold adapters, which transformers and timm would not read; "
-            "write save(folder, *pn.merge_lora(model, params), state)"
+            "write save(folder, *pn.merge_lora(model, params), state), or use save_adapter"
         )
     if not isinstance(model, Family):
         raise TypeError(
             f"expected a model as pn.models.load gives it, got {type(model).__name__}; "
             "for another, use pn.save_torch or pn.save"
         )
-    folder = Path(folder).expanduser()
     tensors = interop.save_torch(
         None, model, params, state, model.example, model.names, tanh_gelu=True
     )
     settings = json.loads(model.published) | {CONFIG: _with_type(model.to_config(), tensors)}
     weights = encode_tensors(tensors, interop.METADATA | {_SETTINGS_KEY: _digest(settings)})
     with _alone_in(folder):
-        changes = _changes(Folder(folder), settings, weights)
-        try:
-            _replace(folder, changes)
-        except OSError as error:
-            reason = f"{folder} was not saved, and an earlier model is whole: {error}"
-            failure = OSError(reason)
-            failure.errno = error.errno
-            raise failure from error
+        _commit(folder, _changes(Folder(folder), settings, weights))
+
+
+@interop.printable_errors()
+def save_adapter(folder: str | os.PathLike[str], model: Layer, params: Variables) -> None:
+    """Writes peft's `adapter_config.json` and `adapter_model.safetensors`, as safely as `save`.
+
+    They hold the adapters and a classifier's `head` and `pooler`. No other weight is saved, so if
+    you trained one, merge the model and use `save`. `load(base, adapter=folder)` and peft open them.
+
+        pn.models.save_adapter("adapter", model, result.params)
+
+    Args:
+        model: a published text model with adapters, as `pn.lora` or `load(adapter=)` gives it.
+    """
+    folder = _folder(folder)
+    if not isinstance(model, LoRA) or not isinstance(model.model, TextModel):
+        raise TypeError(
+            "save_adapter takes what pn.lora made of a published text model; for another model, "
+            "save its adapters' leaves with pn.save, or fold them in with pn.merge_lora"
+        )
+    config, tensors = to_peft(model, model.model, params)
+    metadata = interop.METADATA | {_BASE_KEY: base_digest(model.model, params)}
+    with _alone_in(folder):
+        if Folder(folder).find(CONFIG):
+            raise FileExistsError(
+                f"{folder} holds a model, to which transformers would always apply this adapter; "
+                "save to another folder"
+            )
+        weights = encode_tensors(tensors, metadata)
+        _commit(folder, {_ADAPTER_WEIGHTS: weights, interop.ADAPTER: [_text(config)]})
+
+
+def _folder(folder: Any) -> Path:
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(
+            f"the folder comes first, as in save(folder, model, params, state); "
+            f"got {type(folder).__name__}"
+        )
+    return Path(folder).expanduser()
+
+
+def _commit(folder: Path, changes: Mapping[str, list[Any] | None]) -> None:
+    try:
+        _replace(folder, changes)
+    except OSError as error:
+        failure = OSError(f"{folder} was not saved, and an earlier model is whole: {error}")
+        failure.errno = error.errno
+        raise failure from error
 
 
 def _changes(folder: Folder, settings: Config, weights: list[Any]) -> dict[str, list[Any] | None]:

@@ -11,6 +11,7 @@ from purenet.data import Normalization
 from purenet.layers import (
     AvgPool,
     BatchNorm,
+    Cast,
     Conv,
     Dense,
     Dropout,
@@ -61,8 +62,8 @@ class ResNet(Family):
     in_chans: int = 3
     drop_rate: float = 0.0
 
-    MODEL_TYPE = "timm"
-    ARCHITECTURES = ()
+    model_type = "timm"
+    STEMS: ClassVar = {"timm": ""}
     FIXED: ClassVar = {
         "act_layer": ("relu",),
         "block_reduce_first": (1,),
@@ -79,9 +80,10 @@ class ResNet(Family):
     LIMITS: ClassVar = {"cardinality": MOST_SIDE, "base_width": MOST_SIDE}
     INERT = ("label_descriptions", "label_names", "num_features", "zero_init_last")
     DEPTH = "layers"
-    HEAD = "fc"
+    HEADS = ("fc",)
 
     def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
+        x = Cast(self.compute).forward(scope, x) if self.compute else x
         x = scope.run("conv1", self._stem(), x)
         x = jax.nn.relu(scope.run("bn1", BatchNorm(), x))
         x = scope.run("maxpool", MaxPool((3, 3), strides=2, padding=1), x)

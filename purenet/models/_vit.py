@@ -1,17 +1,37 @@
-"""transformers' vision transformer."""
+"""transformers' vision transformers: ViT and DINOv2."""
 
+import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from purenet.data import Normalization
-from purenet.layers import Conv, Dense, Dropout, LayerNorm, MultiHeadAttention, Scope
-from purenet.models._family import ACTIVATIONS, MOST_SIDE, PREPROCESSOR, Block, Config, Family
+from purenet.layers import Cast, Conv, Dense, Dropout, LayerNorm, MultiHeadAttention, Scope
+from purenet.models._family import (
+    ACTIVATIONS,
+    MOST_SIDE,
+    PREPROCESSOR,
+    Block,
+    Config,
+    Family,
+    count_labels,
+    ending,
+)
 
 _FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
+_DINOV2_NAMES = {
+    "mask_token": "vit.embeddings.mask_token",
+    "*/attention_norm": "*.norm1",
+    "*/attention_scale": "*.layer_scale1.lambda1",
+    "*/mlp_norm": "*.norm2",
+    "*/up": "*.mlp.fc1",
+    "*/down": "*.mlp.fc2",
+    "*/mlp_scale": "*.layer_scale2.lambda1",
+}
 
 
 class ViT(Family):
@@ -19,6 +39,9 @@ class ViT(Family):
 
     x: normalized images, (batch, image_size, image_size, num_channels) -> (batch, classes).
     With `classes=0` it has no head, and gives the features of the class token.
+
+    With `model_type="dinov2"` it takes images of any size, and its head also reads the mean of the
+    patches. DINOv2's SwiGLU, registers and stochastic depth are not implemented.
     """
 
     classes: int = 1000
@@ -34,12 +57,21 @@ class ViT(Family):
     patch_size: int | tuple[int, int] = 16
     num_channels: int = 3
     qkv_bias: bool = True
+    model_type: str = dataclasses.field(default="vit", kw_only=True)
 
-    MODEL_TYPE = "vit"
-    ARCHITECTURES = ("ViTForImageClassification", "ViTModel")
+    STEMS: ClassVar = {"vit": "ViT", "dinov2": "Dinov2"}
+    ENDINGS = ("ForImageClassification", "Model")
+    FIXED: ClassVar = {
+        **Family.FIXED,
+        "drop_path_rate": (0,),
+        "use_mask_token": (True,),
+        "use_swiglu_ffn": (False,),
+    }
     CHOICES: ClassVar = {"hidden_act": tuple(ACTIVATIONS)}
     LIMITS: ClassVar = {"image_size": MOST_SIDE, "patch_size": MOST_SIDE}
     INERT = (*Family.INERT, "encoder_stride", "pooler_act", "pooler_output_size")
+    INERT += ("layerscale_value", "out_features", "out_indices", "stage_names")  # DINOv2's.
+    INERT += ("apply_layernorm", "reshape_hidden_states")  # Only its backbone reads these.
     DEPTH = "num_hidden_layers"
     NAMES: ClassVar = {
         "patches": "vit.embeddings.patch_embeddings.projection",
@@ -56,24 +88,29 @@ class ViT(Family):
         "*/down": "*.output.dense",
         "norm": "vit.layernorm",
     }
-    HEAD = "classifier"
-    PREFIX = "vit."
+    HEADS = ("classifier",)
     UNUSED = ("pooler", "vit.pooler")  # ViTModel's, which no classifier reads.
     BESIDE = (PREPROCESSOR,)
 
     def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
-        if jnp.shape(x)[1:] != (shape := self.example.shape[1:]):
+        shape, is_dinov2 = self.example.shape[1:], self.model_type == "dinov2"
+        if jnp.shape(x)[3 if is_dinov2 else 1 :] != shape[2 if is_dinov2 else 0 :]:
             raise ValueError(
                 f"expected a batch of {shape} pictures, channels last, got {jnp.shape(x)}; "
                 "pn.data.load(folder, **model.preprocessing) prepares them"
             )
         width, patch = self.hidden_size, _pair(self.patch_size)
+        x = Cast(self.compute).forward(scope, x) if self.compute else x
         x = scope.run("patches", Conv(width, patch, strides=patch, padding="VALID"), x)
-        x = x.reshape(len(x), x.shape[1] * x.shape[2], width)
+        grid, trained = x.shape[1:3], (shape[0] // patch[0], shape[1] // patch[1])
+        x = x.reshape(len(x), grid[0] * grid[1], width)
         init = jax.nn.initializers.truncated_normal(0.02)
         token = scope.param("class_token", (1, 1, width), init).astype(x.dtype)
         x = jnp.concatenate([jnp.broadcast_to(token, (len(x), 1, width)), x], 1)
-        x += scope.param("positions", (1, *x.shape[1:]), init).astype(x.dtype)
+        positions = scope.param("positions", (1, 1 + trained[0] * trained[1], width), init)
+        x += (positions if grid == trained else _resized(positions, trained, grid)).astype(x.dtype)
+        if is_dinov2:  # Only its pretraining reads this. It is kept for `save`.
+            scope.param("mask_token", (1, width), jax.nn.initializers.zeros)
         attention = MultiHeadAttention(
             self.num_attention_heads,
             dropout_rate=self.attention_probs_dropout_prob,
@@ -84,9 +121,15 @@ class ViT(Family):
         up = Dense(self.intermediate_size)
         block = Block(norm, attention, up, self.hidden_act, dropout, out_bias=not self.qkv_bias)
         x = scope.run("dropout", dropout, x)
+        if is_dinov2:
+            block = dataclasses.replace(block, dropout=None, layer_scale=True)
         for number in range(self.num_hidden_layers):
             x = scope.run(f"block_{number}", block, x)
-        x = scope.run("norm", norm, x[:, 0])
+        if is_dinov2 and self.classes:
+            x = scope.run("norm", norm, x)
+            x = jnp.concatenate([x[:, 0], x[:, 1:].mean(1)], -1)
+        else:
+            x = scope.run("norm", norm, x[:, 0])
         return scope.run("head", Dense(self.classes), x) if self.classes else x
 
     @property
@@ -96,14 +139,32 @@ class ViT(Family):
     @property
     def names(self) -> Mapping[Any, str]:
         bias = {} if self.qkv_bias else {"*/out_bias": "*.attention.output.dense"}
-        return {**super().names, **bias}
+        names = {**super().names, **bias, **(_DINOV2_NAMES if self.model_type == "dinov2" else {})}
+        return {path: name.replace("vit.", self.prefix) for path, name in names.items()}
+
+    @property
+    def prefix(self) -> str:
+        return f"{self.model_type}."
+
+    @property
+    def architecture(self) -> str:
+        is_bare = self.model_type == "dinov2" and not self.classes
+        return "Dinov2Model" if is_bare else super().architecture
 
     @property
     def preprocessing(self) -> dict[str, Any]:
         """The options with which `pn.data.load` prepares images as the publisher did."""
         if (given := json.loads(self.published).get(PREPROCESSOR)) is None:
             raise ValueError(f"this model came without a {PREPROCESSOR}, which would tell")
-        height, width = _pair(self.image_size)
+        (height, width), crop = _pair(self.image_size), None
+        match given:
+            case {
+                "do_center_crop": True,
+                "size": {"shortest_edge": int(edge)},
+                "crop_size": {"height": int(side), "width": other},
+            } if self.model_type == "dinov2" and other == side <= edge:
+                height, width, crop = side, side, side / edge
+                given |= {"do_center_crop": False, "size": None}
         square = [height] if height == width else []
         built = {
             "size": ({"height": height, "width": width}, [height, width], *square),
@@ -127,7 +188,7 @@ class ViT(Family):
         )
         return {
             "size": (height, width),
-            "crop": None,
+            "crop": crop,
             "interpolation": _FILTERS[given.get("resample", 2)],
             "channels": self.num_channels,
             "normalization": Normalization(tuple(mean), tuple(std)),
@@ -135,8 +196,40 @@ class ViT(Family):
 
     @classmethod
     def settings(cls, config: Config) -> Config:
-        labels = config.get("id2label")
-        return config | {"classes": config.get("num_labels", 2 if labels is None else len(labels))}
+        if config.get("model_type") != "dinov2":
+            return config | {"classes": count_labels(config)}
+        width = int(config.get("hidden_size", 768) * config.pop("mlp_ratio", 4))
+        classes = 0 if ending(config) == "Model" else count_labels(config)
+        usual = {"patch_size": 14, "layer_norm_eps": 1e-6}
+        return usual | config | {"intermediate_size": width, "classes": classes}
+
+    @classmethod
+    def with_classes(cls, config: Config, classes: Sequence[str]) -> Config:
+        return super().with_classes(config, classes) | {"architectures": None}
+
+    def to_config(self) -> Config:
+        config = super().to_config()
+        if self.model_type == "dinov2":
+            ratio = config.pop("intermediate_size") / self.hidden_size
+            config["mlp_ratio"] = int(ratio) if ratio.is_integer() else ratio
+        return config
+
+
+def _resized(positions: jax.Array, old: tuple[int, int], new: tuple[int, ...]) -> jax.Array:
+    """The positions for another grid of patches. The first is the class token's, and stays."""
+    grid = positions[0, 1:].astype(jnp.float32).reshape(*old, -1)
+    rows, columns = map(_bicubic, old, new)
+    grid = jnp.einsum("yh,hwc,xw->yxc", rows, grid, columns, precision="highest")
+    return jnp.concatenate([positions[:, :1], grid.reshape(1, -1, grid.shape[-1])], 1)
+
+
+def _bicubic(old: int, new: int) -> np.ndarray:
+    """PyTorch's resize as a (new, old) matrix: a = -0.75, no antialiasing, and repeated edges."""
+    taps = np.arange(-2, old + 2)
+    d = abs((np.arange(new)[:, None] + 0.5) * old / new - 0.5 - taps)
+    near, far = (1.25 * d - 2.25) * d * d + 1, -0.75 * (d - 1) * (d - 2) ** 2
+    weights = np.select([d < 1, d < 2], [near, far])
+    return (weights @ np.eye(old)[taps.clip(0, old - 1)]).astype(np.float32)
 
 
 def _pair(size: int | tuple[int, int]) -> tuple[int, int]:

@@ -97,7 +97,7 @@ def test_a_model_without_a_head_asks_for_classes(vit):
 @pytest.mark.parametrize(
     ("family", "settings", "named"),
     [
-        ("vit", {"model_type": "bert"}, "model_type='bert'"),
+        ("vit", {"model_type": "t5"}, "model_type='t5'"),
         ("vit", {"architectures": ["ViTForMaskedImageModeling"]}, "ViTForMaskedImageModeling"),
         ("vit", {"hidden_act": "quick_gelu"}, "hidden_act='quick_gelu'"),
         ("vit", {"auto_map": {"AutoModel": "code.Net"}, "new": 1}, "auto_map=.*, new=1"),

@@ -1,6 +1,7 @@
 """The cache and `generate`, against passes over all the tokens."""
 
 import dataclasses
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, (3, WIDTH), np.int32)
 LENGTHS = np.int32([4, 1, 3])
 CAUSAL = pn.MultiHeadAttention(2, causal=True)
 slow = pytest.mark.slow
+pytestmark = pytest.mark.filterwarnings("ignore:generate runs over all tokens")
 
 
 def language_model(*layers):
@@ -140,7 +142,9 @@ def test_only_a_model_whose_steps_meet_in_the_cache_gets_one(name):
 def test_any_causal_model_gets_the_right_tokens(name):
     model = language_model(*(CACHED | UNCACHED)[name])
     params = params_for(model, TOKENS)
-    tokens = pn.generate(model, params, TOKENS[:, :4], steps=5, lengths=LENGTHS)
+    with warnings.catch_warnings(record=True, action="always") as said:
+        tokens = pn.generate(model, params, TOKENS[:, :4], steps=5, lengths=LENGTHS)
+    assert any("cannot use a cache: " in str(w.message) for w in said) == (name in UNCACHED)
     assert_greedy(model, params, tokens, LENGTHS, 5)
 
 
@@ -226,7 +230,10 @@ def test_a_leaf_that_the_model_lacks_is_refused(model):
     [
         ([1, 2], {}, r"prompt\[None\] makes a batch"),
         ("words", {}, "a tokenizer's numbers"),
-        ([[1, 2], [3]], {}, "pad them at their ends"),
+        ([[1, 2], [3]], {"lengths": [2, 1]}, "bring their own lengths"),
+        ([[1, 2], []], {}, "lengths must be from 1"),
+        ([[1, 2]], {"top_p": 0}, "top_p must be above 0"),
+        ([[1, 2]], {"stop": "</s>"}, "stop must be tokens' numbers"),
         ([[1, -1]], {}, "holds -1, which is no token"),
         ([[1, 2]], {"lengths": [0]}, "lengths must be from 1 to the 2 tokens"),
         ([[1, 2]], {"lengths": [1, 2]}, "lengths must be 1 whole numbers"),
@@ -262,3 +269,51 @@ def test_a_cache_refuses_what_it_cannot_hold():
         pn.models.seek(state, 1)
     with pytest.raises(ValueError, match="this state has no cache"):
         pn.models.seek({}, 0)
+
+
+COUNTER, UPWARDS = pn.Embed(9, 9), {"embedding": np.roll(np.eye(9, dtype="f"), 1, 1)}
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        [[1, 2], [4]],
+        pn.data.pad([[1, 2], [4]]),
+        {"input_ids": np.array([[1, 2], [8, 4]]), "attention_mask": np.array([[1, 1], [0, 1]])},
+    ],
+    ids=["lists", "pair", "padded in front"],
+)
+def test_rows_end_at_their_end_tokens_and_stream_until_all_have(prompt):
+    seen = []
+    expected = [[1, 2, 3, 4, 5, 6, 0, 0], [4, 5, 6, 0, 0, 0, 0, 0]]
+    for on_token in (None, seen.append):
+        assert (
+            pn.generate(COUNTER, UPWARDS, prompt, 6, stop=6, on_token=on_token).tolist() == expected
+        )
+    assert np.array(seen).T.tolist() == [[3, 4, 5, 6], [5, 6, 0, 0]]
+
+
+def test_top_p_draws_from_the_fewest_tokens_that_reach_it():
+    shares = np.array([0.1, 0.4, 0.2, 0.3])
+    params, prompt = {"embedding": np.tile(np.log(shares), (4, 1))}, np.zeros((50, 1), int)
+    for top_p, kept in {0.01: [0, 1, 0, 0], 0.69: [0, 1, 0, 1], 0.71: [0, 1, 1, 1], 1: 1}.items():
+        tokens = pn.generate(pn.Embed(4, 4), params, prompt, steps=100, top_p=top_p)[:, 1:]
+        found = np.bincount(tokens.ravel(), minlength=4) / tokens.size
+        np.testing.assert_allclose(found, shares * kept / (shares * kept).sum(), atol=0.02)
+
+
+@slow
+def test_ten_turns_of_a_chat_compile_at_most_three_times_and_stream_the_same_tokens(caplog):
+    model = pn.models.Llama(VOCABULARY, 8, 8, 1, 2, max_position_embeddings=8192)
+    params, chat, seen = jax.device_put(params_for(model, TOKENS)), [], []
+    pn.generate(COUNTER, UPWARDS, [[1]], 1)  # A process's first program comes with a probe.
+    with jax.log_compiles():
+        for turn in range(10):
+            chat += [turn] * (20 + 30 * turn)
+            options = {"steps": 40 + turn, "top_p": 0.9, "seed": turn}
+            whole = pn.generate(model, params, [chat], **options)[0].tolist()
+            pn.generate(model, params, [chat], on_token=seen.extend, **options)
+            assert seen[-options["steps"] :] == whole[len(chat) :]
+            chat = whole
+    assert len(chat) > 1024
+    assert 1 <= caplog.text.count("Compiling ") <= 3

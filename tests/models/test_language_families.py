@@ -48,7 +48,7 @@ def assert_greedy_tokens(theirs, model, params, prompt):
     prompt = torch.tensor(prompt)
     mask = torch.ones_like(prompt)
     expected = theirs.generate(prompt, attention_mask=mask, do_sample=False, **options).numpy()
-    np.testing.assert_array_equal(pn.generate(model, params, prompt, steps=20), expected)
+    np.testing.assert_array_equal(pn.generate(model, params, prompt, 20, stop=[]), expected)
     return expected
 
 
