@@ -76,6 +76,8 @@ nav:
       - how-to/own-layer.md
       - how-to/own-loop.md
       - how-to/fine-tuning.md
+      - how-to/text-classifier.md
+      - how-to/chat.md
       - how-to/segmentation.md
       - how-to/vae.md
       - how-to/diffusion.md

@@ -9,7 +9,7 @@ import argparse
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from benchmarks.models.section import MODELS
+from benchmarks.models.section import ENCODER, MODELS
 from benchmarks.networks import catalogue, contenders
 from benchmarks.ops import cases
 
@@ -84,6 +84,7 @@ def _add_options(parser: argparse.ArgumentParser, sections: Sequence[str], on_gp
     add("--sprint-data", choices=["mnist", "sample"], default="mnist", help="the digits to learn")
     add("--lora-model", default=MODELS[0], metavar="NAME", help="a name on the hub, or a folder")
     add("--generation-models", nargs="+", default=MODELS, metavar="NAME", help="likewise")
+    add("--encoder", default=ENCODER, metavar="NAME", help="likewise")
     add("--startup-network", choices=names, default="resnet18", help="whose first step is timed")
 
 

@@ -1,1 +1,1 @@
-"""Published language models: fine-tuning with LoRA, and generation."""
+"""Published language models: fine-tuning, inference and generation."""

@@ -16,11 +16,19 @@ class Job:
     steps: int  # Of training, or of generation, in a turn.
     trains: bool
     on_gpu: bool
+    classifies: bool = False  # Whether all of an encoder runs, with two classes.
 
     def tokens(self, vocabulary: int) -> np.ndarray:
         """The prompts, or all examples of a turn with one more token as the last target."""
         rows = self.batch_size * (self.steps if self.trains else 1)
         return np.random.default_rng(0).integers(0, vocabulary, (rows, self.width + self.trains))
+
+    def examples(self, tokens: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """The inputs and the targets."""
+        inputs = {"input_ids": tokens[:, : self.width]}
+        if not self.classifies:
+            return inputs, tokens[:, 1:]
+        return inputs | {"attention_mask": np.ones_like(inputs["input_ids"])}, tokens[:, -1] % 2
 
 
 def check_loss(loss: float) -> None:

@@ -1,5 +1,6 @@
-"""purenet: the real `fit` on `pn.lora`'s model, paused in `on_epoch`, and `pn.generate`."""
+"""purenet: the real `fit`, paused in `on_epoch`; the model under `jit`; and `pn.generate`."""
 
+import functools
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -13,34 +14,40 @@ from benchmarks._worker import Turns
 from benchmarks.models._job import LEARNING_RATE, RANK, Job, check_loss, checksum
 
 _EPOCHS_BEYOND_ANY_CONTEST = 1_000_000
+_FACTORS = ("lora_a", "lora_b")
 
 
 def run(turns: Turns, *, folder: bool = False, **settings: Any) -> None:
     job = Job(**settings)
-    model, params, _ = pn.models.load(job.model)
+    model, params, _ = pn.models.load(job.model, classes=2 if job.classifies else None)
     tokens = job.tokens(model.vocab_size)
+    inputs, targets = job.examples(tokens)
     turns.start()
+    if job.classifies and not job.trains:
+        forward = functools.partial(jax.jit(model), params, inputs)
+        turns.repeat(forward, jax.block_until_ready, jax_facts("purenet"), on_gpu=job.on_gpu)
     while not job.trains:
-        found = pn.generate(model, params, tokens, job.steps)
+        found = pn.generate(model, params, tokens, job.steps, stop=[])
         turns.report(turns.stop(), jax_facts("purenet"), checksum=checksum(found))
 
     def pause(epoch: pn.EpochEnd) -> None:
         trained = jax.block_until_ready(epoch.train_state)
         seconds, leaves = turns.stop(), jax.tree.leaves_with_path(trained.params)
         check_loss(epoch.record["loss"])
-        count = sum(leaf.size for path, leaf in leaves if path[-1].key in ("lora_a", "lora_b"))
+        count = sum(a.size for path, a in leaves if job.classifies or path[-1].key in _FACTORS)
         sizes = [path.stat().st_size for path in Path(scratch).glob("checkpoints/purenet-*")]
         turns.report(seconds, jax_facts("purenet"), trained=count, bytes=max(sizes, default=0))
 
-    model, params = pn.lora(model, params, "*/value", rank=RANK)
+    if not job.classifies:
+        model, params = pn.lora(model, params, "*/value", rank=RANK)
     with tempfile.TemporaryDirectory() as scratch:
         pn.fit(
             model,
             pn.losses.cross_entropy,
             optax.adam(LEARNING_RATE),
-            (tokens[:, :-1], tokens[:, 1:]),
+            (inputs, targets),
             params=params,
-            trainable="*/lora_*",
+            trainable=None if job.classifies else "*/lora_*",
             batch_size=job.batch_size,
             epochs=_EPOCHS_BEYOND_ANY_CONTEST,
             on_epoch=pause,

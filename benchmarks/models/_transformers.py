@@ -1,9 +1,10 @@
-"""transformers: its model with adapters written by hand, and its `generate`."""
+"""transformers: its classifier, its model with adapters written by hand, and its `generate`."""
 
 from typing import Any
 
 import torch
 import transformers
+from torch.utils._pytree import tree_map
 
 from benchmarks import _torch_device
 from benchmarks._machine import version_facts
@@ -33,19 +34,24 @@ def add_adapters(model: Any) -> list[Any]:
 def run(turns: Turns, **settings: Any) -> None:
     job = Job(**settings)
     device = _torch_device.prepare(turns, on_gpu=job.on_gpu)
-    model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype="float32").to(device)
-    tokens = torch.from_numpy(job.tokens(model.config.vocab_size)).to(device)
+    head = "SequenceClassification" if job.classifies else "CausalLM"
+    model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(job.model, dtype="float32")
+    tokens = job.tokens(model.to(device).config.vocab_size)
+    inputs, targets = tree_map(lambda a: torch.tensor(a, device=device), job.examples(tokens))
+    facts = _torch_device.facts(device) | version_facts("torch", "transformers")
 
     def report(**measures: float) -> None:
         _torch_device.wait(device)
-        seconds, versions = turns.stop(), version_facts("torch", "transformers")
-        turns.report(seconds, _torch_device.facts(device) | versions, **measures)
+        turns.report(turns.stop(), facts, **measures)
 
     turns.start()
+    if job.classifies and not job.trains:
+        forward = torch.inference_mode()(lambda: model(**inputs))
+        turns.repeat(forward, lambda _: _torch_device.wait(device), facts, on_gpu=job.on_gpu)
     while not job.trains:
         found = model.generate(
-            tokens,
-            attention_mask=torch.ones_like(tokens),
+            **inputs,
+            attention_mask=torch.ones_like(inputs["input_ids"]),
             max_new_tokens=job.steps,
             do_sample=False,
             eos_token_id=None,
@@ -53,12 +59,13 @@ def run(turns: Turns, **settings: Any) -> None:
         )
         report(checksum=checksum(found.cpu().numpy()))
 
-    weights = add_adapters(model.train())
-    optimizer = torch.optim.Adam(weights, LEARNING_RATE)
+    weights = list(model.train().parameters()) if job.classifies else add_adapters(model.train())
+    optimizer = torch.optim.Adam(weights, LEARNING_RATE, fused=True)
+    model.config.use_cache = False
     while True:
-        for batch in tokens.split(job.batch_size):
-            logits = model(batch[:, :-1], use_cache=False).logits
-            loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+        for rows in torch.arange(len(targets)).split(job.batch_size):
+            logits = model(**{key: array[rows] for key, array in inputs.items()}).logits
+            loss = torch.nn.functional.cross_entropy(logits.flatten(0, -2), targets[rows].flatten())
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

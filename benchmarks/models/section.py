@@ -1,4 +1,4 @@
-"""The section `models`: LoRA and generation with published models, beside transformers."""
+"""The section `models`: fine-tuning, inference and generation with published models, beside transformers."""
 
 import argparse
 import dataclasses
@@ -12,6 +12,7 @@ from benchmarks._processes import Processes
 from benchmarks.models._job import RANK, Job
 
 MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+ENCODER = "distilbert/distilbert-base-uncased"
 _LORA_BATCH, _LORA_WIDTH, _LORA_STEPS = 4, 32, 4
 _PROMPT_WIDTH, _NEW_TOKENS = 16, 32
 
@@ -27,6 +28,16 @@ def pages(options: argparse.Namespace, schedule: Schedule) -> Iterator[_report.P
         f"it writes a checkpoint every {job.steps} steps."
     )
     yield _report.contender_page(caption, "Model", [table])
+
+    sizes = {"batch_size": 16, "width": 128, "steps": 2}
+    job = Job(model=options.encoder, trains=True, on_gpu=options.on_gpu, classifies=True, **sizes)
+    jobs = job, dataclasses.replace(job, trains=False, steps=1)
+    caption = (
+        "A text classifier: a step of Adam on all weights, with dropout, and inference, on "
+        f"{job.batch_size}x{job.width} tokens in float32; {schedule.rounds} rounds."
+    )
+    tables = [_contest(job, schedule, same="trained") for job in jobs]
+    yield _report.contender_page(caption, "Model", tables)
 
     tables = []
     for model in dict.fromkeys(options.generation_models):
@@ -54,9 +65,12 @@ def _contest(job: Job, schedule: Schedule, *, same: str) -> _report.Table:
         )
 
     chosen = [contender("purenet", "purenet"), contender("transformers", "transformers")]
-    if job.trains:
+    work = "fine-tuning" if job.trains else "inference"
+    if not job.classifies:
+        work = "LoRA" if job.trains else f"batch {job.batch_size}"
+    if work == "LoRA":
         chosen.insert(1, contender("purenet with run_dir", "purenet", folder=True))
-    name = f"{PurePath(job.model).name}, {'LoRA' if job.trains else f'batch {job.batch_size}'}"
+    name = f"{PurePath(job.model).name}, {work}"
     _report.announce(name)
     with Processes() as processes:
         table = _report.summarize(name, run_contest(chosen, schedule, processes))

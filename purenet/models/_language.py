@@ -80,7 +80,7 @@ class Text(NamedTuple):
 class TextModel(Family):
     """A family that embeds tokens in the layer "tokens", and whose head may be tied to that."""
 
-    if TYPE_CHECKING:  # Each family has these fields, in the place that its config has them.
+    if TYPE_CHECKING:  # Each family has this field, in the place that its config has it.
         vocab_size: int = 0
 
     takes_lengths = True
@@ -177,7 +177,7 @@ class LanguageModel(TextModel):
 
     @classmethod
     def settings(cls, config: Config) -> Config:
-        # The config of a bare model that `save` did not write stands for the tied language model.
+        # A bare model's config stands for the tied language model, unless `save` gave it no labels.
         has_classes = ending(config) == CLASSIFIER or config.get("id2label") == {}
         return config | {"classes": count_labels(config) if has_classes else None}
 
@@ -431,7 +431,9 @@ class Llama(LanguageModel):
         config.pop("rope_parameters", None)
         if self.model_type == "llama":
             del config["sliding_window"]
-        return config
+            return config
+        heads = self.num_key_value_heads or self.num_attention_heads  # These take no null for it.
+        return config | {"head_dim": self._head_size, "num_key_value_heads": heads}
 
 
 def _scaled(rates: np.ndarray, factor: float = 1, **scaling: Any) -> tuple[float, ...]:

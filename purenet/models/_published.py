@@ -268,7 +268,7 @@ def save_adapter(folder: str | os.PathLike[str], model: Layer, params: Variables
     """Writes peft's `adapter_config.json` and `adapter_model.safetensors`, as safely as `save`.
 
     They hold the adapters and a classifier's `head` and `pooler`. No other weight is saved, so if
-    you trained one, merge the model and use `save`. `load(base, adapter=folder)` and peft open them.
+    you trained one, merge the model and use `save`. `load(adapter=)` and peft open the folder.
 
         pn.models.save_adapter("adapter", model, result.params)
 

@@ -58,7 +58,7 @@ def test_all_runs_the_six_sections(out_of_time):
     }
 
 
-@pytest.mark.parametrize(("flags", "rounds"), [([], ["3", "3"]), (["--rounds", "4"], ["4", "4"])])
+@pytest.mark.parametrize(("flags", "rounds"), [([], ["3"] * 3), (["--rounds", "4"], ["4"] * 3)])
 def test_a_section_has_its_own_rounds_unless_told(out_of_time, capsys, flags, rounds):
     out_of_time("--sections", "models", *flags, on_gpu=False)
     assert re.findall(r"(\d+) rounds", capsys.readouterr().out) == rounds

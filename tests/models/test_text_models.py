@@ -1,0 +1,303 @@
+"""Encoders, Llama's kin, DINOv2 and peft's adapters, against transformers and peft."""
+
+import json
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import purenet as pn
+from tests.layers.programs import KEY, params_for, quickly
+from tests.models.test_lora import as_if_trained
+
+slow = pytest.mark.slow
+SIZES = {"vocab_size": 23, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+SIZES |= {"max_position_embeddings": 12, "num_labels": 3, "pad_token_id": 1}
+WIDE = {"intermediate_size": 8}
+OWN = {
+    "distilbert": {"hidden_dim": 8},
+    "gpt2": {},
+    "dinov2": {"image_size": 12, "patch_size": 2},
+    **{kind: WIDE | {"num_key_value_heads": 1, "head_dim": 4} for kind in ("qwen3", "mistral")},
+    "qwen2": WIDE | {"num_key_value_heads": 1, "tie_word_embeddings": True},
+}
+MASK = np.array(
+    [[1, 1, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0], [1, 0, 1, 1, 0, 0]]
+)  # The last has a hole.
+INPUTS = {"input_ids": np.where(MASK, np.arange(18).reshape(3, 6) + 2, 1), "attention_mask": MASK}
+TINY = pn.models.Bert(23, 8, 1, 2, 8, max_position_embeddings=6, classes=3)
+
+
+def auto(head):
+    import transformers
+
+    return getattr(transformers, f"AutoModel{head}")
+
+
+def tiny(kind, head, folder, seed=0, **settings):
+    import torch
+    import transformers
+
+    sizes = SIZES | OWN.get(kind, WIDE) | settings
+    if kind == "dinov2":
+        del sizes["vocab_size"], sizes["max_position_embeddings"]
+    torch.manual_seed(seed)
+    theirs = auto(head).from_config(transformers.AutoConfig.for_model(kind, **sizes))
+    for weights in theirs.parameters():
+        torch.nn.init.normal_(weights, std=0.4)
+    theirs.save_pretrained(folder)
+    return theirs
+
+
+def outputs_of(theirs, inputs):
+    import torch
+
+    with torch.no_grad():
+        if isinstance(inputs, dict):
+            return theirs.eval()(**{key: torch.tensor(a) for key, a in inputs.items()})[0].numpy()
+        found = theirs.eval()(torch.tensor(inputs).permute(0, 3, 1, 2))[0].numpy()
+    return found[:, 0] if found.ndim == 3 else found
+
+
+def assert_close(found, expected):
+    assert abs(np.asarray(found) - expected).max() < 1e-4 * abs(expected).max()
+
+
+def there_and_back(source, head, inputs, folder):
+    model, params, state = pn.models.load(source)
+    found = quickly(model)(params, inputs)
+    assert_close(found, outputs_of(auto(head).from_pretrained(source), inputs))
+    pn.models.save(folder, model, params, state)
+    again, report = auto(head).from_pretrained(folder, output_loading_info=True)
+    assert not report["missing_keys"]
+    assert not report["unexpected_keys"]
+    assert_close(found, outputs_of(again, inputs))
+    return model, params, np.asarray(found)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("kind", "head"),
+    [
+        ("bert", "ForSequenceClassification"),
+        ("bert", "ForTokenClassification"),
+        ("distilbert", "ForSequenceClassification"),
+        ("roberta", "ForMaskedLM"),
+        ("xlm-roberta", "ForSequenceClassification"),
+        ("gpt2", "ForSequenceClassification"),
+        ("qwen2", "ForCausalLM"),
+        ("qwen3", "ForCausalLM"),
+        ("mistral", "ForSequenceClassification"),
+    ],
+)
+def test_a_tiny_text_model_goes_there_and_back_and_takes_padding_in_front(kind, head, tmp_path):
+    tiny(kind, head, tmp_path / "theirs")
+    types = {"token_type_ids": MASK * [0, 0, 1, 1, 1, 1]} if kind == "bert" else {}
+    model, params, found = there_and_back(tmp_path / "theirs", head, INPUTS | types, tmp_path / "a")
+    assert pn.models.load(tmp_path / "a")[0] == model
+    in_front = {key: np.roll(a, 2, 1) for key, a in (INPUTS | types).items()}
+    moved = np.asarray(quickly(model)(params, in_front))
+    if found.ndim == 3:
+        moved, found = moved[:, 2:5], found[:, :3]
+    assert_close(moved[1], found[1])
+
+
+@slow
+def test_a_tiny_dinov2_classifies_images_of_another_size(tmp_path):
+    tiny("dinov2", "ForImageClassification", tmp_path / "theirs")
+    images = np.random.default_rng(0).normal(size=(2, 8, 18, 3)).astype("f")
+    there_and_back(tmp_path / "theirs", "ForImageClassification", images, tmp_path / "ours")
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "head"),
+    [
+        ("distilbert/distilbert-base-uncased", "ForMaskedLM"),
+        ("google-bert/bert-base-uncased", "ForMaskedLM"),
+        ("sentence-transformers/all-MiniLM-L6-v2", ""),
+        ("facebook/dinov2-small", ""),
+    ],
+)
+def test_a_published_encoder_goes_there_and_back(name, head, tmp_path, monkeypatch):
+    import transformers
+
+    monkeypatch.delenv("PURENET_OFFLINE", raising=False)
+    if "dinov2" in name:
+        images = np.random.default_rng(0).normal(size=(2, 224, 224, 3)).astype("f")
+        options = there_and_back(name, head, images, tmp_path)[0].preprocessing
+        assert (options["size"], options["crop"]) == ((224, 224), 224 / 256)
+    else:
+        texts = ["Paris is the [MASK] of France.", "Hello."]
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        there_and_back(
+            name, head, dict(tokenizer(texts, padding=True, return_tensors="np")), tmp_path
+        )
+    (tmp_path / "model.safetensors").unlink()  # pytest keeps its folders.
+
+
+@slow
+def test_greedy_rows_end_as_those_of_transformers(tmp_path):
+    import torch
+
+    theirs = tiny("qwen3", "ForCausalLM", tmp_path, max_position_embeddings=40).eval()
+    prompts, ended = [[2, 3, 4, 5], [6], [7, 8]], []
+
+    def continued(prompt):
+        return theirs.generate(torch.tensor([prompt]), max_new_tokens=12)[0].tolist()
+
+    theirs.generation_config.eos_token_id = [continued(prompts[0])[6], continued(prompts[1])[8]]
+    theirs.save_pretrained(tmp_path)
+    model, params, _ = pn.models.load(tmp_path)
+    for row, prompt in zip(pn.generate(model, params, prompts, 12), prompts, strict=True):
+        expected = continued(prompt)
+        assert row.tolist() == expected + [0] * (16 - len(expected))
+        ended.append(len(expected) < len(prompt) + 12)
+    assert all(ended[:2])
+
+
+@slow
+@pytest.mark.parametrize(
+    ("kind", "head", "patterns", "options"),
+    [
+        ("gpt2", "ForCausalLM", ["*/query", "*/value", "*/out"], {"use_rslora": True}),
+        ("qwen3", "ForCausalLM", "block_*", {"rank_pattern": {"v_proj": 3}}),
+        ("distilbert", "ForSequenceClassification", "*", {"task_type": "SEQ_CLS"}),
+        ("bert", "", "*/value", {}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_peft_opens_our_adapter_and_we_open_pefts(kind, head, patterns, options, tmp_path):
+    import peft
+
+    base = tmp_path / "base"
+    tiny(kind, "" if "task_type" in options else head, base)
+    classes = 3 if "task_type" in options else None
+    model, params, _ = pn.models.load(base, classes=classes)
+    model, adapted = pn.lora(model, params, patterns, rank=2, alpha=3, dropout=0.1)
+    params = jax.tree.map_with_path(
+        lambda path, old, new: new if path[-1].key == "lora_b" else old,
+        adapted,
+        as_if_trained(adapted),
+    )
+    pn.models.save_adapter(tmp_path / "ours", model, params)
+    found = quickly(model)(params, INPUTS)
+    theirs = peft.PeftModel.from_pretrained(auto(head).from_pretrained(base), tmp_path / "ours")
+    assert_close(found, outputs_of(theirs, INPUTS))
+    again, params, _ = pn.models.load(base, adapter=tmp_path / "ours")
+    assert again.dropout == 0.1
+    assert_close(quickly(again)(params, INPUTS), found)
+
+    targets = ["q_lin", "lin2"] if classes else "all-linear"
+    config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False, **options)
+    theirs = peft.get_peft_model(auto(head).from_pretrained(base), config)
+    theirs.save_pretrained(tmp_path / "theirs")
+    model, params, _ = pn.models.load(base, adapter=tmp_path / "theirs")
+    assert_close(quickly(model)(params, INPUTS), outputs_of(theirs, INPUTS))
+
+
+@slow
+def test_an_adapter_of_another_base_or_kind_is_refused(tmp_path):
+    def base(name, *sizes, factor=1):
+        model = pn.models.Llama(23, *sizes, 2)
+        params = jax.tree.map(lambda a: a * factor, params_for(model, MASK))
+        pn.models.save(tmp_path / name, model, params)
+        return model, params
+
+    adapter = tmp_path / "adapter"
+    pn.models.save_adapter(adapter, *pn.lora(*base("own", 8, 8, 2), "*/value"))
+    for name, sizes in {"wider": (12, 8, 2), "shallower": (8, 8, 1), "tuned": (8, 8, 2)}.items():
+        base(name, *sizes, factor=2)
+        with pytest.raises(ValueError, match="another base"):
+            pn.models.load(tmp_path / name, adapter=adapter)
+    pn.models.load(tmp_path / "tuned", adapter=adapter, ignore_settings="base_model_name_or_path")
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    for key, value in {"use_dora": True, "peft_type": "IA3", "init_lora_weights": "pissa"}.items():
+        (adapter / "adapter_config.json").write_text(json.dumps(config | {key: value}))
+        with pytest.raises(ValueError, match=f"does not implement {key}"):
+            pn.models.load(tmp_path / "own", adapter=adapter)
+
+
+def test_dropout_reaches_only_the_adapters_input_and_only_in_training():
+    model, params = pn.lora(
+        pn.Dense(1), {"kernel": np.ones((1, 1)), "bias": np.zeros(1)}, "*", rank=1, dropout=0.5
+    )
+    params |= {"lora_a": np.ones((1, 1), "f"), "lora_b": np.full((1, 1), 10, "f")}
+    x = np.ones((64, 1), "f")
+    dropped = quickly(lambda p: model.apply(p, {}, x, train=True, key=KEY)[0])(params)
+    assert set(np.ravel(dropped)) == {1, 21}
+    assert set(np.ravel(quickly(model)(params, x))) == {11}
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        (np.zeros((1, 7), int), "got 7 steps, but there are only 6 positions"),
+        (INPUTS | {"input_ids": MASK * 23}, "from 0 to 22, got 23"),
+        (INPUTS | {"attention_mask": MASK * 2}, "attention_mask must be 1 for a token"),
+        (INPUTS | {"position_ids": MASK}, "leave the others out"),
+        ({"input_ids": [[1, 2], [3]]}, r"padding=True.*pn\.data\.pad"),
+    ],
+)
+@slow
+def test_bad_text_is_refused(inputs, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        TINY(params_for(TINY, MASK), inputs)
+
+
+def test_a_text_longer_than_the_sliding_window_is_refused():
+    model = pn.models.Llama(23, 8, 8, 1, 2, sliding_window=5, model_type="mistral")
+    with pytest.raises(ValueError, match="sliding_window=5 is not implemented"):
+        model.init(KEY, MASK)
+
+
+@slow
+def test_a_model_computes_in_bfloat16_and_trains_float32(tmp_path):
+    pn.models.save(tmp_path, TINY, params_for(TINY, MASK))
+    model, params, _ = pn.models.load(tmp_path, compute="bfloat16")
+    found = quickly(model)(params, INPUTS)
+    assert found.dtype == "bfloat16"
+    np.testing.assert_allclose(found.astype("f"), quickly(TINY)(params, INPUTS), atol=0.05)
+    optimizer = optax.adamw(1e-2, mask=pn.decay_mask)
+    data, options = (INPUTS, np.arange(3)), {"params": params, "batch_size": 3, "steps": 2}
+    result = pn.fit(model, pn.losses.cross_entropy, optimizer, data, **options)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(result.params)} == {"float32"}
+
+
+def step_of(model, loss, **options):
+    optimizer = optax.sgd(1.0)
+
+    def step(params, batch):
+        state = pn.init_train_state(model, optimizer, batch[0], seed=0, params=params)
+        after, values = pn.train_step(model, loss, optimizer, state, batch, **options)
+        return after.params, values
+
+    return jax.jit(step)
+
+
+@slow
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_loss_of_2048_tokens_in_a_vocabulary_of_150000_adds_under_300_mb(tied):
+    model = pn.models.Llama(150_000, 64, 64, 1, 2, tie_word_embeddings=tied)
+    tokens = jax.ShapeDtypeStruct((4, 512), "int32")
+    loss = pn.losses.cross_entropy if tied else pn.losses.CrossEntropy(ignore_label=-100)
+    step = step_of(model, loss, metrics={"accuracy": pn.losses.accuracy})
+    program = step.lower(jax.eval_shape(model.init, KEY, tokens)[0], (tokens, tokens)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 300e6  # The logits alone are 1,229 MB.
+
+
+@slow
+@pytest.mark.parametrize(
+    "model",
+    [pn.models.Llama(50_000, 4, 4, 1, 2), pn.models.Bert(50_000, 4, 1, 2, 4, classes=None)],
+    ids=["llama", "bert"],
+)
+def test_a_loss_in_slices_has_the_value_and_gradient_of_the_whole(model):
+    tokens = np.random.default_rng(0).integers(0, 50_000, (2, 173))
+    batch, params = (tokens, np.where(tokens % 3, tokens[::-1], -100)), params_for(model, tokens)
+    loss = pn.losses.CrossEntropy(ignore_label=-100)
+    sliced, whole = (step_of(model, f) for f in (loss, lambda logits, y: loss(logits + 0, y)))
+    assert "while" in sliced.lower(params, batch).as_text()
+    found, expected = sliced(params, batch), whole(params, batch)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), found, expected)
