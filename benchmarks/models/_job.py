@@ -8,15 +8,22 @@ import numpy as np
 RANK, LEARNING_RATE = 8, 1e-4
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True)
 class Job:
     model: str  # A name on the Hugging Face Hub, or a folder.
+    work: str  # "LoRA" or "generation"; or of a classifier, "fine-tuning" or "inference".
     batch_size: int
     width: int  # The tokens of an example, or of a prompt.
     steps: int  # Of training, or of generation, in a turn.
-    trains: bool
     on_gpu: bool
-    classifies: bool = False  # Whether all of an encoder runs, with two classes.
+
+    @property
+    def trains(self) -> bool:
+        return self.work in ("LoRA", "fine-tuning")
+
+    @property
+    def classifies(self) -> bool:
+        return self.work in ("fine-tuning", "inference")
 
     def tokens(self, vocabulary: int) -> np.ndarray:
         """The prompts, or all examples of a turn with one more token as the last target."""

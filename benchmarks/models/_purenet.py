@@ -23,7 +23,7 @@ def run(turns: Turns, *, folder: bool = False, **settings: Any) -> None:
     tokens = job.tokens(model.vocab_size)
     inputs, targets = job.examples(tokens)
     turns.start()
-    if job.classifies and not job.trains:
+    if job.work == "inference":
         forward = functools.partial(jax.jit(model), params, inputs)
         turns.repeat(forward, jax.block_until_ready, jax_facts("purenet"), on_gpu=job.on_gpu)
     while not job.trains:

@@ -45,7 +45,7 @@ def run(turns: Turns, **settings: Any) -> None:
         turns.report(turns.stop(), facts, **measures)
 
     turns.start()
-    if job.classifies and not job.trains:
+    if job.work == "inference":
         forward = torch.inference_mode()(lambda: model(**inputs))
         turns.repeat(forward, lambda _: _torch_device.wait(device), facts, on_gpu=job.on_gpu)
     while not job.trains:

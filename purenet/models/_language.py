@@ -431,9 +431,12 @@ class Llama(LanguageModel):
         config.pop("rope_parameters", None)
         if self.model_type == "llama":
             del config["sliding_window"]
-            return config
-        heads = self.num_key_value_heads or self.num_attention_heads  # These take no null for it.
-        return config | {"head_dim": self._head_size, "num_key_value_heads": heads}
+        elif self.head_dim is None:  # Their configs take no null for it.
+            del config["head_dim"]
+            config |= {"head_dim": self._head_size} if self.model_type == "qwen3" else {}
+        if self.model_type == "mistral":
+            config["num_key_value_heads"] = self.num_key_value_heads or self.num_attention_heads
+        return config
 
 
 def _scaled(rates: np.ndarray, factor: float = 1, **scaling: Any) -> tuple[float, ...]:
