@@ -104,7 +104,8 @@ def _times(
     rows, columns = x.shape[:-axes], kernel.shape[axes:]
     inputs = math.prod(kernel.shape[:axes])
     # On a mesh the rows keep their axes, since any of them may be split.
-    joined = (math.prod(rows),) if jax.typeof(x).sharding.mesh.empty else rows
+    mesh = jax.typeof(x).sharding.mesh
+    joined = (math.prod(rows),) if mesh.empty or mesh.are_all_axes_manual else rows
     x, kernel = x.reshape(*joined, inputs), kernel.reshape(inputs, math.prod(columns))
     if not _Product().applies(x, kernel):
         y = jnp.dot(x, kernel, preferred_element_type=wide)
