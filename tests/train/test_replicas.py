@@ -14,6 +14,8 @@ import optax
 import pytest
 
 import purenet as pn
+from purenet.core import equations
+from purenet.train._devices import Devices
 from tests.train.problems import MODEL, stripes
 from tests.train.program import finish, summary
 from tests.train.test_mesh import mesh_of
@@ -84,6 +86,32 @@ def test_two_processes_of_two_devices_have_the_bits_of_one(alone):
         assert [finish(process) for process in pair] == [alone, alone]
     finally:
         pair[1].kill()
+
+
+@pytest.mark.slow
+def test_each_layer_computes_on_a_device_of_a_mesh_as_it_does_with_none():
+    """A layer that joins or orders its axes otherwise there would round its sums otherwise."""
+    from tests.layers.catalogue import CATALOGUE  # It imports Flax, which would slow the program.
+
+    def ops(function, *arguments):
+        found = equations(jax.make_jaxpr(function)(*arguments))
+        return [
+            (each.primitive.name, [getattr(v.aval, "shape", None) for v in each.outvars])
+            for each in found
+            if each.primitive.name != "shard_map"
+        ]
+
+    differing, key, whole = [], jax.random.key(0), {"in_specs": jax.P(), "out_specs": jax.P()}
+    for name, entry in CATALOGUE.items():
+
+        def run(weights, x, key, layer=entry.layer):
+            return layer.apply(*weights, x, train=True, key=key)
+
+        arguments = jax.eval_shape(entry.layer.init, key, entry.x), entry.x, key
+        on_each = jax.shard_map(run, mesh=Devices.of(mesh_of(2)).mesh, check_vma=False, **whole)
+        if ops(run, *arguments) != ops(on_each, *arguments):
+            differing.append(name)
+    assert differing == []
 
 
 def fit_line(optimizer, **options):
