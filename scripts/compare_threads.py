@@ -20,7 +20,9 @@ def digest(name: str) -> str:
     job = catalogue.Job(network=name, width=network.width, batch_size=network.batch_size, steps=2)
     optimizer = optax.chain(optax.clip_by_global_norm(0.1), optax.adam(1e-3))
     model, loss, data = _purenet.build(job), pn.losses.cross_entropy, job.random_data()
-    result = pn.fit(model, loss, optimizer, data, batch_size=job.batch_size, progress=False)
+    result = pn.fit(
+        model, loss, optimizer, data, batch_size=job.batch_size, epochs=1, progress=False
+    )
     return pn.weights_sha256(result.params, result.state)[:16]
 
 

@@ -3,7 +3,7 @@
 Our generated kernels fix the order of their own sums. XLA computes the rest in three ways:
 
 - YNNPACK gets the matrix products and the large sums. One option makes it keep one order, and
-  stops XLA from using a processor's own approximation of `rsqrt`.
+  stops XLA from using a processor's own approximation of `rsqrt`. We sum one axis at a time.
 - LLVM gets the small sums, and may reorder them as suits the processor. XLA allows that only where
   a sum's step is a single operation, so we write each step as `a - (-b)`.
 - Eigen gets the tiniest matrix products. We write them as products of elements and a sum.
@@ -14,7 +14,7 @@ What falls to another library, such as LAPACK, `unportable_ops` finds in the com
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -94,9 +94,9 @@ mlir.register_lowering(_end, _order_sums, platform="cpu")
 
 
 def _order_sum(total: Any) -> None:
-    """Rewrites the step of a sum that is small, or is over padded windows, as a running sum is."""
+    """LLVM gets a sum that is small or has padded windows, as a running sum has."""
     x, step = total.operands[0], total.regions[0].blocks[0].operations[0]
-    if step.operation.name != "stablehlo.add":
+    if step.operation.name != "stablehlo.add" or len(total.results) > 1:
         return
     is_padded = "padding" in total.attributes and np.any(total.attributes["padding"])
     if is_padded or math.prod(x.type.shape) < _LIBRARY_TERMS:
@@ -104,10 +104,30 @@ def _order_sum(total: Any) -> None:
             a, b = step.operands
             step.result.replace_all_uses_with(stablehlo.subtract(a, stablehlo.negate(b)))
         step.erase()
+    elif "dimensions" in total.attributes and len(axes := list(total.attributes["dimensions"])) > 1:
+        # YNNPACK's order over several axes depends on the threads. XLA would merge two bare sums.
+        longest = max(axes, key=x.type.shape.__getitem__)
+        total.operands[0] = stablehlo.OptimizationBarrierOp([_sum(x, [longest])]).results[0]
+        rest = [axis - (axis > longest) for axis in axes if axis != longest]
+        total.attributes["dimensions"] = ir.DenseI64ArrayAttr.get(rest)
+        _order_sum(total)
     elif _follows_a_transpose(x):
         # XLA would leave the end of this sum to LLVM, for its layout. `0 - (-x)` has the usual one.
         zeros = stablehlo.broadcast_in_dim(x.type, mlir.ir_constant(np.float32(0)), [])
         total.operands[0] = stablehlo.subtract(zeros, stablehlo.negate(x))
+
+
+def _sum(x: Any, axes: Sequence[int]) -> Any:
+    """Adds an ordered sum to the program."""
+    shape = [size for axis, size in enumerate(x.type.shape) if axis not in axes]
+    result, zero = ir.RankedTensorType.get(shape, ir.F32Type.get()), mlir.ir_constant(np.float32(0))
+    total = stablehlo.ReduceOp([result], [x], [zero], list(axes))
+    step = total.regions[0].blocks.append(zero.type, zero.type)
+    with ir.InsertionPoint(step):
+        stablehlo.return_([stablehlo.add(*step.arguments)])
+    with ir.InsertionPoint(total):
+        _order_sum(total.operation)
+    return total.results[0]
 
 
 def _follows_a_transpose(array: Any) -> bool:
@@ -145,14 +165,9 @@ def _order_product(product: Any) -> None:
     )
     each = ir.RankedTensorType.get([*depths, *result.shape], result.element_type)
     terms = stablehlo.dot_general(each, *product.operands, as_batch)
-    zero, one = (mlir.ir_constant(np.float32(number)) for number in (0, 1))
-    total = stablehlo.ReduceOp([result], [terms], [zero], list(range(len(depths))))
-    step = total.regions[0].blocks.append(zero.type, zero.type)
-    with ir.InsertionPoint(step):
-        stablehlo.return_([stablehlo.add(*step.arguments)])
-    _order_sum(total.operation)
+    total = _sum(terms, range(len(depths)))
     # JAX still holds the product's result, so the product stays, as that of the sum with 1.
-    product.operands[0], product.operands[1] = total.results[0], one
+    product.operands[0], product.operands[1] = total, mlir.ir_constant(np.float32(1))
     product.attributes["dot_dimension_numbers"] = stablehlo.DotDimensionNumbers.get([], [], [], [])
 
 

@@ -22,6 +22,7 @@ def left_open(jitted, operands):
     [
         (lambda x: x.sum(), [(4095,)]),
         (lambda x: x.cumsum(0), [(100, 50)]),
+        (lambda x: x.mean((0, 2)), [(8, 3, 100)]),
         (lambda x: (x.T * x.T).mean(), [(500, 10)]),
         (lambda a, b: a @ b, [(70,), (70,)]),
         (lambda a, b: a @ b, [(3, 5, 6), (3, 6, 7)]),

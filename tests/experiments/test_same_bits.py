@@ -27,16 +27,20 @@ def published(network):
     return re.search(rf"\| `{network}`.* \| `(\w+)` \|", (ROOT / "docs/runs.md").read_text())[1]
 
 
-def printed(network, threads, *under):
+def output(code, threads, *under):
     """It compiles as users do, and anew: a cached program was made for other threads."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(("JAX", "XLA"))}
     env |= {"JAX_PLATFORMS": "cpu", "PJRT_NPROC": str(threads)}
+    command = [*under, sys.executable, "-c", code]
+    return subprocess.check_output(command, cwd=ROOT, env=env, text=True).strip()
+
+
+def printed(network, threads, *under):
     code = (
         f"from purenet.kernels.native import bridge; bridge.MOST_THREADS = {threads}\n"
         f"from experiments.same_bits import digest; print(digest({network!r}))"
     )
-    command = [*under, sys.executable, "-c", code]
-    return subprocess.check_output(command, cwd=ROOT, env=env, text=True).strip()
+    return output(code, threads, *under)
 
 
 @pytest.mark.parametrize(("network", "threads"), [("layers", 13), ("transformer", 1), ("lstm", 13)])
@@ -53,3 +57,12 @@ def test_the_processor_that_valgrind_shows_gives_the_published_digest():
     assert shutil.which("valgrind"), "install valgrind"
     network = os.environ["PURENET_VALGRIND"]
     assert printed(network, 1, "valgrind", "-q", "--tool=none") == published(network)
+
+
+def test_a_large_sum_over_several_axes_is_the_same_on_any_threads():
+    code = (
+        "import numpy as np; from purenet.core import portable_jit\n"
+        "x = np.random.default_rng(0).standard_normal((8, 64, 64, 10), np.float32)\n"
+        "print(portable_jit(lambda x: x.sum((0, 1, 2)))(x).tobytes())"
+    )
+    assert output(code, 1) == output(code, 13)
