@@ -1,6 +1,5 @@
 """purenet: the real `fit`, paused in `on_epoch`; the model under `jit`; and `pn.generate`."""
 
-import functools
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -23,9 +22,10 @@ def run(turns: Turns, *, folder: bool = False, **settings: Any) -> None:
     tokens = job.tokens(model.vocab_size)
     inputs, targets = job.examples(tokens)
     turns.start()
-    if job.work == "inference":
-        forward = functools.partial(jax.jit(model), params, inputs)
-        turns.repeat(forward, jax.block_until_ready, jax_facts("purenet"), on_gpu=job.on_gpu)
+    forward = jax.jit(model)
+    while job.work == "inference":
+        jax.block_until_ready(forward(params, inputs))
+        turns.report(turns.stop(), jax_facts("purenet"))
     while not job.trains:
         found = pn.generate(model, params, tokens, job.steps, stop=[])
         turns.report(turns.stop(), jax_facts("purenet"), checksum=checksum(found))

@@ -38,16 +38,17 @@ def run(turns: Turns, **settings: Any) -> None:
     model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(job.model, dtype="float32")
     tokens = job.tokens(model.to(device).config.vocab_size)
     inputs, targets = tree_map(lambda a: torch.tensor(a, device=device), job.examples(tokens))
-    facts = _torch_device.facts(device) | version_facts("torch", "transformers")
 
     def report(**measures: float) -> None:
         _torch_device.wait(device)
-        turns.report(turns.stop(), facts, **measures)
+        seconds, versions = turns.stop(), version_facts("torch", "transformers")
+        turns.report(seconds, _torch_device.facts(device) | versions, **measures)
 
     turns.start()
-    if job.work == "inference":
-        forward = torch.inference_mode()(lambda: model(**inputs))
-        turns.repeat(forward, lambda _: _torch_device.wait(device), facts, on_gpu=job.on_gpu)
+    while job.work == "inference":
+        with torch.inference_mode():
+            model(**inputs)
+        report()
     while not job.trains:
         found = model.generate(
             **inputs,
