@@ -72,7 +72,8 @@ class Source:
                     for_device(f"{self.what}[{number}]", leaf)
                 raise ValueError(
                     f"{self.what}[{number}] is {_describe(example)}, but {self.what}[0] is "
-                    f"{_describe(self.first)}; give all items one shape and type"
+                    f"{_describe(self.first)}; give all items one shape and type, as pn.data.pad "
+                    "does for rows of unequal length"
                 )
             for whole, leaf in zip(batch, leaves, strict=True):
                 whole[place] = leaf[0]
@@ -213,9 +214,10 @@ def count_examples(what: str, tree: Any) -> int:
         where = what + jax.tree_util.keystr(path)
         if not getattr(leaf, "shape", ()):
             got = "a scalar" if hasattr(leaf, "shape") else type(leaf).__name__
+            advice = "convert a list with np.asarray, or rows of unequal length with pn.data.pad"
             raise TypeError(
                 f"{where} must be an array with the examples on its first axis, got {got}; "
-                "convert a list with np.asarray, or rows of unequal length with pn.data.pad"
+                f"{'convert it with dict(...)' if isinstance(leaf, Mapping) else advice}"
             )
         lengths[where] = leaf.shape[0]
     if len(set(lengths.values())) > 1:

@@ -160,8 +160,13 @@ class Layer:
         """
         return apply_and_track(self, params, state, x, train, key, frozen)[:2]
 
-    def __call__(self, params: Variables, x: Any, *, state: Variables | None = None) -> Any:
+    def __call__(self, params: Variables, x: Any = ..., *, state: Variables | None = None) -> Any:
         """The output at inference. `state` may be left out where it is empty."""
+        if x is ...:
+            raise TypeError(
+                f"{type(self).__name__} holds no weights, so call it as layer(params, x); inside "
+                'a forward, write scope.run("name", layer, x)'
+            )
         return self.apply(params, state, x, train=False)[0]
 
 
@@ -461,6 +466,9 @@ def _run_forward(call: _Call, path: Path, layer: Layer, x: Any) -> Any:
         if call.located_error != id(error):
             call.located_error = id(error)
             where = printable("/".join(path) or layer.name or layer.kind)
+            if str(error).startswith(f"{getattr(layer.forward, '__qualname__', '')}() missing"):
+                advice = "a layer takes one input: write forward(self, scope, x), and pass a tuple"
+                error.args = (f"{error}; {advice}, which forward unpacks",)
             # The error itself goes on, so its type and traceback stay as they were.
             if error.args == (str(error),):
                 error.args = (f"{where}: {error}",)

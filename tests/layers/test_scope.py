@@ -126,3 +126,21 @@ def test_a_renamed_leaf_is_refused_with_the_near_paths():
 def test_an_error_of_any_kind_keeps_its_type_and_gains_the_path():
     with pytest.raises(KeyError, match="in the layer lambda_0"):
         pn.Sequential([lambda x: x["absent"]])({}, {"present": X})
+
+
+def test_a_child_that_is_called_as_in_pytorch_is_sent_to_the_scope():
+    class Parent(pn.Layer):
+        def forward(self, scope, x):
+            return pn.Dense(3)(x)
+
+    with pytest.raises(TypeError, match=r'scope\.run\("name", layer, x\)'):
+        Parent().init(jax.random.key(0), np.ones((1, 2), np.float32))
+
+
+def test_a_forward_with_two_inputs_is_told_to_take_a_tuple():
+    class Timed(pn.Layer):
+        def forward(self, scope, x, t):
+            return x + t
+
+    with pytest.raises(TypeError, match=r"one input.* pass a tuple"):
+        Timed().init(jax.random.key(0), np.ones((1, 2), np.float32))
