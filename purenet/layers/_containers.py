@@ -219,7 +219,7 @@ def _run(scope: Scope, name: str, layer: Layer, x: Any, first: Layer | None = No
         pair = x.x, x.lengths
         if isinstance(own, Sequential | Residual | Branch | Repeat):
             y = scope.run(name, layer, x)
-        elif is_padded(pair) and (isinstance(own, _READ_LENGTHS) or _asks_for_lengths(own)):
+        elif is_padded(pair) and getattr(own, "takes_lengths", isinstance(own, _READ_LENGTHS)):
             y = scope.run(name, layer, pair)
             y = y[0] if is_padded(y) else y
         else:
@@ -257,11 +257,9 @@ def _takes_lengths(layer: Layer) -> bool:
         if isinstance(layer, Sequential):  # A cast takes any inputs.
             children = [child for child in children if not isinstance(child, Cast)][:1]
         return any(map(_takes_lengths, children))
-    return isinstance(layer, _READ_LENGTHS + _PASS_LENGTHS) or _asks_for_lengths(layer)
-
-
-def _asks_for_lengths(layer: Layer) -> bool:
-    return getattr(layer, "takes_lengths", False)
+    return isinstance(layer, _READ_LENGTHS + _PASS_LENGTHS) or getattr(
+        layer, "takes_lengths", False
+    )
 
 
 def _check_tuple(x: Any) -> None:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from purenet.layers import Bias, Dense, Dropout, Embed, LayerNorm, MultiHeadAttention, Scope
 from purenet.losses import Head, note_head
-from purenet.models._family import ACTIVATIONS, Block, Config, Family, count_labels, ending
-from purenet.models._language import CLASSIFIER, Text, TextModel, step_at
+from purenet.models._family import ACTIVATIONS, Block, Config, Family
+from purenet.models._language import CLASSIFIER, TAGGER, Text, TextModel, step_at
 
 # In the tables of names, "~" stands for the prefix.
 _EMBEDDINGS = {
@@ -18,28 +18,16 @@ _EMBEDDINGS = {
     "positions": "~embeddings.position_embeddings",
     "norm": "~embeddings.LayerNorm",
 }
-_BERT = {
-    "types": "~embeddings.token_type_embeddings",
-    "block_*": "~encoder.layer.*",
-    "*/query": "*.self.query",
-    "*/key": "*.self.key",
-    "*/value": "*.self.value",
-    "*/out": "*.output.dense",
-    "*/attention_norm": "*.attention.output.LayerNorm",
-    "*/up": "*.intermediate.dense",
-    "*/down": "*.output.dense",
-    "*/mlp_norm": "*.output.LayerNorm",
-}
-_DISTILBERT = {
-    "block_*": "~transformer.layer.*",
-    "*/query": "*.q_lin",
-    "*/key": "*.k_lin",
-    "*/value": "*.v_lin",
-    "*/out": "*.out_lin",
-    "*/attention_norm": "*.sa_layer_norm",
-    "*/up": "*.ffn.lin1",
-    "*/down": "*.ffn.lin2",
-    "*/mlp_norm": "*.output_layer_norm",
+_BLOCKS = {  # BERT's and RoBERTa's, then DistilBERT's.
+    "block_*": ("~encoder.layer.*", "~transformer.layer.*"),
+    "*/query": ("*.self.query", "*.q_lin"),
+    "*/key": ("*.self.key", "*.k_lin"),
+    "*/value": ("*.self.value", "*.v_lin"),
+    "*/out": ("*.output.dense", "*.out_lin"),
+    "*/attention_norm": ("*.attention.output.LayerNorm", "*.sa_layer_norm"),
+    "*/up": ("*.intermediate.dense", "*.ffn.lin1"),
+    "*/down": ("*.output.dense", "*.ffn.lin2"),
+    "*/mlp_norm": ("*.output.LayerNorm", "*.output_layer_norm"),
 }
 _TEXT_HEADS = {
     "bert.": {"pooler": "~pooler.dense", "head": "classifier"},
@@ -62,7 +50,6 @@ _DISTILBERT_SETTINGS = {
     "attention_dropout": "attention_probs_dropout_prob",
     "seq_classif_dropout": "classifier_dropout",
 }
-_TAGGER = "ForTokenClassification"
 
 
 class Bert(TextModel):
@@ -106,7 +93,7 @@ class Bert(TextModel):
         "roberta": "Roberta",
         "xlm-roberta": "XLMRoberta",
     }
-    ENDINGS = ("Model", "ForMaskedLM", "ForPreTraining", CLASSIFIER, _TAGGER)
+    ENDINGS = ("Model", "ForMaskedLM", "ForPreTraining", CLASSIFIER, TAGGER)
     FIXED: ClassVar = {**Family.FIXED, "position_embedding_type": ("absolute",)}
     CHOICES: ClassVar = {"hidden_act": tuple(ACTIVATIONS)}
     # The file holds sinusoidal positions as it holds learned ones.
@@ -199,12 +186,13 @@ class Bert(TextModel):
 
     @property
     def architecture(self) -> str:
-        kind = _TAGGER if self.per_token else CLASSIFIER if self.classes else "Model"
+        kind = TAGGER if self.per_token else CLASSIFIER if self.classes else "Model"
         return self.STEMS[self.model_type] + ("ForMaskedLM" if self.classes is None else kind)
 
     @property
     def names(self) -> Mapping[Any, str]:
-        names = _EMBEDDINGS | (_DISTILBERT if self._is_distilled else _BERT)
+        names = _EMBEDDINGS | {path: both[self._is_distilled] for path, both in _BLOCKS.items()}
+        names |= {} if self._is_distilled else {"types": "~embeddings.token_type_embeddings"}
         if self.classes is None:
             start, dense, norm, bias, _ = _MASKED_HEADS[self.prefix]
             names |= {"transform": start + dense, "transform_norm": start + norm}
@@ -231,10 +219,10 @@ class Bert(TextModel):
             config["layer_norm_eps"] = 1e-12  # transformers reads no such setting for it.
         elif "roberta" in config.get("model_type", ""):
             config = {"pad_token_id": 1} | config
-        kind = ending(config)
-        classes = count_labels(config) if kind in (CLASSIFIER, _TAGGER) else 0
+        kind = cls.ending(config)
+        classes = cls.count_labels(config) if kind in (CLASSIFIER, TAGGER) else 0
         is_masked = kind in ("ForMaskedLM", "ForPreTraining")
-        return config | {"classes": None if is_masked else classes, "per_token": kind == _TAGGER}
+        return config | {"classes": None if is_masked else classes, "per_token": kind == TAGGER}
 
     def to_config(self) -> Config:
         config = super().to_config()

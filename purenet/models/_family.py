@@ -211,6 +211,19 @@ class Family(Layer):
         fields = {name: getattr(self, name) for name in stated}
         return self._published_config() | kind | fields
 
+    @staticmethod
+    def count_labels(config: Config) -> int:
+        labels = config.get("id2label")
+        return config.get("num_labels", 2 if labels is None else len(labels))
+
+    @staticmethod
+    def ending(config: Config) -> str:
+        """How the name of the config's class ends, such as "ForMaskedLM" or "Model". Or ""."""
+        found = re.search(
+            r"(For[A-Z]\w*|(LMHead)?Model)$", (config.get("architectures") or [""])[0]
+        )
+        return found[0] if found else ""
+
     def _published_config(self) -> Config:
         config, count = json.loads(self.published).get(CONFIG, {}), self.classes
         if count is None or (config and self.settings(dict(config))["classes"] == count):
@@ -275,17 +288,6 @@ class Block(Layer):
         else:
             y = activation(scope.run("up", self.up, x))
         return scope.run("down", Dense(x.shape[-1], use_bias=self.up.use_bias), y)
-
-
-def count_labels(config: Config) -> int:
-    labels = config.get("id2label")
-    return config.get("num_labels", 2 if labels is None else len(labels))
-
-
-def ending(config: Config) -> str:
-    """How the name of the config's class ends, such as "ForMaskedLM" or "Model". Or ""."""
-    found = re.search(r"(For[A-Z]\w*|(LMHead)?Model)$", (config.get("architectures") or [""])[0])
-    return found[0] if found else ""
 
 
 def unnamed_classes(count: int) -> list[str]:

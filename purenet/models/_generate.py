@@ -53,10 +53,8 @@ class _Progress(NamedTuple):
     vocabulary: Any
 
 
-class _Sampling(NamedTuple):
-    temperature: Any
-    top_p: Any
-    key: jax.Array
+_Sampling = tuple[Any, Any, jax.Array]
+"""The temperature, `top_p` or None, and the key."""
 
 
 def generate(
@@ -142,7 +140,7 @@ def generate(
     sampling, ends = None, _end_tokens(model, stop)
     if temperature:
         share = None if top_p is None else np.float32(top_p)
-        sampling = _Sampling(np.float32(temperature), share, key_from_seed(seed))
+        sampling = np.float32(temperature), share, key_from_seed(seed)
     function = _generate_fixed() if is_fixed else _generate
     run: Any = functools.partial(function, model, top_k=top_k, cache=cache)
     run = run if is_fixed else Program(run)

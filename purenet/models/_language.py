@@ -27,17 +27,7 @@ from purenet.layers import (
     padded_tokens,
 )
 from purenet.losses import Head, note_head
-from purenet.models._family import (
-    ACTIVATIONS,
-    CONFIG,
-    GENERATION,
-    MOST_SIDE,
-    Block,
-    Config,
-    Family,
-    count_labels,
-    ending,
-)
+from purenet.models._family import ACTIVATIONS, GENERATION, MOST_SIDE, Block, Config, Family
 
 _ORIGINAL = "original_max_position_embeddings"
 _SCALINGS = {
@@ -55,7 +45,7 @@ _USUAL: dict[str, Config] = {
 
 
 _TOKENIZER_KEYS = ("input_ids", "attention_mask", "token_type_ids")
-CLASSIFIER = "ForSequenceClassification"
+CLASSIFIER, TAGGER = "ForSequenceClassification", "ForTokenClassification"
 
 
 class Text(NamedTuple):
@@ -92,9 +82,7 @@ class TextModel(Family):
     @classmethod
     def with_classes(cls, config: Config, classes: Sequence[str]) -> Config:
         """A model that has classes for each token keeps that kind of head."""
-        kind = (
-            "ForTokenClassification" if ending(config) == "ForTokenClassification" else CLASSIFIER
-        )
+        kind = TAGGER if cls.ending(config) == TAGGER else CLASSIFIER
         stem = cls.STEMS[config.get("model_type", next(iter(cls.STEMS)))]
         return super().with_classes(config, classes) | {"architectures": [stem + kind]}
 
@@ -172,14 +160,14 @@ class LanguageModel(TextModel):
     @property
     def end_tokens(self) -> Any:
         """The publisher's `eos_token_id`: a token, a list of them, or None."""
-        files = json.loads(self.published)
-        return (files.get(CONFIG, {}) | files.get(GENERATION, {})).get("eos_token_id")
+        options = json.loads(self.published).get(GENERATION, {})
+        return (self._published_config() | options).get("eos_token_id")
 
     @classmethod
     def settings(cls, config: Config) -> Config:
         # A bare model's config stands for the tied language model, unless `save` gave it no labels.
-        has_classes = ending(config) == CLASSIFIER or config.get("id2label") == {}
-        return config | {"classes": count_labels(config) if has_classes else None}
+        has_classes = cls.ending(config) == CLASSIFIER or config.get("id2label") == {}
+        return config | {"classes": cls.count_labels(config) if has_classes else None}
 
     def _output(self, scope: Scope, embed: Embed, text: Text, x: jax.Array) -> jax.Array:
         if self.classes == 0:
@@ -409,11 +397,10 @@ class Llama(LanguageModel):
         """transformers 5 joins `rope_theta` and `rope_scaling` in `rope_parameters`."""
         config = super().settings(_USUAL.get(config.get("model_type", ""), {}) | config)
         if config.get("model_type") in ("qwen2", "qwen3"):
+            depth = config["num_hidden_layers"]
             first, kinds = config.pop("max_window_layers", 28), config.pop("layer_types", None)
-            some = (
-                set(kinds) != {"full_attention"} if kinds else first < config["num_hidden_layers"]
-            )
-            if not (config.pop("use_sliding_window", False) and some):
+            has_window = set(kinds or ()) != {"full_attention"} and (kinds or first < depth)
+            if not (config.pop("use_sliding_window", False) and has_window):
                 config["sliding_window"] = None
         joined = config.pop("rope_parameters", None)
         rope = dict(config.get("rope_scaling") or joined or {})

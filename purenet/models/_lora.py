@@ -11,16 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.core import (
-    Variables,
-    as_paths,
-    check_count,
-    check_number,
-    is_under,
-    key_from_seed,
-    leaves_by_path,
-    written,
-)
+from purenet.core import Variables, as_paths, check_count, key_from_seed, leaves_by_path, written
 from purenet.layers import Layer, LoRA, as_layer
 from purenet.models._family import Config, Family
 
@@ -103,9 +94,9 @@ def _checked(params: Any) -> Variables:
 
 def base_digest(model: Family, params: Variables) -> str:
     """Tells bases of one shape apart, by the first values of each leaf as bfloat16 holds them."""
-    digest = hashlib.sha256()
+    digest, left_out = hashlib.sha256(), _HEAD if model.classes else ("pooler",)
     for path, leaf in sorted(leaves_by_path(params).items()):
-        if "/lora_" not in path and not is_under(path, _HEAD if model.classes else ["pooler"]):
+        if "/lora_" not in path and path.partition("/")[0] not in left_out:
             digest.update(np.asarray(leaf).ravel()[:1024].astype(jnp.bfloat16).tobytes())
     return digest.hexdigest()
 
@@ -154,17 +145,13 @@ def check_peft(config: Config, ignore: Iterable[str]) -> None:
         for key, value in config.items()
         if value and key not in (*_KNOWN.split(), *ignore) and value not in _BUILT.get(key, ())
     ]:
-        raise ValueError(
-            f"purenet has plain LoRA only, and does not implement {', '.join(refused)}"
-        )
+        raise ValueError(f"purenet's LoRA does not implement {', '.join(refused)}")
 
 
 def peft_classes(tensors: Mapping[str, np.ndarray]) -> int | None:
     """The outputs of the head that an adapter brings, if it brings one."""
-    heads = ("classifier.weight", "classifier.out_proj.weight", "score.weight")
-    return next(
-        (len(tensors[_PEFT_PREFIX + h]) for h in heads if _PEFT_PREFIX + h in tensors), None
-    )
+    heads = (f"{_PEFT_PREFIX}{h}.weight" for h in ("classifier", "classifier.out_proj", "score"))
+    return next((len(tensors[head]) for head in heads if head in tensors), None)
 
 
 def from_peft(
@@ -196,9 +183,7 @@ def from_peft(
         if f"{module}.lora_A.weight" in left or ("/" in path and _is_target(config, full)):
             own = check_count("r", _setting(config, "rank_pattern", full, config.get("r", 8)))
             alpha = _setting(config, "alpha_pattern", full, config.get("lora_alpha", 8))
-            alpha = check_number("lora_alpha", alpha) * (
-                own**0.5 if config.get("use_rslora") else 1
-            )
+            alpha = float(alpha) * (own**0.5 if config.get("use_rslora") else 1)
             first = take(f"{module}.lora_A.weight", own, inputs)
             second = take(f"{module}.lora_B.weight", sum(sizes), own)
             for path, part in zip(parts, np.split(second, np.cumsum(sizes)[:-1]), strict=True):

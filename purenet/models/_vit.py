@@ -11,16 +11,7 @@ import numpy as np
 
 from purenet.data import Normalization
 from purenet.layers import Cast, Conv, Dense, Dropout, LayerNorm, MultiHeadAttention, Scope
-from purenet.models._family import (
-    ACTIVATIONS,
-    MOST_SIDE,
-    PREPROCESSOR,
-    Block,
-    Config,
-    Family,
-    count_labels,
-    ending,
-)
+from purenet.models._family import ACTIVATIONS, MOST_SIDE, PREPROCESSOR, Block, Config, Family
 
 _FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
 _DINOV2_NAMES = {
@@ -197,9 +188,9 @@ class ViT(Family):
     @classmethod
     def settings(cls, config: Config) -> Config:
         if config.get("model_type") != "dinov2":
-            return config | {"classes": count_labels(config)}
+            return config | {"classes": cls.count_labels(config)}
         width = int(config.get("hidden_size", 768) * config.pop("mlp_ratio", 4))
-        classes = 0 if ending(config) == "Model" else count_labels(config)
+        classes = 0 if cls.ending(config) == "Model" else cls.count_labels(config)
         usual = {"patch_size": 14, "layer_norm_eps": 1e-6}
         return usual | config | {"intermediate_size": width, "classes": classes}
 
