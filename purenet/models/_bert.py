@@ -225,7 +225,8 @@ class Bert(TextModel):
         return config | {"classes": None if is_masked else classes, "per_token": kind == TAGGER}
 
     def to_config(self) -> Config:
-        config = super().to_config()
+        # With empty labels, transformers would give a new classifier no outputs.
+        config = {key: value for key, value in super().to_config().items() if value != {}}
         if self._is_distilled:
             config |= {theirs: config.pop(ours) for theirs, ours in _DISTILBERT_SETTINGS.items()}
             if self.classifier_dropout is None:
