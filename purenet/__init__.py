@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from purenet import kernels as kernels
 
-__version__ = "0.2.0"  # pyproject.toml reads it from here.
+__version__ = "0.3.0"  # pyproject.toml reads it from here.
 
 # The one list of the public names. Type checkers read it, and so does `_homes`.
 if TYPE_CHECKING:

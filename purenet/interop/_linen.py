@@ -9,7 +9,7 @@ import jax
 from flax import linen
 
 from purenet.core import leaves_by_path
-from purenet.interop._flax import Caller, Guest
+from purenet.interop._guest import Caller, Guest
 from purenet.layers import Layer, Scope
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from purenet.core import Variables, fold_names, leaves_by_path, near_paths
-from purenet.interop._flax import Caller, Guest
+from purenet.interop._guest import Caller, Guest
 from purenet.layers import Layer, MissingVariableError, Scope
 
 
