@@ -63,12 +63,12 @@ _CLASSIC_NAMES = {
 _analysed: Any = jax.make_user_context(False)  # It is part of the key of every JAX cache.
 
 
-def analysing() -> contextlib.AbstractContextManager[None]:
+def analysing(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
     """Marks what is traced in the block as a program that is read, and whose outputs nobody gets.
 
     Layers and ops then take their plain form, which is the same on every device.
     """
-    return _analysed(True)
+    return _analysed(enabled)
 
 
 def is_analysed() -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from purenet.core import Variables
-from purenet.interop._guest import Caller
+from purenet.interop._guest import MODES, Caller
 from purenet.layers import Layer, LayerLike, as_layer
 
 

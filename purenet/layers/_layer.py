@@ -25,6 +25,7 @@ from purenet.core import (
     check_frozen,
     fold_names,
     for_device,
+    is_analysed,
     is_under,
     leaves_by_path,
     near_paths,
@@ -134,9 +135,10 @@ class Layer:
         """New `(params, state)`. x holds arrays or `ShapeDtypeStruct`s; only shapes are read."""
         key = as_threefry(key)
         shapes = jax.eval_shape(lambda x: x, shapes_of("x", x))
+        create = functools.partial(_create, self, shapes, is_analysed())
         # Weights must not depend on the caller's flags, nor on which kernels fit these shapes.
         with jax.threefry_partitionable(True), analysing(), watched_by(None):
-            return run_in_pieces(functools.partial(_create, self, shapes), key)
+            return run_in_pieces(create, key)
 
     def apply(
         self,
@@ -235,10 +237,13 @@ def apply_and_track(
     return y, FrozenState.of(call.variables["state"], around), call.used
 
 
-def _create(model: Layer, shapes: Any, key: jax.Array) -> tuple[Variables, Variables]:
+def _create(
+    model: Layer, shapes: Any, is_only_read: bool, key: jax.Array
+) -> tuple[Variables, Variables]:
     # The output is dropped, so neither the forward pass nor these zeros are computed.
     x = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
     call = _Call(variables={"params": {}, "state": {}}, key=key, train=True, creating=True)
+    call.is_only_read = is_only_read
     _run_forward(call, (), model, x)
     return call.variables["params"], call.variables["state"]
 
@@ -251,6 +256,7 @@ class _Call:
     key: jax.Array | None
     train: bool
     creating: bool = False
+    is_only_read: bool = False  # An `init`'s forward pass is always analysed, its weights seldom.
     frozen: tuple[str, ...] = ()
     draws: collections.Counter[Path] = dataclasses.field(default_factory=collections.Counter)
     owners: dict[Path, Any] = dataclasses.field(default_factory=dict)
@@ -425,7 +431,8 @@ class Scope:
         if value is None and call.creating:
             self._refuse_transform(f"creating {name!r}")
             assert call.key is not None
-            value = jnp.asarray(init(fold_names(call.key, *path), shape, dtype), dtype)
+            with analysing(call.is_only_read):
+                value = jnp.asarray(init(fold_names(call.key, *path), shape, dtype), dtype)
             if value.shape != shape:
                 raise ValueError(f"the initializer of {name!r} gave {value.shape}, not {shape}")
             call.variables[collection] = written(tree, path, value)

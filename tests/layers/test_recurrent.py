@@ -102,3 +102,12 @@ def test_a_batch_that_is_split_between_devices_is_never_gathered():
 def test_inputs_that_do_not_fit_are_refused(layer, x, message):
     with pytest.raises((TypeError, ValueError), match=message):
         layer.init(KEY, x)
+
+
+def test_the_recurrent_kernels_are_orthogonal_without_lapack_whose_bits_follow_the_processor():
+    def init(key):
+        return pn.GRU(70).init(key, np.zeros((1, 2, 3), "float32"))[0]["recurrent_kernel"]
+
+    assert "lapack" not in jax.jit(init).lower(jax.random.key(0)).as_text()
+    for gate in np.split(np.asarray(init(jax.random.key(0)), "float64"), 3, -1):
+        np.testing.assert_allclose(gate.T @ gate, np.eye(70), atol=1e-6)
