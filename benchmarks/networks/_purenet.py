@@ -74,7 +74,7 @@ def check(job: Job, params: Any, loss: float) -> None:
     job.check(parameter_count=sum(leaf.size for leaf in jax.tree.leaves(params)), loss=loss)
 
 
-def run(turns: Turns, *, cuda_graph: bool = True, **settings: Any) -> None:
+def run(turns: Turns, *, cuda_graph: bool = True, option: str = "", **settings: Any) -> None:
     """The first turn is a whole `fit` with no callback, and the others are a second one's epochs.
 
     `on_epoch` makes the loop copy its state, so the peak memory is read after the first turn.
@@ -82,6 +82,8 @@ def run(turns: Turns, *, cuda_graph: bool = True, **settings: Any) -> None:
     job = Job(**settings)
     model, data = build(job), job.random_data()
     infer, batch = jax.jit(model), jax.device_put(data[0][: job.batch_size])
+    log = {"norm": lambda step: optax.tree.norm(step.gradients)}
+    values: Any = {"micro_batch_size": job.batch_size // 8, "replicas": 8, "log": log}
     fit = functools.partial(
         pn.fit,
         model,
@@ -92,6 +94,7 @@ def run(turns: Turns, *, cuda_graph: bool = True, **settings: Any) -> None:
         progress=False,
         deterministic=job.deterministic is not False,
         cuda_graph=cuda_graph,
+        **({option: values[option]} if option else {}),
     )
 
     def time_inference(params: Any, state: Any) -> dict[str, float]:

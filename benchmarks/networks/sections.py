@@ -19,7 +19,8 @@ from benchmarks.networks.catalogue import NETWORKS, Job
 
 _CPU_CONTENDERS = ["flax", "torch", "torch-compile"]
 _GPU_NETWORK_CONTENDERS = [*_CPU_CONTENDERS, "purenet-nondeterministic", "torch-cuda-graph"]
-_GPU_STEP_CONTENDERS = set(contenders.NAMES) - {"purenet-nondeterministic"}
+_GPU_STEP_CONTENDERS = {name for name in contenders.NAMES if not name.startswith("purenet")}
+_GPU_STEP_CONTENDERS |= {"purenet-no-graph"}
 # Compiling PyTorch for every batch size would not fit in the time limit.
 _GPU_BATCH_CONTENDERS = ["flax", "flax-scan", "torch-channels-last"]
 _GPU_BATCH_SIZES = [32, 4096, 256, 1024]  # The extremes come first, since time may run out.

@@ -126,7 +126,7 @@ class _Product(Routine):
     def is_large(self, x: jax.Array, kernel: jax.Array) -> bool:
         """With few rows, copying the kernel would take as long as the product."""
         rows = x.size // len(kernel)
-        return min(rows, *kernel.shape) >= 32 and rows * kernel.size >= 2**24
+        return rows >= 192 and min(kernel.shape) >= 32 and rows * kernel.size >= 2**24
 
     def kernels(self) -> Kernels:
         from purenet.kernels.native.dense import Dense
