@@ -15,13 +15,13 @@ from purenet.data.augment import Compose, Cutout, Rotate, Scale, Shift
 def attending() -> pn.Layer:
     attention = pn.MultiHeadAttention(2, causal=True, rotary=10_000.0, dropout_rate=0.1)
     dense = [pn.LayerNorm(), pn.Dense(32), jax.nn.gelu, pn.Dense(16)]
-    halves = [pn.RMSNorm(), attention], dense
+    halves: Any = [pn.RMSNorm(), attention], dense
     return pn.Sequential([pn.Residual(pn.Sequential(half)) for half in halves])
 
 
 def every_layer() -> pn.Layer:
     """It treats a digit as an image, then as a sequence, and last as a vector."""
-    image = [
+    image: list[Any] = [
         *(pn.Conv(8, (3, 3)), pn.BatchNorm(), jax.nn.relu, pn.MaxPool((4, 4))),
         *(pn.ConvTranspose(8, (2, 2), strides=2), pn.GroupNorm(2), pn.AvgPool((2, 2))),
         *(pn.Resize((8, 8)), pn.Branch([pn.AdaptiveAvgPool((3, 3)), pn.AdaptiveMaxPool((3, 3))])),

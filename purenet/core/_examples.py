@@ -66,7 +66,8 @@ class Source:
         batch = [np.empty((len(numbers), *a.shape[1:]), _batch_dtype(a.dtype)) for a in firsts]
         for place, (number, item) in enumerate(zip(numbers, self._items(numbers), strict=True)):
             example = _as_example(f"{self.what}[{number}]", item, self.pick)
-            leaves, own_structure = jax.tree.flatten(example)
+            flat: tuple[list[Any], Any] = jax.tree.flatten(example)
+            leaves, own_structure = flat
             if own_structure != structure or any(map(_unlike, leaves, firsts)):
                 for leaf in leaves:  # Text has a better message.
                     for_device(f"{self.what}[{number}]", leaf)

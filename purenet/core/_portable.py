@@ -47,7 +47,7 @@ def portable_jit(
         leaves, structure = jax.tree.flatten(function(*arguments, **keywords))
         if leaves:
             leaves[0] = _end.bind(leaves[0], has_whole_sums=has_whole_sums)
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)
 
     return jax.jit(ordered, compiler_options={**accepted(_OPTIONS), **options}, **how)
 
@@ -164,7 +164,7 @@ def _order_product(product: Any) -> None:
         [],
     )
     each = ir.RankedTensorType.get([*depths, *result.shape], result.element_type)
-    terms = stablehlo.dot_general(each, *product.operands, as_batch)
+    terms = stablehlo.dot_general(each, product.operands[0], product.operands[1], as_batch)
     total = _sum(terms, range(len(depths)))
     # JAX still holds the product's result, so the product stays, as that of the sum with 1.
     product.operands[0], product.operands[1] = total, mlir.ir_constant(np.float32(1))

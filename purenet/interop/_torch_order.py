@@ -99,7 +99,7 @@ def _links(operation: Operation) -> list[list[_Axis]]:
             starts = itertools.accumulate((part.shape[-1] for part in parts), initial=0)
             return [[whole, *(a._replace(start=n) for a, n in zip(parts, starts, strict=False))]]
         case "concatenate" | "split" | "stack":  # As the weights of a scan are stacked.
-            along = params.get("dimension", params.get("axis")) - len(y.shape)
+            along = params["dimension" if "dimension" in params else "axis"] - len(y.shape)
             return [[a._replace(place=n) for a in ins + outs] for n in range(-1, along, -1)]
         case "slice" if last >= 0 and (params["strides"] or [1])[-1] == 1:
             return [[x, y._replace(start=params["start_indices"][-1])]]

@@ -228,7 +228,9 @@ def _stated(sizes: Sequence[int], mesh: AbstractMesh, names: tuple[str, ...]) ->
     return [names if n in dividing[-1:] else None for n in range(len(sizes))]
 
 
-def _inferred(axes: _LeadingAxes, arrays: Arrays, mesh: AbstractMesh, program: Program) -> Entries:
+def _inferred(
+    axes: _LeadingAxes, arrays: Sequence[Shaped], mesh: AbstractMesh, program: Program
+) -> Entries:
     """Splits the batch, if the program's arguments leave no doubt that nothing else is split.
 
     A wrong guess would still give right values, but XLA would move arrays between devices.

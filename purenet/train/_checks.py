@@ -262,8 +262,9 @@ def _refuse_half(equation: Equation, marks: list[Any]) -> bool:
     for variable, mark in zip(equation.invars, marks, strict=True):
         if mark and _underflows(variable.aval):
             raise TypeError(
-                f"the gradient passes through {variable.aval.dtype}, where small values become 0; "
-                "train in bfloat16 or float32, as with pn.Cast('bfloat16') for the first layer"
+                f"the gradient passes through {getattr(variable.aval, 'dtype', '')}, where small "
+                "values become 0; train in bfloat16 or float32, as with pn.Cast('bfloat16') for "
+                "the first layer"
             )
     return depends(equation, marks)
 

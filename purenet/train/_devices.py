@@ -204,7 +204,8 @@ class Devices:
 
         def whole() -> Any:
             start = jax.tree.map(lambda leaf: sliced(leaf)[0], zeros())
-            total, _ = jax.lax.scan(one_round, start, np.arange(0, ends[-1], count, dtype=np.int32))
+            firsts: Any = np.arange(0, ends[-1], count, dtype=np.int32)
+            total, _ = jax.lax.scan(one_round, start, firsts)
             return jax.tree.map(joined, total, shapes)
 
         return jax.lax.cond(true, whole, zeros)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -66,7 +66,7 @@ from purenet.train._start import (
 from purenet.train._step import Augment, Batch, LoggedStep, Trainer, named_logs
 from purenet.train._update import check_optimizer, first_opt_state, only, stages, without
 
-Optimizer = optax.GradientTransformation
+Optimizer: TypeAlias = optax.GradientTransformation
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

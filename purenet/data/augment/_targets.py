@@ -164,7 +164,8 @@ def _uses(loss: Any, outputs: Any, targets: Any, shape: tuple[int, ...]) -> list
         return ["class"] * count  # It takes rows only.
 
     def follow(equation: Equation, marks: list[Any]) -> Any:
-        name, results = equation.primitive.name, [v.aval for v in equation.outvars]
+        name = equation.primitive.name
+        results: list[Any] = [variable.aval for variable in equation.outvars]
         for (place,) in (mark for mark in marks if isinstance(mark, tuple)):
             is_index = name == "convert_element_type" and not is_float(results[0])
             is_one_hot = name == "eq" and results[0].shape == shape

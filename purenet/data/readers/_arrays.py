@@ -50,7 +50,7 @@ def read_array_files(files: list[File], source: str, options: Options) -> Found:
     groups: dict[str, list[File]] = defaultdict(list)
     for file in files:
         groups[name_of(file).split or "train"].append(file)
-    found = [group for group in groups.values() if wanted in map(_key, group)]
+    found = [group for group in groups.values() if any(_key(f) == wanted for f in group)]
     if wanted and len(found) < 2:  # A name such as x_train picks its split too.
         groups = {"train": found[0] if found else files}
     splits = {split: _read_split(group, shapes, source, options) for split, group in groups.items()}

@@ -108,7 +108,7 @@ def gradient(
     """
     counts = (cotangent != 0).any(-1, keepdims=True)
     query, key = finite(jnp.where(counts, inputs.query, 0)), finite(inputs.key)
-    idle = 0, jnp.finfo(attended.top.dtype).max, 1
+    idle = 0.0, float(jnp.finfo(attended.top.dtype).max), 1.0
     result, top, total = (jnp.where(counts, *pair) for pair in zip(attended, idle, strict=True))
     cotangent = jnp.where(jnp.isnan(top + total), jnp.nan, cotangent)
     inputs = inputs._replace(query=query, key=key)

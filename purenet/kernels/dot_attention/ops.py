@@ -106,7 +106,7 @@ class Attend(Attention):
         linear = [jnp.zeros_like(x) if tangent is None else tangent for x, tangent in pairs]
         if bias is not None:  # So that every result of `Gradient` has the batch, and can be split.
             linear.append(_for_each_example(bias, primals[0]))
-        op = Tangent(**vars(self) | {"of_bias": bias is not None})
+        op = Tangent(self.causal, self.scale, self.given, self.deterministic, bias is not None)
         return attended, (*run(op, *primals, *attended, *linear), None, None)
 
 
