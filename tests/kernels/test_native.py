@@ -94,6 +94,12 @@ def recorded(call, monkeypatch):
     return found, launches
 
 
+def use_width(width, monkeypatch):
+    """LLVM splits or joins the vectors to fit this processor's."""
+    other = dataclasses.replace(processor.host(), lanes=width[0], registers=width[1])
+    monkeypatch.setattr(processor, "host", lambda: other)
+
+
 def written(body, types, operands):
     k = Kernel(processor.host())
     return k, k.finished(body, [array.dtype for array in (*operands, *types)])
@@ -113,10 +119,8 @@ def test_a_kernel_for_larger_shapes_works_under_every_transform(name):
 
 @covered(1, call=CALLS, width=WIDTHS)
 def test_neither_the_vectors_nor_the_threads_show_in_the_bits(call, width, monkeypatch):
-    """LLVM splits or joins the vectors to fit this processor's."""
     expected = results(call)
-    other = dataclasses.replace(processor.host(), lanes=width[0], registers=width[1])
-    monkeypatch.setattr(processor, "host", lambda: other)
+    use_width(width, monkeypatch)
     monkeypatch.setattr(bridge, "MOST_THREADS", 1 if width[0] == 4 else 13)
     for found, wanted in zip(recorded(call, monkeypatch)[0], expected, strict=True):
         np.testing.assert_array_equal(found, wanted)
@@ -206,8 +210,9 @@ def between_guards(size, *, at_the_end):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
-@pytest.mark.parametrize("call", CALLS)
-def test_a_kernel_fills_its_results_and_touches_nothing_else(call, monkeypatch):
+@covered(1, call=CALLS, width=WIDTHS)
+def test_a_kernel_fills_its_results_and_touches_nothing_else(call, width, monkeypatch):
+    use_width(width, monkeypatch)
     random = np.random.default_rng(0)
     for body, tasks, types, operands in recorded(call, monkeypatch)[1]:
         k, text = written(body, types, operands)
