@@ -52,6 +52,7 @@ from purenet.train._measures import (
     weight_names,
     with_stand_ins,
 )
+from purenet.train._objective import Batch
 from purenet.train._plan import Data, Options, Plan, check_not_batches, check_repeats
 from purenet.train._result import Result, Stop, check_watched
 from purenet.train._resume import has_checkpoint, params_as_stored
@@ -63,7 +64,7 @@ from purenet.train._start import (
     frozen_paths,
     starting_weights,
 )
-from purenet.train._step import Augment, Batch, LoggedStep, Trainer, named_logs
+from purenet.train._step import Augment, LoggedStep, Trainer, named_logs
 from purenet.train._update import check_optimizer, first_opt_state, only, stages, without
 
 Optimizer: TypeAlias = optax.GradientTransformation

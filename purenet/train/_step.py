@@ -2,14 +2,12 @@
 
 import dataclasses
 import functools
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from purenet.core import (
     Keyring,
@@ -29,7 +27,6 @@ from purenet.core import (
 from purenet.core.jaxprs import analysed
 from purenet.data import augmented, changes_targets, for_loss
 from purenet.layers import Layer, as_layer, is_adapter_scale
-from purenet.losses import slicing, without_gradient
 from purenet.text import printable
 from purenet.train._checks import Forward
 from purenet.train._devices import Devices
@@ -38,25 +35,18 @@ from purenet.train._measures import (
     Measure,
     Measures,
     Part,
-    bound,
     check_numbers,
-    check_splittable,
-    check_trainable,
-    measured,
     named_measures,
     score_names,
     step_values,
     with_stand_ins,
 )
+from purenet.train._objective import Apply, Batch, Gradient, Objective
 from purenet.train._start import TrainState, check_something_trains, frozen_paths
 from purenet.train._update import holes, stripped, updated, without
 
 Augment = Callable[[jax.Array, Any], Any]
 """`f(key, inputs) -> inputs`, or one of `data.augment`, which may change the targets too."""
-Batch = tuple[Any, Any]
-"""`(inputs, targets)`, each a pytree of arrays with the examples first."""
-Apply = Callable[[Variables, Variables, Any, jax.Array], tuple[Any, Variables]]
-"""`f(trained params, state, inputs, key) -> (outputs, next state)`."""
 
 
 class LoggedStep(NamedTuple):
@@ -215,22 +205,20 @@ class Trainer:
         check_numbers("log", values)
         return values
 
-    def _objective(
-        self, train_state: TrainState, batch: Batch, keys: Keyring | None
-    ) -> "_Objective":
+    def _objective(self, train_state: TrainState, batch: Batch, keys: Keyring | None) -> Objective:
         count, size = count_pairs("batch", batch), self.micro_batch_size
         batch, apply, key = self._prepared(train_state, batch, keys)
         size = size if size and size < count else None
         mesh = None if self.replica_size else self.devices.mesh
-        return _Objective(apply, self.measures, train_state, batch, key, size, mesh)
+        return Objective(apply, self.measures, train_state, batch, key, size, mesh)
 
-    def _over_replicas(self, train_state: TrainState, batch: Batch, size: int) -> "_Gradient":
+    def _over_replicas(self, train_state: TrainState, batch: Batch, size: int) -> Gradient:
         """Each replica gives its share of the gradient, the scores and the state's change."""
         count, before = count_pairs("batch", batch), without(self.frozen, train_state.state)
         full, left = divmod(count, size)
         key = fold_names(step_key(train_state.key, train_state.step), "/replica")
 
-        def summed(function: Callable[[_Objective, jax.Array], Any]) -> Any:
+        def summed(function: Callable[[Objective, jax.Array], Any]) -> Any:
             def term(rows: int, number: jax.Array) -> Any:
                 own = jax.tree.map(
                     lambda a: jax.lax.dynamic_slice_in_dim(a, number * size, rows), batch
@@ -243,13 +231,13 @@ class Trainer:
             return self.devices.sum_in_order(terms, train_state.step >= 0)
 
         def gradient_at(params: Variables) -> tuple[dict[str, jax.Array], Variables, Variables]:
-            def weights(own: _Objective, _: jax.Array) -> dict[str, jax.Array]:
+            def weights(own: Objective, _: jax.Array) -> dict[str, jax.Array]:
                 parts = own.means_at(params)["loss"].items()
                 return {n: part.weights.sum() for n, part in parts if part.weights is not None}
 
             weighed = {n: jnp.where(w == 0, 1, w) for n, w in summed(weights).items()}
 
-            def shares(own: _Objective, number: jax.Array) -> tuple[Any, ...]:
+            def shares(own: Objective, number: jax.Array) -> tuple[Any, ...]:
                 gradients, state, means = own.share(params, lambda name: weighed.get(name, count))
                 part = count_pairs("batch", own.batch) / count
                 change = functools.partial(_change, part, number == 0)
@@ -271,7 +259,7 @@ class Trainer:
             slopes = jax.tree.map(lambda g, t: (g * t).sum().real, gradients, *tangents)
             return values["loss"], sum(jax.tree.leaves(slopes), jnp.zeros_like(values["loss"]))
 
-        return _Gradient(*gradient_at(without(self.frozen, train_state.params)), loss)
+        return Gradient(*gradient_at(without(self.frozen, train_state.params)), loss)
 
     def forward(
         self, train_state: TrainState, batch: Batch, keys: Keyring | None = None
@@ -314,115 +302,6 @@ def step_key(seed_key: jax.Array, step: jax.Array) -> jax.Array:
     return jax.random.fold_in(fold_names(seed_key, "/step"), step)
 
 
-class _Gradient(NamedTuple):
-    values: dict[str, jax.Array]
-    """The `step_values`."""
-    state: Variables
-    gradients: Variables
-    objective: Callable[[Variables], jax.Array]
-    """The same loss at other params."""
-
-
-@dataclasses.dataclass(frozen=True)
-class _Objective:
-    """One step's loss and metrics, as a function of the params."""
-
-    apply: Apply
-    measures: Measures
-    train_state: TrainState
-    batch: Batch
-    key: jax.Array
-    size: int | None
-    """That of a micro-batch, if the batch is larger."""
-    mesh: Mesh | None
-
-    def at_once(self, params: Variables) -> _Gradient:
-        def loss(params: Variables) -> tuple[jax.Array, Any]:
-            state, means = self._pass(params, self.train_state.state, self.batch, self.key)
-            values = step_values(means)
-            return values["loss"], (values, state)
-
-        gradients, (values, state) = jax.grad(loss, has_aux=True)(params)
-        return _Gradient(values, state, gradients, lambda params: loss(params)[0])
-
-    def in_micro_batches(self, params: Variables) -> _Gradient:
-        """Gradient accumulation: only one micro-batch's activations are alive at a time."""
-        # Each part is divided by its weight in the whole batch. That seldom depends on the
-        # outputs, and then XLA drops the model from this pass.
-        means = self.means_at(params)
-        check_splittable(means, "micro_batch_size")
-        divisors = {name: part.divisor() for name, part in means["loss"].items()}
-        gradients, state, means = self.share(params, divisors.__getitem__)
-        return _Gradient(
-            step_values(means), state, gradients, lambda at: step_values(self.means_at(at))["loss"]
-        )
-
-    def means_at(self, params: Variables) -> Means:
-        one = jax.checkpoint(self._pass)  # A line search differentiates this.
-        return self._over_micro_batches(lambda _, *rest: (None, *one(params, *rest)), None)[2]
-
-    def share(
-        self, params: Variables, divisor: Callable[[str], Any]
-    ) -> tuple[Variables, Variables, Means]:
-        """The gradient of the parts' sums, each over its `divisor`; the next state; the means."""
-
-        def loss(params: Variables, *rest: Any) -> tuple[jax.Array, Any]:
-            state, means = self._pass(params, *rest)
-            parts = [part.totals.sum() / divisor(name) for name, part in means["loss"].items()]
-            return jnp.stack(parts).sum(), (state, means)
-
-        def added(gradients: Variables, *rest: Any) -> tuple[Any, ...]:
-            own, results = jax.grad(loss, has_aux=True)(params, *rest)
-            return jax.tree.map(jnp.add, gradients, own), *results
-
-        return self._over_micro_batches(added, jax.tree.map(jnp.zeros_like, params))
-
-    @slicing()
-    def _pass(
-        self, params: Variables, state: Variables, batch: Any, key: jax.Array
-    ) -> tuple[Variables, Means]:
-        (inputs, targets), count = batch, count_pairs("batch", batch)
-        outputs, state = self.apply(params, state, inputs, key)
-        measures = bound(self.measures, joined(params, self.train_state.params), key)
-        loss = measured(measures[:1], outputs, targets, count)
-        check_trainable(loss.tallies)
-        # A metric may have no derivative, as where it calls back to the host.
-        metrics = measured(measures[1:], without_gradient(outputs), targets, count)
-        return state, OrderedDict(loss.means) | OrderedDict(metrics.means)
-
-    def _over_micro_batches(
-        self, function: Callable[..., Any], total: Any
-    ) -> tuple[Any, Variables, Means]:
-        """`function(total, state, micro-batch, key)` gives the next total and state, and means."""
-        size, mesh, state = self.size, self.mesh, self.train_state.state
-        if size is None:
-            return function(total, state, self.batch, self.key)
-        count, left = divmod(count_pairs("batch", self.batch), size)
-        key = fold_names(self.key, "/micro-batch")
-
-        def one(carry: Any, numbered: Any) -> Any:
-            *carry, means = function(*carry, numbered[0], jax.random.fold_in(key, numbered[1]))
-            return tuple(carry), means
-
-        def stack(leaf: jax.Array) -> jax.Array:
-            pieces = _gathered(leaf)[: count * size].reshape(count, size, *leaf.shape[1:])
-            return _split(pieces, leaf, None, *jax.typeof(leaf).sharding.spec)
-
-        stacked = jax.tree.map(stack, self.batch)
-        if mesh is not None:  # All devices share each micro-batch.
-            sharding = NamedSharding(mesh, PartitionSpec(None, mesh.axis_names))
-            stacked = jax.lax.with_sharding_constraint(stacked, sharding)
-        (total, state), means = jax.lax.scan(one, (total, state), (stacked, jnp.arange(count)))
-        means = jax.tree.map(lambda a: _split(a, a).ravel(), means)
-        if left:
-            last = jax.tree.map(lambda a: _gathered(a)[count * size :], self.batch)
-            # Or XLA might begin this one first, and keep its activations all the while.
-            total, last = jax.lax.optimization_barrier((total, last))
-            (total, state), more = one((total, state), (last, count))
-            means = jax.tree.map(jnp.append, means, more)
-        return total, state, means
-
-
 def _change(part: float, is_first: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
     """A replica's share of the mean change in the state. Whole numbers are the first replica's."""
     if is_float(old):
@@ -442,18 +321,6 @@ def _of_count(sums: Means, count: int) -> Means:
         return Part(part.totals / count, None) if part.weights is None else part
 
     return jax.tree.map(scaled, sums, is_leaf=lambda node: isinstance(node, Part))
-
-
-def _gathered(leaf: jax.Array) -> jax.Array:
-    return _split(leaf, leaf, None, *jax.typeof(leaf).sharding.spec[1:])
-
-
-def _split(array: jax.Array, like: jax.Array, *axes: Any) -> jax.Array:
-    """Explicit mesh axes, where they split `like`, let no loop or slice run along them."""
-    sharding = jax.typeof(like).sharding
-    if not any(sharding.spec):
-        return array
-    return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec(*axes)))
 
 
 def _frozen_in_step(
