@@ -108,6 +108,11 @@ class OfBatch:
     __array_priority__ = 100  # Or a NumPy factor would turn it into a plain array.
 
     def __call__(self, outputs: Any, targets: Any, **more: Any) -> Any:
+        if not callable(self.term):
+            raise TypeError(
+                "as a loss or a metric, OfBatch needs a function f(outputs, targets), got "
+                f"{self.term!r:.80}; only within a loss may it hold the number itself"
+            )
         found = self.term(outputs, targets, **more)
         if isinstance(found, Mapping):
             return {name: OfBatch(part) for name, part in found.items()}

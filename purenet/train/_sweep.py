@@ -101,17 +101,20 @@ class Sweep:
             study.to_frame().groupby("width")["test_accuracy"].mean()
 
         A setting that has another column's name becomes `settings.loss` and so on. Secrets are
-        hidden. A run that failed has NaN scores, and adds the column `error`.
+        hidden. A run that failed has NaN scores, and adds the column `error`. A score named `seed`
+        or `error` keeps its name, and the run's own column is then `run.seed` or `run.error`.
         """
         try:
             import pandas as pd
         except ImportError as error:
             raise ImportError("to_frame needs a package: pip install pandas") from error
-        taken = {"seed", "error"}.union(*(member.scores for member in self.members))
+        scores = {name for member in self.members for name in member.scores}
+        seed, error_name = (f"run.{name}" if name in scores else name for name in ("seed", "error"))
+        taken = {"seed", "error", *scores}
         rows = [
             {f"settings.{n}" if n in taken else n: v for n, v in _plain_settings(member).items()}
-            | {"seed": member.seed, **member.scores}
-            | ({"error": member.error} if member.error else {})
+            | {seed: member.seed, **member.scores}
+            | ({error_name: member.error} if member.error else {})
             for member in self.members
         ]
         return pd.DataFrame(rows)

@@ -138,6 +138,7 @@ def test_stop_watches_a_score_of_validate():
     [
         ({"loss": spread}, "got a scalar.*OfBatch"),
         ({"loss": OfBatch(squared_error)}, "OfBatch must return one number for 'loss'"),
+        ({"loss": OfBatch(3.0)}, "OfBatch needs a function"),
         ({"loss": OfBatch(spread), "micro_batch_size": 4}, "OfBatch.*micro_batch_size"),
         ({"loss": in_parts, "replicas": 2}, "spread is an OfBatch.*replicas"),
         ({"log": {"bias": lambda step: step.params["bias"]}}, r"'bias'.*shape \(2,\)"),

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import numpy as np
 import optax
@@ -101,6 +103,15 @@ def test_a_frame_tells_secrets_apart_and_shows_none(tmp_path):
     found = sweep(lambda api_key: optax.sgd(0.1), seeds=[0], hyperparams=grid, run_dir=tmp_path)
     assert list(found.to_frame()["api_key"]) == ["#0", "#1"]
     assert not any(b"hush" in path.read_bytes() for path in tmp_path.glob("*/*.json"))
+
+
+def test_a_score_hides_neither_the_seed_nor_the_error_in_a_frame(serial):
+    scored = dataclasses.replace(serial.members[1], test_scores={"seed": 0.5, "error": 0.25})
+    failed = dataclasses.replace(serial.members[2], result=None, error="the loss is nan")
+    frame = pn.Sweep([scored, failed]).to_frame()
+    assert list(frame["run.seed"]) == [scored.seed, failed.seed]
+    assert (frame["seed"][0], frame["error"].mean()) == (0.5, 0.25)
+    assert frame["run.error"][1] == failed.error
 
 
 def test_a_sweep_resumes_with_each_member_in_its_folder(serial, tmp_path):
