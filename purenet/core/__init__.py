@@ -61,6 +61,7 @@ from purenet.core._programs import (
     Compiled,
     Program,
     check_no_draws,
+    check_untraced,
     run_in_pieces,
     traced_anew,
     up_to_date,

@@ -95,9 +95,11 @@ mlir.register_lowering(_end, _order_sums, platform="cpu")
 
 def _order_sum(total: Any) -> None:
     """LLVM gets a sum that is small or has padded windows, as a running sum has."""
-    x, step = total.operands[0], total.regions[0].blocks[0].operations[0]
-    if step.operation.name != "stablehlo.add" or len(total.results) > 1:
-        return
+    x, body = total.operands[0], total.regions[0].blocks[0]
+    step, *after = body.operations
+    is_addition = step.operation.name == "stablehlo.add" and len(after) == 1
+    if not is_addition or set(step.operands) != set(body.arguments):
+        return  # It is another reduction, though its step may begin with an addition.
     is_padded = "padding" in total.attributes and np.any(total.attributes["padding"])
     if is_padded or math.prod(x.type.shape) < _LIBRARY_TERMS:
         with ir.InsertionPoint(step):
@@ -152,7 +154,8 @@ def _order_product(product: Any) -> None:
     (left, right), result = (x.type.shape for x in product.operands), product.results[0].type
     depths = [left[axis] for axis in axes.lhs_contracting_dimensions]
     batch, depth = math.prod(left[axis] for axis in axes.lhs_batching_dimensions), math.prod(depths)
-    if not batch or depth < 2:
+    # An algorithm may round the operands, and would then round the finished sum below too.
+    if not batch or depth < 2 or "algorithm" in product.attributes:
         return
     rows, columns = (math.prod(shape) // (batch * depth) for shape in (left, right))
     if (rows, columns) != (1, 1) and max(rows, depth, columns) >= _LIBRARY_SIDE:

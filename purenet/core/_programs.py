@@ -66,6 +66,16 @@ class Compiled:
         return self.results.unflatten(self.executable(*jax.tree.leaves(arguments)))
 
 
+def check_untraced(what: str, arguments: Any) -> None:
+    """For a function that brings its results to the host, which no transform can follow."""
+    # Under `jit` a constant is traced too, but not under `grad` or `vmap`.
+    if is_transformed() and any(map(_is_tracer, jax.tree.leaves((arguments, jax.device_put(0))))):
+        raise TypeError(
+            f"{what} gives NumPy values, so it cannot run under jit, grad or vmap; call it "
+            "outside them, or call the model itself there, as model.apply"
+        )
+
+
 class Program:
     """A compiled `function`. Make one for each job: it is traced once for each set of shapes."""
 

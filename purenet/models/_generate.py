@@ -20,6 +20,7 @@ from purenet.core import (
     away_from_other_meshes,
     check_count,
     check_seed,
+    check_untraced,
     equations,
     for_device,
     is_float,
@@ -102,6 +103,7 @@ def generate(
     Raises:
         ValueError: the model has too few positions, lacks a token, gives NaN, or is not causal.
     """
+    check_untraced("generate", (params, state, prompt, lengths))
     check_count("steps", steps)
     if top_k is not None:
         check_count("top_k", top_k)

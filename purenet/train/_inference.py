@@ -16,6 +16,7 @@ from purenet.core import (
     away_from_other_meshes,
     check_count,
     check_precision,
+    check_untraced,
     count_examples,
     fold_names,
     for_device,
@@ -66,6 +67,7 @@ def evaluate(
             `params`, and with `seed` a `key`, which is another for each batch.
         params, state, batch_size, seed, deterministic: as in `predict`.
     """
+    check_untraced("evaluate", (params, state, data))
     model, measures = as_layer(model), named_measures(metrics)
     if not measures:
         raise ValueError("metrics is empty; pass one such as {'accuracy': pn.losses.accuracy}")
@@ -101,6 +103,7 @@ def predict(
         ValueError: an output is NaN, which would pass for class 0 in an `argmax`.
     """
     check_count("batch_size", batch_size)
+    check_untraced("predict", (params, state, inputs))
     model, weights, outputs = as_layer(model), _weights(params, state), None
     examples = examples_off_mesh(as_inputs("inputs", inputs))
     check_precision(examples)

@@ -53,3 +53,30 @@ def test_a_model_still_initializes_inside_the_callers_jit():
     model, key, x = pn.Dense(2), jax.random.key(0), np.ones((1, 3), np.float32)
     inside = jax.jit(lambda: model.init(key, x)[0])()
     np.testing.assert_allclose(inside["kernel"], model.init(key, x)[0]["kernel"], rtol=1e-6)
+
+
+def test_a_reduction_whose_step_only_begins_with_an_addition_is_no_sum():
+    def compounded(rates):
+        return jax.lax.reduce(rates, 0.0, lambda a, b: a + b + a * b, (0, 1))
+
+    rates = np.full((64, 64), 1e-3, np.float32)
+    np.testing.assert_allclose(portable_jit(compounded)(rates), 1.001**4096 - 1, rtol=1e-4)
+
+
+def test_a_product_that_rounds_its_operands_keeps_a_float32_result():
+    x = np.float32([[1, 2**-10], [1, 1]])
+    square = portable_jit(lambda x: jnp.dot(x, x, precision="BF16_BF16_F32"))
+    np.testing.assert_array_equal(square(x), x @ x)
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.grad, jax.vmap])
+@pytest.mark.parametrize("name", ["predict", "evaluate", "generate"])
+def test_what_gives_numpy_values_says_so_under_a_transform(name, transform):
+    model, x = pn.Dense(1), np.ones((1, 1), np.int32)
+    calls = {
+        "predict": lambda params: pn.predict(model, params, x),
+        "evaluate": lambda params: pn.evaluate(model, params, (x, x), metrics={"a": jnp.add}),
+        "generate": lambda params: pn.generate(model, params, x, 1),
+    }
+    with pytest.raises(TypeError, match=f"{name} gives NumPy values.*under jit, grad or vmap"):
+        transform(calls[name])({"kernel": np.ones((1, 1), np.float32)})
