@@ -6,8 +6,10 @@ output gets Markdown tables, and standard error the progress and the details.
 """
 
 import argparse
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks.models.section import ENCODER, MODELS
 from benchmarks.networks import catalogue, contenders
@@ -38,17 +40,14 @@ def parse(
 
 
 def _add_options(parser: argparse.ArgumentParser, sections: Sequence[str], on_gpu: bool) -> None:
-    def number(flag: str, default: int | None, text: str, least: int = 1) -> None:
-        add(flag, type=_whole_number(least), default=default, metavar="N", help=text)
-
-    def numbers(flags: str, default: list[int] | None, text: str, least: int = 1) -> None:
-        kind = _whole_number(least)
-        add(*flags.split(), nargs="+", type=kind, default=default, metavar="N", help=text)
+    def number(flags: str, default: Any, text: str, least: int = 1, **how: Any) -> None:
+        kind = functools.partial(_whole_number, least)
+        add(*flags.split(), type=kind, default=default, metavar="N", help=text, **how)
 
     def some(flags: str, choices: Sequence[str], default: Sequence[str] | None, text: str) -> None:
         add(*flags.split(), nargs="+", choices=choices, default=default, help=text)
 
-    add = parser.add_argument
+    add, numbers = parser.add_argument, functools.partial(number, nargs="+")
     some("--sections", sections, ["step", "ops"] if on_gpu else ["step"], "what to run")
     add("--all", action="store_true", help="every section")
     add("--check", action=argparse.BooleanOptionalAction, help="check the GPU kernels first")
@@ -88,11 +87,7 @@ def _add_options(parser: argparse.ArgumentParser, sections: Sequence[str], on_gp
     add("--startup-network", choices=names, default="resnet18", help="whose first step is timed")
 
 
-def _whole_number(least: int) -> Callable[[str], int]:
-    def convert(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            message = f"expected a whole number from {least} up, got {text!r}"
-            raise argparse.ArgumentTypeError(message)
-        return int(text)
-
-    return convert
+def _whole_number(least: int, text: str) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"expected a whole number from {least} up, got {text!r}")
+    return int(text)

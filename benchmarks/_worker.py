@@ -36,7 +36,7 @@ class Turns:
 
     def _answer(self, **reply: Any) -> None:
         """Sends the reply and waits for a turn."""
-        _send(self._replies, **reply)
+        print(json.dumps(reply), file=self._replies, flush=True)
         if (line := sys.stdin.readline()) != "\n":
             raise _JobOver(line)
         self._started = time.perf_counter()
@@ -83,10 +83,6 @@ class Turns:
             self._answer(status=status, problem=problem)
 
 
-def _send(replies: TextIO, **message: Any) -> None:
-    print(json.dumps(message), file=replies, flush=True)
-
-
 def _run(turns: Turns, *, module: str, library: str, settings: dict[str, Any]) -> None:
     if importlib.util.find_spec(library) is None:
         turns.decline("missing", f'{library} is not installed (pip install ".[benchmark]")')
@@ -108,7 +104,8 @@ def main() -> None:
         except Exception as error:
             traceback.print_exc()
             first_line = str(error).strip().partition("\n")[0]
-            _send(replies, status="failed", problem=f"{type(error).__name__}: {first_line}")
+            reply = {"status": "failed", "problem": f"{type(error).__name__}: {first_line}"}
+            print(json.dumps(reply), file=replies, flush=True)
             return
 
 

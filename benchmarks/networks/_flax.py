@@ -135,9 +135,7 @@ def run(turns: Turns, *, scanned: bool = False, cuda_graph: bool = False, **sett
             state, loss = advance(state, data, order)
         jax.block_until_ready(state)
         seconds = turns.stop()
-        facts = facts or jax_facts(
-            "flax"
-        )  # The peak memory is the first turn's, as for the others.
+        facts = facts or jax_facts("flax")  # The peak memory is the first turn's.
         count = sum(leaf.size for leaf in jax.tree.leaves(state[0]["params"]))
         job.check(parameter_count=count, loss=float(loss))
         turns.report(seconds, facts, **time_inference(state[0]))

@@ -115,14 +115,11 @@ def run(turns: Turns, *, kernels: str | None, on_gpu: bool, **settings: Any) -> 
             compiled = jax.jit(function).lower(*arrays).compile()
         except pn.kernels.NoKernelError as error:
             turns.decline("unfit", str(error))
-        facts = jax_facts("purenet") | {"array_bytes": _array_bytes(compiled)}
+        used: Any = compiled.memory_analysis()
+        sizes = used.argument_size_in_bytes, used.output_size_in_bytes, used.temp_size_in_bytes
+        facts = jax_facts("purenet") | {"array_bytes": sum(sizes)}
         if kernels:
             facts |= _paths.of_function(function, *arrays)
         count = 1 if case.mode == "alone" else STACK
         call = functools.partial(compiled, *arrays)
         turns.repeat(call, jax.block_until_ready, facts, on_gpu=on_gpu, applications=count)
-
-
-def _array_bytes(compiled: Any) -> int:
-    memory = compiled.memory_analysis()
-    return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes

@@ -49,9 +49,8 @@ def pages(options: argparse.Namespace, schedule: Schedule) -> Iterator[_report.P
         if row.status == "skipped":  # A kernel that hangs looks the same.
             row.failed_checks.append("to finish its check within the time limit")
         verdict = "failed" if row.status == "ok" and row.failed_checks else row.status
-        cells.append(
-            [name, verdict, row.paths or "", "" if row.error is None else f"{row.error:.1e}"]
-        )
+        error = "" if row.error is None else f"{row.error:.1e}"
+        cells.append([name, verdict, row.paths or "", error])
         tables.append(_report.Table(name=name, rows=[row]))
     yield _report.page("The check of the kernels.", cells, tables, [_LEGEND])
 

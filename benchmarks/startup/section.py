@@ -34,17 +34,14 @@ def pages(options: argparse.Namespace, schedule: Schedule) -> Iterator[Page]:
     yield _report.page(caption, cells, tables)
 
 
+def _contender(name: str, worker: str, **settings: object) -> Contender:
+    module = f"benchmarks.startup.{worker}"
+    return Contender(name=name, library="purenet", module=module, settings=settings)
+
+
 def _imports(schedule: Schedule) -> Table:
     _report.announce(name := "Imports after jax and optax")
-    chosen = [
-        Contender(
-            name=f"`{statement}`",
-            library="purenet",
-            module="benchmarks.startup._importer",
-            settings={"statement": statement},
-        )
-        for statement in _STATEMENTS
-    ]
+    chosen = [_contender(f"`{line}`", "_importer", statement=line) for line in _STATEMENTS]
     return _report.summarize(name, run_cold_contest(chosen, schedule))
 
 
@@ -55,18 +52,13 @@ def _first_step(options: argparse.Namespace, schedule: Schedule) -> Table:
 
 
 def _short_fits(options: argparse.Namespace, schedule: Schedule) -> Table:
-    def contender(name: str, *, cache: str | None, has_folder: bool) -> Contender:
-        settings = dataclasses.asdict(job) | {"cache": cache, "has_folder": has_folder}
-        module = "benchmarks.startup._short_fit"
-        return Contender(name=name, library="purenet", module=module, settings=settings)
-
-    job = make_job("pooled", options)
+    job = dataclasses.asdict(make_job("pooled", options))
     _report.announce(name := "Fit of pooled, one step and validation")
     with tempfile.TemporaryDirectory() as cache:
         chosen = [
-            contender("cold", cache=None, has_folder=False),
-            contender("warm", cache=cache, has_folder=False),
-            contender("warm with run_dir", cache=cache, has_folder=True),
+            _contender("cold", "_short_fit", cache=None, has_folder=False, **job),
+            _contender("warm", "_short_fit", cache=cache, has_folder=False, **job),
+            _contender("warm with run_dir", "_short_fit", cache=cache, has_folder=True, **job),
         ]
         run_cold_contest(chosen[1:], dataclasses.replace(schedule, rounds=1))  # Fills the cache.
         return _report.summarize(name, run_cold_contest(chosen, schedule))
