@@ -257,9 +257,8 @@ def _takes_lengths(layer: Layer) -> bool:
         if isinstance(layer, Sequential):  # A cast takes any inputs.
             children = [child for child in children if not isinstance(child, Cast)][:1]
         return any(map(_takes_lengths, children))
-    return isinstance(layer, _READ_LENGTHS + _PASS_LENGTHS) or getattr(
-        layer, "takes_lengths", False
-    )
+    is_known = isinstance(layer, _READ_LENGTHS + _PASS_LENGTHS)
+    return is_known or getattr(layer, "takes_lengths", False)
 
 
 def _check_tuple(x: Any) -> None:

@@ -131,8 +131,8 @@ class Bert(TextModel):
         for number in range(self.num_hidden_layers):
             inputs = text.attended(x)
             if self._reads_one_token and number == self.num_hidden_layers - 1:
-                first = step_at(x, 0 if text.real is None else text.real.argmax(1))[:, None]
-                inputs = ({} if text.real is None else inputs) | {"x": first, "context": x}
+                first = x[:, 0] if text.real is None else step_at(x, text.real.argmax(1))
+                inputs = ({} if text.real is None else inputs) | {"x": first[:, None], "context": x}
             x = scope.run(f"block_{number}", block, inputs)
         if self.classes is None:
             return self._masked_tokens(scope, embed, text, x)

@@ -219,9 +219,8 @@ class Family(Layer):
     @staticmethod
     def ending(config: Config) -> str:
         """How the name of the config's class ends, such as "ForMaskedLM" or "Model". Or ""."""
-        found = re.search(
-            r"(For[A-Z]\w*|(LMHead)?Model)$", (config.get("architectures") or [""])[0]
-        )
+        name = (config.get("architectures") or [""])[0]
+        found = re.search(r"(For[A-Z]\w*|(LMHead)?Model)$", name)
         return found[0] if found else ""
 
     def _published_config(self) -> Config:
@@ -232,9 +231,8 @@ class Family(Layer):
 
     @classmethod
     def _fields(cls) -> list[str]:
-        return [
-            f.name for f in dataclasses.fields(cls) if f.name not in Family.__dataclass_fields__
-        ]
+        shared = Family.__dataclass_fields__
+        return [field.name for field in dataclasses.fields(cls) if field.name not in shared]
 
 
 class Block(Layer):

@@ -42,8 +42,6 @@ _USUAL: dict[str, Config] = {
     "qwen3": _QWEN | {"head_dim": 128},
 }
 """transformers' defaults, where they are not Llama's."""
-
-
 _TOKENIZER_KEYS = ("input_ids", "attention_mask", "token_type_ids")
 CLASSIFIER, TAGGER = "ForSequenceClassification", "ForTokenClassification"
 
@@ -82,7 +80,7 @@ class TextModel(Family):
     @classmethod
     def with_classes(cls, config: Config, classes: Sequence[str]) -> Config:
         """A model that has classes for each token keeps that kind of head."""
-        kind = TAGGER if cls.ending(config) == TAGGER else CLASSIFIER
+        kind = TAGGER if classes and cls.ending(config) == TAGGER else CLASSIFIER
         stem = cls.STEMS[config.get("model_type", next(iter(cls.STEMS)))]
         return super().with_classes(config, classes) | {"architectures": [stem + kind]}
 
@@ -129,6 +127,8 @@ class LanguageModel(TextModel):
         tie_word_embeddings: bool = True
 
     classes: int | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    # No size, since some configs have -1.
+    pad_token_id: Any = dataclasses.field(default=None, kw_only=True, repr=False)
 
     FIXED: ClassVar = {**Family.FIXED, "is_decoder": (False, True)}
     HEADS = ("lm_head", "score")
@@ -167,13 +167,25 @@ class LanguageModel(TextModel):
     def settings(cls, config: Config) -> Config:
         # A bare model's config stands for the tied language model, unless `save` gave it no labels.
         has_classes = cls.ending(config) == CLASSIFIER or config.get("id2label") == {}
-        return config | {"classes": cls.count_labels(config) if has_classes else None}
+        if not has_classes:  # Only a classifier reads the padding token.
+            return config | {"classes": None, "pad_token_id": None}
+        return config | {"classes": cls.count_labels(config)}
+
+    def to_config(self) -> Config:
+        config = super().to_config()
+        if self.pad_token_id is None and not self.classes:
+            del config["pad_token_id"]
+        return self._published_config() | config
 
     def _output(self, scope: Scope, embed: Embed, text: Text, x: jax.Array) -> jax.Array:
         if self.classes == 0:
             return x
         if self.classes:
-            last = -1 if text.real is None else -1 - text.real[:, ::-1].argmax(1)
+            real = jnp.ones_like(text.tokens, bool) if text.real is None else text.real
+            counts = (
+                real if self.pad_token_id is None else real & (text.tokens != self.pad_token_id)
+            )
+            last = -1 - jnp.where(counts.any(1, keepdims=True), counts, real)[:, ::-1].argmax(1)
             return scope.run("head", Dense(self.classes, use_bias=False), step_at(x, last))
         if not self.has_head:
             function = self._tied_head(scope, embed, text)
@@ -189,10 +201,8 @@ class LanguageModel(TextModel):
         return logits
 
 
-def step_at(x: jax.Array, places: Any) -> jax.Array:
+def step_at(x: jax.Array, places: jax.Array) -> jax.Array:
     """One step of each sequence: (batch, steps, width) -> (batch, width)."""
-    if isinstance(places, int):
-        return x[:, places]
     return jnp.take_along_axis(x, places[:, None, None], 1)[:, 0]
 
 
@@ -202,7 +212,8 @@ class GPT2(LanguageModel):
     Its layers are `tokens`, `positions`, `block_0` and so on, `norm`, and `head` unless that is
     tied. A block has `attention_norm`, `attention`, `mlp_norm`, `up` and `down`. Cross attention
     and pruned heads are not implemented. It also takes `(tokens, lengths)` or a tokenizer's dict.
-    With `classes` it gives (batch, classes), and with `classes=0` each token's features.
+    With `classes` it gives (batch, classes), from each text's last token other than `pad_token_id`,
+    and with `classes=0` each token's features.
     """
 
     vocab_size: int = 50257
@@ -246,10 +257,8 @@ class GPT2(LanguageModel):
     def forward(self, scope: Scope, x: Any) -> jax.Array:
         text, embed = self._text(x), self._embed(self.vocab_size, self.n_embd)
         places = self._embed(self.n_positions, self.n_embd)
-        norm, up = (
-            LayerNorm(epsilon=self.layer_norm_epsilon),
-            Dense(self.n_inner or 4 * self.n_embd),
-        )
+        norm = LayerNorm(epsilon=self.layer_norm_epsilon)
+        up = Dense(self.n_inner or 4 * self.n_embd)
         x = scope.run("tokens", embed, text.tokens)
         x += scope.run("positions", places, text.positions(scope, self.n_positions))
         if text.types is not None:

@@ -22,6 +22,7 @@ _TASKS = {
     "LMHeadModel": "CAUSAL_LM",
     "ForSequenceClassification": "SEQ_CLS",
     "ForTokenClassification": "TOKEN_CLS",
+    "Model": "FEATURE_EXTRACTION",
 }
 # The settings that we read, or that change no result. Any other must be unset.
 _KNOWN = """
@@ -110,7 +111,8 @@ def to_peft(model: LoRA, base: Family, params: Variables) -> tuple[Config, dict[
             change = np.matmul(*factors[path]) if path in factors else 0
             tensors[f"{module}.weight"] = np.asarray(params[path]["kernel"] + change).T
             tensors |= {f"{module}.bias": params[path]["bias"]} if "bias" in params[path] else {}
-            whole.append(module)
+            # peft wraps RoBERTa's head as one module, and then finds none inside it.
+            whole.append("classifier" if module.startswith("classifier.") else module)
         elif adapted := [path for path in parts if path in factors]:
             # Block by block: each adapter's `lora_b` reaches only the outputs of its own part.
             rows = [
@@ -133,7 +135,7 @@ def to_peft(model: LoRA, base: Family, params: Variables) -> tuple[Config, dict[
         "rank_pattern": {m: n * model.rank for m, n in counts.items() if n > 1},
         "alpha_pattern": {m: n * float(model.alpha) for m, n in counts.items() if n > 1},
         "target_modules": list(counts),
-        "modules_to_save": whole or None,
+        "modules_to_save": sorted(set(whole)) or None,
         "fan_in_fan_out": base.model_type == "gpt2",
     }
     return config, {_PEFT_PREFIX + name: np.ascontiguousarray(a) for name, a in tensors.items()}
@@ -148,8 +150,10 @@ def check_peft(config: Config, ignore: Iterable[str]) -> None:
         raise ValueError(f"purenet's LoRA does not implement {', '.join(refused)}")
 
 
-def peft_classes(tensors: Mapping[str, np.ndarray]) -> int | None:
-    """The outputs of the head that an adapter brings, if it brings one."""
+def peft_classes(config: Config, tensors: Mapping[str, np.ndarray]) -> int | None:
+    """The outputs of the head that an adapter brings, or 0 if it is for a model without one."""
+    if config.get("task_type") == _TASKS["Model"]:
+        return 0
     heads = (f"{_PEFT_PREFIX}{h}.weight" for h in ("classifier", "classifier.out_proj", "score"))
     return next((len(tensors[head]) for head in heads if head in tensors), None)
 
@@ -245,7 +249,6 @@ def _modules(model: Family, params: Variables) -> dict[str, dict[str, tuple[int,
         (path, _, leaf), kernel = label.rpartition("/"), leaves[label]
         if leaf == "kernel" and kernel.ndim < 4:
             inputs = math.prod(kernel.shape[: -1 if path.endswith("/out") else 1])
-            is_bare = model.architecture.endswith("Model") and "LMHead" not in model.architecture
-            name = module(path).removeprefix(model.prefix if is_bare else "")
+            name = module(path).removeprefix(model.prefix if model.classes == 0 else "")
             modules[name][path] = inputs, kernel.size // inputs
     return modules

@@ -40,7 +40,7 @@ from purenet.models._family import (
     unnamed_classes,
 )
 from purenet.models._files import INDEX, UNFINISHED, WEIGHTS, Folder, open_source
-from purenet.models._language import GPT2, Llama, TextModel
+from purenet.models._language import CLASSIFIER, GPT2, TAGGER, Llama, TextModel
 from purenet.models._lora import base_digest, check_peft, from_peft, peft_classes, to_peft
 from purenet.models._resnet import ResNet
 from purenet.models._vit import ViT
@@ -99,19 +99,18 @@ def load(
     """
     labels, files = _labels(classes), open_source(source, revision)
     config, ignored = files.config(), as_paths(ignore_settings)
-    if adapter is not None:
-        peft, factors, digest = _adapter(adapter, ignored)
-        if labels is None and (count := peft_classes(factors)):
-            labels = unnamed_classes(count)
-        per_token = per_token or peft.get("task_type") == "TOKEN_CLS"
+    peft, factors, digest = ({}, {}, None) if adapter is None else _adapter(adapter, ignored)
+    if labels is None and (count := peft_classes(peft, factors)) is not None:
+        labels = unnamed_classes(count)
+    per_token = per_token or peft.get("task_type") == "TOKEN_CLS"
     try:
         family = _family(config)
+        if per_token and (family is not Bert or not labels):
+            raise ValueError("per_token is implemented only for a Bert with classes=")
         if labels is not None:
+            if per_token or peft.get("task_type") == "SEQ_CLS":
+                config["architectures"] = [TAGGER if per_token else CLASSIFIER]
             config = family.with_classes(config, labels)
-        if per_token:
-            if family is not Bert or not labels:
-                raise ValueError("per_token is implemented only for a Bert with classes=")
-            config["architectures"] = [f"{Bert.STEMS[config['model_type']]}ForTokenClassification"]
         model = family.from_config(config, ignored)
         _ = model.example  # It reads the sizes.
     except (ValueError, TypeError, AttributeError, LookupError, ArithmeticError) as error:
@@ -123,7 +122,7 @@ def load(
     model = dataclasses.replace(
         model, compute=compute, source=files.source, published=json.dumps(published)
     )
-    params, state = _weights(model, files, labels is not None, seed=seed, dtype=dtype)
+    params, state = _weights(model, files, labels is not None, factors, seed=seed, dtype=dtype)
     if adapter is None:
         return model, params, state
     try:
@@ -140,7 +139,7 @@ def load(
 
 def _adapter(
     source: str | os.PathLike[str], ignored: Iterable[str]
-) -> tuple[Config, interop.Tensors, str | None]:
+) -> tuple[Config, Mapping[str, np.ndarray], str | None]:
     """Its config, its tensors, and the digest of its base if `save_adapter` wrote it."""
     files = open_source(source, None)
     if (config := files.settings(interop.ADAPTER)) is None:
@@ -152,7 +151,11 @@ def _adapter(
 
 
 def _weights(
-    model: Family, files: Folder, has_new_head: bool, **options: Any
+    model: Family,
+    files: Folder,
+    has_new_head: bool,
+    adapter: Mapping[str, np.ndarray],
+    **options: Any,
 ) -> tuple[Variables, Variables]:
     tensors = interop.Tensors(files.weights())
     if model.depth > len(tensors):  # The trace of so many blocks would take long.
@@ -186,6 +189,12 @@ def _weights(
         )
     may_draw = has_new_head or not model.classes
     if "pooler" in names and may_draw and f"{names['pooler']}.weight" not in tensors:
+        pooler = names["pooler"].removeprefix(model.prefix) + ".weight"
+        if peft_classes({}, adapter) and not any(name.endswith(pooler) for name in adapter):
+            raise ValueError(
+                f"the adapter's head was trained on a {pooler} that neither it nor {files.source} "
+                "holds; name that module in peft's modules_to_save, or pass the adapter's own base"
+            )
         fresh.append("pooler")
     options |= {"ignore": ignore, "fresh": fresh, "tanh_gelu": True}
     return interop.load_torch(tensors, model, model.example, names, **options)
@@ -268,7 +277,8 @@ def save_adapter(folder: str | os.PathLike[str], model: Layer, params: Variables
     """Writes peft's `adapter_config.json` and `adapter_model.safetensors`, as safely as `save`.
 
     They hold the adapters and a classifier's `head` and `pooler`. No other weight is saved, so if
-    you trained one, merge the model and use `save`. `load(adapter=)` and peft open the folder.
+    you trained one, or an adapter brought its own `lm_head`, merge the model and use `save`.
+    `load(adapter=)` and peft open the folder.
 
         pn.models.save_adapter("adapter", model, result.params)
 

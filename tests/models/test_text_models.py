@@ -1,5 +1,6 @@
 """Encoders, Llama's kin, DINOv2 and peft's adapters, against transformers and peft."""
 
+import dataclasses
 import json
 
 import jax
@@ -96,6 +97,7 @@ def test_a_tiny_text_model_goes_there_and_back_and_takes_padding_in_front(kind, 
     types = {"token_type_ids": MASK * [0, 0, 1, 1, 1, 1]} if kind == "bert" else {}
     model, params, found = there_and_back(tmp_path / "theirs", head, INPUTS | types, tmp_path / "a")
     assert pn.models.load(tmp_path / "a")[0] == model
+    assert json.loads((tmp_path / "a" / "config.json").read_text())["pad_token_id"] == 1
     in_front = {key: np.roll(a, 2, 1) for key, a in (INPUTS | types).items()}
     moved = np.asarray(quickly(model)(params, in_front))
     if found.ndim == 3:
@@ -164,6 +166,7 @@ def test_greedy_rows_end_as_those_of_transformers(tmp_path):
         ("gpt2", "ForCausalLM", ["*/query", "*/value", "*/out"], {"use_rslora": True}),
         ("qwen3", "ForCausalLM", "block_*", {"rank_pattern": {"v_proj": 3}}),
         ("distilbert", "ForSequenceClassification", "*", {"task_type": "SEQ_CLS"}),
+        ("roberta", "ForSequenceClassification", "*/value", {"task_type": "SEQ_CLS"}),
         ("bert", "", "*/value", {}),
     ],
 )
@@ -189,12 +192,46 @@ def test_peft_opens_our_adapter_and_we_open_pefts(kind, head, patterns, options,
     assert again.dropout == 0.1
     assert_close(quickly(again)(params, INPUTS), found)
 
-    targets = ["q_lin", "lin2"] if classes else "all-linear"
+    targets = ["q_lin", "lin2", "query"] if classes else "all-linear"
     config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False, **options)
     theirs = peft.get_peft_model(auto(head).from_pretrained(base), config)
     theirs.save_pretrained(tmp_path / "theirs")
     model, params, _ = pn.models.load(base, adapter=tmp_path / "theirs")
     assert_close(quickly(model)(params, INPUTS), outputs_of(theirs, INPUTS))
+
+
+@slow
+def test_a_causal_classifier_reads_the_last_token_that_is_not_the_padding_token(tmp_path):
+    theirs = tiny("qwen2", "ForSequenceClassification", tmp_path, num_hidden_layers=1)
+    model, params, _ = pn.models.load(tmp_path)
+    for inputs in ({"input_ids": INPUTS["input_ids"]}, INPUTS | {"attention_mask": MASK | 1}):
+        assert_close(quickly(model)(params, inputs), outputs_of(theirs, inputs))
+
+
+@slow
+@pytest.mark.parametrize(("classes", "shape"), [(0, (3, 6, 8)), (2, (3, 2))])
+def test_an_adapter_brings_its_kind_of_head_to_a_tagger(classes, shape, tmp_path):
+    tagger = dataclasses.replace(TINY, per_token=True)
+    pn.models.save(tmp_path / "tagger", tagger, params_for(tagger, MASK))
+    params = pn.models.load(tmp_path / "tagger", classes=0)[1]
+    model = dataclasses.replace(TINY, classes=classes)
+    params = params_for(model, MASK) | params
+    pn.models.save_adapter(tmp_path / "adapter", *pn.lora(model, params, "*/value"))
+    model, params, _ = pn.models.load(tmp_path / "tagger", adapter=tmp_path / "adapter")
+    assert jax.eval_shape(model, params, MASK).shape == shape
+
+
+@slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_whose_head_read_a_lost_pooler_is_refused(tmp_path):
+    import peft
+
+    tiny("bert", "ForMaskedLM", tmp_path / "base")
+    theirs = auto("ForSequenceClassification").from_pretrained(tmp_path / "base")
+    theirs = peft.get_peft_model(theirs, peft.LoraConfig(task_type="SEQ_CLS"))
+    theirs.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(ValueError, match=r"pooler\.dense\.weight that neither"):
+        pn.models.load(tmp_path / "base", adapter=tmp_path / "adapter")
 
 
 @slow
