@@ -84,7 +84,7 @@ def page(
     The first row of `cells` is the heading. A column with nothing under its heading is left out.
     """
     rows = [[*row, *[""] * (len(cells[0]) - len(row))] for row in cells]
-    columns = []
+    columns: list[list[str]] = []
     for heading, *body in zip(*rows, strict=True):
         if not any(body):
             continue

@@ -473,7 +473,7 @@ def _run_forward(call: _Call, path: Path, layer: Layer, x: Any) -> Any:
         if call.located_error != id(error):
             call.located_error = id(error)
             where = printable("/".join(path) or layer.name or layer.kind)
-            if str(error).startswith(f"{getattr(layer.forward, '__qualname__', '')}() missing"):
+            if re.match(r"\S+\.forward\(\) missing", str(error)):
                 advice = "a layer takes one input: write forward(self, scope, x), and pass a tuple"
                 error.args = (f"{error}; {advice}, which forward unpacks",)
             # The error itself goes on, so its type and traceback stay as they were.

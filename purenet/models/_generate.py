@@ -119,8 +119,9 @@ def generate(
     shapes, structure = jax.tree.flatten(jax.tree.map(_shape, weights))
     (batch, width), needed = prompt.shape, int(lengths.max()) + int(steps)
     is_fixed = _reads_no_globals(model)
-    cache = (_layout if is_fixed else _layout.__wrapped__)(model, structure, tuple(shapes), batch)
-    if isinstance(cache, Layout) and needed > cache.limit:
+    plan = (_layout if is_fixed else _layout.__wrapped__)(model, structure, tuple(shapes), batch)
+    cache = plan if isinstance(plan, Layout) else None
+    if cache is not None and needed > cache.limit:
         raise ValueError(
             f"a prompt of {lengths.max()} tokens and {steps} steps need {needed} positions, but "
             f"the model has {cache.limit}; shorten the prompt, or take fewer steps"
@@ -130,9 +131,8 @@ def generate(
             f"steps={steps} would make rows of {needed} tokens, but generate makes at most "
             f"{_MOST_TOKENS}; take fewer steps"
         )
-    if isinstance(cache, str):
-        warnings.warn(f"generate runs over all tokens for each new one, as {cache}", stacklevel=2)
-        cache = None
+    if cache is None:
+        warnings.warn(f"generate runs over all tokens for each new one, as {plan}", stacklevel=2)
     size = needed if cache is None else int(min(_rounded_up(needed, batch), cache.limit))
     # In NumPy, since JAX would compile a program for each shape of zeros.
     state = jax.device_get(weights[1])
@@ -401,7 +401,8 @@ def _by_full_passes(
         error.add_note(f"generate ran the model on {width} tokens: the prompt and the steps.")
         raise
     width = traced.in_avals[0].shape[1]
-    types = [v.aval.dtype for e in equations(traced) for v in e.outvars if is_float(v.aval)]
+    results: list[Any] = [v.aval for e in equations(traced) for v in e.outvars]
+    types = [result.dtype for result in results if is_float(result)]
     types += [] if jax.default_backend() == "cpu" else [jnp.float16]  # As coarse as a GPU's TF32.
     rounding = max(1e-3, 16 * max(float(jnp.finfo(dtype).eps) for dtype in types))
     takes_fewer = _trace(model, batch, width - 1) is not None

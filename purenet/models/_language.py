@@ -196,8 +196,8 @@ class LanguageModel(TextModel):
         # A slice would not drop the inputs that the whole pass drops.
         if not (scope.train and adapter_dropout.value and "lora_a" in params):
             # A generated kernel would copy the whole matrix for each slice.
-            plainly = kernels.implementation("xla")(lambda x: head(params, x))
-            note_head(Head(logits, plainly, x))
+            plainly: Any = kernels.implementation("xla")  # It is also a decorator.
+            note_head(Head(logits, plainly(lambda x: head(params, x)), x))
         return logits
 
 

@@ -193,7 +193,7 @@ def from_peft(
             for path, part in zip(parts, np.split(second, np.cumsum(sizes)[:-1]), strict=True):
                 leaves[f"{path}/lora_a"] = np.pad(first.T, [(0, 0), (0, rank - own)])
                 leaves[f"{path}/lora_b"] = np.pad(part.T, [(0, rank - own), (0, 0)])
-                leaves[f"{path}/lora_scale"] = np.float32([alpha, own, 2 * own])
+                leaves[f"{path}/lora_scale"] = np.array([alpha, own, 2 * own], np.float32)
                 paths.append(path)
     if left:
         raise ValueError(

@@ -201,7 +201,7 @@ def _weights(
 
 
 def _family(config: Config) -> type[Family]:
-    kind = config.get("model_type", "timm" if "architecture" in config else None)
+    kind: Any = config.get("model_type", "timm" if "architecture" in config else None)
     for family in FAMILIES:
         if kind in family.STEMS:
             built = [family.STEMS[kind] + ending for ending in family.ENDINGS]

@@ -3,6 +3,7 @@ import copy
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.nn.initializers import ones, zeros
 
@@ -144,3 +145,7 @@ def test_a_forward_with_two_inputs_is_told_to_take_a_tuple():
 
     with pytest.raises(TypeError, match=r"one input.* pass a tuple"):
         Timed().init(jax.random.key(0), np.ones((1, 2), np.float32))
+    with pytest.raises(TypeError, match=r"one input.* pass a tuple"):
+        pn.fit(
+            Timed(), pn.losses.cross_entropy, optax.sgd(1), (X, np.arange(2)), batch_size=2, steps=1
+        )
