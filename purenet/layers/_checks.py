@@ -189,7 +189,10 @@ def padded_sequences(x: Any, lengths: Any) -> tuple[jax.Array, jax.Array | None]
     if lengths.shape != x.shape[:1]:
         raise ValueError(f"lengths must have shape {x.shape[:1]}, got {lengths.shape}")
     if known is not None and (bad := known[(known < 0) | (known > steps)]).size:
-        raise ValueError(f"lengths must be from 0 to the {steps} steps given, got {bad[0]}")
+        raise ValueError(
+            f"lengths must be from 0 to the {steps} steps given, got {bad[0]}; if they come from "
+            "an attention_mask, pad at the end"
+        )
     lengths = lengths.astype(int)[:, None]
     impossible = (lengths < 0) | (lengths > steps)
     real = (jnp.arange(steps)[None] < lengths) | impossible

@@ -54,7 +54,8 @@ class Sequential(_Container):
         pn.Sequential([pn.Conv(32, (3, 3)), jax.nn.relu, pn.MaxPool((2, 2))])
 
     Given `(x, lengths)`, it brings the lengths to each layer that can leave padding out, for as
-    long as the number of steps stays. Functions behind such a layer get x alone.
+    long as the number of steps stays. Functions behind such a layer get x alone. A tokenizer's
+    dict gives lengths too; for a layer behind the text model, its padding must be at the end.
     """
 
     def forward(self, scope: Scope, x: Any) -> Any:
@@ -225,6 +226,11 @@ def _run(scope: Scope, name: str, layer: Layer, x: Any, first: Layer | None = No
         else:
             y = scope.run(name, layer, x.x)
         return _carried(y, x.lengths, x.steps)
+    if isinstance(x, Mapping) and "attention_mask" in x and _takes_lengths(own):
+        y, mask = scope.run(name, layer, x), jnp.asarray(x["attention_mask"])
+        # No length tells where other padding is, so a layer that asks gets an impossible one.
+        is_at_the_end = (mask[:, 1:] <= mask[:, :-1]).all(1)
+        return _carried(y, jnp.where(is_at_the_end, (mask != 0).sum(1), -1), mask.shape)
     if not isinstance(x, Padded) and not (is_padded(x) and _takes_lengths(own)):
         return scope.run(name, layer, x)
     is_function, steps = isinstance(own, Function), x[0].shape[:2]
