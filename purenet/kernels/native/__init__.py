@@ -2,7 +2,7 @@
 
 `loops` writes a kernel, `bridge` compiles it and lets XLA call it, and `walk` has the loops of a
 sliding window. A kernel's tiles follow from the `processor`, but the order of its sums follows from
-the shapes alone. No vector's lanes are ever added up, so its width does not show in the bits.
+the shapes alone. A sum across lanes always has the same 32, so no vector's width shows in the bits.
 """
 
 import functools
