@@ -16,7 +16,7 @@ from purenet.kernels._op import Arrays, Tangents, round_up
 from purenet.kernels.native import bridge, matrices, processor
 from purenet.kernels.native.loops import Array, Kernel
 from purenet.kernels.native.matrices import Matrix, Tile
-from purenet.kernels.native.sums import column_sums
+from purenet.kernels.native.sums import sum_of_rows
 from purenet.kernels.native.walk import evened
 
 CHUNK = 256  # A block of the right operand's chunk stays in a core's first cache.
@@ -39,7 +39,7 @@ class Dense:
         return [
             product(gradient, kernel, (1, 1)) if wanted[0] else None,
             product(x, gradient, (0, 0)) if wanted[1] else None,
-            column_sums(lambda g: [g], gradient[None])[0, 0] if any(wanted[2:]) else None,
+            sum_of_rows(gradient) if any(wanted[2:]) else None,
         ]
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from purenet.kernels._op import Arrays, Tangents
 from purenet.kernels.native import bridge
 from purenet.kernels.native.loops import Array, Block, Kernel, Value
-from purenet.kernels.native.sums import column_sums
+from purenet.kernels.native.sums import column_sums, sum_of_rows
 
 SAMPLE = 16  # The mean of every 16th value is at most 4 deviations from that of all.
 ROW_LANES = 32  # A row is summed in so many lanes, whatever the processor's vectors hold.
@@ -77,10 +77,7 @@ class ChannelNorm:
         shift, slope = self._means(jnp.stack([of_mean, 2 * of_var])[:, :, 0], rows.shape[1])
         of_x = passed(rows, gradient, mean, gain, offset) * gain
         of_x += _affine(rows, mean, slope, shift - error * slope)
-        of_weights = (
-            column_sums(lambda g: [g], g.swapaxes(0, 1))[0, 0] if len(g) > 1 else g[0, 0]
-            for g in (of_scale, of_bias)
-        )
+        of_weights = (sum_of_rows(g[:, 0]) if len(g) > 1 else g[0, 0] for g in (of_scale, of_bias))
         return [of_x.reshape(x.shape), *of_weights]
 
     def _rows(self, x: jax.Array) -> jax.Array:
@@ -156,10 +153,10 @@ class RowNorm:
                     block.add_to(sums.at(size), [g], start.equals(row))
 
         tasks = -(-rows // band)
-        results = [jax.ShapeDtypeStruct(s, np.float32) for s in (x.shape, (1, tasks, 2 * size))]
+        results = [jax.ShapeDtypeStruct(s, np.float32) for s in (x.shape, (tasks, 2 * size))]
         operands = bridge.widened(x, scale, cotangents[0])
         of_x, each = bridge.launch(row_norm_gradient, tasks, results, *operands)
-        return [of_x, *column_sums(lambda g: [g], each).reshape(2, *scale.shape)]
+        return [of_x, *sum_of_rows(each).reshape(2, *scale.shape)]
 
     def _normalizer(
         self, k: Kernel, size: int, row: Array

@@ -18,7 +18,7 @@ from purenet.kernels.native import bridge, dense, matrices
 from purenet.kernels.native.elementwise import evaluated
 from purenet.kernels.native.loops import Array, Block, Index, Kernel, Value
 from purenet.kernels.native.matrices import Matrix, Tile
-from purenet.kernels.native.sums import column_sums
+from purenet.kernels.native.sums import sum_of_rows
 
 MOST_EXAMPLES = 72  # In a task.
 
@@ -152,7 +152,7 @@ class Recurrence:
         return [
             dense.product(jax.lax.collapse(x, 0, 2), narrow, (0, 0)) if wanted[0] else None,
             dense.product(jax.lax.collapse(before, 0, 2), narrow, (0, 0)) if wanted[1] else None,
-            column_sums(lambda g: [g], of_sums[None])[0, 0] if wanted[2] else None,
+            sum_of_rows(of_sums) if wanted[2] else None,
             dense.product(narrow, kernel, (1, 1)).reshape(x.shape) if wanted[3] else None,
             None,
             *others,

@@ -15,6 +15,11 @@ LEAST_ROWS, MOST_ROWS = 8, 128
 MOST_PARTS, PART_VALUES = 8, 2**15
 
 
+def sum_of_rows(matrix: jax.Array) -> jax.Array:
+    """`matrix.sum(0)` in float32, in an order that the shape alone decides."""
+    return column_sums(lambda value: [value], matrix[None])[0, 0]
+
+
 def column_sums(
     function: Callable[..., Sequence[jax.Array]], *operands: jax.Array, every: int = 1
 ) -> jax.Array:
