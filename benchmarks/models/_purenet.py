@@ -1,7 +1,6 @@
-"""purenet: the real `fit`, paused in `on_epoch`; the model under `jit`; and `pn.generate`."""
+"""purenet: the real `fit`, paused in `on_steps`; the model under `jit`; and `pn.generate`."""
 
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -30,13 +29,12 @@ def run(turns: Turns, *, folder: bool = False, **settings: Any) -> None:
         found = pn.generate(model, params, tokens, job.steps, stop=[])
         turns.report(turns.stop(), jax_facts("purenet"), checksum=checksum(found))
 
-    def pause(epoch: pn.EpochEnd) -> None:
-        trained = jax.block_until_ready(epoch.train_state)
-        seconds, leaves = turns.stop(), jax.tree.leaves_with_path(trained.params)
-        check_loss(epoch.record["loss"])
-        count = sum(a.size for path, a in leaves if job.classifies or path[-1].key in _FACTORS)
-        sizes = [path.stat().st_size for path in Path(scratch).glob("checkpoints/purenet-*")]
-        turns.report(seconds, jax_facts("purenet"), trained=count, bytes=max(sizes, default=0))
+    def pause(first_step: int, values: dict[str, Any]) -> None:
+        if (first_step + len(values["loss"])) % job.steps == 0:
+            seconds, leaves = turns.stop(), jax.tree.leaves_with_path(params)
+            check_loss(values["loss"].mean())
+            count = sum(a.size for path, a in leaves if job.classifies or path[-1].key in _FACTORS)
+            turns.report(seconds, jax_facts("purenet"), trained=count)
 
     if not job.classifies:
         model, params = pn.lora(model, params, "*/value", rank=RANK)
@@ -50,7 +48,7 @@ def run(turns: Turns, *, folder: bool = False, **settings: Any) -> None:
             trainable=None if job.classifies else "*/lora_*",
             batch_size=job.batch_size,
             epochs=_EPOCHS_BEYOND_ANY_CONTEST,
-            on_epoch=pause,
+            on_steps=pause,
             run_dir=scratch if folder else None,
             progress=False,
         )

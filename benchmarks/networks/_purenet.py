@@ -1,4 +1,4 @@
-"""purenet: the real `fit`, paused in `on_epoch`, and the model under `jit`."""
+"""purenet: the real `fit`, paused in `on_steps`, and the model under `jit`."""
 
 import functools
 from typing import Any
@@ -75,10 +75,7 @@ def check(job: Job, params: Any, loss: float) -> None:
 
 
 def run(turns: Turns, *, cuda_graph: bool = True, option: str = "", **settings: Any) -> None:
-    """The first turn is a whole `fit` with no callback, and the others are a second one's epochs.
-
-    `on_epoch` makes the loop copy its state, so the peak memory is read after the first turn.
-    """
+    """The first turn is a whole `fit`, and the others are a second one's epochs."""
     job = Job(**settings)
     model, data = build(job), job.random_data()
     infer, batch = jax.jit(model), jax.device_put(data[0][: job.batch_size])
@@ -97,24 +94,21 @@ def run(turns: Turns, *, cuda_graph: bool = True, option: str = "", **settings: 
         **({option: values[option]} if option else {}),
     )
 
-    def time_inference(params: Any, state: Any) -> dict[str, float]:
-        return job.time_inference(lambda: infer(params, batch, state=state).block_until_ready())
+    def report(seconds: float, loss: float) -> None:
+        check(job, params, loss)
+        measures = job.time_inference(lambda: infer(params, batch, state=state).block_until_ready())
+        turns.report(seconds, facts, **measures)
 
-    def pause(epoch: pn.EpochEnd) -> None:
-        trained = jax.block_until_ready(epoch.train_state)
-        seconds = turns.stop()
-        check(job, trained.params, epoch.record["loss"])
-        turns.report(seconds, facts, **time_inference(trained.params, trained.state))
+    def pause(first_step: int, values: dict[str, Any]) -> None:
+        if (first_step + len(values["loss"])) % job.steps == 0:
+            report(turns.stop(), values["loss"].mean())
 
     with pn.kernels.implementation(job.kernels):
         turns.start()
         result = fit(epochs=1)
-        jax.block_until_ready(result.params)
+        params, state = jax.block_until_ready((result.params, result.state))
         seconds, facts = turns.stop(), jax_facts("purenet")
-        check(job, result.params, result.history[-1]["loss"])
         if job.on_gpu:  # After the turn, whose time includes the kernels' checks, as a user's does.
             facts |= _paths.of_model(model, data[0][: job.batch_size])
-        measures = time_inference(result.params, result.state)
-        del result
-        turns.report(seconds, facts, **measures)
-        fit(epochs=_EPOCHS_BEYOND_ANY_CONTEST, on_epoch=pause)
+        report(seconds, result.history[-1]["loss"])
+        fit(epochs=_EPOCHS_BEYOND_ANY_CONTEST, on_steps=pause)
