@@ -6,6 +6,7 @@ higher derivatives are JAX's own, of the plain function.
 """
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol
 
@@ -104,7 +105,12 @@ class _RoutineOp(Op):
         def kernel(*arrays: jax.Array) -> Arrays:
             try:
                 found = self.native(*arrays)
-            except NotImplementedError:  # A newer JAX may trace a formula to an op that we lack.
+            except NotImplementedError as error:
+                warnings.warn(
+                    f"jax {jax.__version__} traces {self} to an op that purenet's CPU kernels lack "
+                    f"({error}), so it runs on XLA's ops, which are slower; upgrade purenet",
+                    stacklevel=2,
+                )
                 return self.reference(*arrays)
             pairs = zip(found, result_types(self, unsharded(arrays)), strict=False)
             return tuple(result.astype(kind.dtype) for result, kind in pairs)

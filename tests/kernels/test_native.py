@@ -19,7 +19,7 @@ import pytest
 import purenet as pn
 from purenet import kernels
 from purenet.kernels import native
-from purenet.kernels.native import bridge, processor
+from purenet.kernels.native import bridge, elementwise, processor
 from purenet.kernels.native.loops import Kernel, Value
 from purenet.kernels.native.processor import Processor
 from tests.covers import covered
@@ -336,3 +336,11 @@ def test_gelus_kernel_is_right_far_from_zero_and_for_what_is_no_number(options):
         expected = value_and_gradient(gelu, x.astype("float64"))
     np.testing.assert_allclose(found[0], expected[0], rtol=1e-6, atol=1e-6)
     np.testing.assert_allclose(found[1][0][3:], expected[1][0][3:], rtol=1e-6, atol=1e-5)
+
+
+def test_a_formula_that_jax_traces_to_an_unknown_op_runs_on_xla_and_says_so(monkeypatch):
+    monkeypatch.delitem(elementwise._RULES, "logistic")
+    x = np.linspace(-12, 12, 2**17 + 1, dtype="float32")
+    with pytest.warns(UserWarning, match=r"traces activation to an op .*\(logistic\)"):
+        found = pn.Sequential([jax.nn.silu])({}, jax.device_put(x))
+    np.testing.assert_allclose(found, x / (1 + np.exp(-x)), rtol=1e-6, atol=1e-6)

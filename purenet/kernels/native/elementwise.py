@@ -112,7 +112,7 @@ def _run(k: Kernel, program: Any, operands: Iterable[Value]) -> list[Value]:
         elif name in _RULES:
             outputs = [_RULES[name](*inputs, **equation.params)]
         else:
-            raise NotImplementedError(f"no kernel can hold {name}")
+            raise NotImplementedError(name)
         values.update(zip(equation.outvars, outputs, strict=True))
     return list(map(read, program.outvars))
 
