@@ -363,9 +363,9 @@ def check_some_label_counts(
             program, parts = jax.make_jaxpr(weighs, return_shape=True)(outputs, targets)
         except Exception:
             continue  # It takes only augmented targets.
-        # Weights that depend on the outputs may come later, as those of confident guesses do.
+        # Weights that depend on the outputs or on a key may come later, as a random mask's do.
         marks = [True for _ in jax.tree.leaves(outputs)] + [None for _ in jax.tree.leaves(targets)]
-        of_outputs = dict(zip(sorted(parts), flow(program, marks, depends), strict=True))
+        of_outputs = dict(zip(sorted(parts), flow(program, marks, _varies), strict=True))
         waiting = [part for part in parts if not of_outputs[part]]
         of_targets = Program(functools.partial(_at_zeros, weighs, outputs))
         batches = _target_batches(examples, rows, steps)
@@ -375,6 +375,10 @@ def check_some_label_counts(
         is_read_whole = not isinstance(examples, Batches) or (steps or np.inf) <= _MOST_BATCHES
         if waiting and (is_read_whole or len(waiting) == len(parts)):
             raise no_label_counts(examples.what, name, waiting[0])
+
+
+def _varies(equation: Equation, marks: list[Any]) -> bool:
+    return equation.primitive.name == "random_bits" or depends(equation, marks)
 
 
 def _weighs(measures: Measures, rows: int, outputs: Any, targets: Any) -> dict[str, jax.Array]:

@@ -7,16 +7,12 @@ from typing import Any
 import jax
 import optax
 
-from purenet.core import (
-    Variables,
-)
+from purenet.core import Variables
 from purenet.layers import Layer
 from purenet.train._devices import own_mesh
 from purenet.train._fit_job import FitOptions, fit_job, fit_result
 from purenet.train._loop import Loop
-from purenet.train._measures import (
-    Measure,
-)
+from purenet.train._measures import Measure
 from purenet.train._plan import Data, OnSteps
 from purenet.train._result import EpochEnd, Result, Stop
 from purenet.train._step import Augment, LoggedStep
@@ -106,7 +102,8 @@ def fit(
             after the last step. With this or `steps`, what is called an epoch is a record.
         metrics: more such functions by name. Those of the whole set score only `validation`.
         validate: `f(params, state) -> {name: number}`, called in Python for each record. The scores
-            join the history as `validation_<name>`, and `stop` can watch them.
+            join the history as `validation_<name>`, and `stop` can watch them. A resume with `stop`
+            calls `f` on the best weights, and is refused if the watched score is not the same.
         log: functions `f(step)` by name, which give one finite number on the device in each step.
             They see `step.number` (from 0), `step.params` before the update, `step.gradients` and
             the optimizer's `step.updates`. The last two have None for a frozen weight.
@@ -152,7 +149,7 @@ def fit(
         on_epoch: called with an `EpochEnd` after each record's validation and checkpoint.
         on_steps: `f(first_step, {name: array})`, called after each dispatch with each of its steps'
             loss, parts, metrics and logged values. Steps count from 0, and each comes once, unless
-            a hard kill or a ladder's turn at a NaN has undone it. If `f` raises, the run is saved.
+            a crash or a ladder's turn at a NaN has undone it. If `f` raises, the run is saved.
         progress: True shows a bar on a terminal and plain lines elsewhere, None only the bar,
             False nothing. It writes to standard output.
         deterministic: on a GPU, compile with XLA's determinism option.
@@ -164,7 +161,8 @@ def fit(
 
     Raises:
         NonFiniteLossError: a batch's loss, a logged value, a validation score or a weight is NaN
-            or infinite. A weight that starts infinite, as in a mask, may stay so.
+            or infinite. A weight that starts infinite, as in a mask, may stay so. If the cause
+            is an index or a length out of range, the message has its step, layer and value.
         RunError: `run_dir` is in use, or holds a run that this call would overwrite or change.
     """
     if seed is _NO_SEED and opt_state is not None:

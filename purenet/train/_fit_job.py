@@ -191,6 +191,9 @@ def fit_job(
     return Job(
         plan=plan,
         step=step,
+        forward=lambda state, frozen, batch, keys: trainer.outputs(
+            _combine(state, frozen), keys, state.params, batch
+        ),
         start=start,
         constants=constants,
         validate=validate,
@@ -200,6 +203,7 @@ def fit_job(
         show=lambda state, frozen: {"train_state": _combine(state, frozen)},
         ladder=tuple(_stage(trainer, step, own) for own in optimizers) if is_ladder else (),
         hidden=tuple(weight_names(trained.means).values()),
+        scores_of_data=(*score_names(validated.means), *validated.tallies) if validation else (),
     )
 
 

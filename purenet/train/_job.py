@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.core import is_split, leaf_name
+from purenet.core import Keyring, is_split, leaf_name
 from purenet.runs import Entry
-from purenet.train._device_loop import Constants, State, Step
+from purenet.train._device_loop import Constants, Rows, State, Step
 from purenet.train._identity import Identity
 from purenet.train._plan import Plan
 from purenet.train._result import BaseResult, Stop
@@ -37,6 +37,8 @@ class Job:
 
     plan: Plan
     step: Step
+    forward: Callable[[State, Constants, Rows, Keyring], object]
+    """The part of the step that reads the batch. The loop runs it only to explain a NaN."""
     start: State
     """The state before the first step."""
     constants: Constants
@@ -52,6 +54,8 @@ class Job:
     ladder: tuple[Stage, ...] = ()
     hidden: tuple[str, ...] = ()
     """The step's values that serve only `summarize`."""
+    scores_of_data: tuple[str, ...] = ()
+    """The scores that come from the validation data. The others are of the user's `validate`."""
 
     def step_at(self, stage: int) -> Step:
         return self.ladder[stage].step if self.ladder else self.step

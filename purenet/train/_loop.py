@@ -11,16 +11,19 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from purenet.core import Keyring, analysing, key_from_seed
 from purenet.runs import Entry, RunError, joined_losses
 from purenet.text import printable
-from purenet.train._device_loop import State
+from purenet.train._device_loop import Constants, State
 from purenet.train._dispatch import Dispatcher, Feed, feed_for
 from purenet.train._job import FIRST_STEPS, Job, LoopEnd, RunState, Weights
 from purenet.train._progress import Progress
 from purenet.train._result import BaseResult, EpochEnd, NonFiniteLossError
 from purenet.train._signals import HeldSignals
+from purenet.train._step import step_key
 from purenet.train._writer import Writer, open_writer
 
 
@@ -44,9 +47,13 @@ class Loop:
             self._job = dataclasses.replace(self._job, start=None, identity=None)
             if self._writer.path or jax.distributed.is_initialized():
                 self._signals.hold()
-            while self.state.goes_on(plan.steps):
-                self._run_stage(feed)
-            outcome = self.outcome()
+            try:
+                while self.state.goes_on(plan.steps):
+                    self._run_stage(feed)
+                outcome = self.outcome()
+            except NonFiniteLossError as error:
+                self.name_the_cause(error)
+                raise
             self._writer.finish(outcome)
         return outcome
 
@@ -55,11 +62,13 @@ class Loop:
         state, losses = self.state, self._job.step.losses
         state.train_state = train_state  # The one before may be gone.
         if (bad := np.argwhere(~np.isfinite(values[:, : len(losses)]))).size:
-            (row, column), step = bad[0], state.steps + bad[0, 0] + 1
+            row, column = bad[0]
+            state.add(values[: row + 1])
             epoch = "" if self._plan.counts_steps else f", in epoch {len(state.entries) + 1}"
             own = "look at the function that gives it, " if column else ""
             raise NonFiniteLossError(
-                f"the {printable(losses[column])} is {values[row, column]} at step {step}{epoch}",
+                f"the {printable(losses[column])} is {values[row, column]} at step "
+                f"{state.steps}{epoch}",
                 f"{own}lower the learning rate, or look for NaN, huge values, and indices or "
                 "lengths out of range in the data; pn.first_nan names the layer",
             )
@@ -118,6 +127,35 @@ class Loop:
             turns=counters.turns,
         )
         return LoopEnd(weights, self._job.constants, opt_state, result)
+
+    def name_the_cause(self, error: NonFiniteLossError) -> None:
+        """If a layer refuses one of the last two batches, its words replace the error's advice.
+
+        An index that is out of range where the loss ignores it spoils only the gradient, and so
+        shows one step late.
+        """
+        for number in range(max(self.state.steps - 2, 0), self.state.steps):
+            if refusal := self._refusal_of_batch(number):
+                error.args = (f"{error.cause}; in the batch of step {number + 1}, {refusal}",)
+                return
+
+    def _refusal_of_batch(self, number: int) -> ValueError | None:
+        """Layers check the values that `jit` hides. No weight is read, so this costs one trace."""
+        job, plan = self._job, self._plan
+        block, place, _ = next(plan.order.spans(number, number + 1))
+        batch = jax.device_put(plan.examples.read(block[place]))
+        keys = Keyring(step_key(key_from_seed(plan.options.seed), jnp.int32(number)))
+
+        def forward(train_state: State, constants: Constants) -> None:
+            with analysing(), jax.ensure_compile_time_eval():
+                job.forward(train_state, constants, batch, keys)
+
+        with contextlib.suppress(Exception):  # Nothing may hide the error that is being explained.
+            try:
+                jax.eval_shape(forward, self.state.train_state, job.constants)
+            except ValueError as refusal:
+                return refusal
+        return None
 
     def _begin(self) -> Feed:
         """Takes the state from the newest checkpoint, if there is one, and readies the data."""
@@ -227,10 +265,22 @@ class Loop:
             if not (finite := np.isfinite(score)).all():
                 raise NonFiniteLossError(
                     f"the validation {printable(name)} is {np.asarray(score)[~finite][0]}",
-                    "look for NaN or huge values in the validation data, or lower the learning "
-                    "rate; pn.first_nan names the layer",
+                    self._advice_on_score(name, weights),
                 )
         return {f"validation_{name}": np.asarray(v).tolist() for name, v in scores.items()}
+
+    def _advice_on_score(self, name: str, weights: Weights) -> str:
+        if name in self._job.scores_of_data:
+            return (
+                "look for NaN or huge values in the validation data, or lower the learning rate; "
+                "pn.first_nan names the layer"
+            )
+        function = self._plan.options.validate
+        own = printable(getattr(function, "__name__", type(function).__name__))
+        origin = f"validate={own} returned it after step {self.state.steps}"
+        if found := self.state.blown_up(weights):
+            return f"{origin}, when {found}; lower the learning rate, or look for a NaN gradient"
+        return f"{origin}, though the weights were finite; look at how it computes {name!r}"
 
     def _close(self, entry: Entry, weights: Weights) -> None:
         """Adds a regular record, and asks the stop rule."""

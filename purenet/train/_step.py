@@ -265,15 +265,18 @@ class Trainer:
         self, train_state: TrainState, batch: Batch, keys: Keyring | None = None
     ) -> Forward:
         """The step up to the model's outputs, to be checked."""
-
-        def outputs(params: Variables, batch: Batch) -> Any:
-            (inputs, _), apply, key = self._prepared(train_state, batch, keys)
-            return apply(params, train_state.state, inputs, key)[0]
-
+        outputs = functools.partial(self.outputs, train_state, keys)
         count, targets = count_pairs("batch", batch), batch[1]
         if changes_targets(self.augment):
             targets = jax.eval_shape(lambda b: self._prepared(train_state, b, keys)[0][1], batch)
         return Forward(outputs, without(self.frozen, train_state.params), (batch, targets), count)
+
+    def outputs(
+        self, train_state: TrainState, keys: Keyring | None, params: Variables, batch: Batch
+    ) -> Any:
+        """The model's outputs for the whole batch, after the augmentation."""
+        (inputs, _), apply, key = self._prepared(train_state, batch, keys)
+        return apply(params, train_state.state, inputs, key)[0]
 
     def _prepared(
         self, train_state: TrainState, batch: Batch, keys: Keyring | None

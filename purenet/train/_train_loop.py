@@ -161,6 +161,7 @@ def _job(step: UserStep, carry: Any, data: Any, options: Options) -> Job:
             key_paths=tuple(sorted(keys.missed)),
             devices=plan.devices,
         ),
+        forward=functools.partial(_take_step, step),
         start=_State(carry, jnp.zeros((), jnp.int32), key),
         constants={},
         validate=lambda weights, constants, between: _scores(options, weights["carry"]),

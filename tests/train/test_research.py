@@ -192,3 +192,62 @@ def test_replicas_average_their_own_statistics_and_weigh_ignored_labels():
     halves = [norm.apply(*start, half, train=True)[1] for half in (X[:10], X[10:])]
     for name, value in state.items():
         np.testing.assert_allclose(value, (halves[0][name] + halves[1][name]) / 2, rtol=1e-5)
+
+
+def test_a_nan_from_validate_names_the_function_and_the_score():
+    def frechet(*_):
+        return {"size": 1, "fid": np.nan}
+
+    message = "fid is nan; validate=frechet returned it after step 3, though the weights were"
+    with pytest.raises(pn.NonFiniteLossError, match=message):
+        fit(validate=frechet, validation=(X, Y))
+    with pytest.raises(pn.NonFiniteLossError, match=r"loss is nan; look .* the validation data"):
+        fit(validate=frechet, validation=(X, np.nan * Y))
+    with pytest.raises(pn.NonFiniteLossError, match=message):
+        pn.train_loop(lambda c, *_: (c, {"c": c}), 0, X, batch_size=8, epochs=1, validate=frechet)
+
+
+def test_a_random_mask_that_is_often_empty_is_not_taken_for_ignored_labels():
+    def masked(outputs, targets, key):
+        mask = jax.random.bernoulli(key, 0.02, (len(outputs),))
+        return pn.losses.Weighted(squared_error(outputs, targets), mask)
+
+    losses = fit(masked, batch_size=2, epochs=20).step_losses
+    assert 0 < np.count_nonzero(losses) < 40
+
+
+TAGGER = pn.Sequential([pn.Embed(5, 4, name="words"), pn.Dropout(0.1), pn.Dense(2)])
+TOKENS = np.where(np.arange(24) == 13, 7, np.arange(24) % 5).reshape(8, 3)  # In the third batch.
+TAGS, TAG_LOSS = TOKENS % 2, pn.losses.CrossEntropy(ignore_label=-1)
+IGNORED = np.where(TOKENS == 7, -1, TAGS)
+TWO_DEVICES = jax.make_mesh((2,), ("batch",), devices=jax.devices("cpu")[:2])
+CAUSE = "; in the batch of step 3, words: indices must be from 0 to 4, got 7"
+
+
+@pytest.mark.parametrize(
+    ("tags", "options", "message"),
+    [
+        (TAGS, {}, "loss is nan at step 3"),
+        (IGNORED, {}, "loss is nan at step 4"),
+        (IGNORED, {"steps": 3}, "after the last step, step 3, though the loss was finite"),
+        pytest.param(
+            TAGS,
+            {"replicas": 2, "frozen": "words", "mesh": TWO_DEVICES},
+            "loss is nan at step 3",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_token_out_of_range_is_named_with_its_step_and_layer(tags, options, message):
+    options = {"batch_size": 2, "steps": 4, "shuffle": False} | options
+    with pytest.raises(pn.NonFiniteLossError, match=message + CAUSE):
+        pn.fit(TAGGER, TAG_LOSS, SGD, (TOKENS, tags), **options)
+
+
+def test_train_loop_names_a_token_out_of_range():
+    def step(params, tokens, key):
+        return params, {"size": TAGGER(params, tokens).sum()}
+
+    params = TAGGER.init(jax.random.key(0), TOKENS)[0]
+    with pytest.raises(pn.NonFiniteLossError, match="size is nan at step 3" + CAUSE):
+        pn.train_loop(step, params, TOKENS, batch_size=2, steps=4, shuffle=False)
