@@ -95,9 +95,52 @@ def test_labels_whose_values_are_known_are_checked_in_a_step_and_under_jit():
     assert jax.eval_shape(lambda: MixUp(num_classes=3)(key, IMAGES, labels))[1].shape == (4, 3)
 
 
-def test_integers_that_the_loss_takes_for_values_are_refused():
+def poisson(outputs, counts):
+    return jnp.exp(outputs) - counts * outputs
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        pinball,
+        poisson,
+        lambda outputs, counts: -jax.scipy.stats.poisson.logpmf(counts, jax.nn.softplus(outputs)),
+        lambda outputs, counts: jnp.square(jnp.log1p(counts) - outputs),
+        lambda outputs, counts: poisson(jax.nn.logsumexp(outputs, -1, keepdims=True), counts),
+    ],
+    ids=["pinball", "Poisson", "logpmf", "of logarithms", "of summed rates"],
+)
+def test_integers_that_the_loss_takes_for_values_are_refused(loss):
     with pytest.raises(ValueError, match="convert them to float32"):
-        fitted_loss(pinball, (IMAGES, np.int32([0, 1, 2, 2])), MixUp())
+        fitted_loss(loss, (IMAGES, np.int32([[0], [1], [2], [2]])), MixUp())
+
+
+def test_counts_as_floats_stay_values_under_a_poisson_loss():
+    found = fitted_loss(poisson, (IMAGES, np.full((4, 1), 2.0)), MixUp())
+    assert found == pytest.approx(np.mean(np.exp(LOGITS) - 2 * LOGITS))
+
+
+@pytest.mark.parametrize("labels", [np.int32([[1]] * 4), np.float32([1] * 3), np.int32([1])])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda outputs, rows: rows * (jax.nn.logsumexp(outputs, -1, keepdims=True) - outputs),
+        lambda outputs, rows: jnp.square(jax.nn.softmax(outputs) - rows),
+    ],
+    ids=["cross-entropy", "Brier"],
+)
+def test_a_loss_of_your_own_gets_rows_though_the_labels_would_broadcast(loss, labels):
+    def step(batch):
+        start = pn.init_train_state(model, STILL, IMAGES, seed=0)
+        return pn.train_step(model, noting, STILL, start, batch, augment=MixUp())
+
+    def noting(outputs, rows):
+        shapes.append(rows.shape)
+        return loss(outputs, rows)
+
+    shapes = []
+    jax.eval_shape(step, (IMAGES[: len(labels)], labels))
+    assert (len(labels), 3) in shapes
 
 
 def test_outside_training_only_a_negative_label_stands_for_none():

@@ -4,14 +4,14 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from purenet.core import Program, for_device, is_float, shapes_at
-from purenet.core.jaxprs import MOVING, Equation, flow
+from purenet.core.jaxprs import ELEMENTWISE, MOVING, Equation, bodies, flow
 
 
 def each_mask(change: Callable[[Any], Any], targets: Any, shape: tuple[int, ...]) -> Any:
@@ -151,12 +151,27 @@ def _name_a_class(numbers: Any, classes: int) -> Any:
     return (numbers >= 0) & (numbers < classes) & (numbers == numbers.round())
 
 
+class _Target(NamedTuple):
+    """Marks what a loss computes from one leaf of the targets, and from no output."""
+
+    place: int
+    is_unchanged: bool = True
+
+
 def _uses(loss: Any, outputs: Any, targets: Any, shape: tuple[int, ...]) -> list[str | None]:
-    """Says for each leaf of the targets what the loss takes it for: "class", "value" or None."""
+    """Says for each leaf of the targets what the loss takes it for: "class", "value" or None.
+
+    A class is an index, or weighs a row that came of a softmax. A value meets the outputs in any
+    other arithmetic, as in a difference or in Poisson's `counts * log(rates)`.
+    """
     count = len(jax.tree.leaves(targets))
     uses: list[str | None] = [None] * count
     if loss is None:
         return ["class"] * count
+    # In a batch of one, or of as many as there are classes, numbers would pass for a row.
+    if shape[0] in (1, *shape[1:]) and hasattr(outputs, "shape"):
+        shape = (max(shape) + 1, *shape[1:])
+        outputs = shapes_at(outputs, shape[0])
     try:
         batch = shapes_at(targets, shape[0])
         program = jax.make_jaxpr(lambda *operands: loss(*operands))(outputs, batch)
@@ -164,20 +179,29 @@ def _uses(loss: Any, outputs: Any, targets: Any, shape: tuple[int, ...]) -> list
         return ["class"] * count  # It takes rows only.
 
     def follow(equation: Equation, marks: list[Any]) -> Any:
+        if bodies(equation) or not (any(marks) and equation.outvars):
+            return None
         name = equation.primitive.name
-        results: list[Any] = [variable.aval for variable in equation.outvars]
-        for (place,) in (mark for mark in marks if isinstance(mark, tuple)):
-            is_index = name == "convert_element_type" and not is_float(results[0])
-            is_one_hot = name == "eq" and results[0].shape == shape
-            is_row = name in ("mul", "dot_general") and "log_softmax" in marks
-            if (is_index and results[0].dtype != bool) or is_one_hot or is_row:
+        result: Any = equation.outvars[0].aval
+        is_arithmetic = name in (*ELEMENTWISE, "dot_general") and name != "select_n"
+        operands: Any = zip(marks, equation.invars, strict=True)
+        meets_row = any(mark == "softmax" and v.aval.shape == shape for mark, v in operands)
+        of_outputs = next((mark for mark in ("softmax", "outputs") if mark in marks), None)
+        found = [mark for mark in marks if isinstance(mark, _Target)]
+        for place, is_unchanged in found:
+            is_index = name == "convert_element_type" and jnp.issubdtype(result.dtype, jnp.integer)
+            is_one_hot = name == "eq" and result.shape == shape
+            is_weight = meets_row and name in ("mul", "dot_general")
+            if is_weight or (is_unchanged and (is_index or is_one_hot)):
                 uses[place] = "class"
-            elif name in ("sub", "add") and "outputs" in marks:
+            elif of_outputs and is_arithmetic and not meets_row:
                 uses[place] = uses[place] or "value"
-        if equation.params.get("name") == "log_softmax":
-            return "log_softmax"
-        return next(filter(None, marks), None) if name in (*MOVING, "round") else None
+        if of_outputs:  # Each of JAX's forms of the softmax subtracts the largest logit.
+            return "softmax" if name == "reduce_max" else of_outputs
+        if result.dtype == bool or (name == "gather" and not marks[0]):
+            return None  # A mask, or what was looked up by a class.
+        return _Target(found[0].place, found[0].is_unchanged and name in (*MOVING, "round"))
 
     marks: list[Any] = ["outputs" for _ in jax.tree.leaves(outputs)]
-    flow(program, marks + [(place,) for place in range(count)], follow)
+    flow(program, marks + [_Target(place) for place in range(count)], follow)
     return uses

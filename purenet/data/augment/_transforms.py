@@ -184,7 +184,8 @@ class MixUp(_Mix):
 
     Class numbers become rows of probabilities, and other targets are blended as they are. A label
     that the loss ignores becomes zeros. Shuffle the data, or an image's partner is always the same.
-    Floats count as class numbers only if the loss uses them so, or with `num_classes`.
+    Floats count as class numbers only if the loss uses them so, or with `num_classes`. Integers
+    that the loss computes with, such as counts, are refused: convert them to floats.
 
         images, rows = MixUp(0.2, num_classes=10)(key, images, labels)
 
