@@ -71,10 +71,11 @@ def load(
         encoding: A table's encoding, if it is not UTF-8, UTF-16 or UTF-32.
         classes: The labels that may occur, in the order in which to number them; or names for the
             labels 0, 1, 2 and so on; or the tags that a label may list.
-        subset: Which of several sets in one folder to read, such as EMNIST's "letters".
+        subset: Which of several sets of tables or arrays to read, such as EMNIST's "letters".
         shape: How one example is stored: (height, width), (height, width, channels) or
             (channels, height, width). A flat row is otherwise a grey square.
-        transpose: Whether to swap rows and columns. By default, only EMNIST is transposed.
+        transpose: Whether to swap rows and columns in a table or array. By default, only EMNIST is
+            transposed.
         scale: The pixel scale of a table or array: the value of white, which becomes 1.0. By
             default it is 255, or 1 if no value is larger. Image files state their own.
         size: Stretches every image to this side, or (height, width).

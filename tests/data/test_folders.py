@@ -110,6 +110,22 @@ def test_files_that_hold_no_examples_need_no_option(root, names, strays):
     assert_examples(load(with_sets(root, names)).train, PIXELS, LABELS)
 
 
+@pytest.mark.parametrize("name", ["unlabelled.npy", "x.npy", "more.npz"])
+@pytest.mark.parametrize("images", [PIXELS // 2, PIXELS.reshape(2, 4) / 255, np.ones((3, 5, 5))])
+def test_an_array_of_more_images_beside_a_table_is_refused(root, name, images):
+    contents = npy_bytes(images)
+    write(root / name, zipped({"x.npy": contents}) if name.endswith("z") else contents)
+    assert f'`ignore="{name}"`' in refusal(with_sets(root, "train.csv"), "ignore")
+    assert_examples(load(root, ignore=name).train, PIXELS, LABELS)
+
+
+def test_weights_beside_a_table_get_a_warning_and_a_copy_of_its_pixels_none(root):
+    assert_examples(load(with_sets(root, "train.csv x.npy")).train, PIXELS, LABELS)
+    np.save(root / "weights.npy", np.linspace(-1, 1, 12).reshape(3, 4))
+    with pytest.warns(UserWarning, match=r"Left out 1 file .*weights\.npy"):
+        assert_examples(load(root).train, PIXELS, LABELS)
+
+
 def test_labels_in_another_form_are_not_lost(root):
     write(with_sets(root, "x.npy") / "y.csv", "7\n3\n")
     assert "y.csv" in refusal(root, "ignore")
@@ -243,6 +259,15 @@ def test_unlabelled_images_beside_the_splits_are_left_out_unless_many_lie_loose(
     assert "in no split's folder" in refusal(with_pictures(root, ["."], 3), "ignore")
 
 
+@pytest.mark.parametrize("extra", ["extra/eel", "extra/A", "more/2024/eel"])
+def test_a_folder_of_other_classes_beside_the_splits_is_refused_unless_it_is_small(root, extra):
+    with_pictures(root, ["train/a", "train/b", "test/a"])
+    with_pictures(root, ["pred/pred", "new/images"], 3)
+    with pytest.warns(UserWarning, match="Left out 7 files"):
+        assert load(with_pictures(root, [extra], 1)).classes == ("a", "b")
+    assert f'`ignore="{extra.split("/")[0]}"`' in refusal(with_pictures(root, [extra]), "ignore")
+
+
 def test_numbered_splits_are_no_classes(root):
     data = load(with_pictures(root, ["train2017", "val2017"]))
     assert (data.classes, data.train[1], len(data.unlabelled)) == ((), None, 2)
@@ -270,9 +295,16 @@ def test_a_picture_under_another_name_is_read_or_refused_but_not_lost(root):
     assert "a.heic: not a picture in a format that can be read" in refusal(root)
 
 
-def test_a_scale_for_pictures_is_refused(root):
-    write(root / "a" / "0.png", picture_bytes(np.uint16([[0, 4095]])))
-    assert "state their white" in refusal(root, "scale", scale=4095)
+@pytest.mark.parametrize(
+    ("option", "value", "cause"),
+    [
+        ("scale", 4095, "state their white"),
+        ("transpose", True, "upright"),
+        ("subset", "a", "one set"),
+    ],
+)
+def test_an_option_that_image_files_would_not_heed_is_refused(root, option, value, cause):
+    assert cause in refusal(with_pictures(root, ["a"]), option, **{option: value})
 
 
 @pytest.mark.parametrize("typed", ["scans", "~/scans", "~/a.csv", "~/tables", "~/a.npz"])

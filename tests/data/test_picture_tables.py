@@ -139,6 +139,31 @@ def test_pictures_that_no_row_names_are_left_out_with_a_warning(root):
     assert load(root, label="none", ignore="*.csv").train[0].shape[0] == 3
 
 
+def test_images_with_no_row_are_not_left_out_if_their_folder_is_a_class(root):
+    with_pictures(root, "a.png b.png cat/c.png cat/d.png dog/e.png dog/f.png")
+    write(root / "labels.csv", "a,cat\nb,dog\n")
+    assert "cat/c.png" in refusal(root, "ignore")
+    assert seen(load(root, ignore="cat,dog")) == [(0, "cat"), (1, "dog")]
+
+
+def test_a_column_of_notes_on_images_in_class_folders_gives_no_labels(root):
+    with_pictures(root, "cat/a.png cat/b.png dog/c.png")
+    write(root / "sizes.csv", "file,width\na,3\nb,4\nc,3\n")
+    with pytest.warns(UserWarning, match="sizes.csv"):
+        assert load(root).classes == ("cat", "dog")
+
+
+@pytest.mark.parametrize(("header", "label"), [("id,breed\n", "breed"), ("", "2")])
+def test_a_folder_beside_the_one_that_a_table_labels_does_not_make_them_classes(
+    root, header, label
+):
+    with_pictures(root, "images/a.png images/b.png extra/c.png")
+    write(root / "labels.csv", f"{header}a,x\nb,y\n")
+    assert f'`label="{label}"`' in refusal(root, "label")
+    with pytest.warns(UserWarning, match=r"no table names: .*c\.png"):
+        assert seen(load(root, label=label)) == [(0, "x"), (1, "y")]
+
+
 def test_a_table_that_contradicts_the_folders_needs_an_option(root):
     with_pictures(root, "part1/a.png part1/b.png part2/c.png")
     write(root / "labels.csv", "id,label\na,x\nb,y\nc,x\n")

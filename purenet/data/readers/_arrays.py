@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
-from purenet.data._dataset import Found, RawSplit
+from purenet.data._dataset import Found, RawSplit, Splits
 from purenet.data._labels import natural_key
 from purenet.data._options import DataError, Options, listed, quoted
 from purenet.data._pixels import long_axes
@@ -57,6 +57,28 @@ def read_array_files(files: list[File], source: str, options: Options) -> Found:
     for raw in splits.values():
         raw.classes = classes
     return splits, f"arrays in {source}"
+
+
+def check_spare_arrays(files: list[File], splits: Splits, read: File) -> None:
+    """Refuses arrays of further images beside `splits`, which come from `read` and its like.
+
+    A mean image, a list of classes and a copy of a split's images need no word. The others, such as
+    weights, get a warning.
+    """
+    size, skipped = next(iter(splits.values())).images[0].size, []
+    for file in files:
+        try:
+            values = _read_npy(file)
+        except DataError:
+            skipped.append(file)
+            continue
+        is_copy = any(np.array_equal(values.ravel(), raw.images.ravel()) for raw in splits.values())
+        if is_copy or values.size == size or values.dtype.kind in "US":
+            continue
+        if (values.ndim > 2 or values.shape[1:] == (size,)) and values.min() >= 0:
+            raise two_readings(read, file)
+        skipped.append(file)
+    warn_of_skipped(skipped, "of other arrays")
 
 
 def _key(file: File) -> str:

@@ -23,6 +23,7 @@ import numpy as np
 
 from purenet.data._options import DataError, Options, quoted
 
+Parts = tuple[str, ...]  # A path, as the names along it.
 ARCHIVES = (".zip", ".tar", ".tgz")
 IMAGE_SUFFIXES = {
     *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
@@ -45,7 +46,7 @@ class File:
     """A file on disk, in a zip or in memory. Readers take these, and so serve all three."""
 
     name: str  # For messages.
-    parts: tuple[str, ...]  # Its path below the source.
+    parts: Parts  # Its path below the source.
     size: int
     stored_size: int  # Less than `size` in a zip.
     open: Callable[[], IO[bytes]]
@@ -59,7 +60,7 @@ class File:
         return "/".join(self.parts)
 
     @property
-    def folder(self) -> tuple[str, ...]:
+    def folder(self) -> Parts:
         return self.parts[:-1]
 
     @property
@@ -79,7 +80,7 @@ class File:
         return "IDX" if is_idx else None
 
 
-def file_at(path: Path, options: Options, parts: tuple[str, ...] = ()) -> File:
+def file_at(path: Path, options: Options, parts: Parts = ()) -> File:
     try:
         status = path.stat()
     except OSError as error:
@@ -92,13 +93,13 @@ def file_at(path: Path, options: Options, parts: tuple[str, ...] = ()) -> File:
     return File(name, parts or (path.name,), size, size, lambda: open(whole, "rb"), options)
 
 
-def file_in_memory(name: str, parts: tuple[str, ...], contents: bytes, options: Options) -> File:
+def file_in_memory(name: str, parts: Parts, contents: bytes, options: Options) -> File:
     size = len(contents)
     return File(name, parts, size, size, lambda: io.BufferedReader(io.BytesIO(contents)), options)
 
 
 def files_in_folder(
-    folder: Path, options: Options, parts: tuple[str, ...] = (), above: tuple[str, ...] = ()
+    folder: Path, options: Options, parts: Parts = (), above: Parts = ()
 ) -> Iterator[File]:
     """Yields every file that is not hidden, at any depth and through links."""
     if (real := os.path.realpath(folder)) in above:
@@ -142,7 +143,7 @@ def files_in_zip(file: File, closing: contextlib.ExitStack) -> Iterator[File]:
             yield File(name, parts, *sizes, functools.partial(open_member, member), file.options)
 
 
-def _member_at(archive: File, path: str) -> tuple[str, tuple[str, ...]]:
+def _member_at(archive: File, path: str) -> tuple[str, Parts]:
     """Returns a member's name for messages, and its parts: none if it is hidden."""
     path = path.replace("\\", "/")
     parts = tuple(part for part in path.split("/") if part not in ("", "."))

@@ -1,10 +1,8 @@
 """Sets of image files, whose labels come from their folders, from tables or from `.cls` files.
 
-A set may be cut into numbered archives (shards). A name in a table is looked up among the source's
-own files, and never opened as a path.
+A set may be cut into numbered archives (shards).
 """
 
-import contextlib
 import os
 import re
 import unicodedata
@@ -16,16 +14,19 @@ import numpy as np
 from purenet.data._dataset import Found, RawSplit, Splits
 from purenet.data._labels import natural_key
 from purenet.data._options import DataError, Options, listed, quoted
-from purenet.data.readers import _names
-from purenet.data.readers._csv import LABEL_NAMES, bare_name, first_lines, is_number
-from purenet.data.readers._files import IMAGE_SUFFIXES, File, opened
+from purenet.data.readers import _names, _records
+from purenet.data.readers._csv import LABEL_NAMES, bare_name, first_lines
+from purenet.data.readers._files import File, Parts, opened
 from purenet.data.readers._names import is_role, name_of, pairing_words, split_of, two_readings
-from purenet.data.readers._records import Record, RecordTable, as_split, readings
+from purenet.data.readers._records import ImageIndex, RecordTable
 
-Parts = tuple[str, ...]
 Labels = dict[Parts, File]  # The `.cls` files, by their paths without the extension.
 _LONGEST_LABEL = 1024
-_NAME_COLUMN = re.compile(r"(.*(id|idx|name|path|file|image|img|picture|photo)s?|id.*|img.*|im)")
+_NOT_FOR_IMAGES = {
+    "scale": "pictures state their white. Drop `scale=`, and multiply them",
+    "transpose": "image files are read upright. Drop `transpose=`, and swap their axes",
+    "subset": "its image files are one set. Drop `subset=`, and load the folder that you want",
+}
 # Each image's folders, outermost first. Wrappers and splits are taken off until a class is left.
 Folders = dict[File, Parts]
 _ARCHIVE = re.compile(r"(?i)(.*)\.(?:zip|tar|tgz)(?:\.gz)?")
@@ -38,97 +39,13 @@ _UNPACKED = re.compile(r"(?i)(?:shard|chunk)[\W_]*[0-9]+$")  # The folder of an 
 _CLASS = re.compile(r"(?i)n[0-9]{8}|(?:class|label|digit)[\W_]*[0-9]+")  # The first is ImageNet's.
 
 
-class _ImageIndex:
-    """A source's image files, by the end of their paths, with or without the extension."""
-
-    def __init__(self, files: list[File], source: str) -> None:
-        self.files, self.source = files, source
-        self.splits: dict[File, str] = {}  # Where the folders name splits.
-        self._top = os.path.basename(os.path.abspath(source))
-        self._deepest = max((len(file.parts) for file in files), default=0) + 1
-        self._by_depth: dict[int, dict[str, list[File]]] = {}
-
-    def named(self, name: str, folder: Parts) -> list[File]:
-        """Returns the files that a table in `folder` could mean."""
-        name = re.sub(r"^([0-9]+)\.0$", r"\1", name)  # As pandas saves ids beside an empty cell.
-        parts = tuple(part for part in re.split(r"[/\\]", name) if part not in ("", "."))
-        return (self._ending((self._top, *folder, *parts)) or self._ending(parts)) if parts else []
-
-    def file_of(self, record: Record) -> File:
-        name, table, folder = record.image, record.table, record.table.file.folder
-        if table.rival is not None:
-            raise DataError(
-                f"{table.file}: columns {table.column + 1} and {table.rival + 1} could each name "
-                "the pictures. Choose one, by its name or number, with `inputs=`."
-            )
-        if re.search(r"^([/\\]|[A-Za-z]:[/\\])|(^|[/\\])\.\.([/\\]|$)", name):
-            advice = "Name each picture by its path inside it"
-            raise DataError(f"{record.place}: {quoted(name)} points outside the folder. {advice}.")
-        if not (every := self.named(name, folder)):
-            raise DataError(f"{record.place}: there is no picture {quoted(name)}.")
-        files = [f for f in every if f.parts[: len(folder)] == folder] or every
-        if files[1:]:  # As train/1.png and test/1.png.
-            own = record.split or name_of(table.file).split or "train"
-            files = [f for f in files if self.splits.get(f, split_of(" ".join(f.folder))) == own]
-        if len(files) != 1:
-            raise DataError(
-                f"{record.place}: {quoted(name)} could be any of {listed(map(str, every), 3)}. "
-                "Give its whole path, or leave the others out with `ignore=`."
-            )
-        return files[0]
-
-    def _ending(self, parts: Parts) -> list[File]:
-        if (depth := len(parts)) > self._deepest:
-            return []
-        if depth not in self._by_depth:
-            index = self._by_depth[depth] = defaultdict(list)
-            for file in self.files:
-                if len(whole := (self._top, *file.parts)) >= depth:
-                    for key in {path := _key(whole[-depth:]), os.path.splitext(path)[0]}:
-                        index[key].append(file)
-        return self._by_depth[depth].get(_key(parts), [])
-
-
-def find_tables(images: list[File], others: list[File], source: str) -> list[RecordTable]:
-    """Returns those of `others` that name the images."""
-    index = _ImageIndex(images, source)
-    texts = [file for file in others if images and file.suffix in (".csv", ".tsv", ".txt")]
-    return [table for file in texts if (table := _as_table(file, index))]
-
-
-def _as_table(file: File, images: _ImageIndex) -> RecordTable | None:
-    """Returns the likeliest way to read `file` as a table that names the images, if any."""
-
-    def rank(table: RecordTable) -> tuple[int, ...]:
-        names, title = set(table.cells(table.column)), bare_name(table.header[table.column])
-        found = [name for name in names if images.named(name, file.folder)]
-        suffixed = set(filter(_has_suffix, names))
-        is_titled = bool(_NAME_COLUMN.fullmatch(title))
-        # Epochs and class numbers are not names, though there is a 1.png.
-        is_name = is_titled or not title or not all(map(is_number, found)) or bool(inputs)
-        is_enough = 2 * len(suffixed.union(found)) >= min(len(table.sample), len(images.files))
-        signs = bool(found), bool(suffixed), is_titled, len(found), len(table.header) > 1
-        return is_name and is_enough, *signs
-
-    inputs, tables = file.options.inputs, []
-    with contextlib.suppress(DataError):
-        tables = list(readings(file, lambda c: _has_suffix(c) or images.named(c, file.folder)))
-    ranks = {t: rank(t) for t in tables if not inputs or t.column in t.named(inputs)}
-    if not (best := max(ranks, key=ranks.__getitem__, default=None)) or not ranks[best][0]:
-        return None
-    equals = [t for t in ranks if (t.delimiter, ranks[t]) == (best.delimiter, ranks[best])]
-    best.rival = equals[1].column if equals[1:] else None
-    return best
-
-
-def _has_suffix(name: str) -> bool:
-    return os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES
-
-
 def read_images(
     files: list[File], others: list[File], source: str, options: Options, tables: list[RecordTable]
 ) -> Found:
     """Classes come from folders or `.cls` files where there are any, and else from `tables`."""
+    for option, problem in _NOT_FOR_IMAGES.items():
+        if getattr(options, option):
+            raise DataError(f"{source}: {problem}.")
     labels = {_without_suffix(file): file for file in others if file.suffix == ".cls"}
     labels = {} if tables or options.without_labels else labels
     splits, doubt = {}, None
@@ -138,30 +55,32 @@ def read_images(
         if error.option != "classes":
             raise
         doubt = error  # A table may settle it.
-    images = _ImageIndex(files, source)
+    images = ImageIndex(files, source)
     classes: dict[File, str] = {}
     if len(splits) > 1:
         images.splits = {file: split for split, raw in splits.items() for file in raw.images}
     for raw in splits.values():
         if raw.labels is not None and not options.label:
             classes.update(zip(raw.images, raw.labels, strict=True))
-    tables = [table for table in tables if not _is_notes(table, images, classes)]
-    by_table = _read_tables(tables, images)
-    if any(raw.labels is not None for raw in by_table.values()):
+    tables = [table for table in tables if not _records.is_notes(table, images, classes)]
+    by_table = _records.read_tables(tables, images)
+    if known := _class_sizes(by_table):
         named = {file for raw in by_table.values() for file in raw.images}
         for split, raw in splits.items():
             rest = [at for at, file in enumerate(raw.images) if file not in named]
             if rest and split not in by_table and (images.splits or classes):
                 own = None if raw.labels is None else raw.labels[rest]
                 by_table[split] = RawSplit(raw.images[rest], own, raw.name, has_folders=True)
-            elif rest and raw.images[rest[0]] in classes and images.splits:
-                raise two_readings(raw.images[rest[0]], tables[0].file)
+                continue
+            for file in raw.images[rest]:
+                if file in classes and (images.splits or classes[file] in known):
+                    raise two_readings(file, tables[0].file)
         splits = by_table
     elif doubt:
         raise doubt
     elif labels:
         splits = {split: _with_labels(raw, labels) for split, raw in splits.items()}
-        if all(raw.labels is None for raw in splits.values()):
+        if not _class_sizes(splits):
             raise DataError(
                 f"{next(iter(labels.values()))}: no image beside it has its name. Name each label "
                 'file after its image, or leave them out with `ignore="*.cls"`.'
@@ -174,7 +93,7 @@ def read_images(
     read = {file for raw in splits.values() for file in raw.images}
     read |= {*labels.values(), *(table.file for table in tables)}
     unread = [file for file in files if file not in read]
-    if not tables:
+    if unread and not tables:
         _check_no_examples_are_lost(unread, splits, labels)
     _names.warn_of_skipped([file for file in others if file not in read], "not named as pictures")
     where = "that no table names" if tables else "outside the folders of the splits and classes"
@@ -182,21 +101,36 @@ def read_images(
     return splits, f"pictures in {source}"
 
 
+def _class_sizes(splits: Splits) -> Counter[object]:
+    labels = (raw.labels for raw in splits.values() if raw.labels is not None)
+    return Counter(name for own in labels for name in own.ravel().tolist())
+
+
 def _check_no_examples_are_lost(unread: list[File], splits: Splits, labels: Labels) -> None:
     """Refuses images beside the splits that have a label, or that are too many for previews."""
-    classes = {name for raw in splits.values() if raw.labels is not None for name in raw.labels}
-    folders = [raw.images[0].folder for raw in splits.values()]
-    lost = [file for file in unread if classes.intersection(file.folder) or _label_of(file, labels)]
-    loose = [file for file in unread if all(f[: len(file.folder)] == file.folder for f in folders)]
+    sizes, firsts = _class_sizes(splits), [raw.images[0].folder for raw in splits.values()]
+    used = {name for folder in firsts for name in folder}
+    extra = {file: [name for name in file.folder if name not in used] for file in unread}
+    lost = [file for file in unread if sizes.keys() & file.folder or _label_of(file, labels)]
+    # extra/eel may be a class that the splits lack, but pred/pred and new/images are none.
+    nested = [f for f, own in extra.items() if any(map(_may_be_class, set(own) - set(own[:1])))]
+    if sizes and len(nested) >= min(sizes.values()):
+        lost += nested
+    loose = [file for file in unread if all(f[: len(file.folder)] == file.folder for f in firsts)]
     if len(splits) > 1 and len(loose) > min(len(raw.images) for raw in splits.values()):
         lost += [file for file in loose if not file.options.classes]
     if lost:
-        outer = [n for n, part in enumerate(lost[0].folder) if all(part not in f for f in folders)]
-        path = "/".join(lost[0].parts[: outer[0] + 1]) if outer else lost[0].path
+        parts, own = lost[0].parts, extra[lost[0]]
+        path = "/".join(parts[: parts.index(own[0]) + 1] if own else parts)
         raise DataError(
             f"{listed(map(str, lost), 3)}: could be examples, but lie in no split's folder. Move "
             f'them into one, or leave them out, as in `ignore="{path}"`.'
         )
+
+
+def _may_be_class(folder: str) -> bool:
+    """The one folder of test/test/, test/images/ or test/unknown/ is no class."""
+    return not (is_role(folder) or folder.lower().startswith(("unknown", "unlab")))
 
 
 def _check_holds_no_labels(file: File, image: File) -> None:
@@ -208,59 +142,6 @@ def _check_holds_no_labels(file: File, image: File) -> None:
             f"{file}: has no rows with a label and the name of a picture, such as "
             f'{quoted(image.parts[-1])}. `label="none"` loads the pictures alone.'
         )
-
-
-def _is_notes(table: RecordTable, images: _ImageIndex, classes: dict[File, str]) -> bool:
-    """Whether folders give its images their classes, and it does not contradict them."""
-    named = (images.named(name, table.file.folder) for name in table.cells(table.column))
-    if not classes or not all(file in classes for files in named for file in files):
-        return False
-    pairs = set()
-    if label := table.named_labels[:1]:
-        with contextlib.suppress(DataError):
-            for record in table.records(label):
-                pairs.add((classes.get(images.file_of(record)), record.label))
-    if any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
-        raise DataError(
-            f"{table.file}: its labels differ from the pictures' folders. Take them with "
-            f'`label="{table.header[label[0]]}"`, or the folders\' with '
-            f'`ignore="{table.file.path}"`.'
-        )
-    return True
-
-
-def _read_tables(tables: list[RecordTable], images: _ImageIndex) -> Splits:
-    found: dict[str, dict[File, Record]] = defaultdict(dict)
-    first_rows: dict[File, Record] = {}
-    givers: dict[tuple[str, ...], RecordTable] = {}
-    labels: dict[RecordTable, list[int]] = {}
-    trained: list[str] = []
-    for table in sorted(tables, key=lambda table: name_of(table.file).split not in (None, "train")):
-        own = name_of(table.file).split
-        labels[table] = table.label_columns(trained, may_lack=own == "test")
-        trained = trained or [table.header[column] for column in labels[table]]
-        for record in table.records(labels[table]):
-            file = images.file_of(record)
-            split = record.split or own or images.splits.get(file, "train")
-            if (giver := givers.setdefault((split, *table.file.folder), table)) is not table:
-                raise two_readings(giver.file, table.file)
-            if (first := first_rows.setdefault(file, record)) is not record:
-                advice = "Leave one of the tables out with `ignore=`."
-                advice = "Give each picture one row." if first.table is table else advice
-                problem = f"{quoted(record.image)} is also named in {first.place}"
-                raise DataError(f"{record.place}: {problem}. {advice}")
-            found[split][file] = record
-    splits = {}
-    for split, rows in found.items():
-        files, records = np.array(list(rows), object), list(rows.values())
-        splits[split] = as_split(records, files, labels[records[0].table], images.source)
-    return splits
-
-
-def _key(parts: Parts) -> str:
-    """macOS and Linux spell an accent differently, and an extension's letter case often drifts."""
-    stem, suffix = os.path.splitext(unicodedata.normalize("NFC", "/".join(parts)))
-    return stem + (suffix.lower() if suffix.lower() in IMAGE_SUFFIXES else suffix)
 
 
 def _label_of(image: File, labels: Labels) -> File | None:
@@ -296,8 +177,6 @@ def _with_labels(raw: RawSplit, labels: Labels) -> RawSplit:
 
 
 def _read_folders(files: list[File], source: str, options: Options, has_classes: bool) -> Splits:
-    if options.scale:
-        raise DataError(f"{source}: pictures state their white. Drop `scale=`, and multiply them.")
     files = sorted(files, key=lambda file: natural_key(file.path))
     # macOS and Linux spell an accent differently in a folder's name.
     folders = {f: tuple(unicodedata.normalize("NFC", name) for name in f.folder) for f in files}
@@ -366,9 +245,7 @@ def _by_split(folders: Folders, source: str, options: Options) -> dict[str, Fold
 def _in_class_folders(folders: Folders, source: str, options: Options) -> Folders:
     """Keeps the images that are in a class's folder. If none is, it keeps all, with no folder."""
     tops = _by_top(folders)
-    # The one folder of test/test/, test/images/ or test/unknown/ is no class.
-    strange = [top for top in tops if is_role(top) or top.lower().startswith(("unknown", "unlab"))]
-    if len(tops) == len(strange) < 2 and not set(tops) & set(options.classes or ()):
+    if len(tops) < 2 and not any(_may_be_class(t) or t in (options.classes or ()) for t in tops):
         return dict.fromkeys(folders, ())
     loose = [file for file, path in folders.items() if not path]
     if not options.classes and (doubt := _doubt_about(tops, loose)):

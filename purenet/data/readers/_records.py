@@ -1,10 +1,15 @@
-"""Tables with a whole image in one cell: the name of its file or, as in FER2013, its pixels."""
+"""Tables with a whole image in one cell: the name of its file or, as in FER2013, its pixels.
+
+A name in a table is looked up among the source's own files, and never opened as a path.
+"""
 
 import contextlib
 import dataclasses
 import functools
+import os
 import re
 import statistics
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -15,10 +20,11 @@ from purenet.data._dataset import RawSplit, Splits
 from purenet.data._options import DataError, listed, quoted
 from purenet.data.readers import _csv
 from purenet.data.readers._csv import INDEX_NAMES, LABEL_NAMES, Row, Table, bare_name, is_number
-from purenet.data.readers._files import File
-from purenet.data.readers._names import split_of
+from purenet.data.readers._files import IMAGE_SUFFIXES, File, Parts
+from purenet.data.readers._names import name_of, split_of, two_readings
 
 _MOST_COLUMNS_TRIED = 64
+_NAME_COLUMN = re.compile(r"(.*(id|idx|name|path|file|image|img|picture|photo)s?|id.*|img.*|im)")
 _LABEL_NAMES = {*LABEL_NAMES, "emotion"}
 _SPLIT_COLUMNS = ("usage", "split")
 _SPLIT_COLUMNS_IF_FIT = ("set", "subset", "dataset", "partition", "phase", "")
@@ -117,7 +123,7 @@ class RecordTable(Table):
             yield Record(self, line, cells[self.column], label, split)
 
 
-def readings(file: File, is_image: Callable[[str], object]) -> Iterator[RecordTable]:
+def _readings(file: File, is_image: Callable[[str], object]) -> Iterator[RecordTable]:
     """Yields the file as a table, for each separator and column that give a cell with an image."""
     lines = _csv.first_lines(file)
     for delimiter in ",\t;| ":
@@ -136,7 +142,7 @@ def readings(file: File, is_image: Callable[[str], object]) -> Iterator[RecordTa
                 yield RecordTable(file, delimiter, header, examples[0][0], sample, column=column)
 
 
-def as_split(records: list[Record], images: np.ndarray, labels: list[int], name: str) -> RawSplit:
+def _as_split(records: list[Record], images: np.ndarray, labels: list[int], name: str) -> RawSplit:
     """`labels`: their columns in the first record's table."""
     table, places = records[0].table, [(record.table.file, record.line) for record in records]
     if odd := next((r for r in records if np.shape(r.label) != np.shape(records[0].label)), None):
@@ -203,7 +209,7 @@ def read_packed(file: File, split: str, may_lack_labels: bool) -> Splits | None:
     """Reads the file if a cell holds all of an image's pixels. A column may overrule `split`."""
     if not any(_PACKED_ROW.search(text) for _, text in _csv.first_lines(file)[-3:]):
         return None
-    for table in readings(file, re.compile(_FOUR_NUMBERS).match):
+    for table in _readings(file, re.compile(_FOUR_NUMBERS).match):
         others = (cell for row in table.sample for c, cell in enumerate(row) if c != table.column)
         # Decimal commas would cut such a table's rows into several runs of numbers.
         is_alone = not any(" " in cell and all(map(is_number, cell.split())) for cell in others)
@@ -228,4 +234,146 @@ def read_packed(file: File, split: str, may_lack_labels: bool) -> Splits | None:
         values[record.split or split] += pixels.data
         records[record.split or split].append(record._replace(image=""))
     images = {key: np.frombuffer(own, np.float32).reshape(-1, count) for key, own in values.items()}
-    return {key: as_split(records[key], images[key], labels, str(file)) for key in records}
+    return {key: _as_split(records[key], images[key], labels, str(file)) for key in records}
+
+
+class ImageIndex:
+    """A source's image files, by the end of their paths, with or without the extension."""
+
+    def __init__(self, files: list[File], source: str) -> None:
+        self.files, self.source = files, source
+        self.splits: dict[File, str] = {}  # Where the folders name splits.
+        self._top = os.path.basename(os.path.abspath(source))
+        self._deepest = max((len(file.parts) for file in files), default=0) + 1
+        self._by_depth: dict[int, dict[str, list[File]]] = {}
+
+    def named(self, name: str, folder: Parts) -> list[File]:
+        """Returns the files that a table in `folder` could mean."""
+        name = re.sub(r"^([0-9]+)\.0$", r"\1", name)  # As pandas saves ids beside an empty cell.
+        parts = tuple(part for part in re.split(r"[/\\]", name) if part not in ("", "."))
+        return (self._ending((self._top, *folder, *parts)) or self._ending(parts)) if parts else []
+
+    def file_of(self, record: Record) -> File:
+        name, table, folder = record.image, record.table, record.table.file.folder
+        if table.rival is not None:
+            raise DataError(
+                f"{table.file}: columns {table.column + 1} and {table.rival + 1} could each name "
+                "the pictures. Choose one, by its name or number, with `inputs=`."
+            )
+        if re.search(r"^([/\\]|[A-Za-z]:[/\\])|(^|[/\\])\.\.([/\\]|$)", name):
+            advice = "Name each picture by its path inside it"
+            raise DataError(f"{record.place}: {quoted(name)} points outside the folder. {advice}.")
+        if not (every := self.named(name, folder)):
+            raise DataError(f"{record.place}: there is no picture {quoted(name)}.")
+        files = [f for f in every if f.parts[: len(folder)] == folder] or every
+        if files[1:]:  # As train/1.png and test/1.png.
+            own = record.split or name_of(table.file).split or "train"
+            files = [f for f in files if self.splits.get(f, split_of(" ".join(f.folder))) == own]
+        if len(files) != 1:
+            raise DataError(
+                f"{record.place}: {quoted(name)} could be any of {listed(map(str, every), 3)}. "
+                "Give its whole path, or leave the others out with `ignore=`."
+            )
+        return files[0]
+
+    def _ending(self, parts: Parts) -> list[File]:
+        if (depth := len(parts)) > self._deepest:
+            return []
+        if depth not in self._by_depth:
+            index = self._by_depth[depth] = defaultdict(list)
+            for file in self.files:
+                if len(whole := (self._top, *file.parts)) >= depth:
+                    for key in {path := _key(whole[-depth:]), os.path.splitext(path)[0]}:
+                        index[key].append(file)
+        return self._by_depth[depth].get(_key(parts), [])
+
+
+def find_tables(images: list[File], others: list[File], source: str) -> list[RecordTable]:
+    """Returns those of `others` that name the images."""
+    index = ImageIndex(images, source)
+    texts = [file for file in others if images and file.suffix in (".csv", ".tsv", ".txt")]
+    return [table for file in texts if (table := _as_table(file, index))]
+
+
+def _as_table(file: File, images: ImageIndex) -> RecordTable | None:
+    """Returns the likeliest way to read `file` as a table that names the images, if any."""
+
+    def rank(table: RecordTable) -> tuple[int, ...]:
+        names, title = set(table.cells(table.column)), bare_name(table.header[table.column])
+        found = [name for name in names if images.named(name, file.folder)]
+        suffixed = set(filter(_has_suffix, names))
+        is_titled = bool(_NAME_COLUMN.fullmatch(title))
+        # Epochs and class numbers are not names, though there is a 1.png.
+        is_name = is_titled or not title or not all(map(is_number, found)) or bool(inputs)
+        is_enough = 2 * len(suffixed.union(found)) >= min(len(table.sample), len(images.files))
+        signs = bool(found), bool(suffixed), is_titled, len(found), len(table.header) > 1
+        return is_name and is_enough, *signs
+
+    inputs, tables = file.options.inputs, []
+    with contextlib.suppress(DataError):
+        tables = list(_readings(file, lambda c: _has_suffix(c) or images.named(c, file.folder)))
+    ranks = {t: rank(t) for t in tables if not inputs or t.column in t.named(inputs)}
+    if not (best := max(ranks, key=ranks.__getitem__, default=None)) or not ranks[best][0]:
+        return None
+    equals = [t for t in ranks if (t.delimiter, ranks[t]) == (best.delimiter, ranks[best])]
+    best.rival = equals[1].column if equals[1:] else None
+    return best
+
+
+def _has_suffix(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES
+
+
+def is_notes(table: RecordTable, images: ImageIndex, classes: dict[File, str]) -> bool:
+    """Whether folders give its images their classes, and it does not contradict them."""
+    named = (images.named(name, table.file.folder) for name in table.cells(table.column))
+    if not classes or not all(file in classes for files in named for file in files):
+        return False
+    pairs, columns = set(), table.named_labels[:1]
+    with contextlib.suppress(DataError):
+        columns = columns or table.label_columns([], may_lack=False)
+        for record in table.records(columns[:1]):
+            pairs.add((classes.get(images.file_of(record)), record.label))
+    folders, labels = {folder for folder, _ in pairs}, {label for _, label in pairs}
+    # Any column may label one folder, as `images` beside `extra`. Across folders it may be a note.
+    if (table.named_labels or len(folders) == 1) and min(len(folders), len(labels)) < len(pairs):
+        label = ",".join(table.header[c] or str(c + 1) for c in columns)
+        raise DataError(
+            f"{table.file}: its labels differ from the pictures' folders. Take them with "
+            f'`label="{label}"`, or the folders\' with `ignore="{table.file.path}"`.'
+        )
+    return True
+
+
+def read_tables(tables: list[RecordTable], images: ImageIndex) -> Splits:
+    found: dict[str, dict[File, Record]] = defaultdict(dict)
+    first_rows: dict[File, Record] = {}
+    givers: dict[tuple[str, ...], RecordTable] = {}
+    labels: dict[RecordTable, list[int]] = {}
+    trained: list[str] = []
+    for table in sorted(tables, key=lambda table: name_of(table.file).split not in (None, "train")):
+        own = name_of(table.file).split
+        labels[table] = table.label_columns(trained, may_lack=own == "test")
+        trained = trained or [table.header[column] for column in labels[table]]
+        for record in table.records(labels[table]):
+            file = images.file_of(record)
+            split = record.split or own or images.splits.get(file, "train")
+            if (giver := givers.setdefault((split, *table.file.folder), table)) is not table:
+                raise two_readings(giver.file, table.file)
+            if (first := first_rows.setdefault(file, record)) is not record:
+                advice = "Leave one of the tables out with `ignore=`."
+                advice = "Give each picture one row." if first.table is table else advice
+                problem = f"{quoted(record.image)} is also named in {first.place}"
+                raise DataError(f"{record.place}: {problem}. {advice}")
+            found[split][file] = record
+    splits = {}
+    for split, rows in found.items():
+        files, records = np.array(list(rows), object), list(rows.values())
+        splits[split] = _as_split(records, files, labels[records[0].table], images.source)
+    return splits
+
+
+def _key(parts: Parts) -> str:
+    """macOS and Linux spell an accent differently, and an extension's letter case often drifts."""
+    stem, suffix = os.path.splitext(unicodedata.normalize("NFC", "/".join(parts)))
+    return stem + (suffix.lower() if suffix.lower() in IMAGE_SUFFIXES else suffix)

@@ -17,10 +17,10 @@ from purenet.data._options import DataError, Options, listed
 from purenet.data._published import KMNIST, mark_if_emnist, recognised
 from purenet.data.readers import _arrays, _files, _names
 from purenet.data.readers._files import ARCHIVES, File, file_at, opened
-from purenet.data.readers._image_sets import find_tables, read_images
+from purenet.data.readers._image_sets import read_images
 from purenet.data.readers._names import could_be_data, name_of, two_readings, without_documents
 from purenet.data.readers._pixel_table import read_table
-from purenet.data.readers._records import read_packed
+from purenet.data.readers._records import find_tables, read_packed
 
 Reader = Callable[[list[File], str, Options], Found]
 _PEEKED_BYTES = 2**20  # Of a tar that lies beside the data.
@@ -177,12 +177,14 @@ def _read_forms(files: list[File], source: str, options: Options) -> Found:
     if has_rival and not _if_readable(_arrays.read_cifar, files, source, options):
         kinds.remove("CIFAR")  # Another train.bin.
     forms["CIFAR"] += [file for file in files if file.parts[-1] in _arrays.CLASS_FILES.values()]
+    spare: list[File] = []
     is_trained = any(named[kind] & {None, "train"} for kind in kinds if kind != "arrays")
     if is_trained and named["arrays"] == {None} and not {"images", "labels"} <= contents["arrays"]:
         found = _if_readable(_arrays.read_array_files, forms["arrays"], source, options)
         raw = found[0]["train"] if found else None
         if raw is None or raw.labels is None or raw.labels.shape[:1] != raw.images.shape[:1]:
-            kinds.remove("arrays")  # A mean image, or weights.
+            kinds.remove("arrays")
+            spare = forms["arrays"]
     rank = {k: (bool(named[k] & {None, "train"}), len(named[k] - {None})) for k in kinds}
     kind, *others = sorted(kinds, key=rank.__getitem__, reverse=True)
     _names.check_no_split_is_lost([f for f in files if not f.kind], forms[kind])
@@ -195,6 +197,7 @@ def _read_forms(files: list[File], source: str, options: Options) -> Found:
             pair = forms[kind][0], forms[other][0]  # Of two equals, arrays are the likelier copy.
             is_copy = kind == "arrays" and rank[kind] == rank.get(other)
             raise two_readings(*(pair[::-1] if is_copy else pair))
+    _arrays.check_spare_arrays(spare, splits, forms[kind][0])
     return splits, description
 
 
