@@ -97,9 +97,10 @@ def _order_sum(total: Any) -> None:
     """LLVM gets a sum that is small or has padded windows, as a running sum has."""
     x, body = total.operands[0], total.regions[0].blocks[0]
     step, *after = body.operations
-    is_addition = step.operation.name == "stablehlo.add" and len(after) == 1
-    if not is_addition or set(step.operands) != set(body.arguments):
-        return  # It is another reduction, though its step may begin with an addition.
+    if step.operation.name != "stablehlo.add" or set(step.operands) != set(body.arguments):
+        return
+    if len(after) > 1 or after[0].operands[0] != step.result:
+        return  # It is another reduction, whose step only begins with an addition.
     is_padded = "padding" in total.attributes and np.any(total.attributes["padding"])
     if is_padded or math.prod(x.type.shape) < _LIBRARY_TERMS:
         with ir.InsertionPoint(step):
@@ -184,7 +185,7 @@ _REWRITES = {
 # Reading a compiled program
 
 _KINDS = r" (convolution|custom-call|fft|dot|reduce|reduce-window)\("
-_PLAIN_SUM = re.compile(r"^(%\S+) .*\n.*\n.*\n +ROOT \S+ = f32\[\] add\(", re.M)
+_PLAIN_SUM = re.compile(r"^(%\S+) .*\n.*\n.*\n +ROOT \S+ = (?:f32|c\d+)\[\] add\(", re.M)
 _DTYPES = {"bf16[": "bfloat16", "f16[": "float16", "f64[": "float64"}
 
 
@@ -201,7 +202,8 @@ def unportable_ops(text: str) -> list[str]:
         if kind == "dot":  # XLA's own loops multiply a matrix by a vector.
             batch = re.findall(r"\d+", field(r"lhs_batch_dims=\{(.*?)\}", line))
             sides = re.findall(r"\d+", field(r"= \w+\[(.*?)\]", line))[len(batch) :]
-            return " = f32[" not in line or sum(int(side) > 1 for side in sides) < 2
+            is_of_matrices = sum(int(side) > 1 for side in sides) > 1
+            return not (is_of_matrices and re.search(r" = (f32|c\d+)\[", line))
         if kind.startswith("reduce"):
             return field(r"to_apply=(%[\w.-]+)", line) not in plain_sums
         return field(r'custom_call_target="(.*?)"', line).startswith(("purenet_", "TopK"))

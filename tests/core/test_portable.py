@@ -42,6 +42,8 @@ def test_small_sums_and_products_get_a_fixed_order_and_keep_their_values(functio
         (lambda x: (x @ x).sum(), []),
         (jnp.linalg.cholesky, ["cholesky"]),
         (lambda x: jnp.fft.fft(x).real, ["fft"]),
+        (lambda x: (x * 1j) @ (x + 1j), ["dot_general"]),
+        (lambda x: (x[0, :9] * 1j).sum(), ["reduce_sum"]),
         (lambda x: x.astype(jnp.bfloat16), ["bfloat16"]),
     ],
 )
@@ -61,6 +63,26 @@ def test_a_reduction_whose_step_only_begins_with_an_addition_is_no_sum():
 
     rates = np.full((64, 64), 1e-3, np.float32)
     np.testing.assert_allclose(portable_jit(compounded)(rates), 1.001**4096 - 1, rtol=1e-4)
+
+
+def test_a_reduction_that_drops_its_addition_is_no_sum():
+    last = portable_jit(lambda x: jax.lax.reduce(x, 1.0, lambda a, b: (a + b, b)[1], (0, 1)))
+    assert last(np.ones((64, 64), np.float32)) == 1
+
+
+def test_rewritten_sums_agree_with_numpy_at_the_edges():
+    def sums(np, empty, long, spoiled, small):
+        return [
+            *(empty.sum(0), empty.sum(1), empty @ empty.T, empty.T @ empty),
+            *(long.sum((0, 2)), long.sum((0, 1)), np.vdot(long, long)),
+            *(spoiled.sum((2, 0)), spoiled.T.sum(0), spoiled[0].cumsum(0)),
+            np.einsum("abcd,dcae->aeb", small, small.reshape(3, 2, 2, 3)),
+        ]
+
+    operands = [np.rint(x) for x in arrays((0, 3), (1, 5000, 1), (17, 17, 17), (2, 3, 2, 3))]
+    operands[2][0, :2, 0] = np.nan, np.inf
+    found = portable_jit(lambda *operands: sums(jnp, *operands))(*operands)
+    jax.tree.map(np.testing.assert_array_equal, found, sums(np, *operands))
 
 
 def test_a_product_that_rounds_its_operands_keeps_a_float32_result():
