@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+_LARGE = 2**21  # Julian days are just above. Near smaller values, what float32 loses is noise.
+
 
 def is_whole(value: object) -> bool:
     """Whether it is one of Python's or NumPy's integers."""
@@ -145,6 +147,37 @@ def _narrowed(what: str, array: np.ndarray) -> np.ndarray:
             "values, or turn on 64 bits with jax.config.update('jax_enable_x64', True)"
         )
     return narrow
+
+
+def too_close_for_float32(array: np.ndarray) -> np.ndarray:
+    """Large values that float32 cannot keep apart: down a column, or along the rows. Often none."""
+    if array.dtype not in (np.float64, np.int32, np.uint32, np.int64, np.uint64):
+        return np.empty(0)
+    array = np.asarray(array, np.float64)
+    is_large = (np.abs(array) >= _LARGE) & (np.abs(array) <= np.finfo(np.float32).max)
+    series = [array[is_large]]
+    if array.ndim > 1:
+        columns = np.flatnonzero(is_large.any(tuple(range(array.ndim - 1))))
+        series = [array[..., n][is_large[..., n]] for n in columns] + series
+    return next((crowd for crowd in map(_crowd, series) if crowd.size), np.empty(0))
+
+
+def _crowd(series: np.ndarray) -> np.ndarray:
+    """Of the first 100 different values, those too close to another, if most of them are.
+
+    It goes by neighbours and not by the range, which a placeholder or a long series would widen.
+    """
+    firsts = np.sort(np.unique(series, return_index=True)[1])
+    values = np.sort(series[firsts[:100]])
+    steps, sizes = np.diff(values), np.abs(values[1:])
+    is_step = steps >= 64 * np.spacing(sizes)  # A smaller one is float64's own rounding.
+    count = max(int(is_step.sum()), 1)
+    # So dense that float32 has under 100 numbers for all of them. A few may be close by chance.
+    least = np.spacing(sizes.astype(np.float32)) * min(100 / count, count)
+    close = np.flatnonzero(is_step & (steps < least))
+    if 2 * len(close) < count or (values.astype(np.float32) == values).all():
+        return values[:0]
+    return values[np.union1d(close, close + 1)]
 
 
 def _holds_numbers(array: np.ndarray) -> bool:

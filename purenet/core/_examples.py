@@ -8,11 +8,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from purenet.core._arrays import as_array, as_values, for_device, is_array, shapes_at, shapes_of
+from purenet.core._arrays import (
+    as_array,
+    as_values,
+    for_device,
+    is_array,
+    is_float,
+    shapes_at,
+    shapes_of,
+    too_close_for_float32,
+)
+from purenet.core.jaxprs import MOVING, Equation, analysed, flow
 
 _MOST_FIELDS = 4
-_WHOLE_IN_FLOAT32 = 2**24  # Up to here, it holds every whole number.
-_SAMPLE_ROWS, _SAMPLE_BYTES = (16, 256), 2**20
+_SAMPLE_ROWS, _SAMPLE_BYTES, _RUN = (16, 256), 2**20, 4
+_KEEP_ALL_VALUES = MOVING - {"slice", "dynamic_slice", "gather"} | {"concatenate", "stack"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -259,41 +269,55 @@ def in_column_order(first: Examples, examples: Examples) -> Examples:
     return Arrays(examples.what, jax.tree.map_with_path(ordered, examples.tree), examples.count)
 
 
-def check_precision(examples: Examples) -> None:
-    """Refuses float64 values, such as timestamps, whose differences float32 would round away."""
-    given = examples.tree if isinstance(examples, Arrays) else examples.first
-    if not any(jax.dtypes.issubdtype(leaf.dtype, np.float64) for leaf in jax.tree.leaves(given)):
-        return
-    if jax.dtypes.canonicalize_dtype(np.float64) == np.float64:
-        return
-    count = _SAMPLE_BYTES // max(example_bytes(examples), 1) if examples.in_memory else 0
-    rows = np.linspace(0, examples.count - 1, np.clip(count, *_SAMPLE_ROWS)).astype(int)
-    for path, leaf in jax.tree.leaves_with_path(examples.values(np.unique(rows))):
-        if leaf.dtype != np.float64 or not (np.abs(leaf) >= _WHOLE_IN_FLOAT32).any():
-            continue
-        columns = leaf.reshape(-1, leaf.shape[-1]).T if leaf.ndim > 1 else []
-        for values in (*columns, leaf):
-            if (crowd := _too_close(values)).size:
-                raise ValueError(
-                    f"{examples.what}{jax.tree_util.keystr(path)} has values that lie within "
-                    f"{np.ptp(crowd):.3g} of {crowd[0]:.10g}, where JAX's float32 has steps of "
-                    f"{np.spacing(np.float32(abs(crowd[0]))):g}; subtract an offset first"
-                )
+def check_precision(
+    examples: Examples, use: Callable[[Any], Any] | None = None, batch_size: int = 1
+) -> None:
+    """Refuses values, such as timestamps, whose differences float32 would round away.
 
-
-def _too_close(values: np.ndarray) -> np.ndarray:
-    """The large values that lie too close to the next for float32, if most of them do.
-
-    It goes by neighbours and not by the whole range, which one placeholder such as 0 would widen.
+    Float64 becomes float32 on its way to the device. Integers stay exact, so they are refused only
+    if `use(batch)` converts the whole array to floats. It is traced only for such integers.
     """
-    sizes = np.abs(values)
-    large = np.unique(values[(sizes >= _WHOLE_IN_FLOAT32) & (sizes <= np.finfo(np.float32).max)])
-    steps, gaps = np.diff(large), np.spacing(np.abs(large[1:]).astype(np.float32))
-    is_noise = steps < 64 * np.spacing(np.abs(large[1:]))  # Of float64's own rounding.
-    count = max(len(steps) - int(is_noise.sum()), 1)
-    # So dense that float32 has under 100 numbers for all of them. A few may be close by chance.
-    close = np.flatnonzero(~is_noise & (steps < gaps * min(100 / count, count)))
-    return large[np.union1d(close, close + 1)] if 2 * len(close) >= count else large[:0]
+    given = examples.tree if isinstance(examples, Arrays) else examples.first
+    if jax.config.values["jax_enable_x64"] or not any(map(_may_round, jax.tree.leaves(given))):
+        return
+    # Short runs of rows from all over the data show both its range and the steps of a series.
+    count = _SAMPLE_BYTES // max(example_bytes(examples), 1) if examples.in_memory else 0
+    starts = np.linspace(0, examples.count - _RUN, np.clip(count, *_SAMPLE_ROWS) // _RUN)
+    rows = (starts.astype(int)[:, None] + np.arange(_RUN)).clip(0, examples.count - 1)
+    sample = jax.tree.leaves_with_path(examples.values(np.unique(rows)))
+    for place, (path, leaf) in enumerate(sample):
+        if not (crowd := too_close_for_float32(leaf)).size:
+            continue
+        if leaf.dtype == np.float64 or (use and _converts(use, examples.shapes(batch_size), place)):
+            raise ValueError(
+                f"{examples.what}{jax.tree_util.keystr(path)} has values that lie within "
+                f"{np.ptp(crowd):.3g} of {crowd[0]:.10g}, where JAX's float32 has steps of "
+                f"{np.spacing(np.float32(abs(crowd[0]))):g}; subtract an offset first, or pass "
+                "them as float32 if so small a difference does not matter"
+            )
+
+
+def _may_round(leaf: Any) -> bool:
+    """Whether a sample is worth reading. Labels and tokens are told by a few of their rows."""
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu" and leaf.itemsize >= 4:
+        return bool((np.abs(leaf[:: len(leaf) // 8 + 1]) > 2**24).any())
+    return jax.dtypes.issubdtype(leaf.dtype, np.float64)
+
+
+def _converts(function: Callable[[Any], Any], shapes: Any, place: int) -> bool:
+    """Whether the function converts all of its argument's leaf number `place` to floats."""
+    conversions = []
+
+    def rule(equation: Equation, marks: list[bool | None]) -> bool:
+        if not any(marks) or equation.primitive.name not in _KEEP_ALL_VALUES:
+            return False
+        result: Any = equation.outvars[0].aval
+        conversions.append(is_float(result))
+        return bool(result.dtype.kind in "iu")
+
+    marks = [number == place for number in range(len(jax.tree.leaves(shapes)))]
+    flow(analysed(function, shapes)[0], marks, rule)
+    return any(conversions)
 
 
 def example_bytes(examples: Examples) -> int:

@@ -153,8 +153,8 @@ class Cast(Layer):
 class Embed(Layer):
     """Looks up a row of a table for each index.
 
-    An index that is negative or too large raises in a plain call, `predict` and `evaluate`. In a
-    training step or under your own `jit` it gives NaN, and `first_nan` names it.
+    An index that is negative or too large raises in a plain call, `predict`, `evaluate` and `fit`.
+    Under your own `jit` it gives NaN, and `first_nan` names it.
 
     x: integers, (...) -> (..., features). embedding: (num_embeddings, features).
 

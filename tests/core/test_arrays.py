@@ -216,8 +216,10 @@ TIMES = 1.7e9 + np.arange(4.0)[:, None]
         np.vstack([TIMES + 86400 * day for day in range(3)]),
         np.vstack([1.7e9 + 60 * np.arange(99.0)[:, None], np.full((900, 1), -1)]),
         TIMES.T,
+        1.7e9 + np.arange(100_000.0)[:, None],
+        1.7e9 + 60 * np.arange(100_000.0).reshape(100, -1),
+        1.7e9 + np.random.default_rng(0).permutation(3600)[:, None],
     ],
-    ids=["seconds", "beside 0", "beside others", "hundredths", "bursts", "rare", "along a row"],
 )
 def test_timestamps_are_refused_wherever_they_come_in(times):
     zeros, metrics = np.zeros(len(times), np.float32), {"loss": output_as_loss}
@@ -233,6 +235,11 @@ def test_timestamps_are_refused_wherever_they_come_in(times):
             call()
 
 
+def test_julian_days_are_refused_too():
+    with pytest.raises(ValueError, match=r"within .* of 246.*subtract an offset"):
+        pn.predict(IDENTITY, {}, 2_460_000.5 + np.arange(500)[:, None] / 24)
+
+
 def test_ordinary_float64_values_are_not_taken_for_timestamps():
     random = np.random.default_rng(0)
     columns = [
@@ -243,6 +250,8 @@ def test_ordinary_float64_values_are_not_taken_for_timestamps():
         1.7e9 * random.integers(0, 2, 300),
         1.7e9 * (1 + 2e-16 * random.integers(0, 4, 300)),
         np.r_[2e7, 2e7 + 100, np.zeros(298)],
+        5e6 + np.arange(300),
+        1.7e9 + 128 * random.integers(0, 9, 300),
         np.r_[np.inf, np.ones(299)],
     ]
     table = np.stack(columns, 1)
