@@ -1,9 +1,10 @@
 """What all losses share: their two operands, their options, and results other than an array."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,38 @@ from purenet.core import for_device, is_real, is_whole, wide_type
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+class _Term:
+    """A term of a loss that has a mean of its own. So it can be scaled, but not added to."""
+
+    __array_priority__ = 100  # Or a NumPy factor would turn it into a plain array.
+
+    def _mapped(self, function: Callable[[Any], Any]) -> Any:
+        raise NotImplementedError
+
+    def __mul__(self, factor: Any) -> Self:
+        return self._mapped(lambda values: values * factor)
+
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Self:
+        return self * -1
+
+    def __truediv__(self, divisor: Any) -> Self:
+        return self._mapped(lambda values: values / divisor)
+
+    def __add__(self, other: Any) -> NoReturn:
+        raise TypeError(
+            "an OfBatch, or a loss with ignored labels or weights, has a mean of its own, so "
+            "nothing can be added to it; return the terms as a dict, such as "
+            "{'labels': first, 'penalty': second}"
+        )
+
+    __radd__ = __sub__ = __rsub__ = __add__
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Weighted:
+class Weighted(_Term):
     """Values whose mean is `sum(values * weights) / sum(weights)`, in a batch and in a whole set.
 
     Both have one shape, with the batch first. A weight is a boolean or a number of 0 or more, and
@@ -30,8 +60,6 @@ class Weighted:
 
     values: Any
     weights: Any
-
-    __array_priority__ = 100  # Or a NumPy factor would turn it into a plain array.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -52,24 +80,8 @@ class Weighted:
         weight = self.weight(axis)
         return self.sum(axis) / jnp.where(weight == 0, 1, weight)
 
-    def __mul__(self, factor: Any) -> "Weighted":
-        return Weighted(self.values * factor, self.weights)
-
-    __rmul__ = __mul__
-
-    def __neg__(self) -> "Weighted":
-        return self * -1
-
-    def __truediv__(self, divisor: Any) -> "Weighted":
-        return Weighted(self.values / divisor, self.weights)
-
-    def __add__(self, other: Any) -> NoReturn:
-        raise TypeError(
-            "a loss with ignored labels or weights has a mean of its own, so nothing can be added "
-            "to it; return the terms as a dict, such as {'labels': first, 'penalty': second}"
-        )
-
-    __radd__ = __sub__ = __rsub__ = __add__
+    def _mapped(self, function: Callable[[Any], Any]) -> "Weighted":
+        return Weighted(function(self.values), self.weights)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.array(self.sum(()), dtype)
@@ -86,7 +98,7 @@ class Weighted:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class OfBatch:
+class OfBatch(_Term):
     """A loss or metric that is one number for the whole batch, as a contrastive loss is.
 
         pn.fit(model, pn.losses.OfBatch(info_nce), optimizer, data, batch_size=256, epochs=10)
@@ -97,6 +109,7 @@ class OfBatch:
 
     The score of a set is the mean over its batches, each weighed by its size. So it may depend on
     the batch size. `fit` refuses it with `micro_batch_size` and `replicas`, which split the batch.
+    It can be multiplied and divided, but not added to: return several terms as a dict.
 
     Args:
         term: a function `f(outputs, targets)` that returns one number, or a dict of such parts. It
@@ -104,8 +117,6 @@ class OfBatch:
     """
 
     term: Any
-
-    __array_priority__ = 100  # Or a NumPy factor would turn it into a plain array.
 
     def __call__(self, outputs: Any, targets: Any, **more: Any) -> Any:
         if not callable(self.term):
@@ -122,18 +133,15 @@ class OfBatch:
         """The number, for a step of your own."""
         return jnp.asarray(self.term)
 
-    def __mul__(self, factor: Any) -> "OfBatch":
-        return OfBatch(self.term * factor)
+    def _mapped(self, function: Callable[[Any], Any]) -> "OfBatch":
+        if not callable(term := self.term):
+            return OfBatch(function(term))
 
-    __rmul__ = __mul__
+        @functools.wraps(term)  # Its signature says whether it takes `key` and `params`.
+        def mapped(*operands: Any, **more: Any) -> Any:
+            return jax.tree.map(function, term(*operands, **more))
 
-    def __add__(self, other: Any) -> NoReturn:
-        raise TypeError(
-            "nothing can be added to an OfBatch; return the terms as a dict, such as "
-            "{'labels': first, 'penalty': second}"
-        )
-
-    __radd__ = __sub__ = __rsub__ = __add__
+        return OfBatch(mapped)
 
 
 @jax.tree_util.register_dataclass

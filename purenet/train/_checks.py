@@ -98,6 +98,7 @@ class Forward:
 
     def check_measures(self, measures: Measures) -> Measured:
         """Refuses a measure that does not suit the outputs. Returns the shapes of their values."""
+        first, shapes = self._measured(measures)
         marks = flow(self.program, [], _stage)
         marks = [mark if mark == "probability" else None for mark in marks]
         for given_name, measure in measures:
@@ -107,9 +108,8 @@ class Forward:
                 program, _ = analysed(measure, self.outputs, self.batch[1])
                 unmarked = [None] * len(jax.tree.leaves(self.batch[1]))
                 flow(program, marks + unmarked, functools.partial(_refuse_as_logits, name))
-        program, shapes = self._measured(measures)
         if own := [printable(name) for name, measure in measures if not is_stock(measure)]:
-            check_no_draws(" or ".join(own), lambda: self._measured(measures)[0], program)
+            check_no_draws(" or ".join(own), lambda: self._measured(measures)[0], first)
         return shapes
 
     def check_training(self) -> None:
@@ -138,24 +138,15 @@ class Forward:
         try:
             program, values = analysed(measure, *operands)
         except Exception as error:
-            self._measured(((name, measure),))
             try:
-                analysed(
-                    measure, *jax.tree.map(functools.partial(self._stretched, count), operands)
-                )
+                analysed(measure, *jax.tree.map(lambda a: self._stretched(count, a), operands))
             except Exception:
                 return  # It is written for one batch size, and says so at any other.
             raise ValueError(
                 f"{name} fails at a batch of {count}, so at {self.count} it takes another axis of "
                 f"that size for the batch: {error}"
             ) from error
-        sides = [
-            side
-            for n, side in enumerate(("outputs", "targets"))
-            for _ in jax.tree.leaves(operands[n])
-        ]
         if isinstance(values, Tally):
-            self._measured(((name, measure),))
             if any(count in leaf.shape for leaf in jax.tree.leaves(values.sums)):
                 raise ValueError(
                     f"{name} has a value for each example among its Tally's sums; sum it over the "
@@ -165,13 +156,16 @@ class Forward:
         for part in values.values() if isinstance(values, Mapping) else [values]:
             shape = getattr(part, "shape", ())
             if not isinstance(part, OfBatch) and (shape[:1] != (count,) or count in shape[1:]):
-                self._measured(((name, measure),))
                 raise ValueError(
                     f"{name} must return a value for each example, but for a batch of {count} it "
                     f"gives shape {shape}; give outputs and targets one shape, and reduce a table "
                     "of pairs to a value for each example"
                 )
-        flow(program, sides, functools.partial(_refuse_crossing, name, count))
+        flow(
+            program,
+            _marks(operands, "outputs", "targets"),
+            functools.partial(_refuse_crossing, name, count),
+        )
 
     def _stretched(self, count: int, leaf: Any) -> jax.ShapeDtypeStruct:
         """The leaf's shape, with `count` for every axis that was as long as the batch."""
@@ -202,6 +196,11 @@ class Forward:
             ):
                 return count, (outputs, targets)
         return None
+
+
+def _marks(operands: tuple[Any, Any], *marks: Any) -> list[Any]:
+    """For `flow`: the first mark for each leaf of the outputs, and the second for the targets'."""
+    return [mark for tree, mark in zip(operands, marks, strict=True) for _ in jax.tree.leaves(tree)]
 
 
 def _stage(equation: Equation, marks: list[Any]) -> str | None:
@@ -322,8 +321,8 @@ def checked_targets(
 
 def checked_training_targets(
     examples: Examples, measures: Measures, forward: Forward, augment: Any, steps: int | None
-) -> tuple[Examples, Measured]:
-    """The examples to train on, and the shapes of what the measures give.
+) -> tuple[Examples, Measured, set[str]]:
+    """The examples to train on, the shapes of the measures, and the parts that labels weigh.
 
     The checks read the targets as they are given, though masks are cropped and filled.
     """
@@ -341,8 +340,8 @@ def checked_training_targets(
     more = label_checks(augment, outputs, examples.shapes(rows)[1])
     examples = checked_targets(examples, measures, outputs, rows, more)
     shapes = forward.check_measures(measures)
-    check_some_label_counts(examples, measures, shapes, outputs, rows, steps)
-    return examples, shapes
+    of_labels = check_some_label_counts(examples, measures, shapes, outputs, rows, steps)
+    return examples, shapes, of_labels
 
 
 def check_some_label_counts(
@@ -352,9 +351,12 @@ def check_some_label_counts(
     outputs: Any,
     rows: int,
     steps: int | None = None,
-) -> None:
-    """Refuses a mean in which nothing has a weight. It reads on until each mean has had one."""
-    targets = examples.shapes(rows)[1]
+) -> set[str]:
+    """Refuses a mean in which nothing has a weight. It reads on until each mean has had one.
+
+    Returns the parts whose weights follow from the labels alone.
+    """
+    targets, of_labels = examples.shapes(rows)[1], set[str]()
     for name, measure in measures:
         if not weight_names({name: shapes.means.get(name, {})}):
             continue
@@ -364,9 +366,9 @@ def check_some_label_counts(
         except Exception:
             continue  # It takes only augmented targets.
         # Weights that depend on the outputs or on a key may come later, as a random mask's do.
-        marks = [True for _ in jax.tree.leaves(outputs)] + [None for _ in jax.tree.leaves(targets)]
-        of_outputs = dict(zip(sorted(parts), flow(program, marks, _varies), strict=True))
-        waiting = [part for part in parts if not of_outputs[part]]
+        varying = flow(program, _marks((outputs, targets), True, None), _varies)
+        waiting = [part for part, varies in zip(sorted(parts), varying, strict=True) if not varies]
+        of_labels.update(waiting)
         of_targets = Program(functools.partial(_at_zeros, weighs, outputs))
         batches = _target_batches(examples, rows, steps)
         while waiting and (batch := next(batches, None)) is not None:
@@ -375,6 +377,7 @@ def check_some_label_counts(
         is_read_whole = not isinstance(examples, Batches) or (steps or np.inf) <= _MOST_BATCHES
         if waiting and (is_read_whole or len(waiting) == len(parts)):
             raise no_label_counts(examples.what, name, waiting[0])
+    return of_labels
 
 
 def _varies(equation: Equation, marks: list[Any]) -> bool:

@@ -41,11 +41,11 @@ from purenet.train._measures import (
     Measure,
     Measured,
     check_names,
-    check_numbers,
     check_splittable,
     check_trainable,
     made_up_score,
     named_measures,
+    own_scores,
     record_means,
     score_names,
     value_names,
@@ -144,7 +144,7 @@ def fit_job(
         replica_size=share if replicas else None,
         log=named_logs(options.log),
     )
-    plan, step, trained = _checked_step(trainer, start, plan)
+    plan, step, trained, of_labels = _checked_step(trainer, start, plan)
     # Under replicas, each process scores the whole set alone, so that no score depends on the mesh.
     scoring, at_once = Devices() if replicas else devices, micro_batch_size or share
     scorer = Scorer(model, measures, scoring, at_once, options.seed, options.deterministic)
@@ -166,10 +166,9 @@ def fit_job(
         if validation is not None:
             scores = scorer.scores(pair, validation, between)
         if options.validate is not None:
-            own = options.validate(*jax.tree.map(lambda leaf: leaf, pair))  # New dicts.
-            check_numbers("validate", own)
+            own = own_scores(options.validate, *pair)
             check_names("a score of validate", own, scores)
-            scores |= {name: float(score) for name, score in own.items()}
+            scores |= own
         check_watched(options.stop, scores)
         return scores
 
@@ -199,7 +198,7 @@ def fit_job(
         validate=validate,
         identity=identity,
         weights=lambda state: dict(zip(("params", "state"), state.weights, strict=True)),
-        summarize=functools.partial(record_means, trained.means, step.losses[1:]),
+        summarize=functools.partial(record_means, trained.means, of_labels, step.names),
         show=lambda state, frozen: {"train_state": _combine(state, frozen)},
         ladder=tuple(_stage(trainer, step, own) for own in optimizers) if is_ladder else (),
         hidden=tuple(weight_names(trained.means).values()),
@@ -290,15 +289,18 @@ def _start(
     return start, weights, opt_state
 
 
-def _checked_step(trainer: Trainer, start: TrainState, plan: Plan) -> tuple[Plan, Step, Measured]:
+def _checked_step(
+    trainer: Trainer, start: TrainState, plan: Plan
+) -> tuple[Plan, Step, Measured, set[str]]:
     """Traces the model and the measures on one batch, and refuses what would train wrongly.
 
-    Returns a plan whose examples check what is read, the step, and the shapes of the measures.
+    Returns a plan whose examples check what is read, the step, the shapes of the measures, and
+    the parts that the labels weigh.
     """
     keys, micro = Keyring(start.key), trainer.micro_batch_size
     forward = smallest = trainer.forward(start, plan.examples.shapes(plan.batch_rows), keys)
     measures = with_stand_ins(trainer.measures, start.params)
-    examples, shapes = checked_training_targets(
+    examples, shapes, of_labels = checked_training_targets(
         plan.examples, measures, forward, trainer.augment, plan.steps
     )
     forward.check_training()
@@ -325,7 +327,7 @@ def _checked_step(trainer: Trainer, start: TrainState, plan: Plan) -> tuple[Plan
         key_paths=tuple(sorted(keys.missed)),
         devices=plan.devices,
     )
-    return dataclasses.replace(plan, examples=examples), step, shapes
+    return dataclasses.replace(plan, examples=examples), step, shapes, of_labels
 
 
 def _checked_optimizers(

@@ -1,7 +1,7 @@
 """`evaluate` and `predict`. Both send one batch at a time to the device, so memory stays flat."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -33,10 +33,10 @@ from purenet.train._measures import (
     Measure,
     Measured,
     Measures,
-    Totals,
     bound,
     measured,
     named_measures,
+    set_scores,
     with_stand_ins,
 )
 
@@ -115,10 +115,11 @@ def predict(
             batch, draws = examples.read(rows), _draws(key, rows)
             found = jax.device_get(forward(weights, batch, draws))
             if (row := _first_nan(found)) is not None:
-                _raise_the_cause(model, weights, batch, draws, rows.start + row)
+                where = f"example {rows.start + row}"
+                _raise_the_cause(model, weights, batch, draws, where)
                 raise ValueError(
-                    f"the model gives NaN for example {rows.start + row}; look for NaN or huge "
-                    "values in its inputs and in the weights; pn.first_nan names the layer"
+                    f"the model gives NaN for {where}; look for NaN or huge values in its inputs "
+                    "and in the weights; pn.first_nan names the layer"
                 )
             if outputs is None:
                 outputs = jax.tree.map(
@@ -163,23 +164,26 @@ class Scorer:
         self, weights: _Pair, examples: Examples, between: Callable[[], None] = lambda: None
     ) -> dict[str, Any]:
         """It calls `between` after each batch."""
-        devices, totals, has_nan = self._devices, Totals(), False
+        devices = self._devices
         placed, key = devices.device_put((weights, self._key))
-        for rows in slices(examples.count, self._batch_size):
-            size = rows.stop - rows.start
-            share = devices.local_slice(size)
-            batch = examples.read(slice(rows.start + share.start, rows.start + share.stop))
-            batch = devices.shard_batch(batch, size, axis=0)
-            found = jax.device_get(self._program(placed, batch, _draws(key, rows)))
-            if not has_nan and (row := _first_nan(found.means)) is not None:
-                has_nan, inputs, draws = True, examples.read(rows)[0], _draws(self._key, rows)
-                local = devices.to_default_device(weights)
-                _raise_the_cause(self._model, local, inputs, draws, rows.start + row)
-            totals.add(found)
-            between()
-        scores = totals.scores(examples.what)
-        order = ((name, *found.means.get(name, ())) for name, _ in self._measures)
-        return {name: scores[name] for names in order for name in names}
+
+        def batches() -> Iterator[Measured]:
+            has_nan = False
+            for rows in slices(examples.count, self._batch_size):
+                size = rows.stop - rows.start
+                share = devices.local_slice(size)
+                batch = examples.read(slice(rows.start + share.start, rows.start + share.stop))
+                batch = devices.shard_batch(batch, size, axis=0)
+                found = jax.device_get(self._program(placed, batch, _draws(key, rows)))
+                if not has_nan and (row := _first_nan(found.means)) is not None:
+                    has_nan, inputs, draws = True, examples.read(rows)[0], _draws(self._key, rows)
+                    where = f"in {examples.what}, example {rows.start + row}"
+                    local = devices.to_default_device(weights)
+                    _raise_the_cause(self._model, local, inputs, draws, where)
+                yield found
+                between()
+
+        return set_scores(examples.what, dict(self._measures), batches())
 
 
 def _draws(key: jax.Array | None, rows: slice) -> Draws:
@@ -225,12 +229,12 @@ def _first_nan(outputs: Any) -> int | None:
     return min((int(found[0]) for found in rows if found.size), default=None)
 
 
-def _raise_the_cause(model: Layer, weights: _Pair, inputs: Any, draws: Draws, row: int) -> None:
+def _raise_the_cause(model: Layer, weights: _Pair, inputs: Any, draws: Draws, where: str) -> None:
     """Outside `jit`, a layer raises for an index or a length that is out of range."""
     try:
         _inferred(model, weights, inputs, draws)
     except ValueError as error:
-        error.args = (f"{error} (example {row} is the first to give NaN)",)
+        error.args = (f"{error} ({where} is the first to give NaN)",)
         raise
 
 

@@ -62,16 +62,8 @@ class Loop:
         state, losses = self.state, self._job.step.losses
         state.train_state = train_state  # The one before may be gone.
         if (bad := np.argwhere(~np.isfinite(values[:, : len(losses)]))).size:
-            row, column = bad[0]
-            state.add(values[: row + 1])
-            epoch = "" if self._plan.counts_steps else f", in epoch {len(state.entries) + 1}"
-            own = "look at the function that gives it, " if column else ""
-            raise NonFiniteLossError(
-                f"the {printable(losses[column])} is {values[row, column]} at step "
-                f"{state.steps}{epoch}",
-                f"{own}lower the learning rate, or look for NaN, huge values, and indices or "
-                "lengths out of range in the data; pn.first_nan names the layer",
-            )
+            state.add(values[: bad[0, 0] + 1])
+            raise self._non_finite_step(values[bad[0, 0]])
         state.add(values)
 
     def record(self) -> EpochEnd:
@@ -132,12 +124,30 @@ class Loop:
         """If a layer refuses one of the last two batches, its words replace the error's advice.
 
         An index that is out of range where the loss ignores it spoils only the gradient, and so
-        shows one step late.
+        shows one step late. If the batch before them is refused too, the model masks such values.
         """
-        for number in range(max(self.state.steps - 2, 0), self.state.steps):
+        steps = self.state.steps
+        if steps > 2 and self._refusal_of_batch(steps - 3):
+            return
+        for number in range(max(steps - 2, 0), steps):
             if refusal := self._refusal_of_batch(number):
                 error.args = (f"{error.cause}; in the batch of step {number + 1}, {refusal}",)
                 return
+
+    def _non_finite_step(self, values: np.ndarray) -> NonFiniteLossError:
+        """The error for the newest step. values: (names,)."""
+        state, named = self.state, zip(self._job.step.names, values, strict=True)
+        (name, value), *others = [pair for pair in named if not np.isfinite(pair[1])]
+        epoch = "" if self._plan.counts_steps else f", in epoch {len(state.entries) + 1}"
+        too = (
+            f"also not finite: {', '.join(repr(other) for other, _ in others)}; " if others else ""
+        )
+        own = "" if name == self._job.step.names[0] else "look at the function that gives it, "
+        return NonFiniteLossError(
+            f"the {printable(name)} is {value} at step {state.steps}{epoch}",
+            f"{too}{own}lower the learning rate, or look for NaN, huge values, and indices or "
+            "lengths out of range in the data; pn.first_nan names the layer",
+        )
 
     def _refusal_of_batch(self, number: int) -> ValueError | None:
         """Layers check the values that `jit` hides. No weight is read, so this costs one trace."""
@@ -186,12 +196,8 @@ class Loop:
 
     def _run_stage(self, feed: Feed) -> None:
         """Trains with one optimizer of the ladder, or with the only one."""
-        plan, state, stage, first = (
-            self._plan,
-            self.state,
-            self.state.counters.stage,
-            self.state.steps,
-        )
+        plan, state = self._plan, self.state
+        stage, first = state.counters.stage, state.steps
         self._display.compiling()
         with self._signals.released():
             dispatcher = Dispatcher(

@@ -1,14 +1,13 @@
 """Losses and metrics: what they may return, and how the batches' values become a set's scores."""
 
-import collections
 import functools
 import inspect
 import math
 import numbers
 import operator
 import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -159,12 +158,23 @@ def check_numbers(what: str, values: Any) -> None:
             f"{type(values).__name__}"
         )
     for name, value in values.items():
-        is_number = is_array(value) or isinstance(value, numbers.Real)
-        if not is_number or np.shape(value):
-            got = f"shape {np.shape(value)}" if is_array(value) else f"a {type(value).__name__}"
-            raise TypeError(
-                f"{what} must return one number for {name!r}, such as a mean; got {got}"
-            )
+        dtype = getattr(value, "dtype", None)
+        if not (is_array(value) or isinstance(value, numbers.Real)):
+            got = f"a {type(value).__name__}"
+        elif np.shape(value):
+            got = f"shape {np.shape(value)}"
+        elif getattr(dtype, "kind", "f") in "cSUO":
+            got = f"{dtype}, which is no real number"
+        else:
+            continue
+        raise TypeError(f"{what} must return one number for {name!r}, such as a mean; got {got}")
+
+
+def own_scores(validate: Callable[..., Any], *weights: Any) -> dict[str, float]:
+    """What the user's `validate` returns. It gets dicts of its own, which it may change."""
+    scores = validate(*jax.tree.map(lambda leaf: leaf, weights))
+    check_numbers("validate", scores)
+    return {name: float(score) for name, score in scores.items()}
 
 
 def check_names(what: str, names: Iterable[str], taken: Iterable[str] = ()) -> None:
@@ -293,42 +303,29 @@ def _check_rows(what: str, values: Any, count: int) -> None:
         )
 
 
-class Totals:
-    """Adds up the batches of a whole set on the host, in float64."""
-
-    def __init__(self) -> None:
-        self._totals: dict[str, float] = collections.defaultdict(float)
-        self._weights: dict[str, float] = collections.defaultdict(float)
-        self._sums: dict[str, dict[str, Any]] = collections.defaultdict(dict)
-        self._rows: dict[str, list[Mapping[str, Any]]] = collections.defaultdict(list)
-
-    def add(self, batch: Measured) -> None:
-        self._last = batch
-        for name, (totals, weights) in parts_of(batch.means).items():
-            self._totals[name] += float(totals.sum(dtype=np.float64))
-            self._weights[name] += len(totals) if weights is None else float(weights.sum(None, "d"))
-        for name, tally in batch.tallies.items():
-            sums = self._sums[name]
-            sums |= {key: sums.get(key, 0) + _wide(values) for key, values in tally.sums.items()}
-            self._rows[name].append(tally.rows)
-
-    def scores(self, what: str) -> dict[str, Any]:
-        """`what` names the set."""
-        means, tallies = self._last
-        for name, parts in means.items():
-            for part in parts:
-                if not self._weights[part]:
-                    raise no_label_counts(what, name, part)
-        each = {name: total / self._weights[name] for name, total in self._totals.items()}
-        scores = with_sums(means, each)
+def set_scores(what: str, names: Iterable[str], batches: Iterable[Measured]) -> dict[str, Any]:
+    """Adds up the batches of the set `what` on the host, in 64 bits. `names` gives the order."""
+    totals, weights = defaultdict[str, float](float), defaultdict[str, float](float)
+    sums, rows = defaultdict[str, dict[str, Any]](dict), defaultdict[str, list[Any]](list)
+    for means, tallies in batches:
+        for name, (each, weight) in parts_of(means).items():
+            totals[name] += float(each.sum(dtype=np.float64))
+            weights[name] += len(each) if weight is None else float(weight.sum(dtype=np.float64))
         for name, tally in tallies.items():
-            rows = {k: np.concatenate([own[k] for own in self._rows[name]]) for k in tally.rows}
-            try:
-                scores[name] = Tally(tally.score, sums=self._sums[name], rows=rows).result()
-            except Exception as error:
-                error.add_note(f"in the metric {printable(name)}, of {what}")
-                raise
-        return scores
+            sums[name] = {key: sums[name].get(key, 0) + _wide(a) for key, a in tally.sums.items()}
+            rows[name].append(tally.rows)
+    for name, parts in means.items():
+        if empty := [part for part in parts if not weights[part]]:
+            raise no_label_counts(what, name, empty[0])
+    scores = with_sums(means, {name: total / weights[name] for name, total in totals.items()})
+    for name, tally in tallies.items():
+        whole = {key: np.concatenate([own[key] for own in rows[name]]) for key in tally.rows}
+        try:
+            scores[name] = Tally(tally.score, sums=sums[name], rows=whole).result()
+        except Exception as error:
+            error.add_note(f"in the metric {printable(name)}, of {what}")
+            raise
+    return {score: scores[score] for name in names for score in (name, *means.get(name, ()))}
 
 
 def example_means(names: Sequence[str], values: np.ndarray, sizes: np.ndarray) -> dict[str, float]:
@@ -338,21 +335,25 @@ def example_means(names: Sequence[str], values: np.ndarray, sizes: np.ndarray) -
 
 
 def record_means(
-    means: Means, logged: Sequence[str], values: np.ndarray, sizes: np.ndarray
+    means: Means, of_labels: Collection[str], names: Sequence[str], values: Any, sizes: Any
 ) -> dict[str, float]:
-    """The scores of some steps. values: (steps, `value_names`).
+    """The scores of some steps. values: (steps, names).
 
-    A measure for which no label has counted is NaN. Such a part beside others adds 0 to their sum.
+    A measure in which nothing has had a weight is NaN. Beside parts that count, such a part adds 0
+    to their sum, and is itself NaN if it is among those whose weights are `of_labels`.
     """
-    names = value_names(means, logged)
     scores, steps = example_means(names, values, sizes), dict(zip(names, values.T, strict=True))
-    weights = {name: steps[own] for name, own in weight_names(means).items()}
-    for name, weight in weights.items():
-        scores[name] = float((steps[name] * weight).sum() / (weight.sum() or 1))
+    empty = set()
+    for name, own in weight_names(means).items():
+        scores[name] = float((steps[name] * steps[own]).sum() / (steps[own].sum() or 1))
+        del scores[own]
+        if not steps[own].any():
+            empty.add(name)
     for parts in means.values():
-        if all(part in weights and not weights[part].any() for part in parts):
+        if empty.issuperset(parts):
             scores |= dict.fromkeys(parts, math.nan)
-    return with_sums(means, scores) | {name: scores[name] for name in logged}
+    summed = with_sums(means, scores) | dict.fromkeys(empty.intersection(of_labels), math.nan)
+    return summed | {name: score for name, score in scores.items() if name not in summed}
 
 
 def made_up_score(shapes: Tally) -> Any:

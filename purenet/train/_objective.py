@@ -9,12 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from purenet.core import (
-    Variables,
-    count_pairs,
-    fold_names,
-    joined,
-)
+from purenet.core import Variables, count_pairs, fold_names, joined
 from purenet.losses import slicing, without_gradient
 from purenet.train._measures import (
     Means,

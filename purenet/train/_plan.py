@@ -82,11 +82,10 @@ class Options:
 
     def __post_init__(self) -> None:
         check_seed(self.seed)
-        for name in ("batch_size", "epochs", "steps", "validate_every", "steps_per_dispatch"):
+        counts = "batch_size", "epochs", "steps", "validate_every", "steps_per_dispatch", "replicas"
+        for name in counts:
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
-        if self.replicas is not None:
-            check_count("replicas", self.replicas)
         for name in ("validate", "on_epoch", "on_steps"):
             if (given := getattr(self, name)) is not None and not callable(given):
                 raise TypeError(f"{name} must be a function, got {given!r:.80}")

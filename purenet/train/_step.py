@@ -173,10 +173,8 @@ class Trainer:
         )
         seen = LoggedStep(train_state.step, train_state.params, found.gradients, updates)
         values = found.values | self._logged(seen)
-        state, average = (
-            joined(without(frozen, found.state), train_state.state),
-            train_state.average,
-        )
+        state = joined(without(frozen, found.state), train_state.state)
+        average = train_state.average
         return dataclasses.replace(
             train_state,
             params=params,

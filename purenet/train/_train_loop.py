@@ -26,7 +26,7 @@ from purenet.train._devices import off_mesh, own_mesh
 from purenet.train._identity import step_identity
 from purenet.train._job import Job
 from purenet.train._loop import Loop
-from purenet.train._measures import check_names, check_numbers, example_means
+from purenet.train._measures import check_names, check_numbers, example_means, own_scores
 from purenet.train._plan import OnSteps, Options, Plan
 from purenet.train._result import EpochEnd, LoopResult, Stop
 from purenet.train._step import step_key
@@ -183,14 +183,13 @@ def _take_step(
 def _scores(options: Options, carry: Any) -> dict[str, float]:
     if options.validate is None:
         return {}
-    scores = options.validate(jax.tree.map(lambda leaf: leaf, carry))  # It gets dicts of its own.
-    check_numbers("validate", scores)
+    scores = own_scores(options.validate, carry)
     if (stop := options.stop) and stop.metric not in scores:
         raise ValueError(
             f"stop watches {stop.metric!r}, but validate returns {list(scores)}; name one of "
             "those in pn.Stop(metric=...)"
         )
-    return {name: float(score) for name, score in scores.items()}
+    return scores
 
 
 def _checked(step: UserStep, carry: Any, batch: Any, keys: Keyring) -> tuple[Any, dict[str, Any]]:

@@ -230,6 +230,10 @@ def test_a_record_in_which_no_label_counts_has_no_score(tmp_path):
     result = pn.fit(IDENTITY, LOSS, SGD, data, run_dir=tmp_path, **options)
     for history in (result.history, pn.read_run(tmp_path).history):
         np.testing.assert_allclose([r["loss"] for r in history], [np.nan, np.log(3)], rtol=1e-6)
+    first = pn.fit(IDENTITY, in_parts, SGD, (data[0] + 1, data[1]), **options).history[0]
+    np.testing.assert_allclose(
+        [first[n] for n in ("loss", "tokens", "size")], [0.1, np.nan, 0.1], rtol=1e-6
+    )
 
 
 @pytest.mark.slow

@@ -33,14 +33,14 @@ def spread(outputs, targets):
 
 
 def penalty(outputs, targets, *, params):
-    return 0.1 * (params["kernel"] ** 2).sum()
+    return (params["kernel"] ** 2).sum()
 
 
 def in_parts(outputs, targets, *, params):
     return {
         "error": squared_error(outputs, targets),
-        "spread": 0.5 * OfBatch(spread)(outputs, targets),
-        "penalty": OfBatch(penalty),
+        "spread": OfBatch(spread)(outputs, targets) / 2,
+        "penalty": 0.1 * OfBatch(penalty),
         "bias": OfBatch(params["bias"].sum()),
     }
 
@@ -143,6 +143,8 @@ def test_stop_watches_a_score_of_validate():
         ({"loss": in_parts, "replicas": 2}, "spread is an OfBatch.*replicas"),
         ({"log": {"bias": lambda step: step.params["bias"]}}, r"'bias'.*shape \(2,\)"),
         ({"log": {"odd": lambda step: jnp.nan}}, "odd is nan at step 1"),
+        ({"log": {"phase": lambda step: 1j * step.number}}, "'phase'.*no real number"),
+        ({"loss": lambda *a: {"b": OfBatch(jnp.nan)}}, "loss is nan .* not finite: 'b';"),
         ({"log": {"loss": LOG["norm"]}}, "log cannot be named 'loss'"),
         ({"log": LOG["norm"]}, "log must be a dict"),
         ({"on_steps": []}, "on_steps must be a function"),
@@ -242,6 +244,13 @@ def test_a_token_out_of_range_is_named_with_its_step_and_layer(tags, options, me
     options = {"batch_size": 2, "steps": 4, "shuffle": False} | options
     with pytest.raises(pn.NonFiniteLossError, match=message + CAUSE):
         pn.fit(TAGGER, TAG_LOSS, SGD, (TOKENS, tags), **options)
+
+
+def test_padding_that_is_out_of_range_but_masked_is_not_blamed_for_a_nan():
+    model = pn.Sequential([pn.Embed(5, 2), jnp.nan_to_num])
+    data = np.full(3, -1), np.float32([[0, 0], [0, 0], [0, np.nan]])
+    with pytest.raises(pn.NonFiniteLossError, match="at step 3; lower the learning rate"):
+        pn.fit(model, squared_error, SGD, data, batch_size=1, steps=3, shuffle=False)
 
 
 def test_train_loop_names_a_token_out_of_range():
