@@ -82,7 +82,7 @@ if TYPE_CHECKING:
         read_study as read_study,
         study as study,
     )
-    from purenet.report import Interval as Interval, Row as Row
+    from purenet.report import Interval as Interval, Member as Member, Row as Row, Sweep as Sweep
     from purenet.runs import (
         Comparison as Comparison,
         Run as Run,
@@ -94,11 +94,9 @@ if TYPE_CHECKING:
         EpochEnd as EpochEnd,
         LoopResult as LoopResult,
         Measure as Measure,
-        Member as Member,
         NonFiniteLossError as NonFiniteLossError,
         Result as Result,
         Stop as Stop,
-        Sweep as Sweep,
         TrainState as TrainState,
         evaluate as evaluate,
         fit as fit,

@@ -104,20 +104,22 @@ def aligned(rows: Sequence[Sequence[object]], *, right: Container[int] = ()) -> 
     return ["  ".join(map(padded, range(len(row)), row)).rstrip() for row in cells]
 
 
-def outline(value: Any, indent: str = "") -> str:
+def outline(value: Any, indent: str = "", name: str = "") -> str:
     """Returns a model as the code that makes it, without the fields that have their defaults."""
     deeper = indent + "    "
     if type(value) is tuple:
         opening, closing, parts = "[", "]", [outline(inner, deeper) for inner in value]
         if not any(map(callable, value)):
-            return printable(repr(value))
+            return printable(repr(without_secrets(value)))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         opening, closing = f"{type(value).__name__}(", ")"
         parts = [
-            f"{field.name}={outline(inner, deeper)}"
+            f"{field.name}={outline(inner, deeper, field.name)}"
             for field in sorted(dataclasses.fields(value), key=lambda field: bool(field.kw_only))
             if field.repr and repr(inner := getattr(value, field.name)) != repr(field.default)
         ]
+    elif isinstance(value, str):
+        return printable(repr(without_secrets(value, name)))
     else:
         return printable(getattr(value, "__name__", None) or repr(value))
     line = opening + ", ".join(parts) + closing

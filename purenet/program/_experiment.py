@@ -30,10 +30,11 @@ from purenet.program._command import (
 )
 from purenet.program._folders import Given, StoredRun
 from purenet.program._results import Outcome
-from purenet.program._settings import flattened, stored, with_stored
+from purenet.program._settings import Setting, flattened, stored, with_stored
+from purenet.report import Member, Sweep
 from purenet.runs import Folder, RunError, compare_runs, read_run
 from purenet.text import as_text, notebook_shell, printable, without_secrets
-from purenet.train import Member, NonFiniteLossError, Sweep, listed, members_of, points_of, run_grid
+from purenet.train import NonFiniteLossError, listed, members_of, points_of, run_grid
 
 if TYPE_CHECKING:
     from purenet.program.flags import RunFlags
@@ -131,15 +132,17 @@ def study(
     points = listed(
         "settings", [{n: s.value for n, s in flattened(one).items()} for one in settings]
     )
-    axes = [name for name in points[0] if len({repr(point.get(name)) for point in points}) > 1]
+    names = dict.fromkeys(itertools.chain(*points))  # Nested dataclasses may differ in fields.
+    axes = [name for name in names if len({repr(point.get(name)) for point in points}) > 1]
     points = [{name: point.get(name) for name in axes} for point in points]
     folder = None if run_dir is None else Path(run_dir).expanduser()
     each = [stored(one) for one in settings]
     own = [{"settings": one, "stored_settings": stored(one)} for one in settings]
     members = members_of(points, own, seeds, folder)
+    run: dict[str, Any] = {"resume": False, "notes": None}
     if folder is None:
-        return run_grid(members, lambda m: _train(train, m, {"resume": False, "notes": None})[0])
-    grid = {name: list({repr(one[name]): one[name] for one in each}.values()) for name in axes}
+        return run_grid(members, lambda member: _train(train, member, run)[0])
+    grid = {n: list({repr(one.get(n)): one.get(n) for one in each}.values()) for n in axes}
     flags = {"seeds": list(dict.fromkeys(member.seed for member in members)), "tensorboard": False}
     with _folders.claim(folder, resume=True, grid=True):
         earlier = _folders.find_run(folder)
@@ -228,33 +231,37 @@ def _in_their_folders(members: list[Member], folders: list[Path]) -> list[Member
 
     A folder's name does not tell: it has only the settings that vary, and it spells no secret.
     """
-    flags = {path: Folder(path).read_manifest()["notes"]["flags"] for path in folders}
+    notes = {path: Folder(path).read_manifest()["notes"] for path in folders}
     found: dict[Member, Path] = {}
     for member in members:
-        own, usual = _identity(member), Path(str(member.folder))
-        candidates = itertools.chain([usual] if usual in flags else [], flags)
-        if path := next((p for p in candidates if own.items() <= flags[p].items()), None):
-            del flags[path]
+        usual, own = Path(str(member.folder)), flattened(member.settings)
+        candidates = itertools.chain([usual] if usual in notes else [], notes)
+        if path := next((p for p in candidates if _is_its_run(member, own, notes[p])), None):
+            del notes[path]
             # The name that purenet 0.2 gave it may spell a secret, which a page would link to.
             spelled = (re.sub(r"[^\w.+-]+", "-", str(v)) for v in _secrets(member).values())
             is_renamed = any(secret in path.name for secret in spelled) and not usual.exists()
             found[member] = path.rename(usual) if is_renamed else path
     for member in (member for member in members if member not in found):
         secrets = _secrets(member).items()
-        others = (path for path in flags if not secrets <= flags[path].items())
+        others = (path for path in notes if not secrets <= notes[path]["flags"].items())
         taken = {*found.values(), *others}
         names = (Path(f"{member.folder}{'+' * count}") for count in itertools.count())
         found[member] = next(path for path in names if path not in taken)
     return [dataclasses.replace(member, folder=found[member]) for member in members]
 
 
-def _identity(member: Member) -> dict[str, Any]:
-    """Returns its seed and its settings, without those that a resume may change for all members."""
-    return {"seed": member.seed} | {
+def _is_its_run(member: Member, settings: Mapping[str, Setting], notes: Mapping[str, Any]) -> bool:
+    """Passes over the settings that a resume may change, unless either grid varies them."""
+    if notes["flags"].get("seed") != member.seed:
+        return False
+    axes = {*member.labels, *notes.get("grid", ())}
+    fixed = {
         name: setting.stored
-        for name, setting in flattened(member.settings).items()
-        if name in member.labels or not (setting.on_resume or name in _folders.LENGTHS)
+        for name, setting in settings.items()
+        if name in axes or not (setting.on_resume or name in _folders.LENGTHS)
     }
+    return fixed.items() <= _folders.settings_in(notes).items()
 
 
 def _secrets(member: Member) -> dict[str, Any]:
@@ -320,7 +327,11 @@ def _train_and_print(
 def _train(train: Train, member: Member, run: Mapping[str, Any]) -> tuple[Member, dict[str, Any]]:
     """Returns the member with its result, and what its result.json holds."""
     if notes := copy.deepcopy(run["notes"]):
-        notes["flags"] |= stored(member.settings) | {"seed": member.seed}
+        settings = stored(member.settings)
+        if _folders.RUN_FLAGS & set(settings):
+            notes["study_settings"] = settings
+        notes["flags"] |= {n: v for n, v in settings.items() if n not in _folders.RUN_FLAGS}
+        notes["flags"]["seed"] = member.seed
     own = {"seed": member.seed, "run_dir": member.folder, "notes": notes}
     folder, before = member.folder, _finished_at(member.folder)
     try:

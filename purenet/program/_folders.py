@@ -28,6 +28,8 @@ FORMAT_VERSION = 1
 """The version of the notes that an experiment keeps in a run's manifest."""
 NOTES = {"format_version", "experiment", "flags"}
 """The keys that those notes always have."""
+RUN_FLAGS = {"seed", "seeds", "kernels", "tensorboard"}
+"""The notes' flags that are not settings."""
 LENGTHS = ("epochs", "steps")
 """The settings that a resume may make larger."""
 
@@ -40,6 +42,13 @@ def run_folders(folder: Path) -> list[Path]:
     if os.path.isfile(Folder(folder).manifest):
         return [folder]
     return sorted(path.parent for path in folder.glob("*seed-*/manifest.json"))
+
+
+def settings_in(notes: Mapping[str, Any]) -> dict[str, Any]:
+    """A study whose settings have a name of `RUN_FLAGS` keeps them apart; purenet 0.2 did not."""
+    others = RUN_FLAGS - set(notes.get("grid", ()))
+    own = {name: value for name, value in notes["flags"].items() if name not in others}
+    return dict(notes.get("study_settings", own))
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,14 +17,14 @@ from purenet import report
 from purenet.core import write_atomically
 from purenet.layers import Layer
 from purenet.program._command import facts
-from purenet.program._folders import CURVES_FILE, REPORT_FILE, RESULT_FILE, run_folders
+from purenet.program._folders import CURVES_FILE, REPORT_FILE, RESULT_FILE, run_folders, settings_in
+from purenet.report import Member, Sweep
 from purenet.runs import Folder, Run, RunError, as_json, json_text, read_run
-from purenet.text import aligned, classes_in, sharing
-from purenet.train import MEMBER_FILE, BaseResult, LoopResult, Member, Result, Sweep, write_report
+from purenet.text import aligned, as_text, classes_in, printable, sharing
+from purenet.train import MEMBER_FILE, BaseResult, LoopResult, Result, labels_of, write_report
 
 FORMAT_VERSION = 1
 """Goes up when a key of result.json is removed or changes its meaning."""
-_RUN_FLAGS = ("seed", "seeds", "kernels", "tensorboard")
 _ENDINGS = {
     "epochs": "its limit of epochs",
     "steps": "its limit of steps",
@@ -74,7 +75,7 @@ def test_scores_of(outcome: Outcome) -> dict[str, Any]:
 
 def write_results(outcome: Outcome, run: Run) -> dict[str, Any]:
     """Writes the three files, and returns what result.json holds."""
-    folder, result, settings = run.folder, outcome.result, _settings(run.notes)
+    folder, result, settings = run.folder, outcome.result, settings_in(run.notes)
     head = {
         "format_version": FORMAT_VERSION,
         "experiment": run.notes["experiment"],
@@ -143,19 +144,8 @@ def write_grid_results(sweep: Sweep, name: str, folder: Path) -> dict[str, Any]:
         for member, own in zip(members, records, strict=True)
     ]
     _write(folder, record)
-    trials = [
-        report.Trial(
-            title=member.title,
-            labels=member.labels,
-            history=member.result.history if member.result else [],
-            scores=member.scores,
-            error=member.error,
-            report=f"{paths[member].name}/{REPORT_FILE}",
-        )
-        for member in members
-    ]
     title = f"{name}: {', '.join([*members[0].labels, 'seeds'])}"
-    write_atomically(folder / REPORT_FILE, report.comparison_page(title, rows, trials))
+    write_atomically(folder / REPORT_FILE, report.comparison_page(title, sweep, REPORT_FILE))
     return record
 
 
@@ -166,6 +156,9 @@ def read_study(folder: str | os.PathLike[str]) -> Sweep:
 
     It changes nothing, and needs none of the code that trained. The settings come as they are
     stored, so an enum is its name. No weights are loaded: `pn.read_run(member.folder)` has them.
+
+    Of a study or an experiment it gives the last grid that finished, and warns of other runs in
+    the folder. Of a sweep it gives all runs, which must share their data and `fit`'s options.
     """
     path = Path(folder).expanduser()
     runs, record = run_folders(path), _stored(path)
@@ -185,26 +178,53 @@ def read_study(folder: str | os.PathLike[str]) -> Sweep:
     if (record or entries[0][1]).get("format_version", 0) > FORMAT_VERSION:
         raise RunError(f"{path} is from a newer version; upgrade purenet")
     members = [_read_member(run, entry) for run, entry in entries]
-    if len({tuple(member.labels) for member in members}) > 1:
-        raise RunError(f"{path} holds sweeps over different hyper-parameters; give each a folder")
+    if "members" not in record:
+        _check_one_sweep(path, members, runs)
+    if others := len(runs) - len(members):
+        message = (
+            f"{path} also holds runs of an earlier or an unfinished grid ({others}), which are "
+            "left out; to have them too, run the grid with all of its settings and seeds"
+        )
+        warnings.warn(printable(message), stacklevel=2)
+    # In result.json, the labels of secrets are all `***`, and purenet 0.2 spelled them out.
+    hidden = {n for m in members for n, label in m.labels.items() if "***" in as_text(label, n)}
+    anew = labels_of([{name: m.hyperparams[name] for name in hidden} for m in members])
+    for member, own in zip(members, anew, strict=True):
+        member.labels.update({name: printable(label) for name, label in own.items()})
     return Sweep(members)
+
+
+def _check_one_sweep(folder: Path, members: list[Member], runs: list[Path]) -> None:
+    """Several calls of `sweep` may fill one folder, and a mean must not mix unlike runs."""
+    if len({tuple(member.labels) for member in members}) > 1:
+        raise RunError(f"{folder} holds sweeps over different hyper-parameters; give each a folder")
+    if len({member.title for member in members}) < len(members):
+        raise RunError(f"{folder} holds one run twice; move the copy out of it")
+    first, *others = (m["settings"] | m["data"] for m in (Folder(r).read_manifest() for r in runs))
+    names = {name for other in others for name in first if other.get(name) != first[name]}
+    if unlike := sorted(names - {"seed", "kernels"}):
+        raise RunError(
+            f"the runs in {folder} differ in {', '.join(unlike)}; give each sweep a folder, or "
+            "resume one with all the seeds and values"
+        )
 
 
 def _read_member(folder: Path, entry: Mapping[str, Any]) -> Member:
     """`entry` is what the grid's result.json, or a sweep's member.json, says of this run."""
     unfinished = RunError(
-        f"the grid in {folder.parent} has not finished, or has lost files; resume it with the "
-        "command or the call that began it, which trains only what is missing"
+        f"the grid in {folder.parent} has not finished, has lost files, or is a sweep of purenet "
+        "0.2; resume it with the command or the call that began it, which trains only what is "
+        "missing"
     )
     if not entry or not Folder(folder).manifest.exists():
         raise unfinished
     manifest, is_of_sweep = Folder(folder).read_manifest(), "place" in entry
     own = entry if is_of_sweep else _stored(folder)
-    settings = entry["settings"] if is_of_sweep else _settings(manifest["notes"])
+    settings = entry["settings"] if is_of_sweep else settings_in(manifest["notes"])
     member = Member(
         seed=entry["seed"],
         hyperparams={name: settings.get(name) for name in entry["labels"]},
-        labels=entry["labels"],
+        labels=dict(entry["labels"]),
         stored_settings=settings,
         folder=folder,
         error=entry["error"],
@@ -224,13 +244,8 @@ def _read_member(folder: Path, entry: Mapping[str, Any]) -> Member:
         **{name: end[name] for name in ("best_epoch", "reason", "turns")},
     )
     # JSON has a score that is not finite as text.
-    tested = (name for name in entry if name.startswith("test_") and name not in result.scores)
-    scores = {name: float(entry[name]) for name in tested}
+    scores = {name: float(value) for name, value in entry.items() if name.startswith("test_")}
     return dataclasses.replace(member, result=result, test_scores=scores)
-
-
-def _settings(notes: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in notes["flags"].items() if name not in _RUN_FLAGS}
 
 
 def _bounds(interval: report.Interval) -> list[float] | None:

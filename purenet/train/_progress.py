@@ -1,5 +1,6 @@
 """What a run shows while it trains: a bar on a terminal or in a notebook, plain lines elsewhere."""
 
+import contextvars
 import html
 import importlib
 import sys
@@ -14,6 +15,8 @@ _SECONDS_BETWEEN_LINES = 10.0
 _SECONDS_BETWEEN_DRAWINGS = 0.2  # A notebook drops output that comes too fast.
 _WIDEST_BAR = 40
 _TEXT_WIDTH = 64  # Room for the title and the figures, so that the bar keeps its width.
+HEADING = contextvars.ContextVar[str | None]("heading", default=None)
+"""A line that a run shows first, to tell it from the others of its grid."""
 
 
 class Progress:
@@ -27,6 +30,8 @@ class Progress:
         self._run_from: tuple[float, int] | None = None  # The time and the step.
 
     def __enter__(self) -> Self:
+        if heading := HEADING.get():
+            self.say(heading)
         return self
 
     def __exit__(self, *_: object) -> None:

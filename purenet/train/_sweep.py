@@ -1,37 +1,30 @@
-"""Grids of runs: their members, their table of means, and `sweep`, which makes one of `fit`.
+"""`sweep`: `fit` on a grid of seeds and the optimizer's hyper-parameters.
 
-`run_grid` trains the members of a sweep, a study or an experiment in turn. A sweep can also train
-all its members at once, under `vmap`.
+Its members train in turn, or all at once under `vmap`. Either way, floats share one compiled step.
 """
 
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import inspect
-import itertools
-import os
-import re
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from purenet.core import as_data, check_seed, joined, write_atomically
+from purenet.core import as_data, joined
 from purenet.layers import Layer
-from purenet.report import Interval, Row, table_html, table_text
-from purenet.runs import json_text
-from purenet.text import as_text, printable, without_absolute_paths, without_secrets
+from purenet.report import Member, Sweep
 from purenet.train._device_loop import Step, run_steps
 from purenet.train._dispatch import Dispatcher, feed_for, fits_on_the_device
 from purenet.train._fit import fit
 from purenet.train._fit_job import FitOptions, fit_job, fit_result
+from purenet.train._grid import listed, members_of, points_of, run_grid, write_member_files
 from purenet.train._job import Job
 from purenet.train._loop import Loop
 from purenet.train._measures import Measure
@@ -40,90 +33,8 @@ from purenet.train._progress import Progress
 from purenet.train._result import NonFiniteLossError
 from purenet.train._update import check_optimizer, stages, updated
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-MEMBER_FILE = "member.json"
-_LONGEST_NAME = 255
-_Text = Callable[[Any, str], str]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class Member:
-    """One run of many. Of a sweep, `pn.fit(..., member.optimizer, seed=member.seed)` repeats it."""
-
-    seed: int
-    hyperparams: dict[str, Any]
-    labels: dict[str, str] = dataclasses.field(repr=False)
-    """The hyper-parameters as text that is fit to print and to pass on."""
-    optimizer: Any = dataclasses.field(default=None, repr=False)
-    settings: Any = dataclasses.field(default=None, repr=False)
-    """In a study, what `train` was given."""
-    stored_settings: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
-    """In a study, all the settings by name, as the run's manifest has them."""
-    folder: Path | None = None
-    result: Any = dataclasses.field(default=None, repr=False)
-    """A `Result`, or in a study perhaps a `LoopResult`. From `read_study` it has no weights."""
-    test_scores: dict[str, float] = dataclasses.field(default_factory=dict)
-    """The scores of a study's `Outcome`, as `test_accuracy` and so on."""
-    error: str | None = None
-    """If it has no result: where its loss or weights stopped being finite."""
-
-    @property
-    def title(self) -> str:
-        named = {**self.labels, "seed": self.seed}
-        return ", ".join(f"{name} {label}" for name, label in named.items())
-
-    @property
-    def scores(self) -> dict[str, float]:
-        """The scores of the epoch that the result's weights are from, and the test scores."""
-        return {} if self.result is None else self.result.scores | self.test_scores
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Sweep:
-    """The members of a sweep or a study. Print it for a table of their means over the seeds."""
-
-    members: list[Member]
-    """In the order of the grid, with the seeds changing fastest."""
-
-    @property
-    def table(self) -> list[Row]:
-        """A row for each combination, with each score's mean and Student's 95% interval."""
-        groups: dict[tuple[str, ...], list[Member]] = {}
-        for member in self.members:
-            groups.setdefault(tuple(member.labels.values()), []).append(member)
-        return list(map(_row, groups.values()))
-
-    def to_frame(self) -> "pd.DataFrame":
-        """Returns a pandas frame with a row for each run: its settings, `seed` and its scores.
-
-            study.to_frame().groupby("width")["test_accuracy"].mean()
-
-        A setting that has another column's name becomes `settings.loss` and so on. Secrets are
-        hidden. A run that failed has NaN scores, and adds the column `error`. A score named `seed`
-        or `error` keeps its name, and the run's own column is then `run.seed` or `run.error`.
-        """
-        try:
-            import pandas as pd
-        except ImportError as error:
-            raise ImportError("to_frame needs a package: pip install pandas") from error
-        scores = {name for member in self.members for name in member.scores}
-        seed, error_name = (f"run.{name}" if name in scores else name for name in ("seed", "error"))
-        taken = {"seed", "error", *scores}
-        rows = [
-            {f"settings.{n}" if n in taken else n: v for n, v in _plain_settings(member).items()}
-            | {seed: member.seed, **member.scores}
-            | ({error_name: member.error} if member.error else {})
-            for member in self.members
-        ]
-        return pd.DataFrame(rows)
-
-    def __repr__(self) -> str:
-        return table_text(self.table, {m.title: m.error for m in self.members if m.error})
-
-    def _repr_html_(self) -> str:
-        return table_html(self.table, {m.title: m.error for m in self.members if m.error})
+_IN_TURN = "run_dir", "resume", "notes", "tensorboard", "on_epoch", "on_steps", "stream", "mesh"
+"""The options with which the members cannot train at once."""
 
 
 def sweep(
@@ -185,139 +96,10 @@ def sweep(
         own: dict[str, Any] = options | {"seed": member.seed, "run_dir": member.folder}
         return dataclasses.replace(member, result=fit(model, loss, member.optimizer, data, **own))
 
-    say = Progress(call.kwargs["progress"]).say
-    done = run_grid(members, train, lambda m, n: say(f"member {n}/{len(members)}: {m.title}"))
-    for place, member in enumerate(done.members):
-        if member.folder and member.folder.is_dir() and jax.process_index() == 0:
-            record = {name: getattr(member, name) for name in ("seed", "labels", "error")}
-            record |= {"format_version": 1, "place": place, "settings": _plain_settings(member)}
-            for name in ("compile_seconds", "epoch_seconds"):
-                record[name] = getattr(member.result, name, None)
-            write_atomically(member.folder / MEMBER_FILE, json_text(record).encode())
+    done = run_grid(members, train)
+    if jax.process_index() == 0:
+        write_member_files(done)
     return done
-
-
-def points_of(axes: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
-    """Returns every combination of the axes' values, with the last axis changing fastest."""
-    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-
-
-def run_grid(
-    members: list[Member],
-    train: Callable[[Member], Member],
-    announce: Callable[[Member, int], None] = lambda *_: None,
-) -> Sweep:
-    """Trains the members in turn, so each has the bits of a run by itself.
-
-    `train` returns its member with the result. A member whose loss blows up stops no other.
-    """
-    done: dict[Member, Member] = {}
-    # Runs that have begun come first, so that a refused resume costs no new run's training.
-    for member in sorted(members, key=lambda m: not (m.folder and m.folder.exists())):
-        announce(member, len(done) + 1)
-        try:
-            done[member] = train(member)
-        except NonFiniteLossError as error:
-            done[member] = dataclasses.replace(member, error=str(error))
-        except Exception as error:
-            error.add_note(f"This was in the run of {member.title}.")
-            raise
-    return Sweep([done[member] for member in members])
-
-
-def members_of(
-    points: Sequence[Mapping[str, Any]],
-    own: Sequence[Mapping[str, Any]],
-    seeds: Iterable[int],
-    run_dir: str | os.PathLike[str] | None,
-) -> list[Member]:
-    """Makes a member for each point with each seed. `own` has more fields for each point."""
-    seeds = [check_seed(seed) for seed in listed("seeds", seeds)]
-    labels = _labels(points, as_text)
-    shown = [{name: printable(label) for name, label in each.items()} for each in labels]
-    members = [
-        Member(seed=seed, hyperparams=dict(point), labels=shown[n], **own[n])
-        for n, point in enumerate(points)
-        for seed in seeds
-    ]
-    if run_dir is None:
-        return members
-    # A folder is named by value and not by place, so that a grid can resume with more values.
-    names = [_folder_name(each, seed) for each in labels for seed in seeds]
-    if len(set(map(str.lower, names))) < len(names):
-        raise ValueError(
-            "two members would get one folder; give hyperparams distinct names or numbers"
-        )
-    folders = [Path(run_dir, name) for name in names]
-    # purenet 0.1 and 0.2 spelled a secret in a folder's name.
-    spelled = _labels(points, lambda value, _: str(value))
-    former = [_folder_name(each, seed) for each in spelled for seed in seeds]
-    for name, folder in zip(former, folders, strict=True):
-        if name not in names and not folder.exists():
-            with contextlib.suppress(FileNotFoundError):
-                folder.with_name(name).rename(folder)
-    return [dataclasses.replace(m, folder=f) for m, f in zip(members, folders, strict=True)]
-
-
-def listed(what: str, values: Iterable[Any]) -> list[Any]:
-    """Returns the values of one axis, and refuses an empty axis or a repeated value."""
-    if isinstance(values, str) or not isinstance(values, Iterable):
-        raise TypeError(f"{what} must be a list or a range, got {values!r}")
-    found = [v.item() if getattr(v, "shape", None) == () else v for v in values]
-    if not found:
-        raise ValueError(f"{what} is empty; list at least one value")
-    if len(set(map(repr, found))) < len(found):
-        shown = as_text(found, what)
-        raise ValueError(f"{what} has a value twice, which would count one run as two: {shown}")
-    return found
-
-
-def _folder_name(labels: dict[str, str], seed: int) -> str:
-    title = Member(seed=seed, hyperparams={}, labels=labels).title
-    name = re.sub(r"[^\w.+-]+", "-", title.replace(", ", "_"))
-    if len(encoded := name.encode()) <= _LONGEST_NAME:
-        return name
-    return f"{name[:40]}-{hashlib.sha256(encoded).hexdigest()[:12]}-{name[-20:]}"
-
-
-def _labels(points: Sequence[Mapping[str, Any]], text: _Text) -> list[dict[str, str]]:
-    """Returns the values' names if those tell them apart in any process, else `#0`, `#1`, ..."""
-    axes = {}
-    for axis in points[0]:
-        values = [point[axis] for point in points]
-        distinct = list(dict.fromkeys(map(repr, values)))
-        names = [
-            getattr(v, "__name__", None) or without_absolute_paths(text(v, axis)) for v in values
-        ]
-        if len(set(names)) != len(distinct) or any(" at 0x" in name for name in names):
-            names = [f"#{distinct.index(repr(value))}" for value in values]
-        axes[axis] = names
-    return [{name: axes[name][n] for name in point} for n, point in enumerate(points)]
-
-
-def _plain_settings(member: Member) -> dict[str, Any]:
-    """Returns its settings as values to group by. A label stands for an object or a secret."""
-
-    def plain(name: str, value: Any) -> Any:
-        parts = tuple(value) if isinstance(value, list | tuple) else (value,)
-        is_plain = all(isinstance(part, str | int | float | None) for part in parts)
-        if not is_plain or without_secrets(value, name) != value:
-            return member.labels.get(name) or as_text(value, name)
-        return parts if isinstance(value, list) else value
-
-    return {n: plain(n, v) for n, v in (member.stored_settings or member.hyperparams).items()}
-
-
-def _row(members: Sequence[Member]) -> Row:
-    scores = [member.scores for member in members if member.result is not None]
-    names = [name for first in scores[:1] for name in first if all(name in own for own in scores)]
-    return Row(
-        hyperparams=members[0].hyperparams,
-        labels=members[0].labels,
-        count=len(scores),
-        failed=len(members) - len(scores),
-        scores={name: Interval.of([own[name] for own in scores]) for name in names},
-    )
 
 
 # Optimizers that keep their hyper-parameters in their state, so one program serves all values
@@ -402,16 +184,7 @@ def _try_out(make: Callable[..., Any], point: Mapping[str, Any], traced: Mapping
 
 def _obstacle_to_vmap(data: Data, options: Mapping[str, Any], members: list[Member]) -> str | None:
     """Names what keeps these members from training together, if anything does."""
-    for name in (
-        "run_dir",
-        "resume",
-        "notes",
-        "tensorboard",
-        "on_epoch",
-        "on_steps",
-        "stream",
-        "mesh",
-    ):
+    for name in _IN_TURN:
         if options.get(name) not in (None, False):
             return name
     if not all(hasattr(member.optimizer, "update") for member in members):
@@ -462,6 +235,7 @@ def _fit_together(
                         continue
                     end: Any = {"result": fit_result(loop.outcome())}
                 except NonFiniteLossError as error:
+                    loop.name_the_cause(error)
                     end = {"error": str(error)}
                 members[number] = dataclasses.replace(members[number], **end)
                 del going[number]

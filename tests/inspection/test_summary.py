@@ -149,3 +149,12 @@ def test_in_a_notebook_a_model_shows_as_the_code_that_makes_it():
     shown = model._repr_mimebundle_(include=None, exclude=None)["text/plain"]
     assert eval(shown, vars(pn) | {"relu": jax.nn.relu}) == model
     assert ("        relu," in shown.splitlines(), "use_bias" in shown) == (True, False)
+
+
+def test_in_a_notebook_a_model_shows_no_secret():
+    class Remote(pn.Layer):
+        api_key: str
+        sources: tuple[str, ...]
+
+    shown = Remote("hush", ("s3://ada:hush@bucket",))._repr_mimebundle_()["text/plain"]
+    assert shown == "Remote(api_key='***', sources=('s3://***@bucket',))"

@@ -276,6 +276,49 @@ def test_what_is_no_finished_grid_is_not_read_as_one(grid):
         pn.read_study(grid)
 
 
+def line(settings, **run):
+    """Its test score is the sum of the settings that are whole numbers."""
+    fields = vars(settings)
+    result = script.train(script.Settings(steps=fields.get("steps", 2)), **run).result
+    total = sum(value for value in fields.values() if isinstance(value, int))
+    return pn.Outcome(result, test_scores={"total": total})
+
+
+def settings_of(*points):
+    kind = dataclasses.make_dataclass("Settings", [(name, object) for name in points[0]])
+    return [kind(**point) for point in points]
+
+
+def test_a_studys_settings_may_be_named_like_an_experiments_own_flags():
+    settings = settings_of(*({"seed": n, "seeds": 10, "kernels": 100} for n in (1, 2)))
+    pn.study(line, settings[:1], seeds=[0], run_dir="study")
+    study = pn.study(line, settings, seeds=[0], run_dir="study")
+    frame = pn.read_study("study").to_frame()
+    assert frame.equals(study.to_frame())
+    columns = ["settings.seed", "seeds", "kernels", "seed", "test_total"]
+    assert frame[columns].to_numpy().tolist() == [[1, 10, 100, 0, 111], [2, 10, 100, 0, 112]]
+    assert study.members[1].title == "settings.seed 2, seed 0"
+
+
+def test_settings_that_are_stored_alike_or_that_the_first_lacks_are_not_averaged_together():
+    others = [{"rule": rule} for rule in (None, script.Optimizer(1), script.Optimizer(2))]
+    study = pn.study(line, settings_of(*others), seeds=[0])
+    assert [row.count for row in study.table] == [1, 1, 1]
+    points = {"f": lambda: 1, "clip": 1.0}, {"f": lambda: 2, "clip": np.inf}
+    frame = pn.study(line, settings_of(*points), seeds=[0]).to_frame()
+    assert (frame["f"].nunique(), list(frame["clip"])) == (2, [1, np.inf])
+
+
+def test_a_study_of_lengths_lends_no_run_to_another_length_and_tells_of_runs_left_out():
+    short, long = settings_of({"steps": 2}, {"steps": 4})
+    pn.study(line, [short, long], seeds=[0], run_dir="study")
+    [member] = pn.study(line, [long], seeds=[0], run_dir="study").members
+    assert member.folder.name == "steps-4_seed-0"
+    assert pn.read_run("study/steps-2_seed-0").finished_steps == 2
+    with pytest.warns(UserWarning, match=r"an earlier or an unfinished grid \(1\)"):
+        assert len(pn.read_study("study").members) == 1
+
+
 def test_two_fits_that_share_one_run_are_told_so_at_each_try():
     def train(settings, **run):
         script.train(settings, **run)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 from pathlib import Path
 
 import optax
@@ -68,6 +69,20 @@ def test_members_that_differ_only_in_a_secret_keep_their_own_runs_as_the_grid_gr
     output += succeed("--replay", "grid", "--out", "again")
     assert output.count(": identical") == 3
     assert "hush" not in output + shown()
+
+
+def test_a_study_of_secrets_reads_back_with_a_row_for_each_and_shows_none():
+    settings = [script.Settings(token=f"hush{n}", source=URLS[n]) for n in range(2)]
+    study = pn.study(script.train, settings, seeds=[0], run_dir="study")
+    found = [pn.read_study("study")]
+    record = result_in(Path("study"))
+    for row, one in zip(record["table"], settings, strict=True):  # As purenet 0.2 wrote it.
+        row["settings"] = {"source": one.source, "token": one.token}
+    Path("study/result.json").write_text(json.dumps(record))
+    found.append(pn.read_study(Path("study").rename("moved")))
+    for each in found:
+        assert (repr(each), each.to_frame().equals(study.to_frame())) == (repr(study), True)
+        assert "hush" not in f"{each.members} {each.table} {each._repr_html_()} {each.to_frame()}"
 
 
 def test_a_study_with_other_secrets_takes_no_run_of_the_earlier_ones():

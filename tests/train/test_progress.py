@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import itertools
 import re
@@ -57,6 +58,18 @@ def test_false_silences_a_terminal(monkeypatch):
     terminal = open_terminal(monkeypatch)
     fit_losses(LOSSES, **OPTIONS, progress=False)
     assert terminal.getvalue() == ""
+
+
+def test_a_study_names_each_member_above_its_progress_and_nowhere_else(capsys):
+    def train(settings, **run):
+        return fit_losses(LOSSES, **OPTIONS, progress=settings.shown, **run)
+
+    kind = dataclasses.make_dataclass("Settings", [("shown", bool)])
+    pn.study(train, [kind(False), kind(True)], seeds=[0])
+    train(kind(True))
+    output = capsys.readouterr().out
+    assert output.startswith("member 2/2: shown True, seed 0\n")
+    assert output.count("member") == 1
 
 
 def test_a_dumb_terminal_gets_plain_lines(monkeypatch):

@@ -1,4 +1,5 @@
 import dataclasses
+import shutil
 
 import jax
 import numpy as np
@@ -126,6 +127,21 @@ def test_a_sweep_resumes_with_each_member_in_its_folder(serial, tmp_path):
     ]
     assert [bits(m.result) for m in found.members] == [bits(m.result) for m in serial.members[::3]]
     assert pn.read_run(tmp_path / "learning_rate-0.01_seed-0").finished
+
+
+def test_sweeps_in_one_folder_read_back_as_one_only_if_their_runs_are_alike(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    options = {"hyperparams": {"learning_rate": [0.1]}, "run_dir": "~/sweep"}
+    for seed in (0, 1):
+        [member] = sweep(seeds=[seed], **options).members
+    assert [row.count for row in pn.read_study("~/sweep").table] == [2]
+    copy = shutil.copytree(member.folder, f"{member.folder} copy")
+    with pytest.raises(pn.RunError, match="one run twice"):
+        pn.read_study("~/sweep")
+    shutil.rmtree(copy)
+    sweep(seeds=[1], epochs=4, resume=True, **options)
+    with pytest.raises(pn.RunError, match="differ in epochs"):
+        pn.read_study("~/sweep")
 
 
 @pytest.mark.parametrize(
