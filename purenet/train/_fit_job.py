@@ -17,6 +17,7 @@ from purenet.core import (
     as_examples,
     as_paths,
     check_count,
+    check_precision,
     in_column_order,
     joined,
     key_from_seed,
@@ -306,6 +307,8 @@ def _checked_step(
     forward.check_training()
     check_trainable(shapes.tallies)
     trainer.check_log(start)
+    at_once = dataclasses.replace(trainer, micro_batch_size=None, replica_size=None)
+    check_precision(examples, lambda batch: at_once.step(start, batch), plan.batch_rows)
     if micro or trainer.replica_size:
         check_splittable(shapes.means, "micro_batch_size" if micro else "replicas")
     share = min(trainer.replica_size or plan.batch_rows, plan.batch_rows)

@@ -106,11 +106,12 @@ def predict(
     check_untraced("predict", (params, state, inputs))
     model, weights, outputs = as_layer(model), _weights(params, state), None
     examples = examples_off_mesh(as_inputs("inputs", inputs))
-    check_precision(examples)
     devices = Devices.holding(weights)
     forward = program(functools.partial(_outputs, model, devices), deterministic=deterministic)
     key = None if seed is None else key_from_seed(seed)
     with away_from_other_meshes(weights):
+        use = functools.partial(_inferred, model, weights, draws=_draws(key, slice(0, 0)))
+        check_precision(examples, use, min(batch_size, examples.count))
         for rows in slices(examples.count, batch_size):
             batch, draws = examples.read(rows), _draws(key, rows)
             found = jax.device_get(forward(weights, batch, draws))
@@ -156,7 +157,8 @@ class Scorer:
         measures = with_stand_ins(self._measures, weights[0])
         examples = checked_targets(examples, measures, forward.outputs, rows)
         shapes = forward.check_measures(measures)
-        check_precision(examples)
+        use = functools.partial(_measured, self._model, self._measures, Devices(), weights)
+        check_precision(examples, lambda batch: use(batch, draws), rows)
         check_some_label_counts(examples, measures, shapes, forward.outputs, rows)
         return examples, shapes
 

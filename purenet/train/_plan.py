@@ -20,7 +20,6 @@ from purenet.core import (
     Examples,
     Source,
     check_count,
-    check_precision,
     check_seed,
     is_real,
     permutation,
@@ -209,7 +208,6 @@ class Plan:
         order = _order(options, examples)
         steps = _steps(options, order)
         _check_shared(devices, order, steps)
-        check_precision(examples)
         check_repeats(examples, options)
         epoch = None if isinstance(examples, Batches) else order.steps_an_epoch
         return cls(

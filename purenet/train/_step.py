@@ -12,9 +12,11 @@ import optax
 from purenet.core import (
     Keyring,
     Variables,
+    as_examples,
     as_paths,
     check_count,
     check_no_draws,
+    check_precision,
     count_pairs,
     fold_names,
     for_device,
@@ -90,6 +92,9 @@ def train_step(
         step = jax.jit(functools.partial(pn.train_step, model, loss, optimizer))
         train_state, values = step(train_state, (images, labels))
 
+    `jax.jit` rounds float64 arguments to float32 before the step sees them, so subtract an offset
+    from timestamps first.
+
     Args:
         train_state: from `init_train_state` or an earlier step. What is frozen in it stays so.
         metrics, augment, frozen, trainable, micro_batch_size: as in `fit`.
@@ -97,7 +102,7 @@ def train_step(
     Returns:
         The next state, and the batch's mean "loss", its parts and the metrics before the update.
     """
-    batch, measures = for_device("batch", batch), named_measures(metrics)
+    given, batch, measures = batch, for_device("batch", batch), named_measures(metrics)
     paths = _frozen_in_step(train_state, frozen, trainable)
     if "loss" in dict(measures):
         raise ValueError("a metric cannot be named 'loss', which the loss has; rename it")
@@ -123,6 +128,8 @@ def train_step(
             "not see; pass it to evaluate"
         )
     forward.check_training()
+    use = functools.partial(trainer.step, train_state)
+    check_precision(as_examples("batch", given), use, forward.count)
     return after, {name: values[name] for name in score_names(means)}
 
 

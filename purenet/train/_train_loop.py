@@ -15,6 +15,7 @@ from purenet.core import (
     analysing,
     as_data,
     check_no_draws,
+    check_precision,
     for_device,
     is_array,
     key_from_seed,
@@ -145,6 +146,7 @@ def _job(step: UserStep, carry: Any, data: Any, options: Options) -> Job:
     with analysing():
         traced = up_to_date(trace, carry, batch)
         check_no_draws("step", functools.partial(trace, carry, batch), traced)
+    check_precision(plan.examples, lambda batch: first_step(carry, batch), plan.batch_rows)
     # A Python number takes the type that the step gives it, as in `lax.scan`.
     carry = jax.tree.map(
         lambda a, after: a.astype(after.dtype) if jax.typeof(a).weak_type else a,
