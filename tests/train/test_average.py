@@ -34,11 +34,15 @@ def assert_close(found, expected):
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), found, expected)
 
 
-@pytest.mark.parametrize("decay", [0, 0.5, 0.999999])
-def test_the_result_is_the_weighted_mean_of_the_weights_after_each_step(decay):
+@pytest.fixture(scope="module")
+def without_average():
     ends = []
-    plain, averaged = fit(on_epoch=ends.append), fit(average=decay, validation=DATA)
-    weights = [end.train_state.weights for end in ends]
+    return fit(on_epoch=ends.append), [end.train_state.weights for end in ends]
+
+
+@pytest.mark.parametrize("decay", [0, 0.5, 0.999999])
+def test_the_result_is_the_weighted_mean_of_the_weights_after_each_step(decay, without_average):
+    (plain, weights), averaged = without_average, fit(average=decay, validation=DATA)
     expected = jax.tree.map(
         lambda *leaves: np.average(np.float64(leaves), 0, [decay**k for k in (3, 2, 1, 0)]),
         *weights,

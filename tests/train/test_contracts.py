@@ -191,6 +191,10 @@ def test_lookahead_is_refused():
         fit_line(optax.lookahead(SGD, 2, 0.5))
 
 
+ZEROS = {"dense_0": {"kernel": np.zeros((1, 2)), "bias": np.zeros(2)}}
+TAKES_LOGITS = "takes logits, but the model ends in a softmax"
+
+
 def classifier(last):
     return pn.Sequential([pn.Dense(2), last])
 
@@ -216,14 +220,17 @@ def by_hand(x):
 )
 def test_probabilities_in_place_of_logits_are_refused(last, loss, targets):
     model, data = classifier(last), (X, targets)
-    start = pn.init_train_state(model, SGD, X, seed=0)
-    for call in (
-        lambda: fit_line(model=model, loss=loss, data=data, params=None),
-        lambda: pn.evaluate(model, start.params, data, metrics={"loss": loss}),
-        lambda: jax.eval_shape(lambda: pn.train_step(model, loss, SGD, start, data)),
-    ):
-        with pytest.raises(ValueError, match="takes logits, but the model ends in a softmax"):
-            call()
+    with pytest.raises(ValueError, match=TAKES_LOGITS):
+        fit_line(model=model, loss=loss, data=data, params=ZEROS)
+
+
+def test_evaluate_and_train_step_refuse_probabilities_too():
+    model, loss, data = classifier(jax.nn.softmax), pn.losses.cross_entropy, (X, LABELS)
+    start = pn.init_train_state(model, SGD, X, seed=0, params=ZEROS)
+    with pytest.raises(ValueError, match=TAKES_LOGITS):
+        pn.evaluate(model, ZEROS, data, metrics={"loss": loss})
+    with pytest.raises(ValueError, match=TAKES_LOGITS):
+        jax.eval_shape(lambda: pn.train_step(model, loss, SGD, start, data))
 
 
 @pytest.mark.parametrize(
@@ -238,9 +245,7 @@ def test_probabilities_in_place_of_logits_are_refused(last, loss, targets):
     ],
 )
 def test_other_uses_of_a_softmax_or_a_sigmoid_are_fine(last, loss):
-    model = classifier(last)
-    params = {"dense_0": {"kernel": np.zeros((1, 2)), "bias": np.zeros(2)}}
-    score = pn.evaluate(model, params, (X, LABELS), metrics={"score": loss})["score"]
+    score = pn.evaluate(classifier(last), ZEROS, (X, LABELS), metrics={"score": loss})["score"]
     assert score == pytest.approx(0.5 if loss is pn.losses.accuracy else np.log(2))
 
 

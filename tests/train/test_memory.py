@@ -31,7 +31,7 @@ def test_the_loop_holds_the_weights_and_their_moments_once(on_epoch, monkeypatch
     gc.collect()
     before, counts = count(), []
     after_each_dispatch(monkeypatch, lambda _: counts.append(count() - before))
-    fit(on_epoch=on_epoch, epochs=2, run_dir=tmp_path)
+    fit(on_epoch=on_epoch, epochs=2, run_dir=None if on_epoch else tmp_path)
     assert counts == [3] * 6
 
 

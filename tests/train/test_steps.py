@@ -1,5 +1,7 @@
 """`fit` counted in steps, and with batches from a function."""
 
+import functools
+
 import jax
 import numpy as np
 import optax
@@ -15,7 +17,7 @@ from tests.train.problems import (
     bits,
     fit_clock,
     fit_losses,
-    fit_stripes,
+    fit_small,
     interrupt_after,
     output_as_loss,
     stripes,
@@ -23,14 +25,15 @@ from tests.train.problems import (
 
 
 def test_steps_train_what_epochs_do_whatever_the_records():
-    by_epoch, by_step = fit_stripes(), fit_stripes(epochs=None, steps=24, validate_every=5)
-    assert bits(by_step)[0] == bits(by_epoch)[0] == bits(fit_stripes(validate_every=7))[0]
+    fit = functools.partial(fit_small, data=stripes(57))
+    by_epoch, by_step = fit(), fit(epochs=None, steps=24, validate_every=5)
+    assert bits(by_step)[0] == bits(by_epoch)[0] == bits(fit(validate_every=7))[0]
     assert [record["step"] for record in by_step.history] == [5, 10, 15, 20, 24]
     sizes = [8, 8, 1, 8, 8]  # The eighth batch is the short one.
     assert by_step.history[1]["loss"] == pytest.approx(
         np.average(by_epoch.step_losses[5:10], 0, sizes)
     )
-    assert [record["step"] for record in fit_stripes(epochs=None, steps=10).history] == [8, 10]
+    assert [record["step"] for record in fit(epochs=None, steps=10).history] == [8, 10]
 
 
 def test_a_function_trains_what_its_batches_would_as_arrays():
