@@ -8,7 +8,6 @@ The implementation narrows an op's forms first, and then a pin or, with no pin, 
 that passes its check on the card. A form's reason says why the one before it was passed over.
 """
 
-import contextlib
 import dataclasses
 import functools
 import re
@@ -212,7 +211,7 @@ def _result_types(*operands: Any, op: Op, settings: Settings) -> list[Any]:
 
 def _jvp(primals: Arrays, tangents: Sequence[Any], *, op: Op, settings: Settings) -> Any:
     live = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
-    with _settings.context(settings):  # The user's block may have ended by now.
+    with _settings.restored(settings):
         results, derivatives = op.jvp(tuple(primals), live)
     return list(results), [
         ad.Zero(jax.typeof(result).to_tangent_aval()) if derivative is None else derivative
@@ -222,7 +221,7 @@ def _jvp(primals: Arrays, tangents: Sequence[Any], *, op: Op, settings: Settings
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, op: Op, settings: Settings) -> Any:
     known = [None if ad.is_undefined_primal(operand) else operand for operand in operands]
-    with _settings.context(settings):
+    with _settings.restored(settings):
         results = op.transpose(tuple(map(ad.instantiate_zeros, cotangents)), known)
     return [
         _summed_to(operand.aval, result) if op.elementwise and result is not None else result
@@ -247,7 +246,7 @@ def _batch(
         operand if axis is None else jnp.moveaxis(operand, axis, 0)
         for operand, axis in zip(operands, axes, strict=True)
     ]
-    with _settings.context(settings):
+    with _settings.restored(settings):
         if op.elementwise:
             results = run(op, *(a if m else a[None] for a, m in zip(moved, mapped, strict=True)))
         else:
@@ -270,7 +269,7 @@ def _lower(platform: str, context: Any, *operands: Any, op: Op, settings: Settin
     else:  # A path knows nothing of the axes that its arrays vary over.
         plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in types]
         context = context.replace(avals_in=plain)
-    with _settings.for_kernels() if form.path == "pallas" else contextlib.nullcontext():
+    with _settings.for_kernels() if form.path == "pallas" else _settings.restored(settings):
         return mlir.lower_fun(function, multiple_results=True)(context, *operands)
 
 

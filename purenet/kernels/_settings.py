@@ -170,6 +170,8 @@ class Settings:
     batch_axes: tuple[str, ...] | None = dataclasses.field(default=None, repr=False)
     left_to_xla: bool = dataclasses.field(default=False, repr=False)  # Not only the batch is split.
     explaining: bool = dataclasses.field(default=False, repr=False)  # A refusal is only listed.
+    precision: str | None = dataclasses.field(default=None, repr=False)  # JAX's own two settings.
+    x64: bool = dataclasses.field(default=False, repr=False)
 
 
 # A mistyped variable is reported at the first op, where it cannot break an unrelated import.
@@ -178,9 +180,23 @@ context: Any = jax.make_user_context(Settings(os.environ.get("PURENET_KERNELS") 
 
 def current() -> Settings:
     _check(context.value.implementation, "PURENET_KERNELS")
-    if is_analysed():
-        return dataclasses.replace(context.value, implementation="xla")
-    return context.value
+    return dataclasses.replace(
+        context.value,
+        implementation="xla" if is_analysed() else context.value.implementation,
+        precision=jax.config.jax_default_matmul_precision,
+        x64=jax.config.jax_enable_x64,
+    )
+
+
+@contextlib.contextmanager
+def restored(settings: Settings) -> Iterator[None]:
+    """Enters a call's settings again. JAX differentiates and lowers it after its blocks end."""
+    with (
+        context(settings),
+        jax.default_matmul_precision(settings.precision),
+        jax.enable_x64(settings.x64),
+    ):
+        yield
 
 
 def current_implementation() -> str:
