@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core
 from jax.typing import ArrayLike, DTypeLike
@@ -56,7 +57,7 @@ def combine(op: str | Binary, *xs: ArrayLike) -> jax.Array:
 
     Args:
         op: "add", "sub", "mul", "div", "max", "min", or a binary JAX function. A function that is
-            not elementwise, or that closes over arrays, is simply applied in turn.
+            not elementwise, closes over arrays or reads their dtype is simply applied in turn.
         xs: one or more arrays or numbers. Booleans, unsigned integers and those under 32 bits are
             refused, since they overflow easily.
     """
@@ -72,7 +73,7 @@ def combine(op: str | Binary, *xs: ArrayLike) -> jax.Array:
 
     step: Step | str = f"the kernels take floats, not {dtype}"
     if jnp.issubdtype(dtype, jnp.floating):
-        step = _from_function(op, wide(dtype), shape) if callable(op) else NAMED[op]
+        step = _from_function(op, dtype, shape) if callable(op) else NAMED[op]
     if isinstance(step, str):
         return _in_turn(op, arrays, step, refused=_settings.current_implementation() == "pallas")
 
@@ -168,31 +169,40 @@ def _from_function(function: Binary, dtype: DTypeLike, shape: tuple[int, ...]) -
     """The step that a user's function is now, or else why it is none.
 
     The function is traced at once, because what it closes over may change before it is compiled.
+    A step computes on scalars of the wide dtype, so it must not read its inputs' shape or dtype.
     """
 
-    def trace(function: Callable[..., Any], shape: tuple[int, ...], count: int = 2) -> Any:
+    def trace(function: Callable[..., Any], count: int, like: Shaped) -> Any:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            operands = [jax.ShapeDtypeStruct(shape, dtype)] * count
-            return jax.make_jaxpr(lambda *operands: function(*operands))(*operands)
+            return jax.make_jaxpr(lambda *operands: function(*operands))(*[like] * count)
 
     def apply(a: jax.Array, b: jax.Array) -> jax.Array:
         [result] = core.jaxpr_as_fun(scalar)(a, b)
         return result
 
+    number = jax.ShapeDtypeStruct((), wide(dtype))
     try:
-        whole, scalar = trace(function, shape), trace(function, ())
+        whole = trace(function, 2, number.update(shape=shape))
+        scalar = trace(function, 2, number)
         # Two functions may differ in their custom derivatives alone.
-        first, second = trace(_tangent(apply), (), 4), trace(_tangent(_tangent(apply)), (), 8)
+        first = trace(_tangent(apply), 4, number)
+        second = trace(_tangent(_tangent(apply)), 8, number)
+        with np.errstate(over="ignore"):
+            narrow = trace(function, 2, number.update(dtype=dtype))
+            reads_dtype = _constants(narrow, dtype) != _constants(scalar, dtype)
     except (TypeError, ValueError, IndexError, NotImplementedError):  # It needs its own shapes.
         return "the function is not elementwise, or has no forward derivative"
     if any(traced.consts for traced in (whole, first, second)):
         return "the function closes over an array"
     if (
-        [(aval.shape, aval.dtype) for aval in whole.out_avals] != [(shape, dtype)]
+        [(aval.shape, aval.dtype) for aval in whole.out_avals] != [(shape, number.dtype)]
         or not set(_primitives(whole)) <= ELEMENTWISE
-        or _arithmetic(scalar) != _arithmetic(whole)
+        or _operations(scalar) != _operations(whole)
+        or _constants(scalar, np.float64) != _constants(whole, np.float64)
     ):
         return "the function is not elementwise, or its result has another type"
+    if reads_dtype:
+        return "the function depends on its inputs' dtype, as through jnp.finfo"
 
     unfit = sorted(set(_primitives(first)) - IN_KERNELS)
     digest = hashlib.sha256(f"{scalar}{first}{second}".encode()).hexdigest()[:12]
@@ -212,11 +222,17 @@ def _primitives(jaxpr: Any) -> list[str]:
     return [equation.primitive.name for equation in equations(jaxpr)]
 
 
-def _arithmetic(jaxpr: Any) -> tuple[list[str], list[str]]:
-    """What a function computes, less its shapes: its operations and its constants."""
-    operations = [name for name in _primitives(jaxpr) if name != "broadcast_in_dim"]
+def _operations(jaxpr: Any) -> list[tuple[str, int | None]]:
+    """The primitives but for broadcasts, with the exponents of `integer_pow`."""
+    named = ((equation.primitive.name, equation.params.get("y")) for equation in equations(jaxpr))
+    return [(name, exponent) for name, exponent in named if name != "broadcast_in_dim"]
+
+
+def _constants(jaxpr: Any, dtype: DTypeLike) -> list[bytes]:
+    """The literals, rounded to `dtype`."""
     operands = (operand for equation in equations(jaxpr) for operand in equation.invars)
-    return operations, sorted(str(o.val) for o in operands if isinstance(o, core.Literal))
+    literals = (np.asarray(atom.val).real for atom in operands if isinstance(atom, core.Literal))
+    return sorted(literal.astype(dtype).tobytes() for literal in literals)
 
 
 @dataclasses.dataclass(frozen=True)
