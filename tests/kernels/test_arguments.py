@@ -85,6 +85,18 @@ def test_a_function_that_is_not_elementwise_is_applied_in_turn():
     assert_array_equal(combine(jnp.matmul, a, a, a), a @ a @ a)
     assert_array_equal(combine(jnp.matmul, np.ones((3, 2), "float32"), a[0]), [3, 3, 3])
     assert_array_equal(combine(lambda x, y: x + y / x.size, a, a), a + a / 4)
+    assert_array_equal(combine(lambda x, y: x**x.ndim + y, a, a), a * a + a)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_function_that_reads_its_inputs_dtype_sees_their_own(dtype):
+    def masked(a, b):
+        return jnp.where(b > 0, a, jnp.finfo(a.dtype).min)
+
+    x = np.array([1, 0], jnp.dtype(dtype))
+    assert jax.jit(lambda x: combine(masked, x, x))(x).tolist() == [1, jnp.finfo(dtype).min]
+    [choice] = kernels.explain(lambda x: combine(lambda a, b: a * 0.1 - 1e9 * b, x, x), x)
+    assert "plain JAX" not in choice.op
 
 
 def test_a_function_may_close_over_what_is_being_differentiated():
@@ -139,3 +151,27 @@ def test_the_default_precision_reaches_every_product(precision, wanted):
         text = jax.jit(gradient).lower(X, KERNEL).as_text()
     products = [line for line in text.splitlines() if "stablehlo.convolution" in line]
     assert ["HIGHEST" in line for line in products] == [wanted] * 3
+
+
+def test_a_precision_that_is_set_inside_jit_reaches_attention_on_a_gpu():
+    def loss(x):
+        with jax.default_matmul_precision("highest"):
+            return (kernels.attention(x, x, x) ** 2).sum()
+
+    text = jax.jit(jax.grad(loss)).trace(X).lower(lowering_platforms=("cuda",)).as_text()
+    assert {"HIGHEST" in line for line in text.splitlines() if "dot_general" in line} == {True}
+
+
+def test_float64_that_is_enabled_inside_jit_is_computed_in_float64():
+    @jax.jit
+    def mean_less_a_half(x):
+        with jax.enable_x64(True):
+            return (avg_pool(x.astype("float64"), (2,)) - 0.5).astype("float32")
+
+    assert mean_less_a_half(np.float32([[[1], [2**-40]]])) == 2**-41
+
+
+def test_a_float_with_no_infinity_has_maxima():
+    x = np.array([[[-3], [-2], [-1]]], jnp.float8_e4m3fn)
+    with kernels.implementation("xla"):
+        assert np.ravel(max_pool(x, (2,), padding="SAME")).tolist() == [-2, -1]

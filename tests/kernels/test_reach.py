@@ -362,9 +362,42 @@ def test_a_hidden_step_reaches_no_result_and_no_gradient(hiding, path, dtype):
 def test_a_hidden_step_reaches_no_tangent(path):
     x = np.random.default_rng(0).normal(size=(1, STEPS, 1, 3))
     attend = functools.partial(kernels.attention, causal=True)
-    tangent = jax.jit(lambda x: jax.jvp(attend, (x, x, x), (x, x, x))[1][:, :LATE])
-    for value in (HUGE, np.nan):
-        assert_same(*jax.device_get((tangent(at_the_late_step(value, x)), tangent(x))))
+    tangent = jax.jit(lambda x, change: jax.jvp(attend, (x,) * 3, (change,) * 3)[1])
+    expected = np.asarray(tangent(x, x))
+    for value in (HUGE, np.inf, np.nan):
+        wild = at_the_late_step(value, x)
+        for found in jax.device_get([tangent(wild, wild), tangent(x, wild)]):
+            assert_same(found, expected, np.s_[:, :LATE])
+    assert np.isnan(found[:, LATE:]).all()
+
+
+@SLOW
+@pytest.mark.parametrize("hiding", HIDINGS)
+def test_a_hidden_step_reaches_no_second_derivative_in_any_order(hiding):
+    options, sees = HIDINGS[hiding]
+    arrays, change = map(list, np.random.default_rng(0).normal(size=(2, 3, 2, STEPS, 1, 3)))
+    readers = np.broadcast_to(sees, (2, 1, STEPS, STEPS))[:, 0, :, LATE]
+    spared = (~readers & (np.arange(STEPS) != LATE))[..., None, None]
+
+    def loss(arrays):
+        return (jnp.where(spared, kernels.attention(*arrays, **options), 0) ** 2).sum()
+
+    @jax.jit
+    def second(arrays, change):
+        def along(function):
+            return lambda arrays: jax.jvp(function, (arrays,), (change,))[1]
+
+        def penalty(arrays):
+            return sum((gradient**2).sum() for gradient in jax.grad(loss)(arrays))
+
+        orders = along(jax.grad(loss)), jax.grad(along(loss)), along(along(loss)), jax.grad(penalty)
+        return jax.tree.leaves([order(arrays) for order in orders])
+
+    expected = jax.device_get(second(arrays, change))
+    for value in (HUGE, np.inf, np.nan):
+        wild = ([at_the_late_step(value, x) for x in each] for each in (arrays, change))
+        for pair in zip(jax.device_get(second(*wild)), expected, strict=True):
+            assert_same(*pair)
 
 
 @pytest.mark.parametrize("order", ["forward", pytest.param("reverse", marks=SLOW)])

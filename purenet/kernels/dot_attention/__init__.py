@@ -26,7 +26,7 @@ from purenet.kernels import _settings
 from purenet.kernels._primitive import run
 from purenet.kernels._window import floats
 from purenet.kernels.dot_attention.ops import Attend
-from purenet.kernels.dot_attention.reference import finite
+from purenet.kernels.dot_attention.reference import quarantined as quarantined
 
 
 def attention(
@@ -45,8 +45,9 @@ def attention(
 
     The result has the shape of `query`, with the size of `value`. A query that sees no key gives
     zeros. A hidden key and its value may hold anything, NaN too, and change no result and no
-    gradient. A query that sees a key or a value that is not finite gives NaN. Prefer `causal` and
-    lengths to a mask that says the same: they take no memory, and let faster paths run.
+    gradient. Higher derivatives are shielded too, while their tangents stay finite. A query that
+    sees a key or a value that is not finite gives NaN. Prefer `causal` and lengths to a mask that
+    says the same: they take no memory, and let faster paths run.
 
         y = pn.kernels.attention(query, key, value, causal=True)
 
@@ -70,16 +71,6 @@ def attention(
         key, value = quarantined(key, value)
     limits: Any = {"lengths": lengths, "key_lengths": key_lengths, "mask": mask, "bias": bias}
     return attend(query, key, value, causal=causal, scale=scale, **limits)
-
-
-def quarantined(key: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Makes each key NaN that is not finite or whose value is not, and the values finite.
-
-    A weight of 0 cannot cancel a NaN in a value, but a hidden key's logit is replaced. So after
-    this, the NaN reaches just the queries that see its key.
-    """
-    sound = jnp.isfinite(key).all(-1, keepdims=True) & jnp.isfinite(value).all(-1, keepdims=True)
-    return key + jnp.where(sound, 0, jnp.nan).astype(key.dtype), finite(value)
 
 
 def attend(

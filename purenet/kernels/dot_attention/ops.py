@@ -139,6 +139,11 @@ class Tangent(Derivative):
 
     name = "attention tangent"
 
+    def parts(self, arrays: Arrays) -> tuple[Any, ...]:
+        """A finite value may have a tangent that is not, as the square root of 0 has."""
+        inputs, attended, query, key, value, *bias = super().parts(arrays)
+        return inputs, attended, query, *reference.quarantined(key, value), *bias
+
     def reference(self, *arrays: jax.Array) -> Arrays:
         inputs, (result, top, total), *tangents = self.parts(arrays)
         spoiled = ~jnp.isfinite(top + total)

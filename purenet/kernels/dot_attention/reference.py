@@ -96,6 +96,16 @@ def factor_type(x: jax.Array) -> jnp.dtype:
     return x.dtype if x.dtype == jnp.bfloat16 else wide_type(x)
 
 
+def quarantined(key: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Makes each key NaN that is not finite or whose value is not, and the values finite.
+
+    A weight of 0 cannot cancel a NaN in a value, but a hidden key's logit is replaced. So after
+    this, the NaN reaches just the queries that see its key.
+    """
+    sound = jnp.isfinite(key).all(-1, keepdims=True) & jnp.isfinite(value).all(-1, keepdims=True)
+    return key + jnp.where(sound, 0, jnp.nan).astype(key.dtype), finite(value)
+
+
 def finite(x: jax.Array) -> jax.Array:
     """x with zeros for its NaNs and infinities, which a weight of 0 would not cancel."""
     return jnp.where(jnp.isfinite(x), x, 0)

@@ -21,23 +21,21 @@ def winner_dtype(pool: Window) -> DTypeLike:
     return jnp.int8 if pool.cells <= 128 else jnp.int32
 
 
-def beats(challenger: jax.Array, holder: jax.Array) -> jax.Array:
-    """Whether a later value takes the maximum from an earlier one. NaN beats any number."""
-    return (challenger > holder) | ((challenger != challenger) & (holder == holder))
-
-
 def maximum(pool: Window, x: jax.Array) -> jax.Array:
-    return lax.reduce_window(x, np.array(-np.inf, x.dtype), lax.max, *_geometry(pool))
+    return lax.reduce_window(x, _lowest(x.dtype), lax.max, *_geometry(pool))
 
 
 def maximum_and_winners(pool: Window, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def beats(challenger: jax.Array, holder: jax.Array) -> jax.Array:  # NaN beats any number.
+        return (challenger > holder) | ((challenger != challenger) & (holder == holder))
+
     def better(a: Any, b: Any) -> tuple[jax.Array, jax.Array]:
         takes = beats(b[0], a[0]) | (~beats(a[0], b[0]) & (b[1] < a[1]))
         return lax.select(takes, b[0], a[0]), lax.select(takes, b[1], a[1])
 
     count = math.prod(pool.input)
     numbers = jnp.broadcast_to(lax.iota("int32", count).reshape(*pool.input, 1), x.shape)
-    padding = np.array(-np.inf, x.dtype), np.int32(count)  # It loses even a tie with -inf.
+    padding = _lowest(x.dtype), np.int32(count)  # It loses even a tie with -inf.
     y, number = lax.reduce_window((x, numbers), padding, better, *_geometry(pool))
     winners: Any = 0
     for axis in range(pool.rank):
@@ -107,6 +105,11 @@ def counts_by_axis(pool: Window) -> Iterator[np.ndarray]:
         start = np.arange(pool.output[axis]) * pool.strides[axis] - pool.padding[axis][0]
         cells = np.arange(pool.size[axis]) * pool.dilation[axis]
         yield np.searchsorted(cells, length - start) - np.searchsorted(cells, -start)
+
+
+def _lowest(dtype: DTypeLike) -> np.ndarray:
+    """-inf, or the least value of an 8-bit float that has no infinity."""
+    return np.fmin(np.array(-np.inf, dtype), jnp.finfo(dtype).min)
 
 
 def _geometry(pool: Window) -> tuple[Any, ...]:
