@@ -260,3 +260,40 @@ def test_train_loop_names_a_token_out_of_range():
     params = TAGGER.init(jax.random.key(0), TOKENS)[0]
     with pytest.raises(pn.NonFiniteLossError, match="size is nan at step 3" + CAUSE):
         pn.train_loop(step, params, TOKENS, batch_size=2, steps=4, shuffle=False)
+
+
+def bias_size(params, state):
+    return {"size": abs(params["bias"]).sum()}
+
+
+LADDER = {"optimizer": [SGD, SGD], "stop": pn.Stop(patience=1, min_improvement=99.0)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options", [{"replicas": 2, "micro_batch_size": 3}, {"frozen": "kernel", **LADDER}]
+)
+def test_the_options_resume_to_the_same_bits_on_a_mesh(options, tmp_path):
+    def run(**more):
+        more |= {"log": LOG, "validate": bias_size, "validation": (X, Y), "mesh": TWO_DEVICES}
+        more |= {"optimizer": SGD, "batch_size": 8, "epochs": 3, "steps_per_dispatch": 1}
+        return pn.fit(MODEL, noisy, data=(X[:16], Y[:16]), **more | options)
+
+    def track(first, values):
+        seen.extend(values["norm"])
+        if first == 4:
+            raise ConnectionError
+
+    seen, whole = [], run()
+    with pytest.raises(ConnectionError):
+        run(run_dir=tmp_path, on_steps=track)
+    assert run(run_dir=tmp_path, on_steps=track, resume=True).history == whole.history
+    assert seen == whole.step_values["norm"].tolist()
+
+
+@pytest.mark.slow
+def test_a_member_of_a_vectorized_sweep_logs_what_it_would_alone():
+    options = {"batch_size": 8, "epochs": 2, "log": LOG, "validate": bias_size}
+    sweep = pn.sweep(MODEL, noisy, lambda: SGD, (X, Y), seeds=[0, 1], vectorize=True, **options)
+    alone = pn.fit(MODEL, noisy, SGD, (X, Y), seed=1, **options)
+    assert sweep.members[1].result.history == [pytest.approx(r, rel=1e-4) for r in alone.history]
