@@ -50,7 +50,7 @@ class Guest:
 
     def create(self, part: str, leaves: Mapping[str, Any]) -> None:
         """Stores the leaves that the module's initializers made, by their paths in the layer."""
-        self._scope._refuse_transform("creating a Flax module's variables")
+        self._scope._call.refuse_transform("creating a Flax module's variables")
         variables, own = self._scope._call.variables, self._scope._path
         for path, leaf in leaves.items():
             variables[part] = written(variables[part], (*own, *path.split("/")), leaf)

@@ -25,7 +25,8 @@ from purenet.core import (
     read,
     written,
 )
-from purenet.layers._layer import Layer, MissingVariableError, Scope
+from purenet.layers._call import MissingVariableError
+from purenet.layers._layer import Layer, Scope
 
 # Within `LoRA`, an adapted kernel has this name. Code that knows nothing of adapters then misses
 # its kernel, where it would else compute without them.
@@ -100,7 +101,7 @@ class LoRA(Layer):
             with adapter_dropout(self.dropout):
                 return self.model.forward(scope, x)
         except (MissingVariableError, KeyError) as error:
-            if _lacks_a_kernel(error):
+            if error.args == ("kernel",) or getattr(error, "name", None) == "kernel":
                 error.add_note(
                     "Only Dense and attention can use an adapter. If another layer reads this "
                     "kernel, give pn.lora patterns that leave it out."
@@ -185,11 +186,6 @@ class LoRA(Layer):
                 f"{self.rank}; give pn.lora the rank that they were trained with"
             )
         return layers
-
-
-def _lacks_a_kernel(error: MissingVariableError | KeyError) -> bool:
-    missing = error.name if isinstance(error, MissingVariableError) else next(iter(error.args), "")
-    return missing == "kernel"
 
 
 def kernel_and_adapter(

@@ -19,9 +19,11 @@ from purenet.core import (
     wide_type,
 )
 from purenet.kernels import attend, quarantined
-from purenet.layers._checks import array_input, known_values, named_inputs, padded_sequences
+from purenet.layers._call import dry_run
+from purenet.layers._checks import array_input, known_values
 from purenet.layers._dense import affine
-from purenet.layers._layer import Layer, Scope, dry_run
+from purenet.layers._layer import Layer, Scope
+from purenet.layers._padding import named_inputs, padded_sequences
 from purenet.layers._simple import Dropout
 
 _INPUTS = ("context", "context_lengths", "mask", "bias", "positions", "context_positions")
@@ -94,6 +96,8 @@ class MultiHeadAttention(Layer):
     bias_init: Initializer = dataclasses.field(default=jax.nn.initializers.zeros, repr=False)
     use_out_bias: bool | None = dataclasses.field(default=None, repr=False)
     qk_norm: Layer | None = dataclasses.field(default=None, repr=False)
+
+    takes_lengths = True
 
     def __post_init__(self) -> None:
         check_count("MultiHeadAttention's num_heads", self.num_heads)

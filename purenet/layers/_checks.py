@@ -1,32 +1,18 @@
-"""Checks of the settings and inputs that several layers share, padded sequences among them."""
+"""Checks of the settings and inputs that several layers share."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.core import (
-    as_values,
-    check_count,
-    check_number,
-    for_device,
-    is_array,
-    is_float,
-    is_whole,
-)
+from purenet.core import as_values, check_count, for_device, is_array, is_float, is_whole
 
 
 def check_name(name: Any) -> None:
     if not isinstance(name, str) or not name or "/" in name:
         raise ValueError(f"a name must be a non-empty string without '/', got {name!r}")
-
-
-def check_epsilon(what: str, value: Any) -> None:
-    check_number(what, value, least=0)
 
 
 def float_type(what: str, dtype: Any) -> str:
@@ -109,13 +95,6 @@ def spatial_input(x: Any, window: tuple[int, ...]) -> jax.Array:
     return array
 
 
-class Padded(NamedTuple):
-    """Sequences and their lengths, as a layer hands them on."""
-
-    x: Any
-    lengths: Any
-
-
 def is_padded(x: Any) -> bool:
     """Whether x has the form of `(sequences, lengths)`: floats with steps, or tokens."""
     if not isinstance(x, tuple | list) or len(x) != 2 or not hasattr(x[0], "dtype"):
@@ -125,77 +104,3 @@ def is_padded(x: Any) -> bool:
     else:
         has_lengths = getattr(x[1], "ndim", 0) == 1 and not is_float(x[1])
     return has_lengths and x[0].ndim == (3 if is_float(x[0]) else 2)
-
-
-def passes_lengths(forward: Callable[..., jax.Array]) -> Callable[..., Any]:
-    """Lets the `forward` of a layer that treats each step alone take and give `(x, lengths)`."""
-
-    @functools.wraps(forward)
-    def with_lengths(self: Any, scope: Any, x: Any) -> Any:
-        if not is_padded(x):
-            return forward(self, scope, x)
-        return Padded(forward(self, scope, padded_sequences(*x)[0]), x[1])
-
-    return with_lengths
-
-
-def padded_tokens(tokens: Any, lengths: Any) -> tuple[jax.Array, jax.Array]:
-    """As `padded_sequences`, for (batch, time) indices. -1, which `Embed` refuses, marks NaN."""
-    tokens = integer_input("indices", tokens).astype(int)
-    marks, real = padded_sequences(jnp.zeros((*tokens.shape, 1)), lengths)
-    assert real is not None
-    return jnp.where(jnp.isnan(marks[..., 0]), -1, jnp.where(real, tokens, 0)), real
-
-
-def named_inputs(x: Any, *optional: str) -> dict[str, Any]:
-    """An array, a pair `(x, lengths)` or a dict, as a dict of "x", "lengths" and `optional`."""
-    names = ("x", "lengths", *optional)
-    if isinstance(x, Mapping):
-        given = dict(x)
-    elif isinstance(x, tuple | list):
-        is_pair = len(x) == 2 and getattr(x[1], "ndim", 1) < 2
-        given = {"x": x[0], "lengths": x[1]} if is_pair else {}
-    else:
-        given = {"x": x}
-    if "x" not in given or not set(given) <= set(names):
-        got = (
-            f"the keys {list(x)}"
-            if isinstance(x, Mapping)
-            else f"shapes {jax.tree.map(np.shape, x)}"
-        )
-        raise TypeError(
-            "expected an array, a pair (x, lengths) with one length an example, or a dict with "
-            f"'x' and any of {list(names[1:])}, got {got}"
-        )
-    return dict.fromkeys(names) | given
-
-
-def padded_sequences(x: Any, lengths: Any) -> tuple[jax.Array, jax.Array | None]:
-    """x with zeros in its padding, and which steps are real: (batch, time), or None for all.
-
-    A length that x cannot have raises. Where only its shape is known, the example becomes NaN.
-    """
-    x = float_input(x)
-    if x.ndim != 3 or x.shape[1] == 0:
-        raise ValueError(
-            f"expected sequences of shape (batch, time, inputs) with a step or more, got {x.shape}"
-            "; x[None] adds a batch axis, x[..., None] an axis of one input, and Reshape joins axes"
-        )
-    if lengths is None:
-        return x, None
-    lengths = jnp.asarray(lengths) if isinstance(lengths, tuple | list) else lengths
-    steps, known = x.shape[1], known_values(lengths)
-    lengths = integer_input("lengths", lengths)
-    if lengths.shape != x.shape[:1]:
-        raise ValueError(f"lengths must have shape {x.shape[:1]}, got {lengths.shape}")
-    if known is not None and (bad := known[(known < 0) | (known > steps)]).size:
-        raise ValueError(
-            f"lengths must be from 0 to the {steps} steps given, got {bad[0]}; if they come from "
-            "an attention_mask, pad at the end"
-        )
-    lengths = lengths.astype(int)[:, None]
-    impossible = (lengths < 0) | (lengths > steps)
-    real = (jnp.arange(steps)[None] < lengths) | impossible
-    # A select and not a product, so that NaN in the padding reaches no value and no gradient.
-    x = jnp.where(real[..., None], x, 0)
-    return jnp.where(impossible[..., None], jnp.nan, x), real

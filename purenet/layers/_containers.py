@@ -1,28 +1,28 @@
-"""Layers that wire other layers together, or run one under a JAX transform."""
+"""Layers that wire other layers together."""
 
 import collections
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import get_opaque_trace_state
-from jax.interpreters import ad
 
 from purenet import kernels
-from purenet.core import Path, Variables, check_count, is_whole, leaves_by_path, read, written
-from purenet.layers._adapters import LoRA
-from purenet.layers._attention import MultiHeadAttention
-from purenet.layers._checks import Padded, array_input, is_padded, padded_sequences
-from purenet.layers._conv import GlobalAvgPool
-from purenet.layers._dense import Dense
+from purenet.core import is_whole
+from purenet.layers._checks import array_input
 from purenet.layers._fusion import fused
-from purenet.layers._layer import Function, Layer, LayerLike, Scope, as_layer
-from purenet.layers._norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm
-from purenet.layers._recurrent import GRU, LSTM
-from purenet.layers._simple import Bias, Cast, Dropout, Embed
+from purenet.layers._layer import Layer, LayerLike, Scope, as_layer
+from purenet.layers._padding import (
+    Carried,
+    Padded,
+    bare,
+    carried,
+    has_lengths,
+    padded_sequences,
+    run_child,
+)
+from purenet.layers._simple import Cast
 
 
 class _Container(Layer):
@@ -58,11 +58,16 @@ class Sequential(_Container):
     dict gives lengths too; for a layer behind the text model, its padding must be at the end.
     """
 
+    @property
+    def _first_layers(self) -> list[Layer]:
+        """A cast takes any inputs, so the layer behind it decides."""
+        return [child for child in self.children.values() if not isinstance(child, Cast)][:1]
+
     def forward(self, scope: Scope, x: Any) -> Any:
         children = self.children
         for name, layer in fused(children, scope) if scope._may_fuse else children.items():
-            x = _run(scope, name, layer, x, children[name])
-        return x.x if isinstance(x, _Carried) else x
+            x = run_child(scope, name, layer, x, children[name])
+        return x.x if isinstance(x, Carried) else x
 
 
 class Branch(_Container):
@@ -73,8 +78,13 @@ class Branch(_Container):
         pn.Branch([pn.Dense(10, name="digit"), pn.Dense(2, name="parity")])
     """
 
+    @property
+    def _first_layers(self) -> list[Layer]:
+        return list(self.children.values())
+
     def forward(self, scope: Scope, x: Any) -> tuple[Any, ...]:
-        return tuple(_bare(_run(scope, name, layer, x)) for name, layer in self.children.items())
+        children = self.children.items()
+        return tuple(bare(run_child(scope, name, layer, x)) for name, layer in children)
 
 
 class Parallel(_Container):
@@ -85,12 +95,20 @@ class Parallel(_Container):
         pn.Sequential([pn.Parallel([pn.Dense(8), pn.Embed(100, 8)]), pn.Combine("add")])
     """
 
+    _first_layers = ()  # A pair is two inputs here.
+
     def forward(self, scope: Scope, x: Any) -> tuple[Any, ...]:
-        _check_tuple(x)
-        if len(x) != len(self.layers):
-            raise ValueError(f"expected {len(self.layers)} inputs, one a layer, got {len(x)}")
-        pairs = zip(self.children.items(), x, strict=True)
-        return tuple(scope.run(name, layer, part) for (name, layer), part in pairs)
+        parts = x.x if isinstance(x, Carried) else x
+        _check_tuple(parts)
+        if len(parts) != len(self.layers):
+            raise ValueError(f"expected {len(self.layers)} inputs, one a layer, got {len(parts)}")
+
+        def run(name: str, layer: Layer, part: Any) -> Any:
+            if isinstance(x, Carried):
+                return bare(run_child(scope, name, layer, carried(part, x.lengths, x.steps)))
+            return scope.run(name, layer, part)
+
+        return tuple(map(run, self.children, self.children.values(), parts))
 
 
 class Residual(Layer):
@@ -115,12 +133,15 @@ class Residual(Layer):
         """The body, then the shortcut if there is one, under their names."""
         return by_name([self.body] if self.shortcut is None else [self.body, self.shortcut])
 
+    @property
+    def _first_layers(self) -> list[Layer]:
+        return list(self.children.values())
+
     def forward(self, scope: Scope, x: Any) -> Any:
-        outputs = [_run(scope, name, layer, x) for name, layer in self.children.items()]
+        outputs = [run_child(scope, name, layer, x) for name, layer in self.children.items()]
         if self.shortcut is None:
-            has_padding = is_padded(x) and (isinstance(x, Padded) or _takes_lengths(self))
-            outputs.append(padded_sequences(*x)[0] if has_padding else x)
-        body, skipped = (array_input(_bare(y)) for y in outputs)
+            outputs.append(padded_sequences(*x)[0] if has_lengths(self, x) else x)
+        body, skipped = (array_input(bare(y)) for y in outputs)
         if body.shape != skipped.shape:
             raise ValueError(
                 f"the body gives shape {body.shape} but the shortcut {skipped.shape}; "
@@ -194,263 +215,7 @@ def by_name(layers: Iterable[LayerLike]) -> dict[str, Layer]:
     return children
 
 
-_READ_LENGTHS = (MultiHeadAttention, LSTM, GRU, GlobalAvgPool, BatchNorm, GroupNorm)
-_PASS_LENGTHS = (Dense, LayerNorm, RMSNorm, Embed, Dropout, Bias)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Carried:
-    """Sequences from a layer that returns no lengths, such as attention. Containers keep those."""
-
-    x: Any
-    lengths: Any
-    steps: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    """The shape (batch, steps) that the lengths belong to."""
-
-
-def _run(scope: Scope, name: str, layer: Layer, x: Any, first: Layer | None = None) -> Any:
-    """`scope.run` that keeps x's lengths. A fused layer takes what the `first` of its layers does.
-
-    A plain pair counts as `(x, lengths)` only where a layer takes it so, since it may be any two
-    inputs. A `Padded` goes to every layer but a function, so one that would read padding raises.
-    """
-    own = _unwrapped(first or layer)
-    if isinstance(x, _Carried):
-        pair = x.x, x.lengths
-        if isinstance(own, Sequential | Residual | Branch | Repeat):
-            y = scope.run(name, layer, x)
-        elif is_padded(pair) and getattr(own, "takes_lengths", isinstance(own, _READ_LENGTHS)):
-            y = scope.run(name, layer, pair)
-            y = y[0] if is_padded(y) else y
-        else:
-            y = scope.run(name, layer, x.x)
-        return _carried(y, x.lengths, x.steps)
-    if isinstance(x, Mapping) and "attention_mask" in x and _takes_lengths(own):
-        y, mask = scope.run(name, layer, x), jnp.asarray(x["attention_mask"])
-        # No length tells where other padding is, so a layer that asks gets an impossible one.
-        is_at_the_end = (mask[:, 1:] <= mask[:, :-1]).all(1)
-        return _carried(y, jnp.where(is_at_the_end, (mask != 0).sum(1), -1), mask.shape)
-    if not isinstance(x, Padded) and not (is_padded(x) and _takes_lengths(own)):
-        return scope.run(name, layer, x)
-    is_function, steps = isinstance(own, Function), x[0].shape[:2]
-    y = scope.run(name, layer, x[0] if is_function else x)
-    if is_function and getattr(y, "shape", ())[:-1] == steps:
-        return Padded(y, x[1])
-    return Padded(*y) if is_padded(y) else _carried(y, x[1], steps)
-
-
-def _carried(y: Any, lengths: Any, steps: tuple[int, ...]) -> Any:
-    is_alike = all(jnp.shape(leaf)[:-1] == steps for leaf in jax.tree.leaves(y))
-    return _Carried(y, lengths, steps) if is_alike else y
-
-
-def _bare(x: Any) -> Any:
-    return x.x if isinstance(x, Padded | _Carried) else x
-
-
-def _unwrapped(layer: Layer) -> Layer:
-    if isinstance(layer, Remat | LoRA):
-        return _unwrapped(layer.model if isinstance(layer, LoRA) else layer._shown)
-    return layer
-
-
-def _takes_lengths(layer: Layer) -> bool:
-    """Whether a pair can be nothing but `(x, lengths)` to it. A container's first layer decides."""
-    layer = _unwrapped(layer)
-    if isinstance(layer, Sequential | Residual | Branch | Repeat):
-        children = list(layer.children.values())
-        if isinstance(layer, Sequential):  # A cast takes any inputs.
-            children = [child for child in children if not isinstance(child, Cast)][:1]
-        return any(map(_takes_lengths, children))
-    is_known = isinstance(layer, _READ_LENGTHS + _PASS_LENGTHS)
-    return is_known or getattr(layer, "takes_lengths", False)
-
-
 def _check_tuple(x: Any) -> None:
     if not isinstance(x, tuple | list):
         got = f"one array of shape {x.shape}" if hasattr(x, "shape") else type(x).__name__
         raise TypeError(f"expected a tuple of inputs, got {got}; Branch makes one from one input")
-
-
-_Changes = dict[Path, Any]
-"""New or updated leaves, each by "params" or "state" and its full path."""
-
-# On a CPU, these versions see that the second run equals the first, and keep the first's values.
-_XLA_UNDOES_REMAT = jax.__version_info__ < (0, 11, 2)
-
-
-class Remat(Layer):
-    """Keeps only its layer's input for the backward pass, and computes the rest again there.
-
-    Names, weights and random draws are those of the layer alone. Wrap each block of a deep
-    network: one `Remat` around all of it saves nothing.
-
-        pn.Sequential([pn.Remat(block) for block in blocks])
-    """
-
-    layer: LayerLike
-
-    def __post_init__(self) -> None:
-        _check_child(self)
-        object.__setattr__(self, "name", self.name or self._shown.name)
-
-    @property
-    def kind(self) -> str:
-        return self._shown.kind
-
-    @property
-    def _shown(self) -> Layer:
-        """What a `Watcher` sees at this path."""
-        return as_layer(self.layer)
-
-    def forward(self, scope: Scope, x: Any) -> Any:
-        if not scope._may_fuse:  # At init, and for those who read each layer's values.
-            return self._shown.forward(scope, x)
-        may_change = _is_untransformed(scope)
-
-        # As a closure, so that what is known in x stays known.
-        def run() -> tuple[Any, _Changes]:
-            with _inside(scope, may_change) as inner:
-                y = self._shown.forward(inner, x)
-            return y, _changes(inner, scope._path, _under(scope, scope._path))
-
-        checkpointed = jax.checkpoint(run)
-        is_undone = scope.train and _XLA_UNDOES_REMAT and jax.default_backend() == "cpu"
-        y, changes = _in_a_branch(checkpointed) if is_undone else checkpointed()
-        _store(scope, changes)
-        return y
-
-
-class Repeat(Layer):
-    """Runs `count` copies of a layer in turn, as a `scan` that compiles the layer once.
-
-    Each copy has its own weights, state and random draws. Every leaf of params and state has a
-    first axis of `count`. The layer must return the shapes and dtypes that it takes. A path names
-    its layer in all copies, so use two `Repeat`s to freeze only the first blocks. `fit` refuses an
-    optimizer that goes by a leaf's shape or norm, such as LAMB or Muon.
-
-        pn.Repeat(pn.Residual(pn.Dense(64)), 48)  # residual_0/dense_0/kernel: (48, 64, 64)
-    """
-
-    layer: LayerLike
-    count: int
-
-    def __post_init__(self) -> None:
-        _check_child(self)
-        check_count("Repeat's count", self.count)
-
-    @property
-    def children(self) -> dict[str, Layer]:
-        """The layer, under the name that it has in params and paths."""
-        return by_name([self.layer])
-
-    def forward(self, scope: Scope, x: Any) -> Any:
-        [(name, layer)] = self.children.items()
-        call, path, may_change = scope._call, (*scope._path, name), _is_untransformed(scope)
-        stacks = _under(scope, path)
-        self._check_stacks(stacks, path)
-        key = scope.key() if may_change and call.key is not None else call.key
-        # The lengths stay outside the loop, whose carry is the sequences alone.
-        if not isinstance(x, Padded) and is_padded(x) and _takes_lengths(self):
-            x = Padded(*x)
-        given, x = x, _bare(x)
-
-        def step(x: Any, own: tuple[jax.Array, dict[str, Variables]]) -> tuple[Any, _Changes]:
-            number, slices = own
-            with _inside(
-                scope,
-                may_change,
-                variables={p: written(call.variables[p], path, slices[p]) for p in slices},
-                key=None if key is None else jax.random.fold_in(key, number),
-                draws=collections.Counter(),
-            ) as inner:
-                if isinstance(given, _Carried):
-                    y = _bare(_run(inner, name, layer, dataclasses.replace(given, x=x)))
-                elif isinstance(given, Padded):
-                    y = _bare(_run(inner, name, layer, given._replace(x=x)))
-                else:
-                    y = inner.run(name, layer, x)
-            if _types(y) != _types(x):
-                raise ValueError(
-                    f"a repeated layer must return what it takes, but {name} takes {_types(x)} "
-                    f"and returns {_types(y)}; put what changes the shape or type before Repeat"
-                )
-            return y, _changes(inner, path, slices)
-
-        numbers = jnp.arange(self.count, dtype=jnp.uint32)
-        y, changes = jax.lax.scan(step, jax.tree.map(array_input, x), (numbers, stacks))
-        _store(scope, changes)
-        return y
-
-    def _check_stacks(self, stacks: dict[str, Variables], path: Path) -> None:
-        for tree in stacks.values():
-            for label, leaf in leaves_by_path(tree, "/".join((*path, ""))).items():
-                if jnp.shape(leaf)[:1] != (self.count,):
-                    raise ValueError(
-                        f"{label!r} has shape {jnp.shape(leaf)}, but needs a first axis of "
-                        f"{self.count}, one for each copy; pass the weights of this model's init"
-                    )
-
-
-def _check_child(parent: Remat | Repeat) -> None:
-    kind = type(parent).__name__
-    if isinstance(parent.layer, tuple):
-        raise TypeError(f"{kind} takes one layer; wrap a list in Sequential")
-    if not callable(parent.layer):
-        raise TypeError(f"{kind} takes a layer as its first argument, got {parent.layer!r:.80}")
-    as_layer(parent.layer)
-
-
-def _in_a_branch(function: Callable[[], Any]) -> Any:
-    """`function()` in a conditional that always takes it, which XLA merges with nothing else."""
-    types = []
-
-    def taken() -> Any:
-        results = function()
-        types.append(jax.tree.map(jax.typeof, results))
-        return results
-
-    branches = taken, lambda: jax.tree.map(ad.zeros_like_aval, types[0])
-    return jax.lax.switch(jax.lax.optimization_barrier(jnp.int32(0)), branches)
-
-
-def _types(tree: Any) -> Any:
-    return jax.tree.map(lambda a: f"{jnp.result_type(a)}{list(jnp.shape(a))}", tree)
-
-
-def _is_untransformed(scope: Scope) -> bool:
-    """Under a transform of the user's, a scope may only be read."""
-    return bool(get_opaque_trace_state() == scope._call.trace)
-
-
-@contextlib.contextmanager
-def _inside(scope: Scope, may_change: bool, **fields: Any) -> Iterator[Scope]:
-    """A scope at the same path for use under a transform. What it changes stays in it."""
-    call = scope._call
-    trace = get_opaque_trace_state() if may_change else call.trace
-    inner = dataclasses.replace(call, **{"variables": {**call.variables}, "trace": trace, **fields})
-    try:
-        yield Scope(inner, scope._path)
-    finally:
-        call.located_error = inner.located_error
-
-
-def _under(scope: Scope, path: Path) -> dict[str, Variables]:
-    return {part: read(tree, path) or {} for part, tree in scope._call.variables.items()}
-
-
-def _changes(inner: Scope, path: Path, before: dict[str, Variables]) -> _Changes:
-    old = leaves_by_path(before)
-    return {
-        (part, *path, *label.split("/")): leaf
-        for part, tree in _under(inner, path).items()
-        for label, leaf in leaves_by_path(tree).items()
-        if leaf is not old.get(f"{part}/{label}")
-    }
-
-
-def _store(scope: Scope, changes: _Changes) -> None:
-    variables = scope._call.variables
-    for (part, *path), leaf in changes.items():
-        variables[part] = written(variables[part], tuple(path), leaf)

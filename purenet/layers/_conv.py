@@ -9,14 +9,9 @@ import jax.numpy as jnp
 
 from purenet import kernels
 from purenet.core import Initializer, check_count, lecun_normal, wide_type
-from purenet.layers._checks import (
-    check_window,
-    float_input,
-    named_inputs,
-    padded_sequences,
-    spatial_input,
-)
+from purenet.layers._checks import check_window, float_input, spatial_input
 from purenet.layers._layer import Layer, Scope
+from purenet.layers._padding import named_inputs, padded_sequences
 from purenet.layers._simple import biased
 
 
@@ -154,6 +149,8 @@ class GlobalAvgPool(Layer):
 
     Sequences may come as `(x, lengths)`. Padding is then left out, and a length of 0 gives zeros.
     """
+
+    takes_lengths = True
 
     def forward(self, scope: Scope, x: Any) -> jax.Array:
         inputs = named_inputs(x)

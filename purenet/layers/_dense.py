@@ -12,8 +12,9 @@ from purenet import kernels
 from purenet.core import Initializer, check_count, leaf_name, lecun_normal, wide_type
 from purenet.kernels.routine import Kernels, Routine
 from purenet.layers._adapters import adapter_dropout, kernel_and_adapter
-from purenet.layers._checks import array_input, float_input, passes_lengths
+from purenet.layers._checks import array_input, float_input
 from purenet.layers._layer import Layer, Scope
+from purenet.layers._padding import passes_lengths
 from purenet.layers._simple import Dropout, biased
 
 
@@ -34,6 +35,8 @@ class Dense(Layer):
     use_bias: bool = True
     kernel_init: Initializer = dataclasses.field(default=lecun_normal, repr=False)
     bias_init: Initializer = dataclasses.field(default=jax.nn.initializers.zeros, repr=False)
+
+    _passes_lengths = True
 
     def __post_init__(self) -> None:
         check_count("Dense's features", self.features)

@@ -1,6 +1,5 @@
 """Layer, frozen configuration with one method to write; and the Scope that this method is given."""
 
-import collections
 import dataclasses
 import functools
 import re
@@ -11,8 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import get_opaque_trace_state
 
 from purenet.core import (
     FrozenState,
@@ -23,33 +20,19 @@ from purenet.core import (
     as_paths,
     as_threefry,
     check_frozen,
-    fold_names,
-    for_device,
     is_analysed,
     is_under,
-    leaves_by_path,
-    near_paths,
     read,
     run_in_pieces,
     seen_from,
     shapes_of,
-    written,
 )
+from purenet.layers._call import POSITION, Call, dry_run
 from purenet.layers._checks import check_name
 from purenet.layers._watching import current_watcher, watched_by
 from purenet.text import outline, printable
 
 _FLAX = ("flax.linen", "flax.nnx")
-POSITION = "cache_position"
-"""The name of the state, (batch,), in which a layer with a cache counts the steps that it saw."""
-
-
-class MissingVariableError(ValueError):
-    """The params or the state lack the variable that a layer asked for by `name`."""
-
-    def __init__(self, message: str, name: str = "") -> None:
-        super().__init__(message)
-        self.name = name
 
 
 def _hashable_fields(initialize: Callable[..., None]) -> Callable[..., None]:
@@ -230,7 +213,7 @@ def apply_and_track(
     frozen = as_paths(frozen)
     check_frozen(frozen, *variables.values())
     around = state.paths if isinstance(state, FrozenState) else ()
-    call = _Call(
+    call = Call(
         variables=variables, key=key, train=bool(train), frozen=as_paths((*frozen, *around))
     )
     y = _run_forward(call, (), model, x)
@@ -242,44 +225,10 @@ def _create(
 ) -> tuple[Variables, Variables]:
     # The output is dropped, so neither the forward pass nor these zeros are computed.
     x = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-    call = _Call(variables={"params": {}, "state": {}}, key=key, train=True, creating=True)
+    call = Call(variables={"params": {}, "state": {}}, key=key, train=True, creating=True)
     call.is_only_read = is_only_read
     _run_forward(call, (), model, x)
     return call.variables["params"], call.variables["state"]
-
-
-@dataclasses.dataclass(kw_only=True)
-class _Call:
-    """What all the scopes of one `init` or `apply` share."""
-
-    variables: dict[str, Variables]  # Under "params" and "state".
-    key: jax.Array | None
-    train: bool
-    creating: bool = False
-    is_only_read: bool = False  # An `init`'s forward pass is always analysed, its weights seldom.
-    frozen: tuple[str, ...] = ()
-    draws: collections.Counter[Path] = dataclasses.field(default_factory=collections.Counter)
-    owners: dict[Path, Any] = dataclasses.field(default_factory=dict)
-    used: set[Path] = dataclasses.field(default_factory=set)  # Each starts with its collection.
-    trace: Any = dataclasses.field(default_factory=get_opaque_trace_state)
-    located_error: int | None = None  # The id of the error that already names its layer.
-
-
-@dataclasses.dataclass(eq=False)
-class DryRun:
-    """A trace that learns whether a model can use a cache. It computes nothing.
-
-    At `init`, the layers declare their caches, with room for one step. At `apply`, they leave out
-    all that looks along the steps, so that whatever still does so is not covered by a cache.
-    """
-
-    steps: tuple[int, Any]
-    """The batch's size, and the symbol for the number of steps."""
-    limits: list[int] = dataclasses.field(default_factory=list)
-    """The numbers of positions that layers have."""
-
-
-dry_run: Any = jax.make_user_context(None)  # It is part of the key of every JAX cache.
 
 
 class Scope:
@@ -289,7 +238,7 @@ class Scope:
     take a child's variables with `pure` first, and call the child with them.
     """
 
-    def __init__(self, call: _Call, path: Path = ()) -> None:
+    def __init__(self, call: Call, path: Path = ()) -> None:
         self._call = call
         self._path = path
 
@@ -323,54 +272,35 @@ class Scope:
             )
         batch, steps = jnp.shape(x)[:2]
         if self.decoding:
-            return self._advance(batch, steps, limit)
+            return self._call.advance(self._path, batch, steps, limit)
         if limit is not None and steps > limit:
             raise ValueError(f"got {steps} steps, but there are only {limit} positions")
         return jax.lax.broadcasted_iota(jnp.int32, (batch, steps), 1)
 
     def param(self, name: str, shape: Sequence[int], init: Initializer) -> jax.Array:
         """A float32 parameter, which `init(key, shape, dtype)` makes during `Layer.init`."""
-        return self._variable("params", name, tuple(shape), init, jnp.float32)
+        return self._call.variable("params", (*self._path, name), tuple(shape), init, jnp.float32)
 
     def state(
         self, name: str, shape: Sequence[int], init: Initializer, *, dtype: Any = jnp.float32
     ) -> jax.Array:
         """The current value of a variable that `update` changes and no optimizer does."""
-        return self._variable("state", name, tuple(shape), init, dtype)
+        return self._call.variable("state", (*self._path, name), tuple(shape), init, dtype)
 
     def update(self, name: str, value: Any) -> None:
         """Sets a state variable, or the whole state of a child from `pure`. Types are kept."""
-        self._refuse_transform(f"updating {name!r}")
-        variables, path = self._call.variables, (*self._path, name)
-        old = read(variables["state"], path)
-        value = dict(value) if isinstance(value, FrozenState) else value
-        if old is None:
-            if isinstance(value, Mapping) and not value:
-                return  # The state of a child that has none.
-            raise ValueError(f"there is no state {name!r} to update; declare it with scope.state")
-        old_shapes, new_shapes = jax.tree.map(jnp.shape, old), jax.tree.map(jnp.shape, value)
-        if old_shapes != new_shapes:
-            raise ValueError(f"state {name!r} has shape {old_shapes}, its update {new_shapes}")
-        if not self._call.creating:  # The input of init has a shape but no values.
-            value = jax.tree.map(lambda a, b: jnp.asarray(a, jnp.result_type(b)), value, old)
-            variables["state"] = written(variables["state"], path, value)
+        self._call.update((*self._path, name), value)
 
     def key(self) -> jax.Array:
         """A new random key, decided by the call's key, this layer's path and its earlier draws."""
-        call = self._call
-        if call.key is None:
-            raise ValueError("this layer needs randomness; pass key= to apply")
-        self._refuse_transform("drawing a key")
-        call.draws[self._path] += 1
-        # No name holds a slash, so a draw never gets the key of a parameter or a child.
-        return fold_names(call.key, *self._path, f"/draw {call.draws[self._path]}")
+        return self._call.draw(self._path)
 
-    def run(self, name: str, layer: Layer | Callable[[Any], Any], x: Any) -> Any:
+    def run(self, name: str, layer: LayerLike, x: Any) -> Any:
         """Runs a child on x. Running it again under the same name shares its weights."""
         check_name(name)
         child, path = as_layer(layer), (*self._path, name)
         owner = self._call.owners.setdefault(path, child)
-        if owner != child and any(read(tree, path) for tree in self._call.variables.values()):
+        if owner != child and any(self._call.under(path).values()):
             raise ValueError(
                 f"two different layers are both named {name!r}; rename one, "
                 "or build the layer once and run it twice to share its weights"
@@ -378,9 +308,7 @@ class Scope:
         with jax.named_scope(name):
             return _run_forward(self._call, path, child, x)
 
-    def pure(
-        self, name: str, layer: Layer | Callable[[Any], Any], x: Any
-    ) -> tuple[Variables, Variables]:
+    def pure(self, name: str, layer: LayerLike, x: Any) -> tuple[Variables, Variables]:
         """A child's `(params, state)` for inputs like x, to apply it under a JAX transform.
 
         The state knows what is frozen in the child, so pass it to `apply` even where it is empty.
@@ -388,25 +316,12 @@ class Scope:
         check_name(name)
         if self._call.creating:
             self.run(name, layer, x)
-        variables, path = self._call.variables, (*self._path, name)
-        params, state = (read(variables[part], path) or {} for part in ("params", "state"))
+        path = (*self._path, name)
+        own = self._call.under(path)
         if watcher := current_watcher.get():
-            watcher.note_borrowed(name, layer, params)
-        return params, FrozenState.of(state, seen_from("/".join(path), self._call.frozen))
-
-    def _advance(self, batch: int, steps: int, limit: int | None) -> jax.Array:
-        """The positions of the next steps, (batch, steps). The layer's position moves past them."""
-        start = self.state(POSITION, (batch,), jax.nn.initializers.zeros, dtype=jnp.int32)
-        if (trial := dry_run.value) is None:
-            self.update(POSITION, start + steps)
-            return start[:, None] + jnp.arange(steps, dtype=jnp.int32)[None]
-        if not self._call.creating:
-            if (batch, steps) != trial.steps:
-                raise ValueError("its first two axes are not the batch and the steps")
-            if limit is not None:
-                trial.limits.append(limit)
-            self.update(POSITION, checkpoint_name(start + 1, POSITION))
-        return jnp.broadcast_to(start[:, None], (batch, steps))
+            watcher.note_borrowed(name, layer, own["params"])
+        frozen = seen_from("/".join(path), self._call.frozen)
+        return own["params"], FrozenState.of(own["state"], frozen)
 
     def _stored(self, collection: str, name: str) -> Any:
         """A variable of whatever shape, or None."""
@@ -421,64 +336,13 @@ class Scope:
         watcher = current_watcher.get()
         return not self._call.creating and (watcher is None or watcher.fuses)
 
-    def _variable(
-        self, collection: str, name: str, shape: tuple[int, ...], init: Initializer, dtype: Any
-    ) -> jax.Array:
-        check_name(name)
-        call, path = self._call, (*self._path, name)
-        tree, label = call.variables[collection], "/".join(path)
-        value = read(tree, path)
-        if value is None and call.creating:
-            self._refuse_transform(f"creating {name!r}")
-            assert call.key is not None
-            with analysing(call.is_only_read):
-                value = jnp.asarray(init(fold_names(call.key, *path), shape, dtype), dtype)
-            if value.shape != shape:
-                raise ValueError(f"the initializer of {name!r} gave {value.shape}, not {shape}")
-            call.variables[collection] = written(tree, path, value)
-        if value is None:
-            raise MissingVariableError(
-                f"{collection} has no {label!r}{near_paths(label, leaves_by_path(tree))}; "
-                f"pass the {collection} that this model's init or fit returned",
-                name,
-            )
-        if isinstance(value, Mapping):
-            raise ValueError(f"{label!r} names both a variable and a child layer; rename one")
-        if jnp.shape(value) != shape:
-            raise ValueError(
-                f"{label!r} has shape {jnp.shape(value)}, but this input needs {shape}; "
-                "give the model inputs shaped like those it was initialized with"
-            )
-        call.used.add((collection, *path))
-        return jnp.asarray(for_device(label, value))
 
-    def _refuse_transform(self, action: str) -> None:
-        # A value stored from inside a transform is a leaked tracer, and a key drawn inside a
-        # scan would be the same at every step.
-        if get_opaque_trace_state() != self._call.trace:
-            raise RuntimeError(
-                f"{action} inside a JAX transform (scan, vmap, grad, jit, ...) is not possible; "
-                "do it outside, or take the child's variables with scope.pure and pass them in"
-            )
-
-
-def _run_forward(call: _Call, path: Path, layer: Layer, x: Any) -> Any:
-    """Runs a layer, and puts its path on any error that no layer inside it has claimed."""
+def _run_forward(call: Call, path: Path, layer: Layer, x: Any) -> Any:
     try:
         if watcher := current_watcher.get():
             forward = functools.partial(layer.forward, Scope(call, path))
             return watcher.run(path, layer, call.variables["params"], forward, x)
         return layer.forward(Scope(call, path), x)
     except Exception as error:
-        if call.located_error != id(error):
-            call.located_error = id(error)
-            where = printable("/".join(path) or layer.name or layer.kind)
-            if re.match(r"\S+\.forward\(\) missing", str(error)):
-                advice = "a layer takes one input: write forward(self, scope, x), and pass a tuple"
-                error.args = (f"{error}; {advice}, which forward unpacks",)
-            # The error itself goes on, so its type and traceback stay as they were.
-            if error.args == (str(error),):
-                error.args = (f"{where}: {error}",)
-            else:
-                error.add_note(f"in the layer {where}")
+        call.locate(error, printable("/".join(path) or layer.name or layer.kind))
         raise

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import ones, zeros
 
-from purenet.core import Initializer, check_count, check_share, wide_type
+from purenet.core import Initializer, check_count, check_number, check_share, wide_type
 from purenet.core.jaxprs import SingleValueStatistics, noted
-from purenet.layers._checks import Padded, check_epsilon, float_input, is_padded, padded_sequences
+from purenet.layers._checks import float_input, is_padded
 from purenet.layers._layer import Layer, Scope
+from purenet.layers._padding import Padded, padded_sequences
 from purenet.layers._simple import biased
 from purenet.layers._statistics import ChannelNorm, RowNorm, batch_means, statistics
 
@@ -35,9 +36,11 @@ class BatchNorm(Layer):
     momentum: float = 0.9
     epsilon: float = 1e-5
 
+    takes_lengths = True
+
     def __post_init__(self) -> None:
         check_share("BatchNorm's momentum", self.momentum)
-        check_epsilon("BatchNorm's epsilon", self.epsilon)
+        check_number("BatchNorm's epsilon", self.epsilon, least=0)
 
     def forward(self, scope: Scope, x: Any, *, rectifies: bool = False) -> Any:
         given, (x, real) = x, padded_sequences(*x) if is_padded(x) else (float_input(x), None)
@@ -49,10 +52,11 @@ class BatchNorm(Layer):
         wide = x.astype(wide_type(x))
         scale, bias, old_mean, old_var = self._variables(scope, x.shape[-1])
 
-        def update(mean: jax.Array, var: jax.Array) -> None:
+        def update(mean: jax.Array, var: jax.Array, where: jax.Array | None = None) -> None:
             for name, old, new in (("mean", old_mean, mean), ("var", old_var, var)):
                 kept = float(self.momentum)
-                scope.update(name, kept * old + (1 - kept) * new.astype(old.dtype))
+                new = kept * old + (1 - kept) * new.astype(old.dtype)
+                scope.update(name, new if where is None else jnp.where(where, new, old))
 
         def per_channel(values: jax.Array) -> jax.Array:
             return jax.lax.broadcast_to_rank(values.astype(wide.dtype), x.ndim)
@@ -66,7 +70,7 @@ class BatchNorm(Layer):
             y = (wide - per_channel(old_mean)) * factor + per_channel(bias)
         elif real is not None:
             mean, var = _moments(wide, real[..., None], (0, 1))
-            update(mean.ravel(), var.ravel())
+            update(mean.ravel(), var.ravel(), where=real.sum() > 1)
             y = (wide - mean) * gain(var.ravel()) + per_channel(bias)
         elif routine.applies(x):
             y, mean, var = routine(x, scale, bias)
@@ -108,7 +112,7 @@ class _Scaled(Layer):
     scale_init: Initializer = dataclasses.field(default=ones, repr=False)
 
     def __post_init__(self) -> None:
-        check_epsilon(f"{type(self).__name__}'s epsilon", self.epsilon)
+        check_number(f"{type(self).__name__}'s epsilon", self.epsilon, least=0)
 
     def forward(self, scope: Scope, x: Any, *, rectifies: bool = False) -> Any:
         given, (x, real) = x, padded_sequences(*x) if is_padded(x) else (float_input(x), None)
@@ -158,6 +162,8 @@ class _Centered(_Scaled):
 class _OverLastAxes(_Scaled):
     _: dataclasses.KW_ONLY
     axes: int = 1
+
+    _passes_lengths = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -214,6 +220,8 @@ class GroupNorm(_Centered):
     num_groups: int | None = None
     _: dataclasses.KW_ONLY
     group_size: int | None = None
+
+    takes_lengths = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from purenet.core import Initializer, check_count, lecun_normal, orthogonal, wide_type
-from purenet.layers._checks import float_input, named_inputs, padded_sequences
+from purenet.layers._checks import float_input
 from purenet.layers._layer import Layer, Scope
+from purenet.layers._padding import named_inputs, padded_sequences
 from purenet.layers._recurrence import (
     GRU_CELL,
     LSTM_CELL,
@@ -33,6 +34,7 @@ class _Recurrent(Layer):
     recurrent_kernel_init: Initializer = dataclasses.field(default=orthogonal, repr=False)
     bias_init: Initializer = dataclasses.field(default=jax.nn.initializers.zeros, repr=False)
 
+    takes_lengths = True
     _gates: ClassVar[int]
     _carried: ClassVar[tuple[str, ...]]
     _cell: ClassVar[Cell]

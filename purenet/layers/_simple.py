@@ -21,17 +21,15 @@ from purenet.core import (
 )
 from purenet.kernels import default_device, vary_alike
 from purenet.layers._checks import (
-    Padded,
     array_input,
     float_input,
     float_type,
     integer_input,
     is_padded,
     known_values,
-    padded_tokens,
-    passes_lengths,
 )
 from purenet.layers._layer import Layer, Scope
+from purenet.layers._padding import Padded, padded_tokens, passes_lengths
 
 
 class Bias(Layer):
@@ -46,6 +44,8 @@ class Bias(Layer):
     axes: int = 1
     _: dataclasses.KW_ONLY
     bias_init: Initializer = dataclasses.field(default=jax.nn.initializers.zeros, repr=False)
+
+    _passes_lengths = True
 
     def __post_init__(self) -> None:
         check_count("Bias's axes, the number of last axes that it spans,", self.axes)
@@ -82,6 +82,8 @@ class Dropout(Layer):
     """
 
     rate: float
+
+    _passes_lengths = True
 
     def __post_init__(self) -> None:
         check_share("Dropout's rate", self.rate)
@@ -171,6 +173,8 @@ class Embed(Layer):
     _: dataclasses.KW_ONLY
     dtype: DTypeLike = "float32"
     embedding_init: Initializer = dataclasses.field(default=embedding_normal, repr=False)
+
+    _passes_lengths = True
 
     def __post_init__(self) -> None:
         check_count("Embed's num_embeddings", self.num_embeddings)

@@ -12,13 +12,19 @@ ROWS = [np.random.default_rng(n).normal(size=(n, 4)).astype("f") for n in (5, 2)
 PADDED = pn.data.pad(ROWS, np.nan)
 ATTENTION = pn.Residual(pn.Sequential([pn.LayerNorm(), pn.MultiHeadAttention(2)]))
 GATED = pn.Sequential([pn.RMSNorm(), pn.Branch([jax.nn.gelu, pn.Dense(4)]), pn.Combine("mul")])
+SPLIT = [
+    pn.Branch([jax.nn.gelu] * 2),
+    pn.Parallel([pn.GroupNorm(1), jax.nn.relu]),
+    pn.Combine("add"),
+]
 slow = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
     "layers",
     [
-        [pn.Dense(4), jax.nn.gelu, pn.GroupNorm(2), jax.nn.relu, pn.Dropout(0.5)],
+        [pn.Dense(4), jax.nn.gelu, pn.GroupNorm(2), jax.nn.relu, pn.Dropout(0.5), *SPLIT],
+        pytest.param([pn.GRU(3, return_carry=True), lambda both: both[1]], marks=slow),
         pytest.param([pn.Remat(ATTENTION), pn.Residual(GATED), ATTENTION], marks=slow),
         pytest.param([pn.Repeat(pn.Sequential([pn.Residual(GATED), ATTENTION]), 2)], marks=slow),
         pytest.param([pn.GRU(3), pn.Dense(4), pn.Repeat(ATTENTION, 2)], marks=slow),
@@ -37,6 +43,14 @@ def test_batch_norm_takes_the_statistics_of_the_real_steps():
     (y, _), state = quickly(lambda x: norm.apply(*norm.init(KEY, x), x, train=True))(PADDED)
     np.testing.assert_allclose(state["var"], real.var(0), rtol=1e-5)
     np.testing.assert_allclose(y[0], (ROWS[0] - real.mean(0)) / real.std(0), atol=1e-3)
+
+
+@pytest.mark.parametrize("lengths", [[0, 0], [0, 1]])
+def test_batch_norm_updates_nothing_from_one_real_step_or_none(lengths):
+    state = {"mean": np.full(4, 3, "f"), "var": np.full(4, 2, "f")}
+    params, x = {"scale": state["var"], "bias": state["var"]}, (PADDED[0], np.int32(lengths))
+    after = quickly(lambda x: pn.BatchNorm().apply(params, state, x, train=True)[1])(x)
+    jax.tree.map(np.testing.assert_array_equal, after, state)
 
 
 def test_lengths_come_out_only_where_no_layer_has_read_them():
