@@ -25,7 +25,7 @@ from purenet.core import check_count, for_device, key_from_seed
 from purenet.inspection._summary import html_table, rounded, text_table
 from purenet.layers import Layer, Watcher, as_layer, watched_by
 from purenet.text import printable
-from purenet.train import TrainState, compiler_options, init_train_state, train_step
+from purenet.train import Measure, TrainState, compiler_options, init_train_state, train_step
 
 _HEADER = ("Path", "Forward ms", "Backward ms", "Share")
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%?([\w.-]+) = .*? ([a-z][\w-]*)\((.*)$", re.MULTILINE)
@@ -162,7 +162,7 @@ class CompiledStep:
 
 def compile_step(
     model: Layer,
-    loss: Callable[[Any, Any], Any],
+    loss: Measure,
     optimizer: optax.GradientTransformation,
     batch: tuple[Any, Any],
     *,

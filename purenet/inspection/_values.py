@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -20,11 +20,13 @@ from purenet.core import (
     as_paths,
     for_device,
     is_under,
+    key_from_seed,
     leaves_by_path,
     near_paths,
 )
 from purenet.layers import Layer, LayerLike, Watcher, as_layer, watched_by
 from purenet.text import printable
+from purenet.train import Measure, bound
 
 # A value cannot be returned from inside a scan, so a callback sends it to the host. The compiled
 # program is reused, and a ticket tells the callback which call it serves.
@@ -161,7 +163,7 @@ def first_nan(
     state: Variables | None = None,
     train: bool = False,
     key: jax.Array | None = None,
-    loss: Callable[[Any, Any], Any] | None = None,
+    loss: Measure | None = None,
     targets: Any = None,
 ) -> NanOrigin | None:
     """The first NaN on the way through the layers, the loss and back; None if there is none.
@@ -175,7 +177,8 @@ def first_nan(
     Args:
         state, train, key: as in `model.apply`. To follow a training step, pass `train=True`.
         loss, targets: the gradient is that of `loss(outputs, targets)` by the params, or without
-            a loss that of the outputs' sum.
+            a loss that of the outputs' sum. The loss may have any form that `fit` takes. If it
+            draws and `key` is None, it draws from seed 0.
     """
     if loss is None and targets is not None:
         raise ValueError("targets need a loss; pass loss=, such as pn.losses.cross_entropy")
@@ -185,7 +188,11 @@ def first_nan(
         y, _ = layer.apply(params, state, x, train=train, key=key)
         if loss is None:
             return jnp.asarray(sum(leaf.sum() for leaf in _floats(y)), float)
-        value = jnp.mean(loss(y, targets))
+        [(_, measure)] = bound((("loss", loss),), params, key_from_seed(0) if key is None else key)
+        found = measure(y, targets)
+        parts = found.values() if isinstance(found, Mapping) else [found]
+        # The mean of a `Weighted` or an `OfBatch` is its own method.
+        value = jnp.asarray(sum(p.mean() if hasattr(p, "mean") else p for p in parts))
         watcher.check("loss", None, value)
         return value
 

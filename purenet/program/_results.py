@@ -64,13 +64,20 @@ class Outcome:
                 "train must return what pn.fit or pn.train_loop returns, or a pn.Outcome that "
                 f"holds it; got {type(self.result).__name__}"
             )
+        test_scores_of(self)  # So that a refusal points to the line that made it.
 
 
 def test_scores_of(outcome: Outcome) -> dict[str, Any]:
-    return {
-        f"test_{name.removeprefix('test_')}": np.asarray(v).tolist() if np.ndim(v) else float(v)
-        for name, v in outcome.test_scores.items()
-    }
+    try:
+        return {
+            f"test_{n.removeprefix('test_')}": np.asarray(v).tolist() if np.ndim(v) else float(v)
+            for n, v in outcome.test_scores.items()
+        }
+    except (AttributeError, TypeError, ValueError):
+        raise TypeError(
+            "test_scores must be numbers or arrays by name, such as {'accuracy': 0.9}; anything "
+            "else goes in details"
+        ) from None
 
 
 def write_results(outcome: Outcome, run: Run) -> dict[str, Any]:
@@ -167,7 +174,8 @@ def read_study(folder: str | os.PathLike[str]) -> Sweep:
     if runs == [path]:
         raise RunError(f"{path} holds a single run; read it with pn.read_run")
     if "members" in record:  # Its table has a row for each stretch of seeds.
-        labels = [row["settings"] for row in record["table"] for _ in record["seeds"]]
+        rows = record.get("table", [{"settings": {}}])  # In purenet 0.1 only the seeds varied.
+        labels = [row["settings"] for row in rows for _ in record["seeds"]]
         entries = [
             (path / entry["folder"], entry | {"labels": own})
             for entry, own in zip(record["members"], labels, strict=True)
@@ -201,7 +209,7 @@ def _check_one_sweep(folder: Path, members: list[Member], runs: list[Path]) -> N
     if len({member.title for member in members}) < len(members):
         raise RunError(f"{folder} holds one run twice; move the copy out of it")
     first, *others = (m["settings"] | m["data"] for m in (Folder(r).read_manifest() for r in runs))
-    names = {name for other in others for name in first if other.get(name) != first[name]}
+    names = {n for other in others for n in first | other if other.get(n) != first.get(n)}
     if unlike := sorted(names - {"seed", "kernels"}):
         raise RunError(
             f"the runs in {folder} differ in {', '.join(unlike)}; give each sweep a folder, or "
@@ -227,7 +235,7 @@ def _read_member(folder: Path, entry: Mapping[str, Any]) -> Member:
         labels=dict(entry["labels"]),
         stored_settings=settings,
         folder=folder,
-        error=entry["error"],
+        error=entry.get("error"),
     )
     if member.error:
         return member

@@ -35,7 +35,7 @@ class Interval:
         from scipy import special  # Late: importing purenet loads only jax, numpy and optax.
 
         mean, count, half = float(np.mean(values)), len(values), math.nan
-        if count > 1:
+        if count > 1 and math.isfinite(mean):
             error = np.std(values, ddof=1) / math.sqrt(count)
             half = float(special.stdtrit(count - 1, 0.975) * error)
         return cls(mean, mean - half, mean + half)

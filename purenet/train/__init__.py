@@ -4,7 +4,7 @@ from purenet.train._device_loop import compiler_options
 from purenet.train._fit import fit
 from purenet.train._grid import MEMBER_FILE, labels_of, listed, members_of, points_of, run_grid
 from purenet.train._inference import evaluate, predict
-from purenet.train._measures import Measure
+from purenet.train._measures import Measure, bound
 from purenet.train._report import write_report
 from purenet.train._result import BaseResult, EpochEnd, LoopResult, NonFiniteLossError, Result, Stop
 from purenet.train._start import TrainState, init_train_state

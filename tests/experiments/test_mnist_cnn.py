@@ -111,6 +111,7 @@ def test_a_new_process_repeats_the_weights(first, tmp_path):
 
 
 @pytest.mark.usefixtures("undrawn")
+@pytest.mark.slow
 def test_without_mnist_it_falls_back_loudly_and_another_seed_gives_other_weights(first, tmp_path):
     earlier = tmp_path / "runs/mnist_cnn-pooled-seed1-1"
     earlier.mkdir(parents=True)

@@ -63,6 +63,7 @@ def table(text):
     return list(csv.reader(io.StringIO(text)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", scans.CHANGES, ids=lambda change: change.__name__)
 def test_accuracy_holds_for_digits_as_people_bring_them(sample, nearest, change):
     digits, labels = (part[:30] for part in sample.test)

@@ -76,6 +76,7 @@ def test_the_command_that_ctrl_c_prints_ends_on_the_unbroken_run(flags, unbroken
     assert outcome(folder) == outcome(unbroken)
 
 
+@pytest.mark.slow
 def test_a_finished_run_takes_more_epochs_from_another_folder(flags, unbroken, monkeypatch):
     shutil.copy(flags[1], "near.npz")
     succeed(mnist_mlp, "--data", "near.npz", "--seed", 7, "--epochs", 2, "--out", "run")
@@ -85,7 +86,14 @@ def test_a_finished_run_takes_more_epochs_from_another_folder(flags, unbroken, m
     assert find_run(Path()).flags["epochs"] == 4
 
 
-@pytest.mark.parametrize("failure", ["a flag", "before the first step", "after further epochs"])
+@pytest.mark.parametrize(
+    "failure",
+    [
+        pytest.param("a flag", marks=pytest.mark.slow),
+        pytest.param("before the first step", marks=pytest.mark.slow),
+        "after further epochs",
+    ],
+)
 def test_a_finished_run_whose_further_epochs_fail_still_predicts_and_replays(failure, copy, flags):
     pictures = pn.data.load(flags[1]).train[0]
     before, more = trained_in(copy).probabilities(pictures), []
@@ -262,6 +270,7 @@ def test_a_run_of_format_1_still_opens_and_a_newer_one_is_refused():
         trained_in(folder)
 
 
+@pytest.mark.slow
 def test_the_run_of_the_first_release_replays_within_rounding():
     stored = Path(__file__).with_name("run_format_1")
     command(mnist_mlp, "--replay", stored, "--data", write_colors("colors.npz"), "--out", "again")

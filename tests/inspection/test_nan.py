@@ -77,6 +77,19 @@ def test_input_loss_and_weights_are_told_apart():
     )
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda y, _, *, key: jnp.log(y - jax.random.uniform(key, y.shape)),
+        lambda y, _, *, params: {"a": y, "b": pn.losses.OfBatch(0 / params["dense_0"]["bias"][0])},
+        pn.losses.OfBatch(lambda y, _: jnp.log(-y.sum())),
+        lambda y, _: pn.losses.Weighted(jnp.log(-y), y),
+    ],
+)
+def test_a_loss_of_any_form_that_fit_takes_is_followed(loss):
+    assert origin(loss=loss).stage == "loss"
+
+
 def test_the_infinity_behind_a_nan_is_named():
     assert str(origin(jnp.log, jnp.sin)) == (
         "NaN first appears in the forward pass of sin_0. "

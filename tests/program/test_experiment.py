@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import re
 import shlex
 import shutil
@@ -82,9 +83,7 @@ def test_ctrl_c_prints_the_command_that_goes_on(monkeypatch):
         status, _, errors = command("--out", "my run")
     python, file, *flags = shlex.split(errors.partition("To go on: ")[2])
     assert (status, python, file) == (130, "python", script.__file__)
-    succeed(*flags)
-    succeed("--out", "whole")
-    assert digest("my run") == digest("whole")
+    assert flags == ["--resume", "--out", "my run"]
 
 
 def test_a_grid_has_a_run_for_each_combination_and_a_row_of_means_for_each_setting(whole_grid):
@@ -264,6 +263,23 @@ def test_a_study_with_a_failed_run_reads_back_the_same_and_its_text_stays_text()
     assert frame["scales"][0] == "{'<i>': 1}"
     page = study._repr_html_()
     assert ("&lt;i&gt;" in page, "<i>" in page, "seed 0 failed" in page) == (True, False, True)
+
+
+def test_the_seeds_of_the_first_release_read_back():
+    succeed("--seeds", 0, 1, "--out", "seeds")
+    expected, record = repr(pn.read_study("seeds")), result_in(Path("seeds"))
+    kept = "folder", "seed", "test_bias", "weights_sha256"
+    record["members"] = [{key: member[key] for key in kept} for member in record["members"]]
+    del record["table"]
+    Path("seeds/result.json").write_text(json.dumps(record))
+    assert repr(pn.read_study("seeds")) == expected
+
+
+def test_test_scores_that_are_no_numbers_by_name_are_refused():
+    result = script.train(script.Settings()).result
+    for scores in (0.5, {"name": "best"}, {"parts": {"a": 1}}, {1: 1}):
+        with pytest.raises(TypeError, match="numbers or arrays by name"):
+            pn.Outcome(result, test_scores=scores)
 
 
 def test_what_is_no_finished_grid_is_not_read_as_one(grid):

@@ -60,6 +60,7 @@ def test_the_error_for_a_bad_flag_holds_no_secret(flags):
     assert (status, flags[0][:6] in errors, "hush" in output + errors) == (2, True, False)
 
 
+@pytest.mark.slow
 def test_members_that_differ_only_in_a_secret_keep_their_own_runs_as_the_grid_grows():
     output = succeed("--source", *URLS[:2], "--out", "grid")
     before = flags_by_folder("grid", "source")
@@ -173,21 +174,16 @@ def test_the_title_of_the_curves_holds_no_secret(monkeypatch):
     assert titles[0].endswith("s3://***@bucket/x")
 
 
-def test_several_values_of_a_literal_make_a_grid():
-    succeed("--act", "relu", "gelu", "--out", "grid")
-    assert flags_by_folder("grid", "act") == {"act-relu_seed-0": "relu", "act-gelu_seed-0": "gelu"}
-
-
 def test_choices_of_every_kind_are_axes(monkeypatch):
     def train(s: script.Settings, **run):
-        found.add((s.norm, s.bits, s.hub.side, s.hub.cache, s.hub.user))
+        found.add((s.act, s.norm, s.bits, s.hub.side, s.hub.cache, s.hub.user))
         raise pn.NonFiniteLossError("at step 1")
 
     found = set()
     flags = "--norm None layer --bits -1 8 --hub.side LEFT RIGHT --hub.cache off /a --hub.user a b"
-    monkeypatch.setattr("sys.argv", ["", *flags.split()])
+    monkeypatch.setattr("sys.argv", ["", "--act", "relu", "gelu", *flags.split()])
     with pytest.raises(SystemExit):
         pn.experiment(train)
-    named = {(norm, bits, side.name, cache, user) for norm, bits, side, cache, user in found}
-    axes = [None, "layer"], [-1, 8], ["LEFT", "RIGHT"], ["off", Path("/a")], "ab"
+    named = {(*first, side.name, cache, user) for *first, side, cache, user in found}
+    axes = ["relu", "gelu"], [None, "layer"], [-1, 8], ["LEFT", "RIGHT"], ["off", Path("/a")], "ab"
     assert named == set(itertools.product(*axes))
