@@ -89,6 +89,7 @@ class RawSplit:
     labels: np.ndarray | None  # Numbers or text.
     name: str  # Of the file of images, for messages.
     labels_name: str = ""  # Of the file of labels, if that is another.
+    label_columns: tuple[str, ...] = ()  # Their names in a table's header.
     scale: float | None = None  # The pixel scale, where the format states it.
     classes: tuple[str, ...] | None = None  # Where the source names the classes of its numbers.
     has_folders: bool = False  # The labels name folders, and stand as they are spelt.

@@ -168,6 +168,14 @@ def test_masks_beside_the_pictures_are_not_dropped_unasked(root):
     assert_examples(load(path, label="none").train, PIXELS, None)
 
 
+@pytest.mark.parametrize("ids", [np.arange(100, 112), [f"{n}.png" for n in range(12)]])
+def test_an_array_that_differs_in_every_row_holds_the_labels_only_if_it_is_named(root, ids):
+    path = saved(root, {"images": PIXELS.repeat(4, 0), "ids": ids})
+    assert "like an index" in refusal(path, "label")
+    assert len(set(load(path, label="ids").train[1])) == 12
+    assert load(path, ignore="ids.npy").train[1] is None
+
+
 def test_a_test_split_is_not_trained_on_for_want_of_another(root):
     arrays = {"x_val": PIXELS, "y_val": LABELS, "x_test": PIXELS, "y_test": LABELS}
     assert "none to train on" in refusal(saved(root, arrays))

@@ -91,6 +91,8 @@ def test_a_column_or_a_tables_name_gives_the_split(root):
 def test_a_column_a_class_gives_one_label_or_several(root):
     write(with_pictures(root, "a.png b.png") / "t.csv", "image_id,rust,scab\na,0,1\nb,1,0\n")
     assert seen(load(root)) == [(0, "scab"), (1, "rust")]
+    write(root / "t.csv", "image_id;rust;scab\na;0E+00;1,0\nb;TRUE;0.00\n")
+    assert seen(load(root)) == [(0, "scab"), (1, "rust")]
     write(root / "t.csv", "image_id,age,rust,scab\na,3,1,1\nb,4,1,0\n")
     data = load(root, label="rust,scab", classes="scab,rust")
     assert_examples(data.train, [[[0]], [[1]]], [[1, 1], [0, 1]])
@@ -111,6 +113,7 @@ def test_a_column_a_class_gives_one_label_or_several(root):
         ("a,x\nb,y\0\n", "line 2 has a zero byte", None),
         ("a,x\nb,caf\xe9\n".encode("cp1252"), "not UTF-8", "encoding"),
         ("id,sex,kind\na,f,x\nb,m,y\n", "one of 'sex', 'kind'", "label"),
+        ("id,u,v\na,0,1\nb,NA,0\n" + "a,0,1\n" * 2, "line 3: with a column", "label"),
         ("before,after,label\na,b,x\nb,a,y\n", "columns 1 and 2", "inputs"),
         ("id,label,split\na,x,0\nb,y,1\n", "line 2: the split '0'", "ignore"),
         ("../out.png,x\nb.png,y\n", "line 1: '../out.png' points outside", None),

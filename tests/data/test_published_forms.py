@@ -154,6 +154,13 @@ def test_fer2013s_contest_files_give_unlabelled_test_pictures(root):
     assert_examples((data.unlabelled, None), [[[1, 2], [3, 4]]], None)
 
 
+def test_columns_of_classes_in_another_order_are_not_read_by_position(root):
+    write(root / "train.csv", "pixels,rust,scab\n0 1 2 3,1,0\n0 1 2 3,0,1\n")
+    write(root / "test.csv", "pixels,scab,rust\n0 1 2 3,1,0\n")
+    assert '`label="rust,scab"`' in refusal(root, "label")
+    assert load(root, label="rust,scab").test[1].tolist() == [1]
+
+
 @pytest.mark.parametrize(
     ("right", "wrong", "cause", "option"),
     [

@@ -355,6 +355,24 @@ def test_a_kaggle_test_table_with_no_labels_is_kept_apart(root, as_zip, options)
     assert "2 more pictures have no labels" in data.source
 
 
+def test_another_column_of_a_test_table_is_not_taken_for_its_labels(root):
+    write(root / "train.csv", CLEAN)
+    write(root / "test.csv", CLEAN.replace("label", "Class"))
+    assert load(root).test[1].tolist() == LABELS
+    write(root / "test.csv", CLEAN.replace("label", "writer"))
+    assert '`label="label"`' in refusal(root, "label")
+    data = load(root, label="label")
+    assert_examples((data.unlabelled, data.test), PIXELS, None)
+
+
+def test_the_test_rows_of_a_table_are_not_trained_on_unasked(root):
+    text = "Split," + HEADER + each_line(lambda line: "train," + line, ROWS * 30)
+    assert len(load(write(root / "a.csv", text)).train[1]) == 60
+    path = write(root / "a.csv", text + "test,7,0,0,0,0\n")
+    assert "into test, train" in refusal(path, "ignore")
+    assert len(load(path, ignore="Split").train[1]) == 61
+
+
 def test_two_tables_share_their_classes(root):
     write(root / "mnist_train.csv", CLEAN)
     write(root / "mnist_test.tsv", HEADER.replace(",", "\t") + "9\t0\t2\t0\t0\n")

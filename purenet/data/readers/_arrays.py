@@ -15,11 +15,12 @@ from purenet.data._labels import natural_key
 from purenet.data._options import DataError, Options, listed, quoted
 from purenet.data._pixels import long_axes
 from purenet.data.readers import _files
-from purenet.data.readers._csv import blocks_of_lines
+from purenet.data.readers._csv import FEW_ROWS, blocks_of_lines
 from purenet.data.readers._files import CIFAR_PIXELS, File, describe, first_bytes, read_array
 from purenet.data.readers._names import choose_set, name_of, two_readings, warn_of_skipped
 
 _CLASS_NAMES = {"classes", "class_names", "label_names", "target_names"}
+_IDS = re.compile(r"(?i)(id|idx|index|indice|name|file|path)s?$")
 _LONGEST_HEADER = 10_000
 _UNSIGNED_BYTE, _INT32 = 0x08, 0x0C
 _QMNIST_COLUMNS = 8  # The class, then the writer and more.
@@ -124,7 +125,14 @@ def _read_split(
             "Are the pictures and the labels swapped? `inputs=` names the array of pictures."
         )
     if labels_file is not None:
-        return RawSplit(images, _read_npy(labels_file), str(file), str(labels_file))
+        labels = _read_npy(labels_file)
+        is_named_as_ids = not options.label and _IDS.search(_key(labels_file))
+        if is_named_as_ids and len(np.unique(labels)) == labels.size > FEW_ROWS:
+            raise DataError(
+                f"{labels_file}: differs in every row, like an index. If it holds the labels, "
+                'name it with `label=`; else pass `label="none"`, or leave it out with `ignore=`.'
+            )
+        return RawSplit(images, labels, str(file), str(labels_file))
     if options.shape and long_axes(images.shape) == long_axes(options.shape):
         images = images[None]
     elif not options.shape and (

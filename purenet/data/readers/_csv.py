@@ -24,6 +24,8 @@ LABEL_NAMES = {
     *("label", "labels", "class", "classes", "target", "y", "category", "digit", "letter"),
     *("character", "classid", "labelid", "classlabel", "classname"),
 }
+FEW_ROWS = 10  # Fewer say nothing about what a column holds.
+SPLIT_COLUMNS = ("usage", "split")
 INDEX_NAMES = {
     *("", "id", "index", "idx", "row", "no", "nr", "imageid", "rowid", "level0"),
     *("unnamed0", "unnamed01", "file", "filename", "path"),
@@ -139,6 +141,10 @@ class Table:
             or [c for c in self.inside if names[c].casefold() == wanted.casefold()]
             or {"first": free[:1], "last": free[-1:]}.get(wanted.lower(), [])
         )
+
+    def rows(self) -> Iterator[Row]:
+        for lines in blocks_of_lines(self.file, self.first_line):
+            yield from rows_of(self.file, lines, self.delimiter, strict=True)
 
     def title(self, column: int) -> str:
         """Names a column as messages do: `column 3 ('pixel2')`."""

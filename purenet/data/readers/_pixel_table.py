@@ -16,13 +16,12 @@ from purenet.data._labels import natural_key
 from purenet.data._options import DataError, listed, quoted
 from purenet.data._pixels import fits_an_image, shape_error
 from purenet.data.readers import _csv
-from purenet.data.readers._csv import Line, Table, bare_name, is_number, numbered_series
+from purenet.data.readers._csv import FEW_ROWS, Line, Table, bare_name, is_number, numbered_series
 from purenet.data.readers._files import File, failed_download, first_bytes
 
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
 _PIXEL_NAME = re.compile(r"(p|px|pxl|pix|.*pixels?)?[0-9]+(x[0-9]+)?|r(ow)?[0-9]+c(ol)?[0-9]+")
 _FEW_COLUMNS = 64  # Fewer, such as x1 to x4, are likelier to be measurements than 8 x 8 pixels.
-_FEW_ROWS = 10  # Fewer say nothing about what a column holds.
 _WIDEST_FOR_ARROW = 20_000  # It spends kilobytes and microseconds on each column of each block.
 _Block = tuple[NDArray[np.float32], list[str], list[int]]  # Pixels, labels and line numbers.
 
@@ -69,10 +68,26 @@ def read_table(file: File, may_lack_labels: bool) -> RawSplit:
             )
         raw.notes += (f"labels from {table.title(label)}",)
     if ignored := sorted(set(table.inside) - {*pixels, label}):
+        _check_is_one_split(table, ignored)
         raw.notes += (f"without {listed(map(table.title, ignored))}",)
     if label is not None and not file.options.without_labels:
         raw.labels = np.array(labels, object)
+        raw.label_columns = (table.header[label],) if table.header[label] else ()
     return raw
+
+
+def _check_is_one_split(table: Table, left_out: list[int]) -> None:
+    """Without the column that tells them apart, test rows would be trained on."""
+    unwanted = {c for name in table.file.options.ignore for c in table.named(name)}
+    for c in left_out:
+        if c in unwanted or bare_name(table.header[c]) not in _csv.SPLIT_COLUMNS:
+            continue
+        if len(names := {cells[c].lower() for _, cells in table.rows()}) > 1:
+            raise DataError(
+                f"{table.file}: {table.title(c)} divides the rows into {listed(sorted(names))}. "
+                "Save each split as a table of its own, such as train.csv, or load all rows as "
+                f'one with `ignore="{table.header[c]}"`.'
+            )
 
 
 def _find_columns(table: Table, may_lack_labels: bool) -> tuple[list[int], int | None, str | None]:
@@ -126,7 +141,7 @@ def _doubt_about(labels: np.ndarray, last: np.ndarray, guessed_by: str) -> str |
         return bool(counts.max() <= 0.9 * len(values) and values.max() < 200)
 
     distinct, inverse = np.unique(labels, return_inverse=True)
-    if len(distinct) == len(labels) > _FEW_ROWS:
+    if len(distinct) == len(labels) > FEW_ROWS:
         return "differs in every row, like an index"
     if guessed_by == "position" and all(map(is_number, distinct)):
         first = np.array([float(name.replace(",", ".")) for name in distinct])[inverse]
@@ -134,7 +149,7 @@ def _doubt_about(labels: np.ndarray, last: np.ndarray, guessed_by: str) -> str |
             return "is always 0, like a pixel in a corner"
         if last.min() < last.max() and (last == np.rint(last)).all():
             # A few rows may well lack a white pixel, so three digits against one must do.
-            is_pixel = len(first) < _FEW_ROWS and first.max() < 10 and last.max() >= 100
+            is_pixel = len(first) < FEW_ROWS and first.max() < 10 and last.max() >= 100
             if not are_like_labels(first) or (are_like_labels(last) and not is_pixel):
                 return "looks no more like labels than the last column does"
     return None

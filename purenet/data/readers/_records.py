@@ -26,10 +26,9 @@ from purenet.data.readers._names import name_of, split_of, two_readings
 _MOST_COLUMNS_TRIED = 64
 _NAME_COLUMN = re.compile(r"(.*(id|idx|name|path|file|image|img|picture|photo)s?|id.*|img.*|im)")
 _LABEL_NAMES = {*LABEL_NAMES, "emotion"}
-_SPLIT_COLUMNS = ("usage", "split")
 _SPLIT_COLUMNS_IF_FIT = ("set", "subset", "dataset", "partition", "phase", "")
 _KAGGLE_SPLITS = {"publictest": "validation", "privatetest": "test"}
-_YES_OR_NO = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
+_BITS: dict[object, int] = {0: 0, 1: 1, "false": 0, "true": 1}
 _FOUR_NUMBERS = r"(?:[0-9][0-9.eE+-]{0,30} +){3}[0-9]"
 # The numbers are in quotes or beside a separator, unlike a table's whose separator is a space.
 _PACKED_ROW = re.compile(rf'(?:[,;\t|"] *{_FOUR_NUMBERS}|^{_FOUR_NUMBERS}[^,;\t|]*[,;\t|])')
@@ -67,7 +66,7 @@ class RecordTable(Table):
         for c in self._free:
             name = bare_name(self.header[c])
             fits = name in _SPLIT_COLUMNS_IF_FIT and (name or self._free[1:])
-            if name in _SPLIT_COLUMNS or (fits and all(map(_split_in, self.cells(c)))):
+            if name in _csv.SPLIT_COLUMNS or (fits and all(map(_split_in, self.cells(c)))):
                 return c
         return None
 
@@ -95,7 +94,8 @@ class RecordTable(Table):
             for choice in (self.named_labels, free, words):
                 if len(choice) == 1:
                     return choice
-            if all(cell.lower() in _YES_OR_NO for c in free for cell in self.cells(c)):
+            faults = (sum(_bit(cell) is None for cell in self.cells(c)) for c in free)
+            if 4 * max(faults, default=0) <= len(self.sample):  # `records` tells a fault's line.
                 return free
         reason = f", as no single one is {wanted!r}" if wanted else ""
         raise DataError(
@@ -104,11 +104,9 @@ class RecordTable(Table):
         )
 
     def records(self, labels: list[int]) -> Iterator[Record]:
-        file, width, at = self.file, len(self.header), self.split_column
-        blocks = _csv.blocks_of_lines(file, self.first_line)
-        rows = (row for lines in blocks for row in _csv.rows_of(file, lines, self.delimiter, True))
-        for line, cells in rows:
-            place, cells, split = f"{file}, line {line:,}", _padded(cells, width), None
+        width, at = len(self.header), self.split_column
+        for line, cells in self.rows():
+            place, cells, split = f"{self.file}, line {line:,}", _padded(cells, width), None
             if any(cells[width:]):
                 raise DataError(f"{place}: has {len(cells):,} cells, but the other rows {width:,}.")
             if at is not None and not (split := _split_in(cells[at])):
@@ -117,9 +115,11 @@ class RecordTable(Table):
                     f'`ignore="{self.header[at] or at + 1}"` leaves that column out.'
                 )
             label: Any = cells[labels[0]] if labels else None
-            if labels[1:] and None in (label := [_YES_OR_NO.get(cells[c].lower()) for c in labels]):
-                odd = quoted(cells[labels[label.index(None)]])
-                raise DataError(f"{place}: with a column a class, each is 0 or 1, not {odd}.")
+            if labels[1:] and None in (label := [_bit(cells[c]) for c in labels]):
+                raise DataError(
+                    f"{place}: with a column a class, each is 0 or 1, not "
+                    f"{quoted(cells[labels[label.index(None)]])}. `label=` names other columns."
+                )
             yield Record(self, line, cells[self.column], label, split)
 
 
@@ -157,8 +157,8 @@ def _as_split(records: list[Record], images: np.ndarray, labels: list[int], name
     if labels:
         raw.labels = np.array([r.label for r in records], np.uint8 if labels[1:] else object)
         raw.notes = (f"labels from column {table.titles(labels)} of {table.file.path}",)
-    if labels[1:] and all(names := tuple(table.header[c] for c in labels)):
-        raw.classes = names
+    if all(names := tuple(table.header[c] for c in labels)):
+        raw.label_columns, raw.classes = names, names if labels[1:] else None
     return raw
 
 
@@ -199,6 +199,12 @@ def _header_and_examples(
 
 def _padded(cells: list[str], width: int) -> list[str]:
     return cells + [""] * (width - len(cells))
+
+
+def _bit(cell: str) -> int | None:
+    """Reads a class's column: 0 or 1 in any spelling, or else None."""
+    value = float(cell.replace(",", ".")) if is_number(cell) else cell.lower()
+    return _BITS.get(value)
 
 
 def _split_in(cell: str) -> str | None:

@@ -16,6 +16,7 @@ from purenet.data._dataset import Found, RawSplit, Splits
 from purenet.data._options import DataError, Options, listed
 from purenet.data._published import KMNIST, mark_if_emnist, recognised
 from purenet.data.readers import _arrays, _files, _names
+from purenet.data.readers._csv import LABEL_NAMES, bare_name
 from purenet.data.readers._files import ARCHIVES, File, file_at, opened
 from purenet.data.readers._image_sets import read_images
 from purenet.data.readers._names import could_be_data, name_of, two_readings, without_documents
@@ -247,6 +248,14 @@ def _read_tables(files: list[File], source: str, options: Options) -> Found:
         else:
             splits[split] = read_table(file, is_further)
             mark_if_emnist(splits[split], file.parts[-1])
+    trained = splits["train"].label_columns if "train" in splits and not options.label else ()
+    for raw in splits.values():
+        own = list(map(bare_name, raw.label_columns))
+        if trained and own != list(map(bare_name, trained)) and not LABEL_NAMES.issuperset(own):
+            raise DataError(
+                f"{raw.name}: its labels would come from {listed(raw.label_columns)}, but the "
+                f'training table\'s from {listed(trained)}. Pass `label="{",".join(trained)}"`.'
+            )
     names = listed(file.path for pair in pairs.values() for file in pair.values())
     return splits, source if names == Path(source).name else f"{names} in {source}"
 
