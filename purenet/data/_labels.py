@@ -45,7 +45,7 @@ def to_labels(splits: Splits, options: Options) -> Labelling:
     if not options.classes and not (classes and are_indices):
         _check_classes(splits, found, are_indices)
     if are_indices and not classes and not any(map(_is_index, options.classes or ())):
-        classes = options.classes  # They name the numbers.
+        classes = options.classes  # The option gives names to the labels 0, 1, 2 and so on.
     if not classes and are_indices:
         classes = _numerals(max(map(int, names)) + 1)
     classes = classes or tuple(sorted(names, key=natural_key))

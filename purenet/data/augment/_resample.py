@@ -160,11 +160,17 @@ def blended(batch: jax.Array, own: jax.Array) -> jax.Array:
     wide = batch.astype(jnp.promote_types(batch.dtype, jnp.float32))
     own = own.reshape(-1, *[1] * (batch.ndim - 1)).astype(wide.dtype)
     # A share may round to 0, and 0 times NaN is NaN.
-    first, second = jnp.where(own == 0, 0, wide), jnp.where(own == 1, 0, previous(wide))
+    first, second = jnp.where(own == 0, 0, wide), jnp.where(own == 1, 0, _previous(wide))
     return _like(batch, own * first + (1 - own) * second)
 
 
-def previous(batch: jax.Array) -> jax.Array:
+def pasted(box: jax.Array, batch: jax.Array) -> jax.Array:
+    """Takes each example's `box` from the one before it."""
+    box |= jnp.zeros_like(batch, bool)  # It carries the batch's sharding.
+    return jnp.where(box, _previous(batch), batch)
+
+
+def _previous(batch: jax.Array) -> jax.Array:
     """Returns each example's partner for mixing. The first has the last."""
     rows = np.arange(-1, len(batch) - 1) % len(batch)
     sharding = jax.typeof(batch).sharding

@@ -20,7 +20,7 @@ from purenet.data.augment._resample import (
     more_pairs,
     named_keys,
     nearest_crops,
-    previous,
+    pasted,
     resample,
     resized_crops,
     uniform_pairs,
@@ -300,7 +300,7 @@ class Compose:
                     images, targets = blended(images, own), part._mixed(targets, own, training)
                 elif isinstance(part, CutMix):
                     box = part._box(own_key, draws, rows, columns)
-                    paste = functools.partial(_pasted, box)
+                    paste = functools.partial(pasted, box)
                     with self._moving(images):
                         images, targets = paste(images), self._masks(paste, targets, images)
                     if not self.targets:
@@ -418,11 +418,6 @@ def _sources(
         y, x = move._source(draws, y, x)
     whole = all(isinstance(move, Shift | Flip) for move, _, _ in moves)
     return y + middle_row, x + middle_column, whole
-
-
-def _pasted(box: jax.Array, batch: jax.Array) -> jax.Array:
-    box |= jnp.zeros_like(batch, bool)  # It carries the batch's sharding.
-    return jnp.where(box, previous(batch), batch)
 
 
 def _names(parts: Sequence[Any]) -> list[str]:

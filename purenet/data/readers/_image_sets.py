@@ -177,6 +177,7 @@ def _with_labels(raw: RawSplit, labels: Labels) -> RawSplit:
 
 
 def _read_folders(files: list[File], source: str, options: Options, has_classes: bool) -> Splits:
+    """Finds each image's split and, with `has_classes`, its class, from its folders alone."""
     files = sorted(files, key=lambda file: natural_key(file.path))
     # macOS and Linux spell an accent differently in a folder's name.
     folders = {f: tuple(unicodedata.normalize("NFC", name) for name in f.folder) for f in files}
@@ -227,7 +228,7 @@ def _by_split(folders: Folders, source: str, options: Options) -> dict[str, Fold
     by_split = {split: tops[top] for top, split in named.items()}
     sets = {name_of(top).set for top in named}  # seg_train and seg_test are of one set.
     if any(len(_by_top(_unwrapped(inside))) > 1 for inside in by_split.values()):
-        # They hold classes. Beside two splits, another folder is an extra; beside one, who knows.
+        # They hold classes. Another folder is an extra beside two splits, and in doubt beside one.
         is_clear = len(sets - {()}) < 2 and (len(by_split) > 1 or len(named) == len(tops))
     elif len(by_split) < 2 or (len(sets) > 1 and len(named) < len(tops)):
         return {"train": folders}  # Such as "train" beside "car" and "ship".

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from purenet.core import core_count
 from purenet.data._dataset import Splits
 from purenet.data._options import DataError, Options, checked_options
 from purenet.data._pixels import Images, resize_image, with_channels
@@ -132,7 +133,7 @@ def _read_files(files: list[File]) -> list[NDArray[np.float32]]:
     with _strict_pillow(files[0].options.max_pixels if files else 0):
         if len(files) < 2 or sum(file.size for file in files) < _BYTES_WORTH_A_THREAD * len(files):
             return list(map(_read, files))
-        with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        with concurrent.futures.ThreadPoolExecutor(min(core_count(), _MOST_THREADS)) as pool:
             return list(pool.map(_read, files))
 
 

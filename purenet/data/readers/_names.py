@@ -43,7 +43,8 @@ def without_documents(files: list[File]) -> list[File]:
     """Leaves out READMEs, licences, code, a contest's submissions, and the folders of runs."""
     files = [file for file in files if not _DOCUMENTS.fullmatch(file.parts[-1])]
     submissions = {file for file in files if _SUBMISSION.fullmatch(file.parts[-1])}
-    if not any(split_of(file.parts[-1]) == "train" for file in submissions):  # Else a set's name.
+    # Beside train_submissions.csv, that word is the name of the set.
+    if not any(split_of(file.parts[-1]) == "train" for file in submissions):
         files = [file for file in files if file not in submissions]
     signs = defaultdict(set)
     for file in (file for file in files if file.parts[1:] and file.parts[-1] in _OF_A_RUN):
@@ -101,7 +102,7 @@ def could_be_data(file: File) -> bool:
     try:
         header = find_layout(file).header
     except DataError as error:
-        return error.option != "skip_lines"  # Which is the advice for text with no rows of numbers.
+        return error.option != "skip_lines"  # Text with no rows of numbers gets that advice.
     is_series = not any(header) or 2 * len(numbered_series(header)) > len(header)
     return len(header) >= (4 if is_series or file.options.shape else 64)
 
@@ -144,6 +145,7 @@ def choose_set(files: list[File], source: str, subset: str | None) -> list[File]
 
 
 def check_no_split_is_lost(unread: list[File], chosen: list[File]) -> None:
+    """Refuses an unread file that may hold a split which the chosen files lack."""
     names = set(map(name_of, chosen))
     held = {None, *(name.split or "train" for name in names)}
     for file in unread:
@@ -155,7 +157,7 @@ def check_no_split_is_lost(unread: list[File], chosen: list[File]) -> None:
 
 def two_readings(one: File, other: File) -> DataError:
     path = re.sub(r"(?<=\.npz)/.*", "", other.path)
-    if other.kind == "images":  # They come in numbers.
+    if other.kind == "images":  # The advice must cover the other images too.
         path = "/".join(other.folder) or f"*{other.suffix}"
     return DataError(
         f"{one} and {other} could each be data, but are not the same, nor two splits in one form. "

@@ -117,6 +117,7 @@ def _stem(name: str) -> str:
 
 
 def _kind_by_bytes(file: File) -> str:
+    """Returns "zip", "tar" or one of the values of `File.kind`."""
     if (start := _files.first_bytes(file, 262)).startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return "zip"
     if start[257:] == b"ustar" or file.suffix in (".tar", ".tgz"):
@@ -176,9 +177,9 @@ def _read_forms(files: list[File], source: str, options: Options) -> Found:
         kinds = [kind for kind in kinds if kind != "table"]  # A list of classes, or a log.
     has_rival = kinds[1:] and "CIFAR" in kinds
     if has_rival and not _if_readable(_arrays.read_cifar, files, source, options):
-        kinds.remove("CIFAR")  # Another train.bin.
+        kinds.remove("CIFAR")  # Tokens and weights are saved as train.bin too.
     forms["CIFAR"] += [file for file in files if file.parts[-1] in _arrays.CLASS_FILES.values()]
-    spare: list[File] = []
+    spare: list[File] = []  # Arrays that are no labelled set, beside a form to train on.
     is_trained = any(named[kind] & {None, "train"} for kind in kinds if kind != "arrays")
     if is_trained and named["arrays"] == {None} and not {"images", "labels"} <= contents["arrays"]:
         found = _if_readable(_arrays.read_array_files, forms["arrays"], source, options)
@@ -186,6 +187,7 @@ def _read_forms(files: list[File], source: str, options: Options) -> Found:
         if raw is None or raw.labels is None or raw.labels.shape[:1] != raw.images.shape[:1]:
             kinds.remove("arrays")
             spare = forms["arrays"]
+    # The form with a training split and the most splits is read. The others must agree with it.
     rank = {k: (bool(named[k] & {None, "train"}), len(named[k] - {None})) for k in kinds}
     kind, *others = sorted(kinds, key=rank.__getitem__, reverse=True)
     _names.check_no_split_is_lost([f for f in files if not f.kind], forms[kind])
@@ -239,7 +241,7 @@ def _read_tables(files: list[File], source: str, options: Options) -> Found:
                 f"{pair['labels']}: labels must be a column of the table of pixels, not a file of "
                 "their own. Join the two, or load the one file that holds both."
             )
-        [file] = pair.values()  # Its name may say "with labels".
+        [file] = pair.values()  # A lone table holds pixels, even if its name says "labels".
         is_further = split != "train" and len(pairs) > 1
         if own := read_packed(file, split, is_further):
             if len(pairs) > 1 and set(own) != {split}:
