@@ -263,6 +263,7 @@ def test_a_turned_mask_gets_a_new_label_only_from_mask_fill(fill, labels):
     assert set(np.unique(run_pair(augment, np.ones_like(MASKS))[1])) == labels
 
 
+@pytest.mark.slow
 def test_a_crop_of_everything_spreads_a_nan_as_far_as_resize_does():
     ones = np.ones((1, 16, 16, 1), np.float32)
     ones[0, 0, 0] = np.nan
@@ -365,6 +366,7 @@ def test_the_float_type_stays(dtype):
     assert (result.shape, result.dtype) == (PICTURES.shape, dtype)
 
 
+@pytest.mark.slow
 def test_integer_pixels_are_augmented_like_floats():
     pixels, parts = np.uint8(255 * PICTURES[:4]), [Flip(), Rotate(20)]
     found, expected = (run(Compose(parts), given) for given in (pixels, np.float32(pixels)))

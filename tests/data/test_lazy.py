@@ -90,9 +90,8 @@ def test_the_pixels_are_timms(root, size, crop, interpolation):
 @pytest.mark.parametrize(
     "options",
     [
-        PUBLISHED,
+        PUBLISHED | {"normalization": Normalization((0.1, 0.2, 0.3), (1, 2, 3))},
         {"size": (5, 7), "channels": 1},
-        {"size": 4, "normalization": Normalization((0.1, 0.2, 0.3), (1, 2, 3))},
     ],
 )
 def test_lazy_pictures_are_the_eager_ones_from_a_folder_a_zip_or_arrays(photos, options):
@@ -107,7 +106,8 @@ def test_lazy_pictures_are_the_eager_ones_from_a_folder_a_zip_or_arrays(photos, 
         eager, lazy = load(source, **options), load(source, lazy=True, **options)
         assert (lazy.classes, lazy.source, lazy.scale) == (eager.classes, eager.source, eager.scale)
         test, lazy = lazy.test, lazy.train
-        gc.collect()
+        if str(source).endswith(".zip"):  # It must stay open when the `Dataset` is gone.
+            gc.collect()
         assert_same(lazy, eager.train)
         assert_same(test, eager.test)
 

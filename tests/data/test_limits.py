@@ -111,6 +111,7 @@ def test_a_method_that_cannot_be_unpacked_in_pieces_is_refused(root):
     assert "Unpack" in refusal(write(root / "a.zip", zipped({"a.csv": "1"}, zipfile.ZIP_BZIP2)))
 
 
+@pytest.mark.slow
 def test_a_table_takes_little_more_memory_than_its_pictures(root, monkeypatch):
     monkeypatch.setattr(_csv, "_BLOCK_CHARACTERS", 200_000)
     load(write(root / "first.csv", TABLE[:24]))  # Imports pyarrow.

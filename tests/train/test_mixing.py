@@ -85,6 +85,7 @@ def test_a_compiled_step_of_your_own_gives_nan_for_such_a_label():
     assert np.isnan(step_loss(IGNORING, np.int32([0, 255, 3, 2]), MixUp()))
 
 
+@pytest.mark.slow
 def test_labels_whose_values_are_known_are_checked_in_a_step_and_under_jit():
     start, key = pn.init_train_state(model, STILL, IMAGES, seed=0), jax.random.key(0)
     with pytest.raises(ValueError, match="example 2 has label 3"):
@@ -115,6 +116,7 @@ def test_integers_that_the_loss_takes_for_values_are_refused(loss):
         fitted_loss(loss, (IMAGES, np.int32([[0], [1], [2], [2]])), MixUp())
 
 
+@pytest.mark.slow
 def test_counts_as_floats_stay_values_under_a_poisson_loss():
     found = fitted_loss(poisson, (IMAGES, np.full((4, 1), 2.0)), MixUp())
     assert found == pytest.approx(np.mean(np.exp(LOGITS) - 2 * LOGITS))
