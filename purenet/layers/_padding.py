@@ -149,7 +149,7 @@ def has_lengths(layer: Layer, x: Any) -> bool:
 
 
 def carried(y: Any, lengths: Any, steps: tuple[int, ...]) -> Any:
-    """y with the lengths, if any of its arrays still has those steps, and it has none of its own."""
+    """y with the lengths, if one of its arrays still has those steps and it brings no others."""
     has_steps = any(jnp.shape(leaf)[:-1] == steps for leaf in jax.tree.leaves(y))
     return Carried(y, lengths, steps) if has_steps and not is_padded(y) else y
 

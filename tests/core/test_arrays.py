@@ -235,6 +235,22 @@ def test_timestamps_are_refused_wherever_they_come_in(times):
             call()
 
 
+def test_integer_timestamps_are_refused_only_where_they_become_floats():
+    times = TIMES.astype(int)
+    with pytest.raises(ValueError, match=r"inputs has values .* subtract an offset"):
+        pn.predict(lambda x: x.astype("float32"), {}, times)
+    with pytest.raises(ValueError, match=r"data\[1\] has values .* subtract an offset"):
+        fit_line(data=(X, times))
+    assert pn.predict(lambda x: (x - 1_700_000_000) / 1, {}, times).tolist() == [[0], [1], [2], [3]]
+    assert pn.predict(lambda x: x[:, 1] / 1, {}, np.c_[times, [5] * 4]).tolist() == [5] * 4
+
+
+def test_a_step_refuses_timestamps_in_its_batch():
+    start = pn.init_train_state(LINE, SGD, X, seed=0, params=PARAMS)
+    with pytest.raises(ValueError, match=r"batch\[0\] has values .* subtract an offset"):
+        pn.train_step(LINE, pn.losses.squared_error, SGD, start, (TIMES, Y))
+
+
 def test_julian_days_are_refused_too():
     with pytest.raises(ValueError, match=r"within .* of 246.*subtract an offset"):
         pn.predict(IDENTITY, {}, 2_460_000.5 + np.arange(500)[:, None] / 24)
