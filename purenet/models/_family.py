@@ -79,6 +79,8 @@ class Family(Layer):
         compute: the dtype in which it computes. By default float32, or that of its images.
         published: the configuration files that it came with, as JSON, which `save` hands on.
         source: the name or the folder that it came from.
+        weights_file: the file or the index that its weights came from. `save_adapter` compares.
+        checksums: for a model without that file, those of the leaves that `lora` was given.
     """
 
     if TYPE_CHECKING:  # Each family has these, as fields or as constants.
@@ -105,8 +107,11 @@ class Family(Layer):
     BESIDE: ClassVar[tuple[str, ...]] = ()
 
     compute: DTypeLike | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    # Where a model came from is not compared, so a run resumes after the model's files have moved.
     source: str = dataclasses.field(default="", kw_only=True, repr=False, compare=False)
     published: str = dataclasses.field(default="{}", kw_only=True, repr=False, compare=False)
+    weights_file: str = dataclasses.field(default="", kw_only=True, repr=False, compare=False)
+    checksums: Any = dataclasses.field(default=(), kw_only=True, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.compute is not None:

@@ -33,6 +33,7 @@ from purenet.core import (
 from purenet.data import pad
 from purenet.layers import Layer, LoRA, as_layer, infer
 from purenet.models._cache import Layout, NoCacheError, layout, seek
+from purenet.models._language import LanguageModel
 from purenet.text import printable
 
 _PROMPT_CHUNK = 512  # Steps read at once. Their attention takes this many rows of the cache's size.
@@ -115,6 +116,12 @@ def generate(
     if not is_real(temperature) or not 0 <= float(temperature) < math.inf:
         raise ValueError(f"temperature must be a number from 0, got {temperature!r}")
     model, seed, (prompt, lengths) = as_layer(model), check_seed(seed), _prompts(prompt, lengths)
+    base = model.model if isinstance(model, LoRA) else model
+    if isinstance(base, LanguageModel) and base.classes is not None:
+        raise TypeError(
+            f"generate needs logits of tokens, but with classes={base.classes} the model has no "
+            "head for them; load it without classes"
+        )
     weights = for_device("params", params), for_device("state", state or {})
     shapes, structure = jax.tree.flatten(jax.tree.map(_shape, weights))
     (batch, width), needed = prompt.shape, int(lengths.max()) + int(steps)
@@ -139,7 +146,7 @@ def generate(
     state = state if cache is None else cache.added_to(state, size, np.zeros)
     zero, no = np.int32(0), np.False_
     now = _Progress(_to_width(prompt, size), state, zero, np.zeros(batch, bool), no, no, zero)
-    sampling, ends = None, _end_tokens(model, stop)
+    sampling, ends = None, _end_tokens(getattr(base, "end_tokens", None) if stop is None else stop)
     if temperature:
         share = None if top_p is None else np.float32(top_p)
         sampling = np.float32(temperature), share, key_from_seed(seed)
@@ -165,9 +172,7 @@ def _rounded_up(size: int, batch: int) -> int:
     return next(room for room in (256, 1024, 4096, 1 << (size - 1).bit_length()) if room >= size)
 
 
-def _end_tokens(model: Layer, stop: Any) -> np.ndarray:
-    if stop is None:
-        stop = getattr(model.model if isinstance(model, LoRA) else model, "end_tokens", None)
+def _end_tokens(stop: Any) -> np.ndarray:
     ends = np.ravel(list(stop) if isinstance(stop, set) else [] if stop is None else stop)
     if ends.size and (ends.dtype.kind not in "iu" or ends.min() < 0 or ends.max() >= 2**31):
         raise ValueError(

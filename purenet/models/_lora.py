@@ -1,20 +1,34 @@
 """`lora` and `merge_lora`, and the translation of adapters from and to peft's tensors."""
 
-import collections
+import contextlib
+import dataclasses
 import hashlib
 import math
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+import zlib
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.core import Variables, as_paths, check_count, key_from_seed, leaves_by_path, written
+from purenet.core import (
+    Variables,
+    as_paths,
+    check_count,
+    is_split,
+    key_from_seed,
+    leaves_by_path,
+    raw_bytes,
+    written,
+)
+from purenet.interop import Tensors
 from purenet.layers import Layer, LoRA, as_layer
 from purenet.models._family import Config, Family
+from purenet.models._language import LanguageModel, TextModel
 
+BASE_SETTING = "base_model_name_or_path"
 _PEFT_PREFIX = "base_model.model."
 _HEAD = ("head", "pooler")  # A classifier trains these whole, so they travel with its adapters.
 _TASKS = {
@@ -36,6 +50,14 @@ _BUILT = {
     "bias": ("none",),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),  # The others change the base.
 }
+
+
+class Adapter(NamedTuple):
+    """What peft's two files hold. Only `save_adapter` writes the `digests` of the base."""
+
+    config: Config
+    tensors: Mapping[str, np.ndarray]
+    digests: list[str]
 
 
 def lora(
@@ -71,8 +93,11 @@ def lora(
     if not (patterns := as_paths(patterns)):
         raise ValueError("lora needs a pattern, such as '*/value', or '*' for every matrix")
     alpha = rank if alpha is None else alpha
-    adapted = LoRA(as_layer(model), patterns, rank=rank, alpha=alpha, dropout=dropout)
-    return adapted, adapted.added(_checked(params), key_from_seed(seed))
+    model, params = as_layer(model), _checked(params)
+    if isinstance(model, TextModel) and not (model.weights_file or model.checksums):
+        model = _with_checksums(model, params)
+    adapted = LoRA(model, patterns, rank=rank, alpha=alpha, dropout=dropout)
+    return adapted, adapted.added(params, key_from_seed(seed))
 
 
 def merge_lora(model: Layer, params: Variables) -> tuple[Layer, Variables]:
@@ -93,52 +118,175 @@ def _checked(params: Any) -> Variables:
     return dict(params)
 
 
-def base_digest(model: Family, params: Variables) -> str:
-    """Tells bases of one shape apart, by the first values of each leaf as bfloat16 holds them."""
-    digest, left_out = hashlib.sha256(), _HEAD if model.classes else ("pooler",)
-    for path, leaf in sorted(leaves_by_path(params).items()):
-        if "/lora_" not in path and path.partition("/")[0] not in left_out:
-            digest.update(np.asarray(leaf).ravel()[:1024].astype(jnp.bfloat16).tobytes())
-    return digest.hexdigest()
+def _base_leaves(params: Variables) -> dict[str, Any]:
+    return {path: leaf for path, leaf in leaves_by_path(params).items() if "/lora_" not in path}
 
 
-def to_peft(model: LoRA, base: Family, params: Variables) -> tuple[Config, dict[str, np.ndarray]]:
-    """peft's config and tensors. The adapters on the parts of a fused module become a wider one."""
+def _with_checksums(model: TextModel, params: Variables) -> TextModel:
+    """The model with a record of these weights, from which `save_adapter` tells the trained."""
+    leaves = _base_leaves(params)
+    for leaf in leaves.values():
+        if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) or is_split(leaf):
+            return model
+    checksums = tuple((path, _checksum(leaf)) for path, leaf in leaves.items())
+    return dataclasses.replace(model, checksums=checksums)
+
+
+def _checksum(leaf: Any) -> int:
+    return zlib.crc32(raw_bytes(np.ascontiguousarray(leaf, np.float32)))
+
+
+class _Tensor(NamedTuple):
+    """One of PyTorch's tensors. `parts` has the leaves that lie side by side on its last axis.
+
+    The shapes of the parts have attention's heads joined, so a kernel's is (inputs, outputs).
+    """
+
+    parts: dict[str, tuple[int, ...]]
+    is_transposed: bool
+
+    @property
+    def layers(self) -> list[str]:
+        return [path.rpartition("/")[0] for path in self.parts]
+
+    @property
+    def widths(self) -> list[int]:
+        return [shape[-1] for shape in self.parts.values()]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Before any transpose."""
+        return (*next(iter(self.parts.values()))[:-1], sum(self.widths))
+
+    def joined(self, leaves: Mapping[str, Any]) -> np.ndarray:
+        arrays = [np.asarray(leaves[path]).reshape(shape) for path, shape in self.parts.items()]
+        tensor = np.concatenate(arrays, -1) if len(arrays) > 1 else arrays[0]
+        return tensor.T if self.is_transposed else tensor
+
+    def split(self, array: np.ndarray) -> list[np.ndarray]:
+        return np.split(array, np.cumsum(self.widths)[:-1], -1)
+
+
+def _tensors(model: Family, leaves: Mapping[str, Any]) -> dict[str, _Tensor]:
+    """By PyTorch's names. `load_torch` would need a trace of the model to tell the same."""
+    names = {
+        path: name.removesuffix(" (in, out)")
+        for key, name in model.names.items()
+        for path in (key if isinstance(key, tuple) else [key])
+    }
+
+    def module(path: str) -> str:
+        parent, _, child = path.rpartition("/")
+        if parent:
+            return names.get(f"*/{child}", f"*.{child}").replace("*", module(parent))
+        if path.startswith("block_"):
+            return names["block_*"].replace("*", path.removeprefix("block_"))
+        return names.get(path, path)
+
+    tensors: dict[str, _Tensor] = {}
+    # A fused module has the query first, then the key and the value.
+    for path in sorted(leaves, key=lambda path: ("/query/" not in path, path)):
+        (layer, _, leaf), shape = path.rpartition("/"), np.shape(leaves[path])
+        if leaf == "kernel":
+            cut = -1 if layer.endswith("/out") else 1
+            shape = math.prod(shape[:cut]), math.prod(shape[cut:])
+        elif leaf == "bias":
+            shape = (math.prod(shape),)
+        name = names.get(path, f"{module(layer)}.{'bias' if leaf == 'bias' else 'weight'}")
+        name = name.removeprefix(model.prefix) if model.classes == 0 else name
+        is_transposed = leaf == "kernel" and (model.model_type != "gpt2" or layer == "head")
+        tensors.setdefault(name, _Tensor({}, is_transposed)).parts[path] = shape
+    return tensors
+
+
+def _changed(base: Family, tensors: Mapping[str, _Tensor], leaves: Mapping[str, Any]) -> set[str]:
+    """The names of the tensors that are not the base's, or of which that cannot be shown."""
+    stored: Mapping[str, np.ndarray] = {}
+    if base.weights_file:
+        with contextlib.suppress(OSError, ValueError):  # The files may be gone by now.
+            stored = Tensors(base.weights_file)
+    spelling, checksums = {_bare(base, name): name for name in stored}, dict(base.checksums)
+
+    def is_kept(name: str, tensor: _Tensor) -> bool:
+        if base.classes == 0 and tensor.layers == ["pooler"]:  # No output reads it.
+            return True
+        if (own := spelling.get(_bare(base, name))) is None:
+            return all(checksums.get(path) == _checksum(leaves[path]) for path in tensor.parts)
+        ours = tensor.joined(leaves)
+        return np.array_equal(stored[own].astype(ours.dtype, copy=False), ours)
+
+    return {name for name, tensor in tensors.items() if not is_kept(name, tensor)}
+
+
+def _digests(model: Family, leaves: Mapping[str, Any], brought: Collection[str]) -> list[str]:
+    """Tell bases of one shape apart, by the first values of the leaves that no adapter brings.
+
+    bfloat16 rounds them. The second digest is for a base that was loaded in float16.
+    """
+    plain, halved = hashlib.sha256(), hashlib.sha256()
+    for path in sorted(leaves.keys() - set(brought)):
+        if path.partition("/")[0] not in (_HEAD if model.classes else ["pooler"]):
+            first = np.asarray(leaves[path]).ravel()[:1024]
+            plain.update(first.astype(jnp.bfloat16).tobytes())
+            halved.update(first.astype(np.float16).astype(jnp.bfloat16).tobytes())
+    return [plain.hexdigest(), halved.hexdigest()]
+
+
+def to_peft(model: LoRA, base: Family, params: Variables) -> Adapter:
+    """The adapters on the parts of a fused module become a wider one."""
     factors = {"/".join(path): (a, b) for path, a, b in model.factors(params)}
-    tensors, counts, whole = {}, {}, []
-    for module, parts in _modules(base, params).items():
-        if base.classes and (path := next(iter(parts))) in _HEAD:
-            change = np.matmul(*factors[path]) if path in factors else 0
-            tensors[f"{module}.weight"] = np.asarray(params[path]["kernel"] + change).T
-            tensors |= {f"{module}.bias": params[path]["bias"]} if "bias" in params[path] else {}
-            # peft wraps RoBERTa's head as one module, and then finds none inside it.
-            whole.append("classifier" if module.startswith("classifier.") else module)
-        elif adapted := [path for path in parts if path in factors]:
+    leaves = _base_leaves(params)
+    tensors = _tensors(base, leaves)
+    changed, stored, counts, whole = _changed(base, tensors, leaves), {}, {}, []
+    for name, tensor in tensors.items():
+        module, layer = name.removesuffix(".weight"), tensor.layers[0]
+        if module == name:
+            continue
+        adapted = [layer for layer in tensor.layers if layer in factors]
+        if layer in _HEAD and (base.classes or name in changed):
+            if adapted:
+                change = np.matmul(*factors[layer])
+                leaves[f"{layer}/kernel"] = np.asarray(leaves[f"{layer}/kernel"]) + change
+            whole.append(module)
+        elif adapted:
             # Block by block: each adapter's `lora_b` reaches only the outputs of its own part.
-            rows = [
-                [factors[p][1] if p == q else np.zeros((model.rank, parts[q][1])) for q in parts]
-                for p in adapted
-            ]
+            blanks = {
+                p: np.zeros((model.rank, n))
+                for p, n in zip(tensor.layers, tensor.widths, strict=True)
+            }
+            rows = [list((blanks | {p: factors[p][1]}).values()) for p in adapted]
             second = np.block(rows).astype(np.float32) / np.float32(model.alpha / model.rank)
-            tensors[f"{module}.lora_A.weight"] = np.hstack([factors[p][0] for p in adapted]).T
-            tensors[f"{module}.lora_B.weight"], counts[module] = second.T, len(adapted)
+            stored[f"{module}.lora_A.weight"] = np.hstack([factors[p][0] for p in adapted]).T
+            stored[f"{module}.lora_B.weight"], counts[module] = second.T, len(adapted)
+        elif name in changed and name not in base.tied.values():  # peft would untie it.
+            whole.append(module)
     if not counts:
         raise ValueError("only the head has an adapter; save the model merged, with pn.merge_lora")
+    brought: list[str] = []
+    for name, tensor in tensors.items():
+        module, _, leaf = name.rpartition(".")
+        if name in changed or module in whole:
+            name = f"{module}.base_layer.{leaf}" if module in counts else name
+            stored[name] = tensor.joined(leaves)
+            brought += tensor.parts
+    # peft wraps RoBERTa's head as one module, and then finds none inside it.
+    wrapped = {"classifier" if module.startswith("classifier.") else module for module in whole}
     task = next((_TASKS[end] for end in _TASKS if base.architecture.endswith(end)), None)
     config = {
         "peft_type": "LORA",
         "task_type": task,
-        "base_model_name_or_path": base.source or None,
+        BASE_SETTING: base.source or None,
         "r": model.rank,
         "lora_alpha": float(model.alpha),
         "lora_dropout": model.dropout,
         "rank_pattern": {m: n * model.rank for m, n in counts.items() if n > 1},
         "alpha_pattern": {m: n * float(model.alpha) for m, n in counts.items() if n > 1},
         "target_modules": list(counts),
-        "modules_to_save": sorted(set(whole)) or None,
+        "modules_to_save": sorted(wrapped) or None,
         "fan_in_fan_out": base.model_type == "gpt2",
     }
-    return config, {_PEFT_PREFIX + name: np.ascontiguousarray(a) for name, a in tensors.items()}
+    stored = {_PEFT_PREFIX + name: np.ascontiguousarray(a) for name, a in stored.items()}
+    return Adapter(config, stored, _digests(base, leaves, brought))
 
 
 def check_peft(config: Config, ignore: Iterable[str]) -> None:
@@ -158,57 +306,80 @@ def peft_classes(config: Config, tensors: Mapping[str, np.ndarray]) -> int | Non
     return next((len(tensors[head]) for head in heads if head in tensors), None)
 
 
-def from_peft(
-    model: Family, params: Variables, config: Config, tensors: Mapping[str, np.ndarray]
-) -> tuple[LoRA, Variables]:
+def from_peft(model: Family, params: Variables, adapter: Adapter) -> tuple[LoRA, Variables]:
     """All adapters get the largest rank, with zeros. Each part of a fused module has a `lora_a`."""
-    left = {_bare(model, name): name for name in tensors}
-    rank = max((len(tensors[name]) for name in tensors if ".lora_A." in name), default=0)
+    config, stored, digests = adapter
+    rank = max((len(stored[name]) for name in stored if ".lora_A." in name), default=0)
     check_count("the rank of its tensors", rank)
+    model, params = _untied(model, params, config.get("modules_to_save") or [])
+    left, leaves = {_bare(model, name): name for name in stored}, leaves_by_path(params)
 
-    def take(name: str, *shape: int) -> np.ndarray:
+    def take(name: str, shape: tuple[int, ...], is_transposed: bool = True) -> np.ndarray:
         if name not in left:
             raise ValueError(f"it lacks {name}; it may belong to another base")
-        if (tensor := tensors[left.pop(name)]).shape != shape:
+        tensor, shape = stored[left.pop(name)], shape[::-1] if is_transposed else shape
+        if tensor.shape != shape:
             raise ValueError(
                 f"{name} has shape {tensor.shape}, but this model needs {shape}; it may belong "
                 "to another base"
             )
-        return tensor.astype(np.float32)
+        return (tensor.T if is_transposed else tensor).astype(np.float32)
 
-    leaves, paths = {}, []
-    for full, parts in _modules(model, params).items():
-        module, (path, (inputs, _)) = _bare(model, full), next(iter(parts.items()))
-        sizes = [outputs for _, outputs in parts.values()]
-        if f"{module}.weight" in left and "/" not in path:
-            leaves[f"{path}/kernel"] = take(f"{module}.weight", *sizes, inputs).T
-            if "bias" in params[path]:
-                leaves[f"{path}/bias"] = take(f"{module}.bias", *sizes)
-        if f"{module}.lora_A.weight" in left or ("/" in path and _is_target(config, full)):
-            own = check_count("r", _setting(config, "rank_pattern", full, config.get("r", 8)))
-            alpha = _setting(config, "alpha_pattern", full, config.get("lora_alpha", 8))
+    brought, layers = {}, []
+    for full, tensor in _tensors(model, leaves).items():
+        name, layer = _bare(model, full), tensor.layers[0]
+        if name in left:
+            parts = tensor.split(take(name, tensor.shape, tensor.is_transposed))
+            for path, part in zip(tensor.parts, parts, strict=True):
+                brought[path] = part.reshape(leaves[path].shape)
+        if f"{layer}/kernel" not in tensor.parts:
+            continue
+        module = name.removesuffix(".weight")
+        # The config's patterns spell a module as the adapter's own tensors do.
+        spelled = left.get(first_name := f"{module}.lora_A.weight", "").removeprefix(_PEFT_PREFIX)
+        if spelled or ("/" in layer and _is_target(config, full.removesuffix(".weight"))):
+            spelled = spelled.removesuffix(".lora_A.weight")
+            own = check_count("r", _setting(config, "rank_pattern", spelled, config.get("r", 8)))
+            alpha = _setting(config, "alpha_pattern", spelled, config.get("lora_alpha", 8))
             alpha = float(alpha) * (own**0.5 if config.get("use_rslora") else 1)
-            first = take(f"{module}.lora_A.weight", own, inputs)
-            second = take(f"{module}.lora_B.weight", sum(sizes), own)
-            for path, part in zip(parts, np.split(second, np.cumsum(sizes)[:-1]), strict=True):
-                leaves[f"{path}/lora_a"] = np.pad(first.T, [(0, 0), (0, rank - own)])
-                leaves[f"{path}/lora_b"] = np.pad(part.T, [(0, rank - own), (0, 0)])
-                leaves[f"{path}/lora_scale"] = np.array([alpha, own, 2 * own], np.float32)
-                paths.append(path)
+            first = take(first_name, (tensor.shape[0], own))
+            second = take(f"{module}.lora_B.weight", (own, tensor.shape[1]))
+            for layer, part in zip(tensor.layers, tensor.split(second), strict=True):
+                brought[f"{layer}/lora_a"] = np.pad(first, [(0, 0), (0, rank - own)])
+                brought[f"{layer}/lora_b"] = np.pad(part, [(0, rank - own), (0, 0)])
+                brought[f"{layer}/lora_scale"] = np.array([alpha, own, 2 * own], np.float32)
+                layers.append(layer)
     if left:
         raise ValueError(
-            f"{min(left)} fits no Dense and no projection of this model; it may belong to another "
-            "base or head, or adapt an embedding, which is not implemented"
+            f"{min(left)} fits no weight of this model; it may belong to another base or head, or "
+            "adapt an embedding, which is not implemented"
         )
-    for path, leaf in leaves.items():
+    if digests and set(digests).isdisjoint(_digests(model, leaves, brought)):
+        raise ValueError(
+            f"it belongs to another base, {config.get(BASE_SETTING)!r}, whose weights differ; "
+            f"pass ignore_settings={BASE_SETTING!r} to apply it all the same"
+        )
+    for path, leaf in brought.items():
         params = written(params, tuple(path.split("/")), jax.device_put(leaf))
     alpha, dropout = config.get("lora_alpha", 8), config.get("lora_dropout") or 0.0
-    return LoRA(model, tuple(paths), rank=rank, alpha=alpha, dropout=dropout), params
+    return LoRA(model, tuple(layers), rank=rank, alpha=alpha, dropout=dropout), params
+
+
+def _untied(model: Family, params: Variables, copied: list[str]) -> tuple[Family, Variables]:
+    """peft trains a copy of each of its `modules_to_save`, which parts a head from its table."""
+    tied = (name.removesuffix(".weight") for pair in model.tied.items() for name in pair)
+    if model.classes is not None or not any(_is_among(module, copied) for module in tied):
+        return model, params
+    if not isinstance(model, LanguageModel):
+        raise ValueError(f"modules_to_save={copied} unties the head, which is not implemented")
+    head = {"kernel": params["tokens"]["embedding"].T}
+    return dataclasses.replace(model, tie_word_embeddings=False), params | {"head": head}
 
 
 def _bare(model: Family, name: str) -> str:
-    """A name without what peft and the head's class add to it."""
-    return name.removeprefix(_PEFT_PREFIX).removeprefix(model.prefix).replace(".base_layer", "")
+    """A name without what peft and the head's class add to it, and in today's spelling."""
+    name = name.removeprefix(_PEFT_PREFIX).removeprefix(model.prefix).replace(".base_layer", "")
+    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
 def _setting(config: Config, patterns: str, module: str, default: Any) -> Any:
@@ -221,34 +392,14 @@ def _is_target(config: Config, module: str) -> bool:
     targets = config.get("target_modules") or []
     if config.get("exclude_modules") or config.get("layers_to_transform") is not None:
         return False
-    if isinstance(targets, str):
-        return bool(re.fullmatch(targets, module))
-    return any(f".{module}".endswith(f".{target}") for target in targets)
+    if _is_among(module, config.get("modules_to_save") or []):
+        return False
+    return (
+        bool(re.fullmatch(targets, module))
+        if isinstance(targets, str)
+        else _is_among(module, targets)
+    )
 
 
-def _modules(model: Family, params: Variables) -> dict[str, dict[str, tuple[int, int]]]:
-    """For each of PyTorch's linear modules, the paths of its parts and their (inputs, outputs)."""
-    names = {
-        path: name.removesuffix(" (in, out)")
-        for key, name in model.names.items()
-        for path in (key if isinstance(key, tuple) else [key])
-    }
-
-    def module(path: str) -> str:
-        parent, _, child = path.rpartition("/")
-        if parent:
-            return names.get(f"*/{child}", f"*.{child}").replace("*", module(parent))
-        if path.startswith("block_"):
-            return names["block_*"].replace("*", path.removeprefix("block_"))
-        return names.get(path, path)
-
-    modules = collections.defaultdict[str, dict[str, tuple[int, int]]](dict)
-    # A fused module has the query first, then the key and the value.
-    leaves = leaves_by_path(params)
-    for label in sorted(leaves, key=lambda label: ("/query/" not in label, label)):
-        (path, _, leaf), kernel = label.rpartition("/"), leaves[label]
-        if leaf == "kernel" and kernel.ndim < 4:
-            inputs = math.prod(kernel.shape[: -1 if path.endswith("/out") else 1])
-            name = module(path).removeprefix(model.prefix if model.classes == 0 else "")
-            modules[name][path] = inputs, kernel.size // inputs
-    return modules
+def _is_among(module: str, endings: Iterable[str]) -> bool:
+    return any(f".{module}".endswith(f".{ending}") for ending in endings)

@@ -41,13 +41,13 @@ from purenet.models._family import (
 )
 from purenet.models._files import INDEX, UNFINISHED, WEIGHTS, Folder, open_source
 from purenet.models._language import CLASSIFIER, GPT2, TAGGER, Llama, TextModel
-from purenet.models._lora import base_digest, check_peft, from_peft, peft_classes, to_peft
+from purenet.models._lora import BASE_SETTING, Adapter, check_peft, from_peft, peft_classes, to_peft
 from purenet.models._resnet import ResNet
 from purenet.models._vit import ViT
 
 FAMILIES: tuple[type[Family], ...] = (ResNet, ViT, GPT2, Llama, Bert)
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
-_BASE_KEY, _BASE_SETTING = "purenet_base_sha256", "base_model_name_or_path"
+_BASE_KEY = "purenet_base_sha256"
 _BESIDE = (GENERATION, PREPROCESSOR)
 _SETTINGS_KEY = "purenet_settings_sha256"
 """In the weights' metadata: the digest of the config and the other settings that the model had."""
@@ -90,8 +90,8 @@ def load(
         compute: the dtype in which the model computes and gives its outputs, such as "bfloat16".
             The params keep theirs, so what trains stays float32.
         adapter: a folder or a name with one of peft's LoRA adapters. The model is then as `pn.lora`
-            gives it, and has the adapter's head, if it brings one. Variants such as DoRA are
-            refused. So is an adapter of another base: by its shapes, and for one that
+            gives it, with any head or other weights that the adapter brings. Variants such as DoRA
+            are refused. So is an adapter of another base: by its shapes, and for one that
             `save_adapter` wrote by the base's weights, unless `ignore_settings` has
             "base_model_name_or_path".
         revision: a branch, a tag or a commit of the name. A commit always gives the same weights.
@@ -99,16 +99,17 @@ def load(
     """
     labels, files = _labels(classes), open_source(source, revision)
     config, ignored = files.config(), as_paths(ignore_settings)
-    peft, factors, digest = ({}, {}, None) if adapter is None else _adapter(adapter, ignored)
-    if labels is None and (count := peft_classes(peft, factors)) is not None:
+    peft = Adapter({}, {}, []) if adapter is None else _adapter(adapter, ignored)
+    if labels is None and (count := peft_classes(peft.config, peft.tensors)) is not None:
         labels = unnamed_classes(count)
-    per_token = per_token or peft.get("task_type") == "TOKEN_CLS"
+    task = peft.config.get("task_type")
+    per_token = per_token or task == "TOKEN_CLS"
     try:
         family = _family(config)
         if per_token and (family is not Bert or not labels):
             raise ValueError("per_token is implemented only for a Bert with classes=")
         if labels is not None:
-            if per_token or peft.get("task_type") == "SEQ_CLS":
+            if per_token or task == "SEQ_CLS":
                 config["architectures"] = [TAGGER if per_token else CLASSIFIER]
             config = family.with_classes(config, labels)
         model = family.from_config(config, ignored)
@@ -119,48 +120,36 @@ def load(
         files.refuse_adapter()
     beside = {name: files.settings(name) for name in family.BESIDE}
     published = {CONFIG: config} | {name: own for name, own in beside.items() if own is not None}
-    model = dataclasses.replace(
-        model, compute=compute, source=files.source, published=json.dumps(published)
-    )
-    params, state = _weights(model, files, labels is not None, factors, seed=seed, dtype=dtype)
+    model = dataclasses.replace(model, compute=compute, published=json.dumps(published))
+    weights_file = str(files.weights().absolute())
+    model = dataclasses.replace(model, source=files.source, weights_file=weights_file)
+    params, state = _weights(model, labels is not None, peft.tensors, seed=seed, dtype=dtype)
     if adapter is None:
         return model, params, state
     try:
-        adapted, params = from_peft(model, params, peft, factors)
-        if digest and _BASE_SETTING not in ignored and digest != base_digest(model, params):
-            raise ValueError(
-                f"it belongs to another base, {peft.get(_BASE_SETTING)!r}, whose weights differ; "
-                f"pass ignore_settings={_BASE_SETTING!r} to apply it all the same"
-            )
+        return *from_peft(model, params, peft), state
     except (ValueError, TypeError, AttributeError, re.error) as error:
         raise ValueError(f"the adapter {adapter} does not fit {files.source}: {error}") from error
-    return adapted, params, state
 
 
-def _adapter(
-    source: str | os.PathLike[str], ignored: Iterable[str]
-) -> tuple[Config, Mapping[str, np.ndarray], str | None]:
-    """Its config, its tensors, and the digest of its base if `save_adapter` wrote it."""
+def _adapter(source: str | os.PathLike[str], ignored: tuple[str, ...]) -> Adapter:
     files = open_source(source, None)
     if (config := files.settings(interop.ADAPTER)) is None:
         raise files.lacks(interop.ADAPTER, "pass the folder that peft or save_adapter wrote")
     check_peft(config, ignored)
     if (path := files.find(_ADAPTER_WEIGHTS)) is None:
         raise files.lacks(_ADAPTER_WEIGHTS, interop.NO_PICKLES)
-    return config, interop.Tensors(path), open_tensors(path)[1].get(_BASE_KEY)
+    digests = "" if BASE_SETTING in ignored else open_tensors(path)[1].get(_BASE_KEY, "")
+    return Adapter(config, interop.Tensors(path), digests.split())
 
 
 def _weights(
-    model: Family,
-    files: Folder,
-    has_new_head: bool,
-    adapter: Mapping[str, np.ndarray],
-    **options: Any,
+    model: Family, has_new_head: bool, adapter: Mapping[str, np.ndarray], **options: Any
 ) -> tuple[Variables, Variables]:
-    tensors = interop.Tensors(files.weights())
+    tensors = interop.Tensors(model.weights_file)
     if model.depth > len(tensors):  # The trace of so many blocks would take long.
         raise ValueError(
-            f"{CONFIG} of {files.source} describes {model.depth} blocks, but the weights have only "
+            f"{CONFIG} of {model.source} describes {model.depth} blocks, but the weights have only "
             f"{len(tensors)} tensors; they belong to another model"
         )
     names, tied, ignore = model.names, model.tied, [*model.UNUSED, *model.tied]
@@ -176,7 +165,7 @@ def _weights(
             names = {path: new if module == old else module for path, module in names.items()}
         elif copy in tensors and not np.array_equal(tensors[copy], tensors[name]):
             raise ValueError(
-                f"{CONFIG} of {files.source} ties {copy} to {name}, but they differ; "
+                f"{CONFIG} of {model.source} ties {copy} to {name}, but they differ; "
                 "set tie_word_embeddings to false there"
             )
     fresh = ["head"] if has_new_head and model.classes else []
@@ -184,7 +173,7 @@ def _weights(
         ignore += model.HEADS
     elif model.classes and f"{names['head']}.weight" not in tensors:
         raise ValueError(
-            f"{files.source} has no head, {names['head']}.weight; pass classes= for a new one, "
+            f"{model.source} has no head, {names['head']}.weight; pass classes= for a new one, "
             "or classes=0 for the features"
         )
     may_draw = has_new_head or not model.classes
@@ -192,7 +181,7 @@ def _weights(
         pooler = names["pooler"].removeprefix(model.prefix) + ".weight"
         if peft_classes({}, adapter) and not any(name.endswith(pooler) for name in adapter):
             raise ValueError(
-                f"the adapter's head was trained on a {pooler} that neither it nor {files.source} "
+                f"the adapter's head was trained on a {pooler} that neither it nor {model.source} "
                 "holds; name that module in peft's modules_to_save, or pass the adapter's own base"
             )
         fresh.append("pooler")
@@ -276,9 +265,10 @@ def save(
 def save_adapter(folder: str | os.PathLike[str], model: Layer, params: Variables) -> None:
     """Writes peft's `adapter_config.json` and `adapter_model.safetensors`, as safely as `save`.
 
-    They hold the adapters and a classifier's `head` and `pooler`. No other weight is saved, so if
-    you trained one, or an adapter brought its own `lm_head`, merge the model and use `save`.
-    `load(adapter=)` and peft open the folder.
+    They hold the adapters, a classifier's `head` and `pooler`, and every other weight that is not
+    the base's, such as a bias or an embedding that you trained. To find those, it reads the files
+    that the model was loaded from; if these are gone, it saves all weights. For a model that you
+    built, the base is what `pn.lora` was given. `load(adapter=)` and peft open the folder.
 
         pn.models.save_adapter("adapter", model, result.params)
 
@@ -291,8 +281,8 @@ def save_adapter(folder: str | os.PathLike[str], model: Layer, params: Variables
             "save_adapter takes what pn.lora made of a published text model; for another model, "
             "save its adapters' leaves with pn.save, or fold them in with pn.merge_lora"
         )
-    config, tensors = to_peft(model, model.model, params)
-    metadata = interop.METADATA | {_BASE_KEY: base_digest(model.model, params)}
+    config, tensors, digests = to_peft(model, model.model, params)
+    metadata = interop.METADATA | {_BASE_KEY: " ".join(digests)}
     with _alone_in(folder):
         if Folder(folder).find(CONFIG):
             raise FileExistsError(

@@ -259,6 +259,12 @@ def test_unknown_tokens_nan_and_outputs_that_are_no_logits_are_refused():
         pn.generate(SMALL, params, [[1, 2]], steps=2)
 
 
+def test_a_language_model_without_its_head_is_refused():
+    model = pn.models.Llama(VOCABULARY, 8, 8, 1, 2, classes=0)  # Its features look like logits.
+    with pytest.raises(TypeError, match="with classes=0 the model has no head"):
+        pn.generate(model, {}, [[1, 2]], steps=2)
+
+
 @slow
 def test_a_cache_refuses_what_it_cannot_hold():
     params = params_for(OWN, TOKENS)

@@ -2,14 +2,18 @@
 
 import dataclasses
 import json
+import shutil
 
 import jax
 import numpy as np
 import optax
 import pytest
+from safetensors.numpy import load_file
 
 import purenet as pn
+from purenet.core import is_under, leaf_name, leaves_by_path
 from tests.layers.programs import KEY, params_for, quickly
+from tests.models.test_folders import edit
 from tests.models.test_lora import as_if_trained
 
 slow = pytest.mark.slow
@@ -99,10 +103,10 @@ def test_a_tiny_text_model_goes_there_and_back_and_takes_padding_in_front(kind, 
     assert pn.models.load(tmp_path / "a")[0] == model
     assert json.loads((tmp_path / "a" / "config.json").read_text())["pad_token_id"] == 1
     in_front = {key: np.roll(a, 2, 1) for key, a in (INPUTS | types).items()}
-    moved = np.asarray(quickly(model)(params, in_front))
+    shifted = np.asarray(quickly(model)(params, in_front))
     if found.ndim == 3:
-        moved, found = moved[:, 2:5], found[:, :3]
-    assert_close(moved[1], found[1])
+        shifted, found = shifted[:, 2:5], found[:, :3]
+    assert_close(shifted[1], found[1])
 
 
 @slow
@@ -198,6 +202,106 @@ def test_peft_opens_our_adapter_and_we_open_pefts(kind, head, patterns, options,
     theirs.save_pretrained(tmp_path / "theirs")
     model, params, _ = pn.models.load(base, adapter=tmp_path / "theirs")
     assert_close(quickly(model)(params, INPUTS), outputs_of(theirs, INPUTS))
+
+
+def moved(params, patterns):
+    """As if the leaves under the patterns had been trained, each in its last value alone."""
+
+    def move(path, leaf):
+        leaf = np.array(leaf)
+        leaf.flat[-1] += is_under(leaf_name(path), patterns)
+        return leaf
+
+    return jax.tree.map_with_path(move, params)
+
+
+def tensors_in(adapter):
+    stored = load_file(adapter / "adapter_model.safetensors")
+    return {name.removeprefix("base_model.model.") for name in stored if ".lora_" not in name}
+
+
+@slow
+@pytest.mark.parametrize(
+    ("kind", "head", "trained"),
+    [
+        ("gpt2", "ForCausalLM", ["*/bias", "tokens", "block_1"]),
+        ("qwen3", "", ["norm", "*/query_norm", "tokens"]),
+        ("bert", "ForMaskedLM", ["head", "tokens", "transform", "*/value/bias"]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_peft_opens_the_weights_that_were_trained_beside_an_adapter(kind, head, trained, tmp_path):
+    import peft
+
+    tiny(kind, head, base := tmp_path / "base")
+    model, params, _ = pn.models.load(base, classes=None if head else 0)
+    model, params = pn.lora(model, params, "*/value", rank=2)
+    params = jax.tree.map_with_path(
+        lambda path, old, new: new if is_under(leaf_name(path), [*trained, "*/lora_b"]) else old,
+        params,
+        as_if_trained(params),
+    )
+    pn.models.save_adapter(tmp_path / "ours", model, params)
+    theirs = peft.PeftModel.from_pretrained(auto(head).from_pretrained(base), tmp_path / "ours")
+    expected = outputs_of(theirs, INPUTS)
+    assert_close(quickly(model)(params, INPUTS), expected)
+    model, params, _ = pn.models.load(base, adapter=tmp_path / "ours")
+    assert_close(quickly(model)(params, INPUTS), expected)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("kind", "modules"),
+    [("qwen3", ["lm_head"]), ("qwen2", ["lm_head", "norm"]), ("qwen2", ["embed_tokens"])],
+    ids=["own head", "tied head", "tied table"],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_pefts_modules_to_save_come_here_and_go_back(kind, modules, tmp_path):
+    import peft
+
+    def opened():
+        return auto("ForCausalLM").from_pretrained(base)
+
+    tiny(kind, "ForCausalLM", base := tmp_path / "base", num_hidden_layers=1)
+    config = peft.LoraConfig(r=2, target_modules=["v_proj"], modules_to_save=modules)
+    theirs = peft.get_peft_model(opened(), config)
+    for weights in (weights for weights in theirs.parameters() if weights.requires_grad):
+        weights.data.normal_(std=0.4)
+    theirs.save_pretrained(tmp_path / "theirs")
+    model, params, _ = pn.models.load(base, adapter=tmp_path / "theirs")
+    assert_close(quickly(model)(params, INPUTS), expected := outputs_of(theirs, INPUTS))
+    pn.models.save_adapter(ours := tmp_path / "ours", model, params)
+    assert_close(outputs_of(peft.PeftModel.from_pretrained(opened(), ours), INPUTS), expected)
+    jax.tree.map(np.testing.assert_array_equal, pn.models.load(base, adapter=ours)[1], params)
+
+
+@slow
+def test_an_adapter_holds_just_the_weights_that_are_not_the_bases(tmp_path):
+    built, base, adapter = pn.models.Llama(300, 8, 8, 1, 2), tmp_path / "base", tmp_path / "adapter"
+    pn.models.save(base, built, params := params_for(built, MASK))
+    loaded = pn.models.load(base)[0]
+    for model, before, after in [(built, [], ["tokens"]), (loaded, ["tokens"], [])]:
+        model, adapted = pn.lora(model, moved(params, before), "*/value")
+        pn.models.save_adapter(adapter, model, adapted := moved(adapted, after))
+        assert tensors_in(adapter) == {"model.embed_tokens.weight"}
+        again = pn.models.load(base, adapter=adapter, dtype="float16")[1]
+        np.testing.assert_array_equal(again["tokens"]["embedding"], adapted["tokens"]["embedding"])
+    model, adapted = pn.lora(loaded, params, "*/value")
+    pn.models.save_adapter(adapter, model, jax.tree.map(lambda a: a.astype("bfloat16"), adapted))
+    assert not tensors_in(adapter)
+    shutil.rmtree(base)
+    pn.models.save_adapter(adapter, model, adapted)
+    assert len(tensors_in(adapter)) == len(leaves_by_path(params))
+
+
+@slow
+def test_an_adapters_patterns_hold_on_a_base_without_its_head(tmp_path):
+    model = pn.models.GPT2(4, 4, 2, 1, 1)
+    pn.models.save(tmp_path / "base", model, params := params_for(model, MASK[:, :1]))
+    pn.models.save_adapter(tmp_path, *pn.lora(model, params, "*/value", rank=1))
+    edit(tmp_path, "adapter_config.json", alpha_pattern={"transformer.h.0.attn.c_attn": 5})
+    params = pn.models.load(tmp_path / "base", adapter=tmp_path, classes=0)[1]
+    assert params["block_0"]["attention"]["value"]["lora_scale"].tolist() == [5, 1, 2]
 
 
 @slow
