@@ -82,7 +82,8 @@ def load_torch(
             call. A layer that reshapes maps several times takes a tuple, with a word for each.
         tanh_gelu: whether PyTorch's model has gelu's tanh form wherever this one has it.
     """
-    dtype, seed, fresh = _float_type(dtype), check_seed(seed), as_paths(fresh)
+    dtype = None if dtype is None else layers.float_type("dtype", dtype)
+    seed, fresh = check_seed(seed), as_paths(fresh)
     traced, tensors = layers.trace(model, x, every_path=True), Tensors(path)
     leaves = leaves_by_path(traced.params) | leaves_by_path(traced.state)
     check_patterns("fresh", fresh, leaves)
@@ -162,7 +163,8 @@ def save_torch(
     """
     if not isinstance(path, str | os.PathLike | None):
         raise TypeError(f"save_torch takes the path first, or None; got {type(path).__name__}")
-    dtype, traced = _float_type(dtype), layers.trace(model, x, every_path=True)
+    dtype = None if dtype is None else layers.float_type("dtype", dtype)
+    traced = layers.trace(model, x, every_path=True)
     places, orders, problems = _compared(traced, names, channels, tanh_gelu)
     problems += [
         f"names gives {label} as a function, which has no inverse; give its tensor or its module"
@@ -280,15 +282,6 @@ def _drawn(model: LayerLike, x: Any, seed: int, labels: Collection[str]) -> dict
 
     with jax.threefry_partitionable(True):
         return jax.jit(draw)(key_from_seed(seed))
-
-
-def _float_type(dtype: DTypeLike | None) -> np.dtype | None:
-    try:
-        if dtype is None or jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
-            return None if dtype is None else jnp.dtype(dtype)
-    except TypeError:
-        pass
-    raise TypeError(f"dtype must be a float type, such as 'bfloat16' or 'float32', got {dtype!r}")
 
 
 def _misfits(what: str, tree: Variables, shapes: Variables) -> Iterator[str]:

@@ -79,9 +79,9 @@ class Tensors(Mapping[str, np.ndarray]):
 
 def adapter_error(source: object) -> ValueError:
     return ValueError(
-        f"{source} holds an adapter of peft's, {ADAPTER}, which transformers applies and purenet "
-        "does not; fold it in with peft's merge_and_unload() and save that model, or move the "
-        "adapter's files away for the model without it"
+        f"{source} holds an adapter of peft's, {ADAPTER}, which transformers applies; apply it "
+        f"with pn.models.load(base, adapter={str(source)!r}), fold it in with peft's "
+        "merge_and_unload(), or move the adapter's files away for the model without it"
     )
 
 

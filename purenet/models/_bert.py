@@ -228,6 +228,7 @@ class Bert(TextModel):
         # With empty labels, transformers would give a new classifier no outputs.
         config = {key: value for key, value in super().to_config().items() if value != {}}
         if self._is_distilled:
+            self._check_stored(layer_norm_eps=1e-12)
             config |= {theirs: config.pop(ours) for theirs, ours in _DISTILBERT_SETTINGS.items()}
             if self.classifier_dropout is None:
                 config["seq_classif_dropout"] = self.hidden_dropout_prob

@@ -228,6 +228,15 @@ class Family(Layer):
         found = re.search(r"(For[A-Z]\w*|(LMHead)?Model)$", name)
         return found[0] if found else ""
 
+    def _check_stored(self, **values: Any) -> None:
+        """Refuses to save other values of fields that this `model_type`'s config does not have."""
+        for name, value in values.items():
+            if getattr(self, name) != value:
+                raise ValueError(
+                    f"transformers' {self.model_type} always has {name}={value}, so it would give "
+                    "other outputs than this model; save the params with pn.save"
+                )
+
     def _published_config(self) -> Config:
         config, count = json.loads(self.published).get(CONFIG, {}), self.classes
         if count is None or (config and self.settings(dict(config))["classes"] == count):

@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from purenet.interop import ADAPTER, NO_PICKLES, shard_names
+from purenet.interop import ADAPTER, NO_PICKLES, adapter_error, shard_names
 from purenet.models._family import CONFIG, Config
 
 WEIGHTS = "model.safetensors"
@@ -41,18 +41,11 @@ class Folder:
     def config(self) -> Config:
         if (config := self.settings(CONFIG)) is not None:
             return config
-        self.refuse_adapter()
+        if self.find(ADAPTER):
+            raise adapter_error(self.source)
         if any(Path(self.source).expanduser().glob(UNFINISHED)):
             raise self.lacks(CONFIG, "a save to this folder was cut off, so save the model again")
         raise self.lacks(CONFIG, "for weights alone, write the model and use pn.load_torch")
-
-    def refuse_adapter(self) -> None:
-        if self.find(ADAPTER):
-            raise ValueError(
-                f"{self.source} holds an adapter of peft's, {ADAPTER}; apply it with "
-                f"load(base, adapter={self.source!r}), fold it in with peft's merge_and_unload(), "
-                "or move the adapter's files away for the model without it"
-            )
 
     def weights(self) -> Path:
         """The one file or, as transformers has it, only else the index, with its shards at hand."""

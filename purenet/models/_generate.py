@@ -338,7 +338,9 @@ def _chosen(
     (temperature, top_p, key), tokens = sampling, None
     if top_k is not None and top_k < logits.shape[-1]:
         logits, tokens = jax.lax.top_k(logits, top_k)
-    scaled = (logits - logits.max(-1, keepdims=True)) / temperature
+    # The largest is 0 even where it is infinite, or where the temperature rounds to 0.
+    largest = logits.max(-1, keepdims=True)
+    scaled = jnp.where(logits == largest, 0, (logits - largest) / temperature)
     if top_p is not None:
         scaled = jnp.where(_nucleus(jax.nn.softmax(scaled), top_p), scaled, -jnp.inf)
     with jax.threefry_partitionable(True):  # A seed's tokens must not depend on that flag.

@@ -427,10 +427,13 @@ class Llama(LanguageModel):
         config.pop("rope_parameters", None)
         if self.model_type == "llama":
             del config["sliding_window"]
-        elif self.head_dim is None:  # Their configs take no null for it.
+            return config
+        self._check_stored(mlp_bias=False)
+        if self.head_dim is None:  # Their configs take no null for it.
             del config["head_dim"]
             config |= {"head_dim": self._head_size} if self.model_type == "qwen3" else {}
         if self.model_type == "mistral":
+            self._check_stored(attention_bias=False)
             config["num_key_value_heads"] = self.num_key_value_heads or self.num_attention_heads
         return config
 

@@ -233,32 +233,30 @@ def _digests(model: Family, leaves: Mapping[str, Any], brought: Collection[str])
 
 
 def to_peft(model: LoRA, base: Family, params: Variables) -> Adapter:
-    """The adapters on the parts of a fused module become a wider one."""
+    """The adapters, and each weight that is not the base's.
+
+    A module whose matrix changed is one of peft's `modules_to_save`. That cannot be a module with
+    an adapter, nor a tied one, which it would untie. Their weights, and biases alone, are stored
+    under the base's names, and peft loads them into the base.
+    """
     factors = {"/".join(path): (a, b) for path, a, b in model.factors(params)}
     leaves = _base_leaves(params)
     tensors = _tensors(base, leaves)
-    changed, stored, counts, whole = _changed(base, tensors, leaves), {}, {}, []
-    for name, tensor in tensors.items():
-        module, layer = name.removesuffix(".weight"), tensor.layers[0]
-        if module == name:
-            continue
-        adapted = [layer for layer in tensor.layers if layer in factors]
-        if layer in _HEAD and (base.classes or name in changed):
-            if adapted:
-                change = np.matmul(*factors[layer])
-                leaves[f"{layer}/kernel"] = np.asarray(leaves[f"{layer}/kernel"]) + change
+    stored: dict[str, np.ndarray] = {}
+    changed, counts, whole = _changed(base, tensors, leaves), {}, []
+    for name in (name for name in tensors if name.endswith(".weight")):
+        module, layers = name.removesuffix(".weight"), tensors[name].layers
+        adapted = [layer for layer in layers if layer in factors]
+        if layers[0] in _HEAD and (base.classes or name in changed):
+            for layer in adapted:
+                kernel = np.asarray(leaves[f"{layer}/kernel"])
+                leaves[f"{layer}/kernel"] = kernel + np.matmul(*factors[layer])
             whole.append(module)
         elif adapted:
-            # Block by block: each adapter's `lora_b` reaches only the outputs of its own part.
-            blanks = {
-                p: np.zeros((model.rank, n))
-                for p, n in zip(tensor.layers, tensor.widths, strict=True)
-            }
-            rows = [list((blanks | {p: factors[p][1]}).values()) for p in adapted]
-            second = np.block(rows).astype(np.float32) / np.float32(model.alpha / model.rank)
-            stored[f"{module}.lora_A.weight"] = np.hstack([factors[p][0] for p in adapted]).T
-            stored[f"{module}.lora_B.weight"], counts[module] = second.T, len(adapted)
-        elif name in changed and name not in base.tied.values():  # peft would untie it.
+            first, second = _fused(model, tensors[name], [(p, *factors[p]) for p in adapted])
+            stored |= {f"{module}.lora_A.weight": first.T, f"{module}.lora_B.weight": second.T}
+            counts[module] = len(adapted)
+        elif name in changed and name not in base.tied.values():
             whole.append(module)
     if not counts:
         raise ValueError("only the head has an adapter; save the model merged, with pn.merge_lora")
@@ -266,8 +264,8 @@ def to_peft(model: LoRA, base: Family, params: Variables) -> Adapter:
     for name, tensor in tensors.items():
         module, _, leaf = name.rpartition(".")
         if name in changed or module in whole:
-            name = f"{module}.base_layer.{leaf}" if module in counts else name
-            stored[name] = tensor.joined(leaves)
+            spelled = f"{module}.base_layer.{leaf}" if module in counts else name
+            stored[spelled] = tensor.joined(leaves)
             brought += tensor.parts
     # peft wraps RoBERTa's head as one module, and then finds none inside it.
     wrapped = {"classifier" if module.startswith("classifier.") else module for module in whole}
@@ -287,6 +285,15 @@ def to_peft(model: LoRA, base: Family, params: Variables) -> Adapter:
     }
     stored = {_PEFT_PREFIX + name: np.ascontiguousarray(a) for name, a in stored.items()}
     return Adapter(config, stored, _digests(base, leaves, brought))
+
+
+def _fused(model: LoRA, tensor: _Tensor, adapters: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """One wider adapter for those on a module's parts. Each reaches only its own part's outputs."""
+    widths = zip(tensor.layers, tensor.widths, strict=True)
+    blanks = {layer: np.zeros((model.rank, width)) for layer, width in widths}
+    rows = [list((blanks | {layer: second}).values()) for layer, _, second in adapters]
+    second = np.block(rows).astype(np.float32) / np.float32(model.alpha / model.rank)
+    return np.hstack([first for _, first, _ in adapters]), second
 
 
 def check_peft(config: Config, ignore: Iterable[str]) -> None:
@@ -377,7 +384,7 @@ def _untied(model: Family, params: Variables, copied: list[str]) -> tuple[Family
 
 
 def _bare(model: Family, name: str) -> str:
-    """A name without what peft and the head's class add to it, and in today's spelling."""
+    """A name without what peft and the head's class add to it, and with a norm's usual leaves."""
     name = name.removeprefix(_PEFT_PREFIX).removeprefix(model.prefix).replace(".base_layer", "")
     return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 

@@ -22,6 +22,7 @@ from purenet.core import (
     as_paths,
     check_count,
     encode_tensors,
+    flush_folder,
     is_whole,
     leaves_by_path,
     make_folder,
@@ -116,8 +117,8 @@ def load(
         _ = model.example  # It reads the sizes.
     except (ValueError, TypeError, AttributeError, LookupError, ArithmeticError) as error:
         raise ValueError(f"{CONFIG} of {files.source}: {error}") from error
-    if adapter is None:
-        files.refuse_adapter()
+    if adapter is None and files.find(interop.ADAPTER):
+        raise interop.adapter_error(files.source)
     beside = {name: files.settings(name) for name in family.BESIDE}
     published = {CONFIG: config} | {name: own for name, own in beside.items() if own is not None}
     model = dataclasses.replace(model, compute=compute, published=json.dumps(published))
@@ -154,7 +155,8 @@ def _weights(
         )
     names, tied, ignore = model.names, model.tied, [*model.UNUSED, *model.tied]
     if not any(name.startswith(model.prefix) for name in tensors):
-        names, tied = _without(model.prefix, names), _without(model.prefix, tied)
+        names = {path: name.removeprefix(model.prefix) for path, name in names.items()}
+        tied = {copy: name.removeprefix(model.prefix) for copy, name in tied.items()}
     if any(name.endswith("LayerNorm.gamma") for name in tensors):  # As BERT's first files have it.
         norms = {path: name for path, name in names.items() if path.endswith("norm")}
         for leaf, old in (("scale", "gamma"), ("bias", "beta")):
@@ -219,10 +221,6 @@ def _labels(classes: Any) -> list[str] | None:
     raise ValueError(f"classes must be a count, or a list of different names, got {classes!r}")
 
 
-def _without(prefix: str, names: Mapping[Any, str]) -> dict[Any, str]:
-    return {key: name.removeprefix(prefix) for key, name in names.items()}
-
-
 @interop.printable_errors()
 def save(
     folder: str | os.PathLike[str], model: Layer, params: Variables, state: Variables | None = None
@@ -258,7 +256,7 @@ def save(
     settings = json.loads(model.published) | {CONFIG: _with_type(model.to_config(), tensors)}
     weights = encode_tensors(tensors, interop.METADATA | {_SETTINGS_KEY: _digest(settings)})
     with _alone_in(folder):
-        _commit(folder, _changes(Folder(folder), settings, weights))
+        _replace(folder, _changes(Folder(folder), settings, weights))
 
 
 @interop.printable_errors()
@@ -290,7 +288,7 @@ def save_adapter(folder: str | os.PathLike[str], model: Layer, params: Variables
                 "save to another folder"
             )
         weights = encode_tensors(tensors, metadata)
-        _commit(folder, {_ADAPTER_WEIGHTS: weights, interop.ADAPTER: [_text(config)]})
+        _replace(folder, {_ADAPTER_WEIGHTS: weights, interop.ADAPTER: [_text(config)]})
 
 
 def _folder(folder: Any) -> Path:
@@ -300,15 +298,6 @@ def _folder(folder: Any) -> Path:
             f"got {type(folder).__name__}"
         )
     return Path(folder).expanduser()
-
-
-def _commit(folder: Path, changes: Mapping[str, list[Any] | None]) -> None:
-    try:
-        _replace(folder, changes)
-    except OSError as error:
-        failure = OSError(f"{folder} was not saved, and an earlier model is whole: {error}")
-        failure.errno = error.errno
-        raise failure from error
 
 
 def _changes(folder: Folder, settings: Config, weights: list[Any]) -> dict[str, list[Any] | None]:
@@ -392,16 +381,22 @@ def _replace(folder: Path, changes: Mapping[str, list[Any] | None]) -> None:
     renames = []
     if len(changes) > 1:
         renames = [(path, folder / UNFINISHED.replace("*", uuid.uuid4().hex)) for path in earlier]
-    with contextlib.ExitStack() as staging, contextlib.ExitStack() as undo:
-        for name, parts in changes.items():
-            if parts is not None:
-                partial = staging.enter_context(staged(folder / name, parts, UNFINISHED))
-                renames.append((partial, folder / name))
-        for source, target in renames:
-            source.replace(target)
-            if (source, target) != renames[-1]:  # That one completes the new model.
-                undo.callback(target.replace, source)
-        undo.pop_all()
+    try:
+        with contextlib.ExitStack() as staging, contextlib.ExitStack() as undo:
+            for name, parts in changes.items():
+                if parts is not None:
+                    partial = staging.enter_context(staged(folder / name, parts, UNFINISHED))
+                    renames.append((partial, folder / name))
+            for source, target in renames:
+                source.replace(target)
+                if (source, target) != renames[-1]:  # That one completes the new model.
+                    undo.callback(target.replace, source)
+            undo.pop_all()
+    except OSError as error:
+        failure = OSError(f"{folder} was not saved, and an earlier model is whole: {error}")
+        failure.errno = error.errno
+        raise failure from error
+    flush_folder(folder)  # The new names must be on the disk before the earlier model leaves it.
     for path in folder.glob(UNFINISHED):  # The earlier model, and what killed saves have left.
         with contextlib.suppress(OSError):
             path.unlink()

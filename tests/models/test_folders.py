@@ -18,6 +18,7 @@ from safetensors.numpy import load_file, save_file
 import purenet as pn
 from tests.layers.programs import KEY, random_params
 
+pytestmark = pytest.mark.usefixtures("shared_traces")
 VIT = pn.models.ViT(3, 4, 1, 2, 6, image_size=4, patch_size=2)
 RESNET = pn.models.ResNet(3, True, (1,), (4,), cardinality=2, base_width=32)
 
@@ -323,7 +324,7 @@ def test_control_characters_in_errors_are_spelled_out(vit, tmp_path):
     assert_spelled_out(pn.models.load, folder)
     assert_spelled_out(pn.load_torch, folder, VIT, VIT.example)
     save_file({"a": np.ones(1, "f")}, folder / "model.safetensors")
-    assert_spelled_out(pn.load_torch, folder, pn.Dense(1), np.ones((1, 1), "f"))
+    assert_spelled_out(pn.load_torch, folder, pn.Dense(1), VIT.example)
     edit(folder, rate=0.1)
     assert_spelled_out(pn.models.save, folder, VIT, *weights_of(VIT))
     edit(vit, **{folder.name: 1})

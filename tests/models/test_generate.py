@@ -308,6 +308,13 @@ def test_top_p_draws_from_the_fewest_tokens_that_reach_it():
         np.testing.assert_allclose(found, shares * kept / (shares * kept).sum(), atol=0.02)
 
 
+@pytest.mark.parametrize(("largest", "temperature"), [(np.inf, 1.0), (1.0, 1e-50)])
+def test_top_p_takes_a_token_that_is_certain(largest, temperature):
+    params, prompt = {"embedding": np.tile([0, 0, largest, 0], (4, 1))}, np.zeros((50, 1), int)
+    tokens = pn.generate(pn.Embed(4, 4), params, prompt, 100, top_p=0.5, temperature=temperature)
+    assert (tokens[:, 1:] == 2).all()
+
+
 @slow
 def test_ten_turns_of_a_chat_compile_at_most_three_times_and_stream_the_same_tokens(caplog):
     model = pn.models.Llama(VOCABULARY, 8, 8, 1, 2, max_position_embeddings=8192)

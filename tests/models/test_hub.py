@@ -12,6 +12,7 @@ import pytest
 import purenet as pn
 from tests.models.test_folders import edit, shard, weights_of
 
+pytestmark = pytest.mark.usefixtures("shared_traces")
 MODEL, NAME, COMMIT = pn.models.GPT2(4, 4, 2, 1, 1), "someone/gpt", "a" * 40
 
 

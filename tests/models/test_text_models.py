@@ -394,6 +394,20 @@ def test_a_text_longer_than_the_sliding_window_is_refused():
 
 
 @slow
+@pytest.mark.parametrize(
+    ("model", "named"),
+    [
+        (dataclasses.replace(TINY, model_type="distilbert", layer_norm_eps=0.1), "layer_norm_eps"),
+        (pn.models.Llama(7, 4, 4, 1, 2, mlp_bias=True, model_type="qwen2"), "mlp_bias"),
+        (pn.models.Llama(7, 4, 4, 1, 2, attention_bias=True, model_type="mistral"), "attention"),
+    ],
+)
+def test_a_setting_that_the_config_cannot_hold_is_not_saved(model, named, tmp_path):
+    with pytest.raises(ValueError, match=f"always has {named}"):
+        pn.models.save(tmp_path, model, params_for(model, MASK))
+
+
+@slow
 def test_a_model_computes_in_bfloat16_and_trains_float32(tmp_path):
     pn.models.save(tmp_path, TINY, params_for(TINY, MASK))
     model, params, _ = pn.models.load(tmp_path, compute="bfloat16")
