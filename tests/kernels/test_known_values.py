@@ -1,5 +1,7 @@
 """Small inputs on which other libraries have gone wrong, on every path."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,22 +24,29 @@ def picture(values):
     return np.asarray(values, "float32")[None, ..., None]
 
 
-def results(function, x):
-    """The result, and the gradient of its sum in reverse and in forward mode."""
+@functools.cache
+def program_of(function, **options):
+    function = functools.partial(function, **options)
 
     @jax.jit
     def program(x):
         y, pull_back = jax.vjp(function, x)
-        return (
-            function(x),
-            y,
-            *pull_back(jnp.ones_like(y)),
-            jax.jacfwd(lambda x: function(x).sum())(x),
-        )
+        forward = jax.jacfwd(lambda x: function(x).sum())(x)
+        return function(x), y, *pull_back(jnp.ones_like(y)), forward
 
+    return program
+
+
+def results(function, x, **options):
+    """The result, and the gradient of its sum in reverse and in forward mode."""
+    program = program_of(function, **options)
     y, beside_gradient, *gradients = map(np.ravel, jax.device_get(program(x)))
     assert_array_equal(beside_gradient, y)
     return y, gradients
+
+
+def fold(xs, op):
+    return kernels.combine(op, *xs)
 
 
 @pytest.mark.parametrize(
@@ -49,14 +58,11 @@ def results(function, x):
         ([[1, 9], [NAN, NAN]], {}, [NAN], [0, 0, 1, 0]),
         ([1, 9, 4, 6, 2], {"strides": 1}, [9, 9, 6, 6], [0, 2, 0, 2, 0]),
         ([-4, -2, -6], {"padding": "SAME"}, [-2, -6], [0, 1, 1]),
-        ([-INF, -INF, 1], {"padding": [(1, 0)]}, [-INF, 1], [1, 0, 1]),
+        ([-INF, -INF, 1], {"padding": ((1, 0),)}, [-INF, 1], [1, 0, 1]),
     ],
 )
 def test_max_pool_gives_the_gradient_to_the_first_real_winner(x, options, y, gradient):
-    def pool(x):
-        return kernels.max_pool(x, (2,) * (x.ndim - 2), **options)
-
-    found, gradients = results(pool, picture(x))
+    found, gradients = results(kernels.max_pool, picture(x), window=(2,) * np.ndim(x), **options)
     assert_array_equal(found, y)
     assert_array_equal(gradients, [gradient] * 2)
 
@@ -72,10 +78,7 @@ def test_the_fused_op_passes_nan_on_and_breaks_ties_as_the_pool_does():
 
 
 def test_avg_pool_leaves_padding_out():
-    def pool(x):
-        return kernels.avg_pool(x, (2,), padding="SAME")
-
-    y, gradients = results(pool, picture([2, 4, 9]))
+    y, gradients = results(kernels.avg_pool, picture([2, 4, 9]), window=(2,), padding="SAME")
     assert_array_equal(y, [3, 9])
     assert_array_equal(gradients, [[0.5, 0.5, 1]] * 2)
 
@@ -106,10 +109,7 @@ def test_same_padding_puts_the_odd_cell_at_the_end(taps, stride, y):
     ],
 )
 def test_a_fold_and_its_gradient(op, xs, y, gradient):
-    def fold(xs):
-        return kernels.combine(op, *xs)
-
-    found, gradients = results(fold, np.float32(xs))
+    found, gradients = results(fold, np.float32(xs), op=op)
     assert_allclose(found, y, rtol=1e-6)
     assert_allclose(gradients, [gradient] * 2, rtol=1e-6)
 

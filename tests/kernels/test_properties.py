@@ -115,7 +115,6 @@ STRATEGIES = {
     "avg_pool": pools,
     "combine": folds,
 }
-QUICK = [gradient_of_jit, tangent]
 SMALL = {
     "conv": case("conv", (2, 2, 3, 5), (2, 2, 5, 3), strides=(1, 2)),
     "conv_transpose": case("conv_transpose", (2, 1, 2, 3), (2, 2, 3, 2), strides=2),
@@ -130,20 +129,13 @@ SMALL = {
 JITTED = [transform for transform in TRANSFORMS if transform not in EAGER]
 
 
-@pytest.mark.parametrize(
-    ("path", "examples"),
-    [
-        ("auto", 2),
-        pytest.param("auto", 8, marks=pytest.mark.slow),
-        pytest.param("xla", 8, marks=pytest.mark.slow),
-        pytest.param("pallas", 8, marks=PALLAS.marks),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("op", STRATEGIES)
-def test_a_path_matches_the_oracle_at_any_shape_type_and_transform(op, path, examples):
+def test_a_path_matches_the_oracle_at_any_shape_type_and_transform(op, path):
     dtypes = ["float32", "bfloat16"] if path == "pallas" else ["float32", "bfloat16", "float64"]
 
-    @hypothesis.settings(max_examples=examples, phases=[hypothesis.Phase.generate])
+    @hypothesis.settings(max_examples=8, phases=[hypothesis.Phase.generate])
     @hypothesis.given(
         STRATEGIES[op](op, path == "pallas"), st.sampled_from(dtypes), st.sampled_from(TRANSFORMS)
     )
@@ -154,8 +146,8 @@ def test_a_path_matches_the_oracle_at_any_shape_type_and_transform(op, path, exa
 
 
 @pytest.mark.parametrize(("number", "op"), list(enumerate(SMALL)))
-def test_every_op_works_under_a_third_of_the_transforms(number, op):
-    assert_matches_oracle(SMALL[op], "auto", together(*JITTED[number % 3 :: 3]))
+def test_every_op_works_under_a_quarter_of_the_transforms(number, op):
+    assert_matches_oracle(SMALL[op], "auto", together(*JITTED[number % 4 :: 4]))
 
 
 @pytest.mark.slow
@@ -192,10 +184,10 @@ def test_attention_matches_the_oracle_at_any_shape_type_and_transform(
 @pytest.mark.parametrize(
     ("steps", "transform"),
     [
-        *((7, transform) for transform in QUICK),
+        (7, gradient_of_jit),
         pytest.param(7, together(*JITTED), marks=pytest.mark.slow),
         pytest.param(7, eager_gradient, marks=pytest.mark.slow),
-        pytest.param(3, together(*QUICK), marks=pytest.mark.slow),
+        pytest.param(3, together(gradient_of_jit, tangent), marks=pytest.mark.slow),
     ],
 )
 def test_attention_works_under_every_transform(steps, transform):

@@ -418,10 +418,9 @@ def test_a_hidden_nan_reaches_no_second_derivative_and_one_that_is_seen_does(ord
     assert np.isnan(second(kernels.attention, wild, steps >= 0)[:, :LATE]).all()
 
 
+@SLOW
 @pytest.mark.usefixtures("attention_path")
-@pytest.mark.parametrize(
-    "path", ["cpu", *(pytest.param(path, marks=SLOW) for path in ("blocks", "xla"))]
-)
+@pytest.mark.parametrize("path", ATTENTION_PATHS)
 def test_with_dropout_a_later_step_reaches_no_earlier_result_and_no_weight(path):
     layer, random = (
         pn.MultiHeadAttention(2, causal=True, dropout_rate=0.25),

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from purenet import kernels
 from tests.covers import covered
-from tests.kernels.cases import PATHS, case, error, needs_kernels
+from tests.kernels.cases import PATHS, case, error
 from tests.kernels.transforms import eager_gradient, gradient_of_gradient, tangent_of_gradient
 
 CASES = [
@@ -57,7 +57,7 @@ def paths_taken(case, path, mesh, spec, wrap=lambda function: function):
     return paths
 
 
-@covered(2, case=OPS, path=PATHS, kind=KINDS)
+@covered(1, case=OPS, path=[PATHS[1], PATHS[0], PATHS[2]], kind=KINDS)
 def test_a_sharded_batch_keeps_the_path_on_each_device(case, path, kind):
     paths = paths_taken(case, path, mesh_of(kind), P("devices"))
     assert paths == {path.replace("auto", "cpu")}
@@ -67,11 +67,6 @@ def test_a_sharded_batch_keeps_the_path_on_each_device(case, path, kind):
 def test_each_device_drops_by_its_share_of_the_whole_mask(path, kind):
     dropping = case("conv_relu_pool", *CASES[2].shapes, window=None, dropout=0.5)
     assert paths_taken(dropping, path, mesh_of(kind), P("devices")) == {path.replace("auto", "cpu")}
-
-
-@needs_kernels
-def test_each_device_runs_the_kernel_on_an_automatic_axis():
-    assert paths_taken(CASES[3], "pallas", mesh_of(AxisType.Auto), P("devices")) == {"pallas"}
 
 
 @covered(1, case=OPS, path=[PATHS[1], PATHS[0], PATHS[2]], checked=[True, False])

@@ -28,7 +28,7 @@ from tests.kernels.cases import ON_GPU, SLOW_ON_A_CPU, assert_matches_oracle, er
 from tests.kernels.gpu.catalogue import TILED, cases_for, conv, depthwise, fused
 
 pytestmark = needs_kernels
-QUICK = [("sm_90", conv(3, 4, 24, 3, 48, strides=2))]  # What `make test` interprets.
+QUICK = [("sm_90", conv(1, 3, 96, 1, 128).to("bfloat16"))]  # What `make test` interprets.
 
 
 @contextlib.contextmanager
