@@ -19,11 +19,11 @@ import numpy as np
 from purenet.kernels import _settings
 from purenet.kernels._op import Arrays, Function, Op, Shaped
 
-# Of each value's own size. In bfloat16 it allows four roundings.
+# The error allowed, relative to each value. In bfloat16 that is four roundings.
 TOLERANCES = {"float32": 1e-5, "bfloat16": 2**-6, "float16": 5e-3}
 
-_lowering = threading.Lock()  # Python's lock lets only the compiler's part run side by side.
-_running = threading.Lock()  # So that a card that stops answering has run just one new kernel.
+_lowering = threading.Lock()  # Lowering holds the GIL, so only compiling gains from threads.
+_running = threading.Lock()  # One kernel runs at a time, so a card's fault names its cause.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Trial(Op):
 
 
 def root_mean_square(array: np.ndarray) -> float:
-    """Of the finite values."""
+    """The root mean square of the finite values."""
     finite = array[np.isfinite(array)].astype(np.float64)
     return float(np.linalg.norm(finite)) / math.sqrt(finite.size or 1)
 
@@ -134,7 +134,7 @@ def check(
 
 
 def _difference(result: np.ndarray, wanted: np.ndarray, noise: Any) -> str | None:
-    """A norm of the whole difference would let a few wrong values pass among many right ones."""
+    """Compares value by value, since a norm would let a few wrong values pass."""
     if jnp.issubdtype(result.dtype, jnp.integer):
         right = result == wanted
     else:
@@ -167,7 +167,7 @@ def _probe(device: Any) -> None:
 
 @functools.cache
 def _host() -> Any:
-    """On a card, cuDNN's transforms would round the examples' sums, and so break their ties."""
+    """The CPU, for the reference. On a card, cuDNN could round sums and so break their ties."""
     try:
         return jax.local_devices(backend="cpu")[0]
     except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.

@@ -1,6 +1,6 @@
 """`explain` says which path each op of a function takes, and `tune` measures which is fastest.
 
-`tune` is the only place where a clock has a say, and it runs only when a user asks.
+Only `tune` lets timings decide a path, and it runs only when a user calls it.
 """
 
 import contextlib
@@ -82,9 +82,9 @@ def calls(function: Callable[..., Any], *args: Any) -> Iterator[Call]:
 
 
 def trace_for_both(function: Any, *args: Any) -> Any:
-    """`function.trace(*args)`, in the form that `explain` will find in JAX's cache, if it can run.
+    """`function.trace(*args)`, traced as `explain` traces it, so that JAX's cache serves both.
 
-    It cannot where it holds a mark, or an op whose refusal would be listed and not raised.
+    It traces again if that program holds a mark, or an op whose refusal it would not raise.
     """
     if _settings.current().implementation != "pallas":
         with _settings.changed(explaining=True):

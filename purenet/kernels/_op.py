@@ -73,7 +73,7 @@ class Form(NamedTuple):
         refusal: why it cannot compute these operands, if it cannot.
         objection: why "auto" passes it over although it fits. A pin or a table overrides that.
         rival: only a pin or a tuned table takes this form.
-        trial: what stands for this form in its check on a card.
+        trial: what its check on a card runs, if that is not the op with this function.
     """
 
     path: str
@@ -121,7 +121,7 @@ class Op:
 
     @property
     def channel_source(self) -> tuple[int, int] | None:
-        """The weights and their axis (from the end) that give the results their last axis."""
+        """Which operand, and which of its axes (from the end), gives the results' channels."""
         return None
 
     @property
@@ -131,7 +131,7 @@ class Op:
 
     @property
     def pool_cells(self) -> int:
-        """The cells in a pool's window. A signed operand holds argmax indices below this."""
+        """The cells in a pool's window. The check on a card draws argmax indices below this."""
         return 1
 
     @property
@@ -146,7 +146,7 @@ def result_types(op: Op, arrays: Sequence[Shaped]) -> tuple[Shaped, ...]:
 
 @functools.lru_cache(maxsize=256)
 def _same_for_equals(op: Op) -> Function:
-    """JAX keeps a trace by its function's identity, and like layers make equal ops."""
+    """One function for all equal ops, since JAX caches a trace by its function's identity."""
     return functools.partial(op.reference)
 
 
@@ -209,7 +209,7 @@ def dtype_refusal(dtype: DTypeLike) -> str | None:
 
 
 def of_some(function: Function, arrays: Arrays, marks: Sequence[object]) -> tuple[Any, list[Any]]:
-    """`function` of only those `arrays` whose marks are not None or False, and those arrays."""
+    """Fixes the `arrays` marked None or False. Returns the function of the others, and them."""
     places = [n for n, mark in enumerate(marks) if mark is not None and mark is not False]
 
     def partly(*values: jax.Array) -> Arrays:

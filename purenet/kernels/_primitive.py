@@ -1,7 +1,7 @@
 """The one JAX primitive behind every op, and the one place that decides which form computes it.
 
 A primitive, unlike `custom_vjp`, serves both modes of differentiation to any order. Its rules hand
-the work to the `Op` in its parameters, and its lowering calls `choose`. No clock has a say in that.
+the work to the `Op` in its parameters, and its lowering calls `choose`, which times nothing.
 
 The implementation narrows an op's forms first, and then a pin or, with no pin, the tuned table.
 `choose` takes the first of the rest that has no refusal or objection, that can run on the mesh, and
@@ -21,18 +21,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from purenet.core import cache_folder, unsharded
-from purenet.kernels import _settings, _sharding, _verdicts
-from purenet.kernels._op import (
-    Arrays,
-    Form,
-    Function,
-    Mapped,
-    Op,
-    Shaped,
-    Tangents,
-    Target,
-    result_types,
-)
+from purenet.kernels import _op, _settings, _sharding, _verdicts
+from purenet.kernels._op import Arrays, Form, Function, Mapped, Op, Shaped, Tangents, Target
 from purenet.kernels._settings import Choice, Choices, NoKernelError, Settings, default_device
 
 SPLITTABLE = ("xla", "blocks")  # The paths that XLA can split between devices.
@@ -144,7 +134,7 @@ def candidates(op: Op, arrays: Sequence[Shaped], target: Target, settings: Setti
 
 
 def _listed(forms: Sequence[Form], entry: Choice, source: str) -> Form:
-    """The form with the entry's tile. Blocks can have any size."""
+    """The form with the tile that a pin or a table lists. Attention's blocks take any size."""
     if entry.path == "blocks":
         if not isinstance(entry.tile, int) or entry.tile < 1:
             raise ValueError(
@@ -164,7 +154,7 @@ def _listed(forms: Sequence[Form], entry: Choice, source: str) -> Form:
 def failure(
     op: Op, arrays: Sequence[Shaped], form: Form, target: Target, *, wait: bool = True
 ) -> str | None:
-    """How the form fails its check on the card, if it needs one and fails it."""
+    """Why the form fails its check on the card. None if it passes, or needs no check."""
     if target.device is None or not (form.path == "pallas" or form.trial):
         return None
     trial = form.trial or (op, arrays, runnable(op, form, target))
@@ -205,7 +195,7 @@ def table_of(target: Target) -> Path:
 
 @primitive.def_abstract_eval
 def _result_types(*operands: Any, op: Op, settings: Settings) -> list[Any]:
-    results = result_types(op, unsharded(operands))
+    results = _op.result_types(op, unsharded(operands))
     return [_sharding.placed(op, operands, result) for result in results]
 
 

@@ -143,7 +143,7 @@ class _Verdict:
         return failure
 
     def withdraw(self, how: Callable[[], Any]) -> None:
-        """For a check that ends with no verdict, and by no fault of its kernel."""
+        """Calls `how` if the check has no verdict yet, so that its kernel is not blamed."""
         with contextlib.suppress(OSError):
             if self._read().get("unfinished"):
                 how()
@@ -155,7 +155,7 @@ class _Verdict:
             return {}
 
     def _crash(self) -> str:
-        """The fatal signal that was logged, if any. It is told once."""
+        """The fatal signal that `faulthandler` logged, if any. It deletes the log."""
         log, text = self.path.with_suffix(".crash"), ""
         with contextlib.suppress(OSError):
             text = log.read_text(errors="replace")
@@ -239,7 +239,7 @@ _checks = _RunningChecks()
 
 
 def cudnn_version() -> int | None:
-    """Of the library that JAX's CUDA plugin loads. JAX has no public name for it."""
+    """The version of cuDNN that JAX's CUDA plugin loads. JAX has no public name for it."""
     for cuda in (13, 12):
         with contextlib.suppress(ImportError, RuntimeError, SystemError):  # No plugin, or no cuDNN.
             return importlib.import_module(f"jax_cuda{cuda}_plugin._versions").cudnn_get_version()
@@ -248,6 +248,6 @@ def cudnn_version() -> int | None:
 
 @functools.cache
 def _source_digest() -> str:
-    """Changes with any kernel, so that no verdict outlives the code that earned it."""
+    """A digest of the kernels' source, so that any change to it asks for new checks."""
     sources = sorted(Path(__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

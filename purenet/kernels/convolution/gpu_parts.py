@@ -48,7 +48,7 @@ def shares(work: int, blocks: int) -> tuple[int, int]:
 
 
 def sum_of_parts(parts: jax.Array) -> jax.Array:
-    """In one launch. Without the barrier, XLA would make one for each slice of the sum."""
+    """Adds the parts in one launch. Without the barrier, each slice of the sum would get one."""
     return jax.lax.optimization_barrier(parts.sum(0))
 
 

@@ -83,11 +83,10 @@ class Convolution(Op):
     def forms(self, target: Target, *arrays: Shaped) -> list[Form]:
         if target.name == "cpu":
             return _op.generated(target, arrays, self.native, otherwise=self.cpu)
-        if refusal := _op.pallas_refusal(self, target, arrays):
+        refusal = _op.pallas_refusal(self, target, arrays)
+        if refusal := refusal or self._plan(target, arrays).refusal():
             return [Form("pallas", self.reference, refusal=refusal)]
         plan = self._plan(target, arrays)
-        if refusal := plan.refusal():
-            return [Form("pallas", self.reference, refusal=refusal)]
         kernels = {each.tile: functools.partial(self.gpu, each) for each in plan.kernels()}
         return _op.pallas(kernels, plan.objection())
 

@@ -70,7 +70,7 @@ class Band:
 
     @property
     def shapes(self) -> tuple[tuple[int, int], ...]:
-        """Of the band, the weights and the results. A product reads on past a short strip.
+        """The shapes of the band, the weights and the results. Products read past a short strip.
 
         The rows of the results have a margin, which puts neighbouring ones on different banks.
         """

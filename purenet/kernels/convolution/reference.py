@@ -29,7 +29,7 @@ class Geometry:
 
     @property
     def pools(self) -> bool:
-        """A ReLU alone comes with a pool of one cell."""
+        """Whether the pool changes anything. A ReLU alone comes with a pool of one cell."""
         pool = self.pool
         return pool is not None and (pool.cells > 1 or pool.output != pool.input)
 

@@ -260,7 +260,7 @@ class Trial(_check.Trial):
         return (0, steps - 1 - bool(self.op.given)) if self.op.causal and steps > 4 else None
 
     def _comparable(self, attended: Attended) -> Arrays:
-        """Paths share a query's sum between top and total as they like."""
+        """The result and each query's log-sum-exp, which paths split differently into two."""
         result, top, total = attended
         if last := self._spoiled(result.shape[1]):
             result = result.at[last].set(0)
@@ -269,7 +269,7 @@ class Trial(_check.Trial):
 
 
 def _largest_nearby(result: np.ndarray) -> np.ndarray:
-    """For each step. Under `causal`, early steps have far larger results than late ones."""
+    """The largest magnitude near each step. Under `causal`, early steps' are far larger."""
     steps = result.shape[1]
     each = np.abs(result).max((0, 2, 3), keepdims=True)
     largest = np.maximum.reduceat(each, range(0, steps, NEIGHBOURS), axis=1)

@@ -199,5 +199,5 @@ def _cleared(inputs: Inputs, queries: jax.Array) -> Inputs:
 
 
 def _for_each_example(bias: jax.Array, query: jax.Array) -> jax.Array:
-    """Unlike `broadcast_to`, this splits the batch between devices as the query's is split."""
+    """Repeats the bias over the batch. Unlike `broadcast_to`, it keeps the query's sharding."""
     return bias * jnp.ones_like(query[:, :1, :1, :1], bias.dtype)

@@ -333,7 +333,7 @@ def first_maximum(
 
 
 def nearest_tf32(value: jax.Array) -> jax.Array:
-    """Rounds. The tensor cores would truncate, which shrinks every product a little."""
+    """Rounds to tf32. The tensor cores would truncate, which shrinks every product a little."""
     bits = (lax.bitcast_convert_type(value, jnp.int32) + TF32_STEP // 2) & -TF32_STEP
     return jnp.where(value == value, lax.bitcast_convert_type(bits, jnp.float32), value)
 
