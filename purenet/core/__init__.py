@@ -94,7 +94,6 @@ from purenet.core._variables import (
     Path,
     Variables,
     as_paths,
-    check_frozen,
     check_leaves,
     check_patterns,
     is_under,

@@ -130,7 +130,8 @@ def shapes_at(tree: Any, count: int) -> Any:
 def _narrowed(what: str, array: np.ndarray) -> np.ndarray:
     if not _holds_numbers(array):
         odd = next((v for v in array.flat if not isinstance(v, int | float | np.number)), None)
-        got = f"the type {array.dtype}" if odd is None else f"{_plain(odd)!r:.40}"
+        odd = odd.item() if isinstance(odd, np.str_ | np.bytes_) else odd
+        got = f"the type {array.dtype}" if odd is None else f"{odd!r:.40}"
         raise TypeError(
             f"{what} holds {got}, which is no number; encode it as one, and give the array a type "
             "such as float32 or int32"
@@ -182,10 +183,6 @@ def _crowd(series: np.ndarray) -> np.ndarray:
 
 def _holds_numbers(array: np.ndarray) -> bool:
     return array.dtype.kind not in "OSTUMm" and array.dtype.names is None
-
-
-def _plain(value: Any) -> Any:
-    return value.item() if isinstance(value, np.str_ | np.bytes_) else value
 
 
 def wide(dtype: Any) -> Any:

@@ -95,7 +95,7 @@ class Source:
 
     def repeats(self) -> bool:
         """Whether the first item is the same when it is read again."""
-        return _are_equal(self.first, self.values(slice(1)))
+        return _bytes(self.first) == _bytes(self.values(slice(1)))
 
     def _numbers(self, rows: Any) -> list[int]:
         return list(range(self.count)[rows]) if isinstance(rows, slice) else rows.tolist()
@@ -168,7 +168,7 @@ class Batches:
             raise
 
     def repeats(self) -> bool:
-        return _are_equal(self.first, self._batch(0))
+        return _bytes(self.first) == _bytes(self._batch(0))
 
     def _batch(self, step: int) -> Any:
         return _copied(in_column_order(self, _arrays(f"{self.what}({step})", self.function(step))))
@@ -215,7 +215,9 @@ def as_examples(what: str, data: Any) -> Examples:
 
 def as_inputs(what: str, inputs: Any) -> Examples:
     """Inputs alone: a pytree of arrays, or a source, whose targets are left out if it has any."""
-    return _source(what, inputs, _input) if _is_source(inputs) else _arrays(what, inputs)
+    if not _is_source(inputs):
+        return _arrays(what, inputs)
+    return _source(what, inputs, lambda at, item: _pair(at, item)[0] if _is_pair(item) else item)
 
 
 def count_examples(what: str, tree: Any) -> int:
@@ -357,9 +359,8 @@ def _copied(batch: Examples) -> Any:
     return jax.tree.map(np.array, batch.values(slice(None)))
 
 
-def _are_equal(first: Any, again: Any) -> bool:
-    was, now = ([leaf.tobytes() for leaf in jax.tree.leaves(tree)] for tree in (first, again))
-    return was == now
+def _bytes(tree: Any) -> list[bytes]:
+    return [leaf.tobytes() for leaf in jax.tree.leaves(tree)]
 
 
 def _check_pair(what: str, data: Any) -> None:
@@ -414,10 +415,6 @@ def _pair(what: str, item: Any) -> Any:
             f"{got}; wrap the source in a class whose __getitem__ returns the pair"
         )
     return (item["image"], item["label"]) if isinstance(item, Mapping) else tuple(item)
-
-
-def _input(what: str, item: Any) -> Any:
-    return _pair(what, item)[0] if _is_pair(item) else item
 
 
 def _as_example(what: str, item: Any, pick: Callable[[str, Any], Any]) -> Any:

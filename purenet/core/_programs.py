@@ -32,7 +32,7 @@ _shared: dict[Hashable, Any] = {}  # The one that was used longest ago is first.
 _lock = threading.Lock()
 _numbers = itertools.count()
 _cache_key: Any = jax.make_user_context(None)  # It is part of the key of every JAX cache.
-_KEEP_TRACES = ("jit", "checkpoint", "remat2", "remat", "scan", "while", "cond", "shard_map")
+_CACHED = ("jit", "checkpoint", "remat2", "remat", "scan", "while", "cond", "shard_map")
 _LIBRARIES = ("jax", "optax", "purenet")
 
 
@@ -42,7 +42,8 @@ def up_to_date(trace: Callable[..., Any], *arguments: Any) -> Any:
     JAX keeps the first trace of such code. Hiding its caches is slow, so that is done only then.
     """
     traced = trace(*arguments)
-    calls = (e for e in equations(traced) if _keeps_its_trace(e))
+    # A custom derivative has its function's trace kept only under JAX's `*3` flags.
+    calls = (e for e in equations(traced) if e.primitive.name in _CACHED or "traced" in e.params)
     origins = (body.debug_info.func_filename for call in calls for body in bodies(call))
     if all(_is_library_code(file or "") for file in origins):
         return traced
@@ -185,11 +186,6 @@ def _content(value: Any) -> Hashable:
     array = np.asarray(value, order="C")
     raw = array.reshape(-1).view(np.uint8)
     return array.dtype, array.shape, hashlib.sha256(raw.data).digest()
-
-
-def _keeps_its_trace(equation: Equation) -> bool:
-    # A custom derivative has its function's trace cached only under JAX's `*3` flags.
-    return equation.primitive.name in _KEEP_TRACES or "traced" in equation.params
 
 
 def _is_library_code(file: str) -> bool:

@@ -4,7 +4,7 @@ import difflib
 import fnmatch
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -76,23 +76,13 @@ def leaves_by_name(tree: Any) -> dict[str, Any]:
     return {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-class Unmatched(NamedTuple):
-    """The names of the leaves by which one tree differs from another."""
-
-    missing: list[str]
-    unlike: list[str]
-    spare: list[str]
-
-
 def unmatched(
     have: Mapping[str, Any], need: Mapping[str, Any], form: Callable[[Any], object] = np.shape
-) -> Unmatched:
-    """Compares two sets of leaves by name. Two leaves are alike if their `form` is equal."""
-    return Unmatched(
-        missing=[name for name in need if name not in have],
-        unlike=[name for name in need if name in have and form(have[name]) != form(need[name])],
-        spare=[name for name in have if name not in need],
-    )
+) -> tuple[list[str], list[str], list[str]]:
+    """The names that `have` lacks, those whose leaves differ in `form`, and those to spare."""
+    missing = [name for name in need if name not in have]
+    unlike = [name for name in need if name in have and form(have[name]) != form(need[name])]
+    return missing, unlike, [name for name in have if name not in need]
 
 
 def check_leaves(
@@ -209,11 +199,6 @@ def check_patterns(what: str, patterns: Iterable[str], paths: Collection[str]) -
             raise ValueError(f"{what} names {pattern!r}, but no weights have that path{hint}")
 
 
-def check_frozen(frozen: tuple[str, ...], params: Variables, state: Variables) -> None:
-    if frozen:
-        check_patterns("frozen", frozen, [*leaves_by_path(params), *leaves_by_path(state)])
-
-
 def joined(tree: Any, other: Any) -> Any:
     """Fills the Nones of `tree` with `other`'s leaves, as to join trained and frozen weights."""
     return jax.tree.map(
@@ -240,7 +225,7 @@ def to_evaluate(params: Variables, opt_state: Any) -> Variables:
 
     It goes by the names of the leaves, which a state that was loaded as dicts has too.
     """
-    slots = {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(opt_state)}
+    slots = leaves_by_name(opt_state)
     roots = [name.removesuffix("weight_sum") for name in slots if name.endswith("weight_sum")]
 
     def point(path: Any, y: jax.Array) -> jax.Array:

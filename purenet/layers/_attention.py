@@ -28,11 +28,8 @@ from purenet.layers._simple import Dropout
 
 _INPUTS = ("context", "context_lengths", "mask", "bias", "positions", "context_positions")
 
-_Real = jax.Array | None
-"""Which steps are no padding: (batch, steps), or None for all."""
 Rotary = float | tuple[float, ...]
 """A base, or the frequencies."""
-
 
 KEYS, VALUES = "cache_keys", "cache_values"
 """The names of the cache in the state: (batch, heads, size, room) and (batch, heads, room, size).
@@ -111,8 +108,7 @@ class MultiHeadAttention(Layer):
                 f"num_kv_heads ({self.num_kv_heads})"
             )
         if self.rotary is not None:
-            rotary = _checked_rotary("MultiHeadAttention's rotary", self.rotary)
-            object.__setattr__(self, "rotary", rotary)
+            object.__setattr__(self, "rotary", _checked_rotary(self.rotary))
         if self.rotary_pairing not in ("halves", "adjacent"):
             raise ValueError(
                 "MultiHeadAttention's rotary_pairing must be 'halves' or 'adjacent', got "
@@ -149,11 +145,13 @@ class MultiHeadAttention(Layer):
         query, key = self._rotated(inputs, slots, query, key)
         if self.causal or inputs["mask"] is not None or inputs["bias"] is not None:
             key, value = quarantined(key, value)
-        if slots is None:
-            limits = self._limits(inputs, real, real_keys, query, key)
-            attended = self._attend(scope, query, key, value, **limits)
+        if slots is not None:
+            if given := [name for name in ("lengths", "mask", "bias") if inputs[name] is not None]:
+                raise ValueError(f"attention with a cache takes no {given[0]!r}")
+            attended = self._attend_to_cache(scope, slots, query, key, value)
         else:
-            attended = self._attend_to_cache(scope, inputs, slots, query, key, value)
+            limits = self._limits(inputs, real, real_keys, query, key.shape[1])
+            attended = self._attend(scope, query, key, value, **limits)
         # A step whose logits overflow is NaN. That goes around the projection, where it would spoil
         # the kernel's gradient even for a loss that leaves the step out.
         is_nan = jnp.isnan(attended)
@@ -175,40 +173,27 @@ class MultiHeadAttention(Layer):
         return turn(query, own), turn(key, others)
 
     def _limits(
-        self,
-        inputs: dict[str, Any],
-        real: _Real,
-        real_keys: _Real,
-        query: jax.Array,
-        key: jax.Array,
+        self, inputs: dict[str, Any], real: Any, real_keys: Any, query: jax.Array, keys: int
     ) -> dict[str, Any]:
         """Which query sees which key, and how well, as arguments of `kernels.attention`."""
-        shape = (query.shape[0], self.num_heads, query.shape[1], key.shape[1])
+        shape = (query.shape[0], self.num_heads, query.shape[1], keys)
         if self.causal and shape[2] != shape[3]:
             raise ValueError(
                 f"causal attention needs a key for each query, got {shape[2]} queries and "
                 f"{shape[3]} keys; pass a mask that says how they line up"
             )
-        bias, wide = inputs["bias"], wide_type(query)
+        mask, bias, wide = inputs["mask"], inputs["bias"], wide_type(query)
         return {
             "causal": bool(self.causal),
             "lengths": None if real is None else real.sum(-1),
             "key_lengths": None if real_keys is None else real_keys.sum(-1),
-            "mask": None if inputs["mask"] is None else _mask(inputs["mask"], shape),
-            "bias": None if bias is None else _bias(bias, shape).astype(wide),
+            "mask": None if mask is None else _for_each_pair("mask", mask, shape),
+            "bias": None if bias is None else _for_each_pair("bias", bias, shape).astype(wide),
         }
 
     def _attend_to_cache(
-        self,
-        scope: Scope,
-        inputs: dict[str, Any],
-        slots: jax.Array,
-        query: jax.Array,
-        key: jax.Array,
-        value: jax.Array,
+        self, scope: Scope, slots: jax.Array, query: jax.Array, key: jax.Array, value: jax.Array
     ) -> jax.Array:
-        if given := [name for name in ("lengths", "mask", "bias") if inputs[name] is not None]:
-            raise ValueError(f"attention with a cache takes no {given[0]!r}")
         if dry_run.value is not None and not scope._call.creating:
             return query
         key, value = _cached(scope, KEYS, key, slots), _cached(scope, VALUES, value, slots)
@@ -270,7 +255,7 @@ def _cached(scope: Scope, name: str, new: jax.Array, positions: jax.Array) -> ja
     return jnp.moveaxis(cache, axis, 1)
 
 
-def _context(inputs: dict[str, Any], x: jax.Array, real: _Real) -> tuple[jax.Array, _Real]:
+def _context(inputs: dict[str, Any], x: jax.Array, real: Any) -> tuple[jax.Array, Any]:
     """What the keys and values are made of, and which of its steps are real."""
     if inputs["context"] is None:
         for name in ("lengths", "positions"):
@@ -297,28 +282,19 @@ def _positions(name: str, given: Any, x: jax.Array) -> jax.Array:
     return jnp.atleast_2d(positions)
 
 
-def _mask(given: Any, shape: tuple[int, ...]) -> jax.Array:
-    mask = array_input(given)
-    if mask.dtype != bool:
+def _for_each_pair(name: str, given: Any, shape: tuple[int, ...]) -> jax.Array:
+    """The mask or the bias with four axes, which broadcast to (batch, heads, queries, keys)."""
+    x = array_input(given)
+    if name == "mask" and x.dtype != bool:
         raise TypeError(
-            f"the mask must be boolean, and true where a query may see a key, got {mask.dtype}; "
+            f"the mask must be boolean, and true where a query may see a key, got {x.dtype}; "
             "write mask != 0 for ones and zeros, or pass one that is added to the logits as 'bias'"
         )
-    return _for_each_pair("mask", mask, shape)
-
-
-def _bias(given: Any, shape: tuple[int, ...]) -> jax.Array:
-    bias = array_input(given)
-    if not is_float(bias):
+    if name == "bias" and not is_float(x):
         raise TypeError(
-            f"the bias must be floats, which are added to the logits, got {bias.dtype}; "
+            f"the bias must be floats, which are added to the logits, got {x.dtype}; "
             "pass booleans as 'mask'"
         )
-    return _for_each_pair("bias", bias, shape)
-
-
-def _for_each_pair(name: str, x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """x with four axes, which broadcast to shape: (batch, heads, queries, keys)."""
     full = x[:, None] if x.ndim == 3 else x
     if full.ndim != 4 or any(a not in (1, b) for a, b in zip(full.shape, shape, strict=True)):
         raise ValueError(
@@ -329,9 +305,9 @@ def _for_each_pair(name: str, x: jax.Array, shape: tuple[int, ...]) -> jax.Array
     return full
 
 
-def _checked_rotary(what: str, rotary: Any) -> Rotary:
+def _checked_rotary(rotary: Any) -> Rotary:
     """Returns the setting in a hashable form."""
-    values = np.asarray(rotary)
+    what, values = "MultiHeadAttention's rotary", np.asarray(rotary)
     if values.dtype.kind not in "iuf" or values.ndim > 1 or not values.size:
         raise TypeError(
             f"{what} must be a base, such as 10_000, or a list of frequencies, got {rotary!r}"

@@ -19,9 +19,10 @@ from purenet.core import (
     analysing,
     as_paths,
     as_threefry,
-    check_frozen,
+    check_patterns,
     is_analysed,
     is_under,
+    leaves_by_path,
     read,
     run_in_pieces,
     seen_from,
@@ -210,8 +211,8 @@ def apply_and_track(
                 "unpack both parts with `params, state = model.init(key, x)`"
             )
     key = None if key is None else as_threefry(key)
-    frozen = as_paths(frozen)
-    check_frozen(frozen, *variables.values())
+    if frozen := as_paths(frozen):
+        check_patterns("frozen", frozen, [*leaves_by_path(params), *leaves_by_path(state or {})])
     around = state.paths if isinstance(state, FrozenState) else ()
     call = Call(
         variables=variables, key=key, train=bool(train), frozen=as_paths((*frozen, *around))

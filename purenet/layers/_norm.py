@@ -118,12 +118,14 @@ class _Scaled(Layer):
         given, (x, real) = x, padded_sequences(*x) if is_padded(x) else (float_input(x), None)
         if x.ndim == 0:
             raise ValueError("expected input of shape (..., features), got a scalar; use x[None]")
-        shape, routine = self._variables_shape(x), self._routine(x, rectifies)
-        wide, scale = x.astype(wide_type(x)), None
+        routine = self._routine(x, rectifies)
+        shape = x.shape[-routine.axes if isinstance(routine, RowNorm) else -1 :]
+        wide, scale, bias = x.astype(wide_type(x)), None, None
         if self.use_scale:
             scale = scope.param("scale", shape, self.scale_init).astype(wide.dtype)
             scale = jax.lax.broadcast_to_rank(scale, x.ndim)
-        bias = self._bias(scope, shape)
+        if isinstance(self, _Centered) and self.use_bias:
+            bias = scope.param("bias", shape, self.bias_init)
         if real is not None and isinstance(routine, ChannelNorm):
             groups = wide.reshape(*x.shape[:2], routine.groups, -1)
             mean, var = _moments(groups, real[..., None, None], (1, 3))
@@ -140,23 +142,14 @@ class _Scaled(Layer):
         y = jax.nn.relu(y) if rectifies else y
         return y if real is None else Padded(y, given[1])
 
-    def _variables_shape(self, x: jax.Array) -> tuple[int, ...]:
-        return x.shape[-1:]
-
     def _routine(self, x: jax.Array, rectifies: bool) -> ChannelNorm | RowNorm:
         raise NotImplementedError
-
-    def _bias(self, scope: Scope, shape: tuple[int, ...]) -> jax.Array | None:
-        return None
 
 
 class _Centered(_Scaled):
     _: dataclasses.KW_ONLY
     use_bias: bool = True
     bias_init: Initializer = dataclasses.field(default=zeros, repr=False)
-
-    def _bias(self, scope: Scope, shape: tuple[int, ...]) -> jax.Array | None:
-        return scope.param("bias", shape, self.bias_init) if self.use_bias else None
 
 
 class _OverLastAxes(_Scaled):
@@ -170,13 +163,13 @@ class _OverLastAxes(_Scaled):
         kind = type(self).__name__
         check_count(f"{kind}'s axes, the number of last axes that it spans,", self.axes)
 
-    def _variables_shape(self, x: jax.Array) -> tuple[int, ...]:
+    def _routine(self, x: jax.Array, rectifies: bool) -> RowNorm:
         if self.axes > 1 and x.ndim <= self.axes:
             raise ValueError(
                 f"a norm over {self.axes} axes expects a batch axis before them, got shape "
                 f"{x.shape}; lower axes=, or use x[None] for one example"
             )
-        return x.shape[-self.axes :]
+        return RowNorm(self.axes, isinstance(self, _Centered), float(self.epsilon))
 
 
 class RMSNorm(_OverLastAxes):
@@ -184,9 +177,6 @@ class RMSNorm(_OverLastAxes):
 
     `axes`, `epsilon`, `use_scale` and `scale_init` are as in `LayerNorm`.
     """
-
-    def _routine(self, x: jax.Array, rectifies: bool) -> RowNorm:
-        return RowNorm(self.axes, centers=False, epsilon=float(self.epsilon))
 
 
 class LayerNorm(_OverLastAxes, _Centered):
@@ -202,9 +192,6 @@ class LayerNorm(_OverLastAxes, _Centered):
         scale_init: by default ones.
         bias_init: by default zeros.
     """
-
-    def _routine(self, x: jax.Array, rectifies: bool) -> RowNorm:
-        return RowNorm(self.axes, centers=True, epsilon=float(self.epsilon))
 
 
 class GroupNorm(_Centered):

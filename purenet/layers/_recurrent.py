@@ -1,27 +1,227 @@
-"""LSTM and GRU."""
+"""LSTM and GRU, on one loop that has a derivative of its own.
+
+JAX's derivative of a scan adds a small product to each weight's gradient at every step, and keeps
+every intermediate value of the cell. Here the weights' tangents enter before the loop, so their
+gradients are one large product after it, and a cell keeps only its gates. The rule is a
+`custom_jvp` that JAX transposes, so forward mode and higher orders work too.
+"""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, ClassVar
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from purenet.core import Initializer, check_count, lecun_normal, orthogonal, wide_type
+from purenet.core import Initializer, check_count, lecun_normal, orthogonal, wide, wide_type
+from purenet.kernels.routine import Kernels, Routine
 from purenet.layers._checks import float_input
 from purenet.layers._layer import Layer, Scope
 from purenet.layers._padding import named_inputs, padded_sequences
-from purenet.layers._recurrence import (
-    GRU_CELL,
-    LSTM_CELL,
-    Carry,
-    Cell,
-    Gates,
-    Weights,
-    product_of_all_steps,
-    recur,
-)
 from purenet.layers._simple import biased
+
+Carry = tuple[jax.Array, ...]
+"""What one step hands to the next, each (batch, features). The last is the step's output."""
+Gates = Sequence[jax.Array]
+
+
+class Cell(NamedTuple):
+    """The elementwise part of a step."""
+
+    step: Callable[..., tuple[Carry, Gates]]
+    """`(carry, each gate's sums, *extras) -> (new carry, what the tangent needs)`."""
+    tangent: Callable[..., Carry]
+    """From what `step` kept and the tangents of its arguments, the new carry's tangent."""
+
+
+class Weights(NamedTuple):
+    """A step's sums are `x @ kernel + carry[-1] @ recurrent_kernel + bias`."""
+
+    kernel: jax.Array
+    recurrent_kernel: jax.Array
+    bias: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recurrence(Routine):
+    """Weights, x, `real` as floats, carry and extras -> the last carry and the outputs."""
+
+    cell: Cell
+    carried: int
+    reverse: bool
+
+    name = "recurrence"
+
+    @property
+    def results(self) -> int:
+        return self.carried + 1
+
+    def plain(self, *operands: jax.Array) -> tuple[jax.Array, ...]:
+        last, outputs = _recur(*self._arguments(*operands))
+        return *last, outputs
+
+    def keeping(self, *operands: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(jax.tree.leaves(_scan(*self._arguments(*operands))))
+
+    def is_large(self, x: jax.Array, *weights: jax.Array) -> bool:
+        return len(x) >= 4 and x.shape[0] * x.shape[1] * weights[1].size >= 2**20
+
+    def kernels(self) -> Kernels:
+        from purenet.kernels.native.recurrence import Recurrence
+
+        return Recurrence(*self.cell, self.carried, self.reverse)
+
+    def _arguments(self, *operands: jax.Array) -> tuple[Any, ...]:
+        weights, (x, real, *rest) = Weights(*operands[:3]), operands[3:]
+        carry, extras = tuple(rest[: self.carried]), rest[self.carried :]
+        return self.cell, self.reverse, weights, carry, x, extras, real > 0
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _recur(
+    cell: Cell, reverse: bool, weights: Weights, carry: Carry, x: jax.Array, extras: Any, real: Any
+) -> tuple[Carry, jax.Array]:
+    """The last carry, and every step's output: (time, batch, features).
+
+    x: (time, batch, inputs), in the kernels' type. extras: further inputs of the cell, time first.
+    real: None, or (time, batch, 1) and false at the steps that leave the carry alone.
+    """
+    return _scan(cell, reverse, weights, carry, x, extras, real)[0]
+
+
+def _scan(
+    cell: Cell, reverse: bool, weights: Weights, carry: Carry, x: jax.Array, extras: Any, real: Any
+) -> tuple[tuple[Carry, jax.Array], tuple[jax.Array, Any]]:
+    """The results of `_recur`; and for each step, the output before it and what its cell kept."""
+    kernel, recurrent_kernel, bias = weights
+    # Wide inputs are projected beforehand, in one product. For narrow ones, storing and reading
+    # that projection costs more than it saves, so they join the recurrent product.
+    joined = len(kernel) <= len(recurrent_kernel)
+    matrix = jnp.concatenate([kernel, recurrent_kernel]) if joined else recurrent_kernel
+
+    def step(carry: Carry, now: Any) -> tuple[Carry, Any]:
+        given, extra, real = now
+        before = carry[-1].astype(matrix.dtype)
+        if joined:
+            sums = product(jnp.concatenate([given, before], -1), matrix)
+        else:
+            sums = given + product(before, matrix)
+        new, kept = cell.step(carry, _gates(sums + bias[None], carry), *extra)
+        new = _where(real, new, carry)
+        return new, (new[-1], (before, kept))
+
+    sequences = x if joined else product(x, kernel), extras, real
+    last, (outputs, residuals) = jax.lax.scan(step, carry, sequences, reverse=reverse)
+    return (last, outputs), residuals
+
+
+@_recur.defjvp
+def _recur_jvp(cell: Cell, reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    weights, _, x, _, real = primals
+    weights_dot, carry_dot, x_dot, extras_dot, _ = tangents
+    results, (before, kept) = _scan(cell, reverse, *primals)
+
+    rows = jnp.concatenate([x, before, jnp.ones_like(before[..., :1])], -1)
+    matrix_dot = jnp.concatenate([*weights_dot[:2], weights_dot.bias[None].astype(x.dtype)])
+    sums_dot = product_of_all_steps(rows, matrix_dot) + product(x_dot, weights.kernel)
+    turned = weights.recurrent_kernel.T  # As the backward loop reads it fastest.
+
+    # Without the checkpoint, JAX would work out the cell's slopes beforehand and store them all.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def step(carry_dot: Carry, now: Any) -> tuple[Carry, jax.Array]:
+        kept, sums_dot, extra_dot, real = now
+        sums_dot += product(carry_dot[-1], turned, axes=(1, 1))
+        new_dot = cell.tangent(kept, carry_dot, _gates(sums_dot, carry_dot), *extra_dot)
+        new_dot = _where(real, new_dot, carry_dot)
+        return new_dot, new_dot[-1]
+
+    sequences = kept, sums_dot, extras_dot, real
+    return results, jax.lax.scan(step, carry_dot, sequences, reverse=reverse)
+
+
+def product_of_all_steps(rows: jax.Array, matrix: jax.Array) -> jax.Array:
+    """`rows @ matrix` with time and batch joined, since XLA would else transpose the cotangent.
+
+    On a mesh the batch goes first, to stay split between the devices. That costs a copy.
+    """
+    mesh = jax.typeof(rows).sharding.mesh
+    order = (0, 1, 2) if mesh.empty or mesh.are_all_axes_manual else (1, 0, 2)
+    rows = rows.transpose(order)
+    flat = product(jax.lax.collapse(rows, 0, 2), matrix)
+    return flat.reshape(*rows.shape[:2], matrix.shape[1]).transpose(order)
+
+
+def product(x: jax.Array, matrix: jax.Array, axes: tuple[int, int] = (-1, 0)) -> jax.Array:
+    """`x @ matrix`, or over other axes: multiplied in the matrix's type, summed in the wide one."""
+    dtype = matrix.dtype
+    return jax.lax.dot_general(
+        x.astype(dtype),
+        matrix,
+        (((axes[0] % x.ndim,), axes[1:]), ((), ())),
+        preferred_element_type=wide(dtype),
+    )
+
+
+def _gates(sums: jax.Array, carry: Carry) -> Gates:
+    return jnp.split(sums, sums.shape[-1] // carry[-1].shape[-1], -1)
+
+
+def _where(real: jax.Array | None, new: Carry, old: Carry) -> Carry:
+    return new if real is None else jax.tree.map(functools.partial(jnp.where, real), new, old)
+
+
+# Gates are named for what they do: an LSTM's input, forget and output gates are `write`, `keep` and
+# `show`, and a GRU's update gate is `keep`. `x_dot` is the tangent of `x`.
+
+
+def _lstm_step(carry: Carry, sums: Gates) -> tuple[Carry, Gates]:
+    write, keep, candidate, show = sums
+    write, keep, show = map(jax.nn.sigmoid, (write, keep, show))
+    candidate = jnp.tanh(candidate)
+    c = keep * carry[0] + write * candidate
+    return (c, show * jnp.tanh(c)), (write, keep, candidate, show, carry[0])
+
+
+def _lstm_tangent(kept: Gates, carry_dot: Carry, sums_dot: Gates) -> Carry:
+    write, keep, candidate, show, old = kept
+    write_dot, keep_dot, candidate_dot, show_dot = sums_dot
+    squashed = jnp.tanh(keep * old + write * candidate)
+    c_dot = (
+        keep * carry_dot[0]
+        + old * _sigmoid_slope(keep) * keep_dot
+        + candidate * _sigmoid_slope(write) * write_dot
+        + write * _tanh_slope(candidate) * candidate_dot
+    )
+    return c_dot, squashed * _sigmoid_slope(show) * show_dot + show * _tanh_slope(squashed) * c_dot
+
+
+def _gru_step(carry: Carry, sums: Gates, projected: jax.Array) -> tuple[Carry, Gates]:
+    """`projected` is the input's share of the candidate, which the reset gate does not scale."""
+    reset, keep, recalled = sums
+    reset, keep = jax.nn.sigmoid(reset), jax.nn.sigmoid(keep)
+    candidate = jnp.tanh(projected + reset * recalled)
+    h = (1 - keep) * candidate + keep * carry[0]
+    return (h,), (reset, keep, recalled, candidate, carry[0])
+
+
+def _gru_tangent(kept: Gates, carry_dot: Carry, sums_dot: Gates, projected_dot: jax.Array) -> Carry:
+    reset, keep, recalled, candidate, old = kept
+    reset_dot, keep_dot, recalled_dot = sums_dot
+    inner_dot = projected_dot + recalled * _sigmoid_slope(reset) * reset_dot + reset * recalled_dot
+    return (
+        keep * carry_dot[0]
+        + (old - candidate) * _sigmoid_slope(keep) * keep_dot
+        + (1 - keep) * _tanh_slope(candidate) * inner_dot,
+    )
+
+
+def _sigmoid_slope(value: jax.Array) -> jax.Array:
+    return value * (1 - value)
+
+
+def _tanh_slope(value: jax.Array) -> jax.Array:
+    return (1 - value) * (1 + value)
 
 
 class _Recurrent(Layer):
@@ -76,7 +276,13 @@ class _Recurrent(Layer):
         carry = self._first_carry(inputs["carry"], x)
         x, real = x.swapaxes(0, 1), None if real is None else real.T[..., None]  # Time first.
         weights, extras = self._arranged(scope, weights, x)
-        carry, outputs = recur(self._cell, self.reverse, weights, carry, x, extras, real)
+        routine = _Recurrence(self._cell, len(carry), self.reverse)
+        if routine.applies(x, *weights):
+            flags = jnp.ones((*x.shape[:2], 1), bool) if real is None else real
+            results = routine(*weights, x, flags.astype(jnp.float32), *carry, *extras)
+            carry, outputs = tuple(results[:-1]), results[-1]
+        else:
+            carry, outputs = _recur(self._cell, self.reverse, weights, carry, x, extras, real)
         outputs = outputs if real is None else jnp.where(real, outputs, 0)
         last = carry if len(carry) > 1 else carry[0]  # A GRU's is one array, not a tuple.
         return last, outputs.astype(x.dtype).swapaxes(0, 1)
@@ -138,7 +344,7 @@ class LSTM(_Recurrent):
 
     _gates = 4
     _carried = ("c", "h")
-    _cell = LSTM_CELL
+    _cell = Cell(_lstm_step, _lstm_tangent)
 
 
 class GRU(_Recurrent):
@@ -153,7 +359,7 @@ class GRU(_Recurrent):
 
     _gates = 3
     _carried = ("h",)
-    _cell = GRU_CELL
+    _cell = Cell(_gru_step, _gru_tangent)
 
     def _arranged(self, scope: Scope, weights: Weights, x: jax.Array) -> tuple[Weights, Gates]:
         # The input's share of the candidate stays out of the sums, where the reset would scale it.

@@ -90,8 +90,8 @@ class Resize(Layer):
                 raise ValueError(f"a scale of {self.scale} leaves nothing of the shape {x.shape}")
         else:
             sizes, scales = _per_axis("size", self.size, x), [None] * len(self.size)
-        mode, options = self.mode, (bool(self.align_corners), bool(self.antialias))
-        mode = "linear" if mode in _LINEAR else mode
+        mode = "linear" if self.mode in _LINEAR else self.mode
+        options = bool(self.align_corners), bool(self.antialias)
         axes = zip(x.shape[1:], sizes, scales, strict=False)
         return _resampled(x, [Sampling(mode, *axis, *options) for axis in axes])
 
@@ -153,7 +153,13 @@ def _resampled(x: jax.Array, samplings: Iterable["Sampling"]) -> jax.Array:
     y = x.astype(wide_type(x))
     # The axis that shrinks most goes first, so that nothing in between is larger than both ends.
     for axis, each in sorted(enumerate(samplings, 1), key=lambda a: a[1].outputs / a[1].inputs):
-        y = _resample_axis(y, axis, each)
+        places, weights = _table(each, False)
+        times = len(places) // each.inputs
+        repeats = np.arange(each.inputs).repeat(times)
+        if times and (weights == 1).all() and np.array_equal(places.T, [repeats]):
+            y = jnp.repeat(y, times, axis)  # A broadcast.
+        else:
+            y = _primitive.bind(y, axis=axis, sampling=each, transposed=False)
     return y.astype(x.dtype)
 
 
@@ -204,15 +210,6 @@ class Sampling:
             weights *= (places >= 0) & (places < self.inputs)
             weights /= weights.sum(1, keepdims=True)
         return places, weights
-
-
-def _resample_axis(x: jax.Array, axis: int, sampling: Sampling) -> jax.Array:
-    places, weights = _table(sampling, False)
-    times = len(places) // sampling.inputs
-    repeats = np.arange(sampling.inputs).repeat(times)
-    if times and (weights == 1).all() and np.array_equal(places.T, [repeats]):
-        return jnp.repeat(x, times, axis)  # A broadcast.
-    return _primitive.bind(x, axis=axis, sampling=sampling, transposed=False)
 
 
 def _cubic(distance: np.ndarray, slope: float) -> np.ndarray:

@@ -85,10 +85,6 @@ def _group_means(groups: int, x: jax.Array) -> jax.Array:
     return jax.lax.optimization_barrier(jnp.repeat(means, size, -1))
 
 
-def _scaled(x: jax.Array, scale: jax.Array | None) -> jax.Array:
-    return x if scale is None else x * scale
-
-
 @dataclasses.dataclass(frozen=True)
 class ChannelNorm(Routine):
     """Normalizes each of an example's `groups` of channels, or with none each channel of the batch.
@@ -140,7 +136,8 @@ class ChannelNorm(Routine):
         own = statistics(
             x, functools.partial(_group_means, self.groups) if self.groups else batch_means
         )
-        gain = _scaled(jax.lax.rsqrt(own.var + self.epsilon), scale)
+        gain = jax.lax.rsqrt(own.var + self.epsilon)
+        gain = gain if scale is None else gain * scale
         if bias is not None:
             bias = jax.lax.broadcast_to_rank(bias.astype(x.dtype), x.ndim)
         return own.centered(x, gain, bias), own
@@ -166,7 +163,7 @@ class RowNorm(Routine):
             y = own.centered(x, jax.lax.rsqrt(own.var + self.epsilon), None)
         else:
             y = x * jax.lax.rsqrt(means(jnp.square(x)) + self.epsilon)
-        return biased(_scaled(y, scale), bias)
+        return biased(y if scale is None else y * scale, bias)
 
     def plain(self, x: jax.Array, scale: jax.Array, bias: jax.Array) -> tuple[jax.Array]:
         scale = jax.lax.broadcast_to_rank(scale, x.ndim)

@@ -139,9 +139,10 @@ def trace(model: LayerLike, x: Any, *, fused: bool = False, every_path: bool = F
 
     with watched_by(recorder), analysing():
         jaxpr = jaxpr_of(jax.make_jaxpr(infer)(x, params, state))
-    inputs, outputs = list(range(len(jaxpr.invars))), list[int]()
+    inputs = list(range(len(jaxpr.invars)))
     walk = _Walk(recorder.runs, itertools.count(len(inputs)))
-    operations = list(walk.through(jaxpr, inputs, outputs, recorder.runs[0], 1, False))
+    outputs = walk.through(jaxpr, inputs, recorder.runs[0], times=1, uncertain=False)
+    operations = walk.operations
     seen = {operation.run for operation in operations}  # scan may trace its body twice.
     runs = [run for run in recorder.runs if run in seen or not run.path]
     ends, *variables = jax.tree.unflatten(jax.tree.structure((x, params, state)), inputs)
@@ -186,18 +187,13 @@ def _marked(side: str, tree: Any) -> Any:
 class _Walk:
     runs: list[Run]
     numbers: Iterator[int]
+    operations: list[Operation] = dataclasses.field(default_factory=list)
     loops: list[Operation] = dataclasses.field(default_factory=list)
 
     def through(
-        self,
-        jaxpr: core.Jaxpr,
-        given: list[int],
-        results: list[int],
-        outer: Run,
-        times: int,
-        vague: bool,
-    ) -> Iterator[Operation]:
-        """Yields the operations of a jaxpr, then appends the numbers of its results."""
+        self, jaxpr: core.Jaxpr, given: list[int], outer: Run, times: int, uncertain: bool
+    ) -> list[int]:
+        """Lists the operations of a jaxpr, and returns the numbers of its results."""
         known = dict(zip(jaxpr.invars, given, strict=True))
 
         def number(variable: Any) -> int:
@@ -209,28 +205,24 @@ class _Walk:
             owners = re.findall(r"purenet#(\d+)", str(equation.source_info.name_stack))
             run = self.runs[int(owners[-1])] if owners else outer
             inputs, name = [number(v) for v in equation.invars], equation.primitive.name
-            bodies = _bodies(equation, inputs)
-            if not bodies:
-                found = re.fullmatch(r"purenet#(in|out)#(\d+)", str(equation.params.get("name")))
-                mark = (found[1], int(found[2])) if found else None
-                outputs = tuple(map(number, equation.outvars))
-                yield Operation(equation, run, tuple(inputs), outputs, mark, times, vague)
-                continue
             repeats = times * (equation.params["length"] if name == "scan" else 1)
-            uncertain, ends = vague or name in ("while", "cond"), list[list[int]]()
-            for body, arguments in bodies:
-                ends.append([])
-                yield from self.through(body, arguments, ends[-1], run, repeats, uncertain)
-            if name in ("scan", "while"):
-                loop = Operation(equation, run, tuple(inputs), tuple(ends[0]), None, times, vague)
-                self.loops.append(loop)
+            ends = [
+                self.through(body, arguments, run, repeats, uncertain or name in ("while", "cond"))
+                for body, arguments in _bodies(equation, inputs)
+            ]
             if len(ends) == 1:
                 known.update(zip(equation.outvars, ends[0], strict=True))
-            else:  # The branches of a conditional meet again.
-                joined = (inputs[0], *itertools.chain(*ends))
-                outputs = tuple(map(number, equation.outvars))
-                yield Operation(equation, run, joined, outputs, None, times, vague)
-        results.extend(map(number, jaxpr.outvars))
+            elif ends:  # The branches of a conditional meet again.
+                inputs = [inputs[0], *itertools.chain(*ends)]
+            found = re.fullmatch(r"purenet#(in|out)#(\d+)", str(equation.params.get("name")))
+            mark = (found[1], int(found[2])) if found else None
+            outputs = tuple(map(number, equation.outvars))
+            operation = Operation(equation, run, tuple(inputs), outputs, mark, times, uncertain)
+            if name in ("scan", "while"):
+                self.loops.append(operation)
+            elif len(ends) != 1:
+                self.operations.append(operation)
+        return list(map(number, jaxpr.outvars))
 
 
 def _bodies(equation: jaxprs.Equation, inputs: list[int]) -> list[tuple[core.Jaxpr, list[int]]]:
