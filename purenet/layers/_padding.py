@@ -129,9 +129,14 @@ def run_child(scope: Scope, name: str, layer: Layer, x: Any, first: Layer | None
         else:
             y = scope.run(name, layer, x.x)
         return carried(y, x.lengths, x.steps)
-    if isinstance(x, Mapping) and "attention_mask" in x and _expects_lengths(own):
-        y, mask = scope.run(name, layer, x), jnp.asarray(x["attention_mask"])
+    if isinstance(x, Mapping) and _expects_lengths(own):
+        y = scope.run(name, layer, x)
+        if "x" in x and x.get("lengths") is not None:
+            return carried(y, x["lengths"], jnp.shape(x["x"])[:2])
+        if "attention_mask" not in x:
+            return y
         # No length tells where other padding is, so a layer that asks gets an impossible one.
+        mask = jnp.asarray(x["attention_mask"])
         is_at_the_end = (mask[:, 1:] <= mask[:, :-1]).all(1)
         return carried(y, jnp.where(is_at_the_end, (mask != 0).sum(1), -1), mask.shape)
     if not has_lengths(own, x):

@@ -38,6 +38,13 @@ def test_padding_reaches_no_output_and_no_gradient(layers):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), found, expected)
 
 
+def test_lengths_in_a_dict_reach_the_later_layers_too():
+    model = pn.Sequential([pn.MultiHeadAttention(1), pn.GlobalAvgPool()])
+    params, x = params_for(model, PADDED), {"x": PADDED[0], "lengths": PADDED[1]}
+    found, alone = quickly(lambda: (model(params, x), model(params, ROWS[1][None])))()
+    np.testing.assert_allclose(found[1], alone[0], atol=1e-5)
+
+
 def test_batch_norm_takes_the_statistics_of_the_real_steps():
     norm, real = pn.BatchNorm(momentum=0), np.concatenate(ROWS)
     (y, _), state = quickly(lambda x: norm.apply(*norm.init(KEY, x), x, train=True))(PADDED)
