@@ -5,10 +5,12 @@ from purenet.runs._fingerprint import (
     all_constants,
     callers,
     fingerprint,
+    has_released_floats,
     optax_constants,
-    released_fingerprint,
     schedule_constants,
+    total,
     trace,
+    with_gradient,
 )
 from purenet.runs._folder import (
     FORMAT_VERSION,

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import math
 import os
 import re
@@ -14,13 +15,7 @@ import numpy as np
 import optax
 from jax.extend import core
 
-from purenet.core import (
-    arrays_sha256,
-    is_key,
-    jaxprs,
-    on_host,
-    up_to_date,
-)
+from purenet.core import arrays_sha256, is_key, jaxprs, on_host, up_to_date
 
 # These say what an op is called, or where and how it runs, but not what it computes.
 _IGNORED = re.compile(r"name|settings|debug\w*|\w*(sharding|layout|mesh)s?")
@@ -39,6 +34,22 @@ def trace(function: Callable[..., Any], *shapes: Any) -> tuple[Any, Any]:
         return program
 
     return up_to_date(traced, *shapes), results[-1]
+
+
+def with_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Also gives the gradient by the first operand, in which derivative rules show."""
+
+    def summed(*operands: Any) -> tuple[jax.Array, Any]:
+        outputs = function(*operands)
+        return total(outputs), outputs
+
+    return jax.grad(summed, has_aux=True, allow_int=True)
+
+
+def total(tree: Any) -> jax.Array:
+    """The sum of all its floats."""
+    floats = (a for a in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(a), jnp.floating))
+    return sum((jnp.sum(a, dtype=jnp.float32) for a in floats), jnp.float32(0))
 
 
 class Digest(NamedTuple):
@@ -62,11 +73,17 @@ def fingerprint(*programs: Any, operands: Any = None, constants: Iterable[str] =
     return "-".join(map(_digest, (lines, constants, map(_type, types))))
 
 
-def released_fingerprint(program: Any) -> Digest:
-    """The digest as purenet 0.1 and 0.2 made it, whose constants are the program's floats."""
-    lines = list(_lines(program, {}))
-    floats = {line.partition("\0")[0] for line in lines if line.startswith(_FLOAT)}
-    return Digest(_digest(lines), _digest(sorted(floats)))
+def has_released_floats(stored: Digest, program: Any, uncertain: Iterable[float] = ()) -> bool:
+    """Whether purenet 0.1 or 0.2 digested the program's floats, give or take `uncertain` ones."""
+
+    def floats(lines: Iterable[str]) -> set[str]:
+        return {line.partition("\0")[0] for line in lines if line.startswith(_FLOAT)}
+
+    own, others = floats(_lines(program, {})), floats(map(_constant, uncertain))
+    if len(others) > 16:  # Too many to try.
+        return True
+    subsets = (s for size in range(len(others) + 1) for s in itertools.combinations(others, size))
+    return any(_digest(sorted(own ^ set(subset))) == stored.constants for subset in subsets)
 
 
 def _digest(lines: Iterable[str]) -> str:

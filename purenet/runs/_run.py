@@ -74,7 +74,7 @@ class Run:
 
     @property
     def step_values(self) -> dict[str, np.ndarray]:
-        """The values of every step, by name: of `fit`, the loss alone.
+        """The values of every step, by name: of `fit`, the loss and those of `log`.
 
         Until the run has finished, they end with the last record of its newest checkpoint.
         """

@@ -5,22 +5,21 @@ Closures cannot be compared, but their traces can. Nothing here is compiled.
 
 import contextlib
 import dataclasses
+import enum
 import functools
 import hashlib
-import inspect
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-import purenet.data
 from purenet import kernels, losses
 from purenet.core import (
     Examples,
@@ -37,24 +36,24 @@ from purenet.core import (
     widened,
 )
 from purenet.data import augmented, changes_targets
-from purenet.layers import Layer, LoRA, MultiHeadAttention
+from purenet.layers import Layer
 from purenet.runs import (
-    Digest,
     all_constants,
     as_json,
-    callers,
     data_digest,
     environment,
     fingerprint,
     last_environment,
     optax_constants,
-    released_fingerprint,
     schedule_constants,
+    total,
     trace,
     tracers,
+    with_gradient,
 )
 from purenet.train._measures import Measured, made_up_score, parts_of, with_stand_ins
 from purenet.train._plan import Plan
+from purenet.train._released import differs_from_released_model, model_as_released
 from purenet.train._step import LoggedStep, Trainer
 from purenet.train._update import without
 
@@ -228,7 +227,7 @@ def _model_programs(
     forward, (outputs, _) = trace(training, params, state, key, inputs)
     programs = [forward, inference := _inference_digest(model, (params, state), inputs)]
     if _has_own_derivatives(forward):
-        programs.append(trace(_with_gradient(training), params, state, key, inputs)[0])
+        programs.append(trace(with_gradient(training), params, state, key, inputs)[0])
     if not is_given:
         programs.append(trace(model.init, key, inputs)[0])
     # No loss shows a change in some settings, such as BatchNorm's momentum.
@@ -239,11 +238,11 @@ def _model_programs(
         *programs,
         operands=inputs,
         constants=schedule_constants(forward) + floats,
-        as_released=functools.partial(_model_as_released, model, inputs),
+        as_released=functools.partial(model_as_released, model, inputs),
     )
     for name, measure in with_stand_ins(trainer.measures, params):
         if name == "loss":
-            found[name] = _traced(trace(_with_gradient(measure), outputs, targets)[0])
+            found[name] = _traced(trace(with_gradient(measure), outputs, targets)[0])
         else:
             found[f"metric {name}"] = _traced(trace(measure, outputs, targets)[0])
     moving, number = without(trainer.frozen, params), jax.ShapeDtypeStruct((), jnp.int32)
@@ -281,59 +280,14 @@ def _optimizer_program(
     return _traced(program, operands=trained, constants=constants, as_released=of_all_weights)
 
 
-def compare_with_release(
-    manifest: Mapping[str, Any], name: str, as_released: Callable[[], Any] | None
-) -> Literal["same", "changed", "unknown"]:
-    """What a digest of purenet 0.1 or 0.2, if the manifest has one, says of today's program."""
-    was = Digest.parse(manifest["programs"][name])
-    if was.operands or as_released is None:
-        return "unknown"
-    now = released_fingerprint(program := as_released())
-    if was == now:
-        return "same"
-    then = last_environment(manifest)
-    upgraded = {part for part, value in tracers().items() if then.get(part) != value}
-    if name.startswith("optimizer"):  # Its trace does not depend on purenet's source.
-        is_changed = not upgraded & {"jax", "optax"} or was.constants != now.constants
-    else:
-        is_comparable = then.get("purenet") == "0.2.0" and upgraded <= {"purenet_source"}
-        is_changed = is_comparable and not _uses_retraced_code(program)
-    return "changed" if is_changed else "unknown"
-
-
-def _uses_retraced_code(program: Any) -> bool:
-    """Whether the program has a part that purenet 0.2.0 traced to other ops."""
-    functions: list[Callable[..., Any]] = [
-        kernels.attention,
-        MultiHeadAttention.forward,
-        LoRA.forward,
-        losses.CrossEntropy.__call__,
-        losses.AUC.__call__,
-        losses.ConfusionMatrix.__call__,
-        losses.F1.__call__,
-        losses.IoU.__call__,
-    ]
-    retraced = {inspect.unwrap(function).__code__ for function in functions}
-    augmentations = os.path.join(purenet.data.__path__[0], "")
-    for equation in jaxprs.equations(program):
-        fused_dropout = getattr(getattr(equation.params.get("op"), "geometry", None), "drop", None)
-        if fused_dropout is not None or equation.primitive.name == "purenet_resample":
-            return True
-        if any(c in retraced or c.co_filename.startswith(augmentations) for c in callers(equation)):
-            return True
-    return False
-
-
 def is_another_model(manifest: Mapping[str, Any], model: Layer, weights: Any, inputs: Any) -> bool:
     """Whether `model` is known to differ from the run's. `inputs` gives their structure."""
+    if "model" not in manifest.get("programs", {}):
+        return False
     if not (stored := manifest.get("inference")):
-        programs = manifest.get("programs", {})
-        if "model" not in programs or "augment" in programs:  # That may change the inputs' types.
-            return False
         data = manifest["data"]["data"]
         shapes = _as_stored(inputs, data, min(manifest["settings"]["batch_size"], data["examples"]))
-        as_released = functools.partial(_model_as_released, model, shapes)
-        return compare_with_release(manifest, "model", as_released) == "changed"
+        return differs_from_released_model(manifest, model, weights, shapes)
     shapes = _as_stored(inputs, stored["inputs"])
     if _inference_digest(model, _shapes(weights), shapes) == stored["program"]:
         return False
@@ -353,16 +307,6 @@ def _as_stored(inputs: Any, types: Mapping[str, str], *rows: int) -> Any:
     return jax.tree.map_with_path(stored, {"inputs": inputs})["inputs"]
 
 
-def _model_as_released(model: Layer, inputs: Any) -> Any:
-    def whole(key: Any, inputs: Any) -> Any:
-        params, state = model.init(key, inputs)
-        training = _with_gradient(functools.partial(model.apply, train=True, key=key))
-        trained = training(params, state, inputs)
-        return trained, model.apply(params, state, inputs, train=False, key=key)[0]
-
-    return trace(whole, key_from_seed(0), inputs)[0]
-
-
 def _inference_digest(model: Layer, weights: Any, inputs: Any) -> str:
     def outputs(weights: Any, key: Any, inputs: Any) -> Any:
         return model.apply(weights[0], weights[1], inputs, train=False, key=key)[0]
@@ -376,17 +320,19 @@ def _layers_digest(model: Layer) -> str:
 
 def _description(value: Any) -> Iterator[Any]:
     """What the user wrote to make a model, which no upgrade changes. Defaults are left out."""
-    if isinstance(value, Layer):
-        yield value.kind
-        yield from _names_in(value.forward)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield value.kind if isinstance(value, Layer) else type(value).__name__
+        yield from _names_in(getattr(value, "forward", None))
         for field in dataclasses.fields(value):
-            if (setting := getattr(value, field.name)) != field.default:
-                yield from _description(setting)
+            # A field that is not compared, such as where a model came from, decides no output.
+            if field.compare and (setting := getattr(value, field.name)) != field.default:
+                yield from _description((field.name, setting))
     elif isinstance(value, tuple | list):
+        yield len(value)
         yield from (item for inner in value for item in _description(inner))
     elif isinstance(value, functools.partial):
         yield from _description((value.func, value.args, sorted(value.keywords.items())))
-    elif isinstance(value, str | int | float | np.generic | np.dtype):
+    elif isinstance(value, str | int | float | np.generic | np.dtype | enum.Enum):
         yield value
     else:
         yield getattr(value, "__name__", type(value).__name__)
@@ -418,20 +364,12 @@ def _has_own_derivatives(program: Any) -> bool:
     return False
 
 
-def _with_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
-    def summed(*operands: Any) -> tuple[jax.Array, Any]:
-        outputs = function(*operands)
-        return _total(outputs), outputs
-
-    return jax.grad(summed, has_aux=True, allow_int=True)
-
-
 def _first_update(optimizer: Any, params: Variables, gradients: Variables) -> Any:
     """Stored runs hold the digest of this trace. So it shares no code with the real step."""
-    opt_state, value = optimizer.init(params), _total(params)  # The loss would bring the model in.
+    opt_state, value = optimizer.init(params), total(params)  # The loss would bring the model in.
     gradients = jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, gradients)
-    extras = {"value": value, "grad": gradients, "value_fn": _total}
-    extras["grad_fn"] = lambda params, _: jax.grad(_total)(params)
+    extras = {"value": value, "grad": gradients, "value_fn": total}
+    extras["grad_fn"] = lambda params, _: jax.grad(total)(params)
     if not any(map(_is_sam, jax.tree.leaves(opt_state, _is_sam))):
         del extras["grad_fn"]
     while True:
@@ -447,8 +385,3 @@ def _first_update(optimizer: Any, params: Variables, gradients: Variables) -> An
 
 def _is_sam(node: Any) -> bool:
     return isinstance(node, optax.contrib.SAMState)
-
-
-def _total(tree: Any) -> jax.Array:
-    floats = (a for a in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(a), jnp.floating))
-    return sum((jnp.sum(a, dtype=jnp.float32) for a in floats), jnp.float32(0))

@@ -52,8 +52,9 @@ def write_report(
     Args:
         run_dir: a folder that `fit` or `train_loop` wrote. The run need not have finished.
         model: the one that was trained. One with another traced program is refused; after an
-            upgrade, only if its layers' settings or functions differ too. For a run of purenet
-            0.1 or 0.2 the check is weaker until the run has been resumed.
+            upgrade, only if its layers' settings or functions differ too. A run of purenet 0.2
+            has stored some of its model's outputs, which are compared. One of 0.1 has none, nor
+            has one with `shard_params`, so another model may pass until the run is resumed.
         data: the examples to judge it on, as `evaluate` takes them.
         classes: a name for each output; by default, its number. Two names make a model with one
             output a binary classifier. It is refused for a model that is no classifier.

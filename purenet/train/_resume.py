@@ -8,7 +8,8 @@
    doubt. The run's first steps and one validation are then run again, and must give the values
    that the run has stored. A change that moves none of these values is not seen.
 
-The files of earlier releases pass through `runs/_released.py` on the way.
+The files of earlier releases pass through `runs/_released.py`, their digests through
+`_released.py`.
 """
 
 import dataclasses
@@ -43,9 +44,10 @@ from purenet.text import printable
 from purenet.train._device_loop import State
 from purenet.train._devices import Devices
 from purenet.train._dispatch import Dispatcher, Feed
-from purenet.train._identity import Identity, compare_with_release
+from purenet.train._identity import Identity
 from purenet.train._job import FIRST_STEPS, Counters, Job, RunState, Weights
 from purenet.train._plan import Plan
+from purenet.train._released import compare_with_release
 
 _T = TypeVar("_T")
 _WEIGHT = re.compile("(train_state/)?(params|state)/")

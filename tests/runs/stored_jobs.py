@@ -87,6 +87,23 @@ def train_loop(**options):
     return pn.train_loop(step, carry, (images, labels), batch_size=8, epochs=3, seed=2, **options)
 
 
+def attention_loop(decay_steps=5000, **options):
+    """A step of one's own with attention, under a schedule whose length no early loss shows."""
+    model = pn.MultiHeadAttention(2, causal=True)
+    optimizer = optax.sgd(optax.cosine_decay_schedule(0.1, decay_steps))
+    sequences = examples(0, 16)[0][..., 0]
+
+    def step(carry, batch, key):
+        params, opt_state = carry
+        value, gradients = jax.value_and_grad(lambda p: (model(p, batch) ** 2).mean())(params)
+        updates, opt_state = optimizer.update(gradients, opt_state)
+        return (optax.apply_updates(params, updates), opt_state), {"loss": value}
+
+    params = fixed_params(jax.eval_shape(model.init, jax.random.key(0), sequences)[0])
+    carry = params, optimizer.init(params)
+    return pn.train_loop(step, carry, sequences, batch_size=4, epochs=3, **options)
+
+
 SHARDED = pn.Sequential([pn.Flatten(), pn.Dense(8), jax.nn.tanh, pn.Dropout(0.25), pn.Dense(4)])
 
 
@@ -97,7 +114,7 @@ def shard_params(**options):
     return pn.fit(SHARDED, LOSS, optimizer, examples(0, 32), batch_size=8, epochs=3, **options)
 
 
-JOBS = [lora, fused_dropout, train_loop, shard_params]
+JOBS = [lora, fused_dropout, train_loop, attention_loop, shard_params]
 
 
 def outcome(result):

@@ -1,5 +1,6 @@
 """What purenet 0.2.0 stored: its unfinished runs resume, and its model and adapter open."""
 
+import dataclasses
 import json
 import shutil
 import warnings
@@ -10,10 +11,12 @@ import optax
 import pytest
 
 import purenet as pn
+from purenet.layers import LoRA
 from purenet.train._identity import is_another_model
-from tests.runs import stored_jobs
+from tests.runs import stored_cnn, stored_jobs
 from tests.runs.stored_jobs import STORED
 
+slow = pytest.mark.slow
 LIBRARIES = pn.read_run(STORED / "lora" / "run").manifest["environment"]
 same_libraries = pytest.mark.skipif(
     (LIBRARIES["jax"], LIBRARIES["optax"]) != (jax.__version__, optax.__version__),
@@ -30,7 +33,13 @@ def assert_close(got, expected):
         np.testing.assert_allclose(own, leaf, rtol=1e-4, atol=1e-5, err_msg=str(path))
 
 
-@pytest.mark.parametrize("job", stored_jobs.JOBS, ids=lambda job: job.__name__)
+@pytest.mark.parametrize(
+    "job",
+    [
+        pytest.param(job, id=job.__name__, marks=slow if job is stored_jobs.attention_loop else ())
+        for job in stored_jobs.JOBS
+    ],
+)
 def test_a_run_that_was_stopped_inside_an_epoch_resumes_to_its_result(job, tmp_path):
     stored, epochs = STORED / job.__name__, []
     folder = shutil.copytree(stored / "run", tmp_path / "run")
@@ -42,9 +51,13 @@ def test_a_run_that_was_stopped_inside_an_epoch_resumes_to_its_result(job, tmp_p
     assert_close(stored_jobs.outcome(result), pn.load(stored / "resumed.safetensors"))
 
 
-def fused_dropout(folder, *, channels=4, rate=0.25, boundary=9):
-    fused = [pn.Conv(channels, (3, 3)), jax.nn.relu, pn.MaxPool((2, 2)), pn.Dropout(rate)]
-    model = pn.Sequential([*fused, pn.Flatten(), pn.Dense(3)])
+def fused(activation=jax.nn.relu, channels=4, rate=0.25):
+    layers = [pn.Conv(channels, (3, 3)), activation, pn.MaxPool((2, 2)), pn.Dropout(rate)]
+    return pn.Sequential([*layers, pn.Flatten(), pn.Dense(3)])
+
+
+def fused_dropout(folder, *, boundary=9, **settings):
+    model = fused(**settings)
     optimizer = optax.sgd(optax.piecewise_constant_schedule(0.1, {boundary: 0.5}), momentum=0.9)
     options = {"batch_size": 8, "epochs": 3, "run_dir": folder, "resume": True}
     pn.fit(model, stored_jobs.LOSS, optimizer, stored_jobs.examples(0, 32), **options)
@@ -54,8 +67,8 @@ def fused_dropout(folder, *, channels=4, rate=0.25, boundary=9):
     ("change", "part"),
     [
         pytest.param({"boundary": 10}, "optimizer", marks=same_libraries),
-        pytest.param({"rate": 0.3}, "model( or the [a-z]+)*", marks=pytest.mark.slow),
-        pytest.param({"channels": 5}, "model", marks=pytest.mark.slow),
+        pytest.param({"rate": 0.3}, "model( or the [a-z]+)*", marks=slow),
+        pytest.param({"channels": 5}, "model", marks=slow),
     ],
 )
 def test_a_stored_run_refuses_another_program(change, part, tmp_path):
@@ -64,19 +77,53 @@ def test_a_stored_run_refuses_another_program(change, part, tmp_path):
         fused_dropout(folder, **change)
 
 
-def test_a_report_of_a_stored_run_takes_its_model(tmp_path, monkeypatch):
-    monkeypatch.setattr("purenet.train._report.run_page", lambda *_: b"page")
-    folder, data = STORED / "shard_params" / "run", stored_jobs.examples(0, 8)
-    page = pn.write_report(folder, stored_jobs.SHARDED, data, path=tmp_path / "page.html")
-    assert page.read_bytes() == b"page"
+def lora_models():
+    model = LoRA(stored_jobs.GPT, ("*/query", "*/value"), rank=2, alpha=6)
+    return model, dataclasses.replace(model, alpha=5)
+
+
+def with_tanh(model):
+    return pn.Sequential([jax.nn.tanh if x is jax.nn.relu else x for x in model.layers])
+
+
+IMAGES, TEXTS = stored_jobs.examples(0, 8), (stored_jobs.TOKENS[:, :-1], stored_jobs.TOKENS[:, 1:])
+WITH_RELU = pn.Sequential([pn.Flatten(), pn.Dense(8), jax.nn.relu, pn.Dropout(0.25), pn.Dense(4)])
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "other", "data"),
+    [
+        pytest.param("shard_params", stored_jobs.SHARDED, WITH_RELU, IMAGES, marks=same_libraries),
+        ("fused_dropout", fused(), fused(jax.nn.tanh), IMAGES),
+        pytest.param("lora", *lora_models(), TEXTS, marks=slow),
+    ],
+)
+def test_a_report_of_a_stored_run_takes_only_its_model(name, model, other, data, tmp_path):
+    assert_takes_only(STORED / name / "run", model, other, data, tmp_path)
+
+
+@slow
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_report_takes_only_the_runs_model_under_another_jax(version, tmp_path, monkeypatch):
+    monkeypatch.setattr(jax, "__version__", "99")
+    monkeypatch.setattr(jax.lax, "rsqrt", lambda x: x**-0.5)
+    folder, model = STORED.with_name(f"cnn-v{version}") / "run", stored_cnn.MODEL
+    assert_takes_only(folder, model, with_tanh(model), IMAGES, tmp_path)
+
+
+def assert_takes_only(folder, model, other, data, tmp_path):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("purenet.train._report.run_page", lambda *_: b"page")
+        assert pn.write_report(folder, model, data, path=tmp_path / "a.html").exists()
+    with pytest.raises(pn.RunError, match="computes something else than the one that was"):
+        pn.write_report(folder, other, data, path=tmp_path / "b.html")
 
 
 @same_libraries
-def test_a_report_of_a_stored_run_refuses_another_model(tmp_path):
-    model = pn.Sequential([pn.Flatten(), pn.Dense(8), jax.nn.relu, pn.Dropout(0.25), pn.Dense(4)])
-    folder, data = STORED / "shard_params" / "run", stored_jobs.examples(0, 8)
-    with pytest.raises(pn.RunError, match="computes something else than the one that was"):
-        pn.write_report(folder, model, data, path=tmp_path / "page.html")
+def test_a_stored_loop_with_attention_refuses_a_longer_schedule(tmp_path):
+    folder = shutil.copytree(STORED / "attention_loop" / "run", tmp_path / "run")
+    with pytest.raises(pn.RunError, match="as the step changed"):
+        stored_jobs.attention_loop(5100, run_dir=folder, resume=True)
 
 
 @same_libraries
@@ -93,10 +140,10 @@ def test_a_stored_loop_refuses_a_boundary_that_its_first_steps_do_not_reach(tmp_
         stored_jobs.train_loop(run_dir=folder, resume=True)
 
 
-@pytest.mark.slow
+@slow
 @same_libraries
 def test_no_layer_passes_for_another_than_the_one_that_the_release_traced():
-    """If this fails, add the layer to `_uses_retraced_code`, or its stored runs are refused."""
+    """If this fails, add the layer to `_RETRACED`, or its stored runs are refused."""
     from tests.layers.catalogue import CATALOGUE
 
     manifest = pn.read_run(STORED / "shard_params" / "run").manifest

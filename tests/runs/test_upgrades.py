@@ -1,5 +1,6 @@
 """After an upgrade, a resume tells a changed program from one that is only traced otherwise."""
 
+import dataclasses
 import shutil
 
 import jax
@@ -265,3 +266,28 @@ def test_a_report_refuses_another_model_of_the_same_shapes(run, library, monkeyp
     for model in (network(jnp.tanh), network(epsilon=1e-4)):
         with pytest.raises(pn.RunError, match="computes something else than the one that was"):
             pn.write_report(run, model, DATA)
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    low: float = -9.0
+    high: float = 9.0
+
+
+class Clipped(pn.Layer):
+    limits: Limits
+    source: str = dataclasses.field(default="", compare=False)
+
+    def forward(self, scope, x):
+        x = x * scope.param("kernel", (1, 1), jax.nn.initializers.ones)
+        return jnp.clip(x, self.limits.low, self.limits.high)
+
+
+def test_after_an_upgrade_a_report_goes_by_the_settings_that_decide_outputs(tmp_path, monkeypatch):
+    fit_line(model=Clipped(Limits(high=2.0), "first"), run_dir=tmp_path)
+    upgrade(monkeypatch)
+    monkeypatch.setattr(jnp, "clip", lambda x, low, high: jnp.maximum(jnp.minimum(x, high), low))
+    monkeypatch.setattr("purenet.train._report.run_page", lambda *_: b"page")
+    assert pn.write_report(tmp_path, Clipped(Limits(high=2.0), "moved"), (X, Y)).exists()
+    with pytest.raises(pn.RunError, match="computes something else than the one that was"):
+        pn.write_report(tmp_path, Clipped(Limits(low=2.0), "first"), (X, Y))
