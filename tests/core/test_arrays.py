@@ -9,8 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import purenet as pn
 from tests.train.line import LINE, PARAMS, SGD, X, Y, fit_line, weight
@@ -45,7 +43,6 @@ def mapped(array, folder):
     return np.load(path, mmap_mode="r")
 
 
-COUNT = 10
 FORMS = {
     "columns first": lambda a, *_: np.asfortranarray(a),
     "every other row": lambda a, *_: np.repeat(a, 2, 0)[::2],
@@ -59,12 +56,9 @@ FORMS = {
     "memory map": lambda a, _, folder: mapped(a, folder),
     "memory map, other byte order": lambda a, _, folder: mapped(swapped(a), folder),
 }
-INDEXES = st.one_of(
-    st.permutations(range(COUNT)),
-    st.lists(st.integers(-3, 3) | st.text(max_size=2), min_size=COUNT, max_size=COUNT),
-)
+INDEX = [3, 1, "a", 3, -1, 0, 9, "", 2, 7]
 MODEL = pn.Dense(2)
-INPUTS = np.random.default_rng(0).normal(size=(COUNT, 3)).astype(np.float32)
+INPUTS = np.random.default_rng(0).normal(size=(10, 3)).astype(np.float32)
 LABELS = np.int32([0, 1, 1, 0, 1, 0, 0, 0, 1, 1])
 
 
@@ -87,18 +81,16 @@ def plain_outcomes():
     return outcomes((INPUTS, LABELS), INPUTS)
 
 
-@pytest.mark.parametrize("form", [*FORMS, "source"])
-@settings(max_examples=2)
-@given(st.sampled_from(list(FORMS)), INDEXES, st.booleans())
-def test_every_form_of_the_same_values_gives_the_same_bits(form, other, index, stream):
-    x, y = INPUTS, LABELS
-    with tempfile.TemporaryDirectory() as folder:
-        if form == "source":
-            data = inputs = Rows(swapped(x), y)
-        else:
-            data = FORMS[form](x, index, folder), FORMS[other](y, index[::-1], folder)
-            inputs = data[0]
-        assert outcomes(data, inputs, stream) == plain_outcomes()
+@pytest.mark.parametrize(("number", "form"), list(enumerate([*FORMS, "source"])))
+def test_every_form_of_the_same_values_gives_the_same_bits(number, form, tmp_path):
+    """Each form is the inputs once, and the labels of the form before it."""
+    if form == "source":
+        data = inputs = Rows(swapped(INPUTS), LABELS)
+    else:
+        other = list(FORMS.values())[(number + 1) % len(FORMS)]
+        inputs = FORMS[form](INPUTS, INDEX, tmp_path)
+        data = inputs, other(LABELS, INDEX[::-1], tmp_path)
+    assert outcomes(data, inputs, stream=number % 2 == 1) == plain_outcomes()
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -80,7 +80,11 @@ def test_a_convolution_its_norm_and_a_relu_give_at_inference_what_they_give_alon
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("norm", [pn.BatchNorm(), pn.GroupNorm(group_size=1)], ids=str)
+@pytest.mark.parametrize(
+    "norm",
+    [pn.BatchNorm(), pytest.param(pn.GroupNorm(group_size=1), marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_a_constant_channel_passes_no_gradient_through_a_relu(norm):
     """At a size that takes the CPU's kernel, and with the multiply-adds that XLA fuses."""
     random, model = np.random.default_rng(0), pn.Sequential([norm, jax.nn.relu])

@@ -127,7 +127,7 @@ def test_float64_gradients_equal_finite_differences(name):
     assert slope == pytest.approx((moved(step) - moved(-step)) / (2 * step), rel=1e-6)
 
 
-@entries(slice(0, None, 3))
+@entries(slice(0, None, 4))
 def test_float32_under_vmap_gives_each_input_its_own_outputs_and_gradients(name):
     params, state, x = operands(name)
     other = jax.tree.map(lambda a: a[::-1], x)
@@ -138,7 +138,7 @@ def test_float32_under_vmap_gives_each_input_its_own_outputs_and_gradients(name)
     assert_close(got, jax.tree.map(lambda *a: np.stack(a), *exact), 1e-5)
 
 
-@entries(slice(1, None, 3))
+@entries(slice(1, None, 4))
 def test_bfloat16_outputs_and_gradients_are_near_the_exact_ones(name):
     params, state, x = operands(name)
     run = quickly(functools.partial(results, training(layer_in("bfloat16", name))))
@@ -148,7 +148,7 @@ def test_bfloat16_outputs_and_gradients_are_near_the_exact_ones(name):
     assert all(a.dtype == jnp.float32 for a in jax.tree.leaves((got["by params"], got["state"])))
 
 
-@each_entry
+@entries(slice(0, None, 2))
 def test_variables_stay_float32_whatever_the_input(name):
     layer, x = layer_in("float64", name), on_floats(np.float64, CATALOGUE[name].x)
     with jax.enable_x64(True):

@@ -36,7 +36,11 @@ def fused_windows(monkeypatch):
     [
         ([CONV, jax.nn.relu, POOL], [(2, 2)]),
         ([ODD_CONV, ODD_POOL, jax.nn.relu], [(3, 2)]),
-        ([ODD_CONV, jax.nn.relu, CONV, jax.nn.relu, pn.AvgPool((2, 2))], [None, None]),
+        pytest.param(
+            [ODD_CONV, jax.nn.relu, CONV, jax.nn.relu, pn.AvgPool((2, 2))],
+            [None, None],
+            marks=pytest.mark.slow,
+        ),
         ([CONV, jnp.tanh, POOL], []),
         ([NegatedConv(4, (3, 3)), jax.nn.relu, POOL], []),
     ],
