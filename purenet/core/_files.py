@@ -60,9 +60,14 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
 def write_atomically(path: str | os.PathLike[str], content: Content) -> None:
     """Replaces the file at `path`, and returns once the disk has it. A link is followed.
 
-    A crash or a power cut leaves either the old file or the new one.
+    A crash or a power cut leaves either the old file or the new one. A device or a pipe, such as
+    /dev/null, is written to and not replaced.
     """
-    path = Path(path).expanduser().resolve()
+    path = Path(path).expanduser()
+    if path.is_char_device() or path.is_fifo():
+        path.write_bytes(b"".join(content) if isinstance(content, list) else content)
+        return
+    path = path.resolve()
     try:
         make_folder(path.parent)
         with staged(path, content) as partial:

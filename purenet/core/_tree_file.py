@@ -70,14 +70,6 @@ def encode_tensors(arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]
     return [len(text).to_bytes(8, "little"), text, *(raw_bytes(arrays[name]) for name in names)]
 
 
-def _decode_tensors(content: bytes, source: str) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors by name, and the metadata, from the bytes of a whole file."""
-    with _library() as safetensors:
-        stored = safetensors.deserialize(content)
-    tensors = {name: Tensor(source, name, t["dtype"], t["shape"], t["data"]) for name, t in stored}
-    return tensors, _header(io.BytesIO(content))[1]
-
-
 def open_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """A file's tensors by name, and its metadata. Each call of `Tensor.array` reads the disk."""
     # The library checks the table against the file. Its map of the file would count as a copy of
@@ -153,10 +145,11 @@ class TreeFile:
     def decode(cls, content: bytes, source: str) -> Self:
         """Checks and reads the bytes. A safetensors file from another program gives a flat dict."""
         try:
-            tensors, metadata = _decode_tensors(content, source)
-            ours = json.loads(metadata.get("purenet", "null"))
+            with _library() as safetensors:
+                stored = dict(safetensors.deserialize(content))
+            ours = json.loads(_header(io.BytesIO(content))[1].get("purenet", "null"))
             newer = ours is not None and ours["version"] > FORMAT_VERSION
-            arrays = {} if newer or ours is None else _arrays(tensors)
+            arrays = {} if newer or ours is None else _arrays(source, stored)
             whole = ours is None or newer or ours["sha256"] == _checksum(arrays, ours["content"])
         except (ValueError, KeyError, TypeError) as error:
             raise DamagedFileError(
@@ -174,7 +167,7 @@ class TreeFile:
                 "copy it again, or use an earlier one"
             )
         if ours is None:
-            arrays = _arrays(tensors)  # Another program's file may have a type that we lack.
+            arrays = _arrays(source, stored)  # Another program's file may have a type that we lack.
             return cls(source, arrays, {"dict": [[name, {"leaf": name}] for name in arrays]})
         inner = json.loads(ours["content"])
         kinds = _kinds(inner["structure"])
@@ -227,8 +220,8 @@ class TreeFile:
         return jax.tree.unflatten(jax.tree.structure(like), arrays)
 
 
-def _arrays(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
-    return {name: tensors[name].array() for name in sorted(tensors)}
+def _arrays(source: str, stored: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    return {name: Tensor(source, name, **stored[name]).array() for name in sorted(stored)}
 
 
 def _by_name(tree: Any) -> dict[str, Any]:
@@ -266,6 +259,7 @@ def _structure(node: Any, path: tuple[Any, ...]) -> Any:
 
 def _key(step: Any) -> str | int:
     key = getattr(step, "key", getattr(step, "idx", None))
+    key = key.item() if isinstance(key, np.integer) else key
     return key if isinstance(key, int) else leaf_name((step,))
 
 

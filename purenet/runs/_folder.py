@@ -225,7 +225,7 @@ class Folder:
 
         def text(value: Any) -> str:
             if isinstance(value, list) and value:
-                return "[\n  " + ",\n  ".join(map(_json_line, value)) + "\n]"
+                return "[\n  " + ",\n  ".join(json_text(entry, None) for entry in value) + "\n]"
             return json_text(value)
 
         parts = (f"{json.dumps(name)}: {text(value)}" for name, value in manifest.items())
@@ -349,15 +349,11 @@ def _as_record(line: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _line(fields: Mapping[str, Any], version: int) -> bytes:
-    return (_json_line({**fields, "format_version": version}) + "\n").encode()
+    return (json_text({**fields, "format_version": version}, None) + "\n").encode()
 
 
-def json_text(value: Any) -> str:
-    return json.dumps(_strict(value), indent=2)
-
-
-def _json_line(value: Any) -> str:
-    return json.dumps(_strict(value))
+def json_text(value: Any, indent: int | None = 2) -> str:
+    return json.dumps(_strict(value), indent=indent)
 
 
 def _strict(value: Any) -> Any:

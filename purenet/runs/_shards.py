@@ -105,13 +105,13 @@ def remove_shards(path: Path, keep: Path | None = None) -> None:
 
 def has_its_shards(file: TreeFile) -> bool:
     """Whether the shards that `file` names are as written. Orbax would not notice a changed bit."""
-    shards = _shards(file)
+    shards = (file.notes or {}).get("shards")
     return not shards or files_sha256([_folder(file)]) == shards["sha256"]
 
 
 def with_shards(file: TreeFile, sharding_of: Callable[[Any], Any] | None = None) -> TreeFile:
     """Reads the file's split arrays: to this host, or each to `sharding_of(its shape)`."""
-    if not (shards := _shards(file)):
+    if not (shards := (file.notes or {}).get("shards")):
         return file
     ocp, blanks = orbax(), [file.leaves[name] for name in shards["leaves"]]
     shapes = _numbered(jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for a in blanks)
@@ -140,10 +140,6 @@ def files_sha256(paths: Iterable[Path]) -> str:
     files = (file for path in paths for file in [path, *path.rglob("*")] if file.is_file())
     with concurrent.futures.ThreadPoolExecutor() as threads:
         return hashlib.sha256(b"".join(sorted(threads.map(digest, files)))).hexdigest()
-
-
-def _shards(file: TreeFile) -> dict[str, Any] | None:
-    return (file.notes or {}).get("shards")
 
 
 def _folder(file: TreeFile) -> Path:

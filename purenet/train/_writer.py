@@ -105,11 +105,8 @@ class _FolderWriter(Writer):
         self, job: Job, state: RunState, feed: Callable[[], Feed], say: Callable[[str], None]
     ) -> tuple[Job, RunState]:
         assert job.identity is not None
-        identity, frozen, splits = (
-            functools.cache(job.identity),
-            job.constants,
-            self._devices.splits,
-        )
+        identity, frozen = functools.cache(job.identity), job.constants
+        splits = self._devices.splits
         if splits:
             self._check_can_write_shards()
         # The digest of a split array takes all processes, which must ask in one order.
@@ -278,6 +275,8 @@ class _FolderWriter(Writer):
         manifest["frozen"] = stored.get("frozen")
         if self._plan.options.notes is None:
             manifest["notes"] = stored["notes"]
+            with contextlib.suppress(RunError):  # They may be newer than the checkpoint's.
+                manifest["notes"] = self._folder.read_manifest()["notes"]
         if not trains:  # The programs stay those that were the last to train.
             kept = "programs", "inference", "unportable"
             manifest |= {name: stored[name] for name in kept if name in stored}

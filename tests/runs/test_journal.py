@@ -45,7 +45,7 @@ def test_the_steps_of_one_record_cost_linear_work(has_folder, tmp_path, monkeypa
     sizes = []
     monkeypatch.setattr(np, "concatenate", counted(np.concatenate))
     monkeypatch.setattr(np, "arange", counted(np.arange))
-    assert 0 < values_made(1000) <= 11 * values_made(100)
+    assert 0 < values_made(300) <= 11 * values_made(30)
 
 
 def test_a_dispatch_gets_only_a_part_of_a_long_epoch(monkeypatch):

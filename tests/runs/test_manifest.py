@@ -11,6 +11,7 @@ import optax
 import pytest
 
 import purenet as pn
+from tests.train.line import fit_line
 from tests.train.problems import ONE, Interruption, fit_clock, fit_stripes, interrupt_after
 
 
@@ -80,9 +81,10 @@ def test_a_comparison_names_the_first_epoch_that_differs_and_the_environment(run
     )
 
 
-def test_a_shorter_run_is_not_identical(run, tmp_path):
-    fit_stripes(run_dir=tmp_path, epochs=2)
-    comparison = pn.compare_runs(run[0], tmp_path)
+def test_a_shorter_run_is_not_identical(tmp_path):
+    for epochs in (3, 2):
+        fit_line(epochs=epochs, run_dir=tmp_path / str(epochs))
+    comparison = pn.compare_runs(tmp_path / "3", tmp_path / "2")
     assert (comparison.first_epoch, comparison.cause) == (3, "the second run ends before it")
 
 
@@ -100,6 +102,12 @@ def test_a_stored_run_opens_and_resumes(version, tmp_path):
     assert epochs == [5, 6]
     assert result.history == fit_stored(None).history
     assert (result.params["time"], result.turns[0]["epoch"]) == (6, 4)
+
+
+def test_notes_that_a_finished_run_was_given_outlast_the_next_resume(tmp_path):
+    for notes in ({"verdict": "open"}, {"verdict": "good"}, None):
+        fit_line(run_dir=tmp_path, resume=True, notes=notes)
+    assert pn.read_run(tmp_path).notes == {"verdict": "good"}
 
 
 def test_a_newer_run_or_no_run_is_refused(tmp_path):

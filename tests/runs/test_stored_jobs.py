@@ -34,14 +34,17 @@ def assert_close(got, expected):
 
 
 @pytest.mark.parametrize(
-    "job",
+    "name",
     [
-        pytest.param(job, id=job.__name__, marks=slow if job is stored_jobs.attention_loop else ())
-        for job in stored_jobs.JOBS
+        "fused_dropout",
+        "train_loop",
+        "shard_params",
+        pytest.param("lora", marks=slow),
+        pytest.param("attention_loop", marks=slow),
     ],
 )
-def test_a_run_that_was_stopped_inside_an_epoch_resumes_to_its_result(job, tmp_path):
-    stored, epochs = STORED / job.__name__, []
+def test_a_run_that_was_stopped_inside_an_epoch_resumes_to_its_result(name, tmp_path):
+    job, stored, epochs = getattr(stored_jobs, name), STORED / name, []
     folder = shutil.copytree(stored / "run", tmp_path / "run")
     with warnings.catch_warnings(record=True):  # It is from another machine.
         result = job(

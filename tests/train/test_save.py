@@ -152,3 +152,16 @@ def test_a_save_that_fails_halfway_leaves_the_good_file_alone(path, monkeypatch)
         pn.save(path, {"other": 1})
     assert_same_bits(pn.load(path), TREE)
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_numpy_integers_as_keys_come_back_as_integers(tmp_path):
+    pn.save(tmp_path / "counts", dict.fromkeys(np.unique([3, 1, 3]), 7))
+    assert pn.load(tmp_path / "counts") == {1: 7, 3: 7}
+
+
+def test_a_pipe_gets_the_bytes_and_stays_a_pipe(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        pn.save(pipe, {"a": 1})
+        (tmp_path / "copy").write_bytes(reader.read())
+    assert (pipe.is_fifo(), pn.load(tmp_path / "copy")) == (True, {"a": 1})
