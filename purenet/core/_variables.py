@@ -114,23 +114,10 @@ class _Patterns(tuple[str, ...]):
             index.setdefault(head.rpartition("/")[0] if star else head, []).append(pattern)
         return index
 
-    @functools.cached_property
-    def _by_outer(self) -> dict[str, list[str]]:
-        """Lists each pattern under all the layers around that one."""
-        index: dict[str, list[str]] = {}
-        for head, patterns in self._by_head.items():
-            for outer in _lineage(head)[:-1]:
-                index.setdefault(outer, []).extend(patterns)
-        return index
-
     def around(self, path: str) -> Iterator[str]:
         """The patterns whose part before any star is `path` or a layer around it."""
         for head in _lineage(path):
             yield from self._by_head.get(head, ())
-
-    def inside(self, path: str) -> list[str]:
-        """The patterns that begin with a layer or a leaf inside `path`."""
-        return self._by_outer.get(path, [])
 
     def matching(self, path: str) -> Iterator[str]:
         return (p for p in self.around(path) if "*" not in p or _spells(f"{p}/*", f"{path}/"))
@@ -172,11 +159,13 @@ def seen_from(path: str, patterns: Iterable[str]) -> tuple[str, ...]:
     patterns = as_paths(patterns)
     if is_under(path, patterns):
         return ("",)
+    prefix = f"{path}/"
+    inside = (pattern for pattern in patterns if pattern.startswith(prefix))
     return tuple(
         pattern[cut - 1 if pattern[cut - 1] == "*" else cut :]
-        for pattern in (*patterns.around(path), *patterns.inside(path))
+        for pattern in dict.fromkeys((*patterns.around(path), *inside))
         for cut in range(1, len(pattern) + 1)
-        if pattern[cut - 1] in "*/" and _spells(pattern[:cut], f"{path}/")
+        if pattern[cut - 1] in "*/" and _spells(pattern[:cut], prefix)
     )
 
 
