@@ -221,7 +221,8 @@ class TreeFile:
 
 
 def _arrays(source: str, stored: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    return {name: Tensor(source, name, **stored[name]).array() for name in sorted(stored)}
+    tensors = (Tensor(source, n, t["dtype"], t["shape"], t["data"]) for n, t in stored.items())
+    return dict(sorted((tensor.name, tensor.array()) for tensor in tensors))
 
 
 def _by_name(tree: Any) -> dict[str, Any]:

@@ -320,20 +320,23 @@ def _layers_digest(model: Layer) -> str:
 
 def _description(value: Any) -> Iterator[Any]:
     """What the user wrote to make a model, which no upgrade changes. Defaults are left out."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False):
         yield value.kind if isinstance(value, Layer) else type(value).__name__
         yield from _names_in(getattr(value, "forward", None))
-        for field in dataclasses.fields(value):
-            # A field that is not compared, such as where a model came from, decides no output.
-            if field.compare and (setting := getattr(value, field.name)) != field.default:
-                yield from _description((field.name, setting))
+        # A field that is not compared, such as where a model came from, decides no output.
+        for field in (field for field in dataclasses.fields(value) if field.compare):
+            setting = list(_description(getattr(value, field.name, None)))
+            if setting != list(_description(field.default)):
+                yield from (field.name, *setting)
     elif isinstance(value, tuple | list):
         yield len(value)
         yield from (item for inner in value for item in _description(inner))
     elif isinstance(value, functools.partial):
         yield from _description((value.func, value.args, sorted(value.keywords.items())))
-    elif isinstance(value, str | int | float | np.generic | np.dtype | enum.Enum):
+    elif isinstance(value, int | float | np.number):
         yield value
+    elif isinstance(value, str | np.generic | np.dtype | enum.Enum):
+        yield str(value)
     else:
         yield getattr(value, "__name__", type(value).__name__)
         yield from _names_in(value)

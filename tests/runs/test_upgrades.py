@@ -268,10 +268,11 @@ def test_a_report_refuses_another_model_of_the_same_shapes(run, library, monkeyp
             pn.write_report(run, model, DATA)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Limits:
     low: float = -9.0
     high: float = 9.0
+    shift: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(2, np.float32))
 
 
 class Clipped(pn.Layer):
@@ -280,7 +281,7 @@ class Clipped(pn.Layer):
 
     def forward(self, scope, x):
         x = x * scope.param("kernel", (1, 1), jax.nn.initializers.ones)
-        return jnp.clip(x, self.limits.low, self.limits.high)
+        return jnp.clip(x + self.limits.shift[0], self.limits.low, self.limits.high)
 
 
 def test_after_an_upgrade_a_report_goes_by_the_settings_that_decide_outputs(tmp_path, monkeypatch):
