@@ -30,10 +30,9 @@ def attend(inputs: Inputs) -> Attended:
 
     def attention(k: Kernel, *arrays: Array) -> None:
         given = dict(zip([*operands, "result", "top", "total"], arrays, strict=True))
+        example, head = k.task // blocks // heads, k.task // blocks % heads
         first = (blocks - 1 - k.task % blocks) * QUERIES  # Under `causal`, the longest first.
-        block = _Queries(
-            k, inputs, given, k.task // blocks // heads, k.task // blocks % heads, first
-        )
+        block = _Queries(k, inputs, given, example, head, first)
         weights, sums = Matrix.scratch(k, keys, QUERIES, block.across), block.scratch(QUERIES)
         values, top, total = block.scratch(KEYS), block.lanes(LOWEST), block.lanes(0.0)
         for start, count in block.chunks():
@@ -54,9 +53,7 @@ def attend(inputs: Inputs) -> Attended:
                     chunk.place(key).store(lanes, _dropped(weight, dropout, key, lanes))
                 total.store(lanes, total.load(lanes) + part)
             copy(values, block.of_keys("value").at(start), count, size)
-            multiply(
-                sums, chunk.transposed, values, (block.count, count, size), block.along, addend=sums
-            )
+            block.accumulate(sums, chunk.transposed, values, block.count, count)
         for n in k.range(block.count):
             divisor = k.where(total[n].equals(0.0), 1.0, total[n])
             block.of_queries("top").place(n)[0] = top[n]
@@ -74,9 +71,8 @@ def gradient(inputs: Inputs, attended: Attended, cotangent: jax.Array) -> Arrays
     """A query whose cotangent is zero adds nothing, even if its logits overflowed."""
     (batch, queries, heads, size), (_, keys, key_heads, _) = inputs.query.shape, inputs.key.shape
     names, group = (*Attended._fields, "cotangent"), heads // key_heads
-    operands = _operands(inputs) | dict(
-        zip(names, bridge.widened(*attended, cotangent), strict=True)
-    )
+    operands = _operands(inputs)
+    operands.update(zip(names, bridge.widened(*attended, cotangent), strict=True))
 
     def attention_gradient(k: Kernel, *arrays: Array) -> None:
         given = dict(zip([*operands, "of query", "of key", "of value"], arrays, strict=True))
@@ -108,9 +104,8 @@ def _add_gradients(block: "_Queries", of_key: Matrix, of_value: Matrix) -> None:
     _fill(of_query, QUERIES)
     for start, count in block.chunks():
         block.logits(weights, start, count)
-        multiply(
-            of_logits, block.of_keys("value").at(start), columns, (count, size, own), block.across
-        )
+        values = block.of_keys("value").at(start)
+        multiply(of_logits, values, columns, (count, size, own), block.across)
         dropout = block.matrix("dropout", start, count)
         for lanes in block.vectors():
             highest, average = top.load(lanes), mean.load(lanes)
@@ -122,18 +117,9 @@ def _add_gradients(block: "_Queries", of_key: Matrix, of_value: Matrix) -> None:
                 of_logits.place(key).store(lanes, change)
                 weights.place(key).store(lanes, _dropped(weight, dropout, key, lanes))
         copy(finite_keys, block.of_keys("key").at(start), count, size, _finite)
-        multiply(
-            of_query,
-            of_logits.transposed,
-            finite_keys,
-            (own, count, size),
-            block.along,
-            addend=of_query,
-        )
-        for sums, left, right in ((of_key, of_logits, query), (of_value, weights, cotangent)):
-            multiply(
-                sums.at(start), left, right, (count, own, size), block.along, addend=sums.at(start)
-            )
+        block.accumulate(of_query, of_logits.transposed, finite_keys, own, count)
+        block.accumulate(of_key.at(start), of_logits, query, count, own)
+        block.accumulate(of_value.at(start), weights, cotangent, count, own)
     _store(block.of_queries("of query"), of_query, own)
 
 
@@ -179,9 +165,7 @@ class _Queries:
         self._columns = self.columns("query")
         self._queries, self._keys = queries, inputs.key.shape[1]
         if inputs.lengths is not None:
-            self._queries, self._keys = (
-                arrays[name][example] for name in ("lengths", "key_lengths")
-            )
+            self._queries, self._keys = arrays["lengths"][example], arrays["key_lengths"][example]
         if inputs.causal:
             self._keys = k.minimum(self.count + first, self._keys)
 
@@ -192,9 +176,8 @@ class _Queries:
 
     def of_keys(self, name: str) -> Matrix:
         (example, head, _), shape = self._place, self.inputs.key.shape
-        return _rows(
-            self._arrays[name], shape, example, head // (self.inputs.query.shape[2] // shape[2])
-        )
+        group = self.inputs.query.shape[2] // shape[2]
+        return _rows(self._arrays[name], shape, example, head // group)
 
     def columns(self, name: str) -> Matrix:
         """A transposed copy of the block's rows."""
@@ -209,15 +192,18 @@ class _Queries:
         shape, number = (*getattr(self.inputs, name).shape[:3], self.inputs.key.shape[1]), 0
         for place, length in zip(self._place, shape, strict=False):
             number = number * length + (place if length > 1 else 0)
-        rows = Matrix(
-            self._arrays[name].at(number * shape[3]), shape[3], shape[3] if shape[2] > 1 else 0
-        )
+        row_step = shape[3] if shape[2] > 1 else 0
+        rows = Matrix(self._arrays[name].at(number * shape[3]), shape[3], row_step)
         columns = Matrix.scratch(self.k, KEYS, QUERIES)
         copy(columns, rows.transposed.at(start), count, self.count)
         return columns
 
     def scratch(self, rows: int) -> Matrix:
         return Matrix.scratch(self.k, rows, self.size, self.along)
+
+    def accumulate(self, sums: Matrix, a: Matrix, b: Matrix, rows: Index, depth: Index) -> None:
+        """`sums += a @ b`, where the columns are the head's features."""
+        multiply(sums, a, b, (rows, depth, self.size), self.along, addend=sums)
 
     def lanes(self, value: float) -> Array:
         """Memory with this value for each query."""

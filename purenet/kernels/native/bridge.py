@@ -48,8 +48,14 @@ def widened(*arrays: jax.Array) -> Arrays:
     return tuple(array.astype(np.float32) for array in arrays)
 
 
-def in_order(parts: jax.Array) -> jax.Array:
-    """The sum over the first axis. XLA's own `sum` would choose its order by the threads."""
+def summed(
+    body: Callable[..., None], tasks: int, shape: Sequence[int], *operands: jax.Array
+) -> jax.Array:
+    """Launches a kernel whose result has this shape, and adds up the parts along its first axis.
+
+    XLA's own `sum` would choose its order by the threads.
+    """
+    [parts] = launch(body, tasks, [jax.ShapeDtypeStruct(shape, np.float32)], *operands)
     return functools.reduce(operator.add, jax.numpy.unstack(parts))
 
 

@@ -87,9 +87,8 @@ def product(
                 )
 
     operands = bridge.widened(left, right, *([] if bias is None else [bias]))
-    parts = jax.ShapeDtypeStruct((plan.parts, rows, columns), np.float32)
     tasks = plan.parts * plan.panels * plan.bands
-    return bridge.in_order(*bridge.launch(matrix_product, tasks, [parts], *operands))
+    return bridge.summed(matrix_product, tasks, (plan.parts, rows, columns), *operands)
 
 
 @dataclasses.dataclass(frozen=True)

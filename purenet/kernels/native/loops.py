@@ -248,9 +248,8 @@ class Kernel:
 
     def starts_run(self, tasks: int) -> Value:
         """Whether the thread's previous task, if any, was in another run of so many tasks."""
-        return ~(self._previous_task // tasks).equals(self.task // tasks) | (
-            self._previous_task < 0
-        )
+        is_same_run = (self._previous_task // tasks).equals(self.task // tasks)
+        return ~is_same_run | (self._previous_task < 0)
 
     def table(self, values: Any) -> Array:
         """Integers that are known as the kernel is written."""

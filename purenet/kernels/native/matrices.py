@@ -49,9 +49,8 @@ class Matrix:
     def scratch(cls, k: Kernel, rows: int, columns: int, tile: Tile | None = None) -> "Matrix":
         """It has room for whole vectors along both axes, and for the tile's whole blocks."""
         columns = round_up(columns, tile.size if tile else k.lanes)
-        return cls(
-            k.scratch(round_up(rows, k.lanes) * odd_lines(columns)), columns, odd_lines(columns)
-        )
+        row_step = odd_lines(columns)
+        return cls(k.scratch(round_up(rows, k.lanes) * row_step), columns, row_step)
 
     @classmethod
     def packed(cls, array: Array, rows: int, columns: int, tile: Tile) -> "Matrix":
@@ -131,10 +130,8 @@ def multiply(
     """`result = addend + left @ right`, for (rows, depth, columns). `right` has whole blocks."""
     k, (rows, depth, columns) = result.array.k, shape
     for column in k.range(0, columns, tile.size):
-        block = Block(
-            k, column, tile.width, columns - column if result.columns % tile.size else None
-        )
-        factors = right.at(0, column)
+        count = columns - column if result.columns % tile.size else None
+        block, factors = Block(k, column, tile.width, count), right.at(0, column)
         for first in k.range(0, rows, tile.rows):
             # The last tile repeats the last row.
             numbers = [k.minimum(k.fixed(first) + n, rows - 1) for n in range(tile.rows)]

@@ -118,11 +118,8 @@ class RowNorm:
             for row in k.range(k.task * band, k.minimum((k.task + 1) * band, rows)):
                 normalized, _ = self._normalizer(k, size, x.at(row * size))
                 for block in k.peeled_blocks(size, 1):
-                    [value], [factor], [shift] = (
-                        normalized(block),
-                        block.load(scale),
-                        block.load(bias),
-                    )
+                    [value] = normalized(block)
+                    [factor], [shift] = block.load(scale), block.load(bias)
                     block.store(y.at(row * size), [shift.plus_product(value, factor)])
 
         y = jax.ShapeDtypeStruct(x.shape, np.float32)

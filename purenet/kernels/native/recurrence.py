@@ -43,49 +43,33 @@ class Recurrence:
         shapes = [0.0] * carried, [0.0] * len(gates), *[0.0] * len(rest[carried:])
         kept = 1 + len(jax.eval_shape(self.step, *shapes)[1]) if keeps else 0
 
-        def recurrence(
-            k: Kernel,
-            kernel: Array,
-            recurrent: Array,
-            bias: Array,
-            x: Array,
-            real: Array,
-            *arrays: Array,
-        ) -> None:
+        def recurrence(k: Kernel, *given: Array) -> None:
+            kernel, recurrent, bias, x, real, *arrays = given
             first_carry, extras = arrays[:carried], arrays[carried : len(rest)]
             carry, histories = arrays[len(rest) :][:carried], arrays[len(rest) + carried :]
-            first, count = plan.examples(k)
+            first, _ = plan.examples(k)
             plan.start(k, carry, first_carry)
             sums = Matrix.scratch(k, plan.band, all_sums, plan.tile)
             copied_bias = Matrix.scratch(k, 1, all_sums, plan.tile)
             matrices.copy(copied_bias, Matrix(bias, all_sums, 0), 1, all_sums)
+            biases = dataclasses.replace(copied_bias, row_step=0)
             for row in plan.steps(k, backward=False):
-                for left, weights, addend in (
-                    (
-                        Matrix(x, inputs, inputs).at(row),
-                        kernel,
-                        dataclasses.replace(copied_bias, row_step=0),
-                    ),
-                    (Matrix(carry[-1], size, size).at(first), recurrent, sums),
-                ):
-                    right = Matrix.packed(weights, left.columns, all_sums, plan.tile)
-                    matrices.multiply(
-                        sums, left, right, (count, left.columns, all_sums), plan.tile, addend=addend
-                    )
+                plan.multiply(sums, Matrix(x, inputs, inputs).at(row), kernel, all_sums, biases)
+                outputs = Matrix(carry[-1], size, size).at(first)
+                plan.multiply(sums, outputs, recurrent, all_sums, sums)
                 for n, block in plan.vectors(k):
                     own, now = (first + n) * size, (row + n) * size
                     old = _loaded(block, carry, own)
-                    given = [block.load(sums.place(n, gate))[0] for gate in gates]
-                    new, saved = evaluated(k, self.step, old, given, *_loaded(block, extras, now))
+                    totals = [block.load(sums.place(n, gate))[0] for gate in gates]
+                    new, saved = evaluated(k, self.step, old, totals, *_loaded(block, extras, now))
                     is_real = k.splat(real[row + n]) > 0.0
                     new = [k.where(is_real, *pair) for pair in zip(new, old, strict=True)]
                     _store(block, carry, own, new)
                     _store(block, histories, now, [new[-1], old[-1], *saved][: len(histories)])
 
         history = jax.ShapeDtypeStruct((*x.shape[:2], size), np.float32)
-        results = [jax.ShapeDtypeStruct(history.shape[1:], np.float32)] * carried + [history] * (
-            1 + kept
-        )
+        last = jax.ShapeDtypeStruct(history.shape[1:], np.float32)
+        results = [last] * carried + [history] * (1 + kept)
         weights = (matrices.packed(matrix, plan.tile) for matrix in (kernel, recurrent))
         return bridge.launch(recurrence, plan.tasks, results, *weights, bias, x, real, *rest)
 
@@ -102,19 +86,15 @@ class Recurrence:
                 pairs = zip(self.tangent(kept, carry, *others), carry, strict=True)
                 return [jnp.where(real > 0, new, old) for new, old in pairs]
 
-            return jax.vjp(tangent, [real] * carried, [real] * len(gates), *[real] * extras)[1](
-                of_new
-            )
+            _, pull_back = jax.vjp(tangent, [real] * carried, [real] * len(gates), *[real] * extras)
+            return pull_back(of_new)
 
         def recurrence_gradient(k: Kernel, recurrent: Array, real: Array, *arrays: Array) -> None:
             of_last, of_outputs = arrays[:carried], arrays[carried]
-            saved, results = arrays[carried + 1 :][: len(kept)], arrays[carried + 1 + len(kept) :]
-            of_sums, of_carry, of_extras = (
-                results[0],
-                results[1 : 1 + carried],
-                results[1 + carried :],
-            )
-            first, count = plan.examples(k)
+            saved = arrays[carried + 1 :][: len(kept)]
+            of_sums, *results = arrays[carried + 1 + len(kept) :]
+            of_carry, of_extras = results[:carried], results[carried:]
+            first, _ = plan.examples(k)
             plan.start(k, of_carry, of_last)
             for row in plan.steps(k, backward=True):
                 for n, block in plan.vectors(k):
@@ -124,18 +104,12 @@ class Recurrence:
                     arguments = _loaded(block, saved, now), of_new, k.splat(real[row + n])
                     of_old, of_gates, *of_extra = evaluated(k, pulled_back, *arguments)
                     _store(block, of_carry, own, of_old)
-                    _store(
-                        block, [of_sums.at(gate) for gate in gates], (row + n) * all_sums, of_gates
-                    )
+                    each_gate = [of_sums.at(gate) for gate in gates]
+                    _store(block, each_gate, (row + n) * all_sums, of_gates)
                     _store(block, of_extras, now, of_extra)
-                left, result = (
-                    Matrix(of_sums, all_sums, all_sums),
-                    Matrix(of_carry[-1], size, size).at(first),
-                )
-                right = Matrix.packed(recurrent, all_sums, size, plan.tile)
-                matrices.multiply(
-                    result, left.at(row), right, (count, all_sums, size), plan.tile, addend=result
-                )
+                left = Matrix(of_sums, all_sums, all_sums).at(row)
+                result = Matrix(of_carry[-1], size, size).at(first)
+                plan.multiply(result, left, recurrent, size, result)
 
         shapes = [
             (x.size // x.shape[2], all_sums),
@@ -201,6 +175,14 @@ class _Plan:
         for n in k.range(self.examples(k)[1]):
             for block in k.peeled_blocks(self.size, 1):
                 yield n, block
+
+    def multiply(
+        self, result: Matrix, left: Matrix, weights: Array, columns: int, addend: Matrix
+    ) -> None:
+        """`result = addend + left @ weights` for the task's examples. The weights are packed."""
+        right = Matrix.packed(weights, left.columns, columns, self.tile)
+        shape = self.examples(weights.k)[1], left.columns, columns
+        matrices.multiply(result, left, right, shape, self.tile, addend=addend)
 
     def start(self, k: Kernel, carry: Sequence[Array], given: Sequence[Array]) -> None:
         """Copies the task's part of a carry to the results in which it changes."""

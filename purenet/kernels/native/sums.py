@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 
 import jax
-import numpy as np
 
 from purenet.kernels.native import bridge
 from purenet.kernels.native.elementwise import evaluated
@@ -53,6 +52,6 @@ def column_sums(
                 for n, terms in enumerate(zip(*totals, strict=True)):
                     block.add_to(sums.at(n * columns), terms, start.equals(first))
 
-    each = jax.ShapeDtypeStruct((parts, batch, values, columns), np.float32)
-    [sums] = bridge.launch(column_sums, parts * batch, [each], *bridge.widened(*operands))
-    return bridge.in_order(sums).swapaxes(0, 1)
+    shape = parts, batch, values, columns
+    sums = bridge.summed(column_sums, parts * batch, shape, *bridge.widened(*operands))
+    return sums.swapaxes(0, 1)

@@ -16,7 +16,7 @@ import numpy as np
 from purenet.kernels._window import Window
 from purenet.kernels.convolution.reference import Geometry
 from purenet.kernels.native import bridge, walk
-from purenet.kernels.native.loops import Array, Block, Index, Kernel, Value, Variable
+from purenet.kernels.native.loops import Array, Block, Index, Kernel, Variable
 from purenet.kernels.native.matrices import Tile, add_products, pairs, uses_pairs
 
 PANEL_WEIGHTS = 2**15  # These stay in a core's second cache, beside a box of pixels.
@@ -75,9 +75,19 @@ class Channels:
         """The block at this place in scratch memory, where every block is whole."""
         return Block(k, place * self.size, self.width)
 
-    def values(self, block: Block, source: Array) -> list[Value]:
-        """What the block's weights for one source channel are multiplied by."""
-        return block.load(source) if self.is_depthwise else [source.k.splat(source[0])] * self.width
+    def add_products(
+        self,
+        tile: list[list[Variable]],
+        block: Block,
+        sources: Iterable[Array],
+        staged: Array,
+        place: Index,
+    ) -> None:
+        """Each row of the tile gains its source's value times the staged block at `place`."""
+        k = staged.k
+        load = block.load if self.is_depthwise else lambda one: [k.splat(one[0])] * self.width
+        factors = self.staged(k, place).load(staged)
+        add_products(tile, map(load, sources), factors, of_pairs=self.of_pairs)
 
     def panels(self, most_blocks: int) -> "Panels":
         count = -(-self.blocks // max(most_blocks, 1))
@@ -156,12 +166,8 @@ class Product:
         return self.channels.panels(most)
 
     def box_pixels(self, batch: int) -> int:
-        shared = (
-            batch
-            * math.prod(self.size)
-            * self.panels.count
-            // (bridge.TASKS_A_THREAD * bridge.MOST_THREADS)
-        )
+        tasks = bridge.TASKS_A_THREAD * bridge.MOST_THREADS
+        shared = batch * math.prod(self.size) * self.panels.count // tasks
         least = LEAST_PRODUCTS // (self.panels.blocks * self._block_weights)
         return min(max(shared, least, 8 * self.channels.rows), BOX_PIXELS)
 
@@ -216,10 +222,7 @@ class Product:
             under = [corner.at(distance * channels.sources) for corner in corners]
             own = weights.at(tap * (channels.depth * channels.size))
             for c in k.range(depth):
-                values = (channels.values(block, pixel.at(c)) for pixel in under)
-                add_products(
-                    tile, values, channels.staged(k, c).load(own), of_pairs=channels.of_pairs
-                )
+                channels.add_products(tile, block, (pixel.at(c) for pixel in under), own, c)
         return tile
 
     def pack(self, k: Kernel, kernel: Array, group: Index, block: Block, packed: Array) -> None:

@@ -18,7 +18,6 @@ from purenet.kernels.convolution.native.product import Channels
 from purenet.kernels.convolution.reference import Geometry
 from purenet.kernels.native import bridge, walk
 from purenet.kernels.native.loops import Array, Block, Index, Kernel, Value, Variable
-from purenet.kernels.native.matrices import add_products
 from purenet.kernels.pooling import native as pooling
 
 BOX_PIXELS = 256  # A block of their gradients stays in a core's first cache.
@@ -77,10 +76,8 @@ def kernel_gradient(
                 for row, totals in sums_of(k, window, channels, box, block, own, staged):
                     block.add_to(sums.at(row * outs), totals, is_first)
 
-    sums = jax.ShapeDtypeStruct((parts.count, *shape), np.float32)
-    return bridge.in_order(
-        *bridge.launch(conv_kernel_gradient, parts.count * panels.count, [sums], x, *gradient)
-    )
+    tasks = parts.count * panels.count
+    return bridge.summed(conv_kernel_gradient, tasks, (parts.count, *shape), x, *gradient)
 
 
 def bias_gradient(gradient: jax.Array, winners: jax.Array) -> jax.Array:
@@ -98,13 +95,8 @@ def bias_gradient(gradient: jax.Array, winners: jax.Array) -> jax.Array:
                         total.set(total + k.where(winner >= 0, value, 0.0))
                 block.add_to(sums.at(k.task * outs), totals, is_first)
 
-    sums, [gradient] = (
-        jax.ShapeDtypeStruct((parts.count, outs), np.float32),
-        bridge.widened(gradient),
-    )
-    return bridge.in_order(
-        *bridge.launch(conv_bias_gradient, parts.count, [sums], gradient, winners)
-    )
+    operands = gradient.astype(np.float32), winners
+    return bridge.summed(conv_bias_gradient, parts.count, (parts.count, outs), *operands)
 
 
 def stage(
@@ -146,13 +138,7 @@ def box_sums(
             tile = [k.zeros(channels.width) for _ in range(rows)]
             for source, target in tap.pixels():
                 pixel = x.at(source * channels.sources + first)
-                values = (channels.values(block, pixel.at(n)) for n in range(rows))
-                add_products(
-                    tile,
-                    values,
-                    channels.staged(k, target).load(staged),
-                    of_pairs=channels.of_pairs,
-                )
+                channels.add_products(tile, block, map(pixel.at, range(rows)), staged, target)
             for n, totals in enumerate(tile):
                 yield tap.number * channels.depth + first + n, totals
 
@@ -176,13 +162,8 @@ def _sums_by_taps(
         tile = [k.zeros(channels.width) for _ in corners]
         for region in walk.regions(k, padded, box):
             for source, target in region.pixels():
-                values = (channels.values(block, c.at(source * channels.sources)) for c in corners)
-                add_products(
-                    tile,
-                    values,
-                    channels.staged(k, target).load(staged),
-                    of_pairs=channels.of_pairs,
-                )
+                under = (corner.at(source * channels.sources) for corner in corners)
+                channels.add_products(tile, block, under, staged, target)
         yield from ((first + n, totals) for n, totals in enumerate(tile))
 
 

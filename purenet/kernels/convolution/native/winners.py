@@ -119,10 +119,8 @@ def kernel_gradient(
                 count, own = Variable(k, 0), first * outs + channel
                 for n in k.range(end - first):  # A branch here would be taken at random.
                     winner = winners[own + n * outs]
-                    places[count], values[count] = (
-                        corners[n] + cells[winner],
-                        gradient[own + n * outs],
-                    )
+                    places[count] = corners[n] + cells[winner]
+                    values[count] = gradient[own + n * outs]
                     count.set(count + k.where(winner >= 0, 1, 0))
                 for line in k.range(len(layout.lines)):
                     row = sums.at((part * outs + channel) * weights + line * layout.line)
@@ -135,11 +133,9 @@ def kernel_gradient(
                         block.add_to(row, totals, is_first)
 
     padded = jnp.pad(x, [(0, 0), *layout.padding, (0, 0)])
-    sums = jax.ShapeDtypeStruct((parts.count, outs, *window.size, ins), np.float32)
-    [each] = bridge.launch(
-        pooled_kernel_gradient, parts.count * shares, [sums], padded, gradient, winners
-    )
-    return jnp.moveaxis(bridge.in_order(each), 0, -1)
+    tasks, shape = parts.count * shares, (parts.count, outs, *window.size, ins)
+    sums = bridge.summed(pooled_kernel_gradient, tasks, shape, padded, gradient, winners)
+    return jnp.moveaxis(sums, 0, -1)
 
 
 def input_gradient(

@@ -25,7 +25,7 @@ from purenet.kernels.convolution.native.product import Channels, Panels, Product
 from purenet.kernels.convolution.reference import Geometry
 from purenet.kernels.native import bridge, walk
 from purenet.kernels.native.loops import Array, Index, Kernel, Value, Variable
-from purenet.kernels.native.matrices import add_products, odd_lines
+from purenet.kernels.native.matrices import odd_lines
 
 BOX_TILES = 48
 LEAST_CHANNELS = 16
@@ -141,9 +141,8 @@ def kernel_gradient(window: Window, x: jax.Array, gradient: jax.Array) -> jax.Ar
                                 so_far = own.at((tap * ins + c) * outs)
                                 vector.add_to(so_far, [total], is_first)
 
-    each = jax.ShapeDtypeStruct((parts.count, 3, 3, ins, outs), np.float32)
-    tasks = parts.count * panels.count
-    return bridge.in_order(*bridge.launch(winograd_kernel_gradient, tasks, [each], x, gradient))
+    tasks, shape = parts.count * panels.count, (parts.count, 3, 3, ins, outs)
+    return bridge.summed(winograd_kernel_gradient, tasks, shape, x, gradient)
 
 
 def _panels(channels: Channels, shares: int) -> Panels:
@@ -273,10 +272,8 @@ def _multiply(
             tile = [k.zeros(channels.width) for _ in range(channels.rows)]
             for d in k.range(depth):
                 column = left.at(first * row_step + d * depth_step)
-                values = (
-                    [k.splat(column[n * row_step])] * channels.width for n in range(len(tile))
-                )
-                add_products(tile, values, channels.staged(k, d).load(right))
+                values = (column.at(n * row_step) for n in range(channels.rows))
+                channels.add_products(tile, channels.staged(k, 0), values, right, d)
             for n, totals in enumerate(tile):
                 channels.staged(k, first + n).store(result, totals)
 
