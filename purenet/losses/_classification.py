@@ -14,7 +14,6 @@ from purenet.losses._protocol import (
     Weighted,
     checked_by,
     class_factors,
-    ignored,
     nan_unless,
     shape_of,
     weighted_surprise,
@@ -56,6 +55,25 @@ def check_labels(logits: Any, labels: Any, ignore_label: int | None = None) -> N
         )
 
 
+class OfLabels:
+    """A measure of classes, with the option `ignore_label`."""
+
+    ignore_label: int | None
+
+    def __post_init__(self) -> None:
+        label = self.ignore_label
+        if label is not None and not is_whole(label):
+            raise TypeError(f"ignore_label must be a whole number, such as -100, got {label!r}")
+        object.__setattr__(self, "ignore_label", None if label is None else int(label))
+
+    def check(self, logits: Any, labels: Any) -> None:
+        check_labels(logits, labels, self.ignore_label)
+        self._check_options(logits.shape[-1])
+
+    def _check_options(self, classes: int) -> None:
+        """Refuses options that do not suit so many classes."""
+
+
 @checked_by(check_labels)
 def cross_entropy(logits: Any, labels: Any) -> jax.Array:
     """Softmax cross-entropy of logits.
@@ -83,7 +101,7 @@ def cross_entropy(logits: Any, labels: Any) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class CrossEntropy:
+class CrossEntropy(OfLabels):
     """`cross_entropy` with options.
 
         pn.losses.CrossEntropy(label_smoothing=0.1)
@@ -102,7 +120,7 @@ class CrossEntropy:
     ignore_label: int | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "ignore_label", ignored(self.ignore_label))
+        super().__post_init__()
         smoothing = check_share("label_smoothing", self.label_smoothing)
         object.__setattr__(self, "label_smoothing", smoothing)
         if self.class_weights is not None:
@@ -110,12 +128,12 @@ class CrossEntropy:
             object.__setattr__(self, "class_weights", factors)
 
     def __call__(self, logits: Any, labels: Any) -> Any:
-        by_rows = self.label_smoothing or _are_distributions(logits, labels)
+        by_rows = _are_distributions(logits, labels) or self.label_smoothing
+        self._check_options(logits.shape[-1])
         loss = self._of_rows if by_rows else self._of_numbers
         return _ignoring(self.ignore_label, loss, logits, labels)
 
     def _of_numbers(self, logits: Any, labels: Any) -> jax.Array:
-        self._check_weights(logits)
         logits, chosen = widened(logits), class_mask(logits.shape, labels)
         shifted = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
         own, others = jnp.where(chosen, shifted, 0), jnp.where(chosen, 0, jnp.exp(shifted))
@@ -127,10 +145,8 @@ class CrossEntropy:
         return nan_unless(chosen.any(-1), surprise)
 
     def _of_rows(self, logits: Any, labels: Any) -> jax.Array:
-        distributions = _are_distributions(logits, labels)
-        self._check_weights(logits)
         logits = widened(logits)
-        if distributions:
+        if _are_distributions(logits, labels):
             rows = widened(labels).astype(logits.dtype)
         else:
             chosen = class_mask(logits.shape, labels)
@@ -143,15 +159,11 @@ class CrossEntropy:
             rows *= jnp.broadcast_to(jnp.asarray(self.class_weights, rows.dtype), rows.shape)
         return cross_entropy(logits, rows)
 
-    def check(self, logits: Any, labels: Any) -> None:
-        check_labels(logits, labels, self.ignore_label)
-        self._check_weights(logits)
-
-    def _check_weights(self, logits: Any) -> None:
-        if self.class_weights is not None and len(self.class_weights) != logits.shape[-1]:
+    def _check_options(self, classes: int) -> None:
+        if self.class_weights is not None and len(self.class_weights) != classes:
             raise ValueError(
-                f"class_weights has {len(self.class_weights)} values, but the model has "
-                f"{logits.shape[-1]} outputs; give one weight a class"
+                f"class_weights has {len(self.class_weights)} values, but the model has {classes} "
+                "outputs; give one weight a class"
             )
 
 
@@ -171,7 +183,7 @@ def accuracy(logits: Any, labels: Any) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Accuracy:
+class Accuracy(OfLabels):
     """`accuracy` over the labels other than `ignore_label`.
 
     With that option, the result is a `Weighted`.
@@ -181,18 +193,12 @@ class Accuracy:
 
     ignore_label: int | None = None
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "ignore_label", ignored(self.ignore_label))
-
     def __call__(self, logits: Any, labels: Any) -> Any:
         return _ignoring(self.ignore_label, accuracy, logits, labels)
 
-    def check(self, logits: Any, labels: Any) -> None:
-        check_labels(logits, labels, self.ignore_label)
-
 
 @dataclasses.dataclass(frozen=True)
-class TopKAccuracy:
+class TopKAccuracy(OfLabels):
     """1 where the label's logit is among the `k` largest, else 0. The rest is as in `Accuracy`.
 
     Ties go to the first classes, so equal logits cannot all pass.
@@ -204,7 +210,7 @@ class TopKAccuracy:
     ignore_label: int | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "ignore_label", ignored(self.ignore_label))
+        super().__post_init__()
         if not is_whole(self.k) or self.k < 1:
             raise ValueError(f"k must be a whole number of at least 1, got {self.k!r}")
 
@@ -213,7 +219,7 @@ class TopKAccuracy:
 
     def _of_all(self, logits: Any, labels: Any) -> jax.Array:
         chosen = labelled_class(logits, labels)
-        self._check_classes(logits)
+        self._check_options(logits.shape[-1])
         logits = widened(logits)
         own = jnp.where(chosen, logits, 0).sum(-1, keepdims=True)
         classes = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
@@ -221,15 +227,9 @@ class TopKAccuracy:
         ahead = jnp.where(earlier, logits >= own, logits > own)
         return _score(ahead.sum(-1) < self.k, logits, chosen)
 
-    def check(self, logits: Any, labels: Any) -> None:
-        check_labels(logits, labels, self.ignore_label)
-        self._check_classes(logits)
-
-    def _check_classes(self, logits: Any) -> None:
-        if self.k > logits.shape[-1]:
-            raise ValueError(
-                f"k is {self.k}, but the model has only {logits.shape[-1]} outputs; lower k"
-            )
+    def _check_options(self, classes: int) -> None:
+        if self.k > classes:
+            raise ValueError(f"k is {self.k}, but the model has only {classes} outputs; lower k")
 
 
 def _ignoring(label: int | None, measure: Callable[..., Any], logits: Any, labels: Any) -> Any:

@@ -12,13 +12,28 @@ import optax
 from purenet.core import check_number, check_share, is_real
 from purenet.core.jaxprs import TakesLogits, noted
 from purenet.losses._protocol import (
-    check_same_shape,
     checked_by,
     class_factors,
     nan_unless,
-    paired,
+    shape_of,
     weighted_surprise,
+    widened,
 )
+
+
+def check_same_shape(outputs: Any, targets: Any) -> None:
+    shape, target_shape = shape_of("outputs", outputs), shape_of("targets", targets)
+    if shape not in (target_shape, (*target_shape, 1)) and (*shape, 1) != target_shape:
+        raise ValueError(
+            f"outputs of shape {shape} need targets of that shape, got {target_shape}; "
+            "they are never broadcast, so turn class numbers into rows with jax.nn.one_hot"
+        )
+
+
+def paired(outputs: Any, targets: Any) -> tuple[jax.Array, jax.Array]:
+    """Both widened, at the shape of `outputs`. They may differ by a last axis of 1 and no more."""
+    check_same_shape(outputs, targets)
+    return widened(outputs), widened(targets).reshape(outputs.shape)
 
 
 def check_binary_labels(logits: Any, labels: Any) -> None:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.core import for_device, is_real, is_whole, wide_type
+from purenet.core import for_device, is_real, wide_type
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -196,21 +196,6 @@ def widened(value: Any) -> jax.Array:
     return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
 
 
-def check_same_shape(outputs: Any, targets: Any) -> None:
-    shape, target_shape = shape_of("outputs", outputs), shape_of("targets", targets)
-    if shape not in (target_shape, (*target_shape, 1)) and (*shape, 1) != target_shape:
-        raise ValueError(
-            f"outputs of shape {shape} need targets of that shape, got {target_shape}; "
-            "they are never broadcast, so turn class numbers into rows with jax.nn.one_hot"
-        )
-
-
-def paired(outputs: Any, targets: Any) -> tuple[jax.Array, jax.Array]:
-    """Both widened, at the shape of `outputs`. They may differ by a last axis of 1 and no more."""
-    check_same_shape(outputs, targets)
-    return widened(outputs), widened(targets).reshape(outputs.shape)
-
-
 def nan_unless(valid: jax.Array, values: jax.Array) -> jax.Array:
     """NaN where a target is not valid. No gradient comes back from there, so it can be masked."""
     return jnp.where(valid, values, jnp.nan)
@@ -220,12 +205,6 @@ def weighted_surprise(weights: jax.Array, log_probabilities: jax.Array) -> jax.A
     """`-weights * log_probabilities`, where an impossible outcome of no weight gives 0, not NaN."""
     ruled_out = (weights == 0) & jnp.isneginf(log_probabilities)
     return -weights * jnp.where(ruled_out, 0, log_probabilities)
-
-
-def ignored(label: Any) -> int | None:
-    if label is not None and not is_whole(label):
-        raise TypeError(f"ignore_label must be a whole number, such as -100 or 255, got {label!r}")
-    return None if label is None else int(label)
 
 
 def class_factors(what: str, values: Any) -> tuple[float, ...]:

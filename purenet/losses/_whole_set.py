@@ -11,9 +11,9 @@ import numpy as np
 
 from purenet.core import slices
 from purenet.core.jaxprs import TakesLogits, noted
-from purenet.losses._classification import check_labels, class_mask, label_weights, labelled_class
-from purenet.losses._elementwise import check_binary_labels
-from purenet.losses._protocol import Tally, check_same_shape, ignored, paired, shape_of, widened
+from purenet.losses._classification import OfLabels, class_mask, label_weights, labelled_class
+from purenet.losses._elementwise import check_binary_labels, check_same_shape, paired
+from purenet.losses._protocol import Tally, shape_of, widened
 
 _AVERAGES = ("macro", "micro", "weighted", "binary", None)
 _SMALL_MATRIX, _LOGITS_AT_ONCE = 2**16, 2**18
@@ -33,17 +33,13 @@ class _Decisions(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _OfDecisions:
+class _OfDecisions(OfLabels):
     ignore_label: int | None = None
     multilabel: ClassVar[bool] = False
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "ignore_label", ignored(self.ignore_label))
-
     def check(self, logits: Any, labels: Any) -> None:
         if not self._is_yes_or_no(logits):
-            check_labels(logits, labels, self.ignore_label)
-            return
+            return super().check(logits, labels)
         check_same_shape(logits, labels)
         check_binary_labels(logits, np.where(np.asarray(labels) == self.ignore_label, 0, labels))
 
@@ -167,7 +163,7 @@ class ConfusionMatrix(_OfDecisions):
         # A batch hands on its labels or a matrix, whichever is small. A mask has many labels.
         if classes**2 > max(_SMALL_MATRIX, 16 * math.prod(labels.shape[1:])):
             rows = {"labels": labels, "guesses": guesses, "counts": counts[..., 0]}
-            score = functools.partial(self._score_of_rows, classes)
+            score = functools.partial(self._of_rows, classes)
             return Tally(score, sums={"invalid": invalid}, rows=rows)
         matrix = jnp.zeros((classes, classes), int)
         matrix = matrix.at[labels, guesses].add(counts[..., 0].astype(int))
@@ -180,14 +176,10 @@ class ConfusionMatrix(_OfDecisions):
             raise ValueError(_NO_LABEL)
         return matrix
 
-    def _score_of_rows(
-        self, classes: int, labels: Any, guesses: Any, counts: Any, invalid: Any
-    ) -> np.ndarray:
-        if not counts.any():
-            raise ValueError(_NO_LABEL)
+    def _of_rows(self, classes: int, labels: Any, guesses: Any, counts: Any, invalid: Any) -> Any:
         matrix = np.zeros((classes, classes), np.int64)
         np.add.at(matrix, (labels[counts], guesses[counts]), 1)
-        return np.full(matrix.shape, math.nan) if np.isnan(invalid) else matrix
+        return self._score(matrix, invalid)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -25,28 +25,21 @@ def opt_state_for_result(opt_state: Any) -> Any:
     return _map_schedule_free(lambda own: own._replace(b1=jnp.ones_like(own.b1)), opt_state)
 
 
-def conformed_opt_state(
-    optimizer: optax.GradientTransformation,
-    start: TrainState,
-    given: optax.OptState,
-    devices: Devices,
-) -> Any:
-    """`given` in the optimizer's own layout and dtypes, with None for what was frozen in it."""
-    absent_scales = (
-        set(filter(is_adapter_scale, holes(start.opt_state))) - leaves_by_name(given).keys()
-    )
-    lacking = holes(given) | absent_scales
+def continued(
+    optimizer: Any, start: TrainState, given: Any, devices: Devices, *, check: bool
+) -> tuple[TrainState, Any]:
+    """Gives `start` with that state, and also `given` in the optimizer's own layout and dtypes.
+
+    A newly frozen weight loses its part of the state, and an unfrozen one starts it anew.
+    """
+    params, scales = start.params, set(filter(is_adapter_scale, holes(start.opt_state)))
+    lacking = holes(given) | (scales - leaves_by_name(given).keys())
     expected = jax.tree.map_with_path(
         lambda path, leaf: None if leaf_name(path) in lacking else leaf,
-        jax.eval_shape(lambda params: first_opt_state(optimizer, params, ()), start.params),
+        jax.eval_shape(lambda params: first_opt_state(optimizer, params, ()), params),
     )
-    given = conformed("opt_state", given, expected, devices, "the optimizer")
-    return jax.tree.map(lambda a, own: a if is_key(a) else a.astype(own.dtype), given, expected)
-
-
-def continued(start: TrainState, given: optax.OptState) -> TrainState:
-    """`start` with that state. A newly frozen weight loses its part; an unfrozen one starts it."""
-    params = start.params
+    given = conformed("opt_state", given, expected, devices)
+    given = jax.tree.map(lambda a, own: a if is_key(a) else a.astype(own.dtype), given, expected)
 
     def at_own_point(state: Any, own: Any) -> Any:
         nonlocal params
@@ -65,40 +58,33 @@ def continued(start: TrainState, given: optax.OptState) -> TrainState:
         is_leaf=lambda node: node is None,
     )
     opt_state = _map_schedule_free(at_own_point, opt_state, start.opt_state)
-    return dataclasses.replace(start, params=params, opt_state=opt_state)
+    if check:
+        _check_continuable(optimizer, start, leaves_by_name(opt_state), holes(given))
+    return dataclasses.replace(start, params=params, opt_state=opt_state), given
 
 
-def check_continuable(
-    optimizer: optax.GradientTransformation, start: TrainState, given: optax.OptState
-) -> None:
-    """Refuses a state that would overrule the optimizer's settings, or mislead it on a weight."""
+def _check_continuable(optimizer: Any, start: TrainState, found: Any, lacking: set[str]) -> None:
+    """Refuses leaves that would overrule the optimizer's settings, or mislead it on a weight."""
     own = leaves_by_name(stripped(("",), start.params, start.opt_state))  # Counts and settings.
-    found = leaves_by_name(continued(start, given).opt_state)
     changed = [name for name in own if not _equal(own[name], found[name])]
-    hyperparameters = _hyperparameters(optimizer, start)
-    for name in changed:
-        if name in hyperparameters:
-            raise ValueError(
-                f"opt_state has {name!r} at {found[name]}, and that would overrule the optimizer's "
-                f"{own[name]}; give both one value, as with optax.tree.set(opt_state, "
-                f"{name.rpartition('/')[2]}=...), or leave opt_state out"
-            )
-    unfrozen = sorted(holes(given) & found.keys())
+    if overruling := sorted(_hyperparameters(optimizer, start).intersection(changed)):
+        name = overruling[0]
+        raise ValueError(
+            f"opt_state has {name!r} at {found[name]}, and that would overrule the optimizer's "
+            f"{own[name]}; give both one value, as with optax.tree.set(opt_state, "
+            f"{name.rpartition('/')[2]}=...), or leave opt_state out"
+        )
+    untouched = _untouched_in_flat_state(start, [(own[name], found[name]) for name in changed])
+    unfrozen = sorted(lacking & found.keys())
     for name in changed:
         # A count in the same node, as in Adam, corrects these moments. A schedule's does not.
         node = name[: name.rfind("/") + 1]
-        if moments := [moment for moment in unfrozen if moment.startswith(node)]:
-            raise _unfreezing_error(f"has no {moments[0]!r}", name)
-    if mixed := _untouched_in_flat_state(start, [(own[n], found[n]) for n in changed]):
-        raise _unfreezing_error(f"has nothing on {mixed!r}", changed[0])
-
-
-def _unfreezing_error(lack: str, count: str) -> ValueError:
-    return ValueError(
-        f"opt_state {lack}, as that weight was frozen, and new moments under the old {count!r} "
-        "would make steps of the wrong size; leave opt_state out when weights thaw, or keep them "
-        "frozen"
-    )
+        if weight := next((moment for moment in unfrozen if moment.startswith(node)), untouched):
+            raise ValueError(
+                f"opt_state has nothing on {weight!r}, as that weight was frozen, and new moments "
+                f"under the old {name!r} would make steps of the wrong size; leave opt_state out "
+                "when weights thaw, or keep them frozen"
+            )
 
 
 def _untouched_in_flat_state(start: TrainState, pairs: list[tuple[Any, Any]]) -> str | None:
@@ -119,14 +105,10 @@ def _hyperparameters(optimizer: optax.GradientTransformation, start: TrainState)
     names: set[str] = set()
 
     def step(params: Variables, opt_state: Any) -> None:
-        gradients, zero = without(start.frozen, params), jnp.zeros(())
-        _, after, _ = updated(
-            optimizer, opt_state, params, gradients, zero, lambda _: zero, start.frozen
-        )
+        given = params, without(start.frozen, params), jnp.zeros(()), lambda _: jnp.zeros(())
         before = leaves_by_name(opt_state)
-        names.update(
-            name for name, leaf in leaves_by_name(after).items() if leaf is before.get(name)
-        )
+        after = leaves_by_name(updated(optimizer, opt_state, *given, start.frozen)[1])
+        names.update(name for name, leaf in after.items() if leaf is before.get(name))
 
     jax.eval_shape(step, start.params, start.opt_state)
     # A wrapper such as `MultiSteps` copies every leaf, which hides that it stays the same.
@@ -146,12 +128,10 @@ def _map_schedule_free(function: Callable[..., Any], opt_state: Any, *others: An
     def is_one(node: Any) -> bool:
         return isinstance(node, optax.contrib.ScheduleFreeState)
 
-    return jax.tree.map(
-        lambda node, *rest: function(node, *rest) if is_one(node) else node,
-        opt_state,
-        *others,
-        is_leaf=is_one,
-    )
+    def mapped(node: Any, *rest: Any) -> Any:
+        return function(node, *rest) if is_one(node) else node
+
+    return jax.tree.map(mapped, opt_state, *others, is_leaf=is_one)
 
 
 def _equal(one: Any, other: Any) -> bool:

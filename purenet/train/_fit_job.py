@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,6 @@ from purenet.core import (
     as_examples,
     as_paths,
     check_count,
-    check_precision,
     in_column_order,
     joined,
     key_from_seed,
@@ -26,13 +25,8 @@ from purenet.core.jaxprs import SingleValueStatistics, notes_in
 from purenet.data import augmented, for_loss
 from purenet.layers import Layer, as_layer
 from purenet.text import printable
-from purenet.train._checks import checked_training_targets
-from purenet.train._continuing import (
-    check_continuable,
-    conformed_opt_state,
-    continued,
-    opt_state_for_result,
-)
+from purenet.train._checks import checked_targets
+from purenet.train._continuing import continued, opt_state_for_result
 from purenet.train._device_loop import Constants, Step, inner_steps
 from purenet.train._devices import Devices, examples_off_mesh, off_mesh, warn_of_whole_weights
 from purenet.train._identity import fit_identity
@@ -42,33 +36,28 @@ from purenet.train._measures import (
     Measure,
     Measured,
     check_names,
-    check_splittable,
-    check_trainable,
     made_up_score,
-    named_measures,
     own_scores,
     record_means,
     score_names,
-    value_names,
+    training_measures,
     weight_names,
     with_stand_ins,
 )
-from purenet.train._objective import Batch
 from purenet.train._plan import Data, Options, Plan, check_not_batches, check_repeats
 from purenet.train._result import Result, Stop, check_watched
 from purenet.train._resume import has_checkpoint, params_as_stored
 from purenet.train._start import (
     Average,
-    Survey,
+    Pair,
     TrainState,
+    check_start,
     first_state,
     frozen_paths,
     starting_weights,
 )
-from purenet.train._step import Augment, LoggedStep, Trainer, named_logs
-from purenet.train._update import check_optimizer, first_opt_state, only, stages, without
-
-Optimizer: TypeAlias = optax.GradientTransformation
+from purenet.train._step import Augment, Batch, LoggedStep, Trainer, Values, check_trainable
+from purenet.train._update import Optimizer, check_optimizer, first_opt_state, only, stages, without
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -99,22 +88,20 @@ class FitOptions(Options):
             )
         if self.micro_batch_size is not None:
             check_count("micro_batch_size", self.micro_batch_size)
+        log = {} if self.log is None else self.log
+        if not isinstance(log, Mapping) or not all(
+            isinstance(name, str) and callable(function) for name, function in log.items()
+        ):
+            raise TypeError(
+                "log must be a dict of functions, such as "
+                f"{{'norm': lambda step: optax.tree.norm(step.gradients)}}, got {log!r:.80}"
+            )
 
 
-def fit_job(
-    model: Layer,
-    loss: Measure,
-    optimizer: Optimizer | Sequence[Optimizer],
-    data: Data,
-    options: FitOptions,
-) -> Job:
+def fit_job(model: Layer, loss: Measure, optimizer: Any, data: Data, options: FitOptions) -> Job:
     """Checks all that can be checked before the first step, and makes the starting weights."""
     model, optimizers = as_layer(model), _checked_optimizers(optimizer, options.stop)
-    is_ladder = optimizers is optimizer
-    reserved = ["stage"] if is_ladder else []
-    metrics = named_measures(options.metrics)
-    check_names("a metric", dict(metrics), ["loss", *reserved])
-    measures = named_measures({"loss": loss}) + metrics
+    measures, is_ladder = training_measures(loss, options.metrics), optimizers is optimizer
 
     validation = None
     if options.validation is not None:
@@ -143,7 +130,7 @@ def fit_job(
         micro_batch_size=micro_batch_size,
         devices=devices,
         replica_size=share if replicas else None,
-        log=named_logs(options.log),
+        log=tuple((options.log or {}).items()),
     )
     plan, step, trained, of_labels = _checked_step(trainer, start, plan)
     # Under replicas, each process scores the whole set alone, so that no score depends on the mesh.
@@ -153,11 +140,9 @@ def fit_job(
     if validation is not None:
         weights = start.params, start.state
         validation, validated = scorer.checked(weights, examples_off_mesh(validation))
-    _check_scores(trained, validated, reserved, options)
+    _check_scores(trained, validated, is_ladder, options)
 
-    def validate(
-        weights: Weights, frozen: Constants, between: Callable[[], None]
-    ) -> dict[str, Any]:
+    def validate(weights: Weights, frozen: Constants, between: Any) -> dict[str, Any]:
         if validation is None and options.validate is None:
             return {}
         if replicas or options.validate is not None:
@@ -199,11 +184,11 @@ def fit_job(
         validate=validate,
         identity=identity,
         weights=lambda state: dict(zip(("params", "state"), state.weights, strict=True)),
-        summarize=functools.partial(record_means, trained.means, of_labels, step.names),
+        summarize=functools.partial(record_means, trained.parts, of_labels, step.names),
         show=lambda state, frozen: {"train_state": _combine(state, frozen)},
         ladder=tuple(_stage(trainer, step, own) for own in optimizers) if is_ladder else (),
-        hidden=tuple(weight_names(trained.means).values()),
-        scores_of_data=(*score_names(validated.means), *validated.tallies) if validation else (),
+        hidden=tuple(weight_names(trained.parts).values()),
+        scores_of_data=(*score_names(validated.parts), *validated.tallies) if validation else (),
     )
 
 
@@ -234,7 +219,7 @@ def _with_frozen(weights: Weights, frozen: Constants) -> Weights:
 
 def _take_step(
     trainer: Trainer, state: TrainState, frozen: Constants, batch: Batch, keys: Keyring | None
-) -> tuple[TrainState, dict[str, jax.Array]]:
+) -> tuple[TrainState, Values]:
     state, values = trainer.step(_combine(state, frozen), batch, keys)
     return _partition(state)[0], values
 
@@ -258,8 +243,8 @@ def _stage(trainer: Trainer, step: Step, optimizer: Optimizer) -> Stage:
 
 def _start(
     model: Layer, optimizers: Sequence[Optimizer], options: FitOptions, plan: Plan
-) -> tuple[TrainState, tuple[Variables, Variables], optax.OptState | None]:
-    """The first state. For the run's identity, also the weights and `opt_state` that it is from."""
+) -> tuple[TrainState, Pair, optax.OptState | None]:
+    """Gives the first state. For the run's identity, also the weights and `opt_state` it is of."""
     devices, first = plan.devices, optimizers[0]
     given = params_as_stored(plan, options.params), options.state, options.opt_state
     if not devices.splits:
@@ -271,19 +256,13 @@ def _start(
     )
     # A run that has begun goes on as it began, whichever release accepted its start.
     is_new = not has_checkpoint(plan)
-    survey = Survey(model, is_drawn=is_new and params is None)
-    weights = starting_weights(
-        survey.init, inputs, devices, seed=options.seed, params=params, state=state
-    )
+    weights, repeats = starting_weights(model, inputs, devices, options.seed, params, state, is_new)
     frozen = frozen_paths(sorted(as_paths(options.frozen)), options.trainable, *weights)
     if is_new:
-        survey.check(optimizers, weights[0], frozen)
-    start = first_state(first, *weights, seed=options.seed, average=options.average, frozen=frozen)
+        check_start(optimizers, weights[0], frozen, repeats)
+    start = first_state(first, weights, options.seed, options.average, frozen)
     if opt_state is not None:
-        opt_state = conformed_opt_state(first, start, opt_state, devices)
-        if is_new:
-            check_continuable(first, start, opt_state)
-        start = continued(start, opt_state)
+        start, opt_state = continued(first, start, opt_state, devices, check=is_new)
     if devices.splits:
         start = devices.device_put(start)
         warn_of_whole_weights(start.params, devices.count)
@@ -298,21 +277,17 @@ def _checked_step(
     Returns a plan whose examples check what is read, the step, the shapes of the measures, and
     the parts that the labels weigh.
     """
-    keys, micro = Keyring(start.key), trainer.micro_batch_size
-    forward = smallest = trainer.forward(start, plan.examples.shapes(plan.batch_rows), keys)
-    measures = with_stand_ins(trainer.measures, start.params)
-    examples, shapes, of_labels = checked_training_targets(
-        plan.examples, measures, forward, trainer.augment, plan.steps
+    keys, micro, rows = Keyring(start.key), trainer.micro_batch_size, plan.batch_rows
+    forward = smallest = trainer.forward(start, plan.examples.shapes(rows), keys)
+    stand_ins = with_stand_ins(trainer.measures, start.params)
+    examples, shapes, of_labels = checked_targets(
+        plan.examples, stand_ins, forward, trainer.augment, plan.steps
     )
-    forward.check_training()
-    check_trainable(shapes.tallies)
-    trainer.check_log(start)
-    at_once = dataclasses.replace(trainer, micro_batch_size=None, replica_size=None)
-    check_precision(examples, lambda batch: at_once.step(start, batch), plan.batch_rows)
-    if micro or trainer.replica_size:
-        check_splittable(shapes.means, "micro_batch_size" if micro else "replicas")
-    share = min(trainer.replica_size or plan.batch_rows, plan.batch_rows)
-    if share == 1 < plan.batch_rows or (micro and 1 in (micro, share % micro)):
+    split_by = "replicas" if trainer.replica_size else None
+    check_trainable(shapes, "micro_batch_size" if micro else split_by)
+    trainer.check(start, forward, examples)
+    share = min(trainer.replica_size or rows, rows)
+    if share == 1 < rows or (micro and 1 in (micro, share % micro)):
         smallest = trainer.forward(start, plan.examples.shapes(1), keys)
     if SingleValueStatistics() in notes_in(smallest.program):
         way = "raise batch_size over replicas" if trainer.replica_size else "raise batch_size"
@@ -322,10 +297,11 @@ def _checked_step(
             "BatchNorm gets a single value a channel in each batch, and turns it into 0; "
             f"{way}, or use LayerNorm"
         )
+    loss, *scores = score_names(shapes.parts)
     step = Step(
         function=functools.partial(_take_step, trainer),
-        names=value_names(shapes.means, dict(trainer.log)),
-        losses=("loss", *dict(trainer.log)),
+        names=(loss, *dict(trainer.log), *scores, *weight_names(shapes.parts).values()),
+        losses=(loss, *dict(trainer.log)),
         inner_steps=inner_steps(forward.program),
         key_paths=tuple(sorted(keys.missed)),
         devices=plan.devices,
@@ -333,9 +309,7 @@ def _checked_step(
     return dataclasses.replace(plan, examples=examples), step, shapes, of_labels
 
 
-def _checked_optimizers(
-    given: Optimizer | Sequence[Optimizer], stop: Stop | None
-) -> Sequence[Optimizer]:
+def _checked_optimizers(given: Any, stop: Stop | None) -> Sequence[Optimizer]:
     if not (optimizers := stages(given)):
         raise ValueError("the ladder is empty; list at least one optimizer")
     for optimizer in optimizers:
@@ -349,19 +323,20 @@ def _checked_optimizers(
 
 
 def _check_scores(
-    trained: Measured, validated: Measured, reserved: list[str], options: FitOptions
+    trained: Measured, validated: Measured, is_ladder: bool, options: FitOptions
 ) -> None:
-    taken = [*weight_names(trained.means).values(), *reserved]
-    for shapes in (trained, validated):
-        check_names("a metric or a part", score_names(shapes.means), taken)
-    check_names("an entry of log", options.log or (), [*taken, *score_names(trained.means)])
-    means, tallies = validated
+    parts, tallies = validated
+    names, taken = score_names(trained.parts), list(weight_names(trained.parts).values())
+    if is_ladder:
+        taken.append("stage")
+    check_names("a metric or a part", [*names, *score_names(parts), *tallies], taken)
+    check_names("an entry of log", options.log or (), [*taken, *names])
     if tallies and options.validation is None:
         warnings.warn(
             f"{printable(', '.join(tallies))} will not be in the history: a metric of the "
             "whole set scores only the validation data; pass validation=",
             stacklevel=4,
         )
-    made_up = {name: made_up_score(tally) for name, tally in tallies.items()}
     if options.validate is None:  # Its names show only when it is called.
-        check_watched(options.stop, dict.fromkeys(score_names(means)) | made_up)
+        made_up = {name: made_up_score(tally) for name, tally in tallies.items()}
+        check_watched(options.stop, dict.fromkeys(score_names(parts)) | made_up)

@@ -51,7 +51,7 @@ from purenet.runs import (
     tracers,
     with_gradient,
 )
-from purenet.train._measures import Measured, made_up_score, parts_of, with_stand_ins
+from purenet.train._measures import Measured, made_up_score, with_stand_ins
 from purenet.train._plan import Plan
 from purenet.train._released import differs_from_released_model, model_as_released
 from purenet.train._step import LoggedStep, Trainer
@@ -115,7 +115,7 @@ def fit_identity(
             settings["micro_batch_size"] = trainer.micro_batch_size
         if plan.devices.replicas:
             settings["replicas"] = plan.devices.replicas
-        if parts := sorted(parts_of(measured.means).keys() - dict(trainer.measures).keys()):
+        if parts := sorted(measured.parts.keys() - dict(trainer.measures).keys()):
             settings["parts"] = parts
         data = {"data": _pairs_digest(plan.examples), "validation": _pairs_digest(validation)}
         programs, inference = _model_programs(plan, trainer, _shapes(weights), is_given=is_given)

@@ -1,5 +1,7 @@
 """`evaluate` and `predict`. Both send one batch at a time to the device, so memory stays flat."""
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -10,6 +12,7 @@ import numpy as np
 from purenet.core import (
     Examples,
     Program,
+    Source,
     Variables,
     as_examples,
     as_inputs,
@@ -20,13 +23,15 @@ from purenet.core import (
     count_examples,
     fold_names,
     for_device,
+    is_float,
     key_from_seed,
     slices,
     traced_anew,
 )
+from purenet.core.jaxprs import analysed, depends, flow
 from purenet.layers import Layer, as_layer, infer
 from purenet.losses import slicing
-from purenet.train._checks import Forward, check_some_label_counts, checked_targets
+from purenet.train._checks import Forward, checked_targets
 from purenet.train._device_loop import program
 from purenet.train._devices import Devices, examples_off_mesh
 from purenet.train._measures import (
@@ -39,11 +44,7 @@ from purenet.train._measures import (
     set_scores,
     with_stand_ins,
 )
-
-_Pair = tuple[Variables, Variables | None]
-"""The params and the state."""
-Draws = tuple[jax.Array, Any] | None
-"""The seed's key, and the number of the batch's first example."""
+from purenet.train._start import Pair
 
 
 def evaluate(
@@ -68,12 +69,12 @@ def evaluate(
         params, state, batch_size, seed, deterministic: as in `predict`.
     """
     check_untraced("evaluate", (params, state, data))
-    model, measures = as_layer(model), named_measures(metrics)
-    if not measures:
-        raise ValueError("metrics is empty; pass one such as {'accuracy': pn.losses.accuracy}")
     check_count("batch_size", batch_size)
-    weights, examples = _weights(params, state), examples_off_mesh(as_examples("data", data))
+    if not metrics:
+        raise ValueError("metrics is empty; pass one such as {'accuracy': pn.losses.accuracy}")
+    model, measures, weights = as_layer(model), named_measures(metrics), _weights(params, state)
     scorer = Scorer(model, measures, Devices.holding(weights), batch_size, seed, deterministic)
+    examples = examples_off_mesh(as_examples("data", data))
     with away_from_other_meshes(weights):
         return scorer.scores(weights, scorer.checked(weights, examples)[0])
 
@@ -93,6 +94,7 @@ def predict(
     Args:
         params: the weights. A leaf that the model lacks is refused.
         inputs: a pytree of arrays, or a source as in `fit`, whose items may lack their targets.
+            Items `(x, whole number)` are refused if the model would read that number as a length.
         state: the model's state, such as BatchNorm's statistics, if it has any.
         batch_size: how many examples go to the device at once.
         seed: for a model that draws at inference. Each batch has a key of its own, so the draws
@@ -102,22 +104,27 @@ def predict(
     Raises:
         ValueError: an output is NaN, which would pass for class 0 in an `argmax`.
     """
-    check_count("batch_size", batch_size)
     check_untraced("predict", (params, state, inputs))
+    check_count("batch_size", batch_size)
     model, weights, outputs = as_layer(model), _weights(params, state), None
     examples = examples_off_mesh(as_inputs("inputs", inputs))
-    devices = Devices.holding(weights)
-    forward = program(functools.partial(_outputs, model, devices), deterministic=deterministic)
-    key = None if seed is None else key_from_seed(seed)
+    function = functools.partial(_outputs, model, Devices.holding(weights))
+    forward, key = program(function, deterministic=deterministic), _key(seed)
     with away_from_other_meshes(weights):
-        use = functools.partial(_inferred, model, weights, draws=_draws(key, slice(0, 0)))
-        check_precision(examples, use, min(batch_size, examples.count))
+        use = functools.partial(_inferred, model, key, weights)
+        size = min(batch_size, examples.count)
+        check_precision(examples, use, size)
+        if isinstance(examples, Source) and _may_be_lengths(use, inputs, size):
+            raise ValueError(
+                "the items of inputs are pairs, whose second half may be a target or the length "
+                "that the model takes; give items ((x, length), None), or x alone with no label"
+            )
         for rows in slices(examples.count, batch_size):
-            batch, draws = examples.read(rows), _draws(key, rows)
-            found = jax.device_get(forward(weights, batch, draws))
+            batch = examples.read(rows)
+            found = jax.device_get(forward(key, np.uint32(rows.start), weights, batch))
             if (row := _first_nan(found)) is not None:
                 where = f"example {rows.start + row}"
-                _raise_the_cause(model, weights, batch, draws, where)
+                _raise_the_cause(model, _batch_key(key, rows.start), weights, batch, where)
                 raise ValueError(
                     f"the model gives NaN for {where}; look for NaN or huge values in its inputs "
                     "and in the weights; pn.first_nan names the layer"
@@ -131,117 +138,88 @@ def predict(
     return outputs
 
 
+@dataclasses.dataclass(frozen=True)
 class Scorer:
     """`evaluate`, for many calls. It traces the model only once."""
 
-    def __init__(
-        self,
-        model: Layer,
-        measures: Measures,
-        devices: Devices,
-        batch_size: int,
-        seed: int | None,
-        deterministic: bool,
-    ) -> None:
-        self._model, self._measures = model, measures
-        self._devices, self._batch_size = devices, batch_size
-        self._key = None if seed is None else key_from_seed(seed)
-        function = functools.partial(_measured, model, measures, devices)
-        self._program: Program = program(function, deterministic=deterministic)
+    model: Layer
+    measures: Measures
+    devices: Devices
+    batch_size: int
+    seed: int | None
+    deterministic: bool
 
-    def checked(self, weights: _Pair, examples: Examples) -> tuple[Examples, Measured]:
-        """The examples to score, and the shapes of what the measures give."""
-        rows, draws = min(self._batch_size, examples.count), _draws(self._key, slice(0, 0))
-        outputs = functools.partial(_inferred, self._model, draws=draws)
-        forward = Forward(outputs, weights, examples.shapes(rows), rows)
-        measures = with_stand_ins(self._measures, weights[0])
-        examples = checked_targets(examples, measures, forward.outputs, rows)
-        shapes = forward.check_measures(measures)
-        use = functools.partial(_measured, self._model, self._measures, Devices(), weights)
-        check_precision(examples, lambda batch: use(batch, draws), rows)
-        check_some_label_counts(examples, measures, shapes, forward.outputs, rows)
+    @functools.cached_property
+    def _program(self) -> Program:
+        function = functools.partial(_measured, self.model, self.measures, self.devices)
+        return program(function, deterministic=self.deterministic)
+
+    def checked(self, weights: Pair, examples: Examples) -> tuple[Examples, Measured]:
+        """Gives the examples to score, and the shapes of the measures' values."""
+        rows, key = min(self.batch_size, examples.count), _key(self.seed)
+        outputs = functools.partial(_inferred, self.model, key)
+        forward = Forward(outputs, weights, *examples.shapes(rows))
+        stand_ins = with_stand_ins(self.measures, weights[0])
+        examples, shapes, _ = checked_targets(examples, stand_ins, forward, None, None)
+        use = functools.partial(_measured, self.model, self.measures, Devices(), key, 0, weights)
+        check_precision(examples, use, rows)
         return examples, shapes
 
     def scores(
-        self, weights: _Pair, examples: Examples, between: Callable[[], None] = lambda: None
+        self, weights: Pair, examples: Examples, between: Callable[[], None] = lambda: None
     ) -> dict[str, Any]:
         """It calls `between` after each batch."""
-        devices = self._devices
-        placed, key = devices.device_put((weights, self._key))
+        devices, key = self.devices, _key(self.seed)
+        placed, placed_key = devices.device_put((weights, key))
 
         def batches() -> Iterator[Measured]:
             has_nan = False
-            for rows in slices(examples.count, self._batch_size):
-                size = rows.stop - rows.start
+            for rows in slices(examples.count, self.batch_size):
+                first, size = np.uint32(rows.start), rows.stop - rows.start
                 share = devices.local_slice(size)
                 batch = examples.read(slice(rows.start + share.start, rows.start + share.stop))
                 batch = devices.shard_batch(batch, size, axis=0)
-                found = jax.device_get(self._program(placed, batch, _draws(key, rows)))
-                if not has_nan and (row := _first_nan(found.means)) is not None:
-                    has_nan, inputs, draws = True, examples.read(rows)[0], _draws(self._key, rows)
-                    where = f"in {examples.what}, example {rows.start + row}"
-                    local = devices.to_default_device(weights)
-                    _raise_the_cause(self._model, local, inputs, draws, where)
+                found = jax.device_get(self._program(placed_key, first, placed, batch))
+                if not has_nan and (row := _first_nan(found.parts)) is not None:
+                    has_nan, where = True, f"in {examples.what}, example {rows.start + row}"
+                    local, inputs = devices.to_default_device(weights), examples.read(rows)[0]
+                    _raise_the_cause(self.model, _batch_key(key, first), local, inputs, where)
                 yield found
                 between()
 
-        return set_scores(examples.what, dict(self._measures), batches())
+        return set_scores(examples.what, dict(self.measures), batches())
 
 
-def _draws(key: jax.Array | None, rows: slice) -> Draws:
-    return None if key is None else (key, np.uint32(rows.start))
-
-
-def _batch_key(draws: Draws) -> jax.Array | None:
-    if draws is None:
-        return None
-    return jax.random.fold_in(fold_names(draws[0], "/inference"), draws[1])
-
-
-def _inferred(model: Layer, weights: _Pair, inputs: Any, draws: Draws) -> Any:
-    if draws is not None:
-        return infer(model, *weights, inputs, _batch_key(draws))[0]
-    try:
-        return infer(model, *weights, inputs)[0]
-    except ValueError as error:
-        if _runs_with_a_seed(model, weights, inputs):
-            raise ValueError("the model draws at inference; pass seed=, such as seed=0") from error
-        raise
-
-
-def _runs_with_a_seed(model: Layer, weights: _Pair, inputs: Any) -> bool:
-    try:
-        traced_anew(_inferred, model, weights, inputs, _draws(key_from_seed(0), slice(0, 0)))
-    except ValueError:
-        return False
-    return True
-
-
-def _weights(params: Variables, state: Variables | None) -> _Pair:
+def _weights(params: Variables, state: Variables | None) -> Pair:
     weights = for_device("params", params), for_device("state", state)
     return Devices.holding(weights).device_put(weights)
 
 
-def _first_nan(outputs: Any) -> int | None:
-    rows = [
-        np.flatnonzero((a != a).reshape(len(a), -1).any(1))
-        for a in jax.tree.leaves(outputs)
-        if a.size
-    ]
-    return min((int(found[0]) for found in rows if found.size), default=None)
+def _key(seed: int | None) -> jax.Array | None:
+    return None if seed is None else key_from_seed(seed)
 
 
-def _raise_the_cause(model: Layer, weights: _Pair, inputs: Any, draws: Draws, where: str) -> None:
-    """Outside `jit`, a layer raises for an index or a length that is out of range."""
+def _batch_key(key: jax.Array | None, first: Any) -> jax.Array | None:
+    """The key of the batch that begins with example number `first`."""
+    return None if key is None else jax.random.fold_in(fold_names(key, "/inference"), first)
+
+
+def _inferred(model: Layer, key: jax.Array | None, weights: Pair, inputs: Any) -> Any:
     try:
-        _inferred(model, weights, inputs, draws)
+        return infer(model, *weights, inputs, key)[0]
     except ValueError as error:
-        error.args = (f"{error} ({where} is the first to give NaN)",)
-        raise
+        if key is not None:
+            raise
+        try:
+            traced_anew(infer, model, *weights, inputs, key_from_seed(0))
+        except ValueError:
+            raise error from error.__cause__
+        raise ValueError("the model draws at inference; pass seed=, such as seed=0") from error
 
 
-def _outputs(model: Layer, devices: Devices, weights: _Pair, inputs: Any, draws: Draws) -> Any:
-    outputs, count = _inferred(model, weights, inputs, draws), count_examples("inputs", inputs)
+def _outputs(model: Layer, devices: Devices, key: Any, first: Any, weights: Pair, x: Any) -> Any:
+    outputs = _inferred(model, _batch_key(key, first), weights, x)
+    count = count_examples("inputs", x)
     for leaf in jax.tree.leaves(outputs):
         if np.shape(leaf)[:1] != (count,):
             raise ValueError(
@@ -253,10 +231,36 @@ def _outputs(model: Layer, devices: Devices, weights: _Pair, inputs: Any, draws:
 
 @slicing()
 def _measured(
-    model: Layer, measures: Measures, devices: Devices, weights: _Pair, batch: Any, draws: Draws
+    model: Layer, measures: Any, devices: Devices, key: Any, first: Any, weights: Pair, batch: Any
 ) -> Measured:
-    inputs, targets = batch
+    key, count = _batch_key(key, first), count_examples("data", batch)
     with devices.batch_axis(batch):
-        outputs, count = _inferred(model, weights, inputs, draws), count_examples("data", batch)
-    measures = bound(measures, weights[0], _batch_key(draws))
-    return devices.constrain_replicated(measured(measures, outputs, targets, count))
+        outputs = _inferred(model, key, weights, batch[0])
+    found = measured(bound(measures, weights[0], key), outputs, batch[1], count)
+    return devices.constrain_replicated(found)
+
+
+def _may_be_lengths(model: Callable[[Any], Any], source: Any, rows: int) -> bool:
+    """Whether the items are `(x, whole number)`, and the model's floats would depend on both."""
+    with contextlib.suppress(Exception):  # The items are no pairs, or the model takes none.
+        batch = as_examples("inputs", source).shapes(rows)
+        if batch[1].shape == (rows,) and batch[1].dtype.kind in "iu":
+            traced, outputs = analysed(model, batch)
+            marks = zip(jax.tree.leaves(outputs), flow(traced, [True], depends), strict=True)
+            return any(mark and is_float(leaf) for leaf, mark in marks)
+    return False
+
+
+def _first_nan(outputs: Any) -> int | None:
+    leaves = (leaf for leaf in jax.tree.leaves(outputs) if leaf.size)
+    rows = (np.flatnonzero((a != a).reshape(len(a), -1).any(1)) for a in leaves)
+    return min((int(found[0]) for found in rows if found.size), default=None)
+
+
+def _raise_the_cause(model: Layer, key: Any, weights: Pair, inputs: Any, where: str) -> None:
+    """Outside `jit`, a layer raises for an index or a length that is out of range."""
+    try:
+        _inferred(model, key, weights, inputs)
+    except ValueError as error:
+        error.args = (f"{error} ({where} is the first to give NaN)",)
+        raise

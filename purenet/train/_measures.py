@@ -1,10 +1,11 @@
-"""Losses and metrics: what they may return, and how the batches' values become a set's scores."""
+"""Losses and metrics: what they may return, and how the batches' values become scores."""
 
+import contextlib
+import dataclasses
 import functools
 import inspect
 import math
 import numbers
-import operator
 import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -15,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from purenet.core import Variables, fold_names, is_array, key_from_seed, wide_type
-from purenet.losses import OfBatch, Tally, Weighted
+from purenet.losses import OfBatch, Tally, Weighted, without_gradient
 from purenet.text import printable
 
 _MADE_UP_VALUES = 2**12
@@ -26,15 +27,20 @@ array with the batch first, a `losses.Weighted` or `losses.OfBatch`, a dict of s
 `losses.Tally`."""
 
 Measures = tuple[tuple[str, Measure], ...]
-"""Measures, each with its name."""
+"""Measures, each with its name. Only the one named "loss" has a gradient."""
 
 
-class Part(NamedTuple):
-    """A measure or one part of it, reduced to (batch,) in float32 or wider."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """A part of a measure, reduced to (batch,). A measure that returns no dict is its own part."""
 
+    measure: str = dataclasses.field(metadata={"static": True})
     totals: jax.Array
-    weights: jax.Array | None
+    weights: jax.Array | None = None
     """They are None where each example counts once."""
+    is_of_batch: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether it comes from an `OfBatch`. Each example then has the batch's value."""
 
     def divisor(self) -> Any:
         if self.weights is None:
@@ -42,30 +48,22 @@ class Part(NamedTuple):
         return jnp.where((weight := self.weights.sum()) == 0, 1, weight)
 
     def mean(self) -> jax.Array:
+        if self.is_of_batch:
+            return self.totals[0]
         return self.totals.mean() if self.weights is None else self.totals.sum() / self.divisor()
 
 
-class BatchPart(Part):
-    """That of an `OfBatch`. Each example has the batch's value."""
-
-    def mean(self) -> jax.Array:
-        return self.totals[0]
-
-
-Means = Mapping[str, Mapping[str, Part]]
-"""The parts of each measure that is a mean. One that returns no dict is its own only part."""
+Parts = Mapping[str, Part]
 
 
 class Measured(NamedTuple):
-    """What the measures give for a batch. JAX keeps an `OrderedDict` in the user's order."""
+    """What the measures give for a batch. JAX keeps these `OrderedDict`s in the user's order."""
 
-    means: Means
+    parts: Parts
     tallies: Mapping[str, Tally]
 
 
-def named_measures(metrics: Mapping[str, Measure] | None) -> Measures:
-    if metrics is None:
-        return ()
+def named_measures(metrics: Mapping[str, Measure]) -> Measures:
     if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
         raise TypeError(
             f"metrics must be a dict such as {{'accuracy': pn.losses.accuracy}}, got {metrics!r}"
@@ -80,31 +78,37 @@ def named_measures(metrics: Mapping[str, Measure] | None) -> Measures:
     return tuple(metrics.items())
 
 
+def training_measures(loss: Measure, metrics: Mapping[str, Measure] | None) -> Measures:
+    named = () if metrics is None else named_measures(metrics)
+    if "loss" in dict(named):
+        raise ValueError("a metric cannot be named 'loss', which the loss has; rename it")
+    return named_measures({"loss": loss}) + named
+
+
 def bound(measures: Measures, params: Variables, key: jax.Array | None) -> Measures:
-    """The measures as functions of the outputs and the targets alone."""
-    return _bound(measures, lambda: params, lambda: key)
+    """Makes the measures functions of the outputs and the targets alone."""
+    return tuple((name, _bound(name, own, lambda: params, lambda: key)) for name, own in measures)
 
 
 def with_stand_ins(measures: Measures, params: Variables) -> Measures:
     """As `bound`, where only a trace or the weights of labels are read. It keeps no params."""
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), params)
-
-    def ones() -> Variables:
-        return jax.tree.map(lambda leaf: jnp.ones(leaf.shape, leaf.dtype), shapes)
-
-    return _bound(measures, ones, lambda: key_from_seed(0))
+    ones = functools.partial(jax.tree.map, lambda leaf: jnp.ones(leaf.shape, leaf.dtype), shapes)
+    key = functools.partial(key_from_seed, 0)
+    return tuple((name, _bound(name, measure, ones, key)) for name, measure in measures)
 
 
 def is_stock(measure: Measure) -> bool:
-    is_ours = str(getattr(measure, "__module__", "")).startswith("purenet.")
+    is_ours = str(getattr(measure, "__module__", "")).startswith("purenet.losses")
     return is_ours and not isinstance(measure, OfBatch)
 
 
-def _bound(
-    measures: Measures, params: Callable[[], Variables], key: Callable[[], jax.Array | None]
-) -> Measures:
-    def call(name: str, measure: Measure, outputs: Any, targets: Any) -> Any:
-        wanted, more = _wanted(measure), dict[str, Any]()
+def _bound(name: str, measure: Any, params: Callable[[], Any], key: Callable[[], Any]) -> Measure:
+    if not (wanted := _wanted(measure)) and is_stock(measure):
+        return measure
+
+    def call(outputs: Any, targets: Any) -> Any:
+        more = {}
         if "params" in wanted:
             more["params"] = params() if name == "loss" else jax.lax.stop_gradient(params())
         if "key" in wanted:
@@ -112,27 +116,20 @@ def _bound(
                 raise ValueError(f"{printable(name)} takes a key; pass seed=, such as seed=0")
             more["key"] = fold_names(own, "/loss")
         values = measure(outputs, targets, **more)
-        if not isinstance(values, Mapping):
-            return values
-        waiting = {n: p for n, p in values.items() if isinstance(p, OfBatch) and callable(p.term)}
-        called = {n: call(name, part, outputs, targets) for n, part in waiting.items()}
-        return {**values, **called} if called else values
+        for part, value in values.items() if isinstance(values, Mapping) else ():
+            if isinstance(value, OfBatch) and callable(value.term):
+                values = {**values, part: _bound(name, value, params, key)(outputs, targets)}
+        return values
 
-    def binding(name: str, measure: Measure) -> Measure:
-        if is_stock(measure) and not _wanted(measure):
-            return measure
-        function: Any = functools.partial(call, name, measure)
-        function.check = getattr(measure, "check", None)
-        return function
-
-    return tuple((name, binding(name, measure)) for name, measure in measures)
+    call.check = getattr(measure, "check", None)  # type: ignore[attr-defined]
+    return call
 
 
 def _wanted(measure: Measure) -> set[str]:
-    """Which of `key` and `params` it takes. One that has a value of its own keeps that."""
+    """Says which of `key` and `params` it takes. One that has a value of its own keeps that."""
     function = measure.term if isinstance(measure, OfBatch) else measure
     try:
-        arguments = list(inspect.signature(function).parameters.values())
+        arguments = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):  # Some built-in functions have no signature.
         return set()
     named = (a for n, a in enumerate(arguments) if n > 1 or a.kind is a.KEYWORD_ONLY)
@@ -140,15 +137,71 @@ def _wanted(measure: Measure) -> set[str]:
     return unset & {"key", "params"}
 
 
-def check_splittable(means: Means, option: str) -> None:
-    """Refuses a value of the whole batch, where `option` splits that."""
-    for name, part in parts_of(means).items():
-        if isinstance(part, BatchPart):
-            raise ValueError(
-                f"{printable(name)} is an OfBatch, which must see the whole batch, but {option} "
-                f"splits it; leave {option} out. A term that compares no examples can be repeated "
-                "for each of them, with jnp.full"
-            )
+def measured(measures: Measures, outputs: Any, targets: Any, count: int) -> Measured:
+    """Calls the measures on a batch of `count` examples, and checks what they return."""
+    parts, tallies = OrderedDict[str, Part](), OrderedDict[str, Tally]()
+    for name, measure in measures:
+        # A metric may have no derivative, as where it calls back to the host.
+        values = measure(outputs if name == "loss" else without_gradient(outputs), targets)
+        if isinstance(values, Tally):
+            tallies[name] = _checked_tally(name, values, count)
+        elif isinstance(values, Mapping) and values:
+            for part, own in values.items():
+                if not isinstance(part, str) or part in parts or part in dict(measures):
+                    raise ValueError(
+                        f"{printable(name)} has a part named {part!r}, but each part and each "
+                        "metric needs a text of its own for a name; rename it"
+                    )
+                parts[part] = _part(name, _part_name(name, part), own, count)
+        else:
+            parts[name] = _part(name, printable(name), values, count)
+    return Measured(parts, tallies)
+
+
+def _part_name(measure: str, part: str) -> str:
+    return printable(measure if part == measure else f"the part {part!r} of {measure}")
+
+
+def _part(measure: str, what: str, values: Any, count: int) -> Part:
+    if isinstance(values, Tally | Mapping) and values:
+        raise TypeError(
+            f"{what} is a {type(values).__name__}, but parts are summed, so each needs a value for "
+            "each example; give it a name of its own in metrics"
+        )
+    if isinstance(values, OfBatch):
+        check_numbers("OfBatch", {what: values.term})
+        value = values.mean()
+        return Part(measure, jnp.full(count, value, wide_type(value)), is_of_batch=True)
+    _check_rows(what, values, count)
+    axes = tuple(range(1, len(values.shape)))
+    if isinstance(values, Weighted):
+        return Part(measure, values.sum(axes), values.weight(axes))
+    values = jnp.asarray(values)
+    return Part(measure, values.astype(wide_type(values)).mean(axes))
+
+
+def _checked_tally(name: str, tally: Tally, count: int) -> Tally:
+    is_named = isinstance(tally.sums, Mapping) and isinstance(tally.rows, Mapping)
+    if not (is_named and callable(tally.score) and (tally.sums or tally.rows)):
+        raise TypeError(
+            f"{printable(name)} must give its Tally a function, and arrays for it by name, as in "
+            "Tally(lambda hits: ..., sums={'hits': ...})"
+        )
+    for row, values in tally.rows.items():
+        _check_rows(f"{row!r} among the rows of {printable(name)}", values, count)
+    sums, rows = ({k: jnp.asarray(a) for k, a in own.items()} for own in (tally.sums, tally.rows))
+    return Tally(tally.score, sums=sums, rows=rows)
+
+
+def _check_rows(what: str, values: Any, count: int) -> None:
+    shape = getattr(values, "shape", None)
+    if shape is None or shape[:1] != (count,):
+        got = type(values).__name__ if shape is None else f"shape {shape}" if shape else "a scalar"
+        raise ValueError(
+            f"{what} must return a value for each example, of shape ({count}, ...), got {got}; "
+            "leave the mean over the batch out, or wrap it in pn.losses.OfBatch if it is one "
+            "number for the whole batch, as a contrastive loss or a penalty is"
+        )
 
 
 def check_numbers(what: str, values: Any) -> None:
@@ -170,154 +223,90 @@ def check_numbers(what: str, values: Any) -> None:
         raise TypeError(f"{what} must return one number for {name!r}, such as a mean; got {got}")
 
 
-def own_scores(validate: Callable[..., Any], *weights: Any) -> dict[str, float]:
-    """What the user's `validate` returns. It gets dicts of its own, which it may change."""
-    scores = validate(*jax.tree.map(lambda leaf: leaf, weights))
-    check_numbers("validate", scores)
-    return {name: float(score) for name, score in scores.items()}
-
-
 def check_names(what: str, names: Iterable[str], taken: Iterable[str] = ()) -> None:
     for name in names:
         if name in ("epoch", "step", "format_version", *taken) or name.startswith("validation_"):
             raise ValueError(f"{what} cannot be named {name!r}, which history uses; rename it")
 
 
-def measured(measures: Measures, outputs: Any, targets: Any, count: int) -> Measured:
-    means: dict[str, Mapping[str, Part]] = OrderedDict()
-    tallies: dict[str, Tally] = OrderedDict()
-    taken = set(dict(measures))
-    for name, measure in measures:
-        values = measure(outputs, targets)
-        if isinstance(values, Tally):
-            tallies[name] = _checked_tally(name, values, count)
-        elif isinstance(values, Mapping) and values:
-            for part in values:
-                if not isinstance(part, str) or part in taken:
-                    raise ValueError(
-                        f"{printable(name)} has a part named {part!r}, but each part and each "
-                        "metric needs a text of its own for a name; rename it"
-                    )
-                taken.add(part)
-            means[name] = OrderedDict(
-                (part, _part(f"the part {part!r} of {name}", own, count))
-                for part, own in values.items()
-            )
-        else:
-            means[name] = {name: _part(name, values, count)}
-    return Measured(means, tallies)
+def own_scores(validate: Callable[..., Any], *weights: Any) -> dict[str, float]:
+    """Calls the user's `validate`. That gets dicts of its own, which it may change."""
+    scores = validate(*jax.tree.map(lambda leaf: leaf, weights))
+    check_numbers("validate", scores)
+    return {name: float(score) for name, score in scores.items()}
 
 
-def check_trainable(tallies: Mapping[str, Tally]) -> None:
-    if "loss" in tallies:
-        raise TypeError(
-            "loss is a metric of the whole set, which has no gradient; pass it in metrics, and "
-            "train on a loss such as cross_entropy"
-        )
+def _with_sums(parts: Parts, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Lists each measure with the sum of its parts' values, and then those parts."""
+    scores: dict[str, Any] = {}
+    for name, part in parts.items():
+        total = scores.get(part.measure)
+        scores[part.measure] = values[name] if total is None else total + values[name]
+        scores[name] = values[name]
+    return scores
 
 
-def parts_of(means: Means) -> dict[str, Part]:
-    return {name: part for parts in means.values() for name, part in parts.items()}
+def score_names(parts: Parts) -> list[str]:
+    return list(_with_sums(parts, dict.fromkeys(parts, 0)))
 
 
-def score_names(means: Means) -> list[str]:
-    """Each measure, and then its parts."""
-    return list(dict.fromkeys(score for name, parts in means.items() for score in (name, *parts)))
+def weight_names(parts: Parts) -> dict[str, str]:
+    """For each part with weights, gives the name under which a step has their sum."""
+    return {name: f"{name}/weight" for name, part in parts.items() if part.weights is not None}
 
 
-def with_sums(means: Means, of_parts: Mapping[str, Any]) -> dict[str, Any]:
-    """A value for each of the `score_names`, given those of the parts."""
-    sums = {
-        name: functools.reduce(operator.add, (of_parts[part] for part in parts))
-        for name, parts in means.items()
-    }
-    return {name: sums.get(name, of_parts.get(name)) for name in score_names(means)}
+def weight_sums(parts: Parts) -> dict[str, jax.Array]:
+    return {name: part.weights.sum() for name, part in parts.items() if part.weights is not None}
 
 
-def weight_names(means: Means) -> dict[str, str]:
-    """For each part with weights: the name under which a step gives their sum."""
-    parts = parts_of(means).items()
-    return {name: f"{name}/weight" for name, part in parts if part.weights is not None}
+def step_values(parts: Parts) -> dict[str, jax.Array]:
+    """Gives a batch's scores, and what they weigh in a record of the history."""
+    weights = dict(zip(weight_names(parts).values(), weight_sums(parts).values(), strict=True))
+    return _with_sums(parts, {name: part.mean() for name, part in parts.items()}) | weights
 
 
-def value_names(means: Means, logged: Iterable[str] = ()) -> tuple[str, ...]:
-    """The names of a step's values. The loss comes first, and then what is logged."""
-    loss, *scores = score_names(means)
-    return loss, *logged, *scores, *weight_names(means).values()
+def example_means(names: Sequence[str], values: np.ndarray, sizes: np.ndarray) -> dict[str, float]:
+    """Averages some steps, of which a short batch weighs less. values: (steps, names)."""
+    means = (values * sizes[:, None]).sum(0) / sizes.sum()
+    return dict(zip(names, means.tolist(), strict=True))
 
 
-def step_values(means: Means) -> dict[str, jax.Array]:
-    """A batch's scores, and what they weigh in a record of the history."""
-    parts: dict[str, Any] = parts_of(means)
-    weights = {own: parts[name].weights.sum() for name, own in weight_names(means).items()}
-    return with_sums(means, {name: part.mean() for name, part in parts.items()}) | weights
+def record_means(
+    parts: Parts, of_labels: Collection[str], names: Sequence[str], values: Any, sizes: Any
+) -> dict[str, float]:
+    """As `example_means`, but a part with weights goes by those.
 
-
-def no_label_counts(what: str, measure: str, part: str) -> ValueError:
-    name = measure if part == measure else f"the part {part!r} of {measure}"
-    return ValueError(
-        f"{what} has no label that counts for {printable(name)}, so it has no mean; "
-        "look at ignore_label, or at the weights"
-    )
-
-
-def _part(what: str, values: Any, count: int) -> Part:
-    if isinstance(values, Tally | Mapping) and values:
-        raise TypeError(
-            f"{printable(what)} is a {type(values).__name__}, but parts are summed, so each needs "
-            "a value for each example; give it a name of its own in metrics"
-        )
-    if isinstance(values, OfBatch):
-        check_numbers("OfBatch", {what: values.term})
-        value = jnp.asarray(values.term)
-        return BatchPart(jnp.full(count, value, wide_type(value)), None)
-    _check_rows(what, values, count)
-    axes = tuple(range(1, len(values.shape)))
-    if isinstance(values, Weighted):
-        return Part(values.sum(axes), values.weight(axes))
-    values = jnp.asarray(values)
-    return Part(values.astype(wide_type(values)).mean(axes), None)
-
-
-def _checked_tally(name: str, tally: Tally, count: int) -> Tally:
-    named = isinstance(tally.sums, Mapping) and isinstance(tally.rows, Mapping)
-    if not (named and callable(tally.score) and (tally.sums or tally.rows)):
-        raise TypeError(
-            f"{printable(name)} must give its Tally a function, and arrays for it by name, as in "
-            "Tally(lambda hits: ..., sums={'hits': ...})"
-        )
-    for row, values in tally.rows.items():
-        _check_rows(f"{row!r} among the rows of {name}", values, count)
-    sums, rows = ({k: jnp.asarray(a) for k, a in own.items()} for own in (tally.sums, tally.rows))
-    return Tally(tally.score, sums=sums, rows=rows)
-
-
-def _check_rows(what: str, values: Any, count: int) -> None:
-    shape = getattr(values, "shape", None)
-    if shape is None or shape[:1] != (count,):
-        got = type(values).__name__ if shape is None else f"shape {shape}" if shape else "a scalar"
-        raise ValueError(
-            f"{printable(what)} must return a value for each example, of shape ({count}, ...), "
-            f"got {got}; leave the mean over the batch out, or wrap it in pn.losses.OfBatch if it "
-            "is one number for the whole batch, as a contrastive loss or a penalty is"
-        )
+    A measure in which nothing has had a weight is NaN. Beside parts that count, such a part adds 0
+    to their sum, and is itself NaN if it is among those whose weights are `of_labels`.
+    """
+    means, steps = example_means(names, values, sizes), dict(zip(names, values.T, strict=True))
+    empty = set()
+    for name, own in weight_names(parts).items():
+        means[name] = float((steps[name] * steps[own]).sum() / (steps[own].sum() or 1))
+        del means[own]
+        if not steps[own].any():
+            empty.add(name)
+    counted = {part.measure for name, part in parts.items() if name not in empty}
+    means |= {name: math.nan for name in empty if parts[name].measure not in counted}
+    scores = _with_sums(parts, means) | dict.fromkeys(empty.intersection(of_labels), math.nan)
+    return scores | {name: mean for name, mean in means.items() if name not in scores}
 
 
 def set_scores(what: str, names: Iterable[str], batches: Iterable[Measured]) -> dict[str, Any]:
     """Adds up the batches of the set `what` on the host, in 64 bits. `names` gives the order."""
     totals, weights = defaultdict[str, float](float), defaultdict[str, float](float)
     sums, rows = defaultdict[str, dict[str, Any]](dict), defaultdict[str, list[Any]](list)
-    for means, tallies in batches:
-        for name, (each, weight) in parts_of(means).items():
-            totals[name] += float(each.sum(dtype=np.float64))
-            weights[name] += len(each) if weight is None else float(weight.sum(dtype=np.float64))
+    for parts, tallies in batches:
+        for name, part in parts.items():
+            weight = len(part.totals) if part.weights is None else part.weights.sum(dtype=float)
+            totals[name] += float(part.totals.sum(dtype=float))
+            weights[name] += float(weight)
         for name, tally in tallies.items():
             sums[name] = {key: sums[name].get(key, 0) + _wide(a) for key, a in tally.sums.items()}
             rows[name].append(tally.rows)
-    for name, parts in means.items():
-        if empty := [part for part in parts if not weights[part]]:
-            raise no_label_counts(what, name, empty[0])
-    scores = with_sums(means, {name: total / weights[name] for name, total in totals.items()})
+    if empty := [name for name in parts if not weights[name]]:
+        raise no_label_counts(what, parts[empty[0]].measure, empty[0])
+    scores = _with_sums(parts, {name: totals[name] / weights[name] for name in parts})
     for name, tally in tallies.items():
         whole = {key: np.concatenate([own[key] for own in rows[name]]) for key in tally.rows}
         try:
@@ -325,56 +314,34 @@ def set_scores(what: str, names: Iterable[str], batches: Iterable[Measured]) -> 
         except Exception as error:
             error.add_note(f"in the metric {printable(name)}, of {what}")
             raise
-    return {score: scores[score] for name in names for score in (name, *means.get(name, ()))}
+    order = list(names)
+    listed = sorted(scores, key=lambda n: order.index(parts[n].measure if n in parts else n))
+    return {name: scores[name] for name in listed}
 
 
-def example_means(names: Sequence[str], values: np.ndarray, sizes: np.ndarray) -> dict[str, float]:
-    """The means of some steps, in which a short batch weighs less. values: (steps, names)."""
-    means = (values * sizes[:, None]).sum(0) / sizes.sum()
-    return dict(zip(names, means.tolist(), strict=True))
-
-
-def record_means(
-    means: Means, of_labels: Collection[str], names: Sequence[str], values: Any, sizes: Any
-) -> dict[str, float]:
-    """The scores of some steps. values: (steps, names).
-
-    A measure in which nothing has had a weight is NaN. Beside parts that count, such a part adds 0
-    to their sum, and is itself NaN if it is among those whose weights are `of_labels`.
-    """
-    scores, steps = example_means(names, values, sizes), dict(zip(names, values.T, strict=True))
-    empty = set()
-    for name, own in weight_names(means).items():
-        scores[name] = float((steps[name] * steps[own]).sum() / (steps[own].sum() or 1))
-        del scores[own]
-        if not steps[own].any():
-            empty.add(name)
-    for parts in means.values():
-        if empty.issuperset(parts):
-            scores |= dict.fromkeys(parts, math.nan)
-    summed = with_sums(means, scores) | dict.fromkeys(empty.intersection(of_labels), math.nan)
-    return summed | {name: score for name, score in scores.items() if name not in summed}
+def no_label_counts(what: str, measure: str, part: str) -> ValueError:
+    return ValueError(
+        f"{what} has no label that counts for {_part_name(measure, part)}, so it has no mean; "
+        "look at ignore_label, or at the weights"
+    )
 
 
 def made_up_score(shapes: Tally) -> Any:
-    """What a tally's own Python makes of fixed values. None if it refuses them."""
+    """Gives what a tally's own Python makes of fixed values, or None if it refuses them."""
 
-    def filled(number: int, shape: tuple[int, ...], dtype: Any, most: int) -> np.ndarray:
-        values = np.random.RandomState(number).randint(most + 1, size=shape)
-        return _wide(values.astype(dtype)) if most > 1 else values.astype(dtype)
+    def drawn(seed: int, end: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        return np.random.RandomState(seed).randint(end, size=shape).astype(dtype)
 
-    sums = {k: filled(n, a.shape, a.dtype, 99) for n, (k, a) in enumerate(shapes.sums.items())}
     size = max((math.prod(a.shape[1:]) for a in shapes.rows.values()), default=1)
     count = min(max(_MADE_UP_VALUES // max(size, 1), 2), 64)
-    rows = {
-        key: filled(n, (count, *a.shape[1:]), a.dtype, 1)  # Any label may be 0 or 1.
-        for n, (key, a) in enumerate(shapes.rows.items())
-    }
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            return Tally(shapes.score, sums=sums, rows=rows).result()
-        except Exception:
-            return None
+    sums, rows = {}, {}
+    for seed, (name, leaf) in enumerate(shapes.sums.items()):
+        sums[name] = _wide(drawn(seed, 100, leaf.shape, leaf.dtype))
+    for seed, (name, leaf) in enumerate(shapes.rows.items()):  # Any label may be 0 or 1.
+        rows[name] = drawn(seed, 2, (count, *leaf.shape[1:]), leaf.dtype)
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
+        return Tally(shapes.score, sums=sums, rows=rows).result()
+    return None
 
 
 def _wide(values: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -29,9 +29,11 @@ from purenet.core import (
 from purenet.layers import Layer, LoRA, Remat, Repeat, Scope, as_layer, is_adapter_scale
 from purenet.train._devices import Devices
 from purenet.train._stacks import treats_copies_apart
-from purenet.train._update import check_optimizer, first_opt_state, without
+from purenet.train._update import check_optimizer, first_opt_state, holes, stripped, without
 
 Patterns = str | Iterable[str]
+Pair = tuple[Variables, Variables]
+"""The params and the state."""
 
 
 @jax.tree_util.register_dataclass
@@ -124,37 +126,65 @@ def init_train_state(
         frozen, trainable: as in `fit`. The state remembers them, and `train_step` obeys it.
     """
     check_optimizer(optimizer)
-    survey = Survey(as_layer(model), is_drawn=params is None)
-    weights = starting_weights(survey.init, x, Devices(), seed=seed, params=params, state=state)
+    weights, repeats = starting_weights(as_layer(model), x, Devices(), seed, params, state)
     paths = frozen_paths(frozen, trainable, *weights)
-    survey.check([optimizer], weights[0], paths)
-    return first_state(optimizer, *weights, seed=seed, average=average, frozen=paths)
+    check_start([optimizer], weights[0], paths, repeats)
+    return first_state(optimizer, weights, seed, average, paths)
 
 
 def starting_weights(
-    init: Callable[..., tuple[Variables, Variables]],
-    x: Any,
-    devices: Devices,
-    *,
-    seed: int,
-    params: Variables | None,
-    state: Variables | None,
-) -> tuple[Variables, Variables]:
-    """The given weights, checked against the model's `init`, or else the seed's."""
-    init, key = functools.partial(init, x=x), key_from_seed(seed)
+    model: Layer, x: Any, devices: Devices, seed: int, params: Any, state: Any, is_new: bool = True
+) -> tuple[Pair, set[Path]]:
+    """Gives the seed's weights or checks the given ones. Also finds the paths of the `Repeat`s."""
+    repeats, is_drawn = set[Path](), is_new and params is None
+
+    def note(path: Path, layer: Any) -> None:
+        if isinstance(layer, Repeat):
+            repeats.add(path)
+        if is_drawn and getattr(layer, "needs_params", False):
+            what = f"the layer {'/'.join(path)!r}" if path else "the model"
+            raise ValueError(
+                f"{what} is from pn.models.load or pn.lora, and without params it would train "
+                "from random weights; pass the params that came with it, or those of "
+                "model.init(key, x) if you mean to train from scratch"
+            )
+        if isinstance(layer, Remat | LoRA):  # A wrapper shares its path with the layer in it.
+            note(path, layer.model if isinstance(layer, LoRA) else as_layer(layer.layer))
+
+    if type(model).init is Layer.init:
+        model = _Noting(model, note)  # A model makes its layers only as it runs.
+    else:
+        note((), model)
+    init, key = functools.partial(model.init, x=x), key_from_seed(seed)
     if params is None:
-        params, new_state = devices.init_sharded(init, key)
-        return params, new_state if state is None else conformed("state", state, new_state, devices)
-    new_params, new_state = jax.eval_shape(init, key)
-    if state is None and (paths := list(leaves_by_path(new_state))):
+        params, own_state = devices.init_sharded(init, key)
+        state = own_state if state is None else conformed("state", state, own_state, devices)
+        return (params, state), repeats
+    own_params, own_state = jax.eval_shape(init, key)
+    if state is None and (paths := list(leaves_by_path(own_state))):
         raise ValueError(
             f"params is given but state is not, so {paths[0]!r} would start anew; pass the state "
             "that goes with these params, from the model's init or from fit"
         )
-    if isinstance(params, Mapping):
-        new_params = _without_absent_scales(new_params, params)
-    params = conformed("params", params, new_params, devices)
-    return params, conformed("state", state or {}, new_state, devices)
+    params = conformed("params", params, _without_absent_scales(own_params, params), devices)
+    return (params, conformed("state", state or {}, own_state, devices)), repeats
+
+
+class _Noting(Layer):
+    """Runs a model in its own place, and hands `note` each layer that it has run."""
+
+    model: Layer
+    note: Callable[[Path, Layer], None]
+
+    @property
+    def kind(self) -> str:
+        return self.model.name or self.model.kind
+
+    def forward(self, scope: Scope, x: Any) -> Any:
+        y = self.model.forward(scope, x)
+        for path, layer in {(): self.model, **scope._call.owners}.items():
+            self.note(path, layer)
+        return y
 
 
 def _without_absent_scales(expected: Mapping[str, Any], given: Any) -> Variables:
@@ -167,40 +197,12 @@ def _without_absent_scales(expected: Mapping[str, Any], given: Any) -> Variables
     }
 
 
-def first_state(
-    optimizer: optax.GradientTransformation,
-    params: Variables,
-    state: Variables,
-    *,
-    seed: int,
-    average: float | None,
-    frozen: tuple[str, ...],
-) -> TrainState:
-    if average is not None:
-        _check_decay(average)
-    # In bfloat16, an update of less than a 256th of the weight is rounded away.
-    trained = jax.tree.map(widened, (without(frozen, params), without(frozen, state)))
-    params, state = joined(trained, (params, state))
-    rate = None if average is None else 1 - float(average)
-    return TrainState(
-        params=params,
-        state=state,
-        opt_state=first_opt_state(optimizer, params, frozen),
-        step=jnp.zeros((), jnp.int32),
-        key=key_from_seed(seed),
-        average=None if rate is None else Average.starting(trained[0], trained[1], rate),
-        frozen=frozen,
-    )
-
-
-def conformed(
-    what: str, given: Any, expected: Any, devices: Devices, maker: str = "the model"
-) -> Any:
-    """`given` as JAX arrays, if it has just the leaves and shapes that its `maker` makes."""
+def conformed(what: str, given: Any, expected: Any, devices: Devices) -> Any:
+    """Gives `given` as JAX arrays, if it has just the leaves and shapes that are `expected`."""
     if isinstance(expected, Mapping) and not isinstance(given, Mapping):
         raise TypeError(f"{what} must be a dict as init returns it, got {type(given).__name__}")
     have, need = leaves_by_name(for_device(what, given)), leaves_by_name(expected)
-    check_leaves(what, have, need, maker)
+    check_leaves(what, have, need, "the optimizer" if what == "opt_state" else "the model")
 
     def as_made(leaf: Any, own: Any) -> jax.Array:
         is_whole = not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
@@ -210,6 +212,51 @@ def conformed(
 
     leaves = [as_made(have[path], own) for path, own in need.items()]
     return jax.tree.unflatten(jax.tree.structure(expected), leaves)
+
+
+def check_start(
+    optimizers: Sequence[Any], params: Variables, frozen: tuple[str, ...], repeats: set[Path]
+) -> None:
+    """Refuses a start from which training would run, but not as it is meant."""
+    _check_something_trains(frozen, params)
+    axes = {}  # The number of `Repeat`s around each trained weight that lies in one.
+    for name, leaf in leaves_by_path(without(frozen, params)).items():
+        path = tuple(name.split("/"))
+        count = sum(path[:depth] in repeats for depth in range(len(path)))
+        if count and leaf is not None:
+            axes[name] = count
+    if axes and not all(treats_copies_apart(own, params, axes) for own in optimizers):
+        raise ValueError(
+            f"Repeat stacks the weights of its copies, as in {next(iter(axes))!r}, and the "
+            "optimizer would take each stack for one weight: it goes by a leaf's norm or shape, as "
+            "LAMB, Muon and a mask by ndim do. Write the copies as pn.Sequential([layer] * count), "
+            "or use an elementwise optimizer such as optax.adamw, with masks that go by name"
+        )
+
+
+def first_state(
+    optimizer: Any, weights: Pair, seed: int, average: float | None, frozen: tuple[str, ...]
+) -> TrainState:
+    if average is not None and not is_real(average):
+        raise TypeError(f"average must be a decay such as 0.99, or None, got {average!r}")
+    if average is not None and not 0 <= float(average) < 1:
+        raise ValueError(
+            f"average must be at least 0 and below 1, got {average!r}; "
+            "1 - 1 / n averages about the last n steps"
+        )
+    # In bfloat16, an update of less than a 256th of the weight is rounded away.
+    params, state = (jax.tree.map(widened, without(frozen, tree)) for tree in weights)
+    averaged = None if average is None else Average.starting(params, state, 1 - float(average))
+    params, state = joined((params, state), weights)
+    return TrainState(
+        params=params,
+        state=state,
+        opt_state=first_opt_state(optimizer, params, frozen),
+        step=jnp.zeros((), jnp.int32),
+        key=key_from_seed(seed),
+        average=averaged,
+        frozen=frozen,
+    )
 
 
 def frozen_paths(
@@ -244,7 +291,32 @@ def frozen_paths(
     return as_paths(dict.fromkeys([*plain, *whole]))
 
 
-def check_something_trains(frozen: tuple[str, ...], params: Variables) -> None:
+def frozen_in_step(start: TrainState, frozen: Patterns, trainable: Patterns | None) -> Any:
+    """As `frozen_paths`, for `train_step`. That may freeze more than its state, but thaw none."""
+    own = as_paths(start.frozen)
+    paths = frozen_paths(frozen, trainable, start.params, start.state)
+    if trainable is None and not as_paths(frozen):
+        # A new `opt_state` for all the weights shows that they are meant to thaw.
+        chosen = as_paths(path for path in own if not is_adapter_scale(path))
+        opt_state = start.opt_state
+        if chosen and holes(stripped(chosen, start.params, opt_state)) != holes(opt_state):
+            raise ValueError(
+                f"train_state has {chosen[0]!r} frozen, but its opt_state has moments for frozen "
+                "weights; thaw them with dataclasses.replace(train_state, frozen=()), or give "
+                "train_step frozen="
+            )
+        return as_paths(dict.fromkeys([*own, *paths]))
+    for path in leaves_by_path(start.params) | leaves_by_path(start.state):
+        if is_under(path, own) and not is_under(path, paths):
+            raise ValueError(
+                f"train_state was made with {path!r} frozen, and this step would train it; give "
+                "train_step the same frozen and trainable as init_train_state, or neither"
+            )
+    _check_something_trains(paths, start.params)
+    return paths
+
+
+def _check_something_trains(frozen: tuple[str, ...], params: Variables) -> None:
     if (paths := leaves_by_path(params)) and all(is_under(path, frozen) for path in paths):
         raise ValueError(
             "frozen and trainable leave nothing to train, as all the params are frozen; let one "
@@ -256,99 +328,3 @@ def _around(paths: Iterable[str]) -> set[str]:
     """The layers that they lie in, with the model itself as the empty path."""
     parts = (path.split("/") for path in paths)
     return {"/".join(names[:count]) for names in parts for count in range(len(names))}
-
-
-def _check_decay(decay: Any) -> None:
-    if not is_real(decay):
-        raise TypeError(f"average must be a decay such as 0.99, or None, got {decay!r}")
-    if not 0 <= float(decay) < 1:
-        raise ValueError(
-            f"average must be at least 0 and below 1, got {decay!r}; "
-            "1 - 1 / n averages about the last n steps"
-        )
-
-
-@dataclasses.dataclass
-class Survey:
-    """Finds what a model's layers ask of its training.
-
-    A model makes its layers only as it runs, so call `init` first, and then `check`.
-    """
-
-    model: Layer
-    is_drawn: bool
-    """Whether training would start from the weights that `init` draws."""
-    repeats: set[Path] = dataclasses.field(default_factory=set)
-
-    def init(self, key: jax.Array, x: Any) -> tuple[Variables, Variables]:
-        """The model's `init`. It refuses a pretrained layer before it draws any weight."""
-        if type(self.model).init is not Layer.init:
-            self._note({(): self.model})
-            return self.model.init(key, x)
-        return _Noting(self.model, lambda layers: self._note(layers)).init(key, x)
-
-    def check(
-        self,
-        optimizers: Sequence[optax.GradientTransformation],
-        params: Variables,
-        frozen: tuple[str, ...],
-    ) -> None:
-        """Refuses a start from which training would run, but not as it is meant."""
-        check_something_trains(frozen, params)
-        if axes := self._stacked_axes(without(frozen, params)):
-            for optimizer in optimizers:
-                if not treats_copies_apart(optimizer, params, axes):
-                    raise ValueError(
-                        f"Repeat stacks the weights of its copies, as in {next(iter(axes))!r}, and "
-                        "the optimizer would take each stack for one weight: it goes by a leaf's "
-                        "norm or shape, as LAMB, Muon and a mask by ndim do. Write the copies as "
-                        "pn.Sequential([layer] * count), or use an elementwise optimizer such as "
-                        "optax.adamw, with masks that go by name"
-                    )
-
-    def _note(self, layers: dict[Path, Layer]) -> None:
-        for path, layer in _unwrapped(layers):
-            if isinstance(layer, Repeat):
-                self.repeats.add(path)
-            if self.is_drawn and getattr(layer, "needs_params", False):
-                what = f"the layer {'/'.join(path)!r}" if path else "the model"
-                raise ValueError(
-                    f"{what} is from pn.models.load or pn.lora, and without params it would train "
-                    "from random weights; pass the params that came with it, or those of "
-                    "model.init(key, x) if you mean to train from scratch"
-                )
-
-    def _stacked_axes(self, trained: Variables) -> dict[str, int]:
-        """The number of `Repeat`s around each trained weight that lies in one."""
-        axes = {}
-        for name, leaf in leaves_by_path(trained).items():
-            path = tuple(name.split("/"))
-            count = sum(path[:depth] in self.repeats for depth in range(len(path)))
-            if count and leaf is not None:
-                axes[name] = count
-        return axes
-
-
-def _unwrapped(layers: Mapping[Path, Layer]) -> Iterator[tuple[Path, Layer]]:
-    """Each layer with its path. A wrapper shares that with the layer in it."""
-    for path, layer in layers.items():
-        yield path, layer
-        while isinstance(layer, Remat | LoRA):
-            layer = layer.model if isinstance(layer, LoRA) else as_layer(layer.layer)
-            yield path, layer
-
-
-class _Noting(Layer):
-    """Runs a model in its own place, and hands `note` the layers that it has run, by path."""
-
-    model: Layer
-    note: Callable[[dict[Path, Layer]], None]
-
-    @property
-    def kind(self) -> str:
-        return self.model.name or self.model.kind
-
-    def forward(self, scope: Scope, x: Any) -> Any:
-        y = self.model.forward(scope, x)
-        self.note({(): self.model, **scope._call.owners})
-        return y

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from purenet.core import (
     Keyring,
     Variables,
     as_examples,
-    as_paths,
     check_count,
     check_no_draws,
     check_precision,
@@ -21,34 +21,40 @@ from purenet.core import (
     fold_names,
     for_device,
     is_float,
-    is_under,
     joined,
-    leaves_by_path,
     to_evaluate,
 )
 from purenet.core.jaxprs import analysed
 from purenet.data import augmented, changes_targets, for_loss
-from purenet.layers import Layer, as_layer, is_adapter_scale
+from purenet.layers import Layer, as_layer
+from purenet.losses import slicing
 from purenet.text import printable
 from purenet.train._checks import Forward
 from purenet.train._devices import Devices
 from purenet.train._measures import (
-    Means,
     Measure,
+    Measured,
     Measures,
-    Part,
+    Parts,
+    bound,
     check_numbers,
-    named_measures,
+    measured,
     score_names,
     step_values,
+    training_measures,
+    weight_sums,
     with_stand_ins,
 )
-from purenet.train._objective import Apply, Batch, Gradient, Objective
-from purenet.train._start import TrainState, check_something_trains, frozen_paths
-from purenet.train._update import holes, stripped, updated, without
+from purenet.train._start import TrainState, frozen_in_step
+from purenet.train._update import Objective, updated, without
 
+Batch = tuple[Any, Any]
+"""`(inputs, targets)`, each a pytree of arrays with the examples first."""
 Augment = Callable[[jax.Array, Any], Any]
 """`f(key, inputs) -> inputs`, or one of `data.augment`, which may change the targets too."""
+Values = dict[str, jax.Array]
+_Gradient = tuple[Values, Variables, Variables, Objective]
+"""The `step_values`, the next state, the gradients, and the same loss at other params."""
 
 
 class LoggedStep(NamedTuple):
@@ -58,20 +64,6 @@ class LoggedStep(NamedTuple):
     params: Variables
     gradients: Variables
     updates: Variables
-
-
-Logs = tuple[tuple[str, Callable[[LoggedStep], Any]], ...]
-
-
-def named_logs(log: Mapping[str, Callable[[LoggedStep], Any]] | None) -> Logs:
-    if log is None:
-        return ()
-    if isinstance(log, Mapping) and all(isinstance(n, str) and callable(f) for n, f in log.items()):
-        return tuple(log.items())
-    raise TypeError(
-        "log must be a dict of functions, such as "
-        f"{{'norm': lambda step: optax.tree.norm(step.gradients)}}, got {log!r:.80}"
-    )
 
 
 def train_step(
@@ -102,40 +94,33 @@ def train_step(
     Returns:
         The next state, and the batch's mean "loss", its parts and the metrics before the update.
     """
-    given, batch, measures = batch, for_device("batch", batch), named_measures(metrics)
-    paths = _frozen_in_step(train_state, frozen, trainable)
-    if "loss" in dict(measures):
-        raise ValueError("a metric cannot be named 'loss', which the loss has; rename it")
+    given, batch, measures = batch, for_device("batch", batch), training_measures(loss, metrics)
     if micro_batch_size is not None:
         check_count("micro_batch_size", micro_batch_size)
-    model, measures = as_layer(model), named_measures({"loss": loss}) + measures
-    checked = with_stand_ins(measures, train_state.params)
-    augment = for_loss(augment, dict(checked)["loss"])
+    stand_ins = with_stand_ins(measures, train_state.params)
     trainer = Trainer(
-        model=model,
+        model=as_layer(model),
         measures=measures,
         optimizer=optimizer,
-        augment=augment,
-        frozen=paths,
+        augment=for_loss(augment, dict(stand_ins)["loss"]),
+        frozen=frozen_in_step(train_state, frozen, trainable),
         micro_batch_size=micro_batch_size,
     )
     after, values = trainer.step(train_state, batch)
     forward = trainer.forward(train_state, batch)
-    means, tallies = forward.check_measures(checked)
+    parts, tallies = forward.check_measures(stand_ins)
     if tallies:
         raise ValueError(
             f"{printable(next(iter(tallies)))} is a metric of the whole set, which one step does "
             "not see; pass it to evaluate"
         )
-    forward.check_training()
-    use = functools.partial(trainer.step, train_state)
-    check_precision(as_examples("batch", given), use, forward.count)
-    return after, {name: values[name] for name in score_names(means)}
+    trainer.check(train_state, forward, as_examples("batch", given))
+    return after, {name: values[name] for name in score_names(parts)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Trainer:
-    """The settings of a training step, once they are checked.
+    """The settings of a training step.
 
     Its methods take `keys`, which holds the step's `step_key`, if the caller has derived that.
     """
@@ -150,56 +135,35 @@ class Trainer:
     devices: Devices = dataclasses.field(default_factory=Devices)
     replica_size: int | None = None
     """With replicas, the examples that each gets of a full batch."""
-    log: Logs = ()
+    log: tuple[tuple[str, Callable[[LoggedStep], Any]], ...] = ()
 
     def step(
         self, train_state: TrainState, batch: Batch, keys: Keyring | None = None
-    ) -> tuple[TrainState, dict[str, jax.Array]]:
-        """The next state, and the batch's `step_values` with what is logged."""
+    ) -> tuple[TrainState, Values]:
+        """Gives the next state, and the batch's `step_values` with what is logged."""
         if self.replica_size:  # The update too, so that XLA compiles it as for one device.
             return self.devices.on_each(self._step)(train_state, batch)
         return self._step(train_state, batch, keys)
 
     def _step(
-        self, train_state: TrainState, batch: Batch, keys: Keyring | None = None
-    ) -> tuple[TrainState, dict[str, jax.Array]]:
-        frozen, trained = self.frozen, without(self.frozen, train_state.params)
+        self, before: TrainState, batch: Batch, keys: Keyring | None = None
+    ) -> tuple[TrainState, Values]:
         if self.replica_size:
-            found = self._over_replicas(train_state, batch, self.replica_size)
+            found = self._over_replicas(before, batch, self.replica_size)
         else:
-            objective = self._objective(train_state, batch, keys)
-            found = (objective.in_micro_batches if objective.size else objective.at_once)(trained)
-        params, opt_state, updates = updated(
-            self.optimizer,
-            train_state.opt_state,
-            train_state.params,
-            found.gradients,
-            found.values["loss"],
-            found.objective,
-            frozen,
+            found = _BatchLoss(self, before, batch, keys).gradient()
+        values, state, gradients, objective = found
+        given = before.opt_state, before.params, gradients, values["loss"], objective
+        params, opt_state, updates = updated(self.optimizer, *given, self.frozen)
+        values |= self._logged(LoggedStep(before.step, before.params, gradients, updates))
+        state, step = joined(without(self.frozen, state), before.state), before.step + 1
+        average = before.average and before.average.after(to_evaluate(params, opt_state), state)
+        after = dataclasses.replace(
+            before, params=params, state=state, opt_state=opt_state, step=step, average=average
         )
-        seen = LoggedStep(train_state.step, train_state.params, found.gradients, updates)
-        values = found.values | self._logged(seen)
-        state = joined(without(frozen, found.state), train_state.state)
-        average = train_state.average
-        return dataclasses.replace(
-            train_state,
-            params=params,
-            state=state,
-            opt_state=opt_state,
-            step=train_state.step + 1,
-            average=average and average.after(to_evaluate(params, opt_state), state),
-        ), values
+        return after, values
 
-    def check_log(self, train_state: TrainState) -> None:
-        """Refuses a function that gives no single number, or that draws without a key."""
-        if self.log:
-            trained = without(self.frozen, train_state.params)
-            seen = LoggedStep(train_state.step, train_state.params, trained, trained)
-            first = analysed(self._logged, seen)[0]
-            check_no_draws("log", lambda: analysed(self._logged, seen)[0], first)
-
-    def _logged(self, seen: LoggedStep) -> dict[str, Any]:
+    def _logged(self, seen: LoggedStep) -> Values:
         values = {}
         for name, function in self.log:
             try:
@@ -210,48 +174,40 @@ class Trainer:
         check_numbers("log", values)
         return values
 
-    def _objective(self, train_state: TrainState, batch: Batch, keys: Keyring | None) -> Objective:
-        count, size = count_pairs("batch", batch), self.micro_batch_size
-        batch, apply, key = self._prepared(train_state, batch, keys)
-        size = size if size and size < count else None
-        mesh = None if self.replica_size else self.devices.mesh
-        return Objective(apply, self.measures, train_state, batch, key, size, mesh)
-
-    def _over_replicas(self, train_state: TrainState, batch: Batch, size: int) -> Gradient:
+    def _over_replicas(self, train_state: TrainState, batch: Batch, size: int) -> _Gradient:
         """Each replica gives its share of the gradient, the scores and the state's change."""
         count, before = count_pairs("batch", batch), without(self.frozen, train_state.state)
         full, left = divmod(count, size)
         key = fold_names(step_key(train_state.key, train_state.step), "/replica")
 
-        def summed(function: Callable[[Objective, jax.Array], Any]) -> Any:
+        def summed(function: Callable[[_BatchLoss, jax.Array], Any]) -> Any:
             def term(rows: int, number: jax.Array) -> Any:
                 own = jax.tree.map(
                     lambda a: jax.lax.dynamic_slice_in_dim(a, number * size, rows), batch
                 )
                 keys = Keyring(jax.random.fold_in(key, number))
-                return function(self._objective(train_state, own, keys), number)
+                return function(_BatchLoss(self, train_state, own, keys), number)
 
             runs = (full, size), (1, left)
             terms = [(n, functools.partial(term, rows)) for n, rows in runs if n and rows]
             return self.devices.sum_in_order(terms, train_state.step >= 0)
 
-        def gradient_at(params: Variables) -> tuple[dict[str, jax.Array], Variables, Variables]:
-            def weights(own: Objective, _: jax.Array) -> dict[str, jax.Array]:
-                parts = own.means_at(params)["loss"].items()
-                return {n: part.weights.sum() for n, part in parts if part.weights is not None}
+        def gradient_at(params: Variables) -> tuple[Values, Variables, Variables]:
+            weights = summed(lambda own, _: weight_sums(_of_loss(own.parts_at(params))))
+            divisors = {name: jnp.where(total == 0, 1, total) for name, total in weights.items()}
 
-            weighed = {n: jnp.where(w == 0, 1, w) for n, w in summed(weights).items()}
-
-            def shares(own: Objective, number: jax.Array) -> tuple[Any, ...]:
-                gradients, state, means = own.share(params, lambda name: weighed.get(name, count))
-                part = count_pairs("batch", own.batch) / count
-                change = functools.partial(_change, part, number == 0)
+            def shares(own: _BatchLoss, number: jax.Array) -> tuple[Any, ...]:
+                gradients, state, parts = own.share(params, lambda name: divisors.get(name, count))
+                change = functools.partial(_change, own.count / count, number == 0)
                 changes = jax.tree.map(change, before, without(self.frozen, state))
-                return gradients, changes, _sums(means)
+                return gradients, changes, jax.tree.map(lambda a: a.sum(keepdims=True), parts)
 
             gradients, changes, sums = summed(shares)
             state = jax.tree.map(lambda a, b: a + b if is_float(a) else b, before, changes)
-            return step_values(_of_count(sums, count)), state, gradients
+            for name, part in sums.items():  # Each has become the sum of `count` examples.
+                if part.weights is None:
+                    sums[name] = dataclasses.replace(part, totals=part.totals / count)
+            return step_values(sums), state, gradients
 
         # A line search differentiates the loss, and that gradient must be summed in order too.
         @jax.custom_jvp
@@ -264,44 +220,135 @@ class Trainer:
             slopes = jax.tree.map(lambda g, t: (g * t).sum().real, gradients, *tangents)
             return values["loss"], sum(jax.tree.leaves(slopes), jnp.zeros_like(values["loss"]))
 
-        return Gradient(*gradient_at(without(self.frozen, train_state.params)), loss)
-
-    def forward(
-        self, train_state: TrainState, batch: Batch, keys: Keyring | None = None
-    ) -> Forward:
-        """The step up to the model's outputs, to be checked."""
-        outputs = functools.partial(self.outputs, train_state, keys)
-        count, targets = count_pairs("batch", batch), batch[1]
-        if changes_targets(self.augment):
-            targets = jax.eval_shape(lambda b: self._prepared(train_state, b, keys)[0][1], batch)
-        return Forward(outputs, without(self.frozen, train_state.params), (batch, targets), count)
+        return *gradient_at(without(self.frozen, train_state.params)), loss
 
     def outputs(
         self, train_state: TrainState, keys: Keyring | None, params: Variables, batch: Batch
     ) -> Any:
-        """The model's outputs for the whole batch, after the augmentation."""
-        (inputs, _), apply, key = self._prepared(train_state, batch, keys)
-        return apply(params, train_state.state, inputs, key)[0]
+        """Gives the model's outputs for the whole batch, after the augmentation."""
+        own = _BatchLoss(self, train_state, batch, keys)
+        return own.apply(params, train_state.state, own.batch[0], own.keys.key)[0]
 
-    def _prepared(
-        self, train_state: TrainState, batch: Batch, keys: Keyring | None
-    ) -> tuple[Batch, Apply, jax.Array]:
-        """The augmented batch, the model as a function of the weights that train, and the key."""
-        ring = keys or Keyring(step_key(train_state.key, train_state.step))
+    def forward(self, start: TrainState, batch: Batch, keys: Keyring | None = None) -> Forward:
+        """Traces the step up to the model's outputs."""
+        outputs, targets = functools.partial(self.outputs, start, keys), batch[1]
+        if changes_targets(self.augment):
+            targets = jax.eval_shape(lambda b: _BatchLoss(self, start, b, keys).batch[1], batch)
+        return Forward(outputs, without(self.frozen, start.params), batch, targets)
 
-        def apply(params: Variables, state: Variables, inputs: Any, key: jax.Array) -> Any:
-            params = joined(params, train_state.params)
-            with ring.in_use():
-                return self.model.apply(
-                    params, state, inputs, train=True, key=key, frozen=self.frozen
-                )
+    def check(self, start: TrainState, forward: Forward, examples: Any) -> None:
+        """Refuses a model, a `log` or examples with which the step would go wrong unnoticed."""
+        forward.check_training()
+        if self.log:
+            trained = without(self.frozen, start.params)
+            seen = LoggedStep(start.step, start.params, trained, trained)
+            first = analysed(self._logged, seen)[0]
+            check_no_draws("log", lambda: analysed(self._logged, seen)[0], first)
+        at_once = dataclasses.replace(self, micro_batch_size=None, replica_size=None)
+        check_precision(examples, functools.partial(at_once.step, start), forward.count)
 
-        with ring.in_use() as key:
-            if self.augment is not None:
-                weights = train_state.params, train_state.state
+
+class _BatchLoss:
+    """The measures of one augmented batch, as functions of the params that train."""
+
+    def __init__(
+        self, trainer: Trainer, train_state: TrainState, batch: Batch, keys: Keyring | None
+    ) -> None:
+        self._trainer, self._params, self._state = trainer, train_state.params, train_state.state
+        self.keys = keys or Keyring(step_key(train_state.key, train_state.step))
+        self.batch, self.count = batch, count_pairs("batch", batch)
+        self._size = min(trainer.micro_batch_size or self.count, self.count)
+        if trainer.augment is not None:
+            with self.keys.in_use() as key:
+                model = functools.partial(self.apply, self._params, self._state, key=key)
                 own = fold_names(key, "/augment")
-                batch = augmented(self.augment, own, batch, lambda x: apply(*weights, x, key)[0])
-        return batch, apply, key
+                self.batch = augmented(trainer.augment, own, batch, lambda x: model(x)[0])
+
+    def apply(self, params: Variables, state: Variables, inputs: Any, key: jax.Array) -> Any:
+        model, frozen = self._trainer.model, self._trainer.frozen
+        params = joined(params, self._params)
+        with self.keys.in_use():
+            return model.apply(params, state, inputs, train=True, key=key, frozen=frozen)
+
+    def gradient(self) -> _Gradient:
+        params = without(self._trainer.frozen, self._params)
+        if self._size < self.count:
+            return self._accumulated(params)
+
+        def loss(params: Variables) -> tuple[jax.Array, Any]:
+            state, parts = self._pass(params, self._state, self.batch, self.keys.key)
+            values = step_values(parts)
+            return values["loss"], (values, state)
+
+        gradients, (values, state) = jax.grad(loss, has_aux=True)(params)
+        return values, state, gradients, lambda params: loss(params)[0]
+
+    def _accumulated(self, params: Variables) -> _Gradient:
+        """Gradient accumulation: only one micro-batch's activations are alive at a time."""
+        # Each part is divided by its weight in the whole batch. That seldom depends on the
+        # outputs, and then XLA drops the model from this pass.
+        parts = self.parts_at(params)
+        check_trainable(Measured(parts, {}), "micro_batch_size")
+        divisors = {name: part.divisor() for name, part in _of_loss(parts).items()}
+        gradients, state, parts = self.share(params, divisors.__getitem__)
+        values = step_values(parts)
+        return values, state, gradients, lambda params: step_values(self.parts_at(params))["loss"]
+
+    def parts_at(self, params: Variables) -> Parts:
+        one = jax.checkpoint(self._pass)  # A line search differentiates this.
+        return self._over_micro_batches(lambda _, *rest: (None, *one(params, *rest)), None)[2]
+
+    def share(self, params: Variables, divisor: Callable[[str], Any]) -> tuple[Any, Any, Parts]:
+        """Gives the gradient of each part's sum over its `divisor`, the state and the parts."""
+
+        def loss(params: Variables, *rest: Any) -> tuple[jax.Array, Any]:
+            state, parts = self._pass(params, *rest)
+            terms = [part.totals.sum() / divisor(name) for name, part in _of_loss(parts).items()]
+            return jnp.stack(terms).sum(), (state, parts)
+
+        def added(gradients: Variables, *rest: Any) -> tuple[Any, ...]:
+            own, results = jax.grad(loss, has_aux=True)(params, *rest)
+            return jax.tree.map(jnp.add, gradients, own), *results
+
+        return self._over_micro_batches(added, jax.tree.map(jnp.zeros_like, params))
+
+    @slicing()
+    def _pass(self, params: Any, state: Any, batch: Batch, key: jax.Array) -> tuple[Any, Parts]:
+        outputs, state = self.apply(params, state, batch[0], key)
+        measures = bound(self._trainer.measures, joined(params, self._params), key)
+        found = measured(measures, outputs, batch[1], count_pairs("batch", batch))
+        check_trainable(found)
+        return state, found.parts
+
+    def _over_micro_batches(self, function: Any, total: Any) -> tuple[Any, Variables, Parts]:
+        """`function(total, state, micro-batch, key)` gives the next total and state, and parts."""
+        size, mesh, state = self._size, self._trainer.devices.mesh, self._state
+        if size == self.count:
+            return function(total, state, self.batch, self.keys.key)
+        count, left = divmod(self.count, size)
+        key = fold_names(self.keys.key, "/micro-batch")
+
+        def one(carry: Any, numbered: Any) -> Any:
+            *carry, parts = function(*carry, numbered[0], jax.random.fold_in(key, numbered[1]))
+            return tuple(carry), parts
+
+        def stack(leaf: jax.Array) -> jax.Array:
+            pieces = _gathered(leaf)[: count * size].reshape(count, size, *leaf.shape[1:])
+            return _split(pieces, leaf, None, *jax.typeof(leaf).sharding.spec)
+
+        stacked = jax.tree.map(stack, self.batch)
+        if mesh is not None and not self._trainer.replica_size:  # All share each micro-batch.
+            sharding = NamedSharding(mesh, PartitionSpec(None, mesh.axis_names))
+            stacked = jax.lax.with_sharding_constraint(stacked, sharding)
+        (total, state), parts = jax.lax.scan(one, (total, state), (stacked, jnp.arange(count)))
+        parts = jax.tree.map(lambda a: _split(a, a).ravel(), parts)
+        if left:
+            last = jax.tree.map(lambda a: _gathered(a)[count * size :], self.batch)
+            # Or XLA might begin this one first, and keep its activations all the while.
+            total, last = jax.lax.optimization_barrier((total, last))
+            (total, state), more = one((total, state), (last, count))
+            parts = jax.tree.map(jnp.append, parts, more)
+        return total, state, parts
 
 
 def step_key(seed_key: jax.Array, step: jax.Array) -> jax.Array:
@@ -310,52 +357,40 @@ def step_key(seed_key: jax.Array, step: jax.Array) -> jax.Array:
     return jax.random.fold_in(fold_names(seed_key, "/step"), step)
 
 
-def _change(part: float, is_first: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+def check_trainable(found: Measured, split_by: str | None = None) -> None:
+    """Refuses a loss with no gradient, and a value of the whole batch if an option splits that."""
+    if "loss" in found.tallies:
+        raise TypeError(
+            "loss is a metric of the whole set, which has no gradient; pass it in metrics, and "
+            "train on a loss such as cross_entropy"
+        )
+    for name, part in found.parts.items():
+        if split_by and part.is_of_batch:
+            raise ValueError(
+                f"{printable(name)} is an OfBatch, which must see the whole batch, but {split_by} "
+                f"splits it; leave {split_by} out. A term that compares no examples can be "
+                "repeated for each of them, with jnp.full"
+            )
+
+
+def _of_loss(parts: Parts) -> Parts:
+    return {name: part for name, part in parts.items() if part.measure == "loss"}
+
+
+def _change(share: float, is_first: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
     """A replica's share of the mean change in the state. Whole numbers are the first replica's."""
     if is_float(old):
-        return part * jnp.where(new == old, 0, new - old)
+        return share * jnp.where(new == old, 0, new - old)
     return jnp.where(is_first, new, jnp.zeros_like(new))
 
 
-def _sums(means: Means) -> Means:
-    """The means with their examples added up into one."""
-    return jax.tree.map(lambda values: values.sum(keepdims=True), means)
+def _gathered(leaf: jax.Array) -> jax.Array:
+    return _split(leaf, leaf, None, *jax.typeof(leaf).sharding.spec[1:])
 
 
-def _of_count(sums: Means, count: int) -> Means:
-    """`_sums` of so many examples, with the same means as those have."""
-
-    def scaled(part: Part) -> Part:
-        return Part(part.totals / count, None) if part.weights is None else part
-
-    return jax.tree.map(scaled, sums, is_leaf=lambda node: isinstance(node, Part))
-
-
-def _frozen_in_step(
-    train_state: TrainState, frozen: str | Sequence[str], trainable: str | Sequence[str] | None
-) -> tuple[str, ...]:
-    """A step may freeze more than its state has frozen, but thaw nothing."""
-    own = as_paths(train_state.frozen)
-    paths = frozen_paths(frozen, trainable, train_state.params, train_state.state)
-    if trainable is None and not as_paths(frozen):
-        _check_no_moments(train_state, as_paths(p for p in own if not is_adapter_scale(p)))
-        return as_paths(dict.fromkeys([*own, *paths]))
-    for path in leaves_by_path(train_state.params) | leaves_by_path(train_state.state):
-        if is_under(path, own) and not is_under(path, paths):
-            raise ValueError(
-                f"train_state was made with {path!r} frozen, and this step would train it; give "
-                "train_step the same frozen and trainable as init_train_state, or neither"
-            )
-    check_something_trains(paths, train_state.params)
-    return paths
-
-
-def _check_no_moments(train_state: TrainState, frozen: tuple[str, ...]) -> None:
-    """A new `opt_state` for all the weights shows that they are meant to thaw."""
-    opt_state = train_state.opt_state
-    if frozen and holes(stripped(frozen, train_state.params, opt_state)) != holes(opt_state):
-        raise ValueError(
-            f"train_state has {frozen[0]!r} frozen, but its opt_state has moments for frozen "
-            "weights; thaw them with dataclasses.replace(train_state, frozen=()), or give "
-            "train_step frozen="
-        )
+def _split(array: jax.Array, like: jax.Array, *axes: Any) -> jax.Array:
+    """Explicit mesh axes, where they split `like`, let no loop or slice run along them."""
+    sharding = jax.typeof(like).sharding
+    if not any(sharding.spec):
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec(*axes)))

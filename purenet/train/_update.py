@@ -6,7 +6,7 @@ of which each has None where the other has a leaf. `joined` puts them together a
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +14,19 @@ import optax
 
 from purenet.core import Variables, is_under, joined, leaf_name
 
+Optimizer: TypeAlias = optax.GradientTransformation
+Frozen = tuple[str, ...]
 Objective = Callable[[Variables], jax.Array]
 
 
-def without(frozen: tuple[str, ...], tree: Any) -> Any:
+def without(frozen: Frozen, tree: Any) -> Any:
     """`tree`, with None under the frozen paths."""
     if not frozen:
         return tree
     return jax.tree.map_with_path(lambda p, a: None if is_under(leaf_name(p), frozen) else a, tree)
 
 
-def only(frozen: tuple[str, ...], tree: Any) -> Any:
+def only(frozen: Frozen, tree: Any) -> Any:
     """`tree`, with None everywhere else."""
     return jax.tree.map_with_path(lambda p, a: a if is_under(leaf_name(p), frozen) else None, tree)
 
@@ -47,9 +49,7 @@ def stages(given: Any) -> Sequence[Any]:
     return given if isinstance(given, list | tuple) and not hasattr(given, "update") else [given]
 
 
-def first_opt_state(
-    optimizer: optax.GradientTransformation, params: Variables, frozen: tuple[str, ...]
-) -> Any:
+def first_opt_state(optimizer: Optimizer, params: Variables, frozen: Frozen) -> Any:
     """The state has None in the place of all that it would keep about a frozen weight."""
     if not frozen:
         return jax.tree.map(jnp.asarray, optimizer.init(params))
@@ -58,13 +58,13 @@ def first_opt_state(
 
 
 def updated(
-    optimizer: optax.GradientTransformation,
+    optimizer: Optimizer,
     opt_state: Any,
     params: Variables,
     gradients: Variables,
     value: jax.Array,
     objective: Objective,
-    frozen: tuple[str, ...] = (),
+    frozen: Frozen = (),
 ) -> tuple[Variables, Any, Variables]:
     """The next params and optimizer state, and the updates.
 
@@ -75,28 +75,22 @@ def updated(
         return optax.apply_updates(params, updates), opt_state, updates
     trained, zeros = without(frozen, params), _stand_ins(optimizer, params, frozen)
     seen = joined(trained, zeros)
-    updates, after = updates_of(
-        optimizer,
-        _held(frozen, params, jax.tree.map(_zeros, optimizer.init(seen)), opt_state),
-        seen,
-        joined(gradients, zeros),
-        value,
-        lambda params: objective(without(frozen, params)),
-        frozen,
-    )
+    whole = _held(frozen, params, jax.tree.map(_zeros, optimizer.init(seen)), opt_state)
+    loss = value, lambda params: objective(without(frozen, params))
+    updates, after = updates_of(optimizer, whole, seen, joined(gradients, zeros), *loss, frozen)
     updates = without(frozen, updates)
     trained = optax.apply_updates(trained, updates)
     return joined(trained, params), _held(frozen, params, opt_state, after), updates
 
 
 def updates_of(
-    optimizer: optax.GradientTransformation,
+    optimizer: Optimizer,
     opt_state: Any,
     params: Variables,
     gradients: Variables,
     value: jax.Array,
     objective: Objective,
-    frozen: tuple[str, ...] = (),
+    frozen: Frozen = (),
 ) -> tuple[Variables, Any]:
     """`optimizer.update`, with whatever it takes of what line searches, plateaus and SAM need."""
     if _holds(opt_state, optax.LookaheadState):
@@ -122,9 +116,7 @@ def updates_of(
     return updates, opt_state
 
 
-def _stand_ins(
-    optimizer: optax.GradientTransformation, params: Variables, frozen: tuple[str, ...]
-) -> Variables:
+def _stand_ins(optimizer: Optimizer, params: Variables, frozen: Frozen) -> Variables:
     """What the optimizer sees of each frozen weight: a single zero, with the weight's axes.
 
     So masks and labels that are laid out as the params still fit, and a frozen weight cannot reach
@@ -146,12 +138,12 @@ def _stand_ins(
     return jax.tree.map(lambda a: jnp.zeros_like(a, dtype), weights)
 
 
-def stripped(frozen: tuple[str, ...], params: Variables, opt_state: Any) -> Any:
+def stripped(frozen: Frozen, params: Variables, opt_state: Any) -> Any:
     """`opt_state`, with None in the place of what it keeps about the frozen weights."""
     return _held(frozen, params, jax.tree.map(lambda _: None, opt_state), opt_state)
 
 
-def _held(frozen: tuple[str, ...], params: Variables, old: Any, new: Any) -> Any:
+def _held(frozen: Frozen, params: Variables, old: Any, new: Any) -> Any:
     """The optimizer state `new`, but with what `old` keeps about the frozen weights."""
     marks = jax.tree.map_with_path(lambda path, _: is_under(leaf_name(path), frozen), params)
     layout: Any = jax.tree.structure(marks)

@@ -105,3 +105,15 @@ def test_predict_goes_through_a_models_own_apply():
             return 2 * x, state
 
     assert pn.predict(Doubled(), {}, np.ones((1, 1), np.float32)).item() == 2
+
+
+def test_a_sources_lengths_are_never_taken_for_targets():
+    x, lengths = np.arange(6, dtype=np.float32).reshape(2, 3, 1), np.int32([1, 2])
+    model, items = pn.GlobalAvgPool(), list(zip(x, lengths, strict=True)) * 2
+    with pytest.raises(ValueError, match=r"may be a target or the length.*\(\(x, length\), None\)"):
+        pn.predict(model, {}, items)
+    found = pn.predict(model, {}, [(item, None) for item in items])
+    assert found.ravel().tolist() == [0, 3.5] * 2
+    labelled = [(row[0], length) for row, length in items]  # Rows of features have no length.
+    dense = {"kernel": ROWS[:1], "bias": ROWS[0]}
+    assert pn.predict(pn.Dense(1), dense, labelled).ravel().tolist() == [1, 4] * 2
