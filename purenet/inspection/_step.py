@@ -1,16 +1,13 @@
 """`compile_step`: the compiled training step, with its program, memory, timings and profile."""
 
 import codecs
-import collections
 import dataclasses
 import functools
 import gzip
 import json
 import os
 import re
-import shutil
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Set
@@ -22,16 +19,13 @@ import optax
 
 from purenet import kernels
 from purenet.core import check_count, for_device, key_from_seed
-from purenet.inspection._summary import html_table, rounded, text_table
-from purenet.layers import Layer, Watcher, as_layer, watched_by
-from purenet.text import printable
+from purenet.inspection._summary import Table, rounded
+from purenet.inspection._values import Listener
+from purenet.layers import Layer, as_layer, watched_by
 from purenet.train import Measure, TrainState, compiler_options, init_train_state, train_step
 
-_HEADER = ("Path", "Forward ms", "Backward ms", "Share")
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%?([\w.-]+) = .*? ([a-z][\w-]*)\((.*)$", re.MULTILINE)
 _OP_NAME = re.compile(r'op_name="((?:[^"\\]|\\.)*)"')
-_HOLDS_OTHERS = ("while", "call", "conditional")  # Their time is that of the ops inside them.
-_UNNAMED = ("(XLA's own)", "forward")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -50,7 +44,7 @@ class Timings:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Profile:
+class Profile(Table):
     """A step's time by layer. Print it, or leave it as a notebook cell's value."""
 
     trace: Path
@@ -58,22 +52,17 @@ class Profile:
     seconds: dict[str, dict[str, float]]
     """`{path: {"forward": ..., "backward": ...}}` for one step, the costliest first."""
 
-    def __repr__(self) -> str:
-        trace = printable(f"Trace: {self.trace}", sys.stdout)
-        return f"{text_table(_HEADER, self._cells(), 3)}\n\n{trace}"
-
-    def _repr_html_(self) -> str:
-        return html_table(_HEADER, self._cells(), 3, [f"Trace: {self.trace}"])
-
-    def _cells(self) -> list[tuple[str, ...]]:
+    def _table(self) -> tuple[dict[str, Any], list[tuple[str, ...]], list[str]]:
+        columns = {"Path": "left", "Forward ms": "right", "Backward ms": "right", "Share": "right"}
         total = sum(sum(parts.values()) for parts in self.seconds.values()) or 1
-        return [
+        rows = [
             (path, *(f"{1e3 * s:.3f}" for s in each.values()), f"{sum(each.values()) / total:.0%}")
             for path, each in self.seconds.items()
         ]
+        return columns, rows, [f"Trace: {self.trace}"]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class CompiledStep:
     """`train_step`, compiled for one batch. `lowered` and `compiled` are JAX's own objects."""
 
@@ -81,7 +70,7 @@ class CompiledStep:
     compiled: jax.stages.Compiled
     compile_seconds: float
     _arguments: tuple[TrainState, Any]
-    _paths: frozenset[str]
+    _paths: Set[str]
 
     @property
     def stablehlo(self) -> str:
@@ -130,19 +119,18 @@ class CompiledStep:
         runs.mkdir(parents=True, exist_ok=True)
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory(dir=runs) as scratch:
             with jax.profiler.trace(scratch, profiler_options=options):
                 for number in range(steps):
                     with jax.profiler.StepTraceAnnotation("step", step_num=number):
                         step()
-            [found] = Path(scratch).glob("plugins/profile/*/*.trace.json.gz")
-            trace = json.loads(gzip.decompress(found.read_bytes()))
+            [file] = Path(scratch).glob("plugins/profile/*/*.trace.json.gz")
+            trace = json.loads(gzip.decompress(file.read_bytes()))
             seconds = _label(trace["traceEvents"], self.program, self._paths, steps)
-            found.write_bytes(gzip.compress(json.dumps(trace).encode()))
+            file.write_bytes(gzip.compress(json.dumps(trace).encode()))
             # JAX names a run by its second, which two short ones can share.
-            run = tempfile.mkdtemp(prefix=f"{found.parent.name}_", dir=runs)
-            shutil.copytree(found.parent, run, dirs_exist_ok=True)
-        return Profile(Path(run, found.name), seconds)
+            run = file.parent.rename(runs / f"{file.parent.name}_{Path(scratch).name}")
+        return Profile(run / file.name, seconds)
 
     def __repr__(self) -> str:
         lines = [f"  {part:<12}{rounded(size, 'B'):>8}" for part, size in self.memory.items()]
@@ -193,34 +181,14 @@ def compile_step(
             model, optimizer, batch[0], seed=0, params=params, state=state, **paths
         )
     step = jax.jit(functools.partial(train_step, model, loss, optimizer, **options))
-    start = time.perf_counter()
-    with watched_by(lister := _Lister()), kernels.determinism(deterministic):
+    start, layers = time.perf_counter(), set[str]()
+    listener = Listener(lambda path, _: layers.add(path), fuses=True)
+    with watched_by(listener), kernels.determinism(deterministic):
         traced = step.trace(train_state, batch)
         lowered = traced.lower()
-    wanted = compiler_options(
-        jax.default_backend(), deterministic=deterministic, jaxpr=traced.jaxpr
-    )
-    return CompiledStep(
-        lowered=lowered,
-        compiled=lowered.compile(wanted or None),
-        compile_seconds=time.perf_counter() - start,
-        _arguments=(train_state, batch),
-        _paths=frozenset(lister.paths),
-    )
-
-
-class _Lister(Watcher):
-    """Collects the layers' paths while the step is traced, for `profile`."""
-
-    fuses = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.paths: set[str] = set()
-
-    def around(self, path: str, layer: Layer, forward: Callable[[Any], Any], x: Any) -> Any:
-        self.paths.add(path)
-        return forward(x)
+    flags = compiler_options(jax.default_backend(), deterministic=deterministic, jaxpr=traced.jaxpr)
+    compiled, seconds = lowered.compile(flags or None), time.perf_counter() - start
+    return CompiledStep(lowered, compiled, seconds, (train_state, batch), layers)
 
 
 def _label(
@@ -231,25 +199,22 @@ def _label(
     JAX's trace names an op by its instruction alone, as `fusion.12`. The compiled `program` says
     which layer each instruction came from.
     """
-    instructions = {
-        # A small loop is compiled into one op, whose insides the trace does not show.
-        name: (opcode in _HOLDS_OTHERS and "xla_cpu_small_call" not in rest, _origin(rest, paths))
-        for name, opcode, rest in _INSTRUCTION.findall(program)
-    }
+    instructions = {name: (opcode, rest) for name, opcode, rest in _INSTRUCTION.findall(program)}
     # Inside a CUDA graph, an op goes by the name of its kernel.
-    kernels = {re.sub(r"\W", "_", name): found for name, found in instructions.items()}
-    seconds: dict[str, dict[str, float]] = collections.defaultdict(
-        lambda: {"forward": 0.0, "backward": 0.0}
-    )
+    by_kernel = {re.sub(r"\W", "_", name): found for name, found in instructions.items()}
+    seconds: dict[str, dict[str, float]] = {}
     for event in events:
-        if event.get("ph") == "X" and "hlo_op" in event.get("args", ()):
-            found = instructions.get(event["args"]["hlo_op"]) or kernels.get(event["name"])
-            holds_others, (path, direction) = found or (False, _UNNAMED)
-            event["args"] |= {"layer": path, "pass": direction}
-            label = f"{path} backward" if direction == "backward" else path
-            event["name"] = f"{label}: {event['name']}"
-            if not holds_others:
-                seconds[path][direction] += event["dur"] / 1e6 / steps
+        if event.get("ph") != "X" or "hlo_op" not in event.get("args", ()):
+            continue
+        found = instructions.get(event["args"]["hlo_op"]) or by_kernel.get(event["name"])
+        opcode, rest = found or ("", "")
+        path, direction = _origin(rest, paths)
+        event["args"] |= {"layer": path, "pass": direction}
+        event["name"] = f"{path}{' backward' if direction == 'backward' else ''}: {event['name']}"
+        # A loop's time is that of the ops inside it, unless it is so small that XLA made it one op.
+        if opcode not in ("while", "call", "conditional") or "xla_cpu_small_call" in rest:
+            parts = seconds.setdefault(path, {"forward": 0.0, "backward": 0.0})
+            parts[direction] += event["dur"] / 1e6 / steps
     return dict(sorted(seconds.items(), key=lambda item: -sum(item[1].values())))
 
 
@@ -257,7 +222,7 @@ def _origin(instruction: str, paths: Set[str]) -> tuple[str, str]:
     """The path and pass in a name like `jit(f)/transpose(jvp(model))/block/while/body/cell/mul`."""
     found = _OP_NAME.search(instruction)
     if found is None:
-        return _UNNAMED
+        return "(XLA's own)", "forward"
     # The program escapes its strings as C does. Merged instructions list several names.
     name = codecs.decode(found[1], "unicode_escape").encode("latin-1").decode()
     name, path, in_model = re.split(r";(?=jit\()", name)[0], "", False
@@ -268,6 +233,6 @@ def _origin(instruction: str, paths: Set[str]) -> tuple[str, str]:
             in_model = part == "model"
         elif (inner := f"{path}/{part}".removeprefix("/")) in paths:
             path = inner
-    if not path:
-        path = "(model)" if in_model else "(loss)" if "jvp(" in name else "(optimizer)"
-    return path, "backward" if "transpose(jvp(" in name else "forward"
+    outside = "(loss)" if "jvp(" in name else "(optimizer)"
+    direction = "backward" if "transpose(jvp(" in name else "forward"
+    return path or ("(model)" if in_model else outside), direction

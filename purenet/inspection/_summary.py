@@ -1,8 +1,4 @@
-"""`summary`: a model's layers with their shapes, parameters and FLOPs, as a table.
-
-The other tools print their shapes, sizes and tables in the same way. Users' names stay text, in a
-terminal and in HTML.
-"""
+"""`summary`: a model's layers with their shapes, parameters and FLOPs, as a table."""
 
 import collections
 import dataclasses
@@ -10,43 +6,75 @@ import html
 import io
 import math
 import sys
-import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 
 from purenet.core import jaxprs, unsharded
 from purenet.kernels import primitive
-from purenet.layers import Function, Layer, LayerLike, Run, trace
+from purenet.layers import Function, Layer, LayerLike, trace
 from purenet.text import printable
 
-_HEADER = ("Path", "Layer", "Output", "Params", "FLOPs")
 _WIDTH = 80
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Row:
-    """One path. Counts are the layer's own, without its children's, so the rows add up."""
+class Table:
+    """Shows as a table with notes, in a terminal or a notebook. Users' names stay text in both."""
 
+    def _table(self) -> tuple[dict[str, Any], list[tuple[str, ...]], list[str]]:
+        """Returns the columns' titles, each with "left" or "right", the rows, and the notes."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        from rich import box, console, table, text  # Late: importing purenet must stay quick.
+
+        columns, rows, notes = self._table()
+        rule = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
+        grid = table.Table(box=rule, show_edge=False, pad_edge=False, collapse_padding=True)
+        for title, side in columns.items():
+            grid.add_column(title, justify=side, overflow="fold", no_wrap=side == "right")
+        for row in rows:
+            grid.add_row(*(text.Text(printable(cell, sys.stdout)) for cell in row))
+        page = io.StringIO()
+        plain: Any = {"width": _WIDTH, "height": 25, "color_system": None, "force_jupyter": False}
+        console.Console(file=page, **plain).print(grid)
+        lines = [*page.getvalue().splitlines(), "", *(printable(n, sys.stdout) for n in notes)]
+        return "\n".join(map(str.rstrip, lines))
+
+    def _repr_html_(self) -> str:
+        columns, rows, notes = self._table()
+
+        def line(tag: str, cells: Any) -> str:
+            codes = (f"<code>{html.escape(printable(cell))}</code>" for cell in cells)
+            pairs = zip(columns.values(), codes, strict=True)
+            return "".join(f'<{tag} style="text-align: {s}">{code}</{tag}>' for s, code in pairs)
+
+        head = f"<thead><tr>{line('th', columns)}</tr></thead>"
+        body = "".join(f"<tr>{line('td', row)}</tr>" for row in rows)
+        remarks = "<br>".join(map(html.escape, notes))
+        return f"<table>{head}<tbody>{body}</tbody></table><p>{remarks}</p>"
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
     layer: str
     output: Any
-    """The shapes of its first run, as `ShapeDtypeStruct`s."""
     parameters: int
     flops: int
-    """Of all its runs."""
     runs: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class Summary:
-    """A model's layers and totals, from `summary`.
-
-    Print it, or leave it as a notebook cell's value.
+class Summary(Table):
+    """A model's layers and totals, from `summary`. Print it, or show it in a notebook.
 
     Attributes:
-        rows: by path, where the model's own is "". A row has `layer`, `output`, `parameters`,
-            `flops` and `runs`. It counts the layer's own, without its children's.
+        rows: by path, where the model's own is "". A row has `layer`, `output` (the shapes of its
+            first run), `parameters`, `flops` and `runs`. It counts the layer's own, without its
+            children's, so the rows add up.
+        flops_are_exact: False if a product sits in a while loop or a conditional, where it counts
+            once.
     """
 
     rows: dict[str, Row]
@@ -56,16 +84,9 @@ class Summary:
     state_values: int
     flops: int
     flops_are_exact: bool
-    """False if a product sits in a while loop or a conditional, where it counts once."""
 
-    def __repr__(self) -> str:
-        notes = [line for note in self._notes() for line in textwrap.wrap(note, _WIDTH)]
-        return "\n".join([text_table(_HEADER, self._cells(), 2), "", *notes])
-
-    def _repr_html_(self) -> str:
-        return html_table(_HEADER, self._cells(), 2, self._notes())
-
-    def _cells(self) -> list[tuple[str, ...]]:
+    def _table(self) -> tuple[dict[str, Any], list[tuple[str, ...]], list[str]]:
+        columns = dict.fromkeys(("Path", "Layer", "Output"), "left")
         cells: list[tuple[str, ...]] = [("(input)", "", shapes(self.input), "", "")]
         for path, row in self.rows.items():
             if path or row.parameters or row.flops or len(self.rows) == 1:
@@ -73,18 +94,14 @@ class Summary:
                 parameters = f"{row.parameters:,}" if row.parameters else ""
                 cost = rounded(row.flops) if row.flops else ""
                 cells.append((path or "(model)", layer, shapes(row.output), parameters, cost))
-        return cells
-
-    def _notes(self) -> list[str]:
-        size = rounded(self.parameter_bytes, "B")
         state = f"; {self.state_values:,} values of state" if self.state_values else ""
         notes = [
-            f"{self.parameters:,} parameters ({size}){state}",
+            f"{self.parameters:,} parameters ({rounded(self.parameter_bytes, 'B')}){state}",
             f"{rounded(self.flops, 'FLOPs')} in products and convolutions, for this input",
         ]
         if not self.flops_are_exact:
             notes.append("The body of a while loop, and each branch of a conditional, counts once.")
-        return notes
+        return columns | {"Params": "right", "FLOPs": "right"}, cells, notes
 
 
 def summary(model: LayerLike, x: Any) -> Summary:
@@ -106,23 +123,14 @@ def summary(model: LayerLike, x: Any) -> Summary:
         costs[operation.run.path] += operation.times * cost
         runs[operation.run.path] += operation.times * (operation.mark == ("out", 0))
         exact &= not (cost and operation.uncertain)
-    first: dict[str, Run] = {}
+    owned, rows = traced.variables_by_layer(traced.params), dict[str, Row]()
     for run in traced.runs:
-        first.setdefault(run.path, run)
-    owned = traced.variables_by_layer(traced.params)
-    rows = {
-        path: Row(
-            layer=layer_type(run.layer),
-            output=run.outputs,
-            parameters=_size(owned[path]),
-            flops=costs[path],
-            runs=runs[path],
-        )
-        for path, run in first.items()
-    }
+        path, layer = run.path, layer_type(run.layer)
+        if path not in rows:
+            rows[path] = Row(layer, run.outputs, _size(owned[path]), costs[path], runs[path])
     return Summary(
         rows=rows,
-        input=first[""].inputs,
+        input=traced.runs[0].inputs,
         parameters=_size(traced.params),
         parameter_bytes=sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(traced.params)),
         state_values=_size(traced.state),
@@ -136,7 +144,7 @@ def _size(tree: Any) -> int:
 
 
 def _flops(equation: Any) -> int:
-    """The FLOPs of one equation. Our own ops count as their plain form, whichever path runs."""
+    """Our own ops count as their plain form, whichever path runs."""
     if equation.primitive is primitive:
         operands = unsharded([variable.aval for variable in equation.invars])
         plain_form = jax.make_jaxpr(equation.params["op"].reference)(*operands)
@@ -158,7 +166,7 @@ def layer_type(layer: Layer) -> str:
 
 
 def shapes(tree: Any) -> str:
-    """`8x28x28x1`, or `(8x10, 8x3)` for several arrays."""
+    """Returns `8x28x28x1`, or `(8x10, 8x3)` for several arrays."""
     if hasattr(tree, "shape"):
         return "x".join(map(str, tree.shape)) or "scalar"
     if isinstance(tree, Mapping):
@@ -169,43 +177,7 @@ def shapes(tree: Any) -> str:
 
 
 def rounded(value: float, unit: str = "") -> str:
-    """Three digits and an SI prefix: `1.25 MB`."""
+    """Returns three digits and an SI prefix: `1.25 MB`."""
     value = float(f"{value:.3g}")
     power = next((power for power in range(6) if value < 1000 ** (power + 1)), 6)
     return f"{value / 1000**power:.3g} {' kMGTPE'[power].strip()}{unit}".strip()
-
-
-def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -> str:
-    """At most `_WIDTH` columns. The last `numbers` columns are flush right, and never folded."""
-    from rich import box, console, table, text  # Late: importing purenet must stay quick.
-
-    rule = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
-    grid = table.Table(box=rule, show_edge=False, pad_edge=False, collapse_padding=True)
-    for title in header[:-numbers]:
-        grid.add_column(title, overflow="fold")
-    for title in header[-numbers:]:
-        grid.add_column(title, justify="right", no_wrap=True)
-    for row in rows:
-        grid.add_row(*(text.Text(printable(cell, sys.stdout)) for cell in row))
-    page = io.StringIO()
-    console.Console(
-        file=page, width=_WIDTH, height=25, color_system=None, force_jupyter=False
-    ).print(grid)
-    return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
-
-
-def html_table(
-    header: Sequence[str], rows: Sequence[Sequence[str]], numbers: int, notes: Sequence[str]
-) -> str:
-    def line(tag: str, cells: Sequence[str]) -> str:
-        sides = ["left"] * (len(cells) - numbers) + ["right"] * numbers
-        return "".join(
-            f'<{tag} style="text-align: {side}"><code>{html.escape(printable(cell))}</code></{tag}>'
-            for side, cell in zip(sides, cells, strict=True)
-        )
-
-    body = "".join(f"<tr>{line('td', row)}</tr>" for row in rows)
-    return (
-        f"<table><thead><tr>{line('th', header)}</tr></thead><tbody>{body}</tbody></table>"
-        f"<p>{'<br>'.join(map(html.escape, notes))}</p>"
-    )

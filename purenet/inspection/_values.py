@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import itertools
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -14,24 +13,24 @@ import numpy as np
 from jax.extend.core import Primitive, get_opaque_trace_state
 from jax.interpreters import ad, batching, mlir
 
-from purenet.core import (
-    Program,
-    Variables,
-    as_paths,
-    for_device,
-    is_under,
-    key_from_seed,
-    leaves_by_path,
-    near_paths,
-)
+from purenet import core
+from purenet.core import Variables
 from purenet.layers import Layer, LayerLike, Watcher, as_layer, watched_by
 from purenet.text import printable
 from purenet.train import Measure, bound
 
-# A value cannot be returned from inside a scan, so a callback sends it to the host. The compiled
-# program is reused, and a ticket tells the callback which call it serves.
-_received: dict[int, dict[str, list[Any]]] = {}
-_tickets = itertools.count()
+
+class Listener(Watcher):
+    """Calls `listen(path, outputs)` as each layer finishes."""
+
+    def __init__(self, listen: Callable[[str, Any], object], *, fuses: bool = False) -> None:
+        super().__init__()
+        self._listen, self.fuses = listen, fuses
+
+    def around(self, path: str, layer: Layer, forward: Callable[[Any], Any], x: Any) -> Any:
+        y = forward(x)
+        self._listen(path, y)
+        return y
 
 
 def activations(
@@ -56,79 +55,46 @@ def activations(
         paths: one layer's path or several, as `pn.summary` lists them.
         state, train, key: as in `model.apply`.
     """
-    wanted = None if paths is None else as_paths(paths)
-    ticket = next(_tickets) % 2**31
-    received = _received[ticket] = collections.defaultdict(list)
-    try:
-        arguments = (params, state, for_device("x", x), key, np.int32(ticket))
-        collect = functools.partial(_collect, as_layer(model), wanted, bool(train))
-        found, done = Program(collect)(*arguments)
-        if sent := [path for path, outputs in found.items() if outputs is None]:
-            if isinstance(done, jax.core.Tracer):
+    wanted = None if paths is None else core.as_paths(paths)
+    caller = get_opaque_trace_state()
+    with jax.core.eval_context():
+        is_transformed = caller != get_opaque_trace_state()
+    # No value can be returned from inside a scan, so a callback sends it here, with its path and
+    # its place among the outputs that are returned.
+    sent: list[tuple[str, int, Any]] = []
+
+    def collect(params: Variables, state: Variables | None, x: Any, key: jax.Array | None) -> Any:
+        outputs = collections.OrderedDict[str, list[Any]]()  # jit would sort a plain dict.
+        seen, outermost = set[str](), get_opaque_trace_state()
+
+        def listen(path: str, y: Any) -> None:
+            seen.add(path)
+            if not (path if wanted is None else path in wanted):
+                return
+            place = len(outputs.setdefault(path, []))
+            if get_opaque_trace_state() == outermost:
+                outputs[path].append(y)
+            elif is_transformed:
                 raise ValueError(
-                    f"{sent[0]!r} runs under a JAX transform inside the model, so its outputs "
-                    "can only be read outside jit, grad and vmap; ask for a layer around it"
+                    f"{path!r} runs under a JAX transform inside the model, so its outputs can "
+                    "only be read outside jit, grad and vmap; ask for a layer around it"
                 )
-            jax.effects_barrier()
-    finally:
-        del _received[ticket]
-    runs = {path: outputs or received[path] for path, outputs in found.items()}
-    return {path: each[0] if len(each) == 1 else each for path, each in runs.items()}
+            else:
+                jax.debug.callback(lambda y: sent.append((path, place, y)), y, ordered=True)
 
+        with watched_by(Listener(listen)):
+            as_layer(model).apply(params, state, x, train=bool(train), key=key)
+        for path in wanted or ():
+            if path not in seen:
+                hint = core.near_paths(path, seen) or "; pn.summary lists the paths"
+                raise ValueError(f"no layer runs at the path {path!r}{hint}")
+        return outputs
 
-def _collect(
-    model: Layer,
-    wanted: tuple[str, ...] | None,
-    train: bool,
-    params: Variables,
-    state: Variables | None,
-    x: Any,
-    key: jax.Array | None,
-    ticket: jax.Array,
-) -> tuple[dict[str, list[Any] | None], jax.Array]:
-    """The outputs by path, with None for those that go to the host."""
-
-    def watch(sent: Iterable[str]) -> _Collector:
-        collector = _Collector(wanted, set(sent), ticket)
-        with watched_by(collector):
-            model.apply(params, state, x, train=train, key=key)
-        return collector
-
-    # A layer may run both outside and inside a transform, so a dry run first finds which do.
-    seen: dict[str, bool] = {}
-    jax.eval_shape(lambda: seen.update(watch(()).transformed))
-    for path in wanted or ():
-        if path not in seen:
-            hint = near_paths(path, seen) or "; pn.summary lists the paths"
-            raise ValueError(f"no layer runs at the path {path!r}{hint}")
-    outputs = watch(path for path in seen if seen[path]).outputs
-    kept = [path for path in seen if (path if wanted is None else path in wanted)]
-    # jit would sort a plain dict.
-    return collections.OrderedDict((path, outputs.get(path)) for path in kept), ticket
-
-
-class _Collector(Watcher):
-    def __init__(self, wanted: tuple[str, ...] | None, sent: set[str], ticket: jax.Array) -> None:
-        super().__init__()
-        self._wanted, self._sent, self._ticket = wanted, sent, ticket
-        self._trace = get_opaque_trace_state()
-        self.transformed: dict[str, bool] = {}
-        self.outputs: dict[str, list[Any]] = {}
-
-    def around(self, path: str, layer: Layer, forward: Callable[[Any], Any], x: Any) -> Any:
-        y = forward(x)
-        inside = get_opaque_trace_state() != self._trace
-        self.transformed[path] = inside or self.transformed.get(path, False)
-        if path not in self._sent:
-            self.outputs.setdefault(path, []).append(y)
-        elif self._wanted is None or path in self._wanted:
-            jax.debug.callback(functools.partial(_receive, path), self._ticket, y, ordered=True)
-        return y
-
-
-def _receive(path: str, ticket: Any, y: Any) -> None:
-    # A call that was refused has left no ticket.
-    _received.get(int(ticket), {path: []})[path].append(y)
+    found = core.Program(collect)(params, state, core.for_device("x", x), key)
+    jax.effects_barrier()
+    for path, place, y in reversed(sent):
+        found[path].insert(place, y)
+    return {path: runs[0] if len(runs) == 1 else runs for path, runs in found.items()}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -151,8 +117,13 @@ class _NonFinite(NamedTuple):
     stage: str
     path: str | None
     is_nan: bool
-    run: int = 0
-    """In the forward pass, which of that layer's runs it was, from 1."""
+    run: int = 0  # In the forward pass, which of that layer's runs it was, from 1.
+
+    def __str__(self) -> str:
+        if self.path is None:
+            return "the gradient of the loss" if self.stage == "gradient" else f"the {self.stage}"
+        part = "gradient" if self.stage == "gradient" else "forward pass"
+        return f"the {part} of {self.path or 'the model itself'}"
 
 
 def first_nan(
@@ -182,13 +153,14 @@ def first_nan(
     """
     if loss is None and targets is not None:
         raise ValueError("targets need a loss; pass loss=, such as pn.losses.cross_entropy")
-    layer, watcher = as_layer(model), _NanWatcher()
+    apply, watcher = functools.partial(as_layer(model).apply, train=train, key=key), _NanWatcher()
 
     def objective(params: Variables, state: Variables | None, x: Any, targets: Any) -> jax.Array:
-        y, _ = layer.apply(params, state, x, train=train, key=key)
+        y, _ = apply(params, state, x)
         if loss is None:
             return jnp.asarray(sum(leaf.sum() for leaf in _floats(y)), float)
-        [(_, measure)] = bound((("loss", loss),), params, key_from_seed(0) if key is None else key)
+        loss_key = core.key_from_seed(0) if key is None else key
+        [(_, measure)] = bound((("loss", loss),), params, loss_key)
         found = measure(y, targets)
         parts = found.values() if isinstance(found, Mapping) else [found]
         # The mean of a `Weighted` or an `OfBatch` is its own method.
@@ -196,50 +168,36 @@ def first_nan(
         watcher.check("loss", None, value)
         return value
 
+    batch = core.for_device("x", x), core.for_device("targets", targets)
     # On one device, since JAX keeps callbacks in order only there.
-    arguments = jax.device_get((params, state, for_device("x", x), for_device("targets", targets)))
+    params, state, x, targets = jax.device_get((params, state, *batch))
     with watched_by(watcher):
-        value, gradient = jax.jit(jax.value_and_grad(objective))(*arguments)
+        value, gradient = jax.jit(jax.value_and_grad(objective))(params, state, x, targets)
         jax.effects_barrier()
     seen = watcher.found
-    for path, leaf in leaves_by_path(gradient).items():
-        if not np.isfinite(leaf).all():
-            owner = max((p for p in watcher.paths if is_under(path, [p])), key=len, default="")
-            seen.append(_NonFinite("gradient", owner, bool(np.isnan(leaf).any())))
-    first = next((each for each in seen if each.is_nan), None)
-    if first is None:
-        if all(np.isfinite(leaf).all() for leaf in (value, *jax.tree.leaves(gradient))):
-            return None
-        first = seen[0] if seen else _NonFinite("loss", None, False)  # The sum itself overflowed.
-    message = f"{'NaN' if first.is_nan else 'An infinity'} first appears in {_place(first)}"
+    for path, leaf in _not_finite(gradient).items():
+        owners = (layer for layer in watcher.takes_integers if core.is_under(path, [layer]))
+        seen.append(_NonFinite("gradient", max(owners, key=len, default=""), np.isnan(leaf).any()))
+    nans = [each for each in seen if each.is_nan]
+    if not nans and np.isfinite(value) and not _not_finite(gradient):
+        return None
+    seen = seen or [_NonFinite("loss", None, False)]  # The sum itself overflowed.
+    first = (nans or seen)[0]
+    message = f"{'NaN' if first.is_nan else 'An infinity'} first appears in {first}"
     runs = watcher.runs[first.path]
     message += f", in its run {first.run} of {runs}." if first.run and runs > 1 else "."
-    if first.stage == "forward" and first.path in watcher.given_integers:
-        # Under jit, an index or a length out of range gives NaN. Outside, the layer says which.
-        try:
-            layer.apply(*arguments[:3], train=train, key=key)
+    if first.stage == "forward" and watcher.takes_integers[first.path or ""]:
+        try:  # Under jit, an index or a length out of range gives NaN. Outside, the layer names it.
+            apply(params, state, x)
         except ValueError as error:
             message += f" Outside jit it raises: {error}."
-    if seen and first != seen[0]:
-        message += f" An infinity comes before it, in {_place(seen[0])}."
-    for part, tree in (("params", arguments[0]), ("state", arguments[1] or {})):
-        not_finite = [
-            path
-            for path, leaf in leaves_by_path(tree).items()
-            if first.path is not None and (not first.path or is_under(path, [first.path]))
-            if not all(np.isfinite(array).all() for array in _floats(leaf))
-        ]
-        if not_finite:
-            message += f" Already not finite in {part}: {', '.join(not_finite)}."
+    if first != seen[0]:
+        message += f" An infinity comes before it, in {seen[0]}."
+    for part, tree in (("params", params), ("state", state or {})):
+        own = [p for p in _not_finite(tree) if not first.path or core.is_under(p, [first.path])]
+        if own and first.path is not None:
+            message += f" Already not finite in {part}: {', '.join(own)}."
     return NanOrigin(stage=first.stage, path=first.path, message=printable(message))
-
-
-def _place(value: _NonFinite) -> str:
-    in_gradient = value.stage == "gradient"
-    if value.path is None:
-        return "the gradient of the loss" if in_gradient else f"the {value.stage}"
-    part = "gradient" if in_gradient else "forward pass"
-    return f"the {part} of {value.path or 'the model itself'}"
 
 
 class _NanWatcher(Watcher):
@@ -248,17 +206,14 @@ class _NanWatcher(Watcher):
     def __init__(self) -> None:
         super().__init__()
         self.found: list[_NonFinite] = []
-        self.paths: set[str] = set()
         self.runs = collections.Counter[str | None]()
-        self.given_integers: set[str] = set()
+        self.takes_integers = collections.defaultdict[str, bool](bool)  # It has every path.
         self._parent: str | None = None
 
     def around(self, path: str, layer: Layer, forward: Callable[[Any], Any], x: Any) -> Any:
         # Whatever goes wrong between two layers is the doing of the layer around them.
         parent, self._parent = self._parent, path
-        self.paths.add(path)
-        if len(_floats(x)) < len(jax.tree.leaves(x)):
-            self.given_integers.add(path)
+        self.takes_integers[path] |= len(_floats(x)) < len(jax.tree.leaves(x))
         self.check("input" if parent is None else "forward", parent, x)
         y = forward(self._checking_gradient(path, x))
         self.check("forward", path, y)
@@ -299,3 +254,8 @@ mlir.register_lowering(_tap, lambda context, x, check: [x])
 def _floats(tree: Any) -> list[Any]:
     leaves = jax.tree.leaves(tree)
     return [a for a in leaves if hasattr(a, "dtype") and jnp.issubdtype(a.dtype, jnp.inexact)]
+
+
+def _not_finite(tree: Variables) -> dict[str, Any]:
+    leaves = core.leaves_by_path(tree).items()
+    return {path: a for path, a in leaves if not all(np.isfinite(b).all() for b in _floats(a))}
