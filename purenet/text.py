@@ -13,8 +13,7 @@ __all__ = ["aligned", "printable", "without_absolute_paths", "without_secrets"]
 
 _WIDTH = 80
 _INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
-_ABSOLUTE_PATH = re.compile(
-    r"""
+_ABSOLUTE_PATH = re.compile(r"""(?x)
     (?: (?<![\w.~/\\<)\]}*%+-]) | (?<=\\[nt]) )     # Not inside a word or a relative path.
     (?: file:/+ | /(?!/) | (?<!:)//+ | ~\w[\w.-]*/ | [A-Za-z]:(?:\\+|/(?!/)) | \\\\+ ) (?=\S)
     (?P<folders> (?:
@@ -23,53 +22,39 @@ _ABSOLUTE_PATH = re.compile(
         [/\\]+ (?=[^\s"',;)])
     )* )
     (?P<name> [\w.-]* )
-    """,
-    re.VERBOSE,
-)
+""")
 _HOMES = re.compile(r"(?:.*[/\\])?(?:home|Users)[/\\]+")
 
 _HIDDEN = "***"
-_USER_AND_PASSWORD = re.compile(
-    r"""
+_USER_AND_PASSWORD = re.compile(r"""(?x)
     (?: (?<=\w\w:/) (?P<slashes> /* )      # A `Path` keeps only one slash of a URL's two.
         (?: [^\s/:@"]{0,256} : (?!\d+/) [^\s"]{0,2048} | [^\s/?"]{1,2048} ) (?=@)
       | (?<![^\s"'=(]) [\w.-]+ : [^\s/"]{1,2048}
         (?=@ (?!sha256:) (?: [a-zA-Z][\w-]* [./:] \w | \d+\.\d+\.\d ) )   # Not "val:map@0.5".
     )
-    """,
-    re.VERBOSE,
-)
+""")
 _IN_A_QUERY = re.compile(r"""(?<=[?&\#]) (?P<name> [\w.-]+ ) = (?=[^\s&"'])""", re.VERBOSE)
 _QUERY_VALUE = re.compile(r"""[^\s&"']+ (?<![,)])""", re.VERBOSE)
 _SIGNATURE = re.compile(r"(?i)(.*[-_])?(sig|signature|hmac|jwt)|key|code")
-_ASSIGNMENT = re.compile(
-    r"""
+_ASSIGNMENT = re.compile(r"""(?x)
     (?<![\w.-]) (?P<name> (?P<flag> -- )? [\w.-]+ )
     (?: \\?["']? [ \t]* [=:] [ \t]* | (?(flag) [ \t]+ (?!--) | (?!) ) )
-    """,
-    re.VERBOSE,
-)
-_ASSIGNED_VALUE = re.compile(
-    r"""
+""")
+_ASSIGNED_VALUE = re.compile(r"""(?x)
     (?! (?: \d+\.\d+ | None | null | [Tt]rue | [Ff]alse ) (?! [^\s,;)}] ) )
     (?: " (?: \\. | [^"\\] )* " | '[^']*' | \{ [^}]* \} | \[ [^]]* \]
       | (?i: (?:bearer|basic|token) [ ]+ )? [^\s&]+
     )
-    """,
-    re.VERBOSE,
-)
+""")
 # These three match a name's words, in lower case and with a space between them.
-_SECRET = re.compile(
-    r"""
+_SECRET = re.compile(r"""(?x)
     (?: pass(?:word|wd|phrase) | secret | credential | \b(?:pwd|creds|auth|authorization|cookie)
       | \b (?: api | access | account | app | auth | aws | bearer | client | encryption | kaggle
              | licen[cs]e | master | openai | private | refresh | secret | session | signing | ssh
              | subscription | wandb ) [ ]? (?: key | token )
     ) s? \b
     | \b (?: hf | github )? token $ | \b (?: db | smtp | user ) [ ] pass $
-    """,
-    re.VERBOSE,
-)
+""")
 _ABOUT_A_SECRET = re.compile(r".* (count|dir|env|file|len|length|method|name|path|size|type)")
 _OF_A_VOCABULARY = re.compile(
     r"(.* )?(blank|bos|class|cls|d|dim|dist|drop|end|eos|eot|first|image|last|mask|max|min|n|next"

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import dataclasses
 import gc
 import hashlib
 import os
@@ -15,7 +14,7 @@ import traceback
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NoReturn, Self, TextIO
+from typing import Any, NoReturn, TextIO
 
 import jax
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
@@ -37,42 +36,35 @@ class UsageError(Exception):
     """The person at the command line can put this right, and the message says how."""
 
 
-class RunsDifferError(Exception):
-    """A replay did not repeat its run."""
+def program_name() -> str:
+    main = sys.modules["__main__"]
+    if spec := getattr(main, "__spec__", None):
+        return spec.name.removesuffix(".__main__").rpartition(".")[2]
+    return Path(getattr(main, "__file__", None) or "study").stem
 
 
-@dataclasses.dataclass(frozen=True)
-class Command:
-    """How the running program was started."""
-
-    name: str
-    words: tuple[str, ...]
-    description: str | None
-
-    @classmethod
-    def running(cls) -> Self:
-        main = sys.modules["__main__"]
-        if (spec := getattr(main, "__spec__", None)) is not None:
-            module = spec.name.removesuffix(".__main__")
-            return cls(module.rpartition(".")[2], ("python", "-m", module), main.__doc__)
-        file = getattr(main, "__file__", None)
-        return cls(Path(file).stem if file else "study", ("python", sys.argv[0]), main.__doc__)
-
-    def named(self, name: str) -> str:
-        """Returns the command that starts another program of the same package or folder."""
-        return shlex.join([*self.words[:-1], name.join(self.words[-1].rsplit(self.name, 1))])
+def command_of(name: str) -> str:
+    """Returns the command that starts this program, or another of its package or folder."""
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    *options, path = ["-m", spec.name.removesuffix(".__main__")] if spec else [sys.argv[0]]
+    return shlex.join(["python", *options, name.join(path.rsplit(program_name(), 1))])
 
 
 @contextlib.contextmanager
 def as_command() -> Iterator[None]:
     """Exits with 2 for bad flags or inputs, 1 for a run that failed, and 130 at Ctrl-C."""
+    # Imports and traces make many objects that last, which Python would search again and again.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.unregister(gc.freeze)
+    atexit.register(gc.freeze)  # Nor need it search them at exit: every file is closed by then.
     try:
-        with warnings.catch_warnings(), _rare_garbage_collection():
+        with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: warn(str(message))
             with compile_cache():
                 yield
     except (UsageError, DataError, RunError) as error:
-        _exit(f"error: {error}", 2)
+        leave(f"error: {error}", 2)
     except (ValueError, TypeError) as error:
         *callers, last = traceback.extract_tb(error.__traceback__)
         if not (last.filename.startswith(_PACKAGE) and (last.line or "").startswith("raise")):
@@ -80,15 +72,24 @@ def as_command() -> Iterator[None]:
         # purenet has refused an argument, so only the user's own line is of interest.
         own = [f for f in callers if f.filename.endswith(os.path.basename(sys.argv[0]))][-1:]
         places = (f"\n  {frame.filename}, line {frame.lineno}: {frame.line}" for frame in own)
-        _exit(f"error: {error}{''.join(places)}{_notes(error)}", 2)
+        leave(f"error: {error}{''.join(places)}", 2, error)
     except BrokenPipeError:
         # The reader has gone, as in `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
-    except (NonFiniteLossError, OSError, RunsDifferError) as error:
-        _exit(f"error: {error}{_notes(error)}", 1)
+    except (NonFiniteLossError, OSError) as error:
+        leave(f"error: {error}", 1, error)
     except KeyboardInterrupt as error:
-        _exit(f"interrupted{_notes(error)}", 130)
+        leave("interrupted", 130, error)
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+def leave(message: str, status: int, error: BaseException | None = None) -> NoReturn:
+    """Prints the message with the error's notes, and exits."""
+    sys.stdout.flush()
+    say("\n".join([message, *getattr(error, "__notes__", ())]), sys.stderr)
+    sys.exit(status)
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
@@ -104,32 +105,10 @@ def warn(message: str) -> None:
 
 def facts(values: Mapping[str, Any]) -> str:
     """Formats a line for each value that is not None, after its name."""
-    width = max([14, *(len(name) for name, value in values.items() if value is not None)])
-    lines = (f"{name:<{width}} {value}" for name, value in values.items() if value is not None)
-    return "\n".join(printable(without_url_secrets(line), sys.stdout) for line in lines)
-
-
-@contextlib.contextmanager
-def _rare_garbage_collection() -> Iterator[None]:
-    """Imports and traces make many objects that last, which Python would search again and again."""
-    before = gc.get_threshold()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    atexit.unregister(gc.freeze)
-    atexit.register(gc.freeze)  # Nor need it search them at exit: every file is closed by then.
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)
-
-
-def _notes(error: BaseException) -> str:
-    return "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
-
-
-def _exit(message: str, status: int) -> NoReturn:
-    sys.stdout.flush()
-    say(message, sys.stderr)
-    sys.exit(status)
+    shown = {name: value for name, value in values.items() if value is not None}
+    width = max([14, *map(len, shown)])
+    lines = (without_url_secrets(f"{name:<{width}} {value}") for name, value in shown.items())
+    return "\n".join(printable(line, sys.stdout) for line in lines)
 
 
 @contextlib.contextmanager
@@ -144,11 +123,23 @@ def compile_cache() -> Iterator[None]:
     # By default JAX keeps only what took a second to compile, and most programs take less.
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         options["jax_persistent_cache_min_compile_time_secs"] = 0.0
-    with contextlib.ExitStack() as stack:
+    usual = warnings.showwarning
+
+    def remove_unreadable(message: Any, *rest: Any, **more: Any) -> None:
+        """JAX never replaces an entry that a crash has cut. It only warns, naming the function."""
+        if not (found := re.match(_UNREADABLE, str(message))):
+            return usual(message, *rest, **more)
+        with contextlib.suppress(OSError, ValueError):  # It is the one that was read last.
+            marks = Path(str(folder)).glob(f"{found[1]}-*-atime")
+            mark = max(marks, key=lambda path: int.from_bytes(path.read_bytes(), "little"))
+            mark.with_name(mark.name.removesuffix("atime") + "cache").unlink()
+
+    with contextlib.ExitStack() as stack, warnings.catch_warnings():
         if folder is not None and chosen is None:
             options["jax_compilation_cache_max_size"] = _MOST_CACHE_BYTES
             options["jax_persistent_cache_enable_xla_caches"] = "none"  # Those have no limit.
-            stack.enter_context(_removing_unreadable(Path(folder)))
+            warnings.filterwarnings("always", _UNREADABLE)
+            warnings.showwarning = remove_unreadable
         stack.callback(reset_cache)
         for name, value in options.items():
             stack.callback(jax.config.update, name, jax.config.values[name])
@@ -157,30 +148,13 @@ def compile_cache() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _removing_unreadable(folder: Path) -> Iterator[None]:
-    """JAX never replaces an entry that a crash has cut. It only warns, and names the function."""
-    usual = warnings.showwarning
-
-    def show(message: Any, *rest: Any, **more: Any) -> None:
-        if not (found := re.match(_UNREADABLE, str(message))):
-            return usual(message, *rest, **more)
-        with contextlib.suppress(OSError, ValueError):  # It is the one that was read last.
-            marks = folder.glob(f"{found[1]}-*-atime")
-            mark = max(marks, key=lambda path: int.from_bytes(path.read_bytes(), "little"))
-            mark.with_name(mark.name.removesuffix("atime") + "cache").unlink()
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("always", _UNREADABLE)
-        warnings.showwarning = show
-        yield
-
-
 def _usable_folder(chosen: str | None) -> str | None:
     """Whoever can put a program in the folder can run code as this user, so nobody else may."""
     try:
         if chosen is None:
-            return str(_private(_private(cache_folder() / "programs") / _machine(), 0o700))
+            folder = _private(_private(cache_folder() / "programs") / _machine())
+            folder.chmod(0o700)  # JAX's files follow the umask.
+            return str(folder)
         return chosen if not chosen or "://" in chosen else str(_private(Path(chosen)))
     except OSError as error:
         variable = "PURENET_CACHE" if chosen is None else "JAX_COMPILATION_CACHE_DIR"
@@ -192,7 +166,7 @@ def _usable_folder(chosen: str | None) -> str | None:
         return None
 
 
-def _private(folder: Path, mode: int | None = None) -> Path:
+def _private(folder: Path) -> Path:
     """Makes the folder, and gives its path without links. Raises if others could change it."""
     folder = Path(os.path.realpath(folder))
     for path in [*reversed(folder.parents), folder]:
@@ -205,11 +179,7 @@ def _private(folder: Path, mode: int | None = None) -> Path:
         # In a sticky folder, such as the temporary one, only an entry's owner can replace it.
         is_sticky = path != folder and status.st_mode & stat.S_ISVTX
         if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not is_sticky:
-            raise PermissionError(
-                f"{path} can be written by other users, which chmod go-w would end"
-            )
-    if mode is not None:  # JAX's files follow the umask.
-        folder.chmod(mode)
+            raise PermissionError(f"{path} can be written by other users, until you chmod go-w it")
     return folder
 
 

@@ -8,6 +8,7 @@ import dataclasses
 import itertools
 import math
 import os
+import re
 import shlex
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -15,26 +16,22 @@ from pathlib import Path
 from typing import Any
 
 from purenet import kernels
-from purenet.program._command import Command, UsageError
-from purenet.program._settings import Setting, flag
+from purenet.program._command import UsageError, command_of, program_name
+from purenet.program._settings import flag, flattened
+from purenet.report import Member
 from purenet.runs import Folder, RunError, read_run
-from purenet.text import as_text, printable
+from purenet.text import as_text, printable, without_secrets
 
 RUNS = Path("runs")
 RESULT_FILE, CURVES_FILE, REPORT_FILE = "result.json", "curves.png", "report.html"
 _LOCK_FILE = ".experiment.lock"  # The run's own lock covers neither loading nor the results.
+NOTES_VERSION = 1  # Of the notes that an experiment keeps in a run's manifest.
+NOTES = {"format_version", "experiment", "flags"}  # The keys that they always have.
+RUN_FLAGS = {"seed", "seeds", "kernels", "tensorboard"}  # The notes' flags that are no settings.
+_LENGTHS = ("epochs", "steps")  # A resume may make these settings larger.
 
-FORMAT_VERSION = 1
-"""The version of the notes that an experiment keeps in a run's manifest."""
-NOTES = {"format_version", "experiment", "flags"}
-"""The keys that those notes always have."""
-RUN_FLAGS = {"seed", "seeds", "kernels", "tensorboard"}
-"""The notes' flags that are not settings."""
-LENGTHS = ("epochs", "steps")
-"""The settings that a resume may make larger."""
-
-Given = Mapping[str, list[Any]]
-"""The values of each flag that was given, in their stored form."""
+Grid = Mapping[str, list[Any]]
+"""The values of some flags, in their stored form."""
 
 
 def run_folders(folder: Path) -> list[Path]:
@@ -53,17 +50,16 @@ def settings_in(notes: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def claim(chosen: Path | None, stem: Path = RUNS, *, resume: bool, grid: bool) -> Iterator[Path]:
-    """Locks a folder that is known to be writable. A failed start leaves no empty one behind."""
+    """Locks the chosen folder, or a new stem-1, stem-2, ... A failed start leaves no empty one."""
+    numbered = (stem.with_name(f"{stem.name}-{number}") for number in itertools.count(1))
     try:
-        folder = _new_folder(stem) if chosen is None else chosen.expanduser()
-        made = chosen is None or not folder.exists()
-        folder.mkdir(parents=True, exist_ok=True)
+        folder = chosen.expanduser() if chosen else next(filter(_make, numbered))
+        is_new = not chosen or _make(folder)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise RunError(
-            f"cannot write to {chosen or stem.parent}: {cause}; choose another with --out"
-        ) from None
+        cause = "it is a file" if chosen and os.path.isfile(chosen) else error.strerror
+        place = chosen or stem.parent
+        raise RunError(f"cannot write to {place}: {cause}; choose another with --out") from None
     with Folder(folder).locked(_LOCK_FILE):
         try:
             _check_free(folder, resume, grid)
@@ -72,8 +68,16 @@ def claim(chosen: Path | None, stem: Path = RUNS, *, resume: bool, grid: bool) -
             with contextlib.suppress(OSError):
                 if not run_folders(folder):
                     (folder / _LOCK_FILE).unlink()
-                    if made:
+                    if is_new:
                         folder.rmdir()
+
+
+def _make(folder: Path) -> bool:
+    """Returns whether it made the folder. Of two processes, only one does."""
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        return True
+    return False
 
 
 def _check_free(folder: Path, resume: bool, grid: bool) -> None:
@@ -85,71 +89,99 @@ def _check_free(folder: Path, resume: bool, grid: bool) -> None:
         return
     # One run may take the place of another that failed before it had anything to keep.
     if runs not in ([], [folder]) or Folder(folder).holds_work():
-        raise RunError(
-            f"{folder} holds an earlier run, which is never overwritten; "
-            f"add --resume to go on with it, {elsewhere}"
-        )
+        ways = f"add --resume to go on with it, {elsewhere}"
+        raise RunError(f"{folder} holds an earlier run, which is never overwritten; {ways}")
     for name in (RESULT_FILE, CURVES_FILE, REPORT_FILE):
         if (folder / name).exists():
             raise RunError(f"{folder / name} exists, and is never overwritten; {elsewhere}")
 
 
-def _new_folder(stem: Path) -> Path:
-    """Makes the first of stem-1, stem-2, ... that is free. Two processes never get the same."""
-    stem.parent.mkdir(parents=True, exist_ok=True)
-    numbers = itertools.count(1)
-    while True:
-        folder = stem.with_name(f"{stem.name}-{next(numbers)}")
-        with contextlib.suppress(FileExistsError):
-            folder.mkdir()
-            return folder
+def in_their_folders(members: list[Member], folder: Path) -> list[Member]:
+    """Gives each member the folder that holds its run, which is found by its settings.
+
+    A folder's name does not tell: it has only the settings that vary, and it spells no secret.
+    """
+    notes = {path: Folder(path).read_manifest()["notes"] for path in run_folders(folder)}
+    found: dict[Member, Path] = {}
+    for member in members:
+        usual, settings = Path(str(member.folder)), flattened(member.settings)
+        loose = {name for name, s in settings.items() if s.on_resume or name in _LENGTHS}
+        candidates = itertools.chain([usual] if usual in notes else [], notes)
+        if path := next((p for p in candidates if _is_its_run(member, loose, notes[p])), None):
+            del notes[path]
+            # The name that purenet 0.2 gave it may spell a secret, which a page would link to.
+            spelled = (re.sub(r"[^\w.+-]+", "-", str(v)) for v in _secrets(member).values())
+            is_renamed = any(secret in path.name for secret in spelled) and not usual.exists()
+            found[member] = path.rename(usual) if is_renamed else path
+    for member in (member for member in members if member not in found):
+        secrets = _secrets(member).items()
+        taken = {*found.values(), *(p for p in notes if not secrets <= notes[p]["flags"].items())}
+        names = (Path(f"{member.folder}{'+' * count}") for count in itertools.count())
+        found[member] = next(path for path in names if path not in taken)
+    return [dataclasses.replace(member, folder=found[member]) for member in members]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+def _is_its_run(member: Member, loose: set[str], notes: Mapping[str, Any]) -> bool:
+    """Passes over the settings that a resume may change, unless either grid varies them."""
+    loose = loose - {*member.labels, *notes.get("grid", ())}
+    fixed = {name: value for name, value in member.stored_settings.items() if name not in loose}
+    return notes["flags"].get("seed") == member.seed and fixed.items() <= settings_in(notes).items()
+
+
+def _secrets(member: Member) -> dict[str, Any]:
+    varying = {name: member.stored_settings.get(name) for name in member.labels}
+    return {name: v for name, v in varying.items() if without_secrets(v, name) != v}
+
+
 class StoredRun:
-    """An experiment's run, or the runs of its grid."""
+    """An experiment's run, or the runs of its grid.
 
-    folder: Path
-    run_folders: list[Path]
-    finished: bool
-    notes: dict[str, Any]
-    flags: dict[str, Any]
-    grid: dict[str, list[Any]]
-    """The values of each axis, with the seeds under "seed". It is empty for a single run."""
-    choices: kernels.Choices
+    `grid` has the values of each axis, with the seeds under "seed". A single run's is empty.
+    """
 
-    @property
-    def experiment(self) -> str:
-        return self.notes["experiment"]
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.run_folders = folder, run_folders(folder)
+        manifests = [_manifest(Folder(path)) for path in self.run_folders]
+        # A grid that was made larger or longer may have stopped before all of its runs knew.
+        self.notes: dict[str, Any] = max((each["notes"] for each in manifests), key=_extent)
+        self.experiment: str = self.notes["experiment"]
+        self.flags, self.grid = dict[str, Any](self.notes["flags"]), _grid(self.notes)
+        if self.run_folders == [folder] and self.grid:  # One run of a grid stands for itself.
+            self.flags |= {"seeds": None, "seed": manifests[0]["settings"]["seed"]}
+            self.grid = {}
+        ended = [each["notes"]["flags"] for each in manifests if each["result"]]
+        lengths = [name for name in _LENGTHS if name not in self.grid]
+        done = sum(all(flags.get(n) == self.flags.get(n) for n in lengths) for flags in ended)
+        self.finished = done >= _size(self.grid)
+        ops = {(c["op"], c["target"]): c for each in manifests for c in each["kernels"]}
+        self.choices = kernels.Choices(tuple(kernels.Choice(**c) for c in ops.values()))
+
+    def conflicts(self, given: Grid, resume: bool) -> list[str]:
+        """Returns the flags that contradict the run. A resume may extend a length or an axis."""
+
+        def suits(name: str, values: list[Any]) -> bool:
+            if (had := self.grid.get(name)) is not None:
+                return all(value in values for value in had) and (resume or len(had) == len(values))
+            is_free = name == "tensorboard" or (resume and name in _LENGTHS)
+            return len(values) == 1 and (is_free or values[0] == self.flags.get(name, values[0]))
+
+        return [name for name, values in given.items() if not suits(name, values)]
+
+    def check(self, given: Grid, settings: Any, resume: bool) -> None:
+        """Refuses flags that contradict the run. Its data may have moved, or need another flag."""
+        if (other := self.experiment) != program_name():
+            raise UsageError(f"{self.folder} is a run of {other}; use {command_of(other)}")
+        loose = {name for name, s in flattened(settings).items() if s.on_resume} - set(self.grid)
+        if names := [n for n in self.conflicts(given, resume) if n not in loose or given[n][1:]]:
+            had = " and ".join(_words(n, self.grid.get(n) or [self.flags.get(n)]) for n in names)
+            flags = " and ".join(_flag(name, given[name]) for name in names)
+            advice = f"leave off {flags}, or start a new run"
+            raise UsageError(f"the run in {self.folder} had {had}; {advice}")
 
 
 def find_run(folder: Path) -> StoredRun | None:
     """Reads what an experiment has left in the folder, or returns None."""
-    if not (folders := run_folders(folder)):
-        return None
-    manifests = [_manifest(Folder(path)) for path in folders]
-    # A grid that was made larger or longer may have stopped before all of its runs knew.
-    notes = max((manifest["notes"] for manifest in manifests), key=_extent)
-    flags, grid = dict(notes["flags"]), _grid(notes)
-    if folders == [folder] and grid:  # One run of a grid stands for itself.
-        flags, grid = flags | {"seeds": None, "seed": manifests[0]["settings"]["seed"]}, {}
-    lengths = {name: flags.get(name) for name in LENGTHS if name not in grid}
-    done = [
-        manifest
-        for manifest in manifests
-        if manifest["result"]
-        and all(manifest["notes"]["flags"].get(n) == lengths[n] for n in lengths)
-    ]
-    choices = {(c["op"], c["target"]): kernels.Choice(**c) for m in manifests for c in m["kernels"]}
-    return StoredRun(
-        folder=folder,
-        run_folders=folders,
-        finished=len(done) >= _size(grid),
-        notes=notes,
-        flags=flags,
-        grid=grid,
-        choices=kernels.Choices(tuple(choices.values())),
-    )
+    return StoredRun(folder) if run_folders(folder) else None
 
 
 def find_finished(folder: Path) -> StoredRun:
@@ -160,72 +192,36 @@ def find_finished(folder: Path) -> StoredRun:
     if earlier.finished:
         return earlier
     length = "steps" if earlier.flags.get("steps") else "epochs"
-    ends = [
-        Folder(path).finished_steps() and getattr(read_run(path), f"finished_{length}")
-        for path in earlier.run_folders
-    ]
-    if not ends[0] or ends != ends[:1] * _size(earlier.grid):
-        done = [path for path, end in zip(earlier.run_folders, ends, strict=True) if end]
-        raise UsageError(
-            f"the run in {folder} is not finished"
-            + (f", though {done[0]} is, and can be named alone" if done else "")
-            + f"; to finish it: {resume_command(folder, earlier.experiment)}"
-        )
-    return dataclasses.replace(earlier, flags=earlier.flags | {length: ends[0]})
+    done = [path for path in earlier.run_folders if Folder(path).finished_steps()]
+    ends = [getattr(read_run(path), f"finished_{length}") for path in done]
+    if len(ends) != _size(earlier.grid) or len(set(ends)) > 1:
+        though = f", though {done[0]} is, and can be named alone" if done else ""
+        resume = resume_command(folder, earlier.experiment)
+        raise UsageError(f"the run in {folder} is not finished{though}; to finish it: {resume}")
+    earlier.flags[length] = ends[0]
+    return earlier
 
 
-def check_flags(
-    earlier: StoredRun, given: Given, settings: Mapping[str, Setting], resume: bool
-) -> None:
-    """Refuses flags that contradict the run. Its data may have moved, or need another flag."""
-    command = Command.running()
-    if earlier.experiment != command.name:
-        other = earlier.experiment
-        raise UsageError(f"{earlier.folder} is a run of {other}; use {command.named(other)}")
-    loose = [
-        name for name, setting in settings.items() if setting.on_resume and name not in earlier.grid
-    ]
-    conflicts = _conflicts(earlier, given, resume)
-    if names := [name for name in conflicts if name not in loose or len(given[name]) > 1]:
-        had = (_words(name, earlier.grid.get(name) or [earlier.flags.get(name)]) for name in names)
-        raise UsageError(
-            f"the run in {earlier.folder} had {' and '.join(had)}; leave off "
-            f"{' and '.join(_flag(name, given[name]) for name in names)}, or start a new run"
-        )
-
-
-def find_newest(given: Given, settings: Mapping[str, Setting]) -> StoredRun | None:
+def find_newest(given: Grid, settings: Any) -> StoredRun | None:
     """Returns this program's newest run under runs/ that can go on with the given flags."""
     written = {
         folder: max(file.stat().st_mtime_ns for path in paths for file in path.glob("m*.json*"))
         for folder in RUNS.glob("*/")
         if (paths := run_folders(folder))
     }
-    free = {name for name, setting in settings.items() if setting.on_resume == "free"}
-    name = Command.running().name
+    free = {name for name, setting in flattened(settings).items() if setting.on_resume == "free"}
     for folder in sorted(written, key=written.__getitem__, reverse=True):
         with contextlib.suppress(RunError):  # runs/ may hold other programs' runs.
-            earlier = find_run(folder)
-            if not earlier or earlier.experiment != name or earlier.notes["replay_of"]:
-                continue
-            if free >= set(_conflicts(earlier, given, resume=True)):
+            earlier = StoredRun(folder)
+            is_own = earlier.experiment == program_name() and not earlier.notes["replay_of"]
+            if is_own and free.issuperset(earlier.conflicts(given, resume=True)):
                 return earlier
     return None
 
 
-def resume_command(folder: Path, name: str | None = None) -> str:
-    command, path = Command.running(), str(folder.absolute() if str(folder)[0] == "-" else folder)
-    return f"{command.named(name or command.name)} --resume --out {shlex.quote(path)}"
-
-
-def _conflicts(earlier: StoredRun, given: Given, resume: bool) -> list[str]:
-    def suits(name: str, values: list[Any]) -> bool:
-        if (had := earlier.grid.get(name)) is not None:
-            return all(value in values for value in had) and (resume or len(had) == len(values))
-        is_free = name == "tensorboard" or (resume and name in LENGTHS)
-        return len(values) == 1 and (is_free or values[0] == earlier.flags.get(name, values[0]))
-
-    return [name for name, values in given.items() if not suits(name, values)]
+def resume_command(folder: Path, name: str) -> str:
+    path = folder.absolute() if str(folder).startswith("-") else folder
+    return f"{command_of(name)} --resume --out {shlex.quote(str(path))}"
 
 
 def _flag(name: str, values: list[Any]) -> str:
@@ -243,23 +239,22 @@ def _grid(notes: Mapping[str, Any]) -> dict[str, list[Any]]:
     return notes.get("grid", {}) | ({"seed": seeds} if (seeds := notes["flags"]["seeds"]) else {})
 
 
-def _size(grid: Given) -> int:
+def _size(grid: Grid) -> int:
     return math.prod(map(len, grid.values()))
 
 
 def _extent(notes: dict[str, Any]) -> tuple[int, ...]:
     """Orders notes by the size of their grid, and then by the length of a run."""
-    lengths = (notes["flags"].get(name) for name in LENGTHS)
+    lengths = (notes["flags"].get(name) for name in _LENGTHS)
     return _size(_grid(notes)), *(n if isinstance(n, int) else 0 for n in lengths)
 
 
 def _manifest(folder: Folder) -> dict[str, Any]:
     """`read_run` also needs metrics.jsonl, whose loss must not stand in the way of a resume."""
     manifest = folder.read_manifest("delete it, and resume with all the flags that it had")
-    if NOTES - set(notes := manifest["notes"]):
-        raise RunError(
-            f"{folder.manifest} was not written by an experiment; use the program that wrote it"
-        )
-    if notes["format_version"] != FORMAT_VERSION:
+    if NOTES - set(manifest["notes"]):
+        advice = "use the program that wrote it"
+        raise RunError(f"{folder.manifest} was not written by an experiment; {advice}")
+    if manifest["notes"]["format_version"] != NOTES_VERSION:
         raise RunError(f"{folder.manifest} is from a newer version; upgrade purenet")
     return manifest

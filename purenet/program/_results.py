@@ -16,7 +16,7 @@ import numpy as np
 from purenet import report
 from purenet.core import write_atomically
 from purenet.layers import Layer
-from purenet.program._command import facts
+from purenet.program._command import facts, program_name
 from purenet.program._folders import CURVES_FILE, REPORT_FILE, RESULT_FILE, run_folders, settings_in
 from purenet.report import Member, Sweep
 from purenet.runs import Folder, Run, RunError, as_json, json_text, read_run
@@ -25,6 +25,8 @@ from purenet.train import MEMBER_FILE, BaseResult, LoopResult, Result, labels_of
 
 FORMAT_VERSION = 1
 """Goes up when a key of result.json is removed or changes its meaning."""
+_TIMES = "epoch_seconds", "compile_seconds"
+_END = "best_epoch", "reason", "turns"
 _ENDINGS = {
     "epochs": "its limit of epochs",
     "steps": "its limit of steps",
@@ -80,10 +82,11 @@ def test_scores_of(outcome: Outcome) -> dict[str, Any]:
         ) from None
 
 
-def write_results(outcome: Outcome, run: Run) -> dict[str, Any]:
-    """Writes the three files, and returns what result.json holds."""
+def write_results(outcome: Outcome, run: Run) -> None:
+    """Writes result.json, the curves and the report of one run."""
     folder, result, settings = run.folder, outcome.result, settings_in(run.notes)
-    head = {
+    digest, earlier = run.manifest["result"]["weights_sha256"], _stored(folder)
+    record = {
         "format_version": FORMAT_VERSION,
         "experiment": run.notes["experiment"],
         **({"recipe": settings["recipe"]} if "recipe" in settings else {}),
@@ -91,47 +94,40 @@ def write_results(outcome: Outcome, run: Run) -> dict[str, Any]:
         **{name: run.manifest["settings"][name] for name in ("batch_size", "kernels")},
         "device": jax.devices()[0].device_kind,
         "jax_version": jax.__version__,
-    }
-    own = {
+        **as_json(outcome.details),
         "seed": result.seed,
         **test_scores_of(outcome),
-        "train_seconds": result.train_seconds,
-        "epoch_seconds": result.epoch_seconds,
-        "compile_seconds": result.compile_seconds,
-        "weights_sha256": run.manifest["result"]["weights_sha256"],
+        **{name: getattr(result, name) for name in ("train_seconds", *_TIMES)},
+        "weights_sha256": digest,
         "epochs": None if run.counts_steps else len(result.history),
         "steps": result.history[-1]["step"],
-        "best_epoch": result.best_epoch,
-        "reason": result.reason,
-        "turns": result.turns,
-        "history": result.history,
+        **{name: getattr(result, name) for name in (*_END, "history")},
     }
-    record, stored = head | as_json(outcome.details) | own, _stored(folder)
-    if stored.get("weights_sha256") == record["weights_sha256"]:  # Nothing was trained here.
-        record |= {key: stored[key] for key in ("device", "jax_version") if key in stored}
+    if earlier.get("weights_sha256") == digest:  # Nothing was trained here.
+        record |= {key: earlier[key] for key in ("device", "jax_version") if key in earlier}
     _write(folder, record, () if outcome.classes is None else map(str, outcome.classes))
-    title = _title(record)
+    name = " ".join(str(record[key]) for key in ("experiment", "recipe") if record.get(key))
+    title = f"{name}, seed {result.seed}"
+    if count := record.get("train_examples"):
+        title += f", trained on {count:,} examples"
+    title = next((f"{title}: {n} {text}" for n, text in _test_scores(record).items()), title)
     source = f"\n{record['data']}" if isinstance(record.get("data"), str) else ""
-    write_atomically(folder / CURVES_FILE, report.curves_png(run, title + source))
+    curves = report.panels(run.history, run.step_values, title + source)
+    write_atomically(folder / CURVES_FILE, curves)
     names = "model", "data", "classes", "inputs", "logits", "pictures"
     write_report(folder, title=title, **{name: getattr(outcome, name) for name in names})
-    return record
 
 
-def write_grid_results(sweep: Sweep, name: str, folder: Path) -> dict[str, Any]:
+def write_grid_results(sweep: Sweep, folder: Path) -> None:
     """Writes the result.json and the page of a grid, from those of its runs."""
     members, rows = sweep.members, sweep.table
     paths = {member: Path(str(member.folder)) for member in members}
-    records = [_stored(paths[member]) if member.result else {} for member in members]
-    done = [own for own in records if own] or [{}]
-    apart = {"seed", "weights_sha256", "history", "epoch_seconds"}.union(
-        *(m.scores for m in members)
-    )
-    record = {"format_version": FORMAT_VERSION, "experiment": name} | {
-        key: value
-        for key, value in done[0].items()
-        if key not in apart and all(own.get(key) == value for own in done)
-    }
+    done = {member: _stored(paths[member]) for member in members if member.result}
+    apart = {"seed", "weights_sha256", "history", "epoch_seconds"}.union(*(m.scores for m in done))
+    record: dict[str, Any] = {"format_version": FORMAT_VERSION, "experiment": program_name()}
+    for key, value in next(iter(done.values()), {}).items():
+        if key not in apart and all(own.get(key) == value for own in done.values()):
+            record[key] = value
     record["seeds"] = list(dict.fromkeys(member.seed for member in members))
     if len(rows) == 1 and not rows[0].failed:
         record["epochs"] = read_run(paths[members[0]]).manifest["settings"]["epochs"]
@@ -139,7 +135,7 @@ def write_grid_results(sweep: Sweep, name: str, folder: Path) -> dict[str, Any]:
             if score.startswith(("test_", "validation_")):
                 record |= {score: interval.mean, f"{score}_interval": _bounds(interval)}
     for time in ("train_seconds", "compile_seconds"):
-        record[time] = sum(own.get(time, 0) for own in records)
+        record[time] = sum(own[time] for own in done.values())
     record["table"] = [
         {"settings": row.labels, "count": row.count, "failed": row.failed}
         | {"scores": {n: {"mean": i.mean, "interval": _bounds(i)} for n, i in row.scores.items()}}
@@ -147,13 +143,12 @@ def write_grid_results(sweep: Sweep, name: str, folder: Path) -> dict[str, Any]:
     ]
     record["members"] = [
         {**member.scores, "folder": paths[member].name, "seed": member.seed, "error": member.error}
-        | {key: own.get(key) for key in ("settings", "weights_sha256")}
-        for member, own in zip(members, records, strict=True)
+        | {key: done.get(member, {}).get(key) for key in ("settings", "weights_sha256")}
+        for member in members
     ]
     _write(folder, record)
-    title = f"{name}: {', '.join([*members[0].labels, 'seeds'])}"
+    title = f"{program_name()}: {', '.join([*members[0].labels, 'seeds'])}"
     write_atomically(folder / REPORT_FILE, report.comparison_page(title, sweep, REPORT_FILE))
-    return record
 
 
 def read_study(folder: str | os.PathLike[str]) -> Sweep:
@@ -173,20 +168,17 @@ def read_study(folder: str | os.PathLike[str]) -> Sweep:
         raise RunError(f"{path} holds no runs; name the run_dir or the --out of a grid")
     if runs == [path]:
         raise RunError(f"{path} holds a single run; read it with pn.read_run")
+    if (record or _stored(runs[0], MEMBER_FILE)).get("format_version", 0) > FORMAT_VERSION:
+        raise RunError(f"{path} is from a newer version; upgrade purenet")
     if "members" in record:  # Its table has a row for each stretch of seeds.
         rows = record.get("table", [{"settings": {}}])  # In purenet 0.1 only the seeds varied.
-        labels = [row["settings"] for row in rows for _ in record["seeds"]]
-        entries = [
-            (path / entry["folder"], entry | {"labels": own})
-            for entry, own in zip(record["members"], labels, strict=True)
-        ]
+        labels = (row["settings"] for row in rows for _ in record["seeds"])
+        pairs = zip(record["members"], labels, strict=True)
+        members = [_read_member(path / e["folder"], e | {"labels": own}) for e, own in pairs]
     else:
-        entries = [(run, _stored(run, MEMBER_FILE)) for run in runs]
-        entries.sort(key=lambda pair: pair[1].get("place", 0))
-    if (record or entries[0][1]).get("format_version", 0) > FORMAT_VERSION:
-        raise RunError(f"{path} is from a newer version; upgrade purenet")
-    members = [_read_member(run, entry) for run, entry in entries]
-    if "members" not in record:
+        entries = {run: _stored(run, MEMBER_FILE) for run in runs}
+        runs.sort(key=lambda run: entries[run].get("place", 0))
+        members = [_read_member(run, entries[run]) for run in runs]
         _check_one_sweep(path, members, runs)
     if others := len(runs) - len(members):
         message = (
@@ -226,9 +218,8 @@ def _read_member(folder: Path, entry: Mapping[str, Any]) -> Member:
     )
     if not entry or not Folder(folder).manifest.exists():
         raise unfinished
-    manifest, is_of_sweep = Folder(folder).read_manifest(), "place" in entry
-    own = entry if is_of_sweep else _stored(folder)
-    settings = entry["settings"] if is_of_sweep else settings_in(manifest["notes"])
+    notes, is_of_sweep = Folder(folder).read_manifest()["notes"], "place" in entry
+    settings = entry["settings"] if is_of_sweep else settings_in(notes)
     member = Member(
         seed=entry["seed"],
         hyperparams={name: settings.get(name) for name in entry["labels"]},
@@ -239,18 +230,13 @@ def _read_member(folder: Path, entry: Mapping[str, Any]) -> Member:
     )
     if member.error:
         return member
-    end, run = manifest["result"], read_run(folder)
-    if not end or len(own.get("epoch_seconds", ())) != len(run.history):
-        raise unfinished
-    if entry.get("weights_sha256") not in (None, end["weights_sha256"]):  # It has trained on.
-        raise unfinished
-    result = BaseResult(
-        seed=member.seed,
-        history=run.history,
-        step_values=run.step_values,
-        **{name: own[name] for name in ("compile_seconds", "epoch_seconds")},
-        **{name: end[name] for name in ("best_epoch", "reason", "turns")},
-    )
+    run, times = read_run(folder), entry if is_of_sweep else _stored(folder)
+    end = run.manifest["result"]
+    is_whole = end and len(times.get("epoch_seconds", ())) == len(run.history)
+    if not is_whole or entry.get("weights_sha256") not in (None, end["weights_sha256"]):
+        raise unfinished  # Or it has trained on since.
+    fields = {"seed": member.seed} | {n: times[n] for n in _TIMES} | {n: end[n] for n in _END}
+    result = BaseResult(history=run.history, step_values=run.step_values, **fields)
     # JSON has a score that is not finite as text.
     scores = {name: float(value) for name, value in entry.items() if name.startswith("test_")}
     return dataclasses.replace(member, result=result, test_scores=scores)
@@ -272,61 +258,49 @@ def _write(folder: Path, record: dict[str, Any], classes: Iterable[str] = ()) ->
     write_atomically(folder / RESULT_FILE, f"{json_text(shared)}\n".encode())
 
 
-def _title(record: Mapping[str, Any]) -> str:
-    name = " ".join(str(record[key]) for key in ("experiment", "recipe") if record.get(key))
-    trained = f", trained on {n:,} examples" if (n := record.get("train_examples")) else ""
-    title, scores = f"{name}, seed {record['seed']}{trained}", _test_scores(record)
-    return next((f"{title}: {name} {text}" for name, text in scores.items()), title)
-
-
-def summary(record: Mapping[str, Any], scores: Mapping[str, float], folder: Path) -> str:
+def summary(member: Member, folder: Path) -> str:
     """Returns the text that ends a single run's output."""
-    unit, totals = "epoch" if record["epochs"] else "record", {}
-    for turn in record["turns"]:
-        totals[f"stage {turn['stage']}"] = f"from {unit} {turn['epoch']}: {turn['reason']}"
-    if record["best_epoch"] is not None:
-        totals["ended"] = f"after {unit} {len(record['history'])}, at {_ENDINGS[record['reason']]}"
-        totals["weights"] = f"of {unit} {record['best_epoch']}, the best on validation"
-    totals |= _test_scores(record) or {n.replace("_", " "): _score(n, v) for n, v in scores.items()}
-    totals |= {
-        "training": f"{record['train_seconds']:.1f} s",
-        "compiling": f"{record['compile_seconds']:.1f} s",
-        "weights sha256": record["weights_sha256"],
-        "result": str(folder / RESULT_FILE),
-        "curves": str(folder / CURVES_FILE),
-        "report": str(folder / REPORT_FILE),
-    }
-    return facts(totals)
+    record, result = _stored(folder) | member.test_scores, member.result
+    unit, lines = "epoch" if record["epochs"] else "record", {}
+    for turn in result.turns:
+        lines[f"stage {turn['stage']}"] = f"from {unit} {turn['epoch']}: {turn['reason']}"
+    if result.best_epoch is not None:
+        lines["ended"] = f"after {unit} {len(result.history)}, at {_ENDINGS[result.reason]}"
+        lines["weights"] = f"of {unit} {result.best_epoch}, the best on validation"
+    others = {name.replace("_", " "): _score(name, v) for name, v in member.scores.items()}
+    lines |= _test_scores(record) or others
+    lines["training"] = f"{result.train_seconds:.1f} s"
+    lines["compiling"] = f"{result.compile_seconds:.1f} s"
+    lines["weights sha256"] = record["weights_sha256"]
+    return facts(lines | _files(folder, RESULT_FILE, CURVES_FILE, REPORT_FILE))
 
 
-def grid_summary(sweep: Sweep, record: Mapping[str, Any], folder: Path) -> str:
+def grid_summary(sweep: Sweep, folder: Path) -> str:
     """Returns the text that ends a grid's output: each run's main score, and the means."""
+    record, lines = _stored(folder), {}
     first = next((member for member in sweep.members if member.result), sweep.members[0])
     held_out = [name for name in first.scores if name.startswith("validation_")]
-    names, totals = [*first.test_scores, *held_out, *first.scores][:1], {}
-    runs = [["seed", *(name.replace("_", " ") for name in names), "run"]] + [
-        [m.seed, *(_score(n, m.scores[n]) if n in m.scores else "failed" for n in names), m.folder]
-        for m in sweep.members
-    ]
-    for name in names:
-        if bounds := record.get(f"{name}_interval"):
-            mean = f"{_score(name, record[name])}{_tested_on(record)}, the mean of the seeds"
-            totals[name.replace("_", " ")] = mean
-            totals["95% interval"] = " to ".join(
-                _score(name, bound, record[name]) for bound in bounds
-            )
-    totals["training"] = f"{record['train_seconds']:.1f} s"
-    totals |= {"result": str(folder / RESULT_FILE), "report": str(folder / REPORT_FILE)}
-    return "\n".join(
-        [*aligned(runs, right=range(1 + len(names))), "", repr(sweep), "", facts(totals)]
-    )
+    name = next(iter([*first.test_scores, *held_out, *first.scores]), "loss")
+    runs: list[list[object]] = [["seed", name.replace("_", " "), "run"]]
+    for member in sweep.members:
+        score = _score(name, member.scores[name]) if name in member.scores else "failed"
+        runs.append([member.seed, score, member.folder])
+    if bounds := record.get(f"{name}_interval"):
+        mean = f"{_score(name, record[name])}{_tested_on(record)}, the mean of the seeds"
+        interval = " to ".join(_score(name, bound, record[name]) for bound in bounds)
+        lines = {name.replace("_", " "): mean, "95% interval": interval}
+    lines["training"] = f"{record['train_seconds']:.1f} s"
+    totals = facts(lines | _files(folder, RESULT_FILE, REPORT_FILE))
+    return "\n".join([*aligned(runs, right=(0, 1)), "", repr(sweep), "", totals])
+
+
+def _files(folder: Path, *names: str) -> dict[str, Path]:
+    return {Path(name).stem: folder / name for name in names}
 
 
 def _test_scores(record: Mapping[str, Any]) -> dict[str, str]:
     found = {k: v for k, v in record.items() if k.startswith("test_") and isinstance(v, float)}
-    return {
-        name.replace("_", " "): _score(name, v) + _tested_on(record) for name, v in found.items()
-    }
+    return {k.replace("_", " "): _score(k, v) + _tested_on(record) for k, v in found.items()}
 
 
 def _score(name: str, value: float, like: float | None = None) -> str:

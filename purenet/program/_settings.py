@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from purenet.program._command import UsageError
+
 FREE = {"on_resume": "free"}
 """The `metadata` of a setting that a resumed run may change, since no result depends on it."""
 CHECKED = {"on_resume": "checked"}
@@ -20,19 +22,11 @@ CHECKED = {"on_resume": "checked"}
 change it as long as the data's digest stays the same."""
 
 
-@dataclasses.dataclass(frozen=True)
 class Setting:
-    value: Any
-    field: dataclasses.Field[Any]
-    hint: Any
-
-    @property
-    def stored(self) -> Any:
-        return self.field.metadata.get("stored", _to_stored)(self.value)
-
-    @property
-    def on_resume(self) -> str | None:
-        return self.field.metadata.get("on_resume")
+    def __init__(self, value: Any, field: dataclasses.Field[Any], hint: Any) -> None:
+        self.value, self.field, self.hint = value, field, hint
+        self.stored = field.metadata.get("stored", _to_stored)(value)
+        self.on_resume: str | None = field.metadata.get("on_resume")
 
 
 def flattened(settings: Any, prefix: str = "") -> dict[str, Setting]:
@@ -40,12 +34,11 @@ def flattened(settings: Any, prefix: str = "") -> dict[str, Setting]:
     found, hints = dict[str, Setting](), typing.get_type_hints(type(settings))
     for field in (field for field in dataclasses.fields(settings) if field.init):
         name, value, hint = prefix + field.name, getattr(settings, field.name), hints[field.name]
+        # The class of a group is a setting too, if another run might have another there.
+        if not (_is_group(value) and hint is type(value)):
+            found[name] = Setting(type(value) if _is_group(value) else value, field, hint)
         if _is_group(value):
-            if hint is not type(value):  # Another run might have another class here.
-                found[name] = Setting(type(value), field, hint)
             found |= flattened(value, f"{name}.")
-        else:
-            found[name] = Setting(value, field, hint)
     return found
 
 
@@ -58,11 +51,14 @@ def replaced(settings: Any, values: Mapping[str, Any], prefix: str = "") -> Any:
     changes = {}
     for field in (field for field in dataclasses.fields(settings) if field.init):
         name, value = prefix + field.name, getattr(settings, field.name)
-        is_group = _is_group(value)
-        changes[field.name] = (
-            replaced(value, values, f"{name}.") if is_group else values.get(name, value)
-        )
-    return dataclasses.replace(settings, **changes)
+        if _is_group(value):
+            changes[field.name] = replaced(value, values, f"{name}.")
+        elif name in values:
+            changes[field.name] = values[name]
+    try:
+        return dataclasses.replace(settings, **changes)
+    except ValueError as error:  # The dataclass's own checks raise it.
+        raise UsageError(str(error)) from None
 
 
 def with_stored(settings: Any, values: Mapping[str, Any]) -> Any:

@@ -15,8 +15,8 @@ import tyro
 from tyro import constructors
 from tyro.constructors import PrimitiveConstructorSpec, StructFieldSpec, StructTypeInfo
 
-from purenet.program._command import Command, UsageError
-from purenet.program._folders import Given, find_run
+from purenet.program._command import UsageError, command_of, program_name
+from purenet.program._folders import Grid, find_run
 from purenet.program._settings import flag, from_stored, replaced, stored, types_in
 from purenet.text import without_secrets
 
@@ -29,9 +29,11 @@ def optional(metavar: str) -> Any:
 Number = Annotated[int, tyro.conf.arg(metavar="N")]
 OptionalNumber = Annotated[int | None, optional("N")]
 Switch = tyro.conf.FlagCreatePairsOff[bool]
+_Kernels = Literal["auto", "xla", "pallas"]
 
 _GRID_HELP = "Several values for a setting's flag make a grid, with a run for each combination."
 _SEED_HELP = "Decides the weights, the order of examples and all other draws."
+_THE_RUNS = tyro.conf.arg(help_behavior_hint="(default: the run's)")  # It may be a secret.
 # A field with one of these takes its words as tyro says, so it makes no grid.
 _OTHER_FORMS = {tyro.conf.Positional, tyro.conf.PositionalRequiredArgs, tyro.conf.UseAppendAction}
 
@@ -40,9 +42,7 @@ _OTHER_FORMS = {tyro.conf.Positional, tyro.conf.PositionalRequiredArgs, tyro.con
 class RunFlags:
     seeds: Annotated[tuple[int, ...] | None, optional("N N [N ...]")] = None
     """Train once with each seed, and give the mean with its 95% interval."""
-    kernels: Annotated[Literal["auto", "xla", "pallas"] | None, optional("{auto,xla,pallas}")] = (
-        None
-    )
+    kernels: Annotated[_Kernels | None, optional("{auto,xla,pallas}")] = None
     """auto: the device's default.
     xla: the plain reference, slow on a CPU.
     pallas: the GPU kernels, very slow in a CPU's interpreter.
@@ -71,13 +71,18 @@ class RunFlags:
         if self.tensorboard and importlib.util.find_spec("tensorboard") is None:
             raise UsageError("--tensorboard needs a package: pip install tensorboard")
 
+    @property
+    def earlier_folder(self) -> Path | None:
+        folder = self.out if self.resume else self.replay
+        return folder and folder.expanduser()
+
 
 def check_seed(name: str, seed: int) -> None:
     if not 0 <= seed < 2**32:
         raise UsageError(f"{name} must be from 0 to {2**32 - 1}, got {seed}")
 
 
-def parse(kind: type, seed: int) -> tuple[Any, RunFlags, Given]:
+def parse(kind: type, seed: int) -> tuple[Any, RunFlags, Grid]:
     """Returns the settings (the first of a grid), the run's flags, and the flags that are given."""
     own = {field.name for field in dataclasses.fields(kind)}
     if taken := sorted(own & {"seed", *RunFlags.__dataclass_fields__}):
@@ -98,11 +103,8 @@ def parse(kind: type, seed: int) -> tuple[Any, RunFlags, Given]:
     given = {}
     for name, first in stored(settings).items():
         if values := typed.get(f"own.{name}"):
-            try:
-                others = [replaced(settings, {name: value}) for value in values[1:]]
-            except ValueError as error:
-                raise UsageError(str(error)) from None
-            given[name] = [first, *(stored(other)[name] for other in others)]
+            variants = (replaced(settings, {name: value}) for value in values[1:])
+            given[name] = [first, *(stored(variant)[name] for variant in variants)]
             if len(set(map(repr, given[name]))) < len(values):
                 raise UsageError(f"{flag(name)} has a value twice, so one run would count as two")
     check_seed("--seed", flags.seed)
@@ -110,12 +112,10 @@ def parse(kind: type, seed: int) -> tuple[Any, RunFlags, Given]:
         raise UsageError(f"--seed takes one value; write --seeds {' '.join(map(str, seeds))}")
     if seeds and run.seeds:
         raise UsageError("--seed trains one run, and --seeds several; give only one")
-    if seeds := seeds or run.seeds:
-        given["seed"] = list(seeds)
-    for name in ("kernels", "tensorboard"):
-        if (value := getattr(run, name)) is not None:
-            given[name] = [value]
-    return settings, run, given
+    if seeds or run.seeds:
+        given["seed"] = list(seeds or run.seeds)
+    others = {"kernels": run.kernels, "tensorboard": run.tensorboard}
+    return settings, run, given | {name: [v] for name, v in others.items() if v is not None}
 
 
 def parse_argv(kind: Any, remark: str = "", registry: "_Registry | None" = None) -> Any:
@@ -123,16 +123,13 @@ def parse_argv(kind: Any, remark: str = "", registry: "_Registry | None" = None)
 
     tyro's errors quote the arguments. So it parses in silence, and reports on a censored copy.
     """
-    command, words = Command.running(), sys.argv[1:]
-    description = "\n\n".join(filter(None, [command.description, remark]))
-    cli = functools.partial(
-        tyro.cli, kind, prog=" ".join(command.words), description=description, registry=registry
-    )
+    about = "\n\n".join(filter(None, [sys.modules["__main__"].__doc__, remark]))
+    command, censored = command_of(program_name()), without_secrets(sys.argv[1:])
+    cli = functools.partial(tyro.cli, kind, prog=command, description=about, registry=registry)
     try:
-        if (parsed := _quietly(functools.partial(cli, args=words))) is not None:
+        if (parsed := _quietly(cli)) is not None:
             return parsed
-        words = without_secrets(words)
-        cli(args=list(registry.without_unknown_values(words)) if registry else words)
+        cli(args=list(registry.without_unknown_values(censored)) if registry else censored)
     except ValueError as error:  # A dataclass's own checks raise it.
         raise UsageError(str(error)) from None
     raise UsageError("a value that holds a secret does not fit its flag")
@@ -158,9 +155,8 @@ def _stored_defaults(kind: type) -> dict[str, Any]:
     if not required:
         return {}
     parsed = _quietly(lambda: tyro.cli(RunFlags, return_unknown_args=True, add_help=False))
-    run = parsed[0] if parsed else RunFlags()  # The parser of all the flags reports a mistake.
-    folder = run.out if run.resume else run.replay
-    flags = earlier.flags if folder and (earlier := find_run(folder.expanduser())) else {}
+    folder = parsed and parsed[0].earlier_folder  # The parser of all the flags reports a mistake.
+    flags = earlier.flags if folder and (earlier := find_run(folder)) else {}
     hints = typing.get_type_hints(kind)
     return {name: from_stored(flags[name], hints[name]) for name in required if name in flags}
 
@@ -194,12 +190,10 @@ class _Registry(constructors.ConstructorRegistry):
         names = [*RunFlags.__dataclass_fields__, *(field.name for field in self._flags)]
         is_known = True
         for word in words:
-            if word.startswith("--"):
-                option = word.partition("=")[0]
+            option = word.partition("=")[0] if word.startswith("--") else None
+            if option:
                 is_known = flag(option[2:].rpartition(".")[2]) in map(flag, names)
-                yield word if is_known else option
-            else:
-                yield word if is_known else "***"
+            yield word if is_known else option or "***"
 
     def _rule(self, info: StructTypeInfo) -> constructors.StructConstructorSpec | None:
         if self._is_asking_tyro or info.type is RunFlags or not dataclasses.is_dataclass(info.type):
@@ -209,9 +203,7 @@ class _Registry(constructors.ConstructorRegistry):
         fields = []
         for field in plain.fields:
             if info.type is self._kind and field.name in self._defaults:
-                # The help does not show the value, which may be a secret.
-                note = tyro.conf.arg(help_behavior_hint="(default: the run's)")
-                hint: Any = Annotated[field.type, note]
+                hint: Any = Annotated[field.type, _THE_RUNS]
                 field = dataclasses.replace(field, type=hint, default=self._defaults[field.name])
             fields.append(field)
         instantiate = functools.partial(self._instantiate, plain.instantiate, fields)
@@ -226,14 +218,10 @@ class _Registry(constructors.ConstructorRegistry):
         finally:
             self._is_asking_tyro = False
 
-    def _flags_of(
-        self, field: StructFieldSpec, inherited: tuple[Any, ...]
-    ) -> list[StructFieldSpec]:
+    def _flags_of(self, field: StructFieldSpec, inherited: Any) -> list[StructFieldSpec]:
         """Returns the field with a parser that gives `_Values`, and a boolean's `--no-` flag."""
         declared, default = field.type, field.default
-        if isinstance(
-            default, int | float
-        ):  # tyro would narrow the type alike for 1, 1.0 and True.
+        if isinstance(default, int | float):  # tyro would narrow 1, 1.0 and True to one type.
             declared, default = type(default) if declared is Any else declared, tyro.MISSING
         info = StructTypeInfo.make(declared, default, in_union_context=False)
         markers, notes = {*inherited, *info.markers}, getattr(field.type, "__metadata__", ())
@@ -267,17 +255,12 @@ class _Registry(constructors.ConstructorRegistry):
             instance_from_str=values,
         )
         annotated: Any = Annotated[hint, several, tyro.conf.FlagConversionOff, *notes]
-        flags = [dataclasses.replace(field, type=annotated)]
-        if is_switch:
-            negation: Any = Annotated[Switch, tyro.conf.arg(help_behavior_hint="")]
-            flags.append(
-                StructFieldSpec(f"no_{field.name}", negation, False, f"Sets {field.name} to False.")
-            )
-        return flags
+        several_values = dataclasses.replace(field, type=annotated)
+        negation: Any = Annotated[Switch, tyro.conf.arg(help_behavior_hint="")]
+        off = StructFieldSpec(f"no_{field.name}", negation, False, f"Sets {field.name} to False.")
+        return [several_values, off] if is_switch else [several_values]
 
-    def _instantiate(
-        self, make: Callable[..., Any], fields: list[StructFieldSpec], /, **parsed: Any
-    ) -> Any:
+    def _instantiate(self, make: Any, fields: list[StructFieldSpec], /, **parsed: Any) -> Any:
         arguments, given = {}, dict[str, list[Any]]()
         for field in fields:
             name, value = field.name, parsed[field.name]

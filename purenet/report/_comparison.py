@@ -7,13 +7,11 @@ import urllib.parse
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
-from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from purenet.report import _plots
-from purenet.report._html import counted, image, in_notebook, note, number, page, table, tag
-from purenet.report._run_page import line_of, unit_of
+from purenet.report import _html, _plots
+from purenet.report._html import Content, counted, image, note, number, section, table, tag
 from purenet.text import aligned, as_text, printable, without_secrets
 
 if TYPE_CHECKING:
@@ -99,10 +97,7 @@ class Sweep:
     @property
     def table(self) -> list[Row]:
         """A row for each combination, with each score's mean and Student's 95% interval."""
-        groups: dict[tuple[str, ...], list[Member]] = {}
-        for member in self.members:
-            groups.setdefault(tuple(member.labels.values()), []).append(member)
-        return list(map(_row, groups.values()))
+        return list(map(_row, _groups(self)))
 
     def to_frame(self) -> "pd.DataFrame":
         """Returns a pandas frame with a row for each run: its settings, `seed` and its scores.
@@ -117,23 +112,21 @@ class Sweep:
             import pandas as pd
         except ImportError as error:
             raise ImportError("to_frame needs a package: pip install pandas") from error
-        scores = {name for member in self.members for name in member.scores}
-        seed, error_name = (f"run.{name}" if name in scores else name for name in ("seed", "error"))
-        taken = {"seed", "error", *scores}
-        pairs = [(member, plain_settings(member)) for member in self.members]
-        for name in {name for member in self.members for name in member.labels}:
+        members, settings = self.members, list(map(plain_settings, self.members))
+        for name in {name for member in members for name in member.labels}:
             # Different values can be stored alike, as two lambdas are. Their labels differ.
-            values = {repr(own.get(name)) for _, own in pairs}
-            if len(values) < len({member.labels.get(name) for member in self.members}):
-                for member, own in pairs:
-                    own[name] = member.labels.get(name)
-        rows = [
+            labels = [member.labels.get(name) for member in members]
+            if len({repr(own.get(name)) for own in settings}) < len(set(labels)):
+                settings = [own | {name: text} for own, text in zip(settings, labels, strict=True)]
+        scores = {name for member in members for name in member.scores}
+        seed, failure = (f"run.{name}" if name in scores else name for name in ("seed", "error"))
+        taken = {"seed", "error", *scores}
+        return pd.DataFrame(
             {f"settings.{name}" if name in taken else name: value for name, value in own.items()}
             | {seed: member.seed, **member.scores}
-            | ({error_name: member.error} if member.error else {})
-            for member, own in pairs
-        ]
-        return pd.DataFrame(rows)
+            | ({failure: member.error} if member.error else {})
+            for member, own in zip(members, settings, strict=True)
+        )
 
     def __repr__(self) -> str:
         failures = (printable(failure, sys.stdout) for failure in _failures(self))
@@ -142,7 +135,7 @@ class Sweep:
     def _repr_html_(self) -> str:
         header, *means = _cells(self.table)
         failures = (tag("p", failure) for failure in _failures(self))
-        return in_notebook(table(header, means), note(_CAPTION), *failures)
+        return _html.in_notebook(table(header, means), note(_CAPTION), *failures)
 
 
 def plain_settings(member: Member) -> dict[str, Any]:
@@ -160,6 +153,13 @@ def plain_settings(member: Member) -> dict[str, Any]:
     return {n: plain(n, v) for n, v in (member.stored_settings or member.hyperparams).items()}
 
 
+def _groups(sweep: Sweep) -> list[list[Member]]:
+    groups: dict[tuple[str, ...], list[Member]] = {}
+    for member in sweep.members:
+        groups.setdefault(tuple(member.labels.values()), []).append(member)
+    return list(groups.values())
+
+
 def _row(members: Sequence[Member]) -> Row:
     scores = [member.scores for member in members if member.result is not None]
     names = [name for first in scores[:1] for name in first if all(name in own for own in scores)]
@@ -173,16 +173,13 @@ def _row(members: Sequence[Member]) -> Row:
 
 
 def _cells(rows: Sequence[Row]) -> list[list[str]]:
-    """The header, and then the rows."""
-    names = list(dict.fromkeys(name for row in rows for name in row.scores))
-    return [[*rows[0].labels, "seeds", *names]] + [
-        [
-            *row.labels.values(),
-            f"{row.count}" + (f" of {row.count + row.failed}" if row.failed else ""),
-            *(str(row.scores.get(name, "")) for name in names),
-        ]
-        for row in rows
-    ]
+    """Returns the header, and then the rows."""
+    names = dict.fromkeys(name for row in rows for name in row.scores)
+    cells = [[*rows[0].labels, "seeds", *names]]
+    for row in rows:
+        seeds = f"{row.count} of {row.count + row.failed}" if row.failed else str(row.count)
+        cells.append([*row.labels.values(), seeds, *(str(row.scores.get(n, "")) for n in names)])
+    return cells
 
 
 def _failures(sweep: Sweep) -> list[str]:
@@ -190,56 +187,40 @@ def _failures(sweep: Sweep) -> list[str]:
 
 
 def comparison_page(title: str, sweep: Sweep, report_name: str) -> bytes:
-    """The HTML file for the grid's folder. It links to `report_name` in each member's folder."""
-    rows = sweep.table
-    header, *means = _cells(rows)
-    names = header[len(rows[0].labels) + 1 :]
+    """Returns the HTML file for a grid. It links to `report_name` in each member's folder."""
+    header, *means = _cells(sweep.table)
+    names = header[len(sweep.members[0].labels) + 1 :]
+    groups = [[m.result.history for m in group if m.result] for group in _groups(sweep)]
+    records = [record for group in groups for history in group for record in history]
+    unit = "epoch" if all("epoch" in record for record in records) else "step"
 
-    def swatch(index: int) -> Element:
+    def mean_row(index: int) -> list[Content]:
         color, dashes = _plots.pen(index)
-        return tag("span", class_="swatch", style=f"border-top: 3px {dashes} {color}")
+        swatch = tag("span", class_="swatch", style=f"border-top: 3px {dashes} {color}")
+        return [swatch, *means[index]]
 
-    def cells(member: Member) -> list[Element | str]:
-        if member.error or member.folder is None:
-            name = tag("span", f"{member.title} (failed)", class_="failed")
-        else:
+    def figure(name: str) -> Content:
+        chart = image(_plots.compared(groups, name, unit), f"{name} by {unit}")
+        return tag("figure", tag("figcaption", tag("b", name)), chart)
+
+    def run_row(member: Member) -> list[Content]:
+        run = tag("span", f"{member.title} (failed)", class_="failed")
+        if member.folder and not member.error:
             link = urllib.parse.quote(f"{member.folder.name}/{report_name}")
-            name = tag("a", member.title, href=link)
-        return [name, *(number(member.scores[n]) if n in member.scores else "" for n in names)]
+            run = tag("a", member.title, href=link)
+        return [run, *(number(member.scores.get(name)) for name in names)]
 
     scores = (
-        tag("h2", "Scores"),
         note(f"{_CAPTION.capitalize()}, at the record that each run's weights are from."),
-        table(["", *header], ([swatch(n), *row] for n, row in enumerate(means)), class_="figures"),
+        table(["", *header], map(mean_row, range(len(means))), "figures"),
         *(tag("p", failure, class_="failed") for failure in _failures(sweep)),
     )
-    runs = table(["run", *names], map(cells, sweep.members), class_="figures")
-    sections = [
-        tag("section", *scores, id="scores"),
-        _curves(rows, [member for member in sweep.members if member.result]),
-        tag("section", tag("h2", counted(len(sweep.members), "run")), runs, id="runs"),
-    ]
-    return page(title, sections)
-
-
-def _curves(rows: Sequence[Row], members: Sequence[Member]) -> Element:
-    items = (item for m in members for record in m.result.history for item in record.items())
-    unit = "epoch" if all(unit_of(m.result.history) == "epoch" for m in members) else "step"
-    groups = [[m.result.history for m in members if m.labels == row.labels] for row in rows]
-    figures = []
-    for name in dict.fromkeys(name for name, value in items if isinstance(value, float)):
-        bands = [_band([line_of(history, name, unit) for history in group]) for group in groups]
-        chart = image(_plots.compared(bands, unit), "image/svg+xml", alt=f"{name} by {unit}")
-        figures.append(tag("figure", tag("figcaption", tag("b", name)), chart))
+    drawn = dict.fromkeys(k for record in records for k in record if isinstance(record[k], float))
     remark = note("A line is the mean of the seeds that got so far, and its band their range.")
-    charts = tag("div", *figures, class_="charts")
-    return tag("section", tag("h2", "Curves"), remark, charts, id="curves")
-
-
-def _band(lines: Sequence[_plots.Line]) -> np.ndarray:
-    """(4, places): each place, with the mean, the minimum and the maximum of the values there."""
-    found: dict[float, list[float]] = {}
-    for place, value in (point for line in lines for point in zip(*line, strict=True)):
-        found.setdefault(place, []).append(value)
-    points = [(place, np.mean(v), np.min(v), np.max(v)) for place, v in sorted(found.items())]
-    return np.reshape(points, (-1, 4)).T
+    runs = table(["run", *names], map(run_row, sweep.members), "figures")
+    sections: list[Content] = [
+        section("scores", "Scores", *scores),
+        section("curves", "Curves", remark, tag("div", *map(figure, drawn), class_="charts")),
+        section("runs", counted(len(sweep.members), "run"), runs),
+    ]
+    return _html.page(title, sections)

@@ -1,7 +1,7 @@
 """A page as a tree of elements. Users' text goes into text nodes, so it never becomes markup."""
 
 import base64
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from importlib import resources
 from xml.etree.ElementTree import Element, tostring
 
@@ -12,8 +12,8 @@ Content = Element | str | None
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
-def page(title: str, sections: list[Element], classes: Iterable[str] = ()) -> bytes:
-    """A self-contained HTML file. `classes` are names that stay whole if they look like paths."""
+def page(title: str, sections: list[Content], classes: Iterable[str] = ()) -> bytes:
+    """Returns a self-contained HTML file. `classes` stay whole even if they look like paths."""
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -24,56 +24,54 @@ def page(title: str, sections: list[Element], classes: Iterable[str] = ()) -> by
         tag("style", resources.files(__package__).joinpath("page.css").read_text("utf-8")),
     )
     document = tag("html", head, tag("body", tag("h1", title), *sections), lang="en")
-    return f"<!DOCTYPE html>\n{markup(document, classes)}\n".encode()
-
-
-def markup(document: Element, classes: Iterable[str] = ()) -> str:
-    """Returns the HTML without paths and secrets, by whichever way a text came in."""
-    shared = sharing(classes)
-
-    def shown(text: str) -> str:
-        return text and printable(shared(text))
-
-    for element in document.iter():
-        if element.tag != "style":
-            element.text, element.tail = shown(element.text or ""), shown(element.tail or "")
-        for name in {"title", "alt"} & set(element.attrib):
-            element.set(name, shown(element.attrib[name]))
-    return tostring(document, encoding="unicode", method="html")
+    return f"<!DOCTYPE html>\n{_markup(document, classes)}\n".encode()
 
 
 def in_notebook(*parts: Content) -> str:
     """Returns a cell's output. The classes keep MathJax from reading a name with $ as a formula."""
-    return markup(tag("div", *parts, class_="tex2jax_ignore mathjax_ignore"))
+    return _markup(tag("div", *parts, class_="tex2jax_ignore mathjax_ignore"))
+
+
+def _markup(document: Element, classes: Iterable[str] = ()) -> str:
+    """Returns the HTML without paths and secrets, by whichever way a text came in."""
+    shared = sharing(classes)
+    for element in document.iter():
+        if element.text and element.tag != "style":
+            element.text = printable(shared(element.text))
+        for name in {"title", "alt"} & set(element.attrib):
+            element.set(name, printable(shared(element.attrib[name])))
+    return tostring(document, encoding="unicode", method="html")
 
 
 def tag(name: str, /, *children: Content, **attributes: str) -> Element:
-    """`class_` is written as `class`, and `http_equiv` as `http-equiv`. None is left out."""
+    """Text goes before the elements, and None is left out. `class_` is written as `class`."""
     element = Element(name, {k.rstrip("_").replace("_", "-"): v for k, v in attributes.items()})
-    for child in children:
-        if isinstance(child, Element):
-            element.append(child)
-        elif child is not None and len(element):
-            element[-1].tail = (element[-1].tail or "") + child
-        elif child is not None:
-            element.text = (element.text or "") + child
+    element.text = "".join(child for child in children if isinstance(child, str))
+    element.extend([child for child in children if isinstance(child, Element)])
     return element
 
 
-def image(content: bytes, media_type: str, *, alt: str, **attributes: str) -> Element:
-    source = f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+def section(name: str, heading: str, *parts: Content) -> Element:
+    return tag("section", tag("h2", heading), *parts, id=name)
+
+
+def image(content: bytes, alt: str, **attributes: str) -> Element:
+    kind = "png" if content.startswith(b"\x89PNG") else "svg+xml"
+    source = f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
     return tag("img", src=source, alt=alt, **attributes)
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[Content]], **attributes: str) -> Element:
-    head = tag("thead", tag("tr", *(tag("th", name, scope="col") for name in header)))
-    body = tag("tbody", *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows))
-    return scrolling(tag("table", head, body, **attributes))
+def table(header: Iterable[Content], rows: Iterable[Iterable[Content]], style: str = "") -> Element:
+    """A cell may be a finished `td` or `th`. The table scrolls by itself, for a phone's sake."""
 
+    def line(cells: Iterable[Content], name: str, **scope: str) -> Element:
+        ready = ("td", "th")
+        cells = (c if getattr(c, "tag", "") in ready else tag(name, c, **scope) for c in cells)
+        return tag("tr", *cells)
 
-def scrolling(content: Element) -> Element:
-    """A box that scrolls by itself, by keyboard too, so that a phone's page keeps its width."""
-    return tag("div", content, class_="scroll", tabindex="0")
+    head, body = line(header, "th", scope="col"), (line(row, "td") for row in rows)
+    whole = tag("table", tag("thead", head), tag("tbody", *body), class_=style)
+    return tag("div", whole, class_="scroll", tabindex="0")
 
 
 def folded(summary: str, content: Content) -> Element:
@@ -84,7 +82,9 @@ def note(text: str) -> Element:
     return tag("p", text, class_="note")
 
 
-def number(value: float) -> str:
+def number(value: float | None) -> str:
+    if value is None:
+        return ""
     return f"{value:,}" if isinstance(value, int) else f"{float(value):.5g}"
 
 

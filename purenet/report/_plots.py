@@ -1,75 +1,63 @@
-"""Charts and grids of images, as SVG or PNG.
+"""Charts of a history and grids of images, as SVG or PNG.
 
 An SVG holds none of the user's text. That stays in the page, where every script has a font.
 """
 
 import contextlib
-import dataclasses
 import io
+import itertools
 import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from purenet.text import printable, sharing
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
+History = list[dict[str, Any]]
+StepValues = Mapping[str, np.ndarray]
 # Okabe and Ito's, which are told apart with any color vision.
 _COLORS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
 _MOST_BATCHES, _STRETCHES, _MOST_MARKERS, _PANELS_ACROSS = 2000, 400, 40, 3
 _THUMBNAIL_SIDE, _TILE_SIDE, _TILES_ACROSS = 160, 84, 10
 
 
-Line = tuple[np.ndarray, np.ndarray]
+def unit_of(history: History) -> str:
+    return "epoch" if all("epoch" in record for record in history[:1]) else "step"
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Curve:
-    """One score of one run."""
-
-    training: Line
-    validation: Line
-    batches: Line | None
-    turns: Sequence[float]
-    unit: str
-    end: int
-
-    @property
-    def values(self) -> np.ndarray:
-        lines = self.training, self.validation, self.batches
-        return np.concatenate([line[1][np.isfinite(line[1])] for line in lines if line])
-
-    @property
-    def is_logarithmic(self) -> bool:
-        return self.batches is not None and _spans_decades(self.values)
+def scalar_keys(history: History) -> list[str]:
+    keys = (key for record in history for key in record if not isinstance(record[key], list))
+    return list(dict.fromkeys(keys))
 
 
-def curve(shown: Curve) -> bytes:
-    """An SVG of one score of one run."""
+def curve_names(history: History) -> list[str]:
+    """Returns the scores that get a chart, which a validation score shares with its namesake."""
+    keys = (key for key in scalar_keys(history) if key not in ("epoch", "step", "stage"))
+    return list(dict.fromkeys(key.removeprefix("validation_") for key in keys))
+
+
+def curve(history: History, step_values: StepValues, name: str) -> bytes:
+    """Returns an SVG of one score of one run."""
     with _figure(4.6, 3.3) as figure:
-        _draw(figure.subplots(), shown)
-        figure.legend(
-            loc="outside upper center", ncols=4, frameon=False, fontsize=9, columnspacing=1
-        )
+        _draw(figure.subplots(), history, step_values, name)
+        above = "outside upper center"
+        figure.legend(loc=above, ncols=4, frameon=False, fontsize=9, columnspacing=1)
         return _svg(figure)
 
 
-def panels(curves: Mapping[str, Curve], title: str) -> bytes:
-    """A PNG of all the curves."""
-    across = min(max(len(curves), 1), _PANELS_ACROSS)
-    down, file, entries = max(-(-len(curves) // across), 1), io.BytesIO(), dict[str, Any]()
+def panels(history: History, step_values: StepValues, title: str) -> bytes:
+    """Returns a PNG of all the scores of one run."""
+    names, shared, file, entries = curve_names(history), sharing(), io.BytesIO(), dict[str, Any]()
+    across = min(max(len(names), 1), _PANELS_ACROSS)
+    down = max(-(-len(names) // across), 1)
     with _figure(max(10, 4.5 * across), 0.7 + 3.5 * down) as figure, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The page has the text in any script.
-        shared = sharing()
         lines = (textwrap.fill(printable(shared(t)), 110, max_lines=3) for t in title.split("\n"))
         figure.suptitle("\n".join(lines), fontsize=11, parse_math=False)
-        for number, (name, shown) in enumerate(curves.items(), 1):
-            _draw(axes := figure.add_subplot(down, across, number), shown)
+        for number, name in enumerate(names, 1):
+            _draw(axes := figure.add_subplot(down, across, number), history, step_values, name)
             axes.set_ylabel(printable(shared(name)), parse_math=False)
             handles, labels = axes.get_legend_handles_labels()
             entries.update(zip(labels, handles, strict=True))
@@ -79,112 +67,116 @@ def panels(curves: Mapping[str, Curve], title: str) -> bytes:
 
 
 def pen(index: int) -> tuple[str, str]:
-    """The color and the dashes of a line among many. CSS and Matplotlib know both."""
+    """Returns the color and the dashes of a line among many. CSS and Matplotlib know both."""
     return _COLORS[index % len(_COLORS)], ("solid", "dashed", "dotted")[index // len(_COLORS) % 3]
 
 
-def compared(bands: Sequence[np.ndarray], unit: str) -> bytes:
-    """An SVG. Each band is (4, places): the places, a mean, a minimum and a maximum."""
+def compared(groups: Sequence[Sequence[History]], name: str, unit: str) -> bytes:
+    """Returns an SVG of one score, with the mean and the range of each group of runs."""
     with _figure(4.6, 3.1) as figure:
         axes = figure.subplots()
-        for index, (places, mean, low, high) in enumerate(bands):
+        for index, histories in enumerate(groups):
+            found: dict[float, list[float]] = {}
+            for place, value in _points([*itertools.chain(*histories)], name, unit):
+                found.setdefault(place, []).append(value)
+            rows = [(place, np.mean(v), np.min(v), np.max(v)) for place, v in sorted(found.items())]
+            places, mean, low, high = np.reshape(rows, (-1, 4)).T
             color, dashes = pen(index)
             axes.fill_between(places, low, high, color=color, alpha=0.15, lw=0)
-            axes.plot(
-                places, mean, color=color, ls=dashes, marker="o", ms=3, markevery=_marked(mean)
-            )
-        whole = np.hstack(bands)
-        values = whole[2:][np.isfinite(whole[2:])]
-        _frame(axes, values, _spans_decades(values), unit, whole[0].max())
+            _plot(axes, places, mean, color=color, ls=dashes, marker="o", ms=3)
+        _frame(axes, unit, max(run[-1][unit] for runs in groups for run in runs), may_be_log=True)
         return _svg(figure)
 
 
 def heat_map(shares: np.ndarray) -> bytes:
-    """An SVG of a confusion matrix whose rows sum to 1, by class number."""
+    """Returns an SVG of a confusion matrix whose rows sum to 1, by class number."""
     from matplotlib import colors, ticker
 
     with _figure(5.6, 4.8) as figure:
-        axes = figure.subplots()
+        axes = figure.subplots(subplot_kw={"xlabel": "predicted class", "ylabel": "true class"})
         # On a linear scale, rare confusions would vanish beside the diagonal.
         scale = colors.PowerNorm(0.5, vmin=0, vmax=1)
         image = axes.imshow(shares, cmap="Blues", norm=scale, interpolation="none")
-        axes.set(xlabel="predicted class", ylabel="true class")
         figure.colorbar(image, format=ticker.PercentFormatter(1), label="share of the true class")
         return _svg(figure)
 
 
-def _draw(axes: "Axes", shown: Curve) -> None:
-    batches, (blue, red, *_) = shown.batches, _COLORS
-    if batches is not None and len(batches[0]) > _MOST_BATCHES:
+def _draw(axes: Any, history: History, step_values: StepValues, name: str) -> None:
+    unit, (blue, red, *_) = unit_of(history), _COLORS
+    ends, places = ([0, *(record[key] for record in history)] for key in ("step", unit))
+    values = np.asarray(step_values.get(name, ()), np.float64)[: ends[-1]]
+    steps = np.interp(np.arange(1, len(values) + 1), ends, places)
+    if len(values) > _MOST_BATCHES:
         # The minimum and maximum of each stretch, so that thinning loses no spike.
-        places, values = batches
         starts = np.linspace(0, len(values), _STRETCHES, endpoint=False).astype(int)
         low, high = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
-        axes.fill_between(places[starts], low, high, color=blue, alpha=0.2, lw=0, label="batches")
-    elif batches is not None:
-        axes.plot(*batches, color=blue, alpha=0.25, lw=0.8, label="batches")
-    for (places, values), label, style, color in (
-        (shown.training, "training", "o-", blue),
-        (shown.validation, "validation", "s--", red),
-    ):
-        if len(places):
-            axes.plot(
-                places, values, style, color=color, ms=4, markevery=_marked(values), label=label
-            )
-    for index, turn in enumerate(shown.turns):
-        axes.axvline(turn, color="0.4", ls=":", lw=1, label=None if index else "next optimizer")
-    _frame(axes, shown.values, shown.is_logarithmic, shown.unit, shown.end)
+        axes.fill_between(steps[starts], low, high, color=blue, alpha=0.2, lw=0, label="batches")
+    elif len(values):
+        axes.plot(steps, values, color=blue, alpha=0.25, lw=0.8, label="batches")
+    if points := _points(history, name, unit):
+        _plot(axes, *np.transpose(points), label="training", color=blue, marker="o", ms=4)
+    if points := _points(history, f"validation_{name}", unit):
+        _plot(axes, *np.transpose(points), label="validation", color=red, ls="--", marker="s", ms=4)
+    label: str | None = "next optimizer"
+    for before, after in itertools.pairwise(history):
+        if before.get("stage") != after.get("stage"):
+            axes.axvline((before[unit] + after[unit]) / 2, color="0.4", ls=":", lw=1, label=label)
+            label = None
+    _frame(axes, unit, places[-1], may_be_log=name in step_values)
 
 
-def _frame(axes: "Axes", values: np.ndarray, logarithmic: bool, unit: str, end: float) -> None:
+def _points(history: History, key: str, unit: str) -> list[tuple[float, float]]:
+    """A record without the score is passed over; one where it is not finite leaves a gap."""
+    points = ((record[unit], float(record[key])) for record in history if key in record)
+    return [(place, value if np.isfinite(value) else np.nan) for place, value in points]
+
+
+def _plot(axes: Any, places: np.ndarray, values: np.ndarray, **style: Any) -> None:
+    """Marks all of a few points, and of many only those that no line reaches."""
+    finite = np.pad(np.isfinite(values), 1)
+    marked = (len(values) <= _MOST_MARKERS) | ~(finite[:-2] | finite[2:])
+    axes.plot(places, values, markevery=marked, **style)
+
+
+def _frame(axes: Any, unit: str, end: float, *, may_be_log: bool) -> None:
     from matplotlib import ticker
 
-    if logarithmic:
-        axes.set_yscale("log")
-        axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
-    elif values.size:
-        axes.ticklabel_format(axis="y", useOffset=False)
-    else:
+    low, high = axes.dataLim.intervaly
+    if not low <= high:  # Nothing is finite.
         axes.set_yticks([])
+    elif may_be_log and 0 < 30 * low < high:
+        axes.set(yscale="log", ylabel="logarithmic scale")
+        axes.yaxis.set_major_formatter("{x:g}")
+    else:
+        axes.ticklabel_format(axis="y", useOffset=False)
     axes.set(xlabel=unit, xlim=(0, end * 1.04))
     axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
 
 
-def _marked(values: np.ndarray) -> np.ndarray:
-    """Which points get a marker: all of a few, and of many those that no line reaches."""
-    finite = np.pad(np.isfinite(values), 1)
-    return (len(values) <= _MOST_MARKERS) | ~(finite[:-2] | finite[2:])
-
-
-def _spans_decades(values: np.ndarray) -> bool:
-    return bool(values.size and 0 < 30 * values.min() < values.max())
-
-
 @contextlib.contextmanager
-def _figure(width: float, height: float) -> Iterator["Figure"]:
-    """A figure that needs no display, and that neither the user's style nor chance changes."""
-    from matplotlib import style
-    from matplotlib.figure import Figure
+def _figure(width: float, height: float) -> Iterator[Any]:
+    """Makes a figure that needs no display, and that neither a user's style nor chance changes."""
+    from matplotlib import figure, style
 
     with style.context(["default", {"svg.hashsalt": "purenet"}]):
-        yield Figure(figsize=(width, height), layout="constrained")
+        yield figure.Figure(figsize=(width, height), layout="constrained")
 
 
-def _svg(figure: "Figure") -> bytes:
+def _svg(figure: Any) -> bytes:
     file = io.BytesIO()
     figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
     return file.getvalue()
 
 
-def thumbnails(images: np.ndarray) -> list[bytes]:
-    """A small PNG of each. images: (count, height, width, 1, 3 or 4)."""
-    return [_png(pixels, _THUMBNAIL_SIDE) for pixels in _as_bytes(images)]
+def thumbnails(images: Any) -> list[bytes]:
+    """Returns a small PNG of each. images: (count, height, width, 1, 3 or 4)."""
+    return [_png(pixels, _THUMBNAIL_SIDE) for pixels in _as_bytes(np.asarray(images))]
 
 
 def contact_sheet(images: Any) -> bytes:
-    """A PNG of the images in reading order, ten a row, magnified by a whole factor."""
+    """Returns a PNG of the images in reading order, ten a row, magnified by a whole factor."""
     tiles = _as_bytes(np.asarray(images))
     factor, across = max(_TILE_SIDE // max(tiles.shape[1:3]), 1), min(len(tiles), _TILES_ACROSS)
     gaps = (0, -len(tiles) % across), (1, 1), (1, 1), (0, 0)

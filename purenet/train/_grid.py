@@ -101,20 +101,20 @@ def _folder_name(*settings: tuple[str, object]) -> str:
 def run_grid(
     members: list[Member],
     train: Callable[[Member], Member],
-    announce: Callable[[Member, int], None] | None = None,
+    say: Callable[[str], None] | None = None,
 ) -> Sweep:
     """Trains the members in turn, so each has the bits of a run by itself.
 
     `train` returns its member with the result. A member whose loss blows up stops no other.
-    Without `announce`, a member is named above its progress, if it shows any.
+    A member is named by `say`, or else above its progress, if it shows any.
     """
     done: dict[Member, Member] = {}
     # Runs that have begun come first, so that a refused resume costs no new run's training.
-    for member in sorted(members, key=lambda m: not (m.folder and m.folder.exists())):
-        if announce:
-            announce(member, len(done) + 1)
-        heading = f"member {len(done) + 1}/{len(members)}: {member.title}"
-        before = HEADING.set(None if announce else heading)
+    ordered = sorted(members, key=lambda member: not (member.folder and member.folder.exists()))
+    for number, member in enumerate(ordered, 1):
+        if say:
+            say(f"\n{member.title} ({number} of {len(members)})")
+        before = HEADING.set(None if say else f"member {number}/{len(members)}: {member.title}")
         try:
             done[member] = train(member)
         except NonFiniteLossError as error:

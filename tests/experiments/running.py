@@ -63,8 +63,8 @@ def raising(error):
 
 def skip_drawing(patch):
     """Drawing takes longer than these runs' training, so only the tests of pictures draw."""
-    for name in ("curve", "panels", "compared"):
-        patch.setattr(f"purenet.report._plots.{name}", lambda *_: b"")
+    for name in ("_plots.curve", "_plots.compared", "panels"):
+        patch.setattr(f"purenet.report.{name}", lambda *_: b"")
 
 
 def write_colors(path, count=60, seed=0):

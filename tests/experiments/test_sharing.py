@@ -22,7 +22,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("sealed")]
 def titles(monkeypatch):
     """Those of the curves. Nothing is drawn, and the report is otherwise whole."""
     found = []
-    monkeypatch.setattr(_plots, "curve", lambda _: b"")
+    monkeypatch.setattr(_plots, "curve", lambda *_: b"")
     monkeypatch.setattr(
         "matplotlib.figure.Figure.savefig",
         lambda figure, *_, **__: found.append(figure.get_suptitle()),

@@ -16,7 +16,6 @@ from tests.program import sharing_script as script
 
 command = functools.partial(running.command, script.__file__)
 succeed = functools.partial(running.succeed, script.__file__)
-PANELS = _plots.panels
 URLS = ["s3://ada:hush1@bucket/x", "s3://ada:hush2@bucket/x", "s3://ada:hush3@bucket/x"]
 
 
@@ -165,7 +164,7 @@ def test_classes_that_look_like_paths_stay_whole_beside_paths_that_are_cut(class
 
 def test_the_title_of_the_curves_holds_no_secret(monkeypatch):
     titles = []
-    monkeypatch.setattr(_plots, "panels", PANELS)
+    monkeypatch.setattr("purenet.report.panels", _plots.panels)
     monkeypatch.setattr(
         "matplotlib.figure.Figure.savefig",
         lambda figure, *_, **__: titles.append(figure.get_suptitle()),
