@@ -120,7 +120,8 @@ def _check_per_example(
     """Traces the measure at a batch of `count`, where no other axis can pass for the batch."""
 
     def stretched(leaf: Any) -> jax.ShapeDtypeStruct:
-        return leaf.update(shape=[count if size == batch_size else size for size in leaf.shape])
+        shape = [count if size == batch_size else size for size in leaf.shape]
+        return jax.ShapeDtypeStruct(shape, leaf.dtype)
 
     try:
         program, values = analysed(measure, outputs, targets)
@@ -212,9 +213,9 @@ def _gradient(function: Callable[..., Any], params: Any, inputs: Any, cotangent:
 
 
 def _refuse_half(equation: Equation, marks: list[Any]) -> bool:
-    for variable in filter(_underflows, itertools.compress(equation.invars, marks)):
+    if narrow := [v for v in itertools.compress(equation.invars, marks) if _underflows(v)]:
         raise TypeError(
-            f"the gradient passes through {getattr(variable.aval, 'dtype', '')}, where small "
+            f"the gradient passes through {getattr(narrow[0].aval, 'dtype', '')}, where small "
             "values become 0; train in bfloat16 or float32, as with pn.Cast('bfloat16') for the "
             "first layer"
         )

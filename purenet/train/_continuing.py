@@ -18,7 +18,7 @@ from purenet.core import Variables, is_key, is_split, is_under, leaf_name, leave
 from purenet.layers import is_adapter_scale
 from purenet.train._devices import Devices
 from purenet.train._start import TrainState, conformed
-from purenet.train._update import first_opt_state, holes, stripped, updated, without
+from purenet.train._update import Optimizer, first_opt_state, holes, stripped, updated, without
 
 
 def opt_state_for_result(opt_state: Any) -> Any:
@@ -26,7 +26,7 @@ def opt_state_for_result(opt_state: Any) -> Any:
 
 
 def continued(
-    optimizer: Any, start: TrainState, given: Any, devices: Devices, *, check: bool
+    optimizer: Optimizer, start: TrainState, given: Any, devices: Devices, *, check: bool
 ) -> tuple[TrainState, Any]:
     """Gives `start` with that state, and also `given` in the optimizer's own layout and dtypes.
 
@@ -100,7 +100,7 @@ def _untouched_in_flat_state(start: TrainState, pairs: list[tuple[Any, Any]]) ->
     return None
 
 
-def _hyperparameters(optimizer: optax.GradientTransformation, start: TrainState) -> set[str]:
+def _hyperparameters(optimizer: Optimizer, start: TrainState) -> set[str]:
     """The leaves of the optimizer's state that hold its hyperparameters. No step changes them."""
     names: set[str] = set()
 

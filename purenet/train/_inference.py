@@ -150,13 +150,17 @@ class Scorer:
     deterministic: bool
 
     @functools.cached_property
+    def _seed_key(self) -> jax.Array | None:
+        return _key(self.seed)
+
+    @functools.cached_property
     def _program(self) -> Program:
         function = functools.partial(_measured, self.model, self.measures, self.devices)
         return program(function, deterministic=self.deterministic)
 
     def checked(self, weights: Pair, examples: Examples) -> tuple[Examples, Measured]:
         """Gives the examples to score, and the shapes of the measures' values."""
-        rows, key = min(self.batch_size, examples.count), _key(self.seed)
+        rows, key = min(self.batch_size, examples.count), self._seed_key
         outputs = functools.partial(_inferred, self.model, key)
         forward = Forward(outputs, weights, *examples.shapes(rows))
         stand_ins = with_stand_ins(self.measures, weights[0])
@@ -169,7 +173,7 @@ class Scorer:
         self, weights: Pair, examples: Examples, between: Callable[[], None] = lambda: None
     ) -> dict[str, Any]:
         """It calls `between` after each batch."""
-        devices, key = self.devices, _key(self.seed)
+        devices, key = self.devices, self._seed_key
         placed, placed_key = devices.device_put((weights, key))
 
         def batches() -> Iterator[Measured]:

@@ -17,7 +17,7 @@ from jax.extend import core
 
 from purenet.core import Variables, is_float, leaf_name
 from purenet.core.jaxprs import Equation, bodies, flow
-from purenet.train._update import updates_of
+from purenet.train._update import updated
 
 # A stack gets a length that divides no other axis, so that it shows in every shape.
 _LENGTHS = (101, 103, 107, 109, 113, 127)
@@ -55,8 +55,8 @@ def _trace(optimizer: Any, params: Variables) -> Any:
     def second_updates(params: Variables, gradients: Variables, value: jax.Array) -> Any:
         """The second step's updates also show what the first step has only stored."""
         given = params, gradients, value, objective
-        _, opt_state = updates_of(optimizer, optimizer.init(params), *given)
-        return updates_of(optimizer, opt_state, *given)[0]
+        _, opt_state, _ = updated(optimizer, optimizer.init(params), *given)
+        return updated(optimizer, opt_state, *given)[2]
 
     return jax.make_jaxpr(second_updates)(params, params, np.float32(0))
 

@@ -29,7 +29,7 @@ from purenet.core import (
 from purenet.layers import Layer, LoRA, Remat, Repeat, Scope, as_layer, is_adapter_scale
 from purenet.train._devices import Devices
 from purenet.train._stacks import treats_copies_apart
-from purenet.train._update import check_optimizer, first_opt_state, holes, stripped, without
+from purenet.train._update import Frozen, check_optimizer, first_opt_state, holes, stripped, without
 
 Patterns = str | Iterable[str]
 Pair = tuple[Variables, Variables]
@@ -215,7 +215,7 @@ def conformed(what: str, given: Any, expected: Any, devices: Devices) -> Any:
 
 
 def check_start(
-    optimizers: Sequence[Any], params: Variables, frozen: tuple[str, ...], repeats: set[Path]
+    optimizers: Sequence[Any], params: Variables, frozen: Frozen, repeats: set[Path]
 ) -> None:
     """Refuses a start from which training would run, but not as it is meant."""
     _check_something_trains(frozen, params)
@@ -235,7 +235,7 @@ def check_start(
 
 
 def first_state(
-    optimizer: Any, weights: Pair, seed: int, average: float | None, frozen: tuple[str, ...]
+    optimizer: Any, weights: Pair, seed: int, average: float | None, frozen: Frozen
 ) -> TrainState:
     if average is not None and not is_real(average):
         raise TypeError(f"average must be a decay such as 0.99, or None, got {average!r}")
@@ -261,7 +261,7 @@ def first_state(
 
 def frozen_paths(
     frozen: Patterns, trainable: Patterns | None, params: Variables, state: Variables
-) -> tuple[str, ...]:
+) -> Frozen:
     """The layers and leaves that `fit`'s two arguments freeze, as plain paths.
 
     An adapter's scale is a setting that travels with the weights, so it is always frozen.
@@ -291,7 +291,7 @@ def frozen_paths(
     return as_paths(dict.fromkeys([*plain, *whole]))
 
 
-def frozen_in_step(start: TrainState, frozen: Patterns, trainable: Patterns | None) -> Any:
+def frozen_in_step(start: TrainState, frozen: Patterns, trainable: Patterns | None) -> Frozen:
     """As `frozen_paths`, for `train_step`. That may freeze more than its state, but thaw none."""
     own = as_paths(start.frozen)
     paths = frozen_paths(frozen, trainable, start.params, start.state)

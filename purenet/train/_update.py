@@ -66,54 +66,47 @@ def updated(
     objective: Objective,
     frozen: Frozen = (),
 ) -> tuple[Variables, Any, Variables]:
-    """The next params and optimizer state, and the updates.
+    """Gives the next params and optimizer state, and the updates.
 
-    `gradients`, `objective` and the updates lack the frozen weights.
+    `gradients`, `objective` and the updates lack the frozen weights. The optimizer gets whatever it
+    takes of what line searches, plateaus and SAM need.
     """
-    if not frozen:
-        updates, opt_state = updates_of(optimizer, opt_state, params, gradients, value, objective)
-        return optax.apply_updates(params, updates), opt_state, updates
-    trained, zeros = without(frozen, params), _stand_ins(optimizer, params, frozen)
-    seen = joined(trained, zeros)
-    whole = _held(frozen, params, jax.tree.map(_zeros, optimizer.init(seen)), opt_state)
-    loss = value, lambda params: objective(without(frozen, params))
-    updates, after = updates_of(optimizer, whole, seen, joined(gradients, zeros), *loss, frozen)
-    updates = without(frozen, updates)
-    trained = optax.apply_updates(trained, updates)
-    return joined(trained, params), _held(frozen, params, opt_state, after), updates
-
-
-def updates_of(
-    optimizer: Optimizer,
-    opt_state: Any,
-    params: Variables,
-    gradients: Variables,
-    value: jax.Array,
-    objective: Objective,
-    frozen: Frozen = (),
-) -> tuple[Variables, Any]:
-    """`optimizer.update`, with whatever it takes of what line searches, plateaus and SAM need."""
     if _holds(opt_state, optax.LookaheadState):
         raise TypeError(
             "optax.lookahead trains a pair of fast and slow weights, and a model has one set; "
             "use average= for slow weights, or write a step of your own"
         )
+    trained = seen = without(frozen, params)
+    whole = opt_state
+    if frozen:
+        zeros = _stand_ins(optimizer, params, frozen)
+        seen, gradients = joined(trained, zeros), joined(gradients, zeros)
+        whole = _held(frozen, params, jax.tree.map(_zeros, optimizer.init(seen)), opt_state)
     # JAX's gradient of a complex weight is the conjugate of the way uphill.
     gradients = jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, gradients)
-    extras = {"value": value, "grad": gradients, "value_fn": objective}
+
+    def loss(params: Variables) -> jax.Array:
+        return objective(without(frozen, params))
+
+    extras = {"value": value, "grad": gradients, "value_fn": loss}
     if _holds(opt_state, optax.contrib.SAMState):
-        extras["grad_fn"] = lambda params, _: jax.grad(objective)(params)
+        extras["grad_fn"] = lambda params, _: jax.grad(loss)(params)
+    updates, after = _update(optimizer, gradients, whole, seen, **extras)
+    updates = without(frozen, updates)
+    jax.tree.map_with_path(_check_shape, trained, updates)
+    after = _held(frozen, params, opt_state, after) if frozen else after
+    return joined(optax.apply_updates(trained, updates), params), after, updates
+
+
+def _update(optimizer: Optimizer, *operands: Any, **extras: Any) -> Any:
     while True:
         try:
-            updates, opt_state = optimizer.update(gradients, opt_state, params, **extras)
-            break
+            return optimizer.update(*operands, **extras)
         except TypeError as error:  # A wrapper's signature does not tell what is inside it.
             unwanted = [n for n in extras if f"unexpected keyword argument {n!r}" in str(error)]
             if not unwanted:
                 raise
             del extras[unwanted[0]]
-    jax.tree.map_with_path(_check_shape, without(frozen, params), without(frozen, updates))
-    return updates, opt_state
 
 
 def _stand_ins(optimizer: Optimizer, params: Variables, frozen: Frozen) -> Variables:
