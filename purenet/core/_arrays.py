@@ -3,6 +3,7 @@
 `True` is no number here, and no value wraps or overflows on its way to a device.
 """
 
+import contextlib
 import math
 import numbers
 from collections.abc import Sequence
@@ -11,8 +12,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-_LARGE = 2**21  # Julian days are just above. Near smaller values, what float32 loses is noise.
 
 
 def is_whole(value: object) -> bool:
@@ -101,10 +100,7 @@ def for_device(what: str, tree: Any) -> Any:
     """The tree with its arrays in the types that JAX computes in. No value wraps or overflows."""
 
     def convert(path: Any, leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) or not is_array(leaf):
-            return leaf
-        where = what + jax.tree_util.keystr(path)
-        return _narrowed(where, as_values(where, leaf))
+        return _narrowed(what + jax.tree_util.keystr(path), leaf) if _is_foreign(leaf) else leaf
 
     return jax.tree.map_with_path(convert, tree)
 
@@ -112,14 +108,11 @@ def for_device(what: str, tree: Any) -> Any:
 def shapes_of(what: str, tree: Any) -> Any:
     """The tree with each array that is not JAX's as its shape and type on the device."""
 
-    def shape(leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) or not is_array(leaf):
-            return leaf
-        leaf = as_array(what, leaf)
-        first = leaf[:1] if leaf.shape else leaf
-        return jax.ShapeDtypeStruct(leaf.shape, for_device(what, first).dtype)
+    def shape(array: Any) -> jax.ShapeDtypeStruct:
+        first = array[:1] if array.shape else array
+        return jax.ShapeDtypeStruct(array.shape, for_device(what, first).dtype)
 
-    return jax.tree.map(shape, tree)
+    return jax.tree.map(lambda a: shape(as_array(what, a)) if _is_foreign(a) else a, tree)
 
 
 def shapes_at(tree: Any, count: int) -> Any:
@@ -127,7 +120,12 @@ def shapes_at(tree: Any, count: int) -> Any:
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct((count, *a.shape[1:]), a.dtype), tree)
 
 
-def _narrowed(what: str, array: np.ndarray) -> np.ndarray:
+def _is_foreign(leaf: Any) -> bool:
+    return not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) and is_array(leaf)
+
+
+def _narrowed(what: str, leaf: Any) -> np.ndarray:
+    array = as_values(what, leaf)
     if not _holds_numbers(array):
         odd = next((v for v in array.flat if not isinstance(v, int | float | np.number)), None)
         odd = odd.item() if isinstance(odd, np.str_ | np.bytes_) else odd
@@ -150,37 +148,6 @@ def _narrowed(what: str, array: np.ndarray) -> np.ndarray:
     return narrow
 
 
-def too_close_for_float32(array: np.ndarray) -> np.ndarray:
-    """Large values that float32 cannot keep apart: down a column, or along the rows. Often none."""
-    if array.dtype not in (np.float64, np.int32, np.uint32, np.int64, np.uint64):
-        return np.empty(0)
-    array = np.asarray(array, np.float64)
-    is_large = (np.abs(array) >= _LARGE) & (np.abs(array) <= np.finfo(np.float32).max)
-    series = [array[is_large]]
-    if array.ndim > 1:
-        columns = np.flatnonzero(is_large.any(tuple(range(array.ndim - 1))))
-        series = [array[..., n][is_large[..., n]] for n in columns] + series
-    return next((crowd for crowd in map(_crowd, series) if crowd.size), np.empty(0))
-
-
-def _crowd(series: np.ndarray) -> np.ndarray:
-    """Of the first 100 different values, those too close to another, if most of them are.
-
-    It goes by neighbours and not by the range, which a placeholder or a long series would widen.
-    """
-    firsts = np.sort(np.unique(series, return_index=True)[1])
-    values = np.sort(series[firsts[:100]])
-    steps, sizes = np.diff(values), np.abs(values[1:])
-    is_step = steps >= 64 * np.spacing(sizes)  # A smaller one is float64's own rounding.
-    count = max(int(is_step.sum()), 1)
-    # So dense that float32 has under 100 numbers for all of them. A few may be close by chance.
-    least = np.spacing(sizes.astype(np.float32)) * min(100 / count, count)
-    close = np.flatnonzero(is_step & (steps < least))
-    if 2 * len(close) < count or (values.astype(np.float32) == values).all():
-        return values[:0]
-    return values[np.union1d(close, close + 1)]
-
-
 def _holds_numbers(array: np.ndarray) -> bool:
     return array.dtype.kind not in "OSTUMm" and array.dtype.names is None
 
@@ -192,7 +159,6 @@ def wide(dtype: Any) -> Any:
 
 
 def wide_type(x: jax.Array) -> jnp.dtype:
-    """The `wide` type of an array, for its sums and statistics: float32 or wider."""
     return wide(x.dtype)
 
 
@@ -208,3 +174,29 @@ def widened(leaf: jax.Array) -> jax.Array:
 def unsharded(arrays: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
     """Shapes and types alone, with no sharding."""
     return tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
+
+
+def is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def on_host(leaf: Any) -> np.ndarray:
+    """A NumPy array in row-major order. A typed key gives its bits."""
+    return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf, order="C")
+
+
+def raw_bytes(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def is_split(leaf: Any) -> bool:
+    """Whether it is an array of numbers of which each device of a mesh holds only a part."""
+    on_mesh = isinstance(leaf, jax.Array) and isinstance(leaf.sharding, jax.NamedSharding)
+    return on_mesh and leaf.size > 0 and not (leaf.is_fully_replicated or is_key(leaf))
+
+
+def away_from_other_meshes(tree: Any) -> contextlib.AbstractContextManager[Any]:
+    """Weights that `fit` has split are on its mesh, and JAX refuses them under the caller's."""
+    meshes = {a.sharding.mesh.abstract_mesh for a in jax.tree.leaves(tree) if is_split(a)}
+    is_other = meshes and jax.sharding.get_abstract_mesh() not in meshes
+    return jax.set_mesh(None) if is_other else contextlib.nullcontext()

@@ -1,19 +1,18 @@
-"""All that core does on the machine: `save` and `load`, atomic writes, the cache's folder."""
+"""All that core does on the machine: `save` and `load`, atomic writes, threads and the cache."""
 
 import contextlib
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from purenet.core._tree_file import FileError, TreeFile, encode
 
-Content = bytes | list[Any]
-"""A file's bytes, or a list of their parts."""
-
-PARTIAL_PATTERN = ".purenet-*.partial"
-"""Matches what a killed writer leaves behind."""
+Content = bytes | list[Any]  # A file's bytes, or a list of their parts.
+PARTIAL_PATTERN = ".purenet-*.partial"  # Matches what a killed writer leaves behind.
+_T = TypeVar("_T")
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
@@ -112,6 +111,18 @@ def flush_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def in_background(function: Callable[[], _T], *, now: bool = False) -> Future[_T]:
+    """Calls it in a thread, or `now` in this one. Python goes on while a thread hashes."""
+    if now:
+        future: Future[_T] = Future()
+        future.set_result(function())
+        return future
+    thread = ThreadPoolExecutor(1, "purenet-digest")
+    future = thread.submit(function)
+    thread.shutdown(wait=False)
+    return future
 
 
 def core_count() -> int:

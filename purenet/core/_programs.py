@@ -22,18 +22,22 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+from purenet.core._arrays import on_host, raw_bytes
 from purenet.core._portable import portable_jit
 from purenet.core.jaxprs import Equation, bodies, equations, jaxpr_of, own_equations
 
-_MOST_PROGRAMS = 64
-"""Each holds megabytes and hundreds of memory maps, of which a process may have 65,530."""
-
-_shared: dict[Hashable, Any] = {}  # The one that was used longest ago is first.
+_MOST_PROGRAMS = 64  # Each holds hundreds of memory maps, of which a process may have 65,530.
+_FEW_PIECES = 32  # Up to here one program compiles sooner, since XLA shares it among the cores.
+_CACHED = ("jit", "checkpoint", "remat2", "remat", "scan", "while", "cond", "shard_map")
+_LIBRARIES = ("jax", "optax", "purenet")
+_HOW_TO_DRAW = (
+    "a compiled program would repeat the same noise at every step. Draw with jax.random: from "
+    "scope.key() in a layer, and from the key that a step or an augmentation is given"
+)
+_shared: dict[Hashable, Any] = {}  # The program that was used longest ago is first.
 _lock = threading.Lock()
 _numbers = itertools.count()
 _cache_key: Any = jax.make_user_context(None)  # It is part of the key of every JAX cache.
-_CACHED = ("jit", "checkpoint", "remat2", "remat", "scan", "while", "cond", "shard_map")
-_LIBRARIES = ("jax", "optax", "purenet")
 
 
 def up_to_date(trace: Callable[..., Any], *arguments: Any) -> Any:
@@ -44,8 +48,10 @@ def up_to_date(trace: Callable[..., Any], *arguments: Any) -> Any:
     traced = trace(*arguments)
     # A custom derivative has its function's trace kept only under JAX's `*3` flags.
     calls = (e for e in equations(traced) if e.primitive.name in _CACHED or "traced" in e.params)
-    origins = (body.debug_info.func_filename for call in calls for body in bodies(call))
-    if all(_is_library_code(file or "") for file in origins):
+    files = {body.debug_info.func_filename or "" for call in calls for body in bodies(call)}
+    roots = tuple(sys.modules[n].__path__[0] + os.sep for n in _LIBRARIES if n in sys.modules)
+    # No user can change what the libraries do, but `Layer.apply`, in _layer.py, runs users' code.
+    if all(file.startswith(roots) and not file.endswith(f"{os.sep}_layer.py") for file in files):
         return traced
     return traced_anew(trace, *arguments)
 
@@ -56,142 +62,15 @@ def traced_anew(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
 
 
-@dataclasses.dataclass(frozen=True)
-class Compiled:
-    """A compiled function of leaves, which is called with pytrees."""
-
-    executable: jax.stages.Compiled
-    results: Any
-
-    def __call__(self, *arguments: Any) -> Any:
-        return self.results.unflatten(self.executable(*jax.tree.leaves(arguments)))
-
-
 def check_untraced(what: str, arguments: Any) -> None:
-    """For a function that brings its results to the host, which no transform can follow."""
+    """Refuses a transform around a function that brings its results to the host."""
     # Under `jit` a constant is traced too, but not under `grad` or `vmap`.
-    if is_transformed() and any(map(_is_tracer, jax.tree.leaves((arguments, jax.device_put(0))))):
+    values = jax.tree.leaves((arguments, jax.device_put(0))) if is_transformed() else []
+    if any(isinstance(value, jax.core.Tracer) for value in values):
         raise TypeError(
             f"{what} gives NumPy values, so it cannot run under jit, grad or vmap; call it "
             "outside them, or call the model itself there, as model.apply"
         )
-
-
-class Program:
-    """A compiled `function`. Make one for each job: it is traced once for each set of shapes."""
-
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        options: Mapping[str, Any] = {},
-        *,
-        has_whole_sums: bool = False,
-    ) -> None:
-        """`options` go to the compiler, and `has_whole_sums` to `portable_jit`."""
-        self.jitted = jax.jit(functools.partial(function))  # New to JAX, so it has no old trace.
-        self._name = getattr(function, "func", function).__name__
-        self._options, self._has_whole_sums = dict(options), has_whole_sums
-        self._by_shapes: dict[Hashable, tuple[Any, Any]] = {}
-
-    def __call__(self, *arguments: Any) -> Any:
-        leaves, structure = jax.tree.flatten(arguments)
-        if jax.config.values["jax_disable_jit"] or is_transformed():
-            return self.jitted(*arguments)
-        shapes = structure, *((np.shape(a), getattr(a, "dtype", type(a))) for a in leaves)
-        if shapes not in self._by_shapes:
-            traced = up_to_date(self.jitted.trace, *arguments)
-            self._by_shapes[shapes] = self._find(traced), traced.out_tree
-        program, results = self._by_shapes[shapes]
-        return results.unflatten(program(*leaves))
-
-    def compile(self, traced: Any, *arguments: Any, donated: int = 0) -> Compiled:
-        """Compiles now. `traced` is from `self.jitted`, for these arguments.
-
-        The program overwrites the first `donated` leaves of its arguments.
-        """
-        lowered = self._find(traced, donated).lower(*jax.tree.leaves(arguments))
-        return Compiled(lowered.compile(), traced.out_tree)
-
-    def _find(self, traced: Any, donated: int = 0) -> Any:
-        """A jitted function of the leaves. JAX itself keeps devices and its flags apart."""
-        keys = _Keys()
-        key = keys.of(traced.jaxpr), tuple(self._options.items()), donated, self._has_whole_sums
-        with _lock:
-            entry = _shared.pop(key, None)
-            # A program may read its NumPy constants as it runs, and their owner may change them.
-            if entry is None or any(_content(array) != was for array, was in entry[1]):
-                function: Any = functools.partial(core.jaxpr_as_fun(traced.jaxpr))
-                function.__name__ = self._name
-                how: Any = {
-                    "has_whole_sums": self._has_whole_sums,
-                    "donate_argnums": range(donated),
-                }
-                entry = portable_jit(function, self._options, **how), keys.arrays
-            _shared[key] = entry
-            if len(_shared) > _MOST_PROGRAMS:
-                del _shared[next(iter(_shared))]
-            return entry[0]
-
-
-class _Keys:
-    """Keys that are equal only for programs that compute the same. In doubt, they differ."""
-
-    def __init__(self) -> None:
-        self.arrays: list[tuple[Any, Hashable]] = []
-        """The constants that can be changed in place, each with its content."""
-        self._seen: dict[int, Hashable] = {}  # jax.numpy's functions share their programs.
-
-    def of(self, value: Any) -> Hashable:
-        if hasattr(value, "eqns"):
-            if id(value) not in self._seen:
-                constants = tuple(map(self._constant, getattr(value, "consts", ())))
-                self._seen[id(value)] = constants, self._equations(jaxpr_of(value))
-            return self._seen[id(value)]
-        if isinstance(value, tuple | list):
-            return tuple(map(self.of, value))
-        if isinstance(value, np.ndarray | jax.Array | float):
-            return self._constant(value)
-        return value if isinstance(value, Hashable) else object()
-
-    def _constant(self, value: Any) -> Hashable:
-        held = _content(value)
-        if np.ndim(value) and not isinstance(value, jax.Array):
-            self.arrays.append((value, held))
-        return held
-
-    def _equations(self, jaxpr: core.Jaxpr) -> Hashable:
-        numbers: dict[Any, int] = {}
-
-        def name(variable: Any) -> Hashable:
-            if isinstance(variable, core.Literal):
-                return variable.aval, self._constant(variable.val)
-            return variable.aval, numbers.setdefault(variable, len(numbers))
-
-        lines: list[Hashable] = [*map(name, [*jaxpr.constvars, *jaxpr.invars])]
-        for equation in own_equations(jaxpr):
-            params = equation.params
-            # Their rules are new objects in every trace, and have been applied where needed.
-            if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
-                params = {"call_jaxpr": params["call_jaxpr"]}
-            variables = map(name, [*equation.invars, *equation.outvars])
-            settings = ((key, self.of(value)) for key, value in params.items())
-            lines.append((equation.primitive, repr(equation.ctx), *variables, *settings))
-        return (*lines, *map(name, jaxpr.outvars))
-
-
-def _content(value: Any) -> Hashable:
-    """Equal only for constants with the same bits."""
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        return value.dtype, _content(jax.random.key_data(value))
-    array = np.asarray(value, order="C")
-    raw = array.reshape(-1).view(np.uint8)
-    return array.dtype, array.shape, hashlib.sha256(raw.data).digest()
-
-
-def _is_library_code(file: str) -> bool:
-    """Whether no user can change what it does. `Layer.apply`, in _layer.py, runs users' code."""
-    roots = (sys.modules[name].__path__[0] + os.sep for name in _LIBRARIES if name in sys.modules)
-    return file.startswith(tuple(roots)) and not file.endswith(f"{os.sep}_layer.py")
 
 
 def is_transformed() -> bool:
@@ -201,11 +80,121 @@ def is_transformed() -> bool:
         return bool(state != core.get_opaque_trace_state())
 
 
-def _is_tracer(value: object) -> bool:
-    return isinstance(value, jax.core.Tracer)
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    """A function of leaves, which is called with pytrees and gives the pytree `results`."""
+
+    executable: Any
+    results: Any
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.results.unflatten(self.executable(*jax.tree.leaves(arguments)))
 
 
-_FEW_PIECES = 32  # Up to here one program compiles sooner, since XLA shares it among the cores.
+@dataclasses.dataclass(eq=False)
+class Program:
+    """A compiled `function`. Make one for each job: it is traced once for each set of shapes."""
+
+    function: Callable[..., Any]
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For the compiler.
+    has_whole_sums: bool = False  # As `portable_jit` takes it.
+
+    def __post_init__(self) -> None:
+        self.jitted = jax.jit(functools.partial(self.function))  # New to JAX, with no old trace.
+        self._by_shapes: dict[Hashable, Compiled] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        if jax.config.values["jax_disable_jit"] or is_transformed():
+            return self.jitted(*arguments)
+        leaves, structure = jax.tree.flatten(arguments)
+        shapes = structure, *((np.shape(a), getattr(a, "dtype", type(a))) for a in leaves)
+        if shapes not in self._by_shapes:
+            traced = up_to_date(self.jitted.trace, *arguments)
+            self._by_shapes[shapes] = Compiled(self._find(traced), traced.out_tree)
+        return self._by_shapes[shapes](*leaves)
+
+    def compile(self, traced: Any, *arguments: Any, donated: int = 0) -> Compiled:
+        """Compiles a trace of `self.jitted`, which may overwrite its first `donated` leaves."""
+        lowered = self._find(traced, donated).lower(*jax.tree.leaves(arguments))
+        return Compiled(lowered.compile(), traced.out_tree)
+
+    def _find(self, traced: Any, donated: int = 0) -> Any:
+        """A jitted function of the leaves. JAX itself keeps devices and its flags apart."""
+        parts = _parts(traced.jaxpr, {})
+        how: Any = {"has_whole_sums": self.has_whole_sums, "donate_argnums": range(donated)}
+        key = *parts, *self.options.items(), *how.items()
+        with _lock:
+            program, constants = _shared.pop(key, (None, ()))
+            if program is None or any(constant.has_changed() for constant in constants):
+                function: Any = functools.partial(core.jaxpr_as_fun(traced.jaxpr))
+                function.__name__ = getattr(self.function, "func", self.function).__name__
+                program = portable_jit(function, self.options, **how)
+                constants = [part for part in parts if isinstance(part, _Constant)]
+            _shared[key] = program, constants
+            if len(_shared) > _MOST_PROGRAMS:
+                del _shared[next(iter(_shared))]
+        return program
+
+
+@dataclasses.dataclass
+class _Constant:
+    """A number or an array in a program. It equals those with the same bits."""
+
+    value: Any
+
+    @functools.cached_property
+    def bits(self) -> Hashable:
+        if isinstance(self.value, jax.core.Tracer):
+            return None
+        array = on_host(self.value)
+        return array.dtype, array.shape, hashlib.sha256(raw_bytes(array)).digest()
+
+    def has_changed(self) -> bool:
+        """A program may read its NumPy constants as it runs, and their owner may change them."""
+        is_mutable = np.ndim(self.value) > 0 and not isinstance(self.value, jax.Array)
+        return is_mutable and self.bits != _Constant(self.value).bits
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is _Constant and (self.value is other.value or self.bits == other.bits)
+
+    def __hash__(self) -> int:
+        return hash(self.bits)
+
+
+def _parts(value: Any, seen: dict[int, list[Hashable]]) -> list[Hashable]:
+    """A program or a setting as a list, equal only if both compute the same. In doubt it is not."""
+    if hasattr(value, "eqns"):
+        if id(value) not in seen:  # jax.numpy's functions share their programs.
+            seen[id(value)] = list(_program_parts(value, seen))
+        return seen[id(value)]
+    if isinstance(value, tuple | list):
+        return [len(value), *(part for inner in value for part in _parts(inner, seen))]
+    if isinstance(value, np.ndarray | jax.Array | float):
+        return [_Constant(value)]
+    return [value if isinstance(value, Hashable) else object()]
+
+
+def _program_parts(program: Any, seen: dict[int, list[Hashable]]) -> Iterator[Hashable]:
+    jaxpr, numbers = jaxpr_of(program), dict[Any, int]()
+
+    def named(*variables: Any) -> Iterator[Hashable]:
+        yield len(variables)
+        for v in variables:
+            is_literal = isinstance(v, core.Literal)
+            yield v.aval
+            yield _Constant(v.val) if is_literal else numbers.setdefault(v, len(numbers))
+
+    yield len(jaxpr.eqns)
+    yield from map(_Constant, getattr(program, "consts", ()))
+    yield from named(*jaxpr.constvars, *jaxpr.invars)
+    for equation in own_equations(jaxpr):
+        yield from (equation.primitive, repr(equation.ctx))
+        yield from named(*equation.invars, *equation.outvars)
+        # Their rules are new objects in every trace, and have been applied where needed.
+        has_rules = equation.primitive.name in ("custom_jvp_call", "custom_vjp_call")
+        for name in ["call_jaxpr"] if has_rules else equation.params:
+            yield from (name, *_parts(equation.params[name], seen))
+    yield from named(*jaxpr.outvars)
 
 
 def run_in_pieces(function: Callable[[jax.Array], Any], key: jax.Array) -> Any:
@@ -220,11 +209,11 @@ def run_in_pieces(function: Callable[[jax.Array], Any], key: jax.Array) -> Any:
         return program.jitted(key)  # It is part of the caller's own transform.
     whole = jaxpr_of(traced)
     jaxpr, _ = partial_eval.dce_jaxpr(whole, [True] * len(whole.outvars), instantiate=True)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.jaxpr.consts, key], strict=True))
     pieces = [list(piece) for _, piece in itertools.groupby(jaxpr.eqns, _folds)]
     if len(pieces) <= _FEW_PIECES:
         return program(key)
-    needed = {*_variables(jaxpr.outvars), *(v for piece in pieces for v in _inputs(piece))}
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.jaxpr.consts, key], strict=True))
+    needed = {v for v in jaxpr.outvars if isinstance(v, core.Var)}.union(*map(_inputs, pieces))
     origin = jaxpr.debug_info.with_unknown_names()
     for piece in pieces:
         inputs, outputs = _inputs(piece), [v for e in piece for v in e.outvars if v in needed]
@@ -243,100 +232,63 @@ def _folds(equation: Equation) -> bool:
 
 def _inputs(piece: Sequence[Equation]) -> list[Any]:
     made = {variable for equation in piece for variable in equation.outvars}
-    read = (variable for equation in piece for variable in _variables(equation.invars))
+    read = (v for equation in piece for v in equation.invars if isinstance(v, core.Var))
     return [variable for variable in dict.fromkeys(read) if variable not in made]
 
 
-def _variables(atoms: Sequence[Any]) -> list[Any]:
-    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
-
-
-_HOW_TO_DRAW = (
-    "a compiled program would repeat the same noise at every step. Draw with jax.random: from "
-    "scope.key() in a layer, and from the key that a step or an augmentation is given"
-)
-
-
-def without_global_draws(what: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`, unless it draws from NumPy's or Python's global generator.
-
-    Tracing would draw once, and every step would get the same numbers. Nothing here seeds or
-    restores a generator, and what another thread draws is never blamed.
-    """
-    before = _numpy_state(), random.getstate()
-    result = function(*arguments)
-    has_moved = before != (_numpy_state(), random.getstate())
-    if has_moved and (owner := _generator_of(lambda: traced_anew(function, *arguments))):
-        raise ValueError(f"{what} draws from {owner}'s global generator, so {_HOW_TO_DRAW}")
-    return result
-
-
 def check_no_draws(what: str, trace: Callable[[], Any], first: Any) -> None:
-    """Traces again, which also shows any other generator. `first` is what `trace` gave before."""
-    second = without_global_draws(what, up_to_date, trace)
+    """Traces again, which shows a generator of any kind. `first` is what `trace` gave before."""
+
+    def numbers(traced: Any) -> list[Hashable]:
+        """Leaves out the other parts, such as callbacks, which may be new in each trace."""
+        parts = _parts(traced if hasattr(traced, "eqns") else traced.jaxpr, {})
+        return [p for p in parts if isinstance(p, _Constant | int | np.number | core.Primitive)]
+
+    second = numbers(without_global_draws(what, up_to_date, trace))
     # The first may differ only because JAX kept an older trace of the user's own `jit`.
-    if _differ(first, second) and _differ(second, up_to_date(trace)):
+    if second != numbers(first) and second != numbers(up_to_date(trace)):
         raise ValueError(
             f"{what} has other numbers each time it is traced, as from a generator of NumPy's or "
             f"Python's, a counter or a clock, so {_HOW_TO_DRAW}"
         )
 
 
-def _numpy_state() -> bytes:
-    return pickle.dumps(np.random.get_state(legacy=False))  # noqa: NPY002
+def without_global_draws(what: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, unless it draws from NumPy's or Python's global generator.
+
+    Nothing here seeds or restores a generator, and what another thread draws is never blamed.
+    """
+    before = _generator_states()
+    result = function(*arguments)
+    if before != _generator_states() and (owners := _moved_generators(function, arguments)):
+        raise ValueError(f"{what} draws from {owners[0]}'s global generator, so {_HOW_TO_DRAW}")
+    return result
 
 
-def _generator_of(call: Callable[[], Any]) -> str | None:
-    """Whose global generator this thread moves in the call."""
+def _generator_states() -> dict[str, Any]:
+    numpys = np.random.get_state(legacy=False)  # noqa: NPY002
+    return {"NumPy": pickle.dumps(numpys), "Python": random.getstate()}
+
+
+def _moved_generators(function: Callable[..., Any], arguments: Any) -> list[str]:
+    """Calls the function again, and tells whose global generators this very thread has moved."""
+    # A profiler sees Python's draws. NumPy's are hidden, but its lock keeps other threads waiting.
     pythons = random.random.__self__  # type: ignore[attr-defined]
-    calls, before = list[str](), random.getstate()
-
-    def note(frame: Any, event: str, function: Any) -> None:
-        is_inside = frame.f_globals is vars(random) and frame.f_locals.get("self") is pythons
-        if is_inside or getattr(function, "__self__", None) is pythons:
-            calls.append(event)
-
-    # NumPy's calls are hidden from a profiler, but its lock keeps other threads waiting.
     lock: Any = np.random.get_bit_generator().lock
-    is_reentrant = isinstance(lock, type(threading.RLock()))
-    is_free = sys.getprofile() is None
-    with lock if is_reentrant else threading.Lock():
-        state = _numpy_state()
-        if is_free:
+    is_ours = {"NumPy": isinstance(lock, type(threading.RLock())), "Python": False}
+
+    def note(frame: Any, event: str, called: Any) -> None:
+        is_inside = frame.f_globals is vars(random) and frame.f_locals.get("self") is pythons
+        is_ours["Python"] |= is_inside or getattr(called, "__self__", None) is pythons
+
+    with lock if is_ours["NumPy"] else threading.Lock():
+        before = _generator_states()
+        if sys.getprofile() is None:
             sys.setprofile(note)
         try:
-            call()
+            traced_anew(function, *arguments)
         finally:
-            if is_free:
+            if sys.getprofile() is note:
                 sys.setprofile(None)
-        is_alone = threading.active_count() == 1
-        if (is_reentrant or is_alone) and state != _numpy_state():
-            return "NumPy"
-    return "Python" if (calls or is_alone) and before != random.getstate() else None
-
-
-def _differ(first: Any, second: Any) -> bool:
-    def are_alike(a: Any, b: Any) -> bool:
-        if a is b or _is_tracer(a) or _is_tracer(b):
-            return True
-        return a is not None and b is not None and _content(a) == _content(b)
-
-    programs = (p if hasattr(p, "eqns") else p.jaxpr for p in (first, second))
-    return not all(itertools.starmap(are_alike, itertools.zip_longest(*map(_numbers_in, programs))))
-
-
-def _numbers_in(value: Any) -> Iterator[Any]:
-    """A program's constants and numeric settings, between the names of its primitives."""
-    if hasattr(value, "eqns"):
-        yield from getattr(value, "consts", ())
-        for equation in own_equations(value):
-            yield equation.primitive.name
-            yield from _numbers_in((*equation.invars, *equation.params.values()))
-        yield from _numbers_in(jaxpr_of(value).outvars)
-    elif isinstance(value, core.Literal):
-        yield value.val
-    elif isinstance(value, tuple | list):
-        for part in value:
-            yield from _numbers_in(part)
-    elif isinstance(value, int | float | np.number | np.ndarray):
-        yield value
+        moved = [owner for owner, state in _generator_states().items() if state != before[owner]]
+    return [owner for owner in moved if is_ours[owner] or threading.active_count() == 1]

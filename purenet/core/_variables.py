@@ -1,8 +1,10 @@
-"""Params and state: nested dicts of arrays that are read, written and matched by path."""
+"""Params and state: nested dicts of arrays that are read, written, matched and hashed by path."""
 
 import difflib
 import fnmatch
 import functools
+import hashlib
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,11 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.core._arrays import is_float
+from purenet.core._arrays import is_float, is_split, on_host, raw_bytes
 from purenet.text import printable
 
 Variables = dict[str, Any]
 Path = tuple[str, ...]
+_BLOCK_BYTES = 2**24
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -225,3 +228,49 @@ def to_evaluate(params: Variables, opt_state: Any) -> Variables:
         return y
 
     return jax.tree.map_with_path(point, params) if roots else params
+
+
+def weights_sha256(params: Variables, state: Variables) -> str:
+    """A digest that is equal for two sets of weights just when every bit is.
+
+    It covers each leaf's path, type, shape and bytes, in the order of the keys. Of weights that
+    are split over many processes, all must ask for it together.
+
+        pn.weights_sha256(result.params, result.state)
+    """
+    return tree_sha256({"params": params, "state": state})
+
+
+def tree_sha256(tree: Any) -> str:
+    return arrays_sha256((leaf_name(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree))
+
+
+def arrays_sha256(named: Iterable[tuple[str, Any]]) -> str:
+    """This digest is API, since stored files hold it."""
+    digest = hashlib.sha256()
+    for name, leaf in named:
+        array: Any = leaf if is_split(leaf) else on_host(leaf)
+        digest.update(f"{name} {array.dtype} {list(array.shape)}\n".encode())
+        for block in _blocks(array) if is_split(array) else [array]:
+            digest.update(raw_bytes(block))
+    return digest.hexdigest()
+
+
+def _blocks(array: Any) -> Iterator[np.ndarray]:
+    """Yields the bits some rows at a time, so that no device or host holds a large array whole."""
+    count, own = len(array), array.sharding.mesh
+    mesh = jax.sharding.Mesh(own.devices, own.axis_names)  # With automatic axes.
+    array = jax.device_put(array, jax.NamedSharding(mesh, array.sharding.spec))
+    size = math.ceil(count / math.ceil(array.nbytes / _BLOCK_BYTES))
+    for start in range(0, count, size):
+        rows = np.minimum(np.arange(start, start + size, dtype=np.int32), count - 1)
+        with jax.set_mesh(mesh):
+            block = _replicated_rows(array, rows, mesh)
+        yield on_host(block)[: count - start]
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _replicated_rows(array: jax.Array, rows: jax.Array, mesh: Any) -> jax.Array:
+    # The devices' parts are joined by a sum, which would turn a float's -0 into 0.
+    bits = array.view(f"uint{8 * min(array.dtype.itemsize, 4)}")
+    return jax.lax.with_sharding_constraint(bits[rows], jax.NamedSharding(mesh, jax.P()))

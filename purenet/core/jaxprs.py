@@ -56,11 +56,9 @@ _CLASSIC_NAMES = {
     "RematTraced": "remat2",
     "Scan3": "scan",
 }
-
-
-# Being analysed
-
+_stand_in = functools.cache(core.Primitive)
 _analysed: Any = jax.make_user_context(False)  # It is part of the key of every JAX cache.
+_notes: dict[str, "Note"] = {}
 
 
 def analysing(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
@@ -80,9 +78,6 @@ def analysed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
     """Traces under `analysing`. Returns the closed jaxpr and the shapes of the results."""
     with analysing():  # The lambda is new to JAX, which would else answer with an earlier trace.
         return jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
-
-
-# The walk
 
 
 def jaxpr_of(program: Any) -> core.Jaxpr:
@@ -109,18 +104,12 @@ def equations(program: Any) -> Iterator[Equation]:
 
 
 class Visit(NamedTuple):
-    """An equation, with what the equations around it say of it.
-
-    Attributes:
-        scope: the `named_scope`s around it, which are the names of layers, joined by slashes.
-        times: the product of the lengths of the scans around it.
-        uncertain: whether a while loop or a conditional decides how often it runs.
-    """
+    """An equation, with what the equations around it say of it."""
 
     equation: Equation
-    scope: str
-    times: int
-    uncertain: bool
+    scope: str  # The `named_scope`s, which are the names of layers, joined by slashes.
+    times: int  # The product of the lengths of the scans.
+    uncertain: bool  # Whether a while loop or a conditional decides how often it runs.
 
 
 def walk(program: Any, scope: str = "", times: int = 1, uncertain: bool = False) -> Iterator[Visit]:
@@ -142,12 +131,6 @@ def _classic(equation: Equation) -> Equation:
     if "traced" in params:
         params["call_jaxpr"] = params["traced"].jaxpr
     return equation.replace(primitive=_stand_in(name), params=params)
-
-
-_stand_in = functools.cache(core.Primitive)
-
-
-# The flow
 
 
 def flow(
@@ -181,15 +164,11 @@ def depends(equation: Equation, marks: list[bool | None]) -> bool:
     return any(marks) and not bodies(equation)
 
 
-# Notes
-
-
 @dataclasses.dataclass(frozen=True)
 class Note:
     """A fact that a layer, a loss or an augmentation states for `fit`'s checks."""
 
 
-@dataclasses.dataclass(frozen=True)
 class TakesLogits(Note):
     """The operands must be logits, so `fit` refuses probabilities here."""
 
@@ -202,12 +181,8 @@ class MovesImages(Note):
     width: int
 
 
-@dataclasses.dataclass(frozen=True)
 class SingleValueStatistics(Note):
     """BatchNorm takes the statistics of a single value, which turns that value into 0."""
-
-
-_notes: dict[str, Note] = {}
 
 
 def noted(note: Note) -> contextlib.AbstractContextManager[None]:

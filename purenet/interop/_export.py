@@ -41,11 +41,9 @@ def export(
     """
     platforms = [platforms] if isinstance(platforms, str) else list(platforms)
     shapes = jax.eval_shape(lambda x: x, shapes_of("x", x))
-    if len({leaf.shape[0] for leaf in jax.tree.leaves(shapes) if leaf.shape}) != 1:
-        raise ValueError(
-            "the arrays of x must share their first axis, the batch, got shapes "
-            f"{[leaf.shape for leaf in jax.tree.leaves(shapes)]}"
-        )
+    sizes = [leaf.shape for leaf in jax.tree.leaves(shapes)]
+    if len({shape[0] for shape in sizes if shape}) != 1:
+        raise ValueError(f"the arrays of x must share their first axis, the batch, got {sizes}")
     [batch] = jax.export.symbolic_shape("batch")
     inputs = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape and (batch, *a.shape[1:]), a.dtype), shapes
@@ -85,13 +83,12 @@ def load_exported(path: str | os.PathLike[str]) -> jax.export.Exported:
 @contextlib.contextmanager
 def _without_file_names() -> Iterator[None]:
     """JAX would store the path of each source file, home folder included, in the program."""
-    option = "jax_traceback_in_locations_limit"
-    before = getattr(jax.config, option)
-    jax.config.update(option, 0)
+    before = jax.config.values["jax_traceback_in_locations_limit"]
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     try:
         yield
     finally:
-        jax.config.update(option, before)
+        jax.config.update("jax_traceback_in_locations_limit", before)
 
 
 def _archive(exported: jax.export.Exported, inputs: Any) -> bytes:
@@ -106,15 +103,11 @@ def _archive(exported: jax.export.Exported, inputs: Any) -> bytes:
         "kept_inputs": exported.module_kept_var_idx,
         "uses_global_constants": exported.uses_global_constants,
     }
-    members: dict[str, Any] = {
-        _exported.SIGNATURE: json.dumps(signature, indent=1),
-        _exported.PROGRAM: exported.mlir_module_serialized,
-        "purenet_exported.py": inspect.getsource(_exported),
-    }
     content = io.BytesIO()
-    with zipfile.ZipFile(content, "w") as archive:
-        for name, member in members.items():
-            archive.writestr(zipfile.ZipInfo(name), member)  # With no date, so that it repeats.
+    with zipfile.ZipFile(content, "w") as archive:  # A `ZipInfo` has no date, so the bytes repeat.
+        archive.writestr(zipfile.ZipInfo(_exported.SIGNATURE), json.dumps(signature, indent=1))
+        archive.writestr(zipfile.ZipInfo(_exported.PROGRAM), exported.mlir_module_serialized)
+        archive.writestr(zipfile.ZipInfo("purenet_exported.py"), inspect.getsource(_exported))
     return content.getvalue()
 
 

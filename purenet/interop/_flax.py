@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from purenet.core import Variables
-from purenet.interop._guest import MODES, Caller
+from purenet.interop._guest import Caller
 from purenet.layers import Layer, LayerLike, as_layer
 
 
@@ -33,30 +33,18 @@ def from_flax(module: Any, *, call: Caller | None = None, name: str | None = Non
             `use_running_average` the module's `__call__` has. An NNX module also gets `.train()`
             or `.eval()`. A Linen module whose mode is fixed in a field needs `call`.
     """
-    linen = _import_flax("linen", "from_flax")
-    if isinstance(module, linen.Module):
-        from purenet.interop._linen import FlaxLinen, hashable
-
-        for mode in MODES:  # A field cannot follow `train`.
-            if call is None and isinstance(value := getattr(module, mode, None), bool):
-                raise ValueError(
-                    f"{type(module).__name__} holds {mode}={value}, so it would run alike in "
-                    f"training and at inference; leave that field None and take {mode} in its "
-                    "__call__, or pass call=lambda module, x, train: module(x) to keep the one mode"
-                )
-        return FlaxLinen(hashable(module), call, name=name)
+    bridge = _bridge("linen", "from_flax")
+    if isinstance(module, bridge.linen.Module):
+        return bridge.as_guest(module, call, name)
     # An NNX module needs no `__call__` if `call` is given. If one exists, NNX has been imported.
     is_nnx = isinstance(module, getattr(sys.modules.get("flax.nnx"), "Module", ()))
-    is_linen_class = isinstance(module, type) and issubclass(module, linen.Module)
+    is_linen_class = isinstance(module, type) and issubclass(module, bridge.linen.Module)
     if not is_nnx and (not callable(module) or isinstance(module, Layer) or is_linen_class):
         raise TypeError(
             "expected a Flax module, such as nn.Dense(8), or a function from nnx.Rngs to an NNX "
             f"module, got {module!r}"
         )
-    _import_flax("nnx", "from_flax")
-    from purenet.interop._nnx import FlaxNnx, Snapshot
-
-    return FlaxNnx(Snapshot(module) if is_nnx else module, call, name=name)
+    return _bridge("nnx", "from_flax").as_guest(module, call, name)
 
 
 def to_linen(model: LayerLike, *, name: str | None = None) -> Any:
@@ -67,10 +55,7 @@ def to_linen(model: LayerLike, *, name: str | None = None) -> Any:
 
         variables = pn.to_linen(model).init(key, x)
     """
-    _import_flax("linen", "to_linen")
-    from purenet.interop._linen import Purenet
-
-    return Purenet(as_layer(model), name=name)
+    return _bridge("linen", "to_linen").Purenet(as_layer(model), name=name)
 
 
 def to_nnx(
@@ -83,19 +68,18 @@ def to_nnx(
 
         module = pn.to_nnx(model, *model.init(key, x), rngs=nnx.Rngs(0))
     """
-    _import_flax("nnx", "to_nnx")
-    from purenet.interop._nnx import Purenet
-
-    return Purenet(as_layer(model), params, {} if state is None else state, rngs)
+    state = {} if state is None else state
+    return _bridge("nnx", "to_nnx").Purenet(as_layer(model), params, state, rngs)
 
 
-def _import_flax(part: str, function: str) -> Any:
+def _bridge(part: str, function: str) -> Any:
+    """Imports `_linen.py` or `_nnx.py`, and with it that part of Flax."""
     if importlib.util.find_spec("flax") is None:
         raise ModuleNotFoundError(
             f"{function} needs Flax; install it with: pip install flax", name="flax"
         )
     try:
-        return importlib.import_module(f"flax.{part}")
+        return importlib.import_module(f"purenet.interop._{part}")
     except (ImportError, AttributeError) as error:  # Flax uses private parts of jax, which move.
         raise ImportError(
             f"{function} needs flax.{part}, which Flax {importlib.metadata.version('flax')} cannot "

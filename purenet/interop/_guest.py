@@ -33,7 +33,7 @@ class Guest:
         self.train = scope.train and not scope.frozen
         self.is_new = scope._call.creating and not (self.held("params") or self.held("state"))
 
-    def __call__(self, module: Any, x: Any) -> Any:
+    def run(self, module: Any, x: Any) -> Any:
         """A mode that an NNX module holds as a setting is left to its `train` and `eval`."""
         if self._call is not None:
             return self._call(module, x, self.train)

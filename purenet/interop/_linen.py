@@ -1,6 +1,7 @@
 """Both directions between purenet and Flax Linen."""
 
 import dataclasses
+import functools
 import urllib.parse
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,7 +10,7 @@ import jax
 from flax import linen
 
 from purenet.core import leaves_by_path
-from purenet.interop._guest import Caller, Guest
+from purenet.interop._guest import MODES, Caller, Guest
 from purenet.layers import Layer, Scope
 
 
@@ -20,12 +21,19 @@ class _ByIdentity:
     module: linen.Module
 
 
-def hashable(module: linen.Module) -> linen.Module | _ByIdentity:
+def as_guest(module: linen.Module, call: Caller | None, name: str | None) -> Layer:
+    for mode in MODES:  # A field cannot follow `train`.
+        if call is None and isinstance(value := getattr(module, mode, None), bool):
+            raise ValueError(
+                f"{type(module).__name__} holds {mode}={value}, so it would run alike in "
+                f"training and at inference; leave that field None and take {mode} in its "
+                "__call__, or pass call=lambda module, x, train: module(x) to keep the one mode"
+            )
     try:
         hash(module)
     except TypeError:
-        return _ByIdentity(module)
-    return module
+        return FlaxLinen(_ByIdentity(module), call, name=name)
+    return FlaxLinen(module, call, name=name)
 
 
 def _renamed(tree: Any, rename: Callable[[str], str]) -> Any:
@@ -48,10 +56,7 @@ class FlaxLinen(Layer):
     def forward(self, scope: Scope, x: Any) -> Any:
         module = self.module.module if isinstance(self.module, _ByIdentity) else self.module
         guest = Guest(scope, self.call)
-
-        def method(module: linen.Module, x: Any) -> Any:  # Linen takes only plain functions.
-            return guest(module, x)
-
+        method = functools.partial(guest.run)  # Linen would unbind a method.
         if guest.is_new:
             made = dict(linen.meta.unbox(module.init(scope.key(), x, method=method)))
             guest.create("params", _leaves(made.pop("params", {})))

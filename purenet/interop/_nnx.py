@@ -15,6 +15,10 @@ from purenet.interop._guest import Caller, Guest
 from purenet.layers import Layer, MissingVariableError, Scope
 
 
+def as_guest(module: Any, call: Caller | None, name: str | None) -> Layer:
+    return FlaxNnx(Snapshot(module) if isinstance(module, nnx.Module) else module, call, name=name)
+
+
 class Snapshot:
     """Builds copies of a module as it is now, whatever happens to it later."""
 
@@ -63,7 +67,7 @@ class FlaxNnx(Layer):
 
         module = nnx.merge(graph, nnx.map_state(fill, outline), copy=True)
         module.train() if guest.train else module.eval()
-        y = guest(module, x)
+        y = guest.run(module, x)
         if guest.train and key is None and _has_drawn(module):
             scope.key()  # Raises, and asks for a key.
         guest.update(_values(module, "state"))
@@ -83,15 +87,7 @@ def _built(build: Callable[..., nnx.Module], rngs: nnx.Rngs) -> nnx.Module:
 @functools.lru_cache(maxsize=256)
 def _outline(build: Callable[[nnx.Rngs], nnx.Module]) -> tuple[Any, Any]:
     """The module's graph, and its variables with shapes in place of values."""
-
-    def split() -> Any:
-        graph, variables = nnx.split(_built(build, nnx.Rngs(0)))
-        graphs.append(graph)
-        return variables
-
-    graphs: list[Any] = []
-    variables = jax.eval_shape(split)
-    return graphs[0], variables
+    return jax.eval_shape(lambda: nnx.split(_built(build, nnx.Rngs(0))))
 
 
 def _stream(blank: Any, path: str, key: jax.Array | None) -> Any:

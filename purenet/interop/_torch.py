@@ -4,6 +4,7 @@ Both refuse a model that would give another result than PyTorch's with the same 
 """
 
 import fnmatch
+import functools
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -21,6 +22,7 @@ from purenet.core import (
     check_patterns,
     check_seed,
     encode_tensors,
+    is_float,
     is_under,
     key_from_seed,
     leaf_name,
@@ -33,12 +35,13 @@ from purenet.core import (
 from purenet.interop._torch_files import ProblemsError, Tensors, printable_errors
 from purenet.interop._torch_order import Channels, FeatureOrders
 from purenet.interop._torch_places import Names, Place, Places
-from purenet.kernels import Padding, Sizes, per_axis, reach, transposed_padding, window_over
-from purenet.layers import LayerLike, Operation, Run, Trace
+from purenet.kernels import transposed_padding, window_over
+from purenet.layers import LayerLike, Run, Trace
 from purenet.text import printable
 
 METADATA = {"format": "pt"}  # transformers asks for it.
 _MOST_PROBLEMS = 20
+_POOLS = (layers.MaxPool, layers.AvgPool)
 _GELU_CUBIC = 0.044715  # The factor of x ** 3 in gelu's tanh form.
 
 
@@ -109,29 +112,28 @@ def load_torch(
     patterns = [f"{pattern}{end}" for pattern in as_paths(ignore) for end in ("", ".*")]
     problems += [
         f"{name!r} is unused; map a layer to it in names, or pass it in ignore"
-        for name in tensors.unused()
+        for name in sorted(tensors.unused)
         if not any(fnmatch.fnmatchcase(name, p) for p in (*patterns, "*num_batches_tracked"))
     ]
     _refuse(f"{tensors.label} does not fit the model", problems)
 
     values = _drawn(model, x, seed, drawn) if drawn else {}
-    for numbers, stated in zip(traced.numbers, (dtype, None), strict=True):
-        for label in (label for label in numbers if label not in drawn):
-            leaf = leaves[label]
-            value = np.empty(leaf.shape, leaf.dtype if stated is None else stated)
-            if label in computed:
-                _write(value, computed.pop(label), label)
-            else:
-                for index, place in places.of(label):
-                    _write(value[index], _read(tensors, place), label)
-                value = orders.reordered(numbers[label], value)
-            # Waiting frees this copy before the next is made.
-            values[label] = jax.block_until_ready(jax.device_put(value))
-    params, state = (
-        jax.tree.map_with_path(lambda keys, _: values[leaf_name(keys)], shapes)
-        for shapes in (traced.params, traced.state)
-    )
-    return params, state
+
+    def loaded(keys: Any, leaf: Any, stated: DTypeLike | None = None) -> jax.Array:
+        if (label := leaf_name(keys)) in drawn:
+            return values[label]
+        value = np.empty(leaf.shape, leaf.dtype if stated is None else stated)
+        if label in computed:
+            _write(value, computed.pop(label), label)
+        else:
+            for index, place in places.of(label):
+                _write(value[index], place.read(tensors), label)
+            value = orders.reordered(label, value)
+        # Waiting frees this copy before the next is made.
+        return jax.block_until_ready(jax.device_put(value))
+
+    params = jax.tree.map_with_path(functools.partial(loaded, stated=dtype), traced.params)
+    return params, jax.tree.map_with_path(loaded, traced.state)
 
 
 @printable_errors()
@@ -177,16 +179,17 @@ def save_torch(
 
     tensors: dict[str, np.ndarray] = {name: np.zeros((), np.int64) for name in places.counters()}
     owners: dict[tuple[str, int], str] = {}
-    for numbers, tree, stated in zip(traced.numbers, (params, state), (dtype, None), strict=True):
-        for label, leaf in leaves_by_path(tree or {}).items():
-            value = orders.reordered(numbers[label], np.asarray(leaf), inverse=True)
+    for tree, stated in ((params, dtype), (state or {}, None)):
+        for label, leaf in leaves_by_path(tree).items():
+            value = orders.reordered(label, np.asarray(leaf), inverse=True)
             own = value.dtype if stated is None else stated
             for index, place in places.of(label):
                 for name in place.names:  # Of two biases, the first holds the sum.
                     tensor = tensors[name] if name in tensors else np.zeros(place.shape, own)
                     # The types differ if only one part of a fused tensor was trained.
                     tensors[name] = tensor.astype(jnp.promote_types(tensor.dtype, own), copy=False)
-                _put(tensors, place, value[index], label, owners.get((place.name, place.start)))
+                owner = owners.get((place.name, place.start))
+                _put(tensors[place.name], place, value[index], label, owner)
                 owners[place.name, place.start] = label
     if path is not None:
         write_atomically(path, encode_tensors(tensors, METADATA))
@@ -202,18 +205,11 @@ def _compared(
     stored: Collection[str] = (),
 ) -> tuple[Places, FeatureOrders, list[str]]:
     """How the leaves lie in PyTorch's tensors, and why PyTorch would give another result."""
-    names, channels, paths = names or {}, channels or {}, {run.path for run in traced.runs}
-    for path, place in channels.items():
-        if path not in paths:
-            near = near_paths(str(path), sorted(paths))
-            raise ValueError(f"channels has {path!r}, which is no layer's path{near}")
-        sides = place if isinstance(place, tuple) else (place,)
-        if not all(side in ("first", "last") for side in sides):
-            raise ValueError(f'channels[{path!r}] must be "first" or "last", got {place!r}')
+    names = names or {}
     any_order = {*drawn, *(label for label, name in names.items() if callable(name))}
-    orders = FeatureOrders(traced, channels, any_order)
+    orders = FeatureOrders(traced, channels or {}, any_order)
     places, problems = Places(traced, names, orders.on_maps, stored), orders.problems
-    for path in sorted(orders.maybe_on_maps - any_order):
+    for path in sorted((orders.on_maps | orders.maybe_on_maps) - any_order):
         sizes = np.trim_zeros(np.subtract(places.shapes[path], 1), "f")
         if len(sizes) > 1 and len(set(sizes)) == 1:
             problems.append(
@@ -221,8 +217,7 @@ def _compared(
                 "PyTorch's has the channels first; give it in names as a function, such as "
                 "`lambda tensors: np.moveaxis(tensors[name], 0, -1)`"
             )
-    for run in traced.runs:
-        problems += _setting_problems(run)
+    problems += [problem for run in traced.runs for problem in _setting_problems(run)]
     if not tanh_gelu:
         problems += _gelu_problems(traced)
     return places, orders, problems
@@ -245,20 +240,11 @@ def _claim(tensors: Tensors, places: Places, label: str, near: Iterable[str]) ->
         for name in place.names:
             if name not in tensors:
                 yield f"{name!r} is missing, for {label}{near_paths(name, near)}"
-            elif (shape := tensors.claim(name)) != place.shape:
+            elif (shape := tensors.claim(name).shape) != place.shape:
                 problem = f"{name!r} has shape {shape}, but {label} needs {place.shape}"
                 if place.axis is not None and len(shape) == 2 and shape == place.shape[::-1]:
                     problem += '; a name ends in " (in, out)" if its matrices are stored so'
                 yield problem
-
-
-def _read(tensors: Tensors, place: Place) -> np.ndarray:
-    value = place.view(tensors[place.name])
-    if place.second:
-        name, count = place.second
-        value = value.astype(np.float64)  # The sum must not be rounded to 16 bits.
-        value[:count] += tensors[name][:count].astype(np.float64)
-    return value
 
 
 def _write(target: np.ndarray, value: np.ndarray, label: str) -> None:
@@ -297,19 +283,18 @@ def _misfits(what: str, tree: Variables, shapes: Variables) -> Iterator[str]:
 
 
 def _put(
-    tensors: dict[str, np.ndarray], place: Place, value: np.ndarray, label: str, owner: str | None
+    tensor: np.ndarray, place: Place, value: np.ndarray, label: str, owner: str | None
 ) -> None:
     """Writes a leaf into its tensor. `owner` is the leaf that has filled this place, if any has."""
-    tensor = tensors[place.name]
-    view = place.view(tensor) if tensor.shape == place.shape else None
-    if view is not None:
-        earlier = view.tobytes() if owner else None
-        _write(view, value, label)
-    if view is None or (owner and earlier != view.tobytes()):
-        raise ValueError(
-            f"{owner or 'another leaf'} and {label} differ, but names has both as {place.name!r}; "
-            "give each a name of its own"
-        )
+    if tensor.shape == place.shape:
+        earlier = place.view(tensor).tobytes() if owner else None
+        _write(place.view(tensor), value, label)
+        if not owner or earlier == place.view(tensor).tobytes():
+            return
+    raise ValueError(
+        f"{owner or 'another leaf'} and {label} differ, but names has both as {place.name!r}; "
+        "give each a name of its own"
+    )
 
 
 def _setting_problems(run: Run) -> Iterator[str]:
@@ -321,80 +306,59 @@ def _setting_problems(run: Run) -> Iterator[str]:
             f"{where} leaves epsilon at 1e-6, where PyTorch's default is {theirs}; "
             f"write epsilon={theirs}, or the value that the network was trained with"
         )
+    if isinstance(layer, (layers.Conv, layers.ConvTranspose, *_POOLS)):
+        yield from _padding_problems(layer, where, run.inputs.shape[1:-1])
+
+
+def _padding_problems(layer: Any, where: str, spatial: tuple[int, ...]) -> Iterator[str]:
+    is_same = str(layer.padding).upper() == "SAME"
+    if not (is_same or isinstance(layer, layers.AvgPool)):
+        return
+    size = layer.window if isinstance(layer, _POOLS) else layer.kernel_size
+    window = window_over(where, spatial, size, layer.strides or size, layer.padding, layer.dilation)
+    ours, axes = window.padding, list(zip(window.reach, window.strides, strict=True))
     if isinstance(layer, layers.ConvTranspose):
-        yield from _transposed_padding(layer, where)
-    elif isinstance(layer, layers.Conv):
-        yield from _padding(run, layer.kernel_size, layer.strides, layer.padding, layer.dilation)
-    elif isinstance(layer, layers.MaxPool | layers.AvgPool):
-        strides = layer.strides or layer.window
-        yield from _padding(run, layer.window, strides, layer.padding, layer.dilation)
-
-
-def _gelu_problems(traced: Trace) -> Iterator[str]:
-    """The tanh form is JAX's default, so its operations do not show that the user chose it."""
-    with_tanh = {op.run for op in traced.operations if op.equation.primitive.name == "tanh"}
-    for run in (op.run for op in traced.operations if op.run in with_tanh and _has_cubic(op)):
-        function = run.layer.function if isinstance(run.layer, layers.Function) else None
-        if not getattr(function, "keywords", {}).get("approximate"):
-            yield (
-                f"{run.path or run.layer.kind} approximates gelu with tanh, where PyTorch's "
-                "default is exact; give jax.nn.gelu approximate=False, or pass tanh_gelu=True to "
-                "load_torch if the network was trained so"
-            )
-
-
-def _has_cubic(operation: Operation) -> bool:
-    """Whether it multiplies by gelu's constant, as the operands' type rounds it."""
-    equation = operation.equation
-    if equation.primitive.name != "mul":
-        return False
-    dtype = getattr(equation.outvars[0].aval, "dtype", bool)
-    return jnp.issubdtype(dtype, jnp.floating) and any(
-        np.array_equal(np.asarray(operand.val, dtype), np.asarray(_GELU_CUBIC, dtype))
-        for operand in equation.invars
-        if isinstance(operand, core.Literal)
-    )
-
-
-def _padding(
-    run: Run, size: tuple[int, ...], strides: Sizes, padding: Padding, dilation: Sizes
-) -> Iterator[str]:
-    """With a stride, "SAME" depends on the input's size, and PyTorch's padding does not."""
-    layer, where = run.layer, run.path or run.layer.kind
-    window = window_over(where, run.inputs.shape[1:-1], size, strides, padding, dilation)
-    axes = list(zip(window.reach, window.strides, window.padding, strict=True))
-    if _is_same(padding) and any(extent > 1 and step > 1 for extent, step, _ in axes):
-        usual = tuple(
+        # PyTorch pads both ends alike, and its output_padding adds to the end only.
+        ours = tuple(transposed_padding("SAME", *axis) for axis in axes)
+        theirs = tuple((min(pair), max(pair)) for pair in ours)
+        differs = ours != theirs
+    else:
+        # With a stride, "SAME" depends on the input's size, and PyTorch's padding does not.
+        theirs = tuple(
             pair if step == 1 else (extent // 2 if extent % 2 else max(extent - step, 0) // 2,) * 2
-            for extent, step, pair in axes
+            for (extent, step), pair in zip(axes, ours, strict=True)
         )
+        differs = is_same and any(extent > 1 and step > 1 for extent, step in axes)
+    if differs:
         yield (
-            f'{where} pads {window.padding} with "SAME" at this stride, where PyTorch pads {usual} '
-            f"as a rule, and alike for inputs of every size; write padding={usual}, or the padding "
+            f'{where} pads {ours} with "SAME" at this stride, where PyTorch pads {theirs} as a '
+            f"rule, and alike for inputs of every size; write padding={theirs}, or the padding "
             "that the network was trained with"
         )
-    is_unstated = isinstance(layer, layers.AvgPool) and layer.count_padding is None
-    if is_unstated and window.padded != window.input:
+    if isinstance(layer, layers.AvgPool) and layer.count_padding is None and np.any(ours):
         yield (
             f"{where} leaves its padding out of the mean, where PyTorch's default counts it; "
             "write count_padding=True, or False if the network was trained so"
         )
 
 
-def _transposed_padding(layer: layers.ConvTranspose, where: str) -> Iterator[str]:
-    """PyTorch pads both ends alike, and its output_padding adds to the end only."""
-    if not _is_same(layer.padding):
-        return
-    rank = len(layer.kernel_size)
-    extents = reach(layer.kernel_size, per_axis(where, "dilation", layer.dilation, rank))
-    axes = zip(extents, per_axis(where, "strides", layer.strides, rank), strict=True)
-    ours = tuple(transposed_padding("SAME", *axis) for axis in axes)
-    if ours != (theirs := tuple((min(pair), max(pair)) for pair in ours)):
-        yield (
-            f'{where} pads {ours} with "SAME" at this stride, where PyTorch pads {theirs}; '
-            f"write padding={theirs}, or padding={ours} if the network was trained so"
-        )
+def _gelu_problems(traced: Trace) -> Iterator[str]:
+    """The tanh form is JAX's default, so its operations do not show that the user chose it."""
+    with_tanh = {op.run for op in traced.operations if op.equation.primitive.name == "tanh"}
+    for op in traced.operations:
+        function = op.run.layer.function if isinstance(op.run.layer, layers.Function) else None
+        is_stated = getattr(function, "keywords", {}).get("approximate")
+        if op.run in with_tanh and not is_stated and _has_cubic(op.equation):
+            yield (
+                f"{op.run.path or op.run.layer.kind} approximates gelu with tanh, where PyTorch's "
+                "default is exact; give jax.nn.gelu approximate=False, or pass tanh_gelu=True to "
+                "load_torch if the network was trained so"
+            )
 
 
-def _is_same(padding: Padding) -> bool:
-    return isinstance(padding, str) and padding.upper() == "SAME"
+def _has_cubic(equation: Any) -> bool:
+    """Whether it multiplies by gelu's constant, as the operands' type rounds it."""
+    factors = equation.invars if equation.primitive.name == "mul" else ()
+    literals: list[Any] = [f for f in factors if isinstance(f, core.Literal) and is_float(f.aval)]
+    rounded = (np.asarray([f.val, _GELU_CUBIC], f.aval.dtype) for f in literals if not f.aval.shape)
+    return any(factor == cubic for factor, cubic in rounded)

@@ -18,7 +18,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from purenet import layers
-from purenet.core import jaxprs
+from purenet.core import jaxprs, near_paths
 from purenet.layers import Operation, Run, Trace
 
 Shape = tuple[int, ...]
@@ -33,17 +33,10 @@ _ON_MAPS = (
 
 
 class _Axis(NamedTuple):
-    """An axis of a value of the `Trace`.
-
-    Attributes:
-        place: it counts from the end, so it stays the same inside a scan.
-        start: where its features begin among those of its link, as a concatenated part's do.
-    """
-
-    value: int
+    value: int  # The number of an array in the `Trace`.
     shape: Shape
-    place: int = -1
-    start: int = 0
+    place: int = -1  # It counts from the end, so it stays the same inside a scan.
+    start: int = 0  # Where its features begin in its link, as those of a concatenated part do.
 
     @property
     def key(self) -> tuple[int, int]:
@@ -53,31 +46,31 @@ class _Axis(NamedTuple):
         return self._replace(place=axis - len(self.shape))
 
 
-def _last_axes(operation: Operation) -> tuple[list[_Axis], list[_Axis]]:
-    """Those of the operands and of the results."""
-    equation = operation.equation
-    ins, outs = (
-        [getattr(variable.aval, "shape", ()) for variable in side]
-        for side in (equation.invars, equation.outvars)
-    )
-    if equation.primitive.name == "cond":  # Its inputs are an index and the branches' results.
-        ins = [(), *outs * len(jaxprs.bodies(equation))]
-    return list(map(_Axis, operation.inputs, ins)), list(map(_Axis, operation.outputs, outs))
+class _Step:
+    """An operation, with the last axes of its operands and of its results."""
+
+    def __init__(self, operation: Operation) -> None:
+        self.equation = equation = operation.equation
+        self.name, self.params = equation.primitive.name, equation.params
+        self.run, self.mark = operation.run, operation.mark
+        self.owner = self.run.path or "the model's own code"
+        is_fold = getattr(self.params.get("op"), "elementwise", False)
+        self.is_elementwise = is_fold or self.name in jaxprs.ELEMENTWISE
+        ins = [getattr(variable.aval, "shape", ()) for variable in equation.invars]
+        outs = [getattr(variable.aval, "shape", ()) for variable in equation.outvars]
+        if self.name == "cond":  # Its inputs are an index and the branches' results.
+            ins = [(), *outs * len(jaxprs.bodies(equation))]
+        self.ins = list(map(_Axis, operation.inputs, ins))
+        self.outs = list(map(_Axis, operation.outputs, outs))
 
 
-def _is_elementwise(operation: Operation) -> bool:
-    is_fold = getattr(operation.equation.params.get("op"), "elementwise", False)
-    return is_fold or operation.equation.primitive.name in jaxprs.ELEMENTWISE
-
-
-def _links(operation: Operation) -> list[list[_Axis]]:
+def _links(step: _Step) -> list[list[_Axis]]:
     """Groups of axes such that reordering all of a group alike changes nothing else."""
-    name, params = operation.equation.primitive.name, operation.equation.params
-    ins, outs = _last_axes(operation)
+    name, params, ins, outs = step.name, step.params, step.ins, step.outs
     if not ins or not outs:
         return []
     x, y, last = ins[0], outs[0], len(ins[0].shape) - 1
-    if _is_elementwise(operation):
+    if step.is_elementwise:
         return [
             [a.at(axis) for a in ins + outs if a.shape[axis : axis + 1] == (size,)]
             for axis, size in enumerate(y.shape)
@@ -104,7 +97,7 @@ def _links(operation: Operation) -> list[list[_Axis]]:
         case "slice" if last >= 0 and (params["strides"] or [1])[-1] == 1:
             return [[x, y._replace(start=params["start_indices"][-1])]]
         case "scan":  # The body has links of its own, so only the carries remain to be tied.
-            [body] = jaxprs.bodies(operation.equation)
+            [body] = jaxprs.bodies(step.equation)
             ranks = [len(getattr(v.aval, "shape", ())) for v in (*body.invars, *body.outvars)]
             pairs = list(zip(ins + outs, ranks, strict=True))
             # Constants come first, then the carries, then what has an axis for the steps.
@@ -159,59 +152,54 @@ def _needed_last(layout: _Layout) -> _Layout:
     return _Layout.EITHER if layout in (*_MAPS, _Layout.MOVED) else layout or _Layout.FEATURES
 
 
-def _beyond(operation: Operation, source: _Axis, target: _Axis, layout: _Layout) -> _Layout:
+def _beyond(step: _Step, source: _Axis, target: _Axis, layout: _Layout) -> _Layout:
     """The layout on the other side of an operation."""
-    name, params = operation.equation.primitive.name, operation.equation.params
-    if _is_elementwise(operation):  # A softmax's sum must not overrule the maps that it divides.
+    if step.is_elementwise:  # A softmax's sum must not overrule the maps that it divides.
         is_spread = source.shape[-1:] != target.shape[-1:]
         return _Layout.PRESUMED if is_spread and layout == _Layout.EITHER else layout
-    if name.startswith(("conv_general", "reduce_window")) or "op" in params:
+    if step.name.startswith(("conv_general", "reduce_window")) or "op" in step.params:
         return _Layout.PRESUMED
-    if name == "dot_general":
+    if step.name == "dot_general":
         return _needed_last(layout)
+    links = [{axis.key for axis in link} for link in _links(step)]
     if layout not in (*_MAYBE_FIRST, _Layout.MOVED):
-        if name != "reshape" or len(target.shape) < _IMAGE_RANK:
+        if step.name != "reshape" or len(target.shape) < _IMAGE_RANK:
             return layout
         if layout == _Layout.STEPS:  # Steps may become maps.
             return _Layout.EITHER
-        return layout if _links(operation) else _Layout.UNSTATED
-    links = [{axis.key for axis in link} for link in _links(operation)]
-    if layout in _MAPS and name == "transpose":
+        return layout if links else _Layout.UNSTATED
+    if layout in _MAPS and step.name == "transpose":
         rank = len(source.shape)
         pairs = enumerate((0, rank - 1, *range(1, rank - 1)))
         is_moved = all({target.at(new).key, source.at(old).key} in links for new, old in pairs)
         return _Layout.MOVED if is_moved else _Layout.EITHER
     is_kept = any({source.key, target.key} <= link for link in links)
-    if name == "reshape":  # Maps may become patches, or the frames of a video.
-        is_kept &= isinstance(operation.run.layer, layers.Reshape)
-        is_kept &= len(target.shape) >= _IMAGE_RANK
-    elif name == "broadcast_in_dim":
+    if step.name == "reshape":  # Maps may become patches, or the frames of a video.
+        is_kept &= isinstance(step.run.layer, layers.Reshape) and len(target.shape) >= _IMAGE_RANK
+    elif step.name == "broadcast_in_dim":
         is_kept &= len(target.shape) <= len(source.shape)
     return layout if layout in _MAPS and is_kept else _Layout.EITHER
 
 
-def _layouts(traced: Trace, after: _Layouts | None) -> _Layouts:
+def _layouts(steps: list[_Step], ends: list[int], after: _Layouts | None = None) -> _Layouts:
     """What the layers after each value state; or, given that, what those before it state."""
-    is_forward = after is not None
-    layouts = _Layouts(lambda: _Layout.UNSTATED)
-    entered: dict[Run, _Layout] = {}
-    ends = set(traced.inputs if is_forward else traced.outputs)
-    for operation in traced.operations[:: 1 if is_forward else -1]:
-        sources, targets = _last_axes(operation)[:: 1 if is_forward else -1]
+    layouts, entered = _Layouts(lambda: _Layout.UNSTATED), dict[Run, _Layout]()
+    for step in reversed(steps) if after is None else steps:
+        sources, targets = (step.outs, step.ins) if after is None else (step.ins, step.outs)
         for end in (source for source in sources if source.value in ends):
             if after is not None and after[end.value] in _MAYBE_FIRST:
                 layouts[end.value] = after[end.value]
             elif len(end.shape) >= _IMAGE_RANK:
                 layouts[end.value] = _Layout.PRESUMED
-        run, stated = operation.run, None
-        if operation.mark and operation.mark[0] == ("out" if is_forward else "in"):
-            stated = _stated_by(run.layer, entered.get(run, _Layout.UNSTATED))
-        elif operation.mark:
-            entered.setdefault(run, layouts[sources[0].value])
+        stated = None
+        if step.mark and step.mark[0] == ("in" if after is None else "out"):
+            stated = _stated_by(step.run.layer, entered.get(step.run, _Layout.UNSTATED))
+        elif step.mark:
+            entered.setdefault(step.run, layouts[sources[0].value])
         for target in (target for target in targets if len(target.shape) >= _SEQUENCE_RANK):
-            found = (_beyond(operation, a, target, layouts[a.value]) for a in sources)
+            found = (_beyond(step, source, target, layouts[source.value]) for source in sources)
             layout = stated or max(found, default=_Layout.UNSTATED)
-            if after is not None and operation.equation.primitive.name == "reshape":
+            if after is not None and step.name == "reshape":
                 layout = layout or after[target.value]
             # A vector tells nothing about the maps that it is spread over.
             is_spread = len(target.shape) >= _IMAGE_RANK and math.prod(target.shape[1:-1]) == 1
@@ -221,18 +209,13 @@ def _layouts(traced: Trace, after: _Layouts | None) -> _Layouts:
 
 
 class _Crossing(NamedTuple):
-    """A reshape that joins channels with positions, or splits a vector into both.
+    """A reshape that joins channels with positions, or splits a vector into both."""
 
-    Attributes:
-        vector: the joined axis, or None if it is not all of the other side's last axis.
-        certain: whether the layers state that PyTorch has the channels first.
-    """
-
-    operation: Operation
+    step: _Step
     joins: bool
-    vector: _Axis | None
+    vector: _Axis | None  # The joined axis, or None if it is not all of its side's last axis.
     channels: int
-    certain: bool
+    certain: bool  # Whether the layers state that PyTorch has the channels first.
 
 
 def _trailing(shape: Shape, size: int) -> Shape:
@@ -242,42 +225,35 @@ def _trailing(shape: Shape, size: int) -> Shape:
 
 
 def _crossings(
-    traced: Trace, before: _Layouts, after: _Layouts, channels: Channels
+    reshapes: list[_Step], before: _Layouts, after: _Layouts, channels: Channels
 ) -> Iterator[_Crossing]:
-    heads = collections.defaultdict[Run, set[int]](set)  # The sizes that a layer splits off.
-    for operation in traced.operations:
-        run = operation.run
-        if operation.equation.primitive.name != "reshape" or _links(operation):
-            continue
-        if _stated_by(run.layer, _Layout.UNSTATED):  # It regroups as PyTorch's layer does.
-            continue
-        [old, *_], [new] = _last_axes(operation)
-        # These layers hold one reshape, so the user cannot mean another.
-        is_stated = run.path in channels and isinstance(run.layer, layers.Flatten | layers.Reshape)
+    """Those among one layer's reshapes."""
+    run, heads = reshapes[0].run, set[int]()  # The latter are the sizes that it has split off.
+    # These layers hold one reshape, so the user cannot mean another.
+    is_stated = run.path in channels and isinstance(run.layer, layers.Flatten | layers.Reshape)
+    for step in reshapes:
+        old, new = step.ins[0], step.outs[0]
         for joins, maps, vector in ((True, old, new), (False, new, old)):
             if len(maps.shape) < _SEQUENCE_RANK or maps.shape[-1] == 1:
                 continue
             layout, size = (before if joins else after)[maps.value], math.prod(vector.shape[-1:])
-            parts = _trailing(maps.shape, size)
+            parts, is_whole = _trailing(maps.shape, size), size == math.prod(maps.shape[1:])
             if not parts and _trailing(vector.shape, maps.shape[-1]):
                 continue  # It goes the other way.
-            is_whole = size == math.prod(maps.shape[1:])
             if is_stated:
                 crosses = layout != _Layout.MOVED
             elif is_whole:
                 crosses = layout in _MAYBE_FIRST or (not layout and len(maps.shape) >= _IMAGE_RANK)
             elif joins:
-                are_heads = layout == _Layout.EITHER and parts and set(parts) <= heads[run]
+                are_heads = layout == _Layout.EITHER and parts and set(parts) <= heads
                 crosses = layout in _MAYBE_FIRST and not are_heads
             else:
                 crosses = layout in _MAPS and before[old.value] not in _MAPS
-                heads[run].update(parts)
+                heads.update(parts)
             if crosses:
-                is_plain = parts and operation.equation.params["dimensions"] is None
+                joined = vector if parts and step.params["dimensions"] is None else None
                 certain = is_whole and layout == _Layout.CHANNELS
-                yield _Crossing(
-                    operation, joins, vector if is_plain else None, maps.shape[-1], certain
-                )
+                yield _Crossing(step, joins, joined, maps.shape[-1], certain)
                 break
 
 
@@ -285,73 +261,70 @@ class FeatureOrders:
     """The order of each variable's axes, and the `problems` for which there is none.
 
     An order is kept as shifts: our feature i is PyTorch's feature `i + shifts[i]`. Slices and
-    concatenations leave shifts as they are.
-
-    Args:
-        any_order: the paths of the leaves that are fresh, or that the user's functions give.
-
-    Attributes:
-        on_maps: the paths of the leaves that act on maps, whose channels PyTorch has first.
-        maybe_on_maps: those, and the leaves of norms and biases whose maps may have them last.
+    concatenations leave shifts as they are. The leaves in `any_order` are not read from the file.
     """
 
     def __init__(self, traced: Trace, channels: Channels, any_order: Collection[str]) -> None:
+        self._channels, self._any_order = channels, any_order
+        self._numbers = {path: value for tree in traced.numbers for path, value in tree.items()}
         self._leaves = {value: path for tree in traced.numbers for path, value in tree.items()}
         self._made = {value for operation in traced.operations for value in operation.outputs}
         self._ends = dict.fromkeys(traced.inputs, "the model's input")
         self._ends |= dict.fromkeys(traced.outputs, "the model's output")
-        self._uses = collections.defaultdict[int, list[Operation]](list)
-        for operation in traced.operations + traced.loops:
-            for value in {*operation.inputs, *operation.outputs}:
-                self._uses[value].append(operation)
         self._shifts: dict[tuple[int, int], np.ndarray] = {}
+        self._uses = collections.defaultdict[int, list[_Step]](list)
+        steps = list(map(_Step, traced.operations))
+        for step in [*steps, *map(_Step, traced.loops)]:
+            for value in {axis.value for axis in step.ins + step.outs}:
+                self._uses[value].append(step)
         self.problems: list[str] = []
 
-        after = _layouts(traced, None)
-        before = _layouts(traced, after)
-        self._find_leaves_on_maps(traced, before)
-        first = list(self._unless_last(list(_crossings(traced, before, after, channels)), channels))
-        self._vectors = {(c.operation.outputs, c.vector.key) for c in first if c.vector}
-        self.problems += filter(None, (self._problem(c, channels, any_order) for c in first))
+        _check_channels(channels, sorted({run.path for run in traced.runs}))
+        after = _layouts(steps, traced.outputs)
+        before = _layouts(steps, traced.inputs, after)
+        self._find_leaves_on_maps(steps, before)
+        first = list(self._with_channels_first(steps, before, after))
+        self._vectors = {(c.step, c.vector.key) for c in first if c.vector}
+        self.problems += filter(None, map(self._problem, first))
 
-    def reordered(self, value: int, leaf: np.ndarray, inverse: bool = False) -> np.ndarray:
-        """The variable of this number, from PyTorch's order to ours, or back."""
+    def reordered(self, path: str, leaf: np.ndarray, inverse: bool = False) -> np.ndarray:
+        """The variable at this path, from PyTorch's order to ours, or back."""
         for place in range(-leaf.ndim, 0):
-            if (value, place) in self._shifts:
-                order = _order(self._shifts[value, place])
+            if (key := (self._numbers[path], place)) in self._shifts:
+                order = _order(self._shifts[key])
                 leaf = leaf.take(np.argsort(order) if inverse else order, place)
         return leaf
 
-    def _find_leaves_on_maps(self, traced: Trace, before: _Layouts) -> None:
+    def _find_leaves_on_maps(self, steps: list[_Step], before: _Layouts) -> None:
+        """`on_maps` gets their paths, and `maybe_on_maps` those whose channels may be last too."""
         self.on_maps, self.maybe_on_maps, origins = set[str](), set[str](), dict(self._leaves)
-        for operation in traced.operations:
-            name, layer = operation.equation.primitive.name, operation.run.layer
-            paths = [origins[value] for value in operation.inputs if value in origins]
-            if not paths or not (_is_elementwise(operation) or name == "broadcast_in_dim"):
+        for step in steps:
+            paths = [origins[axis.value] for axis in step.ins if axis.value in origins]
+            if not paths or not (step.is_elementwise or step.name == "broadcast_in_dim"):
                 continue
-            y = _last_axes(operation)[1][0]
-            is_ours = isinstance(layer, layers.LayerNorm | layers.RMSNorm | layers.Bias)
+            y = step.outs[0]
+            is_ours = isinstance(step.run.layer, layers.LayerNorm | layers.RMSNorm | layers.Bias)
             if before[y.value] in _MAPS:
                 self.on_maps.update(paths)
             elif before[y.value] == _Layout.EITHER and is_ours and len(y.shape) >= _IMAGE_RANK:
                 self.maybe_on_maps.update(paths)
             else:
                 origins[y.value] = paths[0]
-        self.maybe_on_maps |= self.on_maps
 
-    def _unless_last(self, crossings: list[_Crossing], channels: Channels) -> Iterator[_Crossing]:
+    def _with_channels_first(
+        self, steps: list[_Step], before: _Layouts, after: _Layouts
+    ) -> Iterator[_Crossing]:
         """The crossings that the user does not state as "last". It notes unclear statements."""
-        by_run = collections.defaultdict[Run, list[_Crossing]](list)
-        for crossing in crossings:
-            by_run[crossing.operation.run].append(crossing)
-        for path in sorted(channels.keys() - {run.path for run in by_run}):
-            if channels[path] != "last":
-                self.problems.append(
-                    f"channels has {path!r}, whose own code reshapes maps 0 times; run the reshape "
-                    "that you mean as a pn.Flatten or pn.Reshape, and give that layer's path"
-                )
-        for run, own in by_run.items():
-            sides = channels.get(run.path, ("first",) * len(own))
+        reshapes, found = collections.defaultdict[Run, list[_Step]](list), set[str]()
+        for step in (step for step in steps if step.name == "reshape" and not _links(step)):
+            if not _stated_by(step.run.layer, _Layout.UNSTATED):  # Those regroup as PyTorch's do.
+                reshapes[step.run].append(step)
+        for run, candidates in reshapes.items():
+            own = list(_crossings(candidates, before, after, self._channels))
+            if not own:
+                continue
+            found.add(run.path)
+            sides = self._channels.get(run.path, ("first",) * len(own))
             if isinstance(sides, str):
                 # "first" changes nothing where that is certain, so it can mean only the others.
                 meant = sum(sides == "last" or not crossing.certain for crossing in own)
@@ -362,27 +335,30 @@ class FeatureOrders:
                     f'give "first" or "last" for each in turn, as in {("first",) * len(own)}'
                 )
             yield from (c for c, side in zip(own, sides, strict=False) if side == "first")
+        self.problems += [
+            f"channels has {path!r}, whose own code reshapes maps 0 times; run the reshape that "
+            "you mean as a pn.Flatten or pn.Reshape, and give that layer's path"
+            for path, side in self._channels.items()
+            if path not in found and side != "last"
+        ]
 
-    def _problem(
-        self, crossing: _Crossing, channels: Channels, any_order: Collection[str]
-    ) -> str | None:
-        run = crossing.operation.run
-        does = "joins channels with positions" if crossing.joins else "shapes features into maps"
+    def _problem(self, crossing: _Crossing) -> str | None:
+        run, reached = crossing.step.run, dict[tuple[int, int], _Step]()
         where, last = run.path or run.layer.kind, f'channels={{{run.path!r}: "last"}}'
-        reached: dict[tuple[int, int], Operation] = {}
+        if crossing.joins:
+            does = "joins channels with positions"
+            move = "put `lambda x: jnp.moveaxis(x, -1, 1)` before it, and reshape as PyTorch does"
+        else:
+            does = "shapes features into maps"
+            move = "reshape as PyTorch does, and put `lambda x: jnp.moveaxis(x, 1, -1)` after it"
         if obstacle := self._follow(crossing, reached):
-            move = (
-                "put `lambda x: jnp.moveaxis(x, -1, 1)` before it, and reshape as PyTorch does"
-                if crossing.joins
-                else "reshape as PyTorch does, and put `lambda x: jnp.moveaxis(x, 1, -1)` after it"
-            )
             return (
                 f"{where} {does} in another order than PyTorch, which has the channels first, and "
                 f"{obstacle} depends on that order; {move}, or pass {last} if PyTorch's "
                 "model has them last there"
             )
         leaves = {self._leaves[value] for value, _ in reached if value in self._leaves}
-        if crossing.certain or run.path in channels or leaves.issubset(any_order):
+        if crossing.certain or run.path in self._channels or leaves.issubset(self._any_order):
             return None
         return (
             f"{where} {does}, and PyTorch's model may have the channels first or last there; "
@@ -390,7 +366,7 @@ class FeatureOrders:
             "as for an array that holds no maps or has its channels first here too"
         )
 
-    def _follow(self, crossing: _Crossing, reached: dict[tuple[int, int], Operation]) -> str | None:
+    def _follow(self, crossing: _Crossing, reached: dict[tuple[int, int], _Step]) -> str | None:
         """Spreads the crossing's order, and returns what stands in its way, if anything does.
 
         `reached` gets each axis that takes the order, with the operation that brought it there.
@@ -399,30 +375,40 @@ class FeatureOrders:
             return "the shape that it gives"
         ours = np.arange(crossing.vector.shape[-1])
         theirs = ours.reshape(crossing.channels, -1).T.ravel()
-        waiting = [(crossing.operation, crossing.vector.key, theirs - ours)]
+        waiting = [(crossing.step, crossing.vector.key, theirs - ours)]
         while waiting:
             source, key, given = waiting.pop()
             known = self._shifts.setdefault(key, np.full(len(given), _OPEN))
             if ((known != given) & (known != _OPEN) & (given != _OPEN)).any():
-                return _owner(source)
+                return source.owner
             if not (new := (known == _OPEN) & (given != _OPEN)).any():
                 continue
             known[new], reached[key], value = given[new], source, key[0]
             is_moved = known[known != _OPEN].any()
             for use in self._uses[value]:
                 links = [(link, own) for link in _links(use) for own in link if own.key == key]
-                is_linked = len(links) >= (use.inputs + use.outputs).count(value)
-                if is_moved and not is_linked and (use.outputs, key) not in self._vectors:
-                    return _owner(use)
+                is_linked = len(links) >= sum(axis.value == value for axis in use.ins + use.outs)
+                if is_moved and not is_linked and (use, key) not in self._vectors:
+                    return use.owner
                 waiting += [(use, a.key, _seen(a, own, known)) for link, own in links for a in link]
             if is_moved and value in self._ends:
                 return self._ends[value]
             if is_moved and value not in self._made and value not in self._leaves:
-                return f"a constant in {_owner(source)}"
+                return f"a constant in {source.owner}"
         for key, source in reached.items():  # A slice must hold the same features as PyTorch's.
             if (np.sort(order := _order(self._shifts[key])) != np.arange(len(order))).any():
-                return _owner(source)
+                return source.owner
         return None
+
+
+def _check_channels(channels: Channels, paths: list[str]) -> None:
+    for path, sides in channels.items():
+        if path not in paths:
+            near = near_paths(str(path), paths)
+            raise ValueError(f"channels has {path!r}, which is no layer's path{near}")
+        words = sides if isinstance(sides, tuple) else (sides,)
+        if any(word not in ("first", "last") for word in words):
+            raise ValueError(f'channels[{path!r}] must be "first" or "last", got {sides!r}')
 
 
 def _order(shifts: np.ndarray) -> np.ndarray:
@@ -433,7 +419,3 @@ def _seen(other: _Axis, own: _Axis, shifts: np.ndarray) -> np.ndarray:
     """The shifts of `own`, at the features that `other` shares with it."""
     places = np.arange(other.shape[other.place]) + other.start - own.start
     return np.where((places >= 0) & (places < len(shifts)), shifts.take(places, mode="clip"), _OPEN)
-
-
-def _owner(operation: Operation) -> str:
-    return operation.run.path or "the model's own code"

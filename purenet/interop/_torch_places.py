@@ -26,18 +26,12 @@ _QKV = ("query", "key", "value")
 
 
 class _Name(NamedTuple):
-    """What PyTorch calls a layer or a leaf.
-
-    Attributes:
-        in_out: whether its matrices are stored as (inputs, outputs).
-        stated: whether it has an entry of its own.
-        fused: the paths of all the layers that are parts of this module, if it has parts.
-    """
+    """What PyTorch calls a layer or a leaf."""
 
     text: str
-    in_out: bool = False
-    stated: bool = False
-    fused: tuple[str, ...] = ()
+    in_out: bool = False  # Whether its matrices are stored as (inputs, outputs).
+    stated: bool = False  # Whether it has an entry of its own.
+    fused: tuple[str, ...] = ()  # The paths of the layers that are its parts, if it has parts.
 
 
 class _Table:
@@ -103,33 +97,32 @@ def _filled(text: str, blank: str, values: Iterable[object]) -> str:
 
 
 class Place(NamedTuple):
-    """The tensor `name`, of this `shape`, holds a leaf.
-
-    Attributes:
-        view: gives the leaf's elements, in row-major order, without copying the tensor.
-        axis: that of the outputs, along which a fused tensor has its parts.
-        start: where on that axis the leaf's part begins.
-        second: a recurrent layer's other bias, and how many of its values add to the leaf.
-    """
+    """The tensor `name`, of this `shape`, holds a leaf. `view` has its elements in their order."""
 
     name: str
     shape: Shape
     view: Callable[[np.ndarray], np.ndarray] = np.asarray
-    axis: int | None = None
-    start: int = 0
-    second: tuple[str, int] | None = None
+    axis: int | None = None  # That of the outputs, along which a fused tensor has its parts.
+    start: int = 0  # Where on that axis the leaf's part begins.
+    second: str = ""  # A recurrent layer's other bias,
+    added: int = 0  # and how many of its values add to the leaf.
 
     @property
     def names(self) -> list[str]:
-        return [self.name, self.second[0]] if self.second else [self.name]
+        return [self.name, self.second] if self.second else [self.name]
+
+    def read(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
+        value = self.view(tensors[self.name])
+        if self.second:
+            value = value.astype(np.float64)  # The sum must not be rounded to 16 bits.
+            value[: self.added] += tensors[self.second][: self.added].astype(np.float64)
+        return value
 
 
 class Places:
-    """The places of a model's leaves.
+    """The places of a model's leaves, of which PyTorch has those `on_maps` with channels first.
 
-    Args:
-        on_maps: the paths of the leaves that act on maps, whose channels PyTorch has first.
-        stored: the names in the file, which decide where PyTorch has two forms of a layer.
+    Where PyTorch has two forms of a layer, the names that are `stored` in the file decide.
     """
 
     def __init__(
@@ -137,11 +130,8 @@ class Places:
     ) -> None:
         self._layers = {run.path: run.layer for run in reversed(traced.runs)}
         self.leaves = leaves_by_path(traced.params) | leaves_by_path(traced.state)
-        self._counts = {
-            path: layer.count
-            for path, layer in sorted(self._layers.items())
-            if isinstance(layer, layers.Repeat)
-        }
+        repeats = {p: one for p, one in self._layers.items() if isinstance(one, layers.Repeat)}
+        self._counts = {path: repeats[path].count for path in sorted(repeats)}
         self.shapes = {path: a.shape[len(self._copies(path)) :] for path, a in self.leaves.items()}
         self._table = _Table(names, self._layers, self.leaves, self._counts)
         self._on_maps, self._stored = on_maps, stored
@@ -154,11 +144,8 @@ class Places:
             return
         place = Place(name.text, self.shapes[label]) if name.stated else self._place(label)
         for index in np.ndindex(counts):
-            second = place.second and (_filled(place.second[0], _COPY, index), place.second[1])
-            yield (
-                (*index, ...),
-                place._replace(name=_filled(place.name, _COPY, index), second=second),
-            )
+            first, second = (_filled(text, _COPY, index) for text in (place.name, place.second))
+            yield (*index, ...), place._replace(name=first, second=second)
 
     def counters(self) -> Iterator[str]:
         """The buffers that PyTorch's batch norms have beside their statistics."""
@@ -169,9 +156,8 @@ class Places:
                         yield place.name.removesuffix("running_mean") + "num_batches_tracked"
 
     def _copies(self, label: str) -> Shape:
-        return tuple(
-            n for path, n in self._counts.items() if label.startswith(f"{path}/".lstrip("/"))
-        )
+        around = (path for path in self._counts if not path or label.startswith(f"{path}/"))
+        return tuple(self._counts[path] for path in around)
 
     def _place(self, label: str) -> Place:
         path = label.rpartition("/")[0]
@@ -189,9 +175,8 @@ class Places:
             return self._alone(module._replace(text=_inside(module.text, "out_proj")), path, leaf)
         parts = [f"{above}/{name}".removeprefix("/") for name in _QKV]
         is_apart = _inside(module.text, "q_proj_weight") in self._stored
-        if leaf == "kernel" and (
-            is_apart or len({self.shapes[f"{p}/kernel"][0] for p in parts}) > 1
-        ):
+        input_sizes = (self.shapes[f"{part}/kernel"][0] for part in parts)
+        if leaf == "kernel" and (is_apart or len(set(input_sizes)) > 1):
             place, name = self._alone(module, path, leaf), f"{child[0]}_proj_weight"
         else:
             place = self._fused(module, parts, path, leaf)
@@ -268,7 +253,7 @@ class Places:
         second = _inside(text, f"bias_hh{suffix}")
         if leaf == "recurrent_bias":
             return Place(second, (size,), lambda bias: bias[joined:], start=joined)
-        return Place(_inside(text, f"bias_ih{suffix}"), (size,), second=(second, joined))
+        return Place(_inside(text, f"bias_ih{suffix}"), (size,), second=second, added=joined)
 
 
 def _inside(module: str, name: str) -> str:

@@ -314,7 +314,7 @@ def check_not_batches(plan: Plan) -> None:
     if isinstance(examples, Source) and (
         isinstance(examples.items, list) or examples.count <= size
     ):
-        shapes = [leaf.shape[1:] for leaf in jax.tree.leaves(examples.first)]
+        shapes = [leaf.shape[1:] for leaf in jax.tree.leaves(examples.shapes(1))]
         if len(shapes[0]) > 1 and {shape[:1] for shape in shapes} == {(size,)} != {(1,)}:
             raise ValueError(
                 f"data's items look like batches of {size}, but fit makes the batches itself; pass "

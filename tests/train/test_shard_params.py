@@ -99,7 +99,7 @@ def test_each_device_holds_a_quarter_and_they_train_what_one_would():
 
 @pytest.mark.parametrize(("dtype", "spec"), [("float32", ["data"]), ("bfloat16", [None, "data"])])
 def test_a_split_array_has_the_digest_of_the_whole_one(dtype, spec, monkeypatch):
-    monkeypatch.setattr("purenet.core._digests._BLOCK_BYTES", 80)
+    monkeypatch.setattr("purenet.core._variables._BLOCK_BYTES", 80)
     whole = np.resize([1.5, -0.0, np.nan, -np.inf, 3], (20, 4)).astype(jax.numpy.dtype(dtype))
     split = jax.device_put(whole, jax.NamedSharding(mesh_of(4), jax.P(*spec)))
     assert pn.weights_sha256({"w": split}, {}) == pn.weights_sha256({"w": whole}, {})
