@@ -56,9 +56,7 @@ def activations(
         state, train, key: as in `model.apply`.
     """
     wanted = None if paths is None else core.as_paths(paths)
-    caller = get_opaque_trace_state()
-    with jax.core.eval_context():
-        is_transformed = caller != get_opaque_trace_state()
+    is_transformed = core.is_transformed()
     # No value can be returned from inside a scan, so a callback sends it here, with its path and
     # its place among the outputs that are returned.
     sent: list[tuple[str, int, Any]] = []

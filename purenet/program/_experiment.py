@@ -69,10 +69,10 @@ def experiment(train: Train, *, seed: int = 0) -> None:
         settings, run, given = parse(kind, seed)
         if place := run.earlier_folder:
             earlier = _folders.find_run(place) if run.resume else _folders.find_finished(place)
+            if earlier:
+                earlier.check(given, settings, run.resume)
         else:
             earlier = _folders.find_newest(given, settings) if run.resume else None
-        if earlier:
-            earlier.check(given, settings, run.resume)
         notes = _merged_notes(stored(settings) | {"seed": seed}, earlier, given, run.resume)
         with _kernels(notes, earlier), _claim(run.out, notes, earlier, run.resume) as folder:
             members = _members_of_flags(settings, notes, folder)
@@ -118,10 +118,10 @@ def study(
     names = dict.fromkeys(name for point in points for name in point)  # Nested fields may differ.
     axes = [name for name in names if len({repr(point.get(name)) for point in points}) > 1]
     points = [{name: point.get(name) for name in axes} for point in points]
-    members = _members(settings, points, seeds, run_dir)
+    each = list(map(stored, settings))
+    members = members_of(points, seeds, run_dir, settings=settings, stored_settings=each)
     if run_dir is None:
         return run_grid(members, functools.partial(_train, train, None, {"resume": False}))
-    each = [member.stored_settings for member in members]
     grid = {n: list({repr(one.get(n)): one.get(n) for one in each}.values()) for n in axes}
     flags = {"seeds": list(dict.fromkeys(member.seed for member in members)), "tensorboard": False}
     train_one = functools.partial(_train, train, _notes(flags, grid), {"resume": True})
@@ -191,19 +191,13 @@ def _claim(
     return _folders.claim(out, stem, resume=resume, grid=bool(flags["seeds"]))
 
 
-def _members(
-    settings: list[Any], points: list[dict[str, Any]], seeds: Iterable[int], run_dir: Any
-) -> list[Member]:
-    own = [{"settings": one, "stored_settings": stored(one)} for one in settings]
-    return members_of(points, own, seeds, run_dir)
-
-
 def _members_of_flags(settings: Any, notes: Mapping[str, Any], folder: Path) -> list[Member]:
     flags, grid = notes["flags"], notes.get("grid", {})
     # The axes follow the dataclass, so the order of the flags changes no folder's name.
     points = points_of({name: grid[name] for name in flattened(settings) if name in grid})
     each = [with_stored(settings, flags | point) for point in points]
-    members = _members(each, points, flags["seeds"] or [flags["seed"]], folder)
+    seeds = flags["seeds"] or [flags["seed"]]
+    members = members_of(points, seeds, folder, settings=each, stored_settings=[*map(stored, each)])
     for name, value in members[0].stored_settings.items():
         if value != (had := (flags | points[0]).get(name, value)):
             had = printable(as_text(had, name))

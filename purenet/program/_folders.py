@@ -52,13 +52,14 @@ def settings_in(notes: Mapping[str, Any]) -> dict[str, Any]:
 def claim(chosen: Path | None, stem: Path = RUNS, *, resume: bool, grid: bool) -> Iterator[Path]:
     """Locks the chosen folder, or a new stem-1, stem-2, ... A failed start leaves no empty one."""
     numbered = (stem.with_name(f"{stem.name}-{number}") for number in itertools.count(1))
+    place = chosen.expanduser() if chosen else stem.parent
     try:
-        folder = chosen.expanduser() if chosen else next(filter(_make, numbered))
-        is_new = not chosen or _make(folder)
+        is_new = not (chosen and place.exists())
+        place.mkdir(parents=True, exist_ok=True)
+        folder = place if chosen else next(filter(_make, numbered))
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        cause = "it is a file" if chosen and os.path.isfile(chosen) else error.strerror
-        place = chosen or stem.parent
+        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
         raise RunError(f"cannot write to {place}: {cause}; choose another with --out") from None
     with Folder(folder).locked(_LOCK_FILE):
         try:
@@ -75,7 +76,7 @@ def claim(chosen: Path | None, stem: Path = RUNS, *, resume: bool, grid: bool) -
 def _make(folder: Path) -> bool:
     """Returns whether it made the folder. Of two processes, only one does."""
     with contextlib.suppress(FileExistsError):
-        folder.mkdir(parents=True)
+        folder.mkdir()
         return True
     return False
 
@@ -172,7 +173,8 @@ class StoredRun:
         if (other := self.experiment) != program_name():
             raise UsageError(f"{self.folder} is a run of {other}; use {command_of(other)}")
         loose = {name for name, s in flattened(settings).items() if s.on_resume} - set(self.grid)
-        if names := [n for n in self.conflicts(given, resume) if n not in loose or given[n][1:]]:
+        conflicts = self.conflicts(given, resume)
+        if names := [name for name in conflicts if name not in loose or len(given[name]) > 1]:
             had = " and ".join(_words(n, self.grid.get(n) or [self.flags.get(n)]) for n in names)
             flags = " and ".join(_flag(name, given[name]) for name in names)
             advice = f"leave off {flags}, or start a new run"

@@ -34,11 +34,12 @@ def flattened(settings: Any, prefix: str = "") -> dict[str, Setting]:
     found, hints = dict[str, Setting](), typing.get_type_hints(type(settings))
     for field in (field for field in dataclasses.fields(settings) if field.init):
         name, value, hint = prefix + field.name, getattr(settings, field.name), hints[field.name]
-        # The class of a group is a setting too, if another run might have another there.
-        if not (_is_group(value) and hint is type(value)):
-            found[name] = Setting(type(value) if _is_group(value) else value, field, hint)
         if _is_group(value):
+            if hint is not type(value):  # Another run might have another class here.
+                found[name] = Setting(type(value), field, hint)
             found |= flattened(value, f"{name}.")
+        else:
+            found[name] = Setting(value, field, hint)
     return found
 
 

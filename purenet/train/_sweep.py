@@ -1,15 +1,19 @@
-"""`sweep`: `fit` on a grid of seeds and the optimizer's hyper-parameters.
+"""Grids of runs: the members of any grid, and `sweep`, which calls `fit` on one.
 
-Its members train in turn, or all at once under `vmap`. Either way, floats share one compiled step.
+A sweep's members train in turn, or all at once under `vmap`. Floats share one compiled step.
 """
 
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import inspect
+import itertools
+import re
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,22 +21,25 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from purenet.core import as_data, joined
+from purenet.core import as_data, check_seed, joined, write_atomically
 from purenet.layers import Layer
-from purenet.report import Member, Sweep
+from purenet.report import Member, Sweep, plain_settings
+from purenet.runs import json_text
+from purenet.text import as_text, printable, without_absolute_paths
 from purenet.train._device_loop import Step, run_steps
 from purenet.train._dispatch import Dispatcher, feed_for, fits_on_the_device
 from purenet.train._fit import fit
 from purenet.train._fit_job import FitOptions, fit_job, fit_result
-from purenet.train._grid import listed, members_of, points_of, run_grid, write_member_files
 from purenet.train._job import Job
 from purenet.train._loop import Loop
 from purenet.train._measures import Measure
 from purenet.train._plan import Data, Order
-from purenet.train._progress import Progress
+from purenet.train._progress import HEADING, Progress
 from purenet.train._result import NonFiniteLossError
 from purenet.train._update import check_optimizer, stages, updated
 
+MEMBER_FILE = "member.json"
+_LONGEST_NAME = 255
 _IN_TURN = "run_dir", "resume", "notes", "tensorboard", "on_epoch", "on_steps", "stream", "mesh"
 """The options with which the members cannot train at once."""
 
@@ -82,8 +89,8 @@ def sweep(
     if not isinstance(hyperparams := hyperparams or {}, Mapping):
         raise TypeError("hyperparams must be a dict such as {'learning_rate': [1e-3, 1e-2]}")
     points = points_of({n: listed(f"hyperparams[{n!r}]", v) for n, v in hyperparams.items()})
-    optimizers = [{"optimizer": optimizer} for optimizer in _optimizers(make_optimizer, points)]
-    members = members_of(points, optimizers, seeds, options.get("run_dir"))
+    optimizers = _optimizers(make_optimizer, points)
+    members = members_of(points, seeds, options.get("run_dir"), optimizer=optimizers)
 
     obstacle = _obstacle_to_vmap(data, options, members)
     if vectorize and obstacle:
@@ -97,9 +104,115 @@ def sweep(
         return dataclasses.replace(member, result=fit(model, loss, member.optimizer, data, **own))
 
     done = run_grid(members, train)
-    if jax.process_index() == 0:
-        write_member_files(done)
+    for place, member in enumerate(done.members):
+        if jax.process_index() == 0 and member.folder and member.folder.is_dir():
+            # This is what `read_study` cannot learn from the run that `fit` has left.
+            record = {name: getattr(member, name) for name in ("seed", "labels", "error")}
+            record |= {"format_version": 1, "place": place, "settings": plain_settings(member)}
+            for name in ("compile_seconds", "epoch_seconds"):
+                record[name] = getattr(member.result, name, None)
+            write_atomically(member.folder / MEMBER_FILE, json_text(record).encode())
     return done
+
+
+# The members of a sweep, a study or an experiment: their labels, folders and order of training
+
+
+def points_of(axes: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
+    """Returns every combination of the axes' values, with the last axis changing fastest."""
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def listed(what: str, values: Iterable[Any]) -> list[Any]:
+    """Returns the values of one axis, and refuses an empty axis or a repeated value."""
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise TypeError(f"{what} must be a list or a range, got {values!r}")
+    found = [v.item() if getattr(v, "shape", None) == () else v for v in values]
+    if not found:
+        raise ValueError(f"{what} is empty; list at least one value")
+    if len(set(map(repr, found))) < len(found):
+        shown = as_text(found, what)
+        raise ValueError(f"{what} has a value twice, which would count one run as two: {shown}")
+    return found
+
+
+def members_of(
+    points: list[dict[str, Any]], seeds: Iterable[int], run_dir: Any, **fields: list[Any]
+) -> list[Member]:
+    """Makes a member for each point with each seed. `fields` have a value for each point."""
+    seeds = [check_seed(seed) for seed in listed("seeds", seeds)]
+    labels, members, former = labels_of(points), [], {}
+    spelled = labels_of(points, lambda value, _: str(value))
+    for (index, point), seed in itertools.product(enumerate(points), seeds):
+        # A folder is named by value and not by place, so that a grid can resume with more values.
+        name = _folder_name(*labels[index].items(), ("seed", seed))
+        # purenet 0.1 and 0.2 spelled a secret in that name, and left out a setting named seed.
+        former[name] = _folder_name(*(spelled[index] | {"seed": str(seed)}).items())
+        own = {field: values[index] for field, values in fields.items()}
+        own["labels"] = {axis: printable(label) for axis, label in labels[index].items()}
+        own["folder"] = None if run_dir is None else Path(run_dir, name).expanduser()
+        members.append(Member(seed=seed, hyperparams=dict(point), **own))
+    if run_dir is not None and len(set(map(str.lower, former))) < len(members):
+        raise ValueError("two members would get one folder; give their values distinct names")
+    for folder in (member.folder for member in members if member.folder):
+        if former[folder.name] not in former and not folder.exists():
+            with contextlib.suppress(FileNotFoundError):
+                folder.with_name(former[folder.name]).rename(folder)
+    return members
+
+
+def labels_of(
+    points: Sequence[Mapping[str, Any]], text: Callable[[Any, str], str] = as_text
+) -> list[dict[str, str]]:
+    """Returns the values' names if those tell them apart in any process, else `#0`, `#1`, ..."""
+    axes = {}
+    for axis in points[0]:
+        values = [point[axis] for point in points]
+        distinct = list(dict.fromkeys(map(repr, values)))
+        names = [
+            getattr(v, "__name__", None) or without_absolute_paths(text(v, axis)) for v in values
+        ]
+        if len(set(names)) != len(distinct) or any(" at 0x" in name for name in names):
+            names = [f"#{distinct.index(repr(value))}" for value in values]
+        axes[axis] = names
+    return [{name: axes[name][n] for name in point} for n, point in enumerate(points)]
+
+
+def _folder_name(*settings: tuple[str, object]) -> str:
+    text = "_".join(f"{name} {label}" for name, label in settings)
+    name = re.sub(r"[^\w.+-]+", "-", text.replace(", ", "_"))
+    if len(encoded := name.encode()) <= _LONGEST_NAME:
+        return name
+    return f"{name[:40]}-{hashlib.sha256(encoded).hexdigest()[:12]}-{name[-20:]}"
+
+
+def run_grid(
+    members: list[Member],
+    train: Callable[[Member], Member],
+    say: Callable[[str], None] | None = None,
+) -> Sweep:
+    """Trains the members in turn, so each has the bits of a run by itself.
+
+    `train` returns its member with the result. A member whose loss blows up stops no other.
+    A member is named by `say`, or else above its progress, if it shows any.
+    """
+    done: dict[Member, Member] = {}
+    # Runs that have begun come first, so that a refused resume costs no new run's training.
+    ordered = sorted(members, key=lambda member: not (member.folder and member.folder.exists()))
+    for number, member in enumerate(ordered, 1):
+        if say:
+            say(f"\n{member.title} ({number} of {len(members)})")
+        before = HEADING.set(None if say else f"member {number}/{len(members)}: {member.title}")
+        try:
+            done[member] = train(member)
+        except NonFiniteLossError as error:
+            done[member] = dataclasses.replace(member, error=str(error))
+        except Exception as error:
+            error.add_note(f"This was in the run of {member.title}.")
+            raise
+        finally:
+            HEADING.reset(before)
+    return Sweep([done[member] for member in members])
 
 
 # Optimizers that keep their hyper-parameters in their state, so one program serves all values
@@ -108,16 +221,11 @@ def sweep(
 def _optimizers(make: Callable[..., Any], points: Sequence[Mapping[str, Any]]) -> list[Any]:
     """Makes each point's optimizer. Those that differ in floats alone share their `update`."""
     plain = [make(**point) for point in points]
-    for made in plain:
-        for optimizer in stages(made):
-            check_optimizer(optimizer)
+    for optimizer in itertools.chain(*map(stages, plain)):
+        check_optimizer(optimizer)
     # Whole numbers count too, beside a float: [0, 0.1] is a list of floats.
-    floats = [
-        name
-        for name in points[0]
-        if all(isinstance(point[name], int | float) for point in points)
-        and any(isinstance(point[name], float) for point in points)
-    ]
+    numeric = [name for name in points[0] if all(isinstance(p[name], int | float) for p in points)]
+    floats = [name for name in numeric if any(isinstance(p[name], float) for p in points)]
     if not floats:
         return plain
     rules: dict[tuple[Any, ...], _Rule] = {}
@@ -139,12 +247,11 @@ def _optimizers(make: Callable[..., Any], points: Sequence[Mapping[str, Any]]) -
             stacklevel=3,
         )
         return plain
-    return [
-        carrying(point, 0)
-        if hasattr(made, "update")
-        else [carrying(point, stage) for stage in range(len(made))]
-        for point, made in zip(points, plain, strict=True)
-    ]
+    optimizers = []
+    for point, made in zip(points, plain, strict=True):
+        ladder = [carrying(point, stage) for stage in range(len(stages(made)))]
+        optimizers.append(ladder[0] if hasattr(made, "update") else ladder)
+    return optimizers
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

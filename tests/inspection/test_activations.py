@@ -56,10 +56,23 @@ def test_a_layer_that_runs_again_gives_each_output_in_order_at_every_call(model,
         )
 
 
-def test_a_layer_under_scan_is_refused_inside_jit():
+def test_runs_outside_and_inside_a_scan_keep_their_order():
+    class Around(pn.Layer):
+        def forward(self, scope, x):
+            x = scope.run("cell", cell := pn.Bias(), x)
+            params, _ = scope.pure("cell", cell, x)
+            x, _ = jax.lax.scan(lambda x, _: (cell(params, x), None), x, length=2)
+            return scope.run("cell", cell, x)
+
+    params, x = {"cell": {"bias": np.float32([1])}}, np.float32([[0]])
+    assert np.ravel(pn.activations(Around(), params, x)["cell"]).tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.grad])
+def test_a_layer_under_scan_is_refused_inside_a_transform(transform):
     params, _, x = drawn(model := Scanned(pn.Dense(4), 2), VECTORS)
     with pytest.raises(ValueError, match="'cell' runs under a JAX transform"):
-        jax.jit(lambda x: pn.activations(model, params, x, "cell"))(x)
+        transform(lambda x: pn.activations(model, params, x, "cell")["cell"][0].sum())(x)
 
 
 def test_a_path_that_matches_nothing_lists_the_near_ones():
