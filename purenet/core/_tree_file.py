@@ -247,19 +247,15 @@ def _kind(leaf: Any) -> str:
 
 def _revive(leaves: dict[str, Any], leaf: str, kind: str) -> None:
     """Turns a stored array back into the kind of leaf that it was."""
+    array = leaves[leaf]
     if kind.startswith("key "):
-        leaves[leaf] = jax.random.wrap_key_data(jnp.asarray(leaves[leaf]), impl=kind.split()[1])
+        leaves[leaf] = jax.random.wrap_key_data(jnp.asarray(array), impl=kind.removeprefix("key "))
     elif kind != "numpy":
-        leaves[leaf] = _on_device(leaves[leaf]) if kind == "jax" else leaves[leaf].item()
-
-
-def _on_device(array: Any) -> Any:
-    """Puts the array on a device, unless JAX would round it, as it does float64 by default."""
-    fits = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
-    return jax.device_put(array) if fits else array
+        leaves[leaf] = array.item() if kind == "python" else _put_like(array, None)
 
 
 def _put_like(value: Any, like: Any) -> Any:
+    """The value where `like` is. By default it goes to a device, unless JAX would round it."""
     if type(like) in _PYTHON_NUMBERS:
         return type(like)(value)
     value = value if hasattr(value, "dtype") else np.asarray(value)
@@ -268,7 +264,9 @@ def _put_like(value: Any, like: Any) -> Any:
     sharding = getattr(like, "sharding", None)
     if sharding is not None and getattr(like, "committed", True):
         return jax.device_put(value, sharding)
-    return value if isinstance(value, jax.Array) else _on_device(value)
+    if isinstance(value, jax.Array) or jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype:
+        return value
+    return jax.device_put(value)
 
 
 def _type_of(leaf: Any) -> str:

@@ -119,8 +119,7 @@ class _Patterns(tuple[str, ...]):
 
     def around(self, path: str) -> Iterator[str]:
         """The patterns whose part before any star is `path` or a layer around it."""
-        for head in _lineage(path):
-            yield from self._by_head.get(head, ())
+        return (pattern for head in _lineage(path) for pattern in self._by_head.get(head, ()))
 
     def matching(self, path: str) -> Iterator[str]:
         return (p for p in self.around(path) if "*" not in p or _spells(f"{p}/*", f"{path}/"))

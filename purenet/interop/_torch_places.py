@@ -4,6 +4,7 @@ A place is a NumPy view of a tensor. Loading reads through it and saving writes 
 each layout is written down once.
 """
 
+import functools
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -223,7 +224,8 @@ class Places:
             stored = (shape[-1], shape[-2], *shape[:-2])
             return Place(weight, stored, lambda w: np.moveaxis(w, (0, 1), (-1, -2)), axis=0)
         if leaf == "kernel" and isinstance(layer, layers.ConvTranspose):
-            return _transposed_kernel(weight, layer.groups, shape)
+            stored = (shape[-2] * layer.groups, shape[-1] // layer.groups, *shape[:-2])
+            return Place(weight, stored, functools.partial(_from_transposed, layer.groups))
         if leaf == "embedding" and isinstance(layer, layers.Embed):
             return Place(weight, shape)
         name = _NORM_NAMES.get(leaf, leaf) if isinstance(layer, _NORMS) else leaf.replace("/", ".")
@@ -260,12 +262,7 @@ def _inside(module: str, name: str) -> str:
     return f"{module}.{name}".removeprefix(".")
 
 
-def _transposed_kernel(name: str, groups: int, shape: Shape) -> Place:
-    """PyTorch's is (in, out // groups, *size), and flipped."""
-    *size, ins, outs = shape
-
-    def view(weight: np.ndarray) -> np.ndarray:
-        grouped = weight.reshape(groups, ins, -1, *size)
-        return np.moveaxis(np.flip(grouped, tuple(range(3, grouped.ndim))), (1, 0, 2), (-3, -2, -1))
-
-    return Place(name, (ins * groups, outs // groups, *size), view)
+def _from_transposed(groups: int, weight: np.ndarray) -> np.ndarray:
+    """PyTorch's kernel is (in, out // groups, *size), and flipped."""
+    grouped = weight.reshape(groups, -1, *weight.shape[1:])
+    return np.moveaxis(np.flip(grouped, tuple(range(3, grouped.ndim))), (1, 0, 2), (-3, -2, -1))
