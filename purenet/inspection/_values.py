@@ -175,7 +175,8 @@ def first_nan(
     seen = watcher.found
     for path, leaf in _not_finite(gradient).items():
         owners = (layer for layer in watcher.takes_integers if core.is_under(path, [layer]))
-        seen.append(_NonFinite("gradient", max(owners, key=len, default=""), np.isnan(leaf).any()))
+        owner = max(owners, key=len, default="")
+        seen.append(_NonFinite("gradient", owner, bool(np.isnan(leaf).any())))
     nans = [each for each in seen if each.is_nan]
     if not nans and np.isfinite(value) and not _not_finite(gradient):
         return None

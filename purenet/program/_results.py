@@ -235,11 +235,11 @@ def _read_member(folder: Path, entry: Mapping[str, Any]) -> Member:
     is_whole = end and len(times.get("epoch_seconds", ())) == len(run.history)
     if not is_whole or entry.get("weights_sha256") not in (None, end["weights_sha256"]):
         raise unfinished  # Or it has trained on since.
-    fields = {"seed": member.seed} | {n: times[n] for n in _TIMES} | {n: end[n] for n in _END}
-    result = BaseResult(history=run.history, step_values=run.step_values, **fields)
+    fields = {name: times[name] for name in _TIMES} | {name: end[name] for name in _END}
+    fields |= {"seed": member.seed, "history": run.history, "step_values": run.step_values}
     # JSON has a score that is not finite as text.
     scores = {name: float(value) for name, value in entry.items() if name.startswith("test_")}
-    return dataclasses.replace(member, result=result, test_scores=scores)
+    return dataclasses.replace(member, result=BaseResult(**fields), test_scores=scores)
 
 
 def _bounds(interval: report.Interval) -> list[float] | None:
