@@ -1,19 +1,37 @@
 """Layers and containers, and the hooks through which other parts trace and watch them."""
 
-from purenet.layers._adapters import LoRA, adapter_dropout, is_adapter_scale, without_adapter_scales
 from purenet.layers._attention import ROOM_AXIS, MultiHeadAttention, frequencies
-from purenet.layers._call import POSITION, DryRun, MissingVariableError, dry_run
-from purenet.layers._checks import float_type, integer_input, is_padded, known_values
-from purenet.layers._containers import Branch, Combine, Concatenate, Parallel, Residual, Sequential
+from purenet.layers._call import (
+    POSITION,
+    DryRun,
+    MissingVariableError,
+    Watcher,
+    dry_run,
+    watched_by,
+)
+from purenet.layers._containers import (
+    Branch,
+    Combine,
+    Concatenate,
+    Parallel,
+    Remat,
+    Repeat,
+    Residual,
+    Sequential,
+)
 from purenet.layers._conv import AvgPool, Conv, ConvTranspose, GlobalAvgPool, MaxPool
-from purenet.layers._dense import Dense, Flatten, decay_mask
+from purenet.layers._dense import (
+    Dense,
+    LoRA,
+    adapter_dropout,
+    is_adapter_scale,
+    without_adapter_scales,
+)
 from purenet.layers._fusion import ConvReluPool
+from purenet.layers._inputs import float_type, integer_input, is_padded, padded_tokens
 from purenet.layers._layer import Function, Layer, LayerLike, Scope, as_layer
 from purenet.layers._norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm, Unstated
-from purenet.layers._padding import padded_tokens
 from purenet.layers._recurrent import GRU, LSTM
 from purenet.layers._resample import AdaptiveAvgPool, AdaptiveMaxPool, Resize
-from purenet.layers._simple import Bias, Cast, Dropout, Embed, Reshape
+from purenet.layers._simple import Bias, Cast, Dropout, Embed, Flatten, Reshape, decay_mask
 from purenet.layers._tracing import Operation, Run, Trace, infer, trace
-from purenet.layers._transforms import Remat, Repeat
-from purenet.layers._watching import Watcher, watched_by

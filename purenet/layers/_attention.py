@@ -1,7 +1,6 @@
 """Multi-head attention, with its rotary positions and its cache of keys and values."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
@@ -9,34 +8,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.core import (
-    Initializer,
-    check_count,
-    check_share,
-    is_float,
-    is_real,
-    lecun_normal,
-    wide_type,
-)
+from purenet import core
+from purenet.core import Initializer, check_count, lecun_normal, wide_type
 from purenet.kernels import attend, quarantined
 from purenet.layers._call import dry_run
-from purenet.layers._checks import array_input, known_values
 from purenet.layers._dense import affine
+from purenet.layers._inputs import array_input, named_inputs, out_of_range, padded_sequences
 from purenet.layers._layer import Layer, Scope
-from purenet.layers._padding import named_inputs, padded_sequences
 from purenet.layers._simple import Dropout
 
 _INPUTS = ("context", "context_lengths", "mask", "bias", "positions", "context_positions")
 
-Rotary = float | tuple[float, ...]
-"""A base, or the frequencies."""
-
-KEYS, VALUES = "cache_keys", "cache_values"
-"""The names of the cache in the state: (batch, heads, size, room) and (batch, heads, room, size).
+ROOM_AXIS = {"cache_keys": -1, "cache_values": -2}
+"""The cache in the state: keys are (batch, heads, size, room), values (batch, heads, room, size).
 
 The products read keys and values as they lie. In any other order XLA would copy them at each step.
 """
-ROOM_AXIS = {KEYS: -1, VALUES: -2}
 
 
 class MultiHeadAttention(Layer):
@@ -83,7 +70,7 @@ class MultiHeadAttention(Layer):
     qkv_features: int | None = None
     out_features: int | None = None
     causal: bool = False
-    rotary: Rotary | None = None
+    rotary: float | tuple[float, ...] | None = None
     rotary_pairing: str = "halves"
     scale: float | None = None
     dropout_rate: float = 0.0
@@ -98,7 +85,7 @@ class MultiHeadAttention(Layer):
 
     def __post_init__(self) -> None:
         check_count("MultiHeadAttention's num_heads", self.num_heads)
-        check_share("MultiHeadAttention's dropout_rate", self.dropout_rate)
+        core.check_share("MultiHeadAttention's dropout_rate", self.dropout_rate)
         for name in ("num_kv_heads", "qkv_features", "out_features"):
             if getattr(self, name) is not None:
                 check_count(f"MultiHeadAttention's {name}", getattr(self, name))
@@ -114,54 +101,63 @@ class MultiHeadAttention(Layer):
                 "MultiHeadAttention's rotary_pairing must be 'halves' or 'adjacent', got "
                 f"{self.rotary_pairing!r}"
             )
-        if self.scale is not None and not (is_real(self.scale) and math.isfinite(self.scale)):
+        if self.scale is not None and not (core.is_real(self.scale) and math.isfinite(self.scale)):
             raise ValueError(f"MultiHeadAttention's scale must be a number, got {self.scale!r}")
 
     def forward(self, scope: Scope, x: Any) -> jax.Array:
         inputs = named_inputs(x, *_INPUTS)
         x, real = padded_sequences(inputs["x"], inputs["lengths"])
         context, real_keys = _context(inputs, x, real)
+        query, key, value = self._projections(scope, x, context)
+        is_cached = self.causal and inputs["context"] is None and scope.decoding
+        slots = scope.positions(x) if is_cached else None
+        query, key = self._rotated(inputs, slots, query, key)
+        if self.causal or inputs["mask"] is not None or inputs["bias"] is not None:
+            key, value = quarantined(key, value)
+        if slots is None:
+            limits = self._limits(inputs, real, real_keys, query, key.shape[1])
+            attended = self._attend(scope, query, key, value, **limits)
+        elif given := [name for name in ("lengths", "mask", "bias") if inputs[name] is not None]:
+            raise ValueError(f"attention with a cache takes no {given[0]!r}")
+        elif dry_run.value is not None and not scope._call.creating:
+            attended = query
+        else:
+            key = _cached(scope, "cache_keys", key, slots)
+            value = _cached(scope, "cache_values", value, slots)
+            room, slots = key.shape[1], slots[:, None, :, None]
+            mask = jnp.arange(room).reshape(1, 1, 1, room) <= slots
+            attended = self._attend(scope, query, key, value, mask=mask)
+            attended = jnp.where(slots.swapaxes(1, 2) < room, attended, jnp.nan)
+        # A step whose logits overflow is NaN. That goes around the projection, where it would spoil
+        # the kernel's gradient even for a loss that leaves the step out.
+        is_nan, width = jnp.isnan(attended), self.out_features or x.shape[-1]
+        y = self._project(scope, "out", jnp.where(is_nan, 0, attended), width)
+        y += jnp.where(is_nan.any((2, 3))[..., None], jnp.nan, 0).astype(y.dtype)
+        return y if real is None else jnp.where(real[..., None], y, 0)
+
+    def _projections(self, scope: Scope, x: jax.Array, context: jax.Array) -> tuple[Any, Any, Any]:
+        """Query, key and value, each (batch, steps, heads, size)."""
         width = self.qkv_features or x.shape[-1]
         if width % self.num_heads:
             raise ValueError(
                 f"{width} features cannot be shared between {self.num_heads} heads; "
                 "make qkv_features a multiple of num_heads"
             )
-
-        def project(name: str, x: jax.Array, *features: int) -> jax.Array:
-            use_bias = self.use_out_bias if name == "out" else None
-            use_bias = self.use_bias if use_bias is None else use_bias
-            layer = Projection(features, use_bias, self.kernel_init, self.bias_init)
-            return scope.run(name, layer, x)
-
         size, shared = width // self.num_heads, self.num_kv_heads or self.num_heads
-        query = project("query", x, self.num_heads, size)
-        key, value = (project(name, context, shared, size) for name in ("key", "value"))
+        query = self._project(scope, "query", x, self.num_heads, size)
+        key = self._project(scope, "key", context, shared, size)
+        value = self._project(scope, "value", context, shared, size)
         if self.qk_norm is not None:
             query = scope.run("query_norm", self.qk_norm, query)
             key = scope.run("key_norm", self.qk_norm, key)
-        is_cached = self.causal and inputs["context"] is None and scope.decoding
-        slots = scope.positions(x) if is_cached else None
-        query, key = self._rotated(inputs, slots, query, key)
-        if self.causal or inputs["mask"] is not None or inputs["bias"] is not None:
-            key, value = quarantined(key, value)
-        if slots is not None:
-            if given := [name for name in ("lengths", "mask", "bias") if inputs[name] is not None]:
-                raise ValueError(f"attention with a cache takes no {given[0]!r}")
-            attended = self._attend_to_cache(scope, slots, query, key, value)
-        else:
-            limits = self._limits(inputs, real, real_keys, query, key.shape[1])
-            attended = self._attend(scope, query, key, value, **limits)
-        # A step whose logits overflow is NaN. That goes around the projection, where it would spoil
-        # the kernel's gradient even for a loss that leaves the step out.
-        is_nan = jnp.isnan(attended)
-        y = project("out", jnp.where(is_nan, 0, attended), self.out_features or x.shape[-1])
-        y += jnp.where(is_nan.any((2, 3))[..., None], jnp.nan, 0).astype(y.dtype)
-        return y if real is None else jnp.where(real[..., None], y, 0)
+        return query, key, value
 
-    def _rotated(
-        self, inputs: dict[str, Any], slots: jax.Array | None, query: jax.Array, key: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
+    def _project(self, scope: Scope, name: str, x: jax.Array, *features: int) -> jax.Array:
+        is_stated = name == "out" and self.use_out_bias is not None
+        use_bias = bool(self.use_out_bias if is_stated else self.use_bias)
+        return scope.run(name, Projection(features, use_bias, self.kernel_init, self.bias_init), x)
+
+    def _rotated(self, inputs: dict[str, Any], slots: Any, query: Any, key: Any) -> tuple[Any, Any]:
         own, others = inputs["positions"], inputs["context_positions"]
         if self.rotary is None:
             if own is not None or others is not None:
@@ -169,12 +165,10 @@ class MultiHeadAttention(Layer):
             return query, key
         own = _positions("positions", slots if own is None else own, query)
         others = own if inputs["context"] is None else _positions("context_positions", others, key)
-        turn = functools.partial(_turned, rotary=self.rotary, pairing=self.rotary_pairing)
-        return turn(query, own), turn(key, others)
+        settings = self.rotary, self.rotary_pairing
+        return _turned(query, own, *settings), _turned(key, others, *settings)
 
-    def _limits(
-        self, inputs: dict[str, Any], real: Any, real_keys: Any, query: jax.Array, keys: int
-    ) -> dict[str, Any]:
+    def _limits(self, inputs: Any, real: Any, real_keys: Any, query: Any, keys: int) -> Any:
         """Which query sees which key, and how well, as arguments of `kernels.attention`."""
         shape = (query.shape[0], self.num_heads, query.shape[1], keys)
         if self.causal and shape[2] != shape[3]:
@@ -191,27 +185,12 @@ class MultiHeadAttention(Layer):
             "bias": None if bias is None else _for_each_pair("bias", bias, shape).astype(wide),
         }
 
-    def _attend_to_cache(
-        self, scope: Scope, slots: jax.Array, query: jax.Array, key: jax.Array, value: jax.Array
-    ) -> jax.Array:
-        if dry_run.value is not None and not scope._call.creating:
-            return query
-        key, value = _cached(scope, KEYS, key, slots), _cached(scope, VALUES, value, slots)
-        room, slots = key.shape[1], slots[:, None, :, None]
-        mask = jnp.arange(room).reshape(1, 1, 1, room) <= slots
-        attended = self._attend(scope, query, key, value, mask=mask)
-        return jnp.where(slots.swapaxes(1, 2) < room, attended, jnp.nan)
-
-    def _attend(
-        self, scope: Scope, query: jax.Array, key: jax.Array, value: jax.Array, **limits: Any
-    ) -> jax.Array:
-        """Query, key and value are each (batch, steps, heads, size)."""
-        dropout = None
+    def _attend(self, scope: Scope, query: Any, key: Any, value: Any, **limits: Any) -> jax.Array:
         if scope.train and self.dropout_rate > 0:
             shared = (1, 1) if self.broadcast_dropout else (query.shape[0], self.num_heads)
             ones = jnp.ones((*shared, query.shape[1], key.shape[1]), wide_type(query))
-            dropout = scope.run("dropout", Dropout(self.dropout_rate), ones)
-        return attend(query, key, value, scale=self.scale, dropout=dropout, **limits)
+            limits["dropout"] = scope.run("dropout", Dropout(self.dropout_rate), ones)
+        return attend(query, key, value, scale=self.scale, **limits)
 
 
 class Projection(Layer):
@@ -223,15 +202,14 @@ class Projection(Layer):
     bias_init: Initializer = dataclasses.field(repr=False)
 
     def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
-        inputs, size = x.shape[2:], math.prod(self.features)
-
         def as_dense(init: Initializer, *flat: int) -> Initializer:
             # So that the initializer sees the true fan-in and fan-out.
             return lambda key, shape, dtype: jnp.reshape(init(key, flat, dtype), shape)
 
-        init = as_dense(self.kernel_init, math.prod(inputs), size)
+        size = math.prod(self.features)
+        init = as_dense(self.kernel_init, math.prod(x.shape[2:]), size)
         bias_init = as_dense(self.bias_init, size) if self.use_bias else None
-        return affine(scope, x, inputs + self.features, init, bias_init, len(inputs))
+        return affine(scope, x, x.ndim - 2, self.features, init, bias_init)
 
 
 def _cached(scope: Scope, name: str, new: jax.Array, positions: jax.Array) -> jax.Array:
@@ -239,10 +217,9 @@ def _cached(scope: Scope, name: str, new: jax.Array, positions: jax.Array) -> ja
     batch, _, heads, size = new.shape
     axis = ROOM_AXIS[name]
     room = 1 if scope._call.creating else scope._stored("state", name).shape[axis]
-    if (known := known_values(positions)) is not None and known.max() >= room:
+    if late := out_of_range(positions, room):
         raise ValueError(
-            f"step {known.max() + 1} does not fit a cache of {room}; give init_cache a greater "
-            "length"
+            f"step {max(late) + 1} does not fit a cache of {room}; give init_cache a greater length"
         )
     # Each head is an index too: XLA turns a scatter of one index into code that copies the cache.
     place = [jnp.arange(batch)[:, None, None], jnp.arange(heads)[None, None], slice(None)]
@@ -290,7 +267,7 @@ def _for_each_pair(name: str, given: Any, shape: tuple[int, ...]) -> jax.Array:
             f"the mask must be boolean, and true where a query may see a key, got {x.dtype}; "
             "write mask != 0 for ones and zeros, or pass one that is added to the logits as 'bias'"
         )
-    if name == "bias" and not is_float(x):
+    if name == "bias" and not core.is_float(x):
         raise TypeError(
             f"the bias must be floats, which are added to the logits, got {x.dtype}; "
             "pass booleans as 'mask'"
@@ -305,7 +282,7 @@ def _for_each_pair(name: str, given: Any, shape: tuple[int, ...]) -> jax.Array:
     return full
 
 
-def _checked_rotary(rotary: Any) -> Rotary:
+def _checked_rotary(rotary: Any) -> float | tuple[float, ...]:
     """Returns the setting in a hashable form."""
     what, values = "MultiHeadAttention's rotary", np.asarray(rotary)
     if values.dtype.kind not in "iuf" or values.ndim > 1 or not values.size:
@@ -327,7 +304,7 @@ def frequencies(base: float, size: int) -> np.ndarray:
     return np.exp(-math.log(base) * np.arange(0, size, 2) / size)
 
 
-def _turned(x: jax.Array, positions: jax.Array, rotary: Rotary, pairing: str) -> jax.Array:
+def _turned(x: jax.Array, positions: jax.Array, rotary: Any, pairing: str) -> jax.Array:
     """x: (batch, steps, heads, size). positions: (batch or 1, steps)."""
     size, wide = x.shape[-1], wide_type(x)
     rates = np.array(rotary) if isinstance(rotary, tuple) else frequencies(rotary, size)

@@ -1,33 +1,27 @@
-"""One `init` or `apply`: the variables and keys that all its layers share, each by its path."""
+"""What the layers of one `init` or `apply` share, and the hook through which others watch them."""
 
 import collections
+import contextlib
+import contextvars
 import dataclasses
-import re
-from collections.abc import Mapping
-from typing import Any
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import get_opaque_trace_state
 
-from purenet.core import (
-    FrozenState,
-    Initializer,
-    Path,
-    Variables,
-    analysing,
-    fold_names,
-    for_device,
-    leaves_by_path,
-    near_paths,
-    read,
-    written,
-)
-from purenet.layers._checks import check_name
+from purenet.core import Path, Variables, read, written
 
 POSITION = "cache_position"
 """The name of the state, (batch,), in which a layer with a cache counts the steps that it saw."""
+
+current_watcher = contextvars.ContextVar["Watcher | None"]("watcher", default=None)
+# JAX's contexts are part of the key of each of its caches.
+dry_run: Any = jax.make_user_context(None)
+_watch: Any = jax.make_user_context(None)  # With a new number, a jit of the user's is traced anew.
+_numbers = itertools.count()
 
 
 class MissingVariableError(ValueError):
@@ -46,18 +40,13 @@ class DryRun:
     all that looks along the steps, so that whatever still does so is not covered by a cache.
     """
 
-    steps: tuple[int, Any]
-    """The batch's size, and the symbol for the number of steps."""
-    limits: list[int] = dataclasses.field(default_factory=list)
-    """The numbers of positions that layers have."""
+    steps: tuple[int, Any]  # The batch's size, and the symbol for the number of steps.
+    limits: list[int] = dataclasses.field(default_factory=list)  # The positions that layers have.
 
 
-dry_run: Any = jax.make_user_context(None)  # It is part of the key of every JAX cache.
-
-
-@dataclasses.dataclass(kw_only=True)
+@dataclasses.dataclass
 class Call:
-    """A `Scope` is this with a layer's path."""
+    """One `init` or `apply`. A `Scope` is this with a layer's path."""
 
     variables: dict[str, Variables]  # Under "params" and "state".
     key: jax.Array | None
@@ -67,83 +56,18 @@ class Call:
     frozen: tuple[str, ...] = ()
     draws: collections.Counter[Path] = dataclasses.field(default_factory=collections.Counter)
     owners: dict[Path, Any] = dataclasses.field(default_factory=dict)
-    used: set[Path] = dataclasses.field(default_factory=set)  # Each starts with its collection.
+    used: set[str] = dataclasses.field(default_factory=set)  # As "params/dense_0/kernel".
     trace: Any = dataclasses.field(default_factory=get_opaque_trace_state)
-    located_error: int | None = None  # The id of the error that already names its layer.
+    located: list[Exception] = dataclasses.field(default_factory=list)  # They name their layer.
 
     def under(self, path: Path) -> dict[str, Variables]:
         """The "params" and the "state" of the layer at `path`."""
         return {part: read(tree, path) or {} for part, tree in self.variables.items()}
 
-    def variable(
-        self, collection: str, path: Path, shape: tuple[int, ...], init: Initializer, dtype: Any
-    ) -> jax.Array:
-        """Reads a variable, or during `init` creates it."""
-        check_name(name := path[-1])
-        tree, label = self.variables[collection], "/".join(path)
-        value = read(tree, path)
-        if value is None and self.creating:
-            self.refuse_transform(f"creating {name!r}")
-            assert self.key is not None
-            with analysing(self.is_only_read):
-                value = jnp.asarray(init(fold_names(self.key, *path), shape, dtype), dtype)
-            if value.shape != shape:
-                raise ValueError(f"the initializer of {name!r} gave {value.shape}, not {shape}")
-            self.variables[collection] = written(tree, path, value)
-        if value is None:
-            raise MissingVariableError(
-                f"{collection} has no {label!r}{near_paths(label, leaves_by_path(tree))}; "
-                f"pass the {collection} that this model's init or fit returned",
-                name,
-            )
-        if isinstance(value, Mapping):
-            raise ValueError(f"{label!r} names both a variable and a child layer; rename one")
-        if jnp.shape(value) != shape:
-            raise ValueError(
-                f"{label!r} has shape {jnp.shape(value)}, but this input needs {shape}; "
-                "give the model inputs shaped like those it was initialized with"
-            )
-        self.used.add((collection, *path))
-        return jnp.asarray(for_device(label, value))
-
-    def update(self, path: Path, value: Any) -> None:
-        name, old = path[-1], read(self.variables["state"], path)
-        self.refuse_transform(f"updating {name!r}")
-        value = dict(value) if isinstance(value, FrozenState) else value
-        if old is None:
-            if isinstance(value, Mapping) and not value:
-                return  # The state of a child that has none.
-            raise ValueError(f"there is no state {name!r} to update; declare it with scope.state")
-        old_shapes, new_shapes = jax.tree.map(jnp.shape, old), jax.tree.map(jnp.shape, value)
-        if old_shapes != new_shapes:
-            raise ValueError(f"state {name!r} has shape {old_shapes}, its update {new_shapes}")
-        if not self.creating:  # The input of init has a shape but no values.
-            value = jax.tree.map(lambda a, b: jnp.asarray(a, jnp.result_type(b)), value, old)
-            self.variables["state"] = written(self.variables["state"], path, value)
-
-    def draw(self, path: Path) -> jax.Array:
-        """The next key of the layer at `path`."""
-        if self.key is None:
-            raise ValueError("this layer needs randomness; pass key= to apply")
-        self.refuse_transform("drawing a key")
-        self.draws[path] += 1
-        # No name holds a slash, so a draw never gets the key of a parameter or a child.
-        return fold_names(self.key, *path, f"/draw {self.draws[path]}")
-
-    def advance(self, path: Path, batch: int, steps: int, limit: int | None) -> jax.Array:
-        """The positions of the next steps, (batch, steps). The layer's position moves past them."""
-        path = (*path, POSITION)
-        start = self.variable("state", path, (batch,), jax.nn.initializers.zeros, jnp.int32)
-        if (trial := dry_run.value) is None:
-            self.update(path, start + steps)
-            return start[:, None] + jnp.arange(steps, dtype=jnp.int32)[None]
-        if not self.creating:
-            if (batch, steps) != trial.steps:
-                raise ValueError("its first two axes are not the batch and the steps")
-            if limit is not None:
-                trial.limits.append(limit)
-            self.update(path, checkpoint_name(start + 1, POSITION))
-        return jnp.broadcast_to(start[:, None], (batch, steps))
+    def store(self, values: dict[Path, Any]) -> None:
+        """Sets leaves or whole branches. Each path starts with "params" or "state"."""
+        for path, value in values.items():
+            self.variables = written(self.variables, path, value)
 
     def may_change(self) -> bool:
         """Whether the running code is outside all JAX transforms that began within this call.
@@ -160,15 +84,83 @@ class Call:
                 "do it outside, or take the child's variables with scope.pure and pass them in"
             )
 
-    def locate(self, error: Exception, where: str) -> None:
-        """Names the layer in an error that names none yet. Its type and traceback stay."""
-        if self.located_error == id(error):
-            return
-        self.located_error = id(error)
-        if re.match(r"\S+\.forward\(\) missing", str(error)):
-            advice = "a layer takes one input: write forward(self, scope, x), and pass a tuple"
-            error.args = (f"{error}; {advice}, which forward unpacks",)
-        if error.args == (str(error),):
-            error.args = (f"{where}: {error}",)
-        else:
-            error.add_note(f"in the layer {where}")
+
+class _Frame(NamedTuple):
+    """A layer that is running."""
+
+    paths: list[Path]  # The full paths that it may have.
+    roots: list[Path]  # Those of the layer whose `apply` it runs in.
+    until_done: contextlib.ExitStack
+    borrowed: dict[str, tuple[Any, Variables]]  # The children from `Scope.pure`, and their params.
+    waiting: set[str]  # Those that have not yet run under a transform that replaced their params.
+
+
+class Watcher:
+    """Stands around every layer's `forward`. Subclasses write `around`.
+
+    A child from `Scope.pure` runs in an `apply` of its own, which knows nothing of the model
+    around it. The watcher gives it its full path back. One run can stand for several equal
+    children, as under a `scan` over their stacked params. It then counts as the code of the layer
+    around them.
+    """
+
+    fuses = False  # Whether Sequential may fuse layers, which then show as one.
+    every_path = False  # Whether a run that stands for several children shows as each of them.
+
+    def __init__(self) -> None:
+        self._running: list[_Frame] = []
+
+    def around(self, path: str, layer: Any, forward: Callable[[Any], Any], x: Any) -> Any:
+        """Returns `forward(x)`. The model's own path is empty."""
+        raise NotImplementedError
+
+    def note_borrowed(self, name: str, layer: Any, params: Variables) -> None:
+        frame = self._running[-1]
+        frame.borrowed[name] = layer, params
+        frame.waiting.add(name)
+        # Else JAX would reuse its trace of an equal child, with that child's path in it.
+        frame.until_done.enter_context(_watch(next(_numbers)))
+
+    def run(self, path: Path, layer: Any, call: Call, forward: Callable[[Any], Any], x: Any) -> Any:
+        roots = self._running[-1].roots if path else self._roots(layer, call.variables["params"])
+        paths = [(*root, *path) for root in roots]
+        while hasattr(layer, "_shown"):  # A `Remat` shares its path with the layer that it wraps.
+            layer = layer._shown
+        if len(paths) == 1 or self.every_path:
+            for full in paths:
+                forward = functools.partial(self.around, "/".join(full), layer, forward)
+        if not path and len(roots) == 1:
+            forward = jax.named_scope(roots[0][-1] if roots[0] else "model")(forward)
+        with contextlib.ExitStack() as until_done:
+            self._running.append(_Frame(paths, roots, until_done, {}, set()))
+            until_done.callback(self._running.pop)
+            return forward(x)
+
+    def _roots(self, layer: Any, params: Variables) -> list[Path]:
+        """The full paths that a layer which starts an `apply` of its own may have."""
+        if not self._running:
+            return [()]
+        parents, _, _, borrowed, waiting = self._running[-1]
+        alike = [name for name in borrowed if _unnamed(borrowed[name][0]) == _unnamed(layer)]
+        # Equal layers are told apart by their params, or else by being borrowed and run in turn.
+        names = [name for name in alike if borrowed[name][1] is params]
+        if not names and any(borrowed[name][0] == layer for name in alike):
+            names = [name for name in alike if name in waiting] or alike
+            waiting.difference_update(names)
+        names = names or [layer.name or layer.kind]
+        return [(*parent, name) for name in names for parent in parents]
+
+
+def _unnamed(layer: Any) -> Any:
+    fields = (field.name for field in dataclasses.fields(layer) if field.name != "name")
+    return type(layer), [getattr(layer, name) for name in fields]
+
+
+@contextlib.contextmanager
+def watched_by(watcher: Watcher | None) -> Iterator[None]:
+    token = current_watcher.set(watcher)
+    try:
+        with _watch(None if watcher is None else next(_numbers)):
+            yield
+    finally:
+        current_watcher.reset(token)

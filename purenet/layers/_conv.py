@@ -9,10 +9,35 @@ import jax.numpy as jnp
 
 from purenet import kernels
 from purenet.core import Initializer, check_count, lecun_normal, wide_type
-from purenet.layers._checks import check_window, float_input, spatial_input
+from purenet.layers._inputs import check_shape, float_input, named_inputs, padded_sequences
 from purenet.layers._layer import Layer, Scope
-from purenet.layers._padding import named_inputs, padded_sequences
 from purenet.layers._simple import biased
+
+
+def check_sizes(what: str, sizes: Any, otherwise: str = "") -> None:
+    """Refuses all but a size for each spatial axis. `otherwise` is another way to mend that."""
+    if not isinstance(sizes, tuple) or not sizes:
+        size = sizes if isinstance(sizes, int) else 3
+        raise TypeError(
+            f"{what} must be a tuple with a size for each spatial axis, got {sizes!r}; "
+            f"write ({size}, {size}) for images or ({size},) for sequences{otherwise}"
+        )
+    for size in sizes:
+        check_count(f"each size in {what}", size)
+
+
+def _spatial_input(x: Any, window: tuple[int, ...]) -> jax.Array:
+    x, rank = float_input(x), len(window)
+    axes = {1: "length", 2: "height, width"}.get(rank, f"{rank} spatial axes")
+    fix = "add the missing axis: x[..., None] for one channel, x[None] for one example"
+    if x.ndim > rank + 2:
+        fix = "give the window a size for each spatial axis"
+    if x.ndim != rank + 2:
+        raise ValueError(
+            f"a window of {window} expects input of shape (batch, {axes}, channels), "
+            f"got {x.shape}; {fix}"
+        )
+    return x
 
 
 class _Convolution(Layer):
@@ -30,9 +55,8 @@ class _Convolution(Layer):
     def __post_init__(self) -> None:
         kind = type(self).__name__
         check_count(f"{kind}'s features", self.features)
-        check_window(f"{kind}'s kernel_size", self.kernel_size)
-        check_count(f"{kind}'s groups", self.groups)
-        if self.features % self.groups:
+        check_sizes(f"{kind}'s kernel_size", self.kernel_size)
+        if self.features % check_count(f"{kind}'s groups", self.groups):
             raise ValueError(
                 f"{kind}'s features ({self.features}) must be a multiple of groups ({self.groups})"
             )
@@ -43,14 +67,13 @@ class _Convolution(Layer):
 
     def _operands(self, scope: Scope, x: Any) -> tuple[jax.Array, jax.Array, jax.Array | None]:
         """The checked input, the kernel and the bias."""
-        x = spatial_input(x, self.kernel_size)
-        channels = x.shape[-1]
-        if channels % self.groups:
+        x = _spatial_input(x, self.kernel_size)
+        if x.shape[-1] % self.groups:
             raise ValueError(
-                f"expected a multiple of groups ({self.groups}) as channels, got {channels} "
+                f"expected a multiple of groups ({self.groups}) as channels, got {x.shape[-1]} "
                 f"in shape {x.shape}; channels come last"
             )
-        shape = (*self.kernel_size, channels // self.groups, self.features)
+        shape = (*self.kernel_size, x.shape[-1] // self.groups, self.features)
         kernel = scope.param("kernel", shape, self.kernel_init)
         bias = scope.param("bias", (self.features,), self.bias_init) if self.use_bias else None
         return x, kernel, bias
@@ -102,11 +125,11 @@ class _Pool(Layer):
     ceil_mode: bool = False
 
     def __post_init__(self) -> None:
-        check_window(f"{type(self).__name__}'s window", self.window)
+        check_sizes(f"{type(self).__name__}'s window", self.window)
 
-    @property
-    def _geometry(self) -> dict[str, Any]:
-        return {n: getattr(self, n) for n in ("strides", "padding", "dilation", "ceil_mode")}
+    def _pooled(self, pool: Any, x: Any, **options: Any) -> jax.Array:
+        options |= {n: getattr(self, n) for n in ("strides", "padding", "dilation", "ceil_mode")}
+        return pool(_spatial_input(x, self.window), self.window, **options)
 
 
 class MaxPool(_Pool):
@@ -123,7 +146,7 @@ class MaxPool(_Pool):
     """
 
     def forward(self, scope: Scope, x: Any) -> jax.Array:
-        return kernels.max_pool(spatial_input(x, self.window), self.window, **self._geometry)
+        return self._pooled(kernels.max_pool, x)
 
 
 class AvgPool(_Pool):
@@ -140,8 +163,7 @@ class AvgPool(_Pool):
     count_padding: bool | None = None  # As False, but `load_torch` can tell it is unstated.
 
     def forward(self, scope: Scope, x: Any) -> jax.Array:
-        x, counted = spatial_input(x, self.window), bool(self.count_padding)
-        return kernels.avg_pool(x, self.window, count_padding=counted, **self._geometry)
+        return self._pooled(kernels.avg_pool, x, count_padding=bool(self.count_padding))
 
 
 class GlobalAvgPool(Layer):
@@ -155,14 +177,12 @@ class GlobalAvgPool(Layer):
     def forward(self, scope: Scope, x: Any) -> jax.Array:
         inputs = named_inputs(x)
         x = float_input(inputs["x"])
-        if x.ndim < 3 or 0 in x.shape[1:-1]:
-            raise ValueError(
-                f"expected input of shape (batch, *spatial, channels) with a position or more, "
-                f"got {x.shape}; x[..., None] adds a channel axis"
-            )
+        expected = "(batch, *spatial, channels) with a position or more"
+        check_shape(
+            x, x.ndim > 2 and 0 not in x.shape[1:-1], expected, "x[..., None] adds a channel axis"
+        )
         if inputs["lengths"] is None:
             return x.astype(wide_type(x)).mean(tuple(range(1, x.ndim - 1))).astype(x.dtype)
         x, real = padded_sequences(x, inputs["lengths"])
-        assert real is not None
         counts = jnp.maximum(real.sum(1, keepdims=True), 1).astype(wide_type(x))
         return (x.astype(counts.dtype).sum(1) / counts).astype(x.dtype)

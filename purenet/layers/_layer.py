@@ -10,27 +10,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
-from purenet.core import (
-    FrozenState,
-    Initializer,
-    Path,
-    Variables,
-    analysing,
-    as_paths,
-    as_threefry,
-    check_patterns,
-    is_analysed,
-    is_under,
-    leaves_by_path,
-    read,
-    run_in_pieces,
-    seen_from,
-    shapes_of,
+from purenet import core
+from purenet.core import FrozenState, Initializer, Path, Variables
+from purenet.layers._call import (
+    POSITION,
+    Call,
+    MissingVariableError,
+    current_watcher,
+    dry_run,
+    watched_by,
 )
-from purenet.layers._call import POSITION, Call, dry_run
-from purenet.layers._checks import check_name
-from purenet.layers._watching import current_watcher, watched_by
 from purenet.text import outline, printable
 
 _FLAX = ("flax.linen", "flax.nnx")
@@ -43,11 +34,10 @@ def _hashable_fields(initialize: Callable[..., None]) -> Callable[..., None]:
     def checked(self: "Layer", *args: Any, **kwargs: Any) -> None:
         initialize(self, *_tuples(args), **{name: _tuples(v) for name, v in kwargs.items()})
         if self.name is not None:
-            check_name(self.name)
+            _check_name(self.name)
         for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
             try:
-                hash(value)
+                hash(value := getattr(self, field.name))
             except TypeError:
                 raise TypeError(
                     f"{type(self).__name__}.{field.name} must be hashable, got "
@@ -60,6 +50,11 @@ def _hashable_fields(initialize: Callable[..., None]) -> Callable[..., None]:
 
 def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if type(value) in (list, tuple) else value
+
+
+def _check_name(name: Any) -> None:
+    if not isinstance(name, str) or not name or "/" in name:
+        raise ValueError(f"a name must be a non-empty string without '/', got {name!r}")
 
 
 def _snake_case(name: str) -> str:
@@ -117,12 +112,20 @@ class Layer:
 
     def init(self, key: jax.Array, x: Any) -> tuple[Variables, Variables]:
         """New `(params, state)`. x holds arrays or `ShapeDtypeStruct`s; only shapes are read."""
-        key = as_threefry(key)
-        shapes = jax.eval_shape(lambda x: x, shapes_of("x", x))
-        create = functools.partial(_create, self, shapes, is_analysed())
+        key, is_only_read = core.as_threefry(key), core.is_analysed()
+        shapes = jax.eval_shape(lambda x: x, core.shapes_of("x", x))
+
+        def create(key: jax.Array) -> tuple[Variables, Variables]:
+            # The output is dropped, so neither the forward pass nor these zeros are computed.
+            zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+            empty: Variables = {"params": {}, "state": {}}
+            call = Call(empty, key, train=True, creating=True, is_only_read=is_only_read)
+            Scope(call)._forward(self, zeros)
+            return call.variables["params"], call.variables["state"]
+
         # Weights must not depend on the caller's flags, nor on which kernels fit these shapes.
-        with jax.threefry_partitionable(True), analysing(), watched_by(None):
-            return run_in_pieces(create, key)
+        with jax.threefry_partitionable(True), core.analysing(), watched_by(None):
+            return core.run_in_pieces(create, key)
 
     def apply(
         self,
@@ -192,44 +195,26 @@ def as_layer(layer: LayerLike) -> Layer:
 
 
 def apply_and_track(
-    model: Layer,
-    params: Variables,
-    state: Variables | None,
-    x: Any,
-    train: bool,
-    key: jax.Array | None,
-    frozen: str | Iterable[str],
-) -> tuple[Any, Variables, set[Path]]:
+    model: Layer, params: Variables, state: Any, x: Any, train: bool, key: Any, frozen: Any = ()
+) -> tuple[Any, Variables, set[str]]:
     """Returns what `Layer.apply` does, and the variables that the pass is known to have read."""
     if isinstance(train, jax.core.Tracer):
         raise TypeError("train must be True or False; under jit, use static_argnames='train'")
     variables = {"params": params, "state": {} if state is None else state}
-    for collection, tree in variables.items():
+    for part, tree in variables.items():
         if not isinstance(tree, Mapping):
             raise TypeError(
-                f"{collection} must be a dict, got {type(tree).__name__}; "
+                f"{part} must be a dict, got {type(tree).__name__}; "
                 "unpack both parts with `params, state = model.init(key, x)`"
             )
-    key = None if key is None else as_threefry(key)
-    if frozen := as_paths(frozen):
-        check_patterns("frozen", frozen, [*leaves_by_path(params), *leaves_by_path(state or {})])
+    key = None if key is None else core.as_threefry(key)
+    if frozen := core.as_paths(frozen):
+        paths = [path for tree in variables.values() for path in core.leaves_by_path(tree)]
+        core.check_patterns("frozen", frozen, paths)
     around = state.paths if isinstance(state, FrozenState) else ()
-    call = Call(
-        variables=variables, key=key, train=bool(train), frozen=as_paths((*frozen, *around))
-    )
-    y = _run_forward(call, (), model, x)
+    call = Call(variables, key, bool(train), frozen=core.as_paths((*frozen, *around)))
+    y = Scope(call)._forward(model, x)
     return y, FrozenState.of(call.variables["state"], around), call.used
-
-
-def _create(
-    model: Layer, shapes: Any, is_only_read: bool, key: jax.Array
-) -> tuple[Variables, Variables]:
-    # The output is dropped, so neither the forward pass nor these zeros are computed.
-    x = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-    call = Call(variables={"params": {}, "state": {}}, key=key, train=True, creating=True)
-    call.is_only_read = is_only_read
-    _run_forward(call, (), model, x)
-    return call.variables["params"], call.variables["state"]
 
 
 class Scope:
@@ -251,7 +236,7 @@ class Scope:
     @property
     def frozen(self) -> bool:
         """Whether this layer, or one around it, is frozen. It should then leave its state alone."""
-        return is_under("/".join(self._path), self._call.frozen)
+        return core.is_under("/".join(self._path), self._call.frozen)
 
     @property
     def decoding(self) -> bool:
@@ -272,33 +257,61 @@ class Scope:
                 "x[None] adds a batch axis"
             )
         batch, steps = jnp.shape(x)[:2]
-        if self.decoding:
-            return self._call.advance(self._path, batch, steps, limit)
-        if limit is not None and steps > limit:
-            raise ValueError(f"got {steps} steps, but there are only {limit} positions")
-        return jax.lax.broadcasted_iota(jnp.int32, (batch, steps), 1)
+        if not self.decoding:
+            if limit is not None and steps > limit:
+                raise ValueError(f"got {steps} steps, but there are only {limit} positions")
+            return jax.lax.broadcasted_iota(jnp.int32, (batch, steps), 1)
+        start = self.state(POSITION, (batch,), jax.nn.initializers.zeros, dtype=jnp.int32)
+        if dry_run.value is None:
+            self.update(POSITION, start + steps)
+            return start[:, None] + jnp.arange(steps, dtype=jnp.int32)[None]
+        if not self._call.creating:
+            if (batch, steps) != dry_run.value.steps:
+                raise ValueError("its first two axes are not the batch and the steps")
+            if limit is not None:
+                dry_run.value.limits.append(limit)
+            self.update(POSITION, checkpoint_name(start + 1, POSITION))
+        return jnp.broadcast_to(start[:, None], (batch, steps))
 
     def param(self, name: str, shape: Sequence[int], init: Initializer) -> jax.Array:
         """A float32 parameter, which `init(key, shape, dtype)` makes during `Layer.init`."""
-        return self._call.variable("params", (*self._path, name), tuple(shape), init, jnp.float32)
+        return self._variable("params", name, tuple(shape), init, jnp.float32)
 
     def state(
         self, name: str, shape: Sequence[int], init: Initializer, *, dtype: Any = jnp.float32
     ) -> jax.Array:
         """The current value of a variable that `update` changes and no optimizer does."""
-        return self._call.variable("state", (*self._path, name), tuple(shape), init, dtype)
+        return self._variable("state", name, tuple(shape), init, dtype)
 
     def update(self, name: str, value: Any) -> None:
         """Sets a state variable, or the whole state of a child from `pure`. Types are kept."""
-        self._call.update((*self._path, name), value)
+        self._call.refuse_transform(f"updating {name!r}")
+        old = self._stored("state", name)
+        value = dict(value) if isinstance(value, FrozenState) else value
+        if old is None:
+            if isinstance(value, Mapping) and not value:
+                return  # The state of a child that has none.
+            raise ValueError(f"there is no state {name!r} to update; declare it with scope.state")
+        old_shapes, new_shapes = jax.tree.map(jnp.shape, old), jax.tree.map(jnp.shape, value)
+        if old_shapes != new_shapes:
+            raise ValueError(f"state {name!r} has shape {old_shapes}, its update {new_shapes}")
+        if not self._call.creating:  # The input of init has a shape but no values.
+            value = jax.tree.map(lambda a, b: jnp.asarray(a, jnp.result_type(b)), value, old)
+            self._call.store({("state", *self._path, name): value})
 
     def key(self) -> jax.Array:
         """A new random key, decided by the call's key, this layer's path and its earlier draws."""
-        return self._call.draw(self._path)
+        call, path = self._call, self._path
+        if call.key is None:
+            raise ValueError("this layer needs randomness; pass key= to apply")
+        call.refuse_transform("drawing a key")
+        call.draws[path] += 1
+        # No name holds a slash, so a draw never gets the key of a parameter or a child.
+        return core.fold_names(call.key, *path, f"/draw {call.draws[path]}")
 
     def run(self, name: str, layer: LayerLike, x: Any) -> Any:
         """Runs a child on x. Running it again under the same name shares its weights."""
-        check_name(name)
+        _check_name(name)
         child, path = as_layer(layer), (*self._path, name)
         owner = self._call.owners.setdefault(path, child)
         if owner != child and any(self._call.under(path).values()):
@@ -307,29 +320,51 @@ class Scope:
                 "or build the layer once and run it twice to share its weights"
             )
         with jax.named_scope(name):
-            return _run_forward(self._call, path, child, x)
+            return Scope(self._call, path)._forward(child, x)
 
     def pure(self, name: str, layer: LayerLike, x: Any) -> tuple[Variables, Variables]:
         """A child's `(params, state)` for inputs like x, to apply it under a JAX transform.
 
         The state knows what is frozen in the child, so pass it to `apply` even where it is empty.
         """
-        check_name(name)
+        _check_name(name)
         if self._call.creating:
             self.run(name, layer, x)
-        path = (*self._path, name)
-        own = self._call.under(path)
+        own = self._call.under(path := (*self._path, name))
         if watcher := current_watcher.get():
-            watcher.note_borrowed(name, layer, own["params"])
-        frozen = seen_from("/".join(path), self._call.frozen)
+            watcher.note_borrowed(name, as_layer(layer), own["params"])
+        frozen = core.seen_from("/".join(path), self._call.frozen)
         return own["params"], FrozenState.of(own["state"], frozen)
 
-    def _stored(self, collection: str, name: str) -> Any:
+    def _stored(self, part: str, name: str) -> Any:
         """A variable of whatever shape, or None."""
-        return read(self._call.variables[collection], (*self._path, name))
+        return core.read(self._call.variables, (part, *self._path, name))
 
-    def _sibling(self, name: str) -> "Scope":
-        return Scope(self._call, (*self._path[:-1], name))
+    def _variable(self, part: str, name: str, shape: Any, init: Initializer, dtype: Any) -> Any:
+        """Reads a variable, or during `init` creates it."""
+        _check_name(name)
+        call, path, value = self._call, (*self._path, name), self._stored(part, name)
+        label = "/".join(path)
+        if value is None and call.creating and call.key is not None:
+            call.refuse_transform(f"creating {name!r}")
+            with core.analysing(call.is_only_read):
+                value = jnp.asarray(init(core.fold_names(call.key, *path), shape, dtype), dtype)
+            if value.shape != shape:
+                raise ValueError(f"the initializer of {name!r} gave {value.shape}, not {shape}")
+            call.store({(part, *path): value})
+        if value is None:
+            near = core.near_paths(label, core.leaves_by_path(call.variables[part]))
+            fix = f"pass the {part} that this model's init or fit returned"
+            raise MissingVariableError(f"{part} has no {label!r}{near}; {fix}", name)
+        if isinstance(value, Mapping):
+            raise ValueError(f"{label!r} names both a variable and a child layer; rename one")
+        if jnp.shape(value) != shape:
+            raise ValueError(
+                f"{label!r} has shape {jnp.shape(value)}, but this input needs {shape}; "
+                "give the model inputs shaped like those it was initialized with"
+            )
+        call.used.add(f"{part}/{label}")
+        return jnp.asarray(core.for_device(label, value))
 
     @property
     def _may_fuse(self) -> bool:
@@ -337,13 +372,23 @@ class Scope:
         watcher = current_watcher.get()
         return not self._call.creating and (watcher is None or watcher.fuses)
 
-
-def _run_forward(call: Call, path: Path, layer: Layer, x: Any) -> Any:
-    try:
-        if watcher := current_watcher.get():
-            forward = functools.partial(layer.forward, Scope(call, path))
-            return watcher.run(path, layer, call.variables["params"], forward, x)
-        return layer.forward(Scope(call, path), x)
-    except Exception as error:
-        call.locate(error, printable("/".join(path) or layer.name or layer.kind))
-        raise
+    def _forward(self, layer: Layer, x: Any) -> Any:
+        """Runs the layer at this path, and names it in an error that names no layer yet."""
+        try:
+            if watcher := current_watcher.get():
+                forward = functools.partial(layer.forward, self)
+                return watcher.run(self._path, layer, self._call, forward, x)
+            return layer.forward(self, x)
+        except Exception as error:
+            if error in self._call.located:
+                raise
+            self._call.located.append(error)
+            where = printable("/".join(self._path) or layer.name or layer.kind)
+            if re.match(r"\S+\.forward\(\) missing", str(error)):
+                advice = "a layer takes one input: write forward(self, scope, x), and pass a tuple"
+                error.args = (f"{error}; {advice}, which forward unpacks",)
+            if error.args == (str(error),):
+                error.args = (f"{where}: {error}",)
+            else:
+                error.add_note(f"in the layer {where}")
+            raise

@@ -16,9 +16,8 @@ import jax.numpy as jnp
 
 from purenet.core import Initializer, check_count, lecun_normal, orthogonal, wide, wide_type
 from purenet.kernels.routine import Kernels, Routine
-from purenet.layers._checks import float_input
+from purenet.layers._inputs import float_input, named_inputs, padded_sequences
 from purenet.layers._layer import Layer, Scope
-from purenet.layers._padding import named_inputs, padded_sequences
 from purenet.layers._simple import biased
 
 Carry = tuple[jax.Array, ...]
@@ -26,28 +25,26 @@ Carry = tuple[jax.Array, ...]
 Gates = Sequence[jax.Array]
 
 
-class Cell(NamedTuple):
-    """The elementwise part of a step."""
-
-    step: Callable[..., tuple[Carry, Gates]]
-    """`(carry, each gate's sums, *extras) -> (new carry, what the tangent needs)`."""
-    tangent: Callable[..., Carry]
-    """From what `step` kept and the tangents of its arguments, the new carry's tangent."""
-
-
-class Weights(NamedTuple):
+class _Operands(NamedTuple):
     """A step's sums are `x @ kernel + carry[-1] @ recurrent_kernel + bias`."""
 
     kernel: jax.Array
     recurrent_kernel: jax.Array
     bias: jax.Array
+    carry: Carry
+    x: jax.Array  # (time, batch, inputs), in the kernels' type.
+    extras: Gates  # Further inputs of the cell, time first.
+    real: Any  # None, or (time, batch, 1) and false at the steps that leave the carry alone.
 
 
 @dataclasses.dataclass(frozen=True)
-class _Recurrence(Routine):
+class _Loop(Routine):
     """Weights, x, `real` as floats, carry and extras -> the last carry and the outputs."""
 
-    cell: Cell
+    step: Callable[..., tuple[Carry, Gates]]
+    """The cell: `(carry, each gate's sums, *extras) -> (new carry, what the tangent needs)`."""
+    tangent: Callable[..., Carry]
+    """From what `step` kept and the tangents of its arguments, the new carry's tangent."""
     carried: int
     reverse: bool
 
@@ -57,12 +54,11 @@ class _Recurrence(Routine):
     def results(self) -> int:
         return self.carried + 1
 
-    def plain(self, *operands: jax.Array) -> tuple[jax.Array, ...]:
-        last, outputs = _recur(*self._arguments(*operands))
-        return *last, outputs
+    def plain(self, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(jax.tree.leaves(_recur(self, self._operands(*arrays))))
 
-    def keeping(self, *operands: jax.Array) -> tuple[jax.Array, ...]:
-        return tuple(jax.tree.leaves(_scan(*self._arguments(*operands))))
+    def keeping(self, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(jax.tree.leaves(_scan(self, self._operands(*arrays))))
 
     def is_large(self, x: jax.Array, *weights: jax.Array) -> bool:
         return len(x) >= 4 and x.shape[0] * x.shape[1] * weights[1].size >= 2**20
@@ -70,31 +66,23 @@ class _Recurrence(Routine):
     def kernels(self) -> Kernels:
         from purenet.kernels.native.recurrence import Recurrence
 
-        return Recurrence(*self.cell, self.carried, self.reverse)
+        return Recurrence(self.step, self.tangent, self.carried, self.reverse)
 
-    def _arguments(self, *operands: jax.Array) -> tuple[Any, ...]:
-        weights, (x, real, *rest) = Weights(*operands[:3]), operands[3:]
+    def _operands(self, *arrays: jax.Array) -> _Operands:
+        kernel, recurrent_kernel, bias, x, real, *rest = arrays
         carry, extras = tuple(rest[: self.carried]), rest[self.carried :]
-        return self.cell, self.reverse, weights, carry, x, extras, real > 0
+        return _Operands(kernel, recurrent_kernel, bias, carry, x, extras, real > 0)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _recur(
-    cell: Cell, reverse: bool, weights: Weights, carry: Carry, x: jax.Array, extras: Any, real: Any
-) -> tuple[Carry, jax.Array]:
-    """The last carry, and every step's output: (time, batch, features).
-
-    x: (time, batch, inputs), in the kernels' type. extras: further inputs of the cell, time first.
-    real: None, or (time, batch, 1) and false at the steps that leave the carry alone.
-    """
-    return _scan(cell, reverse, weights, carry, x, extras, real)[0]
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _recur(loop: _Loop, operands: _Operands) -> tuple[Carry, jax.Array]:
+    """The last carry, and every step's output: (time, batch, features)."""
+    return _scan(loop, operands)[0]
 
 
-def _scan(
-    cell: Cell, reverse: bool, weights: Weights, carry: Carry, x: jax.Array, extras: Any, real: Any
-) -> tuple[tuple[Carry, jax.Array], tuple[jax.Array, Any]]:
+def _scan(loop: _Loop, operands: _Operands) -> tuple[Any, Any]:
     """The results of `_recur`; and for each step, the output before it and what its cell kept."""
-    kernel, recurrent_kernel, bias = weights
+    kernel, recurrent_kernel, bias, carry, x, extras, real = operands
     # Wide inputs are projected beforehand, in one product. For narrow ones, storing and reading
     # that projection costs more than it saves, so they join the recurrent product.
     joined = len(kernel) <= len(recurrent_kernel)
@@ -104,63 +92,55 @@ def _scan(
         given, extra, real = now
         before = carry[-1].astype(matrix.dtype)
         if joined:
-            sums = product(jnp.concatenate([given, before], -1), matrix)
+            sums = _product(jnp.concatenate([given, before], -1), matrix)
         else:
-            sums = given + product(before, matrix)
-        new, kept = cell.step(carry, _gates(sums + bias[None], carry), *extra)
+            sums = given + _product(before, matrix)
+        new, kept = loop.step(carry, _gates(sums + bias[None], carry), *extra)
         new = _where(real, new, carry)
         return new, (new[-1], (before, kept))
 
-    sequences = x if joined else product(x, kernel), extras, real
-    last, (outputs, residuals) = jax.lax.scan(step, carry, sequences, reverse=reverse)
+    sequences = x if joined else _product(x, kernel), extras, real
+    last, (outputs, residuals) = jax.lax.scan(step, carry, sequences, reverse=loop.reverse)
     return (last, outputs), residuals
 
 
 @_recur.defjvp
-def _recur_jvp(cell: Cell, reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    weights, _, x, _, real = primals
-    weights_dot, carry_dot, x_dot, extras_dot, _ = tangents
-    results, (before, kept) = _scan(cell, reverse, *primals)
-
-    rows = jnp.concatenate([x, before, jnp.ones_like(before[..., :1])], -1)
-    matrix_dot = jnp.concatenate([*weights_dot[:2], weights_dot.bias[None].astype(x.dtype)])
-    sums_dot = product_of_all_steps(rows, matrix_dot) + product(x_dot, weights.kernel)
-    turned = weights.recurrent_kernel.T  # As the backward loop reads it fastest.
+def _recur_jvp(loop: _Loop, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    [given], [dot] = primals, tangents
+    results, (before, kept) = _scan(loop, given)
+    rows = jnp.concatenate([given.x, before, jnp.ones_like(before[..., :1])], -1)
+    bias_dot = dot.bias[None].astype(given.x.dtype)
+    matrix_dot = jnp.concatenate([dot.kernel, dot.recurrent_kernel, bias_dot])
+    sums_dot = _product_of_all_steps(rows, matrix_dot) + _product(dot.x, given.kernel)
+    turned = given.recurrent_kernel.T  # As the backward loop reads it fastest.
 
     # Without the checkpoint, JAX would work out the cell's slopes beforehand and store them all.
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(carry_dot: Carry, now: Any) -> tuple[Carry, jax.Array]:
         kept, sums_dot, extra_dot, real = now
-        sums_dot += product(carry_dot[-1], turned, axes=(1, 1))
-        new_dot = cell.tangent(kept, carry_dot, _gates(sums_dot, carry_dot), *extra_dot)
+        sums_dot += _product(carry_dot[-1], turned, axis=1)
+        new_dot = loop.tangent(kept, carry_dot, _gates(sums_dot, carry_dot), *extra_dot)
         new_dot = _where(real, new_dot, carry_dot)
         return new_dot, new_dot[-1]
 
-    sequences = kept, sums_dot, extras_dot, real
-    return results, jax.lax.scan(step, carry_dot, sequences, reverse=reverse)
+    sequences = kept, sums_dot, dot.extras, given.real
+    return results, jax.lax.scan(step, dot.carry, sequences, reverse=loop.reverse)
 
 
-def product_of_all_steps(rows: jax.Array, matrix: jax.Array) -> jax.Array:
-    """`rows @ matrix` with time and batch joined, since XLA would else transpose the cotangent.
-
-    On a mesh the batch goes first, to stay split between the devices. That costs a copy.
-    """
+def _product_of_all_steps(rows: jax.Array, matrix: jax.Array) -> jax.Array:
+    """`rows @ matrix` with time and batch joined, since XLA would else transpose the cotangent."""
+    # On a mesh the batch goes first, to stay split between the devices. That costs a copy.
     mesh = jax.typeof(rows).sharding.mesh
     order = (0, 1, 2) if mesh.empty or mesh.are_all_axes_manual else (1, 0, 2)
     rows = rows.transpose(order)
-    flat = product(jax.lax.collapse(rows, 0, 2), matrix)
+    flat = _product(jax.lax.collapse(rows, 0, 2), matrix)
     return flat.reshape(*rows.shape[:2], matrix.shape[1]).transpose(order)
 
 
-def product(x: jax.Array, matrix: jax.Array, axes: tuple[int, int] = (-1, 0)) -> jax.Array:
-    """`x @ matrix`, or over other axes: multiplied in the matrix's type, summed in the wide one."""
-    dtype = matrix.dtype
-    return jax.lax.dot_general(
-        x.astype(dtype),
-        matrix,
-        (((axes[0] % x.ndim,), axes[1:]), ((), ())),
-        preferred_element_type=wide(dtype),
-    )
+def _product(x: jax.Array, matrix: jax.Array, axis: int = 0) -> jax.Array:
+    """x times the matrix's `axis`: multiplied in the matrix's type, and summed in the wide one."""
+    axes, dtype = (((x.ndim - 1,), (axis,)), ((), ())), matrix.dtype
+    return jax.lax.dot_general(x.astype(dtype), matrix, axes, preferred_element_type=wide(dtype))
 
 
 def _gates(sums: jax.Array, carry: Carry) -> Gates:
@@ -237,7 +217,7 @@ class _Recurrent(Layer):
     takes_lengths = True
     _gates: ClassVar[int]
     _carried: ClassVar[tuple[str, ...]]
-    _cell: ClassVar[Cell]
+    _cell: ClassVar[tuple[Any, Any]]  # The `step` and the `tangent` of `_Loop`.
 
     def __post_init__(self) -> None:
         kind = type(self).__name__
@@ -255,39 +235,32 @@ class _Recurrent(Layer):
         if not isinstance(carries, tuple | list) or len(carries) != 2:
             raise TypeError("a bidirectional layer's carry is a pair: (forward's, backward's)")
         ahead = dataclasses.replace(self, bidirectional=False, return_carry=True, name=None)
-        halves = {"forward": ahead, "backward": dataclasses.replace(ahead, reverse=True)}
-        results = [
-            scope.run(name, half, inputs | {"carry": carry})
-            for (name, half), carry in zip(halves.items(), carries, strict=True)
-        ]
-        carries, outputs = zip(*results, strict=True)
-        return carries, jnp.concatenate(outputs, -1)
+        back = dataclasses.replace(ahead, reverse=True)
+        carry, outputs = scope.run("forward", ahead, inputs | {"carry": carries[0]})
+        back_carry, back_outputs = scope.run("backward", back, inputs | {"carry": carries[1]})
+        return (carry, back_carry), jnp.concatenate([outputs, back_outputs], -1)
 
     def _one_way(self, scope: Scope, inputs: dict[str, Any]) -> tuple[Any, jax.Array]:
         x, real = padded_sequences(inputs["x"], inputs["lengths"])
-        kernel = self._fused(scope, "kernel", x.shape[-1:], self.kernel_init)
-        recurrent = self._fused(
-            scope, "recurrent_kernel", (self.features,), self.recurrent_kernel_init
-        )
-        bias = self._fused(scope, "bias", (), self.bias_init)
-        weights = Weights(
-            kernel.astype(x.dtype), recurrent.astype(x.dtype), bias.astype(wide_type(x))
-        )
+        kernel = self._fused(scope, "kernel", self.kernel_init, x.shape[-1])
+        square = self._fused(scope, "recurrent_kernel", self.recurrent_kernel_init, self.features)
+        bias = self._fused(scope, "bias", self.bias_init)
+        weights = kernel.astype(x.dtype), square.astype(x.dtype), bias.astype(wide_type(x))
         carry = self._first_carry(inputs["carry"], x)
         x, real = x.swapaxes(0, 1), None if real is None else real.T[..., None]  # Time first.
-        weights, extras = self._arranged(scope, weights, x)
-        routine = _Recurrence(self._cell, len(carry), self.reverse)
-        if routine.applies(x, *weights):
+        given = self._arranged(scope, _Operands(*weights, carry, x, [], real))
+        loop = _Loop(*self._cell, len(carry), self.reverse)
+        if loop.applies(x, *given[:3]):
             flags = jnp.ones((*x.shape[:2], 1), bool) if real is None else real
-            results = routine(*weights, x, flags.astype(jnp.float32), *carry, *extras)
+            results = loop(*given[:3], x, flags.astype(jnp.float32), *carry, *given.extras)
             carry, outputs = tuple(results[:-1]), results[-1]
         else:
-            carry, outputs = _recur(self._cell, self.reverse, weights, carry, x, extras, real)
+            carry, outputs = _recur(loop, given)
         outputs = outputs if real is None else jnp.where(real, outputs, 0)
         last = carry if len(carry) > 1 else carry[0]  # A GRU's is one array, not a tuple.
         return last, outputs.astype(x.dtype).swapaxes(0, 1)
 
-    def _fused(self, scope: Scope, name: str, rows: Sequence[int], init: Initializer) -> jax.Array:
+    def _fused(self, scope: Scope, name: str, init: Initializer, *rows: int) -> jax.Array:
         """The gates' parameters side by side. Each is drawn apart, at its own shape, as in Flax."""
 
         def draw(key: jax.Array, shape: Any, dtype: Any) -> jax.Array:
@@ -300,8 +273,7 @@ class _Recurrent(Layer):
 
     def _first_carry(self, given: Any, x: jax.Array) -> Carry:
         shape, dtype = (x.shape[0], self.features), wide_type(x)
-        if given is None:
-            # Derived from x, so that it is sharded as x is.
+        if given is None:  # Derived from x, so that it is sharded as x is.
             zeros = jnp.zeros_like(x[:, 0, :1], dtype) + jnp.zeros((1, self.features), dtype)
             return (zeros,) * len(self._carried)
         parts = given if isinstance(given, tuple | list) else (given,)
@@ -312,9 +284,9 @@ class _Recurrent(Layer):
             )
         return tuple(float_input(part).astype(dtype) for part in parts)
 
-    def _arranged(self, scope: Scope, weights: Weights, x: jax.Array) -> tuple[Weights, Gates]:
-        """The weights of the gates' sums, and what else the cell needs at each step."""
-        return weights, []
+    def _arranged(self, scope: Scope, given: _Operands) -> _Operands:
+        """The operands as the cell needs them."""
+        return given
 
 
 class LSTM(_Recurrent):
@@ -344,7 +316,7 @@ class LSTM(_Recurrent):
 
     _gates = 4
     _carried = ("c", "h")
-    _cell = Cell(_lstm_step, _lstm_tangent)
+    _cell = (_lstm_step, _lstm_tangent)
 
 
 class GRU(_Recurrent):
@@ -359,15 +331,15 @@ class GRU(_Recurrent):
 
     _gates = 3
     _carried = ("h",)
-    _cell = Cell(_gru_step, _gru_tangent)
+    _cell = (_gru_step, _gru_tangent)
 
-    def _arranged(self, scope: Scope, weights: Weights, x: jax.Array) -> tuple[Weights, Gates]:
+    def _arranged(self, scope: Scope, given: _Operands) -> _Operands:
         # The input's share of the candidate stays out of the sums, where the reset would scale it.
-        kernel, own_kernel = jnp.split(weights.kernel, [2 * self.features], -1)
-        bias, own_bias = jnp.split(weights.bias, [2 * self.features])
+        kernel, own_kernel = jnp.split(given.kernel, [2 * self.features], -1)
+        bias, own_bias = jnp.split(given.bias, [2 * self.features])
         recurrent_bias = scope.param("recurrent_bias", (self.features,), self.bias_init)
-        weights = weights._replace(
+        return given._replace(
             kernel=jnp.concatenate([kernel, jnp.zeros_like(own_kernel)], -1),
             bias=jnp.concatenate([bias, recurrent_bias.astype(bias.dtype)]),
+            extras=[biased(_product_of_all_steps(given.x, own_kernel), own_bias)],
         )
-        return weights, [biased(product_of_all_steps(x, own_kernel), own_bias)]

@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -20,7 +19,8 @@ from jax.interpreters import ad, batching, mlir
 
 from purenet import kernels
 from purenet.core import check_count, is_real, wide_type
-from purenet.layers._checks import float_input
+from purenet.layers._conv import check_sizes
+from purenet.layers._inputs import float_input
 from purenet.layers._layer import Layer, Scope
 
 _MOST_UNROLLED = 8  # More taps are read by one gather, and summed.
@@ -60,13 +60,8 @@ class Resize(Layer):
     def __post_init__(self) -> None:
         if (self.size is None) == (self.scale is None):
             raise ValueError("Resize takes either a size or a scale: Resize((32, 32)) or scale=2")
-        if self.size is not None and not isinstance(self.size, tuple):
-            raise TypeError(
-                f"Resize's size must be a tuple with a size for each spatial axis, got "
-                f"{self.size!r}; write (32, 32) for images, or scale=2 for a factor"
-            )
-        for size in self.size or ():
-            check_count("each entry of Resize's size", size)
+        if self.size is not None:
+            check_sizes("Resize's size", self.size, ", or scale=2 for a factor")
         for scale in () if self.scale is None else _entries(self.scale):
             if not (is_real(scale) and 0 < float(scale) < math.inf):
                 raise ValueError(f"Resize's scale must be above 0 and finite, got {self.scale!r}")
@@ -82,14 +77,14 @@ class Resize(Layer):
 
     def forward(self, scope: Scope, x: Any) -> jax.Array:
         x = float_input(x)
-        scales: list[Any]
+        scales: list[Any] = [None] * x.ndim
         if self.size is None:
             scales = [float(scale) for scale in _per_axis("scale", self.scale, x)]
             sizes = [int(n * scale) for n, scale in zip(x.shape[1:], scales, strict=False)]
             if 0 in sizes:
                 raise ValueError(f"a scale of {self.scale} leaves nothing of the shape {x.shape}")
         else:
-            sizes, scales = _per_axis("size", self.size, x), [None] * len(self.size)
+            sizes = _per_axis("size", self.size, x)
         mode = "linear" if self.mode in _LINEAR else self.mode
         options = bool(self.align_corners), bool(self.antialias)
         axes = zip(x.shape[1:], sizes, scales, strict=False)
@@ -149,7 +144,7 @@ def _per_axis(name: str, setting: Any, x: jax.Array) -> list[Any]:
     return entries
 
 
-def _resampled(x: jax.Array, samplings: Iterable["Sampling"]) -> jax.Array:
+def _resampled(x: jax.Array, samplings: list["Sampling"]) -> jax.Array:
     y = x.astype(wide_type(x))
     # The axis that shrinks most goes first, so that nothing in between is larger than both ends.
     for axis, each in sorted(enumerate(samplings, 1), key=lambda a: a[1].outputs / a[1].inputs):

@@ -1,4 +1,4 @@
-"""The layers that are one step each: a bias, dropout, a reshape, a cast and an embedding."""
+"""The layers that are one step each: a bias, dropout, reshapes, a cast and an embedding."""
 
 import dataclasses
 import functools
@@ -9,27 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from purenet.core import (
-    Drop,
-    Initializer,
-    check_count,
-    check_share,
-    embedding_normal,
-    is_float,
-    wide,
-    wide_type,
-)
+from purenet import core
+from purenet.core import Initializer, check_count, embedding_normal, is_float
 from purenet.kernels import default_device, vary_alike
-from purenet.layers._checks import (
-    array_input,
-    float_input,
-    float_type,
-    integer_input,
-    is_padded,
-    known_values,
-)
+from purenet.layers import _inputs
 from purenet.layers._layer import Layer, Scope
-from purenet.layers._padding import Padded, padded_tokens, passes_lengths
 
 
 class Bias(Layer):
@@ -50,15 +34,9 @@ class Bias(Layer):
     def __post_init__(self) -> None:
         check_count("Bias's axes, the number of last axes that it spans,", self.axes)
 
-    @passes_lengths
+    @_inputs.passes_lengths
     def forward(self, scope: Scope, x: Any) -> jax.Array:
-        x = float_input(x)
-        if x.ndim <= self.axes:
-            raise ValueError(
-                f"a bias over {self.axes} axes expects a batch axis before them, got shape "
-                f"{x.shape}; lower axes=, or use x[None] for one example"
-            )
-        shape = x.shape[-self.axes :]
+        shape = _inputs.spanned_shape("a bias", x, self.axes)
         if x.ndim == self.axes + 1 > 2 and scope.decoding:  # x has some of the table's steps.
             rows = len(held) if (held := scope._stored("params", "bias")) is not None else shape[0]
             table = scope.param("bias", (rows, *shape[1:]), self.bias_init)
@@ -70,8 +48,20 @@ def biased(x: jax.Array, bias: jax.Array | None) -> jax.Array:
     """`x + bias` in x's type. The bias's gradient is summed in the wide type."""
     if bias is None:
         return x
-    wide = wide_type(x)
+    wide = core.wide_type(x)
     return (x.astype(wide) + jnp.broadcast_to(bias.astype(wide), x.shape)).astype(x.dtype)
+
+
+def decay_mask(params: Any) -> Any:
+    """True for the leaves that take weight decay: kernels, embeddings and LoRA's two factors.
+
+    It goes by their names. The usual `ndim > 1` would also decay attention's biases, and every
+    norm under a `Repeat`.
+
+        optimizer = optax.adamw(2e-5, mask=pn.decay_mask)
+    """
+    endings = ("kernel", "embedding", "lora_a", "lora_b")
+    return jax.tree.map_with_path(lambda path, _: core.leaf_name(path).endswith(endings), params)
 
 
 class Dropout(Layer):
@@ -86,18 +76,26 @@ class Dropout(Layer):
     _passes_lengths = True
 
     def __post_init__(self) -> None:
-        check_share("Dropout's rate", self.rate)
+        core.check_share("Dropout's rate", self.rate)
 
-    @passes_lengths
+    @_inputs.passes_lengths
     def forward(self, scope: Scope, x: Any) -> jax.Array:
-        x = float_input(x)
         if not scope.train or self.rate == 0:
             return x
         if self.rate == 1:
             return jnp.zeros_like(x)
-        drop, index = Drop.at(self.rate), jax.lax.iota(jnp.uint32, x.size).reshape(x.shape)
+        drop, index = core.Drop.at(self.rate), jax.lax.iota(jnp.uint32, x.size).reshape(x.shape)
         scaled = drop.scaled(x)
         return jnp.where(drop.keeps(index, list(jax.random.key_data(scope.key()))), scaled, 0)
+
+
+class Flatten(Layer):
+    """Keeps the first axis and joins the rest, row-major: (batch, ...) -> (batch, size)."""
+
+    def forward(self, scope: Scope, x: Any) -> jax.Array:
+        x = _inputs.array_input(x)
+        _inputs.check_shape(x, x.ndim > 0, "(batch, ...)", "use x[None]")
+        return x.reshape(x.shape[0], math.prod(x.shape[1:]))
 
 
 class Reshape(Layer):
@@ -120,7 +118,7 @@ class Reshape(Layer):
                 check_count("each size in Reshape's shape but a -1", size)
 
     def forward(self, scope: Scope, x: Any) -> jax.Array:
-        x = array_input(x)
+        x = _inputs.array_input(x)
         size = math.prod(x.shape[1:])
         shape = [size // -math.prod(self.shape) if n == -1 else n for n in self.shape]
         if x.ndim == 0 or math.prod(shape) != size:
@@ -142,13 +140,13 @@ class Cast(Layer):
     dtype: DTypeLike
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "dtype", float_type("Cast's dtype", self.dtype))
+        object.__setattr__(self, "dtype", _inputs.float_type("Cast's dtype", self.dtype))
 
     def forward(self, scope: Scope, x: Any) -> Any:
-        x = jax.tree.map(array_input, x)
+        x = jax.tree.map(_inputs.array_input, x)
         arrays = jax.tree.leaves(x)
         if arrays and not any(map(is_float, arrays)):
-            float_input(arrays[0])  # Raises: with nothing to convert, this is a mistake.
+            _inputs.float_input(arrays[0])  # Raises: with nothing to convert, this is a mistake.
         return jax.tree.map(lambda a: a.astype(self.dtype) if is_float(a) else a, x)
 
 
@@ -179,54 +177,43 @@ class Embed(Layer):
     def __post_init__(self) -> None:
         check_count("Embed's num_embeddings", self.num_embeddings)
         check_count("Embed's features", self.features)
-        object.__setattr__(self, "dtype", float_type("Embed's dtype", self.dtype))
+        object.__setattr__(self, "dtype", _inputs.float_type("Embed's dtype", self.dtype))
 
     def forward(self, scope: Scope, x: Any) -> Any:
-        if is_padded(x):
-            return Padded(self.forward(scope, padded_tokens(*x)[0]), x[1])
-        known, rows = known_values(x), self.num_embeddings
-        if known is not None and (bad := known[(known < 0) | (known >= rows)]).size:
+        if _inputs.is_padded(x):
+            return _inputs.Padded(self.forward(scope, _inputs.padded_tokens(*x)[0]), x[1])
+        if bad := _inputs.out_of_range(x, self.num_embeddings):
             raise ValueError(
-                f"indices must be from 0 to {rows - 1}, got {bad[0]}; use the tokenizer of "
-                "this vocabulary, or raise num_embeddings, and give padding an index of its own"
+                f"indices must be from 0 to {self.num_embeddings - 1}, got {bad[0]}; use the "
+                "tokenizer of this vocabulary, or raise num_embeddings, and give padding an index "
+                "of its own"
             )
-        indices = integer_input("indices", x)
-        table = scope.param("embedding", (rows, self.features), self.embedding_init)
+        indices = _inputs.integer_input("indices", x)
+        table = scope.param("embedding", (self.num_embeddings, self.features), self.embedding_init)
         split = jax.typeof(indices).sharding
         if any(split.spec):  # The gather and its gradient must be told about the mesh.
             table = jax.sharding.reshard(table, split.update(spec=jax.typeof(table).sharding.spec))
         # Rounded after the look-up, so that the gradients of a common index are summed in full.
-        operands = table.astype(wide(self.dtype)), indices.astype(int)
-        if _on_one_gpu(*operands) and 0 not in indices.shape:
+        operands = table.astype(core.wide(self.dtype)), indices.astype(int)
+        # Over a mesh, a sort would bring together the indices of all devices.
+        meshes = [jax.typeof(array).sharding.mesh for array in operands]
+        is_local = all(mesh.size <= 1 or mesh.are_all_axes_manual for mesh in meshes)
+        if is_local and default_device().platform == "gpu" and 0 not in indices.shape:
             return _look_up_sorted(*vary_alike(operands)).astype(self.dtype)
         return _look_up(*operands).astype(self.dtype)
 
 
-def _on_one_gpu(*arrays: jax.Array) -> bool:
-    """Over a mesh, a sort would bring together the indices of all devices."""
-    meshes = [jax.typeof(array).sharding.mesh for array in arrays]
-    is_local = all(mesh.size <= 1 or mesh.are_all_axes_manual for mesh in meshes)
-    return is_local and default_device().platform == "gpu"
-
-
 def _look_up(table: jax.Array, indices: jax.Array) -> jax.Array:
-    split = jax.typeof(indices).sharding
+    sharding = jax.typeof(indices).sharding
+    split = sharding if any(sharding.spec) else None
     return table.at[indices].get(
-        mode="fill",
-        fill_value=jnp.nan,
-        wrap_negative_indices=False,
-        out_sharding=split if any(split.spec) else None,
+        mode="fill", fill_value=jnp.nan, wrap_negative_indices=False, out_sharding=split
     )
 
 
-@jax.custom_jvp
-def _look_up_sorted(table: jax.Array, indices: jax.Array) -> jax.Array:
-    """`_look_up`, with `_sum_rows` as its gradient.
-
-    The plain gradient adds with atomics. To make it deterministic, XLA sorts every element of it,
-    where sorting the indices is enough.
-    """
-    return _look_up(table, indices)
+# The plain gradient adds with atomics. To make it deterministic, XLA sorts every element of it,
+# where sorting the indices is enough. So this look-up has `_sum_rows` as its gradient.
+_look_up_sorted = jax.custom_jvp(_look_up)
 
 
 @_look_up_sorted.defjvp

@@ -3,28 +3,19 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
+import textwrap
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend import core
+from jax.extend.core import Jaxpr, Literal
 
-from purenet.core import (
-    Path,
-    Variables,
-    analysing,
-    jaxpr_of,
-    jaxprs,
-    leaves_by_path,
-    shapes_of,
-    without_global_draws,
-)
+from purenet import core
+from purenet.core import Variables, jaxprs, leaves_by_path
+from purenet.layers._call import Watcher, watched_by
 from purenet.layers._layer import Layer, LayerLike, apply_and_track, as_layer
-from purenet.layers._watching import Watcher, watched_by
 from purenet.text import printable
-
-_MOST_NAMES = 8
 
 
 def infer(
@@ -33,32 +24,28 @@ def infer(
     """`apply` at inference, to be compiled. It refuses spare leaves, and noise from no key."""
     if type(model).apply is not Layer.apply:  # Training goes through the model's own too.
         return model.apply(params, state, x, train=False, key=key)
-    arguments = model, params, state, x, False, key, ()
-    y, after, used = without_global_draws("the model", apply_and_track, *arguments)
-    given = _paths({"params": params, "state": state})
-    if given <= used:
-        return y, after
-    # Only `init` knows the leaves that are read in training alone, or under a transform.
-    try:
-        made = jax.eval_shape(lambda: model.init(jax.random.key(0), x))
-    except Exception:
-        return y, after  # The model trains on other inputs than these.
-    if spare := sorted(given - used - _paths({"params": made[0], "state": made[1]})):
-        part = spare[0][0]
-        names = ["/".join(path[1:]) for path in spare if path[0] == part]
-        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-        raise ValueError(
-            f"{part} has leaves that the model does not: "
-            f"{printable(', '.join(names[:_MOST_NAMES]))}{more}; pass the model that they belong "
-            "to, or remove them"
-        )
+    arguments = model, params, state, x, False, key
+    y, after, used = core.without_global_draws("the model", apply_and_track, *arguments)
+    if spare := _labels(params, state) - used:
+        # Only `init` knows the leaves that are read in training alone, or under a transform.
+        try:
+            spare -= _labels(*jax.eval_shape(lambda: model.init(jax.random.key(0), x)))
+        except Exception:
+            return y, after  # The model trains on other inputs than these.
+    for part in ("params", "state"):
+        names = sorted(label.partition("/")[2] for label in spare if label.startswith(part))
+        if names:
+            listed = textwrap.shorten(printable(", ".join(names)), 500)
+            raise ValueError(
+                f"{part} has leaves that the model does not: {listed}; pass the model that they "
+                "belong to, or remove them"
+            )
     return y, after
 
 
-def _paths(tree: Any, path: Path = ()) -> set[Path]:
-    if not isinstance(tree, Mapping):
-        return {path} if jax.tree.leaves(tree) else set()
-    return {found for name, part in tree.items() for found in _paths(part, (*path, str(name)))}
+def _labels(params: Variables, state: Variables | None) -> set[str]:
+    leaves = leaves_by_path({"params": params, "state": state})
+    return {label for label, leaf in leaves.items() if jax.tree.leaves(leaf)}
 
 
 @dataclasses.dataclass(eq=False)
@@ -74,41 +61,29 @@ class Run:
 
 @dataclasses.dataclass(frozen=True)
 class Operation:
-    """One JAX equation. Values are numbered, and keep their number in and out of loops and jits.
-
-    Attributes:
-        mark: for the identity put on each array that enters or leaves a layer, "in" or "out",
-            and the array's place among them.
-        times: the product of the lengths of the scans around it.
-        uncertain: whether a while loop or a conditional decides how often it runs.
-    """
+    """One JAX equation. Values are numbered, and keep their number in and out of loops and jits."""
 
     equation: jaxprs.Equation
     run: Run
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    mark: tuple[str, int] | None
-    times: int
-    uncertain: bool
+    mark: tuple[str, int] | None  # On an array that goes "in" or "out" of a layer, with its place.
+    times: int  # The product of the lengths of the scans around it.
+    uncertain: bool  # Whether a while loop or a conditional decides how often it runs.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Trace:
-    """`runs` begins with the model's own. `inputs` and `outputs` number the leaves of its ends.
-
-    Attributes:
-        numbers: those of the params and of the state, each by path.
-        loops: the scans and while loops themselves; `operations` has only their bodies.
-    """
+    """A model's operations, which `trace` lists."""
 
     params: Variables
     state: Variables
-    runs: list[Run]
+    runs: list[Run]  # The model's own is first.
     operations: list[Operation]
-    inputs: list[int]
+    loops: list[Operation]  # The scans and while loops themselves; `operations` has their bodies.
+    inputs: list[int]  # The numbers of the input's leaves.
     outputs: list[int]
-    numbers: list[dict[str, int]]
-    loops: list[Operation]
+    numbers: list[dict[str, int]]  # Those of the params and of the state, each by path.
 
     def variables_by_layer(self, tree: Variables) -> dict[str, dict[str, Any]]:
         """`{layer's path: {name: leaf}}`, each leaf under the innermost layer that holds it."""
@@ -130,85 +105,61 @@ def trace(model: LayerLike, x: Any, *, fused: bool = False, every_path: bool = F
         raise TypeError(
             f"x must be an input, not its shape; write jax.ShapeDtypeStruct({tuple(x)}, 'float32')"
         )
-    layer, recorder, x = as_layer(model), _Recorder(), shapes_of("x", x)
-    recorder.fuses, recorder.every_path = fused, every_path
+    layer, x, recorder = as_layer(model), core.shapes_of("x", x), _Recorder(fused, every_path)
     params, state = jax.eval_shape(lambda x: layer.init(jax.random.key(0), x), x)
 
     def infer(x: Any, params: Variables, state: Variables) -> Any:
         return layer.apply(params, state, x, train=False, key=jax.random.key(0))[0]
 
-    with watched_by(recorder), analysing():
-        jaxpr = jaxpr_of(jax.make_jaxpr(infer)(x, params, state))
-    inputs = list(range(len(jaxpr.invars)))
-    walk = _Walk(recorder.runs, itertools.count(len(inputs)))
-    outputs = walk.through(jaxpr, inputs, recorder.runs[0], times=1, uncertain=False)
-    operations = walk.operations
-    seen = {operation.run for operation in operations}  # scan may trace its body twice.
+    with watched_by(recorder), core.analysing():
+        jaxpr = jaxprs.jaxpr_of(jax.make_jaxpr(infer)(x, params, state))
+    given = [next(recorder.numbers) for _ in jaxpr.invars]
+    outputs = recorder.read(jaxpr, given, recorder.runs[0], times=1, uncertain=False)
+    seen = {operation.run for operation in recorder.operations}  # scan may trace its body twice.
     runs = [run for run in recorder.runs if run in seen or not run.path]
-    ends, *variables = jax.tree.unflatten(jax.tree.structure((x, params, state)), inputs)
-    numbers = list(map(leaves_by_path, variables))
-    return Trace(
-        params, state, runs, operations, jax.tree.leaves(ends), outputs, numbers, walk.loops
-    )
+    ends, *variables = jax.tree.unflatten(jax.tree.structure((x, params, state)), given)
+    inputs, numbers = jax.tree.leaves(ends), list(map(leaves_by_path, variables))
+    return Trace(params, state, runs, recorder.operations, recorder.loops, inputs, outputs, numbers)
 
 
 class _Recorder(Watcher):
-    def __init__(self) -> None:
+    """Marks each layer's run in the program as it is traced, and then reads the marks."""
+
+    def __init__(self, fuses: bool, every_path: bool) -> None:
         super().__init__()
+        self.fuses, self.every_path, self.numbers = fuses, every_path, itertools.count()
         self.runs: list[Run] = []
+        self.operations: list[Operation] = []
+        self.loops: list[Operation] = []
 
     def around(self, path: str, layer: Layer, forward: Callable[[Any], Any], x: Any) -> Any:
-        run, number = Run(path, layer, _shapes(x)), len(self.runs)
+        run, number = Run(path, layer, jax.tree.map(_shape, x)), len(self.runs)
         self.runs.append(run)
         with jax.named_scope(f"purenet#{number}"):
             y = _marked("out", forward(_marked("in", x)))
-        run.outputs, run.has_children = _shapes(y), self.runs[-1] is not run
+        run.outputs, run.has_children = jax.tree.map(_shape, y), self.runs[-1] is not run
         return y
 
-
-def _shapes(tree: Any) -> Any:
-    def shape(leaf: Any) -> Any:
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if hasattr(leaf, "shape") else leaf
-
-    return jax.tree.map(shape, tree)
-
-
-def _marked(side: str, tree: Any) -> Any:
-    places = itertools.count()
-
-    def mark(leaf: Any) -> Any:
-        is_array = isinstance(leaf, jax.Array)
-        return checkpoint_name(leaf, f"purenet#{side}#{next(places)}") if is_array else leaf
-
-    return jax.tree.map(mark, tree)
-
-
-@dataclasses.dataclass
-class _Walk:
-    runs: list[Run]
-    numbers: Iterator[int]
-    operations: list[Operation] = dataclasses.field(default_factory=list)
-    loops: list[Operation] = dataclasses.field(default_factory=list)
-
-    def through(
-        self, jaxpr: core.Jaxpr, given: list[int], outer: Run, times: int, uncertain: bool
-    ) -> list[int]:
+    def read(self, jaxpr: Jaxpr, given: list[int], outer: Run, times: int, uncertain: bool) -> Any:
         """Lists the operations of a jaxpr, and returns the numbers of its results."""
         known = dict(zip(jaxpr.invars, given, strict=True))
 
         def number(variable: Any) -> int:
-            if isinstance(variable, core.Literal):
-                return next(self.numbers)
-            return known.setdefault(variable, next(self.numbers))
+            new = next(self.numbers)
+            return new if isinstance(variable, Literal) else known.setdefault(variable, new)
 
         for equation in jaxprs.own_equations(jaxpr):
             owners = re.findall(r"purenet#(\d+)", str(equation.source_info.name_stack))
             run = self.runs[int(owners[-1])] if owners else outer
             inputs, name = [number(v) for v in equation.invars], equation.primitive.name
             repeats = times * (equation.params["length"] if name == "scan" else 1)
+            is_uncertain = uncertain or name in ("while", "cond")
+            # What a body does not take comes first: a branch's index, or other programs' constants.
             ends = [
-                self.through(body, arguments, run, repeats, uncertain or name in ("while", "cond"))
-                for body, arguments in _bodies(equation, inputs)
+                self.read(
+                    body, inputs[len(inputs) - len(body.invars) :], run, repeats, is_uncertain
+                )
+                for body in _bodies(equation)
             ]
             if len(ends) == 1:
                 known.update(zip(equation.outvars, ends[0], strict=True))
@@ -225,12 +176,21 @@ class _Walk:
         return list(map(number, jaxpr.outvars))
 
 
-def _bodies(equation: jaxprs.Equation, inputs: list[int]) -> list[tuple[core.Jaxpr, list[int]]]:
-    """The programs that a call, a loop or a conditional runs, each with its arguments."""
-    name, bodies = equation.primitive.name, jaxprs.bodies(equation)
-    if name == "while":
-        bodies = [jaxpr_of(equation.params["body_jaxpr"])]
-    elif name not in (*jaxprs.CALLS, "cond", "scan", "shard_map"):
-        return []
-    # What a body does not take comes first: a branch's index, or the constants of other programs.
-    return [(body, inputs[len(inputs) - len(body.invars) :]) for body in bodies]
+def _shape(leaf: Any) -> Any:
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if hasattr(leaf, "shape") else leaf
+
+
+def _marked(side: str, tree: Any) -> Any:
+    names = (f"purenet#{side}#{place}" for place in itertools.count())
+    return jax.tree.map(
+        lambda leaf: checkpoint_name(leaf, next(names)) if isinstance(leaf, jax.Array) else leaf,
+        tree,
+    )
+
+
+def _bodies(equation: jaxprs.Equation) -> list[Jaxpr]:
+    """The programs that a call, a loop or a conditional runs, without a loop's condition."""
+    if equation.primitive.name == "while":
+        return [jaxprs.jaxpr_of(equation.params["body_jaxpr"])]
+    has_bodies = equation.primitive.name in (*jaxprs.CALLS, "cond", "scan", "shard_map")
+    return jaxprs.bodies(equation) if has_bodies else []
