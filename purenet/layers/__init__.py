@@ -24,6 +24,7 @@ from purenet.layers._dense import (
     Dense,
     LoRA,
     adapter_dropout,
+    decay_mask,
     is_adapter_scale,
     without_adapter_scales,
 )
@@ -33,5 +34,5 @@ from purenet.layers._layer import Function, Layer, LayerLike, Scope, as_layer
 from purenet.layers._norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm, Unstated
 from purenet.layers._recurrent import GRU, LSTM
 from purenet.layers._resample import AdaptiveAvgPool, AdaptiveMaxPool, Resize
-from purenet.layers._simple import Bias, Cast, Dropout, Embed, Flatten, Reshape, decay_mask
+from purenet.layers._simple import Bias, Cast, Dropout, Embed, Flatten, Reshape
 from purenet.layers._tracing import Operation, Run, Trace, infer, trace

@@ -115,8 +115,8 @@ class MultiHeadAttention(Layer):
         if self.causal or inputs["mask"] is not None or inputs["bias"] is not None:
             key, value = quarantined(key, value)
         if slots is None:
-            limits = self._limits(inputs, real, real_keys, query, key.shape[1])
-            attended = self._attend(scope, query, key, value, **limits)
+            limits = _limits(inputs, real, real_keys, query, key)
+            attended = self._attend(scope, query, key, value, causal=self.causal, **limits)
         elif given := [name for name in ("lengths", "mask", "bias") if inputs[name] is not None]:
             raise ValueError(f"attention with a cache takes no {given[0]!r}")
         elif dry_run.value is not None and not scope._call.creating:
@@ -130,7 +130,8 @@ class MultiHeadAttention(Layer):
             attended = jnp.where(slots.swapaxes(1, 2) < room, attended, jnp.nan)
         # A step whose logits overflow is NaN. That goes around the projection, where it would spoil
         # the kernel's gradient even for a loss that leaves the step out.
-        is_nan, width = jnp.isnan(attended), self.out_features or x.shape[-1]
+        is_nan = jnp.isnan(attended)
+        width = self.out_features or x.shape[-1]
         y = self._project(scope, "out", jnp.where(is_nan, 0, attended), width)
         y += jnp.where(is_nan.any((2, 3))[..., None], jnp.nan, 0).astype(y.dtype)
         return y if real is None else jnp.where(real[..., None], y, 0)
@@ -167,23 +168,6 @@ class MultiHeadAttention(Layer):
         others = own if inputs["context"] is None else _positions("context_positions", others, key)
         settings = self.rotary, self.rotary_pairing
         return _turned(query, own, *settings), _turned(key, others, *settings)
-
-    def _limits(self, inputs: Any, real: Any, real_keys: Any, query: Any, keys: int) -> Any:
-        """Which query sees which key, and how well, as arguments of `kernels.attention`."""
-        shape = (query.shape[0], self.num_heads, query.shape[1], keys)
-        if self.causal and shape[2] != shape[3]:
-            raise ValueError(
-                f"causal attention needs a key for each query, got {shape[2]} queries and "
-                f"{shape[3]} keys; pass a mask that says how they line up"
-            )
-        mask, bias, wide = inputs["mask"], inputs["bias"], wide_type(query)
-        return {
-            "causal": bool(self.causal),
-            "lengths": None if real is None else real.sum(-1),
-            "key_lengths": None if real_keys is None else real_keys.sum(-1),
-            "mask": None if mask is None else _for_each_pair("mask", mask, shape),
-            "bias": None if bias is None else _for_each_pair("bias", bias, shape).astype(wide),
-        }
 
     def _attend(self, scope: Scope, query: Any, key: Any, value: Any, **limits: Any) -> jax.Array:
         if scope.train and self.dropout_rate > 0:
@@ -259,14 +243,22 @@ def _positions(name: str, given: Any, x: jax.Array) -> jax.Array:
     return jnp.atleast_2d(positions)
 
 
+def _limits(inputs: Any, real: Any, real_keys: Any, query: jax.Array, key: jax.Array) -> Any:
+    """Which query sees which key, and how well, as arguments of `kernels.attention`."""
+    batch, queries, heads, _ = query.shape
+    shape = (batch, heads, queries, key.shape[1])
+    mask, bias, wide = inputs["mask"], inputs["bias"], wide_type(query)
+    return {
+        "lengths": None if real is None else real.sum(-1),
+        "key_lengths": None if real_keys is None else real_keys.sum(-1),
+        "mask": None if mask is None else _for_each_pair("mask", mask, shape),
+        "bias": None if bias is None else _for_each_pair("bias", bias, shape).astype(wide),
+    }
+
+
 def _for_each_pair(name: str, given: Any, shape: tuple[int, ...]) -> jax.Array:
     """The mask or the bias with four axes, which broadcast to (batch, heads, queries, keys)."""
     x = array_input(given)
-    if name == "mask" and x.dtype != bool:
-        raise TypeError(
-            f"the mask must be boolean, and true where a query may see a key, got {x.dtype}; "
-            "write mask != 0 for ones and zeros, or pass one that is added to the logits as 'bias'"
-        )
     if name == "bias" and not core.is_float(x):
         raise TypeError(
             f"the bias must be floats, which are added to the logits, got {x.dtype}; "

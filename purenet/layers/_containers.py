@@ -108,8 +108,7 @@ class Residual(Layer):
     shortcut: LayerLike | None = None
 
     def __post_init__(self) -> None:
-        _check_child(self, self.body)
-        _ = self.children  # A bad shortcut is refused on the line that adds it.
+        _ = self.children  # A bad child is refused on the line that adds it.
 
     @property
     def children(self) -> dict[str, Layer]:
@@ -186,8 +185,8 @@ class Remat(Layer):
     layer: LayerLike
 
     def __post_init__(self) -> None:
-        _check_child(self, self.layer)
-        object.__setattr__(self, "name", self.name or self._shown.name)
+        shown = as_layer(self.layer)
+        object.__setattr__(self, "name", self.name or shown.name)
 
     @property
     def kind(self) -> str:
@@ -230,7 +229,7 @@ class Repeat(Layer):
     count: int
 
     def __post_init__(self) -> None:
-        _check_child(self, self.layer)
+        as_layer(self.layer)  # A bad child is refused on the line that adds it.
         check_count("Repeat's count", self.count)
 
     @property
@@ -294,15 +293,6 @@ def _by_name(layers: Iterable[LayerLike]) -> dict[str, Layer]:
             )
         children[name] = layer
     return children
-
-
-def _check_child(parent: Layer, child: Any) -> None:
-    kind = type(parent).__name__
-    if isinstance(child, tuple):
-        raise TypeError(f"{kind} takes one layer; wrap a list in Sequential")
-    if not callable(child):
-        raise TypeError(f"{kind} takes a layer as its first argument, got {child!r:.80}")
-    as_layer(child)
 
 
 def _tuple_input(x: Any) -> Sequence[Any]:

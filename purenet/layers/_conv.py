@@ -177,10 +177,9 @@ class GlobalAvgPool(Layer):
     def forward(self, scope: Scope, x: Any) -> jax.Array:
         inputs = named_inputs(x)
         x = float_input(inputs["x"])
+        fits = x.ndim > 2 and 0 not in x.shape[1:-1]
         expected = "(batch, *spatial, channels) with a position or more"
-        check_shape(
-            x, x.ndim > 2 and 0 not in x.shape[1:-1], expected, "x[..., None] adds a channel axis"
-        )
+        check_shape(x, fits, expected, "x[..., None] adds a channel axis")
         if inputs["lengths"] is None:
             return x.astype(wide_type(x)).mean(tuple(range(1, x.ndim - 1))).astype(x.dtype)
         x, real = padded_sequences(x, inputs["lengths"])

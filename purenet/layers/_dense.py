@@ -1,4 +1,7 @@
-"""Dense, and LoRA, under which a kernel acts as `kernel + alpha / rank * lora_a @ lora_b`."""
+"""Dense; the mask of kernels for weight decay; and LoRA, which adapts kernels.
+
+An adapted kernel acts as `kernel + alpha / rank * lora_a @ lora_b`.
+"""
 
 import dataclasses
 import math
@@ -59,6 +62,18 @@ class Dense(Layer):
         check_shape(x, x.ndim > 0, "(..., inputs)", "use x[None]")
         bias_init = self.bias_init if self.use_bias else None
         return affine(scope, x, 1, (self.features,), self.kernel_init, bias_init)
+
+
+def decay_mask(params: Any) -> Any:
+    """True for the leaves that take weight decay: kernels, embeddings and LoRA's two factors.
+
+    It goes by their names. The usual `ndim > 1` would also decay attention's biases, and every
+    norm under a `Repeat`.
+
+        optimizer = optax.adamw(2e-5, mask=pn.decay_mask)
+    """
+    endings = ("kernel", "embedding", "lora_a", "lora_b")
+    return jax.tree.map_with_path(lambda path, _: core.leaf_name(path).endswith(endings), params)
 
 
 def affine(

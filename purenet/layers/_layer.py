@@ -36,8 +36,9 @@ def _hashable_fields(initialize: Callable[..., None]) -> Callable[..., None]:
         if self.name is not None:
             _check_name(self.name)
         for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
             try:
-                hash(value := getattr(self, field.name))
+                hash(value)
             except TypeError:
                 raise TypeError(
                     f"{type(self).__name__}.{field.name} must be hashable, got "
@@ -112,7 +113,8 @@ class Layer:
 
     def init(self, key: jax.Array, x: Any) -> tuple[Variables, Variables]:
         """New `(params, state)`. x holds arrays or `ShapeDtypeStruct`s; only shapes are read."""
-        key, is_only_read = core.as_threefry(key), core.is_analysed()
+        key = core.as_threefry(key)
+        is_only_read = core.is_analysed()
         shapes = jax.eval_shape(lambda x: x, core.shapes_of("x", x))
 
         def create(key: jax.Array) -> tuple[Variables, Variables]:
@@ -183,6 +185,8 @@ def as_layer(layer: LayerLike) -> Layer:
         return layer
     if isinstance(layer, type) and issubclass(layer, Layer):
         raise TypeError(f"expected a layer, got the class; write {layer.__name__}(...)")
+    if isinstance(layer, tuple | list) and not callable(layer):
+        raise TypeError("expected one layer; wrap a list in Sequential")
     if not callable(layer):
         raise TypeError(f"expected a layer or a function, got {layer!r:.80}")
     # A module's class exists only once Flax is imported, which we must not do here.
@@ -330,7 +334,8 @@ class Scope:
         _check_name(name)
         if self._call.creating:
             self.run(name, layer, x)
-        own = self._call.under(path := (*self._path, name))
+        path = (*self._path, name)
+        own = self._call.under(path)
         if watcher := current_watcher.get():
             watcher.note_borrowed(name, as_layer(layer), own["params"])
         frozen = core.seen_from("/".join(path), self._call.frozen)
@@ -343,8 +348,9 @@ class Scope:
     def _variable(self, part: str, name: str, shape: Any, init: Initializer, dtype: Any) -> Any:
         """Reads a variable, or during `init` creates it."""
         _check_name(name)
-        call, path, value = self._call, (*self._path, name), self._stored(part, name)
+        call, path = self._call, (*self._path, name)
         label = "/".join(path)
+        value = self._stored(part, name)
         if value is None and call.creating and call.key is not None:
             call.refuse_transform(f"creating {name!r}")
             with core.analysing(call.is_only_read):

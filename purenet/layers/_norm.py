@@ -32,9 +32,8 @@ class _Norm(Layer):
     def forward(self, scope: Scope, x: Any, *, rectifies: bool = False) -> Any:
         if not _inputs.is_padded(x):
             return self._normalized(scope, _inputs.float_input(x), None, rectifies)
-        return _inputs.Padded(
-            self._normalized(scope, *_inputs.padded_sequences(*x), rectifies), x[1]
-        )
+        sequences, real = _inputs.padded_sequences(*x)
+        return _inputs.Padded(self._normalized(scope, sequences, real, rectifies), x[1])
 
     def _normalized(self, scope: Scope, x: jax.Array, real: Any, rectifies: bool) -> jax.Array:
         """`real` marks the steps that are no padding, and `rectifies` adds a ReLU."""
@@ -67,14 +66,14 @@ class BatchNorm(_Norm):
         check_number("BatchNorm's epsilon", self.epsilon, least=0)
 
     def _normalized(self, scope: Scope, x: jax.Array, real: Any, rectifies: bool) -> jax.Array:
-        _inputs.check_shape(
-            x, x.ndim > 1, "(batch, ..., channels)", "use x[:, None] for one channel"
-        )
-        wide, kept = x.astype(wide_type(x)), float(self.momentum)
+        fix = "use x[:, None] for one channel"
+        _inputs.check_shape(x, x.ndim > 1, "(batch, ..., channels)", fix)
+        wide = x.astype(wide_type(x))
         scale, bias, old_mean, old_var = self._variables(scope, x.shape[-1])
 
         def update(mean: jax.Array, var: jax.Array, where: jax.Array | None = None) -> None:
             for name, old, new in (("mean", old_mean, mean), ("var", old_var, var)):
+                kept = float(self.momentum)
                 new = kept * old + (1 - kept) * new.astype(old.dtype)
                 scope.update(name, new if where is None else jnp.where(where, new, old))
 
@@ -127,10 +126,9 @@ class _Scaled(_Norm):
         _inputs.check_shape(x, x.ndim > 0, "(..., features)", "use x[None]")
         routine, shape = self._routine(x, rectifies)
         wide = x.astype(wide_type(x))
-        scale = (
-            _like(wide, scope.param("scale", shape, self.scale_init)) if self.use_scale else None
-        )
-        bias = None
+        scale = bias = None
+        if self.use_scale:
+            scale = _like(wide, scope.param("scale", shape, self.scale_init))
         if isinstance(self, _Centered) and self.use_bias:
             bias = scope.param("bias", shape, self.bias_init)
         if real is not None and isinstance(routine, ChannelNorm):
@@ -224,9 +222,8 @@ class GroupNorm(_Centered):
         setting = "num_groups" if self.num_groups else "group_size"
         channels, divisor = x.shape[-1], getattr(self, setting)
         expected = f"(batch, ..., channels) with a multiple of {setting} ({divisor}) as channels"
-        _inputs.check_shape(
-            x, x.ndim > 1 and not channels % divisor, expected, "channels come last"
-        )
+        fits = x.ndim > 1 and channels % divisor == 0
+        _inputs.check_shape(x, fits, expected, "channels come last")
         groups = self.num_groups or channels // divisor
         return ChannelNorm(groups, float(self.epsilon), rectifies), (channels,)
 

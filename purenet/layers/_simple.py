@@ -52,18 +52,6 @@ def biased(x: jax.Array, bias: jax.Array | None) -> jax.Array:
     return (x.astype(wide) + jnp.broadcast_to(bias.astype(wide), x.shape)).astype(x.dtype)
 
 
-def decay_mask(params: Any) -> Any:
-    """True for the leaves that take weight decay: kernels, embeddings and LoRA's two factors.
-
-    It goes by their names. The usual `ndim > 1` would also decay attention's biases, and every
-    norm under a `Repeat`.
-
-        optimizer = optax.adamw(2e-5, mask=pn.decay_mask)
-    """
-    endings = ("kernel", "embedding", "lora_a", "lora_b")
-    return jax.tree.map_with_path(lambda path, _: core.leaf_name(path).endswith(endings), params)
-
-
 class Dropout(Layer):
     """Zeroes the share `rate` of its input in training (`rate` is not the share kept).
 

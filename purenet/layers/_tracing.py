@@ -127,7 +127,8 @@ class _Recorder(Watcher):
 
     def __init__(self, fuses: bool, every_path: bool) -> None:
         super().__init__()
-        self.fuses, self.every_path, self.numbers = fuses, every_path, itertools.count()
+        self.fuses, self.every_path = fuses, every_path
+        self.numbers = itertools.count()
         self.runs: list[Run] = []
         self.operations: list[Operation] = []
         self.loops: list[Operation] = []
@@ -153,12 +154,10 @@ class _Recorder(Watcher):
             run = self.runs[int(owners[-1])] if owners else outer
             inputs, name = [number(v) for v in equation.invars], equation.primitive.name
             repeats = times * (equation.params["length"] if name == "scan" else 1)
-            is_uncertain = uncertain or name in ("while", "cond")
+            may_skip = uncertain or name in ("while", "cond")
             # What a body does not take comes first: a branch's index, or other programs' constants.
             ends = [
-                self.read(
-                    body, inputs[len(inputs) - len(body.invars) :], run, repeats, is_uncertain
-                )
+                self.read(body, inputs[len(inputs) - len(body.invars) :], run, repeats, may_skip)
                 for body in _bodies(equation)
             ]
             if len(ends) == 1:
@@ -181,11 +180,13 @@ def _shape(leaf: Any) -> Any:
 
 
 def _marked(side: str, tree: Any) -> Any:
-    names = (f"purenet#{side}#{place}" for place in itertools.count())
-    return jax.tree.map(
-        lambda leaf: checkpoint_name(leaf, next(names)) if isinstance(leaf, jax.Array) else leaf,
-        tree,
-    )
+    places = itertools.count()
+
+    def mark(leaf: Any) -> Any:
+        is_array = isinstance(leaf, jax.Array)
+        return checkpoint_name(leaf, f"purenet#{side}#{next(places)}") if is_array else leaf
+
+    return jax.tree.map(mark, tree)
 
 
 def _bodies(equation: jaxprs.Equation) -> list[Jaxpr]:
