@@ -56,7 +56,7 @@ class Call:
     frozen: tuple[str, ...] = ()
     draws: collections.Counter[Path] = dataclasses.field(default_factory=collections.Counter)
     owners: dict[Path, Any] = dataclasses.field(default_factory=dict)
-    used: set[str] = dataclasses.field(default_factory=set)  # As "params/dense_0/kernel".
+    used: set[Path] = dataclasses.field(default_factory=set)  # Paths in `variables`.
     trace: Any = dataclasses.field(default_factory=get_opaque_trace_state)
     located: list[Exception] = dataclasses.field(default_factory=list)  # They name their layer.
 

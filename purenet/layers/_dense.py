@@ -176,7 +176,7 @@ class LoRA(Layer):
         for path, own in self._adapted(params).items():
             own[_ADAPTED] = own.pop("kernel")
             call.store({(*root, *path): own})
-            call.used.update("/".join((*root, *path, name)) for name in ("kernel", _SCALE))
+            call.used.update((*root, *path, name) for name in ("kernel", _SCALE))
         try:
             with adapter_dropout(self.dropout):
                 return self.model.forward(scope, x)

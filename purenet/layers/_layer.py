@@ -200,7 +200,7 @@ def as_layer(layer: LayerLike) -> Layer:
 
 def apply_and_track(
     model: Layer, params: Variables, state: Any, x: Any, train: bool, key: Any, frozen: Any = ()
-) -> tuple[Any, Variables, set[str]]:
+) -> tuple[Any, Variables, set[Path]]:
     """Returns what `Layer.apply` does, and the variables that the pass is known to have read."""
     if isinstance(train, jax.core.Tracer):
         raise TypeError("train must be True or False; under jit, use static_argnames='train'")
@@ -369,7 +369,7 @@ class Scope:
                 f"{label!r} has shape {jnp.shape(value)}, but this input needs {shape}; "
                 "give the model inputs shaped like those it was initialized with"
             )
-        call.used.add(f"{part}/{label}")
+        call.used.add((part, *path))
         return jnp.asarray(core.for_device(label, value))
 
     @property

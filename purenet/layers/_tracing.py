@@ -3,8 +3,7 @@
 import dataclasses
 import itertools
 import re
-import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,10 +11,12 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Jaxpr, Literal
 
 from purenet import core
-from purenet.core import Variables, jaxprs, leaves_by_path
+from purenet.core import Path, Variables, jaxprs, leaves_by_path
 from purenet.layers._call import Watcher, watched_by
 from purenet.layers._layer import Layer, LayerLike, apply_and_track, as_layer
 from purenet.text import printable
+
+_MOST_NAMES = 8
 
 
 def infer(
@@ -26,26 +27,29 @@ def infer(
         return model.apply(params, state, x, train=False, key=key)
     arguments = model, params, state, x, False, key
     y, after, used = core.without_global_draws("the model", apply_and_track, *arguments)
-    if spare := _labels(params, state) - used:
+    if spare := _paths({"params": params, "state": state}) - used:
         # Only `init` knows the leaves that are read in training alone, or under a transform.
         try:
-            spare -= _labels(*jax.eval_shape(lambda: model.init(jax.random.key(0), x)))
+            made = jax.eval_shape(lambda: model.init(jax.random.key(0), x))
         except Exception:
             return y, after  # The model trains on other inputs than these.
-    for part in ("params", "state"):
-        names = sorted(label.partition("/")[2] for label in spare if label.startswith(part))
-        if names:
-            listed = textwrap.shorten(printable(", ".join(names)), 500)
-            raise ValueError(
-                f"{part} has leaves that the model does not: {listed}; pass the model that they "
-                "belong to, or remove them"
-            )
+        spare -= _paths({"params": made[0], "state": made[1]})
+    if spare:
+        part = min(spare)[0]
+        names = ["/".join(path[1:]) for path in sorted(spare) if path[0] == part]
+        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+        listed = printable(", ".join(names[:_MOST_NAMES])) + more
+        raise ValueError(
+            f"{part} has leaves that the model does not: {listed}; pass the model that they "
+            "belong to, or remove them"
+        )
     return y, after
 
 
-def _labels(params: Variables, state: Variables | None) -> set[str]:
-    leaves = leaves_by_path({"params": params, "state": state})
-    return {label for label, leaf in leaves.items() if jax.tree.leaves(leaf)}
+def _paths(tree: Any, path: Path = ()) -> set[Path]:
+    if not isinstance(tree, Mapping):
+        return {path} if jax.tree.leaves(tree) else set()
+    return {found for name, part in tree.items() for found in _paths(part, (*path, str(name)))}
 
 
 @dataclasses.dataclass(eq=False)
