@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,6 @@ from purenet.core import as_examples, check_count, check_seed, is_real, permutat
 from purenet.data._options import DataError
 
 Pair = tuple[Any, Any]
-SPLIT_NAMES = ("train", "validation", "test")
 # The labels are None where the source has none; `Any` spares all other callers that check.
 Examples = tuple[NDArray[np.float32], NDArray[np.int32] | Any]
 
@@ -109,13 +108,26 @@ class RawSplit:
                 f"but {self.labels_name} holds {shape[0] if shape else 1:,} labels."
             )
 
+    def taken(self, rows: Any) -> "RawSplit":
+        labels = None if self.labels is None else self.labels[rows]
+        return dataclasses.replace(self, images=self.images[rows], labels=labels)
+
     def place_of_label(self, example: int) -> str:
         place = self.cell(example, None) if self.cell else f"example {example:,}"
         return f"{self.labels_name}, {place}"
 
 
 Splits = dict[str, RawSplit]
-Found = tuple[Splits, str]  # A source's splits, and its description for `Dataset.source`.
+
+
+class Found(NamedTuple):
+    splits: Splits
+    description: str  # For `Dataset.source`.
+    read: Sequence[Any] = ()  # The `File`s that the splits account for.
+
+    @property
+    def has_labels(self) -> bool:
+        return any(raw.labels is not None for raw in self.splits.values())
 
 
 def split(pair: Any, share: float, *, seed: int = 0, stratify: bool = False) -> tuple[Pair, Pair]:
@@ -143,10 +155,7 @@ def split(pair: Any, share: float, *, seed: int = 0, stratify: bool = False) -> 
         raise ValueError(f"share must lie between 0 and 1, such as 0.1 for a tenth, got {share}")
     seed = check_seed(seed)
     if not isinstance(stratify, bool | np.bool_):
-        raise TypeError(
-            f"stratify must be True or False, got {type(stratify).__name__}; "
-            "the classes are read from the pair's targets"
-        )
+        raise TypeError("stratify must be True or False; the classes are read from the targets")
 
     wanted = min(max(math.floor(float(share) * count + 0.5), 1), count - 1)
     is_lazy = isinstance(pair, LazyPictures)
@@ -185,17 +194,11 @@ def _by_class(labels: np.ndarray, wanted: int) -> np.ndarray:
 def _labels(targets: Any) -> np.ndarray:
     """Returns one class an example, from class numbers, names or one-hot rows."""
     if not hasattr(targets, "shape"):
-        got = "None" if targets is None else f"a {type(targets).__name__}"
-        raise TypeError(f"stratify=True needs one array of labels as the targets, got {got}")
-    labels = np.asarray(targets)
-    if labels.shape[1:] == (1,):
-        labels = labels[:, 0]
-    if labels.dtype.kind in "OSU":
-        if labels.ndim == 1:
-            return labels
-    elif labels.ndim == 1 and (labels % 1 == 0).all():
+        raise TypeError(f"stratify=True needs one array of labels, got {targets!r:.40}")
+    labels = np.ravel(targets) if targets.shape[1:] == (1,) else np.asarray(targets)
+    if labels.ndim == 1 and (labels.dtype.kind in "OSU" or (labels % 1 == 0).all()):
         return labels
-    elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
+    if labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
         return labels.argmax(1)
     raise ValueError(
         "stratify=True needs class numbers, names or one-hot rows as the targets, and these "
@@ -219,9 +222,7 @@ def pad(rows: Any, value: float = 0, length: int | None = None) -> tuple[np.ndar
         raise TypeError(f"value must be a number, got {value!r}")
     arrays = [np.asarray(row) for row in rows]
     if not arrays or any(not a.ndim or a.dtype.kind in "OSU" for a in arrays):
-        raise TypeError(
-            "rows must be one or more lists of numbers, such as tokenizer(texts)['input_ids']"
-        )
+        raise TypeError("rows must be lists of numbers, such as tokenizer(texts)['input_ids']")
     lengths = np.array([len(a) for a in arrays], np.int32)
     length = int(lengths.max()) if length is None else check_count("length", length, 0)
     if lengths.max() > length:

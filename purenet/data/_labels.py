@@ -4,74 +4,62 @@ A label may also list several tags, as `dent chip` or `dent|chip` do. "sea lion"
 only `classes=` can make a label a list. Without it, labels that look like lists are refused.
 """
 
+import functools
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
 from decimal import Decimal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from purenet.data._dataset import RawSplit, Splits
+from purenet.data._dataset import RawSplit
 from purenet.data._options import DataError, Options, listed, quoted
 
+Names = dict[RawSplit, list[str]]  # The label of each example of each split, as text.
+Labels = dict[RawSplit, NDArray[np.int32]]
+Classes = tuple[str, ...]
 _LARGEST_INDEX = 2**16 - 1  # Larger numbers are codes, and a class for each one below is absurd.
 _NUMBER = re.compile(r"[+-]?([0-9]{1,30}([.,][0-9]*)?|[.,][0-9]+)([eE][+-][0-9]{1,2})?")
 _MARK = re.compile(r"n\.?a\.?|<na>|\\n|missing|\?|--?|-1|(totals|subtotal|grand total)\W*", re.I)
 _MARK_IF_RARE = re.compile(r"none|(total|sum|mean|average)\b.*", re.I)
 _MISSING = {"", "nan", "n/a", "null", "inf", "-inf", "#n/a", "#ref!", "#value!", "#div/0!"}
-
-Labelling = tuple[dict[str, NDArray[np.int32]], tuple[str, ...]]  # Each split's labels; classes.
 _SEPARATORS = "|;,+/ "
 _NEVER_IN_A_NAME = "|;"
-_DECIMAL = re.compile(r"[0-9]+,0+")
 _MOST_TAGS_SHOWN = 40
 
 
-def to_labels(splits: Splits, options: Options) -> Labelling:
-    """Returns the labels of the splits that have some, and the classes."""
-    labelled = {split: raw for split, raw in splits.items() if raw.labels is not None}
-    if not labelled:
+def to_labels(splits: list[RawSplit], options: Options) -> tuple[Labels, Classes]:
+    """Returns the labels of the splits that have some, and the classes. The first is trained on."""
+    stored = {raw: _checked(raw) for raw in splits if raw.labels is not None}
+    if not stored:
         return {}, ()
-    _tags_to_rows([raw for raw in labelled.values() if not raw.has_folders], options)
-    if any(list(map(_has_several, labelled.values()))):
-        return _rows(labelled, options)
-    found = {split: _distinct(raw, options) for split, raw in labelled.items()}
-    names = {name for distinct, _ in found.values() for name in distinct}
-    first = next(iter(splits.values()))
-    classes = first.classes
-    are_indices = not first.has_folders and all(map(_is_index, names))
+    if any(labels.ndim == 2 and (labels.sum(1) != 1).any() for labels in stored.values()):
+        return _several_an_example(stored, options)
+    names: Names = {}
+    for raw, labels in stored.items():
+        if labels.ndim == 2:  # One-hot rows.
+            raw.classes, labels = raw.classes or _numerals(labels.shape[1]), labels.argmax(1)
+        values = labels.tolist()
+        names[raw] = values if raw.has_folders else list(map(functools.cache(_as_text), values))
+    if rows := _lists_of_tags(names, options.classes or ()):
+        return rows, options.classes or ()
+    names |= _in_one_spelling({raw: names[raw] for raw in names if not raw.has_folders}, options)
+
+    present, classes = _distinct(names), splits[0].classes
+    are_indices = not splits[0].has_folders and all(map(_is_index, present))
     if not options.classes and not (classes and are_indices):
-        _check_classes(splits, found, are_indices)
+        _check_classes(names, are_indices)
     if are_indices and not classes and not any(map(_is_index, options.classes or ())):
         classes = options.classes  # The option gives names to the labels 0, 1, 2 and so on.
-    if not classes and are_indices:
-        classes = _numerals(max(map(int, names)) + 1)
-    classes = classes or tuple(sorted(names, key=natural_key))
-
-    known = _numerals(len(classes)) if are_indices else classes
-    labels = {split: _indices(*found[split], known, splits[split]) for split in found}
+    if are_indices and not classes:
+        classes = _numerals(max(map(int, present)) + 1)
+    classes = classes or tuple(sorted(present, key=natural_key))
+    indices = _indices(names, _numerals(len(classes)) if are_indices else classes)
     if not options.classes or options.classes == classes:
-        return labels, classes
-    renumbered = {
-        split: _indices(classes, labels[split], options.classes, splits[split]) for split in found
-    }
-    return renumbered, options.classes
-
-
-def _indices(
-    names: Sequence[str], chosen: np.ndarray, known: tuple[str, ...], raw: RawSplit
-) -> NDArray[np.int32]:
-    """Finds each example's name, `names[chosen[example]]`, in `known`."""
-    places = {name: index for index, name in enumerate(known)}
-    labels = np.array([places.get(name, -1) for name in names], np.int32)[chosen]
-    if labels[example := int(labels.argmin())] < 0:
-        raise DataError(
-            f"{raw.place_of_label(example)}: the label {quoted(names[chosen[example]])} is none "
-            f"of {listed(known)}. `classes=` lists the labels that may occur."
-        )
-    return labels
+        return indices, classes
+    names = {raw: [classes[index] for index in own] for raw, own in indices.items()}
+    return _indices(names, options.classes), options.classes
 
 
 def natural_key(name: str) -> tuple[object, ...]:
@@ -90,77 +78,91 @@ def _is_index(name: str) -> bool:
     return bool(re.fullmatch(r"0|[1-9][0-9]{0,4}", name)) and int(name) <= _LARGEST_INDEX
 
 
-def _distinct(raw: RawSplit, options: Options) -> tuple[list[str], np.ndarray]:
-    """Returns each label once (7, 7.0 and " 07" are all "7"), and each example's index."""
-    if (labels := np.asarray(raw.labels)).size != len(labels):  # One-hot rows.
-        raw.classes, labels = raw.classes or _numerals(labels.shape[1]), labels.argmax(axis=1)
-    labels = labels.astype(np.uint8) if labels.dtype == bool else labels
-    values, firsts, inverse = np.unique(labels.ravel(), return_index=True, return_inverse=True)
-    if raw.has_folders:
-        return values.tolist(), inverse
-    names = []
-    for value, example in zip(values.tolist(), firsts.tolist(), strict=True):
-        name, problem = _as_text(value), None
-        if name in (options.classes or ()):
-            pass
-        elif name.lower() in _MISSING:
-            problem = f"is missing ({name!r})"
-        elif re.search(r"[\ud800-\udfff]", name):
-            advice = 'Name the encoding, as in `encoding="cp1252"` for Western Windows'
-            problem = f"{quoted(name)} is not UTF-8. {advice}"
-        elif _NUMBER.fullmatch(name):
-            if (number := Decimal(name.replace(",", "."))) != int(number):
-                advice = "If the labels are elsewhere, say where with `label=`"
-                problem = f"{quoted(name)} is no whole number. {advice}"
-            name = str(int(number))
-        if problem:
-            raise DataError(f"{raw.place_of_label(example)}: the label {problem}.")
-        names.append(name)
-    return names, inverse
+def _as_text(value: object) -> str:
+    text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+    return unicodedata.normalize("NFC", text.strip())
 
 
-def _has_several(raw: RawSplit) -> bool:
-    """Checks the labels' shape, and says whether they are rows that are not all one-hot."""
+def _distinct(names: Names) -> list[str]:
+    return list(dict.fromkeys(name for own in names.values() for name in dict.fromkeys(own)))
+
+
+def _refuse(names: Names, problems: dict[str, str]) -> None:
+    """Names the first example whose label has one of the `problems`."""
+    for raw, own in names.items():
+        if not problems.keys().isdisjoint(own):
+            example = next(at for at, name in enumerate(own) if name in problems)
+            raise DataError(f"{raw.place_of_label(example)}: the {problems[own[example]]}.")
+
+
+def _indices(names: Names, classes: Classes) -> Labels:
+    places = {name: index for index, name in enumerate(classes)}
+    problem = f"is none of {listed(classes)}. `classes=` lists the labels that may occur"
+    _refuse(names, {n: f"label {quoted(n)} {problem}" for n in _distinct(names) if n not in places})
+    return {raw: np.array([places[name] for name in own], np.int32) for raw, own in names.items()}
+
+
+def _checked(raw: RawSplit) -> np.ndarray:
+    """Returns (examples,) of numbers or text, or (examples, classes) of zeros and ones."""
     raw.check_label_count()
     labels = np.asarray(raw.labels)
     if labels.size == len(labels):
-        return False
+        return labels.ravel().astype(np.uint8) if labels.dtype == bool else labels.ravel()
     if labels.ndim != 2 or labels.dtype.kind not in "biuf":
         raise DataError(f"{raw.labels_name}: has shape {labels.shape}, not one label an example.")
     if not (are_bits := ((labels == 0) | (labels == 1)).all(axis=1)).all():
         place = raw.place_of_label(int(are_bits.argmin()))
         raise DataError(f"{place}: {labels.shape[1]} labels an example must be zeros and ones.")
-    return bool((np.count_nonzero(labels, axis=1) != 1).any())
+    return labels
 
 
-def _rows(splits: Splits, options: Options) -> Labelling:
-    """Converts several labels an example: a 0 or a 1 for each class."""
-    first, *_ = splits.values()
-    shape = np.asarray(first.labels).shape[1:]
-    for raw in splits.values():
-        if (own := np.asarray(raw.labels).shape[1:]) != shape:
+def _in_one_spelling(names: Names, options: Options) -> Names:
+    """7, 7.0 and 07 all become "7". Refuses what is missing, or can be no class's name."""
+    present, numbers, problems = _distinct(names), {}, {}
+    for name in set(present).difference(options.classes or ()):
+        if name.lower() in _MISSING:
+            problems[name] = f"label is missing ({name!r})"
+        elif re.search(r"[\ud800-\udfff]", name):
+            advice = 'Name the encoding, as in `encoding="cp1252"` for Western Windows'
+            problems[name] = f"label {quoted(name)} is not UTF-8. {advice}"
+        elif re.fullmatch(r"[+-]?[1-9][0-9]{0,2},000", name) and "0,000" not in present:
+            advice = "Save it with no comma, or list all classes in `classes=`"
+            problems[name] = f"comma in the label {name!r} may mark thousands or decimals. {advice}"
+        elif _NUMBER.fullmatch(name):
+            numbers[name] = str(int(number := Decimal(name.replace(",", "."))))
+            if number != int(number):
+                advice = "If the labels are elsewhere, say where with `label=`"
+                problems[name] = f"label {quoted(name)} is no whole number. {advice}"
+    _refuse(names, problems)
+    return {raw: [numbers.get(name, name) for name in own] for raw, own in names.items()}
+
+
+def _several_an_example(
+    stored: dict[RawSplit, np.ndarray], options: Options
+) -> tuple[Labels, Classes]:
+    first = next(iter(stored))
+    shape = stored[first].shape[1:]
+    for raw, labels in stored.items():
+        if labels.shape[1:] != shape:
             raise DataError(
-                f"{raw.labels_name}: an example's labels have shape {own}, but those "
+                f"{raw.labels_name}: an example's labels have shape {labels.shape[1:]}, but those "
                 f"in {first.labels_name} have {shape}."
             )
-    stored = first.classes or options.classes or _numerals(shape[0])
-    classes = options.classes or stored
-    if len(stored) != shape[0] or set(classes) != set(stored):
+    columns = first.classes or options.classes or _numerals(shape[0])
+    classes = options.classes or columns
+    if len(columns) != shape[0] or set(classes) != set(columns):
         raise DataError(
             f"{first.labels_name}: an example has {shape[0]} labels, and `classes=` "
             f"must name each, but the names are {listed(classes)}."
         )
-    order = list(map({name: at for at, name in enumerate(stored)}.__getitem__, classes))
-    labels = {s: np.asarray(raw.labels, np.int32).take(order, 1) for s, raw in splits.items()}
-    return labels, classes
+    order = list(map({name: at for at, name in enumerate(columns)}.__getitem__, classes))
+    return {raw: own.astype(np.int32).take(order, 1) for raw, own in stored.items()}, classes
 
 
-def _check_classes(
-    splits: Splits, found: dict[str, tuple[list[str], np.ndarray]], are_indices: bool
-) -> None:
+def _check_classes(names: Names, are_indices: bool) -> None:
     """Refuses a typo, a mark for "missing" or a row of totals: each would become a class."""
-    counts = Counter(distinct[index] for distinct, inverse in found.values() for index in inverse)
-    trained = found["train"][0]
+    counts, first = Counter(name for own in names.values() for name in own), next(iter(names))
+    trained = sorted(set(names[first]))
     untrained = set() if are_indices else set(counts) - set(trained)
     doubts = dict.fromkeys(untrained, f"is none of the training split's ({listed(trained)})")
     spellings: dict[str, str] = {}
@@ -168,17 +170,11 @@ def _check_classes(
         bare = re.sub(r"[\s_]|(?<=\w\w)\.$", "", unicodedata.normalize("NFKC", name))
         if (other := spellings.setdefault(bare.casefold() if bare[1:] else bare, name)) != name:
             doubts[name] = f"differs from {quoted(other)} only in letter case or spacing"
-    if not splits["train"].has_folders:
+    if not first.has_folders:
         doubt = "looks out of place, like a total or a mark for a missing label"
         doubts |= dict.fromkeys(_strays(counts), doubt)
-    for split, (distinct, inverse) in found.items():
-        is_doubtful = np.array([name in doubts for name in distinct])[inverse]
-        if is_doubtful[example := int(is_doubtful.argmax())]:
-            name, place = distinct[inverse[example]], splits[split].place_of_label(example)
-            raise DataError(
-                f"{place}: the label {quoted(name)} {doubts[name]}. "
-                "Mend it or, if it is a class, list all classes in `classes=`."
-            )
+    advice = "Mend it or, if it is a class, list all classes in `classes=`"
+    _refuse(names, {name: f"label {quoted(name)} {doubts[name]}. {advice}" for name in doubts})
 
 
 def _strays(counts: Counter[str]) -> list[str]:
@@ -202,45 +198,36 @@ def _strays(counts: Counter[str]) -> list[str]:
     return [name for name in marks if not (are_short and name.lower() == name and len(name) < 3)]
 
 
-def _tags_to_rows(splits: list[RawSplit], options: Options) -> None:
-    """Turns labels that list `options.classes` into a 0 or a 1 for each of those."""
-    texts: dict[RawSplit, list[str]] = {}
-    for raw in splits:
-        labels = np.asarray(raw.labels).ravel()
-        are_texts = labels.dtype.kind in "OSU" and len(labels) == len(raw.images)
-        texts[raw] = list(map(_as_text, labels.tolist())) if are_texts else []
-    names = list(dict.fromkeys(text for own in texts.values() for text in own))
-    classes = options.classes or ()
-    columns = {tag: column for column, tag in enumerate(classes)}
+def _lists_of_tags(names: Names, classes: Classes) -> Labels | None:
+    """If the labels list `classes`, returns a 0 or a 1 for each of those."""
+    present = _distinct({raw: own for raw, own in names.items() if not raw.has_folders})
+    known = set(classes)
     for separator in (s for s in _SEPARATORS if not any(s in name for name in classes)):
-        lists = {name: _tags(name, separator) for name in names}
-        several = [n for n, tags in lists.items() if len(tags) > 1 and not _DECIMAL.fullmatch(n)]
-        if any(set(lists[name]) <= columns.keys() for name in several) and all(texts.values()):
-            for raw, own in texts.items():
-                raw.labels, raw.classes = np.zeros((len(own), len(classes)), np.uint8), classes
-                for example, text in enumerate(own):
-                    if odd := [tag for tag in lists[text] if tag not in columns]:
-                        raise DataError(
-                            f"{raw.place_of_label(example)}: the tag {quoted(odd[0])} is none of "
-                            f"{listed(classes)}. `classes=` lists the tags that may occur."
-                        )
-                    for tag in lists[text]:
-                        raw.labels[example, columns[tag]] = 1
-            return
+        lists = {name: _tags(name, separator) for name in present}
+        several = [n for n in lists if len(lists[n]) > 1 and not re.fullmatch("[0-9]+,0+", n)]
+        if any(known.issuperset(lists[name]) for name in several):
+            lists = {name: _tags(name, separator) for name in _distinct(names)}
+            advice = f"is none of {listed(classes)}. `classes=` lists the tags that may occur"
+            odd = {name: tag for name in lists for tag in lists[name] if tag not in known}
+            _refuse(names, {name: f"tag {quoted(tag)} {advice}" for name, tag in odd.items()})
+            return {raw: _as_rows([lists[n] for n in own], classes) for raw, own in names.items()}
         if several and not classes and (name := _evident_list(lists, separator)):
-            raw = next(raw for raw in splits if name in texts[raw])
             tags = sorted({tag for own in lists.values() for tag in own})
             shown = ",".join(tags[:_MOST_TAGS_SHOWN]) + (",..." if tags[_MOST_TAGS_SHOWN:] else "")
-            raise DataError(
-                f"{raw.place_of_label(texts[raw].index(name))}: the label {quoted(name)} seems "
-                "to list several tags. For a 0 or a 1 for each tag, name the tags, as in "
-                f'`classes="{shown}"`. If each label is one class, list the whole labels.'
+            problem = (
+                f"label {quoted(name)} seems to list several tags. For a 0 or a 1 for each tag, "
+                f'name the tags, as in `classes="{shown}"`. If each label is one class, list them'
             )
+            _refuse(names, {name: problem})
+    return None
 
 
-def _as_text(value: object) -> str:
-    text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
-    return unicodedata.normalize("NFC", text.strip())
+def _as_rows(examples: list[tuple[str, ...]], classes: Classes) -> NDArray[np.int32]:
+    columns = {tag: column for column, tag in enumerate(classes)}
+    rows = np.zeros((len(examples), len(classes)), np.int32)
+    for row, tags in zip(rows, examples, strict=True):
+        row[[columns[tag] for tag in tags]] = 1
+    return rows
 
 
 def _tags(name: str, separator: str) -> tuple[str, ...]:

@@ -4,15 +4,15 @@ A reader returns each split as a `RawSplit`, with the values as they are stored.
 converts the labels and the pixels of all splits to one form.
 """
 
-import contextlib
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from purenet.data._dataset import Dataset, LazyPictures, RawSplit, Splits
+from purenet.data._dataset import Dataset, Found, LazyPictures, RawSplit
 from purenet.data._labels import to_labels
 from purenet.data._normalization import Normalization
 from purenet.data._options import DataError, Options, checked_options
@@ -99,12 +99,12 @@ def load(
     """
     options = checked_options(**locals())
     try:
-        with contextlib.ExitStack() as closing:
+        with ExitStack() as closing:
             if isinstance(source, str) and source.startswith("tfds:"):
-                return _assemble(*read_tfds(source, options), options, closing)
-            if not (path := os.fspath(source)) or "://" in path:
+                return _assemble(read_tfds(options), options, closing)
+            if not options.source or "://" in options.source:
                 raise DataError(f"{source!r} is no path. Give a file or a folder on this machine.")
-            return _assemble(*read_path(path, options, closing), options, closing)
+            return _assemble(read_path(options, closing), options, closing)
     except MemoryError:
         raise DataError(f"{source}: too large for this machine's free memory.") from None
 
@@ -130,7 +130,7 @@ def mnist(path: str | os.PathLike[str] | None = None) -> Dataset:
     hint = "pn.data.mnist_sample() is a smaller set of real digits that needs no download."
     splits, origin = read_preset("mnist", path, hint)
     source = origin.removeprefix("from ") if splits["train"].notes else f"MNIST, {origin}"
-    return _assemble(splits, source, Options(classes=DIGITS))
+    return _assemble(Found(splits, source), Options(classes=DIGITS))
 
 
 def mnist_sample() -> Dataset:
@@ -141,13 +141,12 @@ def mnist_sample() -> Dataset:
         images, labels = pn.data.mnist_sample().train  # (8000, 28, 28, 1) float32, (8000,) int32
     """
     source = "the bundled sample of MNIST (8,000 training and 2,000 test digits)"
-    return _assemble(read_arrays(SAMPLE_PATH), source, Options(classes=DIGITS))
+    return _assemble(Found(read_arrays(SAMPLE_PATH), source), Options(classes=DIGITS))
 
 
-def _assemble(
-    splits: Splits, description: str, options: Options, closing: contextlib.ExitStack | None = None
-) -> Dataset:
+def _assemble(found: Found, options: Options, closing: ExitStack | None = None) -> Dataset:
     """Gives each split its field of the `Dataset`, and converts its labels and pixels."""
+    splits, description, _ = found
     if len(splits) > 1 and "train" not in splits:
         raise DataError(f"{description}: has two splits, but none to train on. Load one by itself.")
     ordered = [splits[split] for split in ("train", "test", "validation") if split in splits]
@@ -162,7 +161,7 @@ def _assemble(
             )
         fields[field] = raw
 
-    labels, classes = to_labels(fields, options)
+    labels, classes = to_labels(ordered, options)
     if closing and ordered[0].images.dtype == object:
         images, scale = decode_splits(fields, options, closing), 255.0
     else:
@@ -172,10 +171,7 @@ def _assemble(
         notes.append("its validation split is the test split")
     if "unlabelled" in fields and ordered[0].labels is not None:
         notes.append(f"{len(fields['unlabelled'].images):,} more pictures have no labels")
-    examples = {
-        field: _examples(images[field], labels.get(field), raw, options)
-        for field, raw in fields.items()
-    }
+    examples = {f: _examples(images[f], labels.get(raw), raw, options) for f, raw in fields.items()}
     unlabelled = examples.get("unlabelled")
     return Dataset(
         train=examples["train"],

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import operator
+import os
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -48,9 +49,6 @@ def listed(names: Iterable[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
-_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
-
-
 def _only_if(holds: bool, value: Any) -> Any:
     """Returns `value` if the condition `holds`. `checked_options` words the error."""
     if not holds:
@@ -75,6 +73,10 @@ def _sizes(value: Any, most: int = 3) -> tuple[int, ...]:
     return _only_if(min(sizes) > 0 and len(sizes) <= most, sizes * 2 if len(sizes) == 1 else sizes)
 
 
+def _one_of(*choices: Any) -> tuple[Callable[[Any], Any], str]:
+    return lambda value: choices[choices.index(value)], " or ".join(map(repr, choices))
+
+
 def _encoding(value: Any) -> str:
     str.encode("", value)  # Refuses what is unknown, and codecs that are not for text.
     return value
@@ -85,8 +87,8 @@ def _option(convert: Callable[[Any], Any], expected: str, default: Any = None) -
     return dataclasses.field(default=default, metadata={"convert": convert, "expected": expected})
 
 
-_YES_OR_NO = (lambda value: _only_if(value in (True, False), bool(value)), "True or False")
 _POSITIVE = (lambda value: _only_if(0 < value < math.inf, float(value)), "a number above 0")
+_SHARE = (lambda value: _only_if(0.01 <= value <= 1, float(value)), "a share from 0.01 to 1")
 _COUNT = (lambda value: _only_if(value >= 0, operator.index(value)), "0 or more")
 _LIMIT = (lambda value: _only_if(value >= 1, int(min(value, 2**62))), "a number above 0")
 
@@ -95,30 +97,26 @@ _LIMIT = (lambda value: _only_if(value >= 1, int(min(value, 2**62))), "a number 
 class Options:
     """The options of `load`, whose docstring says what they mean."""
 
+    source: str = _option(os.fspath, "a path", "")  # As it was typed.
     label: str | None = _option(_name, 'a name, a column\'s number, "first", "last" or "none"')
     inputs: str | None = _option(_name, "a name")
     ignore: tuple[str, ...] = _option(_names, "columns or paths, each once", ())
-    header: bool | None = _option(*_YES_OR_NO)
+    header: bool | None = _option(*_one_of(True, False))
     skip_lines: int = _option(*_COUNT, 0)
     encoding: str | None = _option(_encoding, 'the name of a text encoding, such as "cp1252"')
     classes: tuple[str, ...] | None = _option(_names, "names of classes, each once")
     subset: str | None = _option(_name, "a name")
     shape: tuple[int, ...] | None = _option(_sizes, "(height, width), or that with channels")
-    transpose: bool | None = _option(*_YES_OR_NO)
+    transpose: bool | None = _option(*_one_of(True, False))
     scale: float | None = _option(*_POSITIVE)
     size: tuple[int, int] | None = _option(lambda size: _sizes(size, 2), "one size or two")
-    crop: float | None = _option(
-        lambda share: _only_if(0.01 <= share <= 1, float(share)),
-        "a share from 0.01 to 1, such as 0.875",
-    )
-    interpolation: str | None = _option(
-        lambda name: _only_if(name in _INTERPOLATIONS, name), f"one of {', '.join(_INTERPOLATIONS)}"
-    )
+    crop: float | None = _option(*_SHARE)
+    interpolation: str | None = _option(*_one_of("nearest", "bilinear", "bicubic", "lanczos"))
     normalization: Normalization | None = _option(  # noqa: RUF009
         lambda value: _only_if(isinstance(value, Normalization), value), "a pn.data.Normalization"
     )
-    lazy: bool = _option(*_YES_OR_NO, False)
-    channels: int | None = _option(lambda count: _only_if(count in (1, 3), int(count)), "1 or 3")
+    lazy: bool = _option(*_one_of(True, False), False)
+    channels: int | None = _option(*_one_of(1, 3))
     max_bytes: int = _option(*_LIMIT, 16 << 30)  # EMNIST's largest set takes 2.4 GiB as float32.
     max_ratio: float = _option(*_LIMIT, 200)  # MNIST as CSV packs to 1/8, and zeros to 1/1000.
     max_pixels: int = _option(*_LIMIT, 150_000_000)

@@ -24,20 +24,19 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from purenet.core import cache_folder, write_atomically
-from purenet.data._dataset import SPLIT_NAMES, Found, RawSplit, Splits
+from purenet.data._dataset import Found, RawSplit, Splits
 from purenet.data._options import DataError, DataUnavailableError, Options, listed
 from purenet.data._published import PRESET_FILES, PRESETS, Preset, mark_if_emnist, recognised
-from purenet.data.readers._arrays import read_idx_pair
+from purenet.data.readers._arrays import idx_pairs, read_idx_pair
 from purenet.data.readers._files import file_at, files_in_folder
 from purenet.data.readers._names import name_of
-from purenet.data.readers._sources import pair_up
 
 FORMAT_VERSION = 1  # Of a cache file.
 ARRAYS_FILE = "arrays.npz"  # What the job writes in its workspace.
@@ -51,15 +50,15 @@ _BOUND = r"(-?[0-9][0-9_]{0,12}(?:(?:\.[0-9]{0,12})?%)?)?"
 _SLICE = re.compile(rf"(train|test)(?:\[{_BOUND}:{_BOUND}\])?")
 
 
-def read_tfds(source: str, options: Options) -> Found:
-    if not (match := _SOURCE.fullmatch(source)):
+def read_tfds(options: Options) -> Found:
+    if not (match := _SOURCE.fullmatch(source := options.source)):
         raise DataError(f"{source}: expected tfds:NAME[/CONFIG][:VERSION][:SPLIT].")
     name, config, version, split = match.groups()
     root = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
     folder = find_prepared(root / name, config, version)
     wanted = folder.name if folder else version or "*"
     if name in PRESETS and not config and fnmatch.fnmatch(_PRESET_VERSION, wanted):
-        return _read_in_published_order(name, folder, split, source, options)
+        return _read_in_order(name, folder, split, options)
     if folder is None:
         full_name = source.removeprefix("tfds:").removesuffix(f":{split}")
         raise DataUnavailableError(
@@ -71,13 +70,12 @@ def read_tfds(source: str, options: Options) -> Found:
     splits = _read_prepared(folder, split, source, options)
     for raw in splits.values():
         mark_if_emnist(raw, f"{name}-{folder.parent.name}-train")
-    return splits, f"{source}, prepared in {folder}"
+    return Found(splits, f"{source}, prepared in {folder}")
 
 
-def _read_in_published_order(
-    name: str, folder: Path | None, split: str | None, source: str, options: Options
-) -> Found:
-    """Reads a preset, so that a slice holds the same examples from every copy."""
+def _read_in_order(name: str, folder: Path | None, split: str | None, options: Options) -> Found:
+    """Reads a preset as it was published, so that a slice is the same from every copy."""
+    source = options.source
     terms = (split or "all").replace(" ", "").replace("all", "train+test").split("+")
     # tfds's own parser would cost its import, which takes longer than loading MNIST.
     slices = [match for term in terms if (match := _SLICE.fullmatch(term))]
@@ -90,7 +88,7 @@ def _read_in_published_order(
             for key, raw in splits.items():  # tfds sorts by a salted hash of an example's number.
                 keys = (f"{key}{number}".encode() for number in range(len(raw.images)))
                 hashes = [hashlib.md5(salted).hexdigest() for salted in keys]
-                splits[key] = _joined((raw, np.argsort(np.argsort(hashes))))
+                splits[key] = raw.taken(np.argsort(np.argsort(hashes)))
     else:
         splits, origin = read_preset(name)
 
@@ -104,24 +102,22 @@ def _read_in_published_order(
         return found
 
     if split:
-        pieces = [(splits[term[1]], slice(bound(term, 2), bound(term, 3))) for term in slices]
-        splits = {"train": _joined(*pieces)}
+        parts = [splits[term[1]].taken(slice(bound(term, 2), bound(term, 3))) for term in slices]
+        splits = {"train": parts[0]}
+        parts[0].images = np.concatenate([part.images for part in parts])
+        if parts[0].labels is not None:
+            parts[0].labels = np.concatenate([np.asarray(part.labels) for part in parts])
         if not len(splits["train"].images):
             raise DataError(f"{source}: that slice holds no examples.")
     for raw in splits.values():
         raw.name = raw.labels_name = raw.name if folder else source
         raw.labels = None if options.without_labels else raw.labels
-    return splits, f"{source}, {origin}"
+    return Found(splits, f"{source}, {origin}")
 
 
-def _joined(*pieces: tuple[RawSplit, slice | np.ndarray]) -> RawSplit:
-    images = np.concatenate([raw.images[rows] for raw, rows in pieces])
-    labels = [raw.labels[rows] for raw, rows in pieces if raw.labels is not None]
-    joined = np.concatenate(labels) if labels else None
-    return dataclasses.replace(pieces[0][0], images=images, labels=joined)
-
-
-def read_preset(name: str, path: str | os.PathLike[str] | None = None, *hints: str) -> Found:
+def read_preset(
+    name: str, path: str | os.PathLike[str] | None = None, *hints: str
+) -> tuple[Splits, str]:
     """Reads a preset from IDX files, the cache or a download. The description says which."""
     preset, root = PRESETS[name], os.environ.get("PURENET_DATA")
     folder = Path(root or "", name).expanduser() if path is None else Path(path).expanduser()
@@ -158,25 +154,11 @@ def read_preset_folder(folder: Path, preset: Preset) -> Splits:
     held = {(name.split or "train", name.contents or "images") for name in map(name_of, files)}
     if missing := [name for name, part in PRESET_FILES.items() if part not in held]:
         raise DataError(f"{folder} lacks {', '.join(missing)} (packed or unpacked).")
-    pairs = pair_up(files, str(folder))
+    pairs = idx_pairs(files)
     splits = {split: read_idx_pair(pairs[split]) for split in ("train", "test")}
     for raw in splits.values():
-        raw.check_label_count()
-        labels, count = np.asarray(raw.labels), len(preset.classes)
-        if labels[example := int(np.argmax(labels >= count))] >= count:
-            raise DataError(
-                f"{raw.labels_name}: example {example:,} has label {labels[example]}, "
-                f"but the classes are 0 to {count - 1}."
-            )
-        if Path(raw.name).name.lower().startswith("emnist-"):  # It stores its images transposed.
-            raw.images = np.ascontiguousarray(raw.images.swapaxes(1, 2))
         raw.images, raw.classes = raw.images[..., None], preset.classes
-    train_size, test_size = (raw.images.shape[1:3] for raw in splits.values())
-    if train_size != test_size:
-        raise DataError(
-            f"{splits['test'].name}: its pictures have size {test_size}, "
-            f"but the training pictures have size {train_size}."
-        )
+        raw.is_transposed = Path(raw.name).name.lower().startswith("emnist-")
     return splits
 
 
@@ -295,10 +277,8 @@ def cache_path(name: str) -> Path:
 
 def read_cache(path: Path) -> Splits | None:
     """Returns None where there is no usable file. It needs no lock, since writes are atomic."""
-    if not os.path.exists(path):
-        return None
     try:
-        return read_arrays(path)
+        return read_arrays(path) if os.path.exists(path) else None
     except DataError as error:
         warnings.warn(f"Ignoring a damaged cache. {error}", stacklevel=3)
         return None
@@ -336,26 +316,23 @@ def read_arrays(path: Path) -> Splits:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
             if (version := int(arrays["format_version"])) != FORMAT_VERSION:
                 raise ValueError(f"it has format {version}; this purenet reads {FORMAT_VERSION}")
-            if "classes" in arrays:
-                return {s: _cached_split(arrays, s) for s in SPLIT_NAMES if f"{s}_images" in arrays}
-            splits = {}
-            for split in ("train", "test"):
-                images, labels = arrays[f"{split}_images"], arrays[f"{split}_labels"]
-                are_bytes = images.dtype == labels.dtype == np.uint8
-                if not are_bytes or images.ndim != 4 or labels.shape != images.shape[:1]:
+            if "classes" not in arrays:  # A preset's.
+                pairs = {
+                    s: (arrays[f"{s}_images"], arrays[f"{s}_labels"]) for s in ("train", "test")
+                }
+                if any(len(images) != len(labels) for images, labels in pairs.values()):
                     raise ValueError("its arrays are not pictures with a label each")
-                splits[split] = RawSplit(images, labels, split, scale=255)
+                return {split: RawSplit(*pair, split, scale=255) for split, pair in pairs.items()}
+            splits = {}
+            for split in (s for s in ("train", "validation", "test") if f"{s}_images" in arrays):
+                raw = RawSplit(arrays[f"{split}_images"], arrays.get(f"{split}_labels"), split)
+                if scale := float(arrays[f"{split}_white"]):  # The job has decoded them, to `size`.
+                    raw.scale, raw.is_cropped = scale, True
+                raw.classes = tuple(arrays["classes"].tolist()) or None
+                raw.notes = tuple(arrays["notes"].tolist())
+                splits[split] = raw
             return splits
     except MemoryError:
         raise
     except Exception as error:  # On damage, zipfile and NumPy raise a dozen unrelated types.
         raise DataError(f"{path} cannot be used: {error}") from error
-
-
-def _cached_split(arrays: Mapping[str, np.ndarray], split: str) -> RawSplit:
-    raw = RawSplit(arrays[f"{split}_images"], arrays.get(f"{split}_labels"), split)
-    if scale := float(arrays[f"{split}_white"]):  # The job has decoded them, to `size`.
-        raw.scale, raw.is_cropped = scale, True
-    raw.classes = tuple(arrays["classes"].tolist()) or None
-    raw.notes = tuple(arrays["notes"].tolist())
-    return raw

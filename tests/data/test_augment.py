@@ -383,9 +383,9 @@ def test_equal_settings_make_equal_augmentations():
     ("mistake", "message"),
     [
         (lambda: Shift(0.1), "pixels must be a whole number"),
-        (lambda: Cutout(-1), r"size must be .* \[0, inf\]"),
+        (lambda: Cutout(-1), "size must be at least 0"),
         (lambda: Rotate(360), r"\[0, 180\]"),
-        (lambda: Scale(1.1, 0.9), r"high must be .* \[1.1, inf\]"),
+        (lambda: Scale(1.1, 0.9), "high must be .* 1.1"),
         (lambda: Compose([], fill=float("nan")), "finite"),
         (lambda: Compose(Shift(1)), "with a list"),
         (lambda: Compose([Flip]), "a part is"),

@@ -316,3 +316,16 @@ def test_the_source_has_the_path_as_it_was_typed(root, monkeypatch, typed):
     np.savez("a.npz", x=PIXELS, y=LABELS)
     source = load(typed).source
     assert (source.endswith(typed), str(root) in source) == (True, False)
+
+
+def test_an_option_that_names_nothing_among_image_files_is_pointed_out(root):
+    assert "no table" in refusal(with_pictures(root, ["cat", "dog"]), "label", label="breed")
+    with pytest.warns(UserWarning, match="matches no file, folder or column: raw"):
+        assert load(root, ignore="raw,dog/0.png").classes == ("cat", "dog")
+
+
+@pytest.mark.parametrize("name", ["extra.parquet", "extra.h5"])
+def test_a_file_of_data_in_a_format_that_is_not_read_gets_a_warning(root, name):
+    write(with_sets(root, "train.csv") / name, b"\0")
+    with pytest.warns(UserWarning, match=name):
+        assert_examples(load(root).train, PIXELS, LABELS)

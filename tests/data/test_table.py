@@ -398,3 +398,11 @@ def test_emnist_as_a_table_is_upright_and_its_letters_start_at_a(root):
     data = load(write(root / "emnist-letters-train.csv", ROWS))
     assert_examples(data.train, np.swapaxes(PIXELS, 1, 2), [6, 2])
     assert [data.classes[label] for label in data.train[1]] == ["g", "c"]
+
+
+def test_a_comma_in_a_label_is_a_decimal_mark_only_if_another_label_shows_it(root):
+    path = write(root / "a.csv", HEADER + '"1,000",0,0,0,9\n5,0,0,0,9\n')
+    assert "line 2" in refusal(path, "classes")
+    assert load(path, classes=["5", "1,000"]).train[1].tolist() == [1, 0]
+    write(path, HEADER + '"1,000",0,0,0,9\n"0,000",0,0,0,9\n')
+    assert load(path).train[1].tolist() == [1, 0]

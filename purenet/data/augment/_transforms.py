@@ -11,21 +11,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from purenet.core import for_device, is_real, is_whole
+from purenet.core import check_count, check_number, for_device
 from purenet.core.jaxprs import MovesImages, noted
-from purenet.data.augment._resample import (
-    Spans,
-    beta,
-    blended,
-    more_pairs,
-    named_keys,
-    nearest_crops,
-    pasted,
-    resample,
-    resized_crops,
-    uniform_pairs,
-    whole_below,
-)
+from purenet.data.augment import _resample
+from purenet.data.augment._resample import beta, blended, more_pairs, resample, whole_below
 from purenet.data.augment._targets import Labels, check_fill, each_mask
 
 _Places = tuple[jax.Array, jax.Array]
@@ -50,7 +39,7 @@ class Shift(_Move):
     pixels: int
 
     def __post_init__(self) -> None:
-        _settle(self, "pixels", int, 0)
+        _settle(self, "pixels", check_count, 0)
 
     def _source(self, draws: jax.Array, y: jax.Array, x: jax.Array) -> _Places:
         down, right = whole_below(draws, 2 * self.pixels + 1) - self.pixels
@@ -64,7 +53,7 @@ class Rotate(_Move):
     degrees: float
 
     def __post_init__(self) -> None:
-        _settle(self, "degrees", float, 0, 180)
+        _settle(self, "degrees", check_number, 0, 180)
 
     def _source(self, draws: jax.Array, y: jax.Array, x: jax.Array) -> _Places:
         angle = (2 * draws[0] - 1) * math.radians(self.degrees)
@@ -80,8 +69,8 @@ class Scale(_Move):
     high: float
 
     def __post_init__(self) -> None:
-        _settle(self, "low", float, 0.001)
-        _settle(self, "high", float, self.low)
+        _settle(self, "low", check_number, 0.001)
+        _settle(self, "high", check_number, self.low)
 
     def _source(self, draws: jax.Array, y: jax.Array, x: jax.Array) -> _Places:
         factor = self.low + draws[0] * (self.high - self.low)
@@ -109,7 +98,7 @@ class Cutout(_Part):
     size: int
 
     def __post_init__(self) -> None:
-        _settle(self, "size", int, 0)
+        _settle(self, "size", check_count, 0)
 
     def _covers(self, draw: jax.Array, places: jax.Array) -> jax.Array:
         start = whole_below(draw, places.size) - self.size // 2
@@ -134,13 +123,13 @@ class RandomResizedCrop(_Part):
         if self.size is not None:
             if not isinstance(self.size, list | tuple):
                 object.__setattr__(self, "size", (self.size, self.size))
-            _settle_pair(self, "size", int, 1)
-        for field, least, most in (("scale", 0, 1), ("ratio", 0.001, 1000)):
-            low, high = _settle_pair(self, field, float, least, most)
-            if low > high:
-                raise ValueError(f"RandomResizedCrop's {field} is (low, high), got {(low, high)}")
+            _settle(self, "size", _check_pair, check_count, 1)
+        _settle(self, "scale", _check_pair, check_number, 0, 1)
+        _settle(self, "ratio", _check_pair, check_number, 0.001, 1000)
+        if any(low > high for low, high in (self.scale, self.ratio)):
+            raise ValueError(f"scale and ratio are each (low, high), got {self}")
 
-    def _spans(self, key: jax.Array, count: int, height: int, width: int) -> Spans:
+    def _spans(self, key: jax.Array, count: int, height: int, width: int) -> _resample.Spans:
         """Takes the first of ten boxes that fits, or the largest central one within `ratio`."""
         draws = more_pairs(key, _CROP_TRIES + 1, count)
         (least, most), (narrowest, widest) = self.scale, self.ratio
@@ -167,9 +156,9 @@ class _Mix(_Part):
     num_classes: int | None = None
 
     def __post_init__(self) -> None:
-        _settle(self, "alpha", float, 0.001, 1000)
+        _settle(self, "alpha", check_number, 0.001, 1000)
         if self.num_classes is not None:
-            _settle(self, "num_classes", int, 2)
+            _settle(self, "num_classes", check_count, 2)
 
     def _labels(self, outputs: Any = None, loss: Any = None) -> Labels:
         return Labels(type(self).__name__, self.num_classes, outputs, loss)
@@ -240,9 +229,9 @@ class Compose:
     def __post_init__(self) -> None:
         if not isinstance(self.parts, list | tuple):
             raise TypeError(f"write Compose([first, second]), with a list, got {self.parts!r}")
-        _settle(self, "fill", float, -math.inf)
+        _settle(self, "fill", check_number)
         if self.mask_fill is not None:
-            _settle(self, "mask_fill", float, -math.inf)
+            _settle(self, "mask_fill", check_number)
         if not isinstance(self.targets, str | None) or self.targets not in ("mask", None):
             raise ValueError(f'targets must be "mask" or None, got {self.targets!r:.60}')
         if self.mask_fill and not self.targets:
@@ -276,18 +265,16 @@ class Compose:
 
     def _apply(self, key: jax.Array, images: Any, targets: Any, training: Any = None) -> Any:
         """Returns images and targets. `training()` gives the outputs' shapes and the loss."""
-        keys = named_keys(key, _names(self.parts))
+        kinds = [type(p).__name__ if isinstance(p, _Part) else "function" for p in self.parts]
+        names = [f"{kind}/{kinds[:index].count(kind)}" for index, kind in enumerate(kinds)]
+        keys = _resample.named_keys(key, names)
         images, targets = self._checked(images), for_device("targets", targets)
         rows, columns = _places(images)
         fill = check_fill("fill", self.fill, "pictures", images.dtype)
-        steps = zip(self.parts, keys, uniform_pairs(keys, len(images)), strict=True)
+        steps = zip(self.parts, keys, _resample.uniform_pairs(keys, len(images)), strict=True)
         for moves, run in itertools.groupby(steps, lambda step: isinstance(step[0], _Move)):
             if moves:
-                with self._moving(images):
-                    y, x, whole = _sources(images, list(run), rows, columns)
-                    nearest = functools.partial(self._nearest, y=y, x=x)
-                    targets = self._masks(nearest, targets, images)
-                    images = resample(images, y, x, fill=fill, whole=whole)
+                images, targets = self._moved(list(run), images, targets, (rows, columns), fill)
                 continue
             for part, own_key, draws in run:
                 if isinstance(part, Cutout):
@@ -300,7 +287,7 @@ class Compose:
                     images, targets = blended(images, own), part._mixed(targets, own, training)
                 elif isinstance(part, CutMix):
                     box = part._box(own_key, draws, rows, columns)
-                    paste = functools.partial(pasted, box)
+                    paste = functools.partial(_resample.pasted, box)
                     with self._moving(images):
                         images, targets = paste(images), self._masks(paste, targets, images)
                     if not self.targets:
@@ -336,19 +323,35 @@ class Compose:
     def _masks(self, change: Callable[[Any], Any], targets: Any, images: jax.Array) -> Any:
         return each_mask(change, targets, images.shape[:3]) if self.targets else targets
 
-    def _nearest(self, masks: jax.Array, y: jax.Array, x: jax.Array) -> jax.Array:
-        if self.mask_fill is None:
-            y, x = jnp.clip(y, 0, masks.shape[1] - 1), jnp.clip(x, 0, masks.shape[2] - 1)
-        fill = check_fill("mask_fill", self.mask_fill or 0, "masks", masks.dtype)
-        return resample(masks, y + 0.5, x + 0.5, fill=fill, whole=True)
+    def _moved(self, moves: Any, images: Any, targets: Any, places: _Places, fill: float) -> Any:
+        """Applies neighbouring moves as one resampling."""
+        height, width = images.shape[1:3]
+
+        def nearest(masks: jax.Array) -> jax.Array:
+            rows, columns = y, x
+            if self.mask_fill is None:
+                rows, columns = jnp.clip(y, 0, height - 1), jnp.clip(x, 0, width - 1)
+            outside = check_fill("mask_fill", self.mask_fill or 0, "masks", masks.dtype)
+            return resample(masks, rows + 0.5, columns + 0.5, fill=outside, whole=True)
+
+        with self._moving(images):
+            zeros = jnp.zeros_like(images[..., 0], jnp.float32)  # It carries the batch's sharding.
+            y, x = zeros + (places[0] - (height - 1) / 2), zeros + (places[1] - (width - 1) / 2)
+            for move, _, draws in reversed(moves):
+                y, x = move._source(draws, y, x)
+            y, x = y + (height - 1) / 2, x + (width - 1) / 2
+            targets = self._masks(nearest, targets, images)
+            whole = all(isinstance(move, Shift | Flip) for move, _, _ in moves)
+            return resample(images, y, x, fill=fill, whole=whole), targets
 
     def _cropped(self, part: Any, key: jax.Array, images: jax.Array, targets: Any) -> Any:
         with self._moving(images):
             spans, size = part._spans(key, *images.shape[:3]), part.size or images.shape[1:3]
             zeros = jnp.zeros_like(images[:, :1, :1, 0], jnp.float32)  # For the batch's sharding.
             spans = jax.tree.map(lambda number: zeros + number, spans)
-            targets = self._masks(lambda m: nearest_crops(m, spans, size), targets, images)
-            return resized_crops(images, spans, size), targets
+            nearest = functools.partial(_resample.nearest_crops, spans=spans, size=size)
+            targets = self._masks(nearest, targets, images)
+            return _resample.resized_crops(images, spans, size), targets
 
 
 class _ForLoss(NamedTuple):
@@ -407,42 +410,13 @@ def _places(images: jax.Array) -> _Places:
     return rows, jnp.arange(images.shape[2], dtype=jnp.float32)[None]
 
 
-def _sources(
-    images: jax.Array, moves: list[Any], rows: jax.Array, columns: jax.Array
-) -> tuple[jax.Array, jax.Array, bool]:
-    """Returns the row and the column that each pixel comes from, and whether they are whole."""
-    middle_row, middle_column = (rows.size - 1) / 2, (columns.size - 1) / 2
-    zeros = jnp.zeros_like(images[..., 0], jnp.float32)  # It carries the batch's sharding.
-    y, x = zeros + (rows - middle_row), zeros + (columns - middle_column)
-    for move, _, draws in reversed(moves):
-        y, x = move._source(draws, y, x)
-    whole = all(isinstance(move, Shift | Flip) for move, _, _ in moves)
-    return y + middle_row, x + middle_column, whole
-
-
-def _names(parts: Sequence[Any]) -> list[str]:
-    kinds = [type(part).__name__ if isinstance(part, _Part) else "function" for part in parts]
-    return [f"{kind}/{kinds[:index].count(kind)}" for index, kind in enumerate(kinds)]
-
-
-def _settle(part: Any, field: str, kind: type, *bounds: float) -> None:
+def _settle(part: Any, field: str, check: Callable[..., Any], *bounds: Any) -> None:
     """Checks a setting and makes it a plain number, which leaves the images' dtype alone."""
     what = f"{type(part).__name__}'s {field}"
-    object.__setattr__(part, field, _number(what, getattr(part, field), kind, *bounds))
+    object.__setattr__(part, field, check(what, getattr(part, field), *bounds))
 
 
-def _settle_pair(part: Any, field: str, kind: type, *bounds: float) -> Any:
-    pair, what = getattr(part, field), f"{type(part).__name__}'s {field}"
+def _check_pair(what: str, pair: Any, check: Callable[..., Any], *bounds: float) -> tuple[Any, Any]:
     if not isinstance(pair, list | tuple) or len(pair) != 2:
         raise TypeError(f"{what} must be a pair of numbers, got {pair!r}")
-    object.__setattr__(part, field, tuple(_number(what, n, kind, *bounds) for n in pair))
-    return getattr(part, field)
-
-
-def _number(what: str, value: Any, kind: type, low: float, high: float = math.inf) -> Any:
-    is_kind, noun = (is_whole, "whole number") if kind is int else (is_real, "number")
-    if not is_kind(value):
-        raise TypeError(f"{what} must be a {noun}, got {value!r}")
-    if not (math.isfinite(value) and low <= float(value) <= high):
-        raise ValueError(f"{what} must be a finite number in [{low:g}, {high:g}], got {value}")
-    return kind(value)
+    return check(what, pair[0], *bounds), check(what, pair[1], *bounds)

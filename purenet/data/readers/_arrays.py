@@ -6,25 +6,29 @@ import re
 import struct
 import warnings
 from collections import Counter, defaultdict
+from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from purenet.data._dataset import Found, RawSplit, Splits
 from purenet.data._labels import natural_key
-from purenet.data._options import DataError, Options, listed, quoted
+from purenet.data._options import DataError, Options, listed
 from purenet.data._pixels import long_axes
+from purenet.data._published import KMNIST, mark_if_emnist, recognised
 from purenet.data.readers import _files
 from purenet.data.readers._csv import FEW_ROWS, blocks_of_lines
 from purenet.data.readers._files import CIFAR_PIXELS, File, describe, first_bytes, read_array
-from purenet.data.readers._names import choose_set, name_of, two_readings, warn_of_skipped
+from purenet.data.readers._names import choose_set, digest, name_of, pair_up, two_readings
 
 _CLASS_NAMES = {"classes", "class_names", "label_names", "target_names"}
 _IDS = re.compile(r"(?i)(id|idx|index|indice|name|file|path)s?$")
 _LONGEST_HEADER = 10_000
-_UNSIGNED_BYTE, _INT32 = 0x08, 0x0C
-_QMNIST_COLUMNS = 8  # The class, then the writer and more.
-_CONTENTS = {1: "labels", 3: "images"}  # By the number of axes.
+# By the code of the dtype, and the number of axes. QMNIST's labels are the first of eight columns.
+_IDX_FORMS = {
+    (0x08, 1): ("labels", "u1"),
+    (0x08, 3): ("images", "u1"),
+    (0x0C, 2): ("labels", ">i4"),
+}
 # By the number of label bytes, and which of them is read.
 CLASS_FILES = {
     (1, 0): "batches.meta.txt",
@@ -33,53 +37,33 @@ CLASS_FILES = {
 }
 
 
-def read_array_files(files: list[File], source: str, options: Options) -> Found:
+def read_array_files(files: list[File], options: Options) -> Found:
     """Works out which of NumPy's arrays hold the images and the labels of which split."""
     shapes = {file: _npy_header(file)[0] for file in files}
     files = [file for file in files if shapes[file]] or files  # A lone number is a version or so.
     classes = None
     for file in [file for file in files if _key(file).lower() in _CLASS_NAMES and len(files) > 2]:
-        names = _read_npy(file).ravel().tolist()
+        names = read_npy(file).ravel().tolist()
         names = [n.decode(errors="replace") if isinstance(n, bytes) else n for n in names]
         if isinstance(names[0], str) and len(set(names)) == len(names):
             classes = tuple(names)
             files.remove(file)
+    read = [file for file in shapes if file not in files]
     wanted = options.inputs or (None if options.without_labels else options.label)
     counts = Counter(name_of(file).split for file in files)
     if options.subset or (not wanted and any(counts) and max(counts.values()) > 2):
-        files = choose_set(files, source, options.subset)
+        files = choose_set(files)
     groups: dict[str, list[File]] = defaultdict(list)
     for file in files:
         groups[name_of(file).split or "train"].append(file)
     found = [group for group in groups.values() if any(_key(f) == wanted for f in group)]
     if wanted and len(found) < 2:  # A name such as x_train picks its split too.
         groups = {"train": found[0] if found else files}
-    splits = {split: _read_split(group, shapes, source, options) for split, group in groups.items()}
-    for raw in splits.values():
-        raw.classes = classes
-    return splits, f"arrays in {source}"
-
-
-def check_spare_arrays(files: list[File], splits: Splits, read: File) -> None:
-    """Refuses arrays of further images beside `splits`, which come from `read` and its like.
-
-    A mean image, a list of classes and a copy of a split's images need no word. The others, such as
-    weights, get a warning.
-    """
-    size, skipped = next(iter(splits.values())).images[0].size, []
-    for file in files:
-        try:
-            values = _read_npy(file)
-        except DataError:
-            skipped.append(file)
-            continue
-        is_copy = any(np.array_equal(values.ravel(), raw.images.ravel()) for raw in splits.values())
-        if is_copy or values.size == size or values.dtype.kind in "US":
-            continue
-        if (values.ndim > 2 or values.shape[1:] == (size,)) and values.min() >= 0:
-            raise two_readings(read, file)
-        skipped.append(file)
-    warn_of_skipped(skipped, "of other arrays")
+    pairs = {split: _choose_pair(group, shapes, options) for split, group in groups.items()}
+    splits = {split: _read_pair(classes, *pair) for split, pair in pairs.items()}
+    if not (options.inputs or options.label):  # Else the user has passed the others over.
+        files = [file for pair in pairs.values() for file in pair]
+    return Found(splits, f"arrays in {options.source}", files + read)
 
 
 def _key(file: File) -> str:
@@ -87,62 +71,55 @@ def _key(file: File) -> str:
     return file.parts[-1].removesuffix(".npy")
 
 
-def _read_split(
-    files: list[File], shapes: dict[File, tuple], source: str, options: Options
-) -> RawSplit:
-    """Chooses a split's images and labels: by option, else by name, else by shape."""
+def _choose_pair(files: list[File], shapes: dict[File, tuple], options: Options) -> list[File]:
+    """Chooses a split's images and any labels: by option, else by name, else by shape."""
 
-    def choose(option: str, wanted: str | None, *choices: list[File]) -> File:
-        """Returns the file that is `wanted`, or else the first of `choices` that holds just one."""
-        if wanted is not None:
-            choices = ([file for file in files if wanted in (_key(file), file.parts[-1])],)
+    def choose(option: str, contents: str, among: list[File], *fitting: list[File]) -> File:
+        choices = [[file for file in among if name_of(file).contents == contents], *fitting]
+        if (wanted := getattr(options, option)) is not None:
+            choices = [[file for file in files if wanted in (_key(file), file.parts[-1])]]
         for choice in choices:
             if len(choice) == 1:
                 return choice[0]
         problem = "cannot tell which array" if wanted is None else f"no array {wanted!r}"
         raise DataError(
-            f"{source}: {problem} holds the {'labels' if option == 'label' else 'pictures'}. Name "
-            f"one with `{option}=`: {listed(f'{_key(file)} {shapes[file]}' for file in files)}."
+            f"{options.source}: {problem} holds the {contents}. Name one with `{option}=`: "
+            f"{listed(f'{_key(file)} {shapes[file]}' for file in files)}."
         )
-
-    def named(contents: str, among: list[File]) -> list[File]:
-        return [file for file in among if name_of(file).contents == contents]
 
     wide = [file for file in files if math.prod(shapes[file][1:]) > 1]
     deep = [file for file in files if len(shapes[file]) > 2]
-    file = choose("inputs", options.inputs, named("images", files), wide, deep, files)
-    others = [other for other in files if other is not file]
-    flat = [other for other in others if other not in deep]
-    labels_file = None
+    images = choose("inputs", "images", files, wide, deep, files)
+    others = [file for file in files if file is not images]
+    flat = [file for file in others if file not in deep]
     if not options.without_labels and (options.label or flat or (others and not options.inputs)):
-        labels_file = choose("label", options.label, named("labels", others), flat)
-    if options.inputs is None and options.label is None:
-        warn_of_skipped([other for other in others if other is not labels_file], "of other arrays")
-    images = _read_npy(file)
-    if images.ndim < 2 or images.dtype.kind in "US":
+        return [images, choose("label", "labels", others, flat)]
+    return [images]
+
+
+def _read_pair(classes: tuple[str, ...] | None, file: File, labels: File | None = None) -> RawSplit:
+    raw, options = RawSplit(read_npy(file), None, str(file), classes=classes), file.options
+    if len(shape := raw.images.shape) < 2 or raw.images.dtype.kind in "US":
         raise DataError(
-            f"{file}: holds {images.dtype} of shape {images.shape}, not pictures. "
+            f"{file}: holds {raw.images.dtype} of shape {shape}, not pictures. "
             "Are the pictures and the labels swapped? `inputs=` names the array of pictures."
         )
-    if labels_file is not None:
-        labels = _read_npy(labels_file)
-        is_named_as_ids = not options.label and _IDS.search(_key(labels_file))
-        if is_named_as_ids and len(np.unique(labels)) == labels.size > FEW_ROWS:
+    if labels:
+        raw.labels, raw.labels_name = read_npy(labels), str(labels)
+        is_named_as_ids = not options.label and _IDS.search(_key(labels))
+        if is_named_as_ids and len(np.unique(raw.labels)) == raw.labels.size > FEW_ROWS:
             raise DataError(
-                f"{labels_file}: differs in every row, like an index. If it holds the labels, "
+                f"{labels}: differs in every row, like an index. If it holds the labels, "
                 'name it with `label=`; else pass `label="none"`, or leave it out with `ignore=`.'
             )
-        return RawSplit(images, labels, str(file), str(labels_file))
-    if options.shape and long_axes(images.shape) == long_axes(options.shape):
-        images = images[None]
-    elif not options.shape and (
-        images.shape == images.shape[:1] * 2 or (images.ndim == 3 and images.shape[2] in (1, 3))
-    ):
+    elif options.shape and long_axes(shape) == long_axes(options.shape):
+        raw.images = raw.images[None]
+    elif not options.shape and (shape == shape[:1] * 2 or shape[2:] in ((1,), (3,))):
         raise DataError(
-            f"{file}: its shape {images.shape} could be one picture or many. Pass the shape of "
-            f"one picture: `shape={images.shape}` if the array is just one."
+            f"{file}: its shape {shape} could be one picture or many. Pass the shape of "
+            f"one picture: `shape={shape}` if the array is just one."
         )
-    return RawSplit(images, None, str(file))
+    return raw
 
 
 def _npy_header(file: File) -> tuple[tuple[int, ...], bool, np.dtype, int]:
@@ -160,7 +137,7 @@ def _npy_header(file: File) -> tuple[tuple[int, ...], bool, np.dtype, int]:
     return tuple(map(int, shape)), is_fortran, dtype, header.tell()
 
 
-def _read_npy(file: File) -> np.ndarray:
+def read_npy(file: File) -> np.ndarray:
     """NumPy parses only the header; `numpy.load` would allocate whatever that promises."""
     shape, is_fortran, dtype, start = _npy_header(file)
     if dtype.hasobject:
@@ -178,72 +155,88 @@ def _read_npy(file: File) -> np.ndarray:
     return values.reshape(shape, order="F" if is_fortran else "C")
 
 
-def read_idx_pair(pair: dict[str, File], *, needs_labels: bool = True) -> RawSplit:
-    """Reads one split, from {"images": file, "labels": file}."""
+def read_idx_files(files: list[File], options: Options) -> Found:
+    splits: Splits = {}
+    needs_labels = len(files) > 1 and not options.without_labels
+    for split, pair in idx_pairs(files := choose_set(files)).items():
+        splits[split] = raw = read_idx_pair(pair)
+        if needs_labels and raw.labels is None:
+            advice = '`label="none"` loads the images alone'
+            raise DataError(f"{raw.name}: the file of its labels is missing. {advice}.")
+        mark_if_emnist(raw, pair["images"].parts[-1])
+    preset = recognised(splits)
+    is_kmnist = "kmnist" in map(str.lower, Path(files[0].name).parts[-3:])
+    is_kmnist &= all(raw.labels is None or raw.labels.max() < 10 for raw in splits.values())
+    classes = KMNIST if is_kmnist else None
+    for raw in splits.values():
+        raw.classes = raw.classes or (preset.classes if preset else classes)
+    title = f"{preset.title}, from " if preset else ""
+    return Found(splits, f"{title}IDX files in {options.source}", files)
+
+
+def idx_pairs(files: list[File]) -> dict[str, dict[str, File]]:
+    """Files are compared by their values, since QMNIST has its labels in two forms."""
+    return pair_up(
+        files, lambda file: _read_idx(file, name_of(file).contents or "images").tobytes()
+    )
+
+
+def read_idx_pair(pair: dict[str, File]) -> RawSplit:
     if not (images := pair.get("images")):
         raise DataError(f"{pair['labels']} holds labels, but the file of their images is missing.")
-    raw = RawSplit(read_idx(images, "images"), None, str(images), scale=255)
-    if images.options.without_labels:
-        return raw
-    if labels := pair.get("labels"):
-        raw.labels, raw.labels_name = read_idx(labels, "labels"), str(labels)
-    elif needs_labels:
-        advice = '`label="none"` loads the images alone'
-        raise DataError(f"{images}: the file of its labels is missing. {advice}.")
+    raw = RawSplit(_read_idx(images, "images"), None, str(images), scale=255)
+    if (labels := pair.get("labels")) and not images.options.without_labels:
+        raw.labels, raw.labels_name = _read_idx(labels, "labels"), str(labels)
     return raw
 
 
-def read_idx(file: File, contents: str) -> NDArray[np.uint8]:
-    """Reads "images" (count, height, width) or "labels" (count,), packed or not.
+def _read_idx(file: File, contents: str) -> np.ndarray:
+    """Reads "images" (count, height, width) or "labels" (count,), as bytes.
 
     The format is two zero bytes, a dtype, a rank, a big-endian size an axis, then the values.
     """
     if len(start := first_bytes(file, 64)) < 4 or start[:2] != b"\0\0":
         raise DataError(f"{file}: not an IDX file: {describe(start)}.")
-    kind, rank = start[2:4]
-    is_qmnist = (kind, rank, contents) == (_INT32, 2, "labels")
-    if not is_qmnist and kind != _UNSIGNED_BYTE:
-        raise DataError(f"{file}: its values have IDX type {kind:#04x}, not 0x08 (unsigned bytes).")
-    if not is_qmnist and rank not in _CONTENTS:
-        raise DataError(f"{file}: has {rank} axes, but labels have 1 and images 3.")
-    if (held := _CONTENTS.get(rank, contents)) != contents:
+    code, rank = start[2:4]
+    if (code, rank) not in _IDX_FORMS:
+        raise DataError(
+            f"{file}: has {rank} axes of IDX type {code:#04x}, but labels have 1 and images 3, "
+            "of type 0x08 (unsigned bytes)."
+        )
+    held, dtype = _IDX_FORMS[code, rank]
+    if held != contents:
         raise DataError(f"{file}: holds {held}, not {contents}. Are the two files swapped?")
     if len(start) < 4 + 4 * rank:
         raise DataError(f"{file}: cut short inside its header. Get it again.")
     if 0 in (shape := struct.unpack_from(f">{rank}I", start, 4)):
         raise DataError(f"{file}: holds no {contents}: its shape is {shape}.")
-    if not is_qmnist:
-        return read_array(file, 4 + 4 * rank, shape, np.dtype(np.uint8)).reshape(shape)
-    if shape[1] != _QMNIST_COLUMNS:
-        raise DataError(f"{file}: has {shape[1]:,} columns of labels, where QMNIST's files have 8.")
-    labels = read_array(file, 4 + 4 * rank, shape, np.dtype(">i4"))[::_QMNIST_COLUMNS]
-    if (is_odd := (labels < 0) | (labels > 255))[at := int(is_odd.argmax())]:
-        raise DataError(f"{file}: example {at:,} has the label {labels[at]}, not 0 to 255.")
-    return labels.astype(np.uint8)
+    values = read_array(file, 4 + 4 * rank, shape, np.dtype(dtype)).reshape(shape)
+    if rank != 2:
+        return values
+    if (is_odd := (values[:, 0] < 0) | (values[:, 0] > 255))[at := int(is_odd.argmax())]:
+        raise DataError(f"{file}: example {at:,} has the label {values[at, 0]}, not 0 to 255.")
+    return values[:, 0].astype(np.uint8)
 
 
-def read_cifar(files: list[File], source: str, options: Options) -> Found:
+def read_cifar(files: list[File], options: Options) -> Found:
     """Reads CIFAR's records: a label byte (two in CIFAR-100), then 32 x 32 bytes for each colour.
 
     `files` may include the lists of the classes' names.
     """
-    lists = {file.parts[-1]: file for file in files if file.parts[-1] in CLASS_FILES.values()}
-    files = [file for file in files if file.kind == "CIFAR"]
-    description = f"CIFAR's binary files {listed(file.parts[-1] for file in files)} in {source}"
+    lists = {file.parts[-1]: file for file in files if file.kind != "CIFAR"}
+    files = sorted((f for f in files if f.kind == "CIFAR"), key=lambda f: natural_key(f.parts[-1]))
     found: dict[str, dict[File, np.ndarray]] = defaultdict(dict)
     seen: dict[tuple[str, str], File] = {}
     width = total = 0
-    for file in (files := sorted(files, key=lambda file: natural_key(file.parts[-1]))):
+    for file in files:
         split, records = name_of(file).split or "train", _cifar_records(file, lists)
         width = width or records.shape[1]
         twin = seen.setdefault((split, file.parts[-1].removesuffix(".gz")), file)
-        if records.shape[1] != width:
-            raise two_readings(files[0], file)
+        if records.shape[1] != width or (twin is not file and digest(twin) != digest(file)):
+            raise two_readings(files[0] if twin is file else twin, file)
         if twin is file:
             found[split][file], total = records, total + records.size
             options.check_bytes(total, f"{file}: with the files before it, it holds")
-        elif not np.array_equal(records, found[split][twin]):
-            raise two_readings(twin, file)
     count, kind = width - CIFAR_PIXELS, (options.label or "").lower().removesuffix("_label")
     if kind not in ("", "none") and (count == 1 or kind not in ("coarse", "fine")):
         advice = 'is "fine" or "coarse"' if count == 2 else "is not needed: a record has one label"
@@ -252,14 +245,15 @@ def read_cifar(files: list[File], source: str, options: Options) -> Found:
     if names := lists.get(CLASS_FILES[count, at]):
         classes = tuple(text.strip() for block in blocks_of_lines(names) for _, text in block)
         if twice := [name for name, uses in Counter(classes).items() if uses > 1]:
-            raise DataError(f"{names}: names two classes {quoted(min(twice))}.")
+            raise DataError(f"{names}: names two classes {twice[0]!r:.40}.")
     splits = {}
     for split, held in found.items():
         records, name = np.concatenate(list(held.values())), listed(map(str, held), 1)
         images = records[:, count:].reshape(-1, 3, 32, 32)
         labels = None if options.without_labels else records[:, at]
         splits[split] = RawSplit(images, labels, name, scale=255, classes=classes)
-    return splits, description
+    title = f"CIFAR's binary files {listed(file.parts[-1] for file in files)}"
+    return Found(splits, f"{title} in {options.source}", [*files, *lists.values()])
 
 
 def _cifar_records(file: File, lists: dict[str, File]) -> np.ndarray:

@@ -142,6 +142,10 @@ class Table:
             or {"first": free[:1], "last": free[-1:]}.get(wanted.lower(), [])
         )
 
+    @functools.cached_property
+    def ignored(self) -> set[int]:
+        return {column for wanted in self.file.options.ignore for column in self.named(wanted)}
+
     def rows(self) -> Iterator[Row]:
         for lines in blocks_of_lines(self.file, self.first_line):
             yield from rows_of(self.file, lines, self.delimiter, strict=True)

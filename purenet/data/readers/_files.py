@@ -5,7 +5,6 @@ Nothing is ever unpacked to disk.
 
 import contextlib
 import dataclasses
-import functools
 import gzip
 import io
 import math
@@ -16,6 +15,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -31,9 +31,16 @@ IMAGE_SUFFIXES = {
 }
 _KINDS = {".npy": "arrays", ".npz": "arrays", ".csv": "table", ".tsv": "table"}
 _KINDS |= dict.fromkeys(IMAGE_SUFFIXES, "images")
+# With the formats that cannot be read: HEIC, AVIF, JPEG 2000, JPEG XL and DICOM.
+_IMAGE_START = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|BM....\0{4}|P[1-6]\r?\n"
+    rb"|....ftyp(hei|mif|avi)|\0\0\0\x0c(jP|JXL)|\xff\x0a|.{128}DICM",
+    re.DOTALL,
+)
 CIFAR_10, CIFAR_PIXELS = r"data_batch_[0-9]+\.|test_batch\.", 3 * 32 * 32
+_IDX_NAME = re.compile(r"(?i)(ubyte|[-._]idx\d?(-int)?)(\.gz)?$")
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
-_GZIP_MAGIC = b"\x1f\x8b"
+_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _LARGEST_DEFLATE_RATIO = 1032
 _BYTES_FREE_OF_RATIO = 64 << 20
 _CHUNK_BYTES = 1 << 20
@@ -60,6 +67,10 @@ class File:
         return "/".join(self.parts)
 
     @property
+    def path_to_ignore(self) -> str:
+        return re.sub(r"(?<=\.npz)/.*", "", self.path)  # `ignore` sees an `.npz` as one file.
+
+    @property
     def folder(self) -> Parts:
         return self.parts[:-1]
 
@@ -68,16 +79,32 @@ class File:
         return os.path.splitext(self.parts[-1].lower().removesuffix(".gz"))[1]
 
     @property
+    def has_cifar_size(self) -> bool:
+        return any(self.size and self.size % (CIFAR_PIXELS + labels) == 0 for labels in (1, 2))
+
+    @property
     def kind(self) -> str | None:
         """Which reader its name asks for: "images", "arrays", "table", "CIFAR" or "IDX"."""
-        if (suffix := self.suffix) in _KINDS:
-            return _KINDS[suffix]
-        if suffix == ".bin":  # Weights and tokens have that suffix too.
-            is_whole = self.size and not all(self.size % (CIFAR_PIXELS + n) for n in (1, 2))
+        if (suffix := self.suffix) == ".bin":  # Weights and tokens have that suffix too.
             is_named = re.match(rf"{CIFAR_10}|(train|test)\.bin", self.parts[-1])
-            return "CIFAR" if is_whole or is_named else None
-        is_idx = re.search(r"(ubyte|[-._]idx\d?(-int)?)(\.gz)?$", self.parts[-1].lower())
-        return "IDX" if is_idx else None
+            return "CIFAR" if self.has_cifar_size or is_named else None
+        return _KINDS.get(suffix) or ("IDX" if _IDX_NAME.search(self.parts[-1]) else None)
+
+
+def kind_by_bytes(file: File) -> str:
+    """Returns "zip", "tar" or one of the values of `File.kind`."""
+    if (start := first_bytes(file, 262)).startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return "zip"
+    if start[257:] == b"ustar" or file.suffix in (".tar", ".tgz"):
+        return "tar"
+    if file.kind == "CIFAR":  # Its first bytes may be anything.
+        return "CIFAR"
+    if start.startswith(b"\x93NUMPY"):
+        return "arrays"
+    if re.match(rb"\0\0[\x08-\x0e][\x01-\x04]", start):
+        return "IDX"
+    # A damaged file goes to the reader that its name asks for, whose message will fit best.
+    return file.kind or ("images" if _IMAGE_START.match(start) else "table")
 
 
 def file_at(path: Path, options: Options, parts: Parts = ()) -> File:
@@ -115,32 +142,34 @@ def files_in_folder(
             yield file_at(path, options, (*parts, name))
 
 
-def files_in_zip(file: File, closing: contextlib.ExitStack) -> Iterator[File]:
-    """Lists the members that are not hidden. They can be read until `closing` ends."""
+def members(file: File, closing: contextlib.ExitStack, enough: float = math.inf) -> list[File]:
+    """Lists an archive's files until `closing` ends. A tar is read no further than `enough`."""
+    if file.suffix != ".npz" and kind_by_bytes(file) == "tar":
+        return _files_in_tar(file, enough)
     try:
         packed = closing.enter_context(file.open())
         try:  # macOS stores names as UTF-8 without saying so, and Windows as DOS's.
             archive = closing.enter_context(zipfile.ZipFile(packed, metadata_encoding="utf-8"))
         except UnicodeDecodeError:
             archive = closing.enter_context(zipfile.ZipFile(packed))
-    except MemoryError:
-        raise
     except Exception as error:  # On damage, zipfile raises half a dozen unrelated types.
-        raise DataError(f"{file}: the zip is damaged or cut short ({error}).") from error
+        raise DataError(f"{file}: the zip is damaged or cut short ({error!r}).") from error
 
     def open_member(member: zipfile.ZipInfo) -> IO[bytes]:
-        if member.flag_bits & 1:
-            raise ValueError("needs a password. Unpack the zip, and load the folder.")
         # zipfile unpacks a block of the other methods whole, however large it turns out.
-        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise ValueError("is not packed with Deflate. Unpack the zip, and load the folder.")
+        if member.flag_bits & 1 or member.compress_type not in _ZIP_METHODS:
+            raise ValueError("needs a password, or is not packed with Deflate. Unpack the zip.")
         return archive.open(member)
 
+    files = []
     for member in sorted(archive.infolist(), key=lambda member: member.filename):
         name, parts = _member_at(file, member.filename)
         if parts and not member.filename.endswith(("/", "\\")):
             sizes = member.file_size, min(member.compress_size, file.stored_size)
-            yield File(name, parts, *sizes, functools.partial(open_member, member), file.options)
+            files.append(File(name, parts, *sizes, partial(open_member, member), file.options))
+    if enough == math.inf:
+        _check_unpacked(sum(member.size for member in files), file)
+    return files
 
 
 def _member_at(archive: File, path: str) -> tuple[str, Parts]:
@@ -149,16 +178,17 @@ def _member_at(archive: File, path: str) -> tuple[str, Parts]:
     parts = tuple(part for part in path.split("/") if part not in ("", "."))
     if ".." in parts or path.startswith("/"):
         raise DataError(f"{archive}: its member {quoted(path)} points outside the archive.")
-    name = f"{archive}/{path if path.isprintable() else repr(path)}"
-    return name, () if any(map(_is_hidden, parts)) else parts
+    return f"{archive}/{path if path.isprintable() else repr(path)}", () if any(
+        map(_is_hidden, parts)
+    ) else parts
 
 
 def _is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in _CLUTTER
 
 
-def files_in_tar(file: File, enough: float = math.inf) -> list[File]:
-    """Reads the members into memory, since a tar has no index. It stops past `enough` bytes."""
+def _files_in_tar(file: File, enough: float) -> list[File]:
+    """Reads the members into memory, since a tar has no index."""
     files = {}  # A later member replaces an earlier one of its name.
     with opened(file) as stream:
         try:
@@ -168,10 +198,7 @@ def files_in_tar(file: File, enough: float = math.inf) -> list[File]:
                     if member.isdir() or not parts:
                         continue
                     if not member.isreg() or member.issparse():
-                        raise ValueError(
-                            f"its member {quoted(member.name)} is a link or a special file. "
-                            "Unpack the archive, and load the folder."
-                        )
+                        raise DataError(f"{name}: is a link or a special file. Unpack the archive.")
                     file.options.check_bytes(member.size, f"{name}: it holds")
                     contents = archive.extractfile(member).read()  # type: ignore[union-attr]
                     files[parts] = file_in_memory(name, parts, contents, file.options)
@@ -190,7 +217,7 @@ class _Unpacked(io.RawIOBase):
 
     def __init__(self, packed: Any, file: File) -> None:
         # The bytes tell whether it is packed, since browsers unpack files without renaming them.
-        self.is_gzip = packed.peek(2)[:2] == _GZIP_MAGIC
+        self.is_gzip = packed.peek(2)[:2] == b"\x1f\x8b"
         self._source = gzip.GzipFile(fileobj=packed) if self.is_gzip else packed
         self._packed, self._file, self._count = packed, file, 0
 
@@ -201,26 +228,23 @@ class _Unpacked(io.RawIOBase):
         self._count += (count := self._source.readinto(buffer))
         # Against the packed bytes read so far, so that a long bomb ends as soon as a short one.
         stored = self._file.stored_size * self._packed.tell() // max(1, self._file.size)
-        check_unpacked(self._count, self._file, stored)
+        _check_unpacked(self._count, self._file, stored)
         return count
 
 
 @contextlib.contextmanager
 def opened(file: File) -> Iterator["io.BufferedReader[_Unpacked]"]:
     """Gives the unpacked bytes, and turns their reader's `ValueError` into a `DataError`."""
-    check_unpacked(file.size, file)
-    packing = "zip"
+    _check_unpacked(file.size, file)
     try:
         with file.open() as packed:
-            raw = _Unpacked(packed, file)
-            packing = "gzip" if raw.is_gzip else "zip"
-            yield io.BufferedReader(raw, _BUFFER_BYTES)
+            yield io.BufferedReader(_Unpacked(packed, file), _BUFFER_BYTES)
     except ValueError as error:
         raise DataError(f"{file}: {error}") from None
     except EOFError:
-        raise DataError(f"{file}: the {packing} data is cut short. Get the file again.") from None
+        raise DataError(f"{file}: the packed data is cut short. Get the file again.") from None
     except _DAMAGE as error:
-        raise DataError(f"{file}: the {packing} data is damaged ({error}). Get it again.") from None
+        raise DataError(f"{file}: the packed data is damaged ({error}). Get it again.") from None
     except OSError as error:
         raise DataError(f"{file}: cannot be read ({error.strerror}).") from error
 
@@ -237,7 +261,7 @@ def read_array(file: File, start: int, shape: tuple[int, ...], dtype: np.dtype) 
     with opened(file) as stream:
         if promised > file.size * (_LARGEST_DEFLATE_RATIO if stream.raw.is_gzip else 1):
             raise ValueError(f"cut short: {promise}, more than the file holds. Get it again.")
-        check_unpacked(promised, file)
+        _check_unpacked(promised, file)
         if len(shape) > 1:
             file.options.check_bytes(4 * math.prod(shape), f"{file}: as float32, its values take")
         stream.read(start)
@@ -267,7 +291,7 @@ def describe(start: bytes) -> str:
     return failed_download(start) or f"it starts with {start[:24]!r}"
 
 
-def check_unpacked(size: int, file: File, stored_size: int = 0) -> None:
+def _check_unpacked(size: int, file: File, stored_size: int = 0) -> None:
     """Holds `size` unpacked bytes to the limits. They came of `stored_size`, or the whole file."""
     file.options.check_bytes(size, f"{file}: it holds at least")
     stored_size = stored_size or file.stored_size

@@ -6,6 +6,7 @@ A set may be cut into numbered archives (shards).
 import os
 import re
 import unicodedata
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
@@ -17,10 +18,9 @@ from purenet.data._options import DataError, Options, listed, quoted
 from purenet.data.readers import _names, _records
 from purenet.data.readers._csv import LABEL_NAMES, bare_name, first_lines
 from purenet.data.readers._files import File, Parts, opened
-from purenet.data.readers._names import is_role, name_of, pairing_words, split_of, two_readings
+from purenet.data.readers._names import is_role, may_be_class, name_of, pairing_words, split_of
 from purenet.data.readers._records import ImageIndex, RecordTable
 
-Labels = dict[Parts, File]  # The `.cls` files, by their paths without the extension.
 _LONGEST_LABEL = 1024
 _NOT_FOR_IMAGES = {
     "scale": "pictures state their white. Drop `scale=`, and multiply them",
@@ -40,97 +40,68 @@ _CLASS = re.compile(r"(?i)n[0-9]{8}|(?:class|label|digit)[\W_]*[0-9]+")  # The f
 
 
 def read_images(
-    files: list[File], others: list[File], source: str, options: Options, tables: list[RecordTable]
+    files: list[File], others: list[File], tables: list[RecordTable], options: Options
 ) -> Found:
     """Classes come from folders or `.cls` files where there are any, and else from `tables`."""
     for option, problem in _NOT_FOR_IMAGES.items():
         if getattr(options, option):
-            raise DataError(f"{source}: {problem}.")
-    labels = {_without_suffix(file): file for file in others if file.suffix == ".cls"}
-    labels = {} if tables or options.without_labels else labels
+            raise DataError(f"{options.source}: {problem}.")
+    if idle := [name for name in options.ignore if not any(t.named(name) for t in tables)]:
+        warnings.warn(f"`ignore=` matches no file, folder or column: {listed(idle)}", stacklevel=5)
+    label_files = [file for file in others if file.suffix == ".cls"]
+    label_files = [] if tables or options.without_labels else label_files
     splits, doubt = {}, None
     try:
-        splits = _read_folders(files, source, options, has_classes=not labels)
+        splits = _read_folders(files, options, has_classes=not label_files)
     except DataError as error:
-        if error.option != "classes":
-            raise
         doubt = error  # A table may settle it.
-    images = ImageIndex(files, source)
+    if by_table := _from_tables(tables, splits, ImageIndex(files, options.source), options):
+        splits, label_files = by_table
+    elif doubt:
+        raise doubt
+    elif label_files:
+        for raw in splits.values():
+            _add_labels(raw, label_files)
+        if all(raw.labels is None for raw in splits.values()):
+            raise DataError(
+                f"{label_files[0]}: no image beside it has its name. Name each label "
+                'file after its image, or leave them out with `ignore="*.cls"`.'
+            )
+    elif all(raw.labels is None for raw in splits.values()) and not options.without_labels:
+        for file in (file for file in others if file.kind == "table"):
+            _check_holds_no_labels(file, files[0])
+    if options.label and not (by_table or options.without_labels):
+        problem = "no table there has labels beside the names of its images"
+        raise DataError(f"{options.source}: {problem}. Drop `label=`, which names a column.")
+    read = [file for raw in splits.values() for file in raw.images]
+    return Found(splits, f"pictures in {options.source}", read + label_files)
+
+
+def _from_tables(
+    tables: list[RecordTable], by_folder: Splits, images: ImageIndex, options: Options
+) -> tuple[Splits, list[File]] | None:
+    """Returns the splits and the tables that give their labels, unless none does."""
+    if len(by_folder) > 1:
+        images.splits = {file: split for split, raw in by_folder.items() for file in raw.images}
     classes: dict[File, str] = {}
-    if len(splits) > 1:
-        images.splits = {file: split for split, raw in splits.items() for file in raw.images}
-    for raw in splits.values():
+    for raw in by_folder.values():
         if raw.labels is not None and not options.label:
             classes.update(zip(raw.images, raw.labels, strict=True))
     tables = [table for table in tables if not _records.is_notes(table, images, classes)]
-    by_table = _records.read_tables(tables, images)
-    if known := _class_sizes(by_table):
-        named = {file for raw in by_table.values() for file in raw.images}
-        for split, raw in splits.items():
-            rest = [at for at, file in enumerate(raw.images) if file not in named]
-            if rest and split not in by_table and (images.splits or classes):
-                own = None if raw.labels is None else raw.labels[rest]
-                by_table[split] = RawSplit(raw.images[rest], own, raw.name, has_folders=True)
-                continue
-            for file in raw.images[rest]:
-                if file in classes and (images.splits or classes[file] in known):
-                    raise two_readings(file, tables[0].file)
-        splits = by_table
-    elif doubt:
-        raise doubt
-    elif labels:
-        splits = {split: _with_labels(raw, labels) for split, raw in splits.items()}
-        if not _class_sizes(splits):
-            raise DataError(
-                f"{next(iter(labels.values()))}: no image beside it has its name. Name each label "
-                'file after its image, or leave them out with `ignore="*.cls"`.'
-            )
-    else:
-        tables = []  # Mere lists of names.
-        for file in others:
-            if file.kind == "table" and not classes and not options.without_labels:
-                _check_holds_no_labels(file, files[0])
-    read = {file for raw in splits.values() for file in raw.images}
-    read |= {*labels.values(), *(table.file for table in tables)}
-    unread = [file for file in files if file not in read]
-    if unread and not tables:
-        _check_no_examples_are_lost(unread, splits, labels)
-    _names.warn_of_skipped([file for file in others if file not in read], "not named as pictures")
-    where = "that no table names" if tables else "outside the folders of the splits and classes"
-    _names.warn_of_skipped(unread, where)
-    return splits, f"pictures in {source}"
-
-
-def _class_sizes(splits: Splits) -> Counter[object]:
-    labels = (raw.labels for raw in splits.values() if raw.labels is not None)
-    return Counter(name for own in labels for name in own.ravel().tolist())
-
-
-def _check_no_examples_are_lost(unread: list[File], splits: Splits, labels: Labels) -> None:
-    """Refuses images beside the splits that have a label, or that are too many for previews."""
-    sizes, firsts = _class_sizes(splits), [raw.images[0].folder for raw in splits.values()]
-    used = {name for folder in firsts for name in folder}
-    extra = {file: [name for name in file.folder if name not in used] for file in unread}
-    lost = [file for file in unread if sizes.keys() & file.folder or _label_of(file, labels)]
-    # extra/eel may be a class that the splits lack, but pred/pred and new/images are none.
-    nested = [f for f, own in extra.items() if any(map(_may_be_class, set(own) - set(own[:1])))]
-    if sizes and len(nested) >= min(sizes.values()):
-        lost += nested
-    loose = [file for file in unread if all(f[: len(file.folder)] == file.folder for f in firsts)]
-    if len(splits) > 1 and len(loose) > min(len(raw.images) for raw in splits.values()):
-        lost += [file for file in loose if not file.options.classes]
-    if lost:
-        parts, own = lost[0].parts, extra[lost[0]]
-        path = "/".join(parts[: parts.index(own[0]) + 1] if own else parts)
-        raise DataError(
-            f"{listed(map(str, lost), 3)}: could be examples, but lie in no split's folder. Move "
-            f'them into one, or leave them out, as in `ignore="{path}"`.'
-        )
-
-
-def _may_be_class(folder: str) -> bool:
-    """The one folder of test/test/, test/images/ or test/unknown/ is no class."""
-    return not (is_role(folder) or folder.lower().startswith(("unknown", "unlab")))
+    splits = _records.read_tables(tables, images)
+    known = {name for raw in splits.values() if raw.labels is not None for name in raw.labels.flat}
+    if not known:
+        return None
+    named = {file for raw in splits.values() for file in raw.images}
+    for split, raw in by_folder.items():
+        rest = [at for at, file in enumerate(raw.images) if file not in named]
+        if rest and split not in splits and (images.splits or classes):
+            splits[split] = raw.taken(rest)
+            continue
+        for file in raw.images[rest]:
+            if file in classes and (images.splits or classes[file] in known):
+                raise _names.two_readings(file, tables[0].file)
+    return splits, [table.file for table in tables]
 
 
 def _check_holds_no_labels(file: File, image: File) -> None:
@@ -144,23 +115,17 @@ def _check_holds_no_labels(file: File, image: File) -> None:
         )
 
 
-def _label_of(image: File, labels: Labels) -> File | None:
-    """WebDataset's own key ends at the first dot, so `7.cls` also serves `7.rgb.png`."""
-    short = (*image.folder, image.parts[-1].partition(".")[0])
-    return labels.get(_without_suffix(image)) or labels.get(short)
-
-
-def _without_suffix(file: File) -> Parts:
-    return (*file.folder, os.path.splitext(file.parts[-1])[0])
-
-
-def _with_labels(raw: RawSplit, labels: Labels) -> RawSplit:
+def _add_labels(raw: RawSplit, files: list[File]) -> None:
     """Gives each image the label in its `.cls` file. A whole split may lack them."""
-    if not any(_label_of(image, labels) for image in raw.images):
-        return raw
+    by_stem = {os.path.splitext(file.path)[0]: file for file in files}
+    stems = (os.path.splitext(image.path)[0] for image in raw.images)
+    # WebDataset's own key ends at the first dot, so `7.cls` also serves `7.rgb.png`.
+    found = [by_stem.get(stem) or by_stem.get(re.sub(r"\.[^/]*$", "", stem)) for stem in stems]
+    if not any(found):
+        return
     paths, texts = [], []
-    for image in raw.images:
-        if not (file := _label_of(image, labels)):
+    for image, file in zip(raw.images, found, strict=True):
+        if not file:
             raise DataError(
                 f"{image}: has no .cls file with its label, as the other images have. "
                 "Add one, or leave the image out with `ignore=`."
@@ -173,10 +138,9 @@ def _with_labels(raw: RawSplit, labels: Labels) -> RawSplit:
         texts.append(text)
     raw.labels, raw.has_folders = np.array(texts, object), False
     raw.notes, raw.cell = ("labels from its .cls files",), lambda example, _: paths[example]
-    return raw
 
 
-def _read_folders(files: list[File], source: str, options: Options, has_classes: bool) -> Splits:
+def _read_folders(files: list[File], options: Options, has_classes: bool) -> Splits:
     """Finds each image's split and, with `has_classes`, its class, from its folders alone."""
     files = sorted(files, key=lambda file: natural_key(file.path))
     # macOS and Linux spell an accent differently in a folder's name.
@@ -185,14 +149,14 @@ def _read_folders(files: list[File], source: str, options: Options, has_classes:
     folders = _unwrapped({file: joined[path] for file, path in folders.items()})
     by_split: dict[str, Folders] = {"train": dict.fromkeys(files, ())}
     if not options.without_labels and len(_by_top(folders)) > 1:
-        by_split = _by_split(folders, source, options)
+        by_split = _by_split(folders, options)
     trained, splits = _by_top(_unwrapped(by_split.get("train", {}))), {}
     for split, inside in by_split.items():
         if has_classes:
-            inside = _in_class_folders(_unwrapped(inside, trained), source, options)
+            inside = _in_class_folders(_unwrapped(inside, trained), options)
         names = [path[0] for path in inside.values() if path and has_classes]
         labels = np.array(names, object) if names else None
-        name = source if len(by_split) == 1 else f"{source} ({split})"
+        name = options.source + (f" ({split})" if len(by_split) > 1 else "")
         splits[split] = RawSplit(np.array(list(inside), object), labels, name, has_folders=True)
     return splits
 
@@ -215,7 +179,7 @@ def _unwrapped(folders: Folders, classes: Collection[str] = ()) -> Folders:
     return folders
 
 
-def _by_split(folders: Folders, source: str, options: Options) -> dict[str, Folders]:
+def _by_split(folders: Folders, options: Options) -> dict[str, Folders]:
     """Takes off the folder of the split, from train/cat or cat/train. With none, all is train."""
     paths = set(folders.values()) - {()}
     is_second = all(len(path) > 1 and split_of(path[1]) for path in paths)
@@ -236,22 +200,25 @@ def _by_split(folders: Folders, source: str, options: Options) -> dict[str, Fold
         is_clear = len(sets) == 1 and len(named) == len(tops)
     if not is_clear or len(by_split) < len(named):  # Or two folders name one split.
         raise DataError(
-            f"{source}: cannot tell which of the folders {listed(tops)} are splits, and which "
-            "classes. If all are classes, list them in `classes=`. Else name the splits train, "
-            "val and test, and leave other folders out with `ignore=`."
+            f"{options.source}: cannot tell which of the folders {listed(tops)} are splits, and "
+            "which classes. If all are classes, list them in `classes=`. Else name the splits "
+            "train, val and test, and leave other folders out with `ignore=`."
         )
     return by_split
 
 
-def _in_class_folders(folders: Folders, source: str, options: Options) -> Folders:
+def _in_class_folders(folders: Folders, options: Options) -> Folders:
     """Keeps the images that are in a class's folder. If none is, it keeps all, with no folder."""
     tops = _by_top(folders)
-    if len(tops) < 2 and not any(_may_be_class(t) or t in (options.classes or ()) for t in tops):
+    if len(tops) < 2 and not any(may_be_class(t) or t in (options.classes or ()) for t in tops):
         return dict.fromkeys(folders, ())
     loose = [file for file, path in folders.items() if not path]
     if not options.classes and (doubt := _doubt_about(tops, loose)):
-        message = f"{source}: {doubt}. If {listed(tops)} are the classes, list them in `classes=`."
-        raise DataError(f"{message} `ignore=` leaves files and folders out.", option="classes")
+        raise DataError(
+            f"{options.source}: {doubt}. If {listed(tops)} are the classes, list them in "
+            "`classes=`. `ignore=` leaves files and folders out.",
+            option="classes",
+        )
     return {file: path for file, path in folders.items() if path}
 
 

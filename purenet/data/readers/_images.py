@@ -77,15 +77,11 @@ def decode_splits(splits: Splits, options: Options, closing: contextlib.ExitStac
     if not options.lazy:
         ends = np.cumsum([len(raw.images) for raw in splits.values()])
         return dict(zip(splits, np.split(stack_images(files), ends[:-1]), strict=True))
-    size, channels, stored = _read_files(files[:1])[0].shape[:2], options.channels, 3
-    for file in files:
-        if channels:
-            break
-        [image] = _read_files([file])
-        channels, stored = 3 if _shows_colour(image) else None, min(stored, image.shape[2])
+    size = _read_files(files[:1])[0].shape[:2]
+    channels = options.channels or (3 if any(count == 3 for _, count in _scanned(files)) else 1)
 
     def read(own: np.ndarray, rows: np.ndarray) -> NDArray[np.float32]:
-        batch = np.empty((len(rows), *size, channels or stored), np.float32)
+        batch = np.empty((len(rows), *size, channels), np.float32)
         for index, image in enumerate(_read_files(own[rows].tolist())):
             batch[index] = _fitted(image, batch, own[rows[index]], files[0])
         return batch
@@ -97,12 +93,8 @@ def decode_splits(splits: Splits, options: Options, closing: contextlib.ExitStac
 def stack_images(files: list[File]) -> NDArray[np.float32]:
     """Returns (count, height, width, channels). It learns the channels on the way, in one pass."""
     images = np.empty((0, 0, 0, 0), np.float32)
-    all_have_colours = True
-    for index, file in enumerate(files):
-        [image] = _read_files([file])
-        all_have_colours &= image.shape[2] == 3
-        is_colour = _shows_colour(image) or (all_have_colours and index == len(files) - 1)
-        channels = file.options.channels or (3 if is_colour else 1)
+    for index, (image, channels) in enumerate(_scanned(files)):
+        file = files[index]
         if channels > images.shape[3]:  # The first image, or the first in colour.
             shape = (len(files), *(images.shape[1:3] if index else image.shape[:2]), channels)
             what = f"{file}: unless `size=` shrinks them, {len(files):,} such pictures take"
@@ -114,8 +106,14 @@ def stack_images(files: list[File]) -> NDArray[np.float32]:
     return images
 
 
-def _shows_colour(image: np.ndarray) -> bool:
-    return bool((image != image[..., :1]).any())
+def _scanned(files: list[File]) -> Iterator[tuple[NDArray[np.float32], int]]:
+    """Yields each image, and the channels that it shows the set to need."""
+    all_have_colours = True
+    for file in files:
+        [image] = _read_files([file])
+        all_have_colours &= image.shape[2] == 3
+        is_colour = (image != image[..., :1]).any() or (all_have_colours and file is files[-1])
+        yield image, file.options.channels or (3 if is_colour else 1)
 
 
 def _fitted(image: NDArray[np.float32], batch: np.ndarray, file: File, first: File) -> np.ndarray:
@@ -340,15 +338,13 @@ def read_mask(
     pixels = values.reshape(-1, values.shape[2])
     codes = pixels @ 256 ** np.arange(pixels.shape[1])
     _, firsts, inverse = np.unique(codes, return_index=True, return_inverse=True)
-    for first in firsts.tolist():
-        if (color := _rgb(pixels[first])) not in classes:
-            row, column = divmod(first, values.shape[1])
+    present = [_rgb(color) for color in pixels[firsts]]
+    for color, first in zip(present, firsts.tolist(), strict=True):
+        if color not in classes:
+            place = "row {}, column {}".format(*divmod(first, values.shape[1]))
             held = color if len(set(color)) > 1 else color[0]
-            raise DataError(
-                f"{file}: row {row}, column {column} holds {held}, which `colors=` lacks."
-            )
-    numbers = np.array([classes[_rgb(color)] for color in pixels[firsts]], np.int32)
-    return numbers[inverse].reshape(values.shape[:2])
+            raise DataError(f"{file}: {place} holds {held}, which `colors=` lacks.")
+    return np.array([classes[c] for c in present], np.int32)[inverse].reshape(values.shape[:2])
 
 
 def _rgb(color: Color | np.ndarray) -> tuple[int, ...]:

@@ -7,17 +7,21 @@ it is ten times slower, but accepts more spellings, and tells the line and colum
 import array
 import contextlib
 import re
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from purenet.data._dataset import RawSplit
+from purenet.data._dataset import Found, RawSplit, Splits
 from purenet.data._labels import natural_key
-from purenet.data._options import DataError, listed, quoted
+from purenet.data._options import DataError, Options, listed, quoted
 from purenet.data._pixels import fits_an_image, shape_error
+from purenet.data._published import mark_if_emnist
 from purenet.data.readers import _csv
 from purenet.data.readers._csv import FEW_ROWS, Line, Table, bare_name, is_number, numbered_series
 from purenet.data.readers._files import File, failed_download, first_bytes
+from purenet.data.readers._names import choose_set, pair_up
+from purenet.data.readers._records import read_packed
 
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
 _PIXEL_NAME = re.compile(r"(p|px|pxl|pix|.*pixels?)?[0-9]+(x[0-9]+)?|r(ow)?[0-9]+c(ol)?[0-9]+")
@@ -26,7 +30,34 @@ _WIDEST_FOR_ARROW = 20_000  # It spends kilobytes and microseconds on each colum
 _Block = tuple[NDArray[np.float32], list[str], list[int]]  # Pixels, labels and line numbers.
 
 
-def read_table(file: File, may_lack_labels: bool) -> RawSplit:
+def read_pixel_tables(files: list[File], options: Options) -> Found:
+    splits: Splits = {}
+    pairs = pair_up(files := choose_set(files))
+    for split, pair in pairs.items():
+        if len(pair) > 1:
+            raise DataError(
+                f"{pair['labels']}: labels must be a column of the table of pixels, not a file of "
+                "their own. Join the two, or load the one file that holds both."
+            )
+        [file] = pair.values()  # A lone table holds pixels, even if its name says "labels".
+        is_further = split != "train" and len(pairs) > 1
+        own = read_packed(file, split, is_further) or {split: _read_table(file, is_further)}
+        if len(pairs) > 1 and set(own) != {split}:
+            raise DataError(f"{file}: holds several splits. Load it by itself.")
+        splits |= own
+    trained = splits["train"].label_columns if "train" in splits and not options.label else ()
+    for raw in splits.values():
+        names = list(map(bare_name, raw.label_columns))
+        if trained and names != list(map(bare_name, trained)) and set(names) - _csv.LABEL_NAMES:
+            raise DataError(
+                f"{raw.name}: its labels would come from {listed(raw.label_columns)}, but the "
+                f'training table\'s from {listed(trained)}. Pass `label="{",".join(trained)}"`.'
+            )
+    paths, source = listed(f.path for pair in pairs.values() for f in pair.values()), options.source
+    return Found(splits, source if paths == Path(source).name else f"{paths} in {source}", files)
+
+
+def _read_table(file: File, may_lack_labels: bool) -> RawSplit:
     """`may_lack_labels`: the options were written for the training table, and this is another."""
     try:
         table = _csv.find_layout(file)
@@ -73,16 +104,15 @@ def read_table(file: File, may_lack_labels: bool) -> RawSplit:
     if label is not None and not file.options.without_labels:
         raw.labels = np.array(labels, object)
         raw.label_columns = (table.header[label],) if table.header[label] else ()
+    mark_if_emnist(raw, file.parts[-1])
     return raw
 
 
 def _check_is_one_split(table: Table, left_out: list[int]) -> None:
     """Without the column that tells them apart, test rows would be trained on."""
-    unwanted = {c for name in table.file.options.ignore for c in table.named(name)}
-    for c in left_out:
-        if c in unwanted or bare_name(table.header[c]) not in _csv.SPLIT_COLUMNS:
-            continue
-        if len(names := {cells[c].lower() for _, cells in table.rows()}) > 1:
+    for c in set(left_out) - table.ignored:
+        is_split = bare_name(table.header[c]) in _csv.SPLIT_COLUMNS
+        if is_split and len(names := {cells[c].lower() for _, cells in table.rows()}) > 1:
             raise DataError(
                 f"{table.file}: {table.title(c)} divides the rows into {listed(sorted(names))}. "
                 "Save each split as a table of its own, such as train.csv, or load all rows as "

@@ -11,18 +11,19 @@ import re
 import statistics
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from purenet.data._dataset import RawSplit, Splits
-from purenet.data._options import DataError, listed, quoted
+from purenet.data._options import DataError, Options, listed, quoted
 from purenet.data.readers import _csv
 from purenet.data.readers._csv import INDEX_NAMES, LABEL_NAMES, Row, Table, bare_name, is_number
 from purenet.data.readers._files import IMAGE_SUFFIXES, File, Parts
 from purenet.data.readers._names import name_of, split_of, two_readings
 
+TEXTS = (".csv", ".tsv", ".txt")
 _MOST_COLUMNS_TRIED = 64
 _NAME_COLUMN = re.compile(r"(.*(id|idx|name|path|file|image|img|picture|photo)s?|id.*|img.*|im)")
 _LABEL_NAMES = {*LABEL_NAMES, "emotion"}
@@ -58,8 +59,7 @@ class RecordTable(Table):
 
     @functools.cached_property
     def _free(self) -> list[int]:
-        ignored = {c for wanted in self.file.options.ignore for c in self.named(wanted)}
-        return [c for c in self.filled if c != self.column and c not in ignored]
+        return [c for c in self.filled if c != self.column and c not in self.ignored]
 
     @functools.cached_property
     def split_column(self) -> int | None:
@@ -167,32 +167,26 @@ def _header_and_examples(
 ) -> tuple[list[str], list[Row]]:
     """`first`: the first row with an image. Above it may be titles, a header or faulty rows."""
     width = max(statistics.mode(len(cells) for _, cells in rows[first:]), column + 1)
-    seen: dict[int, set[str]] = defaultdict(set)
-    for _, cells in rows[first:]:
-        for at in filter(cells.__getitem__, range(len(cells))):
-            seen[at].add(cells[at])
-
-    def is_example(cells: Iterable[str]) -> bool:
-        return any(cell in seen.get(at, ()) for at, cell in enumerate(cells))
-
+    seen = {(at, cell) for _, cells in rows[first:] for at, cell in enumerate(cells) if cell}
+    filled = sorted({at for at, _ in seen})
     known = (_LABEL_NAMES | INDEX_NAMES) - {""}
     named = [
         at
         for at, (_, cells) in enumerate(rows[:first])
         if len(cells) >= width - 1 and known.intersection(map(bare_name, cells))
     ]
-    while not named and first and is_example(rows[first - 1][1]):
+    while not named and first and seen.intersection(enumerate(rows[first - 1][1])):
         first -= 1
     above = named[-1] if named else first - 1
     names = rows[above][1] if above >= 0 else []
     # A title fills only the first column.
-    has_header = any(_padded(names, width)[at] for at in sorted(seen)[1:] or seen if at < width)
+    has_header = any(_padded(names, width)[at] for at in filled[1:] or filled if at < width)
     if header is not None and header != has_header:
         above += 1 if header else -1
         has_header, names = header, rows[above][1]
     if not has_header:
         names = []
-    elif len(names) == width - 1 and width - 1 in seen:  # R leaves its row names nameless.
+    elif len(names) == width - 1 and width - 1 in filled:  # R leaves its row names nameless.
         names = ["", *names]
     return _padded(names, width), rows[above + 1 :]
 
@@ -250,7 +244,6 @@ class ImageIndex:
         self.files, self.source = files, source
         self.splits: dict[File, str] = {}  # Where the folders name splits.
         self._top = os.path.basename(os.path.abspath(source))
-        self._deepest = max((len(file.parts) for file in files), default=0) + 1
         self._by_depth: dict[int, dict[str, list[File]]] = {}
 
     def named(self, name: str, folder: Parts) -> list[File]:
@@ -283,9 +276,7 @@ class ImageIndex:
         return files[0]
 
     def _ending(self, parts: Parts) -> list[File]:
-        if (depth := len(parts)) > self._deepest:
-            return []
-        if depth not in self._by_depth:
+        if (depth := len(parts)) not in self._by_depth:
             index = self._by_depth[depth] = defaultdict(list)
             for file in self.files:
                 if len(whole := (self._top, *file.parts)) >= depth:
@@ -294,10 +285,10 @@ class ImageIndex:
         return self._by_depth[depth].get(_key(parts), [])
 
 
-def find_tables(images: list[File], others: list[File], source: str) -> list[RecordTable]:
+def find_tables(images: list[File], others: list[File], options: Options) -> list[RecordTable]:
     """Returns those of `others` that name the images."""
-    index = ImageIndex(images, source)
-    texts = [file for file in others if images and file.suffix in (".csv", ".tsv", ".txt")]
+    index = ImageIndex(images, options.source)
+    texts = [f for f in others if images and f.suffix in TEXTS and not options.without_labels]
     return [table for file in texts if (table := _as_table(file, index))]
 
 
