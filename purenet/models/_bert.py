@@ -7,17 +7,12 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from purenet.layers import Bias, Dense, Dropout, Embed, LayerNorm, MultiHeadAttention, Scope
+from purenet.layers import Bias, Dense, Dropout, Embed, LayerNorm, Scope
 from purenet.losses import Head, note_head
-from purenet.models._family import ACTIVATIONS, Block, Config, Family
-from purenet.models._language import CLASSIFIER, TAGGER, Text, TextModel, step_at
+from purenet.models import _family as family
+from purenet.models._family import CLASSIFIER, TAGGER, Attention, Block, Config, Family, Variant
+from purenet.models._language import Text, TextModel, step_at, tied_head
 
-# In the tables of names, "~" stands for the prefix.
-_EMBEDDINGS = {
-    "tokens": "~embeddings.word_embeddings",
-    "positions": "~embeddings.position_embeddings",
-    "norm": "~embeddings.LayerNorm",
-}
 _BLOCKS = {  # BERT's and RoBERTa's, then DistilBERT's.
     "block_*": ("~encoder.layer.*", "~transformer.layer.*"),
     "*/query": ("*.self.query", "*.q_lin"),
@@ -29,27 +24,30 @@ _BLOCKS = {  # BERT's and RoBERTa's, then DistilBERT's.
     "*/down": ("*.output.dense", "*.ffn.lin2"),
     "*/mlp_norm": ("*.output.LayerNorm", "*.output_layer_norm"),
 }
-_TEXT_HEADS = {
-    "bert.": {"pooler": "~pooler.dense", "head": "classifier"},
-    "distilbert.": {"pooler": "pre_classifier", "head": "classifier"},
-    "roberta.": {"pooler": "classifier.dense", "head": "classifier.out_proj"},
+_HEADS = {  # BERT's, DistilBERT's, then RoBERTa's.
+    "pooler": ("~pooler.dense", "pre_classifier", "classifier.dense"),
+    "head": ("classifier", "classifier", "classifier.out_proj"),
+    "transform": ("cls.predictions.transform.dense", "vocab_transform", "lm_head.dense"),
+    "norm": ("cls.predictions.transform.LayerNorm", "vocab_layer_norm", "lm_head.layer_norm"),
+    "bias": ("cls.predictions.bias", "vocab_projector.bias", "lm_head.bias"),
+    "decoder": ("cls.predictions.decoder", "vocab_projector", "lm_head.decoder"),
 }
-_MASKED_HEADS = {
-    "bert.": ("cls.predictions", ".transform.dense", ".transform.LayerNorm", "", ".decoder"),
-    "distilbert.": ("vocab_", "transform", "layer_norm", "projector", "projector"),
-    "roberta.": ("lm_head", ".dense", ".layer_norm", "", ".decoder"),
-}
-"""How its names begin, and how those end of the dense layer, the norm, the bias and the decoder."""
-_DISTILBERT_SETTINGS = {
-    "dim": "hidden_size",
-    "n_layers": "num_hidden_layers",
-    "n_heads": "num_attention_heads",
-    "hidden_dim": "intermediate_size",
-    "activation": "hidden_act",
-    "dropout": "hidden_dropout_prob",
-    "attention_dropout": "attention_probs_dropout_prob",
-    "seq_classif_dropout": "classifier_dropout",
-}
+_DISTILBERT = Variant(
+    "DistilBert",
+    "distilbert.",
+    defaults={"num_hidden_layers": 6, "classifier_dropout": 0.2},
+    constants={"layer_norm_eps": 1e-12},
+    keys={
+        "hidden_size": "dim",
+        "num_hidden_layers": "n_layers",
+        "num_attention_heads": "n_heads",
+        "intermediate_size": "hidden_dim",
+        "hidden_act": "activation",
+        "hidden_dropout_prob": "dropout",
+        "attention_probs_dropout_prob": "attention_dropout",
+        "classifier_dropout": "seq_classif_dropout",
+    },
+)
 
 
 class Bert(TextModel):
@@ -82,24 +80,26 @@ class Bert(TextModel):
     layer_norm_eps: float = 1e-12
     pad_token_id: int | None = 0
     tie_word_embeddings: bool = True
-    _: dataclasses.KW_ONLY
-    classes: int | None = 0
-    per_token: bool = False
-    model_type: str = "bert"
+    classes: int | None = dataclasses.field(default=0, kw_only=True)
+    per_token: bool = dataclasses.field(default=False, kw_only=True)
+    model_type: str = dataclasses.field(default="bert", kw_only=True)
 
-    STEMS: ClassVar = {
-        "bert": "Bert",
-        "distilbert": "DistilBert",
-        "roberta": "Roberta",
-        "xlm-roberta": "XLMRoberta",
+    VARIANTS: ClassVar = {
+        "bert": Variant("Bert", "bert."),
+        "distilbert": _DISTILBERT,
+        "roberta": Variant("Roberta", "roberta.", {"pad_token_id": 1}),
+        "xlm-roberta": Variant("XLMRoberta", "roberta.", {"pad_token_id": 1}),
     }
-    ENDINGS = ("Model", "ForMaskedLM", "ForPreTraining", CLASSIFIER, TAGGER)
+    ENDINGS = ("ForMaskedLM", "ForPreTraining", "Model", CLASSIFIER, TAGGER)
     FIXED: ClassVar = {**Family.FIXED, "position_embedding_type": ("absolute",)}
-    CHOICES: ClassVar = {"hidden_act": tuple(ACTIVATIONS)}
     # The file holds sinusoidal positions as it holds learned ones.
     INERT = (*Family.INERT, "qa_dropout", "sinusoidal_pos_embds", "tie_weights_", "sbert_ce_*")
     INERT += ("directionality", "pooler_*", "sentence_transformers")  # Records of other libraries.
-    DEPTH = "num_hidden_layers"
+    NAMES: ClassVar = {
+        "tokens": "~embeddings.word_embeddings",
+        "positions": "~embeddings.position_embeddings",
+        "norm": "~embeddings.LayerNorm",
+    }
     HEADS = ("classifier", "pre_classifier", "cls", "lm_head", "vocab_*")
     UNUSED = (*HEADS, "pooler", "*.pooler", "*embeddings.position_ids")
 
@@ -120,17 +120,13 @@ class Bert(TextModel):
         places = self._embed(self.max_position_embeddings, self.hidden_size)
         x += scope.run("positions", places, self._positions(scope, text))
         x = scope.run("dropout", dropout, scope.run("norm", norm, x))
-        attention = MultiHeadAttention(
-            self.num_attention_heads,
-            dropout_rate=self.attention_probs_dropout_prob,
-            broadcast_dropout=False,
-        )
+        attend = Attention(self.num_attention_heads, dropout_rate=self.attention_probs_dropout_prob)
         dropped = ("mlp",) if self._is_distilled else ("attention", "mlp")
-        parts = norm, attention, Dense(self.intermediate_size), self.hidden_act, dropout
-        block = Block(*parts, dropped=dropped, post_norm=True)
+        up = Dense(self.intermediate_size)
+        block = Block(norm, attend, up, self.hidden_act, dropout, dropped=dropped, post_norm=True)
         for number in range(self.num_hidden_layers):
             inputs = text.attended(x)
-            if self._reads_one_token and number == self.num_hidden_layers - 1:
+            if self.ending == CLASSIFIER and number == self.num_hidden_layers - 1:
                 first = x[:, 0] if text.real is None else step_at(x, text.real.argmax(1))
                 inputs = ({} if text.real is None else inputs) | {"x": first[:, None], "context": x}
             x = scope.run(f"block_{number}", block, inputs)
@@ -143,7 +139,7 @@ class Bert(TextModel):
         return x
 
     def _positions(self, scope: Scope, text: Text) -> jax.Array:
-        if self.prefix != "roberta.":
+        if "roberta" not in self.model_type:
             return text.positions(scope, self.max_position_embeddings)
         # RoBERTa counts on from its padding token's number, and that token does not count.
         pad = self.pad_token_id or 0
@@ -156,17 +152,17 @@ class Bert(TextModel):
     def _classes(self, scope: Scope, count: int, x: jax.Array) -> jax.Array:
         is_usual = self.classifier_dropout is None or (self._is_distilled and self.per_token)
         dropout = Dropout(self.hidden_dropout_prob if is_usual else self.classifier_dropout or 0.0)
-        if self._reads_one_token:
-            x = scope.run("pooler_dropout", dropout, x) if self.prefix == "roberta." else x
+        if not self.per_token:
+            x = scope.run("pooler_dropout", dropout, x) if "roberta" in self.model_type else x
             x = scope.run("pooler", Dense(self.hidden_size), x[:, 0])
             x = jax.nn.relu(x) if self._is_distilled else jnp.tanh(x)
         return scope.run("head", Dense(count), scope.run("head_dropout", dropout, x))
 
     def _masked_tokens(self, scope: Scope, embed: Embed, text: Text, x: jax.Array) -> jax.Array:
-        activation = ACTIVATIONS["gelu" if self.prefix == "roberta." else self.hidden_act]
+        activation = family.ACTIVATIONS["gelu" if "roberta" in self.model_type else self.hidden_act]
         x = activation(scope.run("transform", Dense(self.hidden_size), x))
         x = scope.run("transform_norm", LayerNorm(epsilon=self.layer_norm_eps), x)
-        decoder = self._tied_head(scope, embed, text)
+        decoder = tied_head(scope, embed, text)
         logits = scope.run("head", Bias(), decoder(x))
         bias = scope.pure("head", Bias(), logits)[0]
         note_head(Head(logits, lambda x: Bias()(bias, decoder(x)), x))
@@ -176,61 +172,41 @@ class Bert(TextModel):
     def _is_distilled(self) -> bool:
         return self.model_type == "distilbert"
 
-    @property
-    def _reads_one_token(self) -> bool:
-        return bool(self.classes) and not self.per_token
+    def _head_name(self, part: str) -> str:
+        return _HEADS[part][("bert.", "distilbert.", "roberta.").index(self.variant.prefix)]
 
-    @property
-    def prefix(self) -> str:
-        return self.model_type.removeprefix("xlm-") + "."
-
-    @property
-    def architecture(self) -> str:
-        kind = TAGGER if self.per_token else CLASSIFIER if self.classes else "Model"
-        return self.STEMS[self.model_type] + ("ForMaskedLM" if self.classes is None else kind)
-
-    @property
-    def names(self) -> Mapping[Any, str]:
-        names = _EMBEDDINGS | {path: both[self._is_distilled] for path, both in _BLOCKS.items()}
-        names |= {} if self._is_distilled else {"types": "~embeddings.token_type_embeddings"}
+    def _optional_names(self) -> Mapping[str, str]:
+        names = {path: both[self._is_distilled] for path, both in _BLOCKS.items()}
+        if not self._is_distilled:
+            names["types"] = "~embeddings.token_type_embeddings"
         if self.classes is None:
-            start, dense, norm, bias, _ = _MASKED_HEADS[self.prefix]
-            names |= {"transform": start + dense, "transform_norm": start + norm}
-            names |= {"head/bias": f"{start}{bias}.bias"}
-        elif self.classes:
-            names |= {"head": "classifier"} if self.per_token else _TEXT_HEADS[self.prefix]
-        elif not self._is_distilled:
-            names |= {"pooler": "~pooler.dense"}
-        return {path: name.replace("~", self.prefix) for path, name in names.items()}
+            parts = {"transform": "transform", "transform_norm": "norm", "head/bias": "bias"}
+            return names | {path: self._head_name(part) for path, part in parts.items()}
+        if self.per_token:
+            return names | {"head": "classifier"}
+        if self.classes:
+            return names | {part: self._head_name(part) for part in ("pooler", "head")}
+        return names if self._is_distilled else names | {"pooler": "~pooler.dense"}
 
     @property
     def tied(self) -> Mapping[str, str]:
-        if self.classes is not None:
-            return {}
-        (start, *_, decoder), names = _MASKED_HEADS[self.prefix], self.names
-        copies = {"weight": f"{names['tokens']}.weight", "bias": names["head/bias"]}
-        return {f"{start}{decoder}.{leaf}": name for leaf, name in copies.items()}
+        decoder, table = self._head_name("decoder"), f"{self.names['tokens']}.weight"
+        copies = {f"{decoder}.weight": table, f"{decoder}.bias": self._head_name("bias")}
+        return copies if self.classes is None else {}
 
     @classmethod
     def settings(cls, config: Config) -> Config:
-        if config.get("model_type") == "distilbert":
-            own = {_DISTILBERT_SETTINGS.get(key, key): value for key, value in config.items()}
-            config = {"num_hidden_layers": 6, "classifier_dropout": 0.2} | own
-            config["layer_norm_eps"] = 1e-12  # transformers reads no such setting for it.
-        elif "roberta" in config.get("model_type", ""):
-            config = {"pad_token_id": 1} | config
-        kind = cls.ending(config)
-        classes = cls.count_labels(config) if kind in (CLASSIFIER, TAGGER) else 0
-        is_masked = kind in ("ForMaskedLM", "ForPreTraining")
-        return config | {"classes": None if is_masked else classes, "per_token": kind == TAGGER}
+        if family.has_ending(config, CLASSIFIER, TAGGER):
+            per_token = family.has_ending(config, TAGGER)
+            return config | {"classes": family.count_labels(config), "per_token": per_token}
+        is_masked = family.has_ending(config, "ForMaskedLM", "ForPreTraining")
+        return config | {"classes": None if is_masked else 0, "per_token": False}
 
     def to_config(self) -> Config:
         # With empty labels, transformers would give a new classifier no outputs.
         config = {key: value for key, value in super().to_config().items() if value != {}}
         if self._is_distilled:
-            self._check_stored(layer_norm_eps=1e-12)
-            config |= {theirs: config.pop(ours) for theirs, ours in _DISTILBERT_SETTINGS.items()}
+            del config["type_vocab_size"]
             if self.classifier_dropout is None:
                 config["seq_classif_dropout"] = self.hidden_dropout_prob
-            del config["type_vocab_size"], config["layer_norm_eps"]
         return config

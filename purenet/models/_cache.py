@@ -1,8 +1,7 @@
 """A cache for decoding, and the proof that a model gives the same outputs with it."""
 
-import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,12 +23,7 @@ _STEPWISE = {
 _PAST_ANY_END = 2**30  # Steps at this position give NaN.
 
 
-class NoCacheError(ValueError):
-    """The model would give other outputs with a cache than without."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """A model's cache with room for one step, by path, and the positions that the model has."""
 
     leaves: tuple[tuple[str, jax.ShapeDtypeStruct], ...]
@@ -90,16 +84,14 @@ def seek(state: Variables, positions: Any) -> Variables:
         raise ValueError(f"positions must be from 0 to the steps in the cache, got {positions}")
     positions = jnp.where(outside, _PAST_ANY_END, positions.astype(first.dtype))
     for path, leaf in own.items():
-        moved = jnp.broadcast_to(positions, leaf.shape)
-        state = written(state, tuple(path.split("/")), moved)
+        state = written(state, tuple(path.split("/")), jnp.broadcast_to(positions, leaf.shape))
     return state
 
 
 def layout(model: Layer, params: Variables, state: Variables, x: Any) -> Layout:
     """Traces the model for any number of steps, and reads from the trace whether they interact.
 
-    Raises:
-        NoCacheError: they may, or the model cannot be traced so.
+    It raises `ValueError` if they may, or if the model cannot be traced so.
     """
     [steps] = symbolic_shape("steps")
     trial = DryRun((x.shape[0], steps))
@@ -120,19 +112,19 @@ def layout(model: Layer, params: Variables, state: Variables, x: Any) -> Layout:
             positions = {path: leaf.size for path, leaf in leaves if path.endswith(POSITION)}
             program = jax.make_jaxpr(positions_after)(params, state, with_steps(steps))
     except Exception as error:  # Code that needs the number of steps fails in any way.
-        raise NoCacheError(f"the model cannot use a cache: {error}") from error
+        raise ValueError(f"the model cannot use a cache: {error}") from error
     traced = jaxprs.jaxpr_of(program)
     for equation, scope, *_ in jaxprs.walk(traced):
         if not _is_stepwise(equation):
             where = f"{printable(scope) or 'its own forward'} (with {equation.primitive.name})"
-            raise NoCacheError(
+            raise ValueError(
                 f"the model cannot use a cache: {where} looks along the steps or counts them, "
                 "which only causal attention and scope.positions may do"
             )
     wanted = [number < len(positions) for number in range(len(traced.outvars))]
     kept = _advances(partial_eval.dce_jaxpr(traced, wanted)[0])
     if not _advances(traced) == kept == sum(positions.values()):
-        raise NoCacheError(
+        raise ValueError(
             "the model cannot use a cache: a layer that needs one runs more than once in a pass, "
             "or its new state is dropped"
         )

@@ -1,5 +1,6 @@
 """A published model's files: in a folder, or fetched by name into huggingface_hub's cache."""
 
+import contextlib
 import functools
 import json
 import os
@@ -11,8 +12,7 @@ from purenet.models._family import CONFIG, Config
 
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
-UNFINISHED = ".purenet-model-*.partial"
-"""Matches what a killed `save` leaves behind."""
+UNFINISHED = ".purenet-model-*.partial"  # Matches what a killed `save` leaves behind.
 
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _FILES = (".bin", ".ckpt", ".json", ".pt", ".pth", ".safetensors", ".zip")
@@ -70,7 +70,6 @@ class Repository(Folder):
     """
 
     def __init__(self, name: str, revision: str | None) -> None:
-        super().__init__(name)
         try:
             import huggingface_hub.errors
         except ImportError:
@@ -78,10 +77,9 @@ class Repository(Folder):
                 f"{name!r} is no folder, and loading by name needs huggingface_hub; "
                 "install it, or purenet[hub]"
             ) from None
-        self._hub, self._revision = huggingface_hub, revision
+        self.source, self._revision, self._hub = name, revision, huggingface_hub
         self._commit = revision if re.fullmatch("[0-9a-f]{40}", revision or "") else None
-        offline = os.environ.get("PURENET_OFFLINE", "")
-        self._offline = offline.lower() not in ("", "0", "false", "no")
+        self._offline = os.getenv("PURENET_OFFLINE", "").lower() not in ("", "0", "false", "no")
 
     def cached(self) -> Folder | None:
         """The folder of the cache that has this revision's config."""
@@ -96,7 +94,7 @@ class Repository(Folder):
         path = self._stand_in.find(name) if self._stand_in else self._downloaded(name)
         if path is not None:
             commit = path.parents[len(Path(name).parts) - 1].name
-            if commit != (self._commit or commit):
+            if self._commit not in (None, commit):
                 raise OSError(f"{self.source} changed on the hub as it was fetched; load it again")
             self._commit = commit
         return path
@@ -116,48 +114,40 @@ class Repository(Folder):
             cached.weights()
         except FileNotFoundError:
             return None
-        if self._offline:
-            return cached
-        try:
-            url = self._hub.hf_hub_url(self.source, CONFIG, revision=self._revision)
-            self._hub.get_hf_file_metadata(url, timeout=_PATIENCE)
-        except Exception:  # Its versions raise those of different HTTP libraries.
-            return cached
-        return None
+        if not self._offline:
+            with contextlib.suppress(Exception):  # Its versions use different HTTP libraries.
+                url = self._hub.hf_hub_url(self.source, CONFIG, revision=self._revision)
+                self._hub.get_hf_file_metadata(url, timeout=_PATIENCE)
+                return None
+        return cached
 
     def _downloaded(self, name: str) -> Path | None:
-        errors = self._hub.errors
+        download = functools.partial(self._hub.hf_hub_download, local_files_only=self._offline)
         try:
-            return Path(
-                self._hub.hf_hub_download(
-                    self.source, name, revision=self._revision, local_files_only=self._offline
-                )
-            )
-        except errors.LocalEntryNotFoundError as error:  # It stands for any failure but a few.
+            return Path(download(self.source, name, revision=self._revision))
+        except self._hub.errors.LocalEntryNotFoundError as error:  # It wraps most failures.
             if _status(cause := error.__cause__ or error) == 404:  # As a mirror says it.
                 return None
             raise self._failure(name, cause) from None
-        except errors.EntryNotFoundError:
+        except self._hub.errors.EntryNotFoundError:
             return None
         except Exception as error:
             raise self._failure(name, error) from None
 
     def _failure(self, name: str, cause: BaseException) -> OSError:
-        start, status = f"{self.source!r} is no folder", _status(cause)
-        said = " ".join(str(cause).split())
+        status, said = _status(cause), " ".join(str(cause).split())
         if status is None:
             why = f"the hub cannot be reached, or its file not be stored ({said})"
             return ConnectionError(
-                f"{start}, the cache has no {name} of that name, and "
+                f"{self.source!r} is no folder, the cache has no {name} of that name, and "
                 f"{'PURENET_OFFLINE forbids the download' if self._offline else why}; "
                 "load it once with a network, or pass a folder that holds its files"
             )
-        advice = "try again later"
-        if status in (401, 403, 404):
-            advice = "check the name and the revision, and set HF_TOKEN for a gated or private one"
+        advice = "check the name and the revision, and set HF_TOKEN for a gated or private one"
         is_unknown = status == 404 or type(cause) is self._hub.errors.RepositoryNotFoundError
         return (FileNotFoundError if is_unknown else OSError)(
-            f"{start}, and the hub answered {status} for its {name} ({said}); {advice}"
+            f"{self.source!r} is no folder, and the hub answered {status} for its {name} ({said}); "
+            f"{advice if status in (401, 403, 404) else 'try again later'}"
         )
 
 
@@ -167,31 +157,23 @@ def _status(error: BaseException) -> int | None:
 
 def open_source(source: str | os.PathLike[str], revision: str | None) -> Folder:
     """The Hub is asked only for what looks like a name and unlike a path."""
-    if not isinstance(source, str | os.PathLike):
-        raise TypeError(f"expected a model's name or folder, got {type(source).__name__}")
     path = Path(source).expanduser()
     if os.fspath(source) and path.is_dir():
         if revision is not None:
             raise ValueError(f"{source} is a folder, which has no revisions; leave revision out")
         return Folder(source)
     if path.is_file():
-        raise NotADirectoryError(
-            f"{source} is a file; pass the folder that holds {CONFIG} and {WEIGHTS}"
-        )
+        raise NotADirectoryError(f"{source} is a file; pass the folder of {CONFIG} and {WEIGHTS}")
     if not isinstance(source, str) or not _NAME.fullmatch(source) or path.suffix in _FILES:
         raise FileNotFoundError(
             f"{os.fspath(source)!r} is neither a folder nor a name such as 'timm/resnet18.a1_in1k'"
         )
-    if revision is None and os.path.lexists(path.parts[0]) and not _is_cached(source):
-        raise FileNotFoundError(
-            f"{source!r} is no folder, though {path.parts[0]!r} exists here; correct the path, or "
-            'pass revision="main" if it is a name on the hub'
-        )
-    return Repository(source, revision)
-
-
-def _is_cached(name: str) -> bool:
-    try:
-        return Repository(name, None).cached() is not None
-    except (ImportError, ValueError):  # The second is for what the Hub allows as no name.
-        return False
+    if revision is not None or not os.path.lexists(path.parts[0]):
+        return Repository(source, revision)
+    with contextlib.suppress(ImportError, ValueError):  # The Hub may allow it as no name.
+        if (repository := Repository(source, None)).cached():
+            return repository
+    raise FileNotFoundError(
+        f"{source!r} is no folder, though {path.parts[0]!r} exists here; correct the path, or "
+        'pass revision="main" if it is a name on the hub'
+    )

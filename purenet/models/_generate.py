@@ -13,26 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.core import (
-    Program,
-    Variables,
-    as_values,
-    away_from_other_meshes,
-    check_count,
-    check_seed,
-    check_untraced,
-    equations,
-    for_device,
-    is_float,
-    is_real,
-    key_from_seed,
-    leaves_by_path,
-    portable_jit,
-    widened,
-)
+from purenet import core
+from purenet.core import Variables, check_count, is_float, is_real
 from purenet.data import pad
 from purenet.layers import Layer, LoRA, as_layer, infer
-from purenet.models._cache import Layout, NoCacheError, layout, seek
+from purenet.models._cache import Layout, layout, seek
 from purenet.models._language import LanguageModel
 from purenet.text import printable
 
@@ -42,21 +27,15 @@ _FEW_ROWS = 4
 
 
 class _Progress(NamedTuple):
-    """The loop's carry. `tokens` has the prompts, and room for the new ones."""
+    """The loop's carry."""
 
-    tokens: Any
+    tokens: Any  # The prompts, with room for the new tokens.
     state: Variables
-    number: Any
-    """The steps taken."""
-    ended: Any
-    """For each row, whether it has its end token."""
-    nan: Any
-    acausal: Any
-    vocabulary: Any
-
-
-_Sampling = tuple[Any, Any, jax.Array]
-"""The temperature, `top_p` or None, and the key."""
+    ended: Any  # For each row, whether it has its end token.
+    number: Any = np.int32(0)  # The steps taken.
+    nan: Any = np.False_
+    acausal: Any = np.False_
+    vocabulary: Any = np.int32(0)
 
 
 def generate(
@@ -104,27 +83,16 @@ def generate(
     Raises:
         ValueError: the model has too few positions, lacks a token, gives NaN, or is not causal.
     """
-    check_untraced("generate", (params, state, prompt, lengths))
-    check_count("steps", steps)
-    if top_k is not None:
-        check_count("top_k", top_k)
-    if top_p is not None and not (is_real(top_p) and 0 < top_p <= 1):
-        raise ValueError(f"top_p must be above 0 and at most 1, got {top_p!r}")
+    core.check_untraced("generate", (params, state, prompt, lengths))
     if on_token is not None and not callable(on_token):
         raise TypeError(f"on_token must be a function of the new tokens, got {on_token!r:.80}")
-    temperature = float(bool(top_k or top_p)) if temperature is None else temperature
-    if not is_real(temperature) or not 0 <= float(temperature) < math.inf:
-        raise ValueError(f"temperature must be a number from 0, got {temperature!r}")
-    model, seed, (prompt, lengths) = as_layer(model), check_seed(seed), _prompts(prompt, lengths)
-    base = model.model if isinstance(model, LoRA) else model
-    if isinstance(base, LanguageModel) and base.classes is not None:
-        raise TypeError(
-            f"generate needs logits of tokens, but with classes={base.classes} the model has no "
-            "head for them; load it without classes"
-        )
-    weights = for_device("params", params), for_device("state", state or {})
-    shapes, structure = jax.tree.flatten(jax.tree.map(_shape, weights))
-    (batch, width), needed = prompt.shape, int(lengths.max()) + int(steps)
+    model, steps = as_layer(model), check_count("steps", steps)
+    sampling = _sampling(temperature, top_k, top_p, core.check_seed(seed))
+    prompt, lengths = _prompts(prompt, lengths)
+    ends = _end_tokens(model, stop)
+    params, state = core.for_device("params", params), core.for_device("state", state or {})
+    shapes, structure = jax.tree.flatten(jax.tree.map(_shape, (params, state)))
+    (batch, width), needed = prompt.shape, int(lengths.max()) + steps
     is_fixed = _reads_no_globals(model)
     plan = (_layout if is_fixed else _layout.__wrapped__)(model, structure, tuple(shapes), batch)
     cache = plan if isinstance(plan, Layout) else None
@@ -138,26 +106,21 @@ def generate(
             f"steps={steps} would make rows of {needed} tokens, but generate makes at most "
             f"{_MOST_TOKENS}; take fewer steps"
         )
+    size, first_state = needed, jax.device_get(state)
     if cache is None:
         warnings.warn(f"generate runs over all tokens for each new one, as {plan}", stacklevel=2)
-    size = needed if cache is None else int(min(_rounded_up(needed, batch), cache.limit))
-    # In NumPy, since JAX would compile a program for each shape of zeros.
-    state = jax.device_get(weights[1])
-    state = state if cache is None else cache.added_to(state, size, np.zeros)
-    zero, no = np.int32(0), np.False_
-    now = _Progress(_to_width(prompt, size), state, zero, np.zeros(batch, bool), no, no, zero)
-    sampling, ends = None, _end_tokens(getattr(base, "end_tokens", None) if stop is None else stop)
-    if temperature:
-        share = None if top_p is None else np.float32(top_p)
-        sampling = np.float32(temperature), share, key_from_seed(seed)
+    else:  # The zeros are NumPy's, since JAX would compile a program for each shape of them.
+        size = int(min(_rounded_up(needed, batch), cache.limit))
+        first_state = cache.added_to(first_state, size, np.zeros)
+    now = _Progress(_to_width(prompt, size), first_state, np.zeros(batch, bool))
     function = _generate_fixed() if is_fixed else _generate
     run: Any = functools.partial(function, model, top_k=top_k, cache=cache)
-    run = run if is_fixed else Program(run)
-    with away_from_other_meshes(weights):
+    run = run if is_fixed else core.Program(run)
+    with core.away_from_other_meshes((params, state)):
         for until in range(1, steps + 1) if on_token else [steps]:
-            now = run(*weights, now, lengths, np.int32(until), ends, sampling)
+            now = run(params, state, now, lengths, np.int32(until), ends, sampling)
             found = jax.device_get(now._replace(state={}))
-            _check(found, prompt, weights[0])
+            _check(found, prompt, params)
             if on_token:
                 on_token(_at(found.tokens, lengths + until - 1))
             if found.ended.all():
@@ -165,15 +128,28 @@ def generate(
     return _to_width(found.tokens, width + steps)
 
 
-def _rounded_up(size: int, batch: int) -> int:
-    """Few rows can afford much spare room, which spares a chat most of its compilations."""
-    if batch > _FEW_ROWS:
-        return -(-size // 64) * 64
-    return next(room for room in (256, 1024, 4096, 1 << (size - 1).bit_length()) if room >= size)
+def _sampling(temperature: Any, top_k: Any, top_p: Any, seed: int) -> Any:
+    """The temperature, `top_p` and a key, or None for the likeliest token."""
+    if top_k is not None:
+        check_count("top_k", top_k)
+    if top_p is not None and not (is_real(top_p) and 0 < top_p <= 1):
+        raise ValueError(f"top_p must be above 0 and at most 1, got {top_p!r}")
+    temperature = float(bool(top_k or top_p)) if temperature is None else temperature
+    if not is_real(temperature) or not 0 <= float(temperature) < math.inf:
+        raise ValueError(f"temperature must be a number from 0, got {temperature!r}")
+    share = None if top_p is None else np.float32(top_p)
+    return (np.float32(temperature), share, core.key_from_seed(seed)) if temperature else None
 
 
-def _end_tokens(stop: Any) -> np.ndarray:
-    ends = np.ravel(list(stop) if isinstance(stop, set) else [] if stop is None else stop)
+def _end_tokens(model: Layer, stop: Any) -> np.ndarray:
+    base = model.model if isinstance(model, LoRA) else model
+    if isinstance(base, LanguageModel) and base.classes is not None:
+        raise TypeError(
+            f"generate needs logits of tokens, but with classes={base.classes} the model has no "
+            "head for them; load it without classes"
+        )
+    stop = getattr(base, "end_tokens", []) if stop is None else stop
+    ends = np.ravel(list(stop) if isinstance(stop, set) else stop)
     if ends.size and (ends.dtype.kind not in "iu" or ends.min() < 0 or ends.max() >= 2**31):
         raise ValueError(
             f"stop must be tokens' numbers, such as [tokenizer.eos_token_id], got {stop!r:.80}"
@@ -196,14 +172,14 @@ def _prompts(prompt: Any, lengths: Any) -> tuple[np.ndarray, np.ndarray]:
     if own is not None and lengths is not None:
         raise ValueError("these prompts bring their own lengths; leave lengths out")
     lengths = lengths if own is None else own
-    prompt = np.asarray(as_values("prompt", prompt))
+    prompt = np.asarray(core.as_values("prompt", prompt))
     if prompt.ndim != 2 or not prompt.size or prompt.dtype.kind not in "iu":
         raise ValueError(
             "prompt must be a tokenizer's numbers, of shape (batch, width) with a token or more, "
             f"got {prompt.dtype} of shape {prompt.shape}; prompt[None] makes a batch of one"
         )
     batch, width = prompt.shape
-    lengths = np.full(batch, width) if lengths is None else as_values("lengths", lengths)
+    lengths = np.full(batch, width) if lengths is None else core.as_values("lengths", lengths)
     if lengths.shape != (batch,) or lengths.dtype.kind not in "iu":
         raise ValueError(
             f"lengths must be {batch} whole numbers, got {lengths.dtype} of shape {lengths.shape}"
@@ -213,10 +189,15 @@ def _prompts(prompt: Any, lengths: Any) -> tuple[np.ndarray, np.ndarray]:
     lengths = np.asarray(lengths, np.int32)
     prompt = np.where(np.arange(width) < lengths[:, None], prompt, 0)
     if (bad := prompt[(prompt < 0) | (prompt >= 2**31)]).size:
-        raise ValueError(
-            f"the prompt holds {bad[0]}, which is no token; for padding, pass lengths="
-        )
+        raise ValueError(f"prompt holds {bad[0]}, which is no token; for padding, pass lengths=")
     return prompt.astype(np.int32), lengths
+
+
+def _rounded_up(size: int, batch: int) -> int:
+    """Few rows can afford much spare room, which spares a chat most of its compilations."""
+    if batch > _FEW_ROWS:
+        return -(-size // 64) * 64
+    return next(room for room in (256, 1024, 4096, 1 << (size - 1).bit_length()) if room >= size)
 
 
 def _shape(leaf: Any) -> jax.ShapeDtypeStruct:
@@ -248,14 +229,14 @@ def _layout(model: Layer, structure: Any, shapes: tuple[Any, ...], batch: int) -
     params, state = structure.unflatten(shapes)
     try:
         return layout(model, params, state, jax.ShapeDtypeStruct((batch, 1), jnp.int32))
-    except NoCacheError as error:
+    except ValueError as error:
         return printable(str(error))
 
 
 def _check(found: _Progress, prompt: np.ndarray, params: Variables) -> None:
-    tables = [leaf for path, leaf in leaves_by_path(params).items() if path.endswith("embedding")]
+    leaves, vocabulary = core.leaves_by_path(params), int(found.vocabulary)
+    tables = [leaf for path, leaf in leaves.items() if path.endswith("embedding")]
     # A model may take tokens that it never gives, such as one that marks the start.
-    vocabulary = int(found.vocabulary)
     is_lacking = found.nan or all(prompt.max() >= len(table) for table in tables)
     if prompt.max() >= vocabulary and is_lacking:
         raise ValueError(
@@ -282,7 +263,7 @@ def _generate(
     lengths: jax.Array,
     until: jax.Array,
     ends: jax.Array,
-    sampling: _Sampling | None,
+    sampling: Any,
     *,
     top_k: int | None,
     cache: Layout | None,
@@ -297,7 +278,7 @@ def _generate(
                 f"for tokens of shape {tokens.shape}, generate needs logits of that shape with an "
                 f"axis for the vocabulary, but the model gives {jax.tree.map(jnp.shape, logits)}"
             )
-        return widened(logits), state
+        return core.widened(logits), state
 
     if cache is None:
         read, width = _by_full_passes(lambda x: apply(state, x)[0], params, shape)
@@ -314,8 +295,8 @@ def _generate(
         return _Progress(
             now.tokens.at[jnp.arange(shape[0]), lengths + now.number].set(new),
             state,
-            now.number + 1,
             now.ended | (new[:, None] == ends[None]).any(1),
+            now.number + 1,
             now.nan | (jnp.isnan(logits).any(1) & ~now.ended).any(),
             now.acausal | acausal,
             jnp.int32(logits.shape[-1]),
@@ -327,12 +308,10 @@ def _generate(
 @functools.cache
 def _generate_fixed() -> Callable[..., _Progress]:
     """For a model that `_reads_no_globals`. It spares each further call the trace."""
-    return portable_jit(_generate, static_argnames=("top_k", "cache"), donate_argnames="now")
+    return core.portable_jit(_generate, static_argnames=("top_k", "cache"), donate_argnames="now")
 
 
-def _chosen(
-    logits: jax.Array, number: jax.Array, sampling: _Sampling | None, top_k: int | None
-) -> jax.Array:
+def _chosen(logits: jax.Array, number: jax.Array, sampling: Any, top_k: int | None) -> jax.Array:
     if sampling is None:
         return logits.argmax(-1).astype(jnp.int32)
     (temperature, top_p, key), tokens = sampling, None
@@ -400,15 +379,10 @@ def _by_full_passes(
     # A model with a weight for each position takes only sequences of that length.
     sizes = {size for leaf in jax.tree.leaves(params) for size in leaf.shape if size > width}
     traces = (_trace(model, batch, size) for size in (width, *sorted(sizes)))
-    try:
-        traced = next(filter(None, traces), None) or jax.make_jaxpr(model)(
-            jnp.zeros(shape, "int32")
-        )
-    except Exception as error:
-        error.add_note(f"generate ran the model on {width} tokens: the prompt and the steps.")
-        raise
+    # If it takes none of them, the last trace raises its error.
+    traced = next(filter(None, traces), None) or jax.make_jaxpr(model)(np.zeros(shape, "int32"))
     width = traced.in_avals[0].shape[1]
-    results: list[Any] = [v.aval for e in equations(traced) for v in e.outvars]
+    results: list[Any] = [v.aval for e in core.equations(traced) for v in e.outvars]
     types = [result.dtype for result in results if is_float(result)]
     types += [] if jax.default_backend() == "cpu" else [jnp.float16]  # As coarse as a GPU's TF32.
     rounding = max(1e-3, 16 * max(float(jnp.finfo(dtype).eps) for dtype in types))

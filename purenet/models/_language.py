@@ -3,47 +3,21 @@
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet import kernels
+from purenet import kernels, layers
 from purenet.core import check_count, is_real
-from purenet.layers import (
-    Dense,
-    Dropout,
-    Embed,
-    LayerNorm,
-    MultiHeadAttention,
-    RMSNorm,
-    Scope,
-    adapter_dropout,
-    frequencies,
-    integer_input,
-    is_padded,
-    padded_tokens,
-)
+from purenet.layers import Dense, Dropout, Embed, LayerNorm, RMSNorm, Scope
 from purenet.losses import Head, note_head
-from purenet.models._family import ACTIVATIONS, GENERATION, MOST_SIDE, Block, Config, Family
+from purenet.models import _family as family
+from purenet.models._family import CLASSIFIER, TAGGER, Attention, Block, Config, Family, Variant
 
-_ORIGINAL = "original_max_position_embeddings"
-_SCALINGS = {
-    "linear": {"factor"},
-    "llama3": {"factor", "low_freq_factor", "high_freq_factor", _ORIGINAL},
-}
-"""The settings of each `rope_type`."""
-_QWEN = {"max_position_embeddings": 2**15, "num_hidden_layers": 32, "sliding_window": 4096}
-_USUAL: dict[str, Config] = {
-    "mistral": {"max_position_embeddings": 2**17, "num_key_value_heads": 8, "sliding_window": 4096},
-    "qwen2": _QWEN,
-    "qwen3": _QWEN | {"head_dim": 128},
-}
-"""transformers' defaults, where they are not Llama's."""
 _TOKENIZER_KEYS = ("input_ids", "attention_mask", "token_type_ids")
-CLASSIFIER, TAGGER = "ForSequenceClassification", "ForTokenClassification"
 
 
 class Text(NamedTuple):
@@ -77,19 +51,17 @@ class TextModel(Family):
     def example(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((1, 1), "int32")
 
-    @classmethod
-    def with_classes(cls, config: Config, classes: Sequence[str]) -> Config:
-        """A model that has classes for each token keeps that kind of head."""
-        kind = TAGGER if classes and cls.ending(config) == TAGGER else CLASSIFIER
-        stem = cls.STEMS[config.get("model_type", next(iter(cls.STEMS)))]
-        return super().with_classes(config, classes) | {"architectures": [stem + kind]}
+    @property
+    def ending(self) -> str:
+        if self.classes:
+            return TAGGER if getattr(self, "per_token", False) else CLASSIFIER
+        return self.ENDINGS[0] if self.classes is None else "Model"
 
     def _text(self, x: Any) -> Text:
         """From tokens, `(tokens, lengths)` or a tokenizer's dict."""
-        if is_padded(x):
-            return Text(*padded_tokens(*x))
-        if not isinstance(x, Mapping):
-            x = {"input_ids": x}
+        if layers.is_padded(x):
+            return Text(*layers.padded_tokens(*x))
+        x = x if isinstance(x, Mapping) else {"input_ids": x}
         if "input_ids" not in x or not x.keys() <= set(_TOKENIZER_KEYS):
             raise TypeError(
                 f"a text model takes input_ids, and perhaps {' and '.join(_TOKENIZER_KEYS[1:])}, "
@@ -104,7 +76,7 @@ class TextModel(Family):
         tokens, mask, types = (x.get(key) for key in _TOKENIZER_KEYS)
         if mask is None:
             return Text(tokens, None, types)
-        tokens, mask = integer_input("input_ids", tokens).astype(int), jnp.asarray(mask)
+        tokens, mask = layers.integer_input("input_ids", tokens).astype(int), jnp.asarray(mask)
         real, is_sound = mask == 1, (mask == 0) | (mask == 1)
         if not isinstance(is_sound, jax.core.Tracer) and not is_sound.all():
             raise ValueError("attention_mask must be 1 for a token and 0 for padding")
@@ -115,9 +87,15 @@ class TextModel(Family):
     def _embed(self, count: int, width: int) -> Embed:
         return Embed(count, width, dtype=self.compute or "float32")
 
-    def _tied_head(self, scope: Scope, embed: Embed, text: Text) -> Callable[[Any], jax.Array]:
-        table = scope.pure("tokens", embed, text.tokens)[0]["embedding"]
-        return lambda x: jnp.einsum("bsd,vd->bsv", x, table.astype(x.dtype))
+
+def tied_head(scope: Scope, embed: Embed, text: Text) -> Callable[[Any], jax.Array]:
+    table = scope.pure("tokens", embed, text.tokens)[0]["embedding"]
+    return lambda x: jnp.einsum("bsd,vd->bsv", x, table.astype(x.dtype))
+
+
+def step_at(x: jax.Array, places: jax.Array) -> jax.Array:
+    """One step of each sequence: (batch, steps, width) -> (batch, width)."""
+    return jnp.take_along_axis(x, places[:, None, None], 1)[:, 0]
 
 
 class LanguageModel(TextModel):
@@ -127,83 +105,64 @@ class LanguageModel(TextModel):
         tie_word_embeddings: bool = True
 
     classes: int | None = dataclasses.field(default=None, kw_only=True, repr=False)
-    # No size, since some configs have -1.
+    # It is not checked as a size, since some configs have -1.
     pad_token_id: Any = dataclasses.field(default=None, kw_only=True, repr=False)
 
     FIXED: ClassVar = {**Family.FIXED, "is_decoder": (False, True)}
-    HEADS = ("lm_head", "score")
-    BESIDE = (GENERATION,)
-
-    @property
-    def has_head(self) -> bool:
-        return not self.tie_word_embeddings if self.classes is None else self.classes > 0
-
-    @property
-    def names(self) -> Mapping[Any, str]:
-        head = {"head": "score" if self.classes else "lm_head"} if self.has_head else {}
-        return {**self.NAMES, **head}
+    HEADS = ("score", "lm_head")
+    BESIDE = (family.GENERATION,)
 
     @property
     def tied(self) -> Mapping[str, str]:
-        is_tied = self.tie_word_embeddings
-        return {"lm_head.weight": f"{self.NAMES['tokens']}.weight"} if is_tied else {}
-
-    @property
-    def prefix(self) -> str:
-        return self.NAMES["tokens"].partition(".")[0] + "."
-
-    @property
-    def architecture(self) -> str:
-        kind = self.ENDINGS[0] if self.classes is None else CLASSIFIER if self.classes else "Model"
-        return self.STEMS[self.model_type] + kind
+        table = f"{self.names['tokens']}.weight"
+        return {"lm_head.weight": table} if self.tie_word_embeddings else {}
 
     @property
     def end_tokens(self) -> Any:
-        """The publisher's `eos_token_id`: a token, a list of them, or None."""
-        options = json.loads(self.published).get(GENERATION, {})
-        return (self._published_config() | options).get("eos_token_id")
+        """The publisher's `eos_token_id`: a token, or a list of them."""
+        options = json.loads(self.published).get(family.GENERATION, {})
+        tokens = (self._published_config() | options).get("eos_token_id")
+        return [] if tokens is None else tokens
 
     @classmethod
     def settings(cls, config: Config) -> Config:
         # A bare model's config stands for the tied language model, unless `save` gave it no labels.
-        has_classes = cls.ending(config) == CLASSIFIER or config.get("id2label") == {}
-        if not has_classes:  # Only a classifier reads the padding token.
-            return config | {"classes": None, "pad_token_id": None}
-        return config | {"classes": cls.count_labels(config)}
+        if family.has_ending(config, CLASSIFIER) or config.get("id2label") == {}:
+            return config | {"classes": family.count_labels(config)}
+        return config | {"classes": None, "pad_token_id": None}  # Only a classifier reads that.
 
     def to_config(self) -> Config:
         config = super().to_config()
-        if self.pad_token_id is None and not self.classes:
+        if self.pad_token_id is None and not self.classes:  # The publisher's stays.
             del config["pad_token_id"]
         return self._published_config() | config
+
+    def _optional_names(self) -> Mapping[str, str]:
+        if self.classes is None and not self.tie_word_embeddings:
+            return {"head": "lm_head"}
+        return super()._optional_names()
 
     def _output(self, scope: Scope, embed: Embed, text: Text, x: jax.Array) -> jax.Array:
         if self.classes == 0:
             return x
         if self.classes:
-            real = jnp.ones_like(text.tokens, bool) if text.real is None else text.real
-            counts = (
-                real if self.pad_token_id is None else real & (text.tokens != self.pad_token_id)
-            )
+            counts = real = jnp.ones_like(text.tokens, bool) if text.real is None else text.real
+            if self.pad_token_id is not None:
+                counts = real & (text.tokens != self.pad_token_id)
             last = -1 - jnp.where(counts.any(1, keepdims=True), counts, real)[:, ::-1].argmax(1)
             return scope.run("head", Dense(self.classes, use_bias=False), step_at(x, last))
-        if not self.has_head:
-            function = self._tied_head(scope, embed, text)
+        if self.tie_word_embeddings:
+            function = tied_head(scope, embed, text)
             note_head(Head(logits := function(x), function, x))
             return logits
         head = Dense(self.vocab_size, use_bias=False)
         logits, params = scope.run("head", head, x), scope.pure("head", head, x)[0]
         # A slice would not drop the inputs that the whole pass drops.
-        if not (scope.train and adapter_dropout.value and "lora_a" in params):
+        if not (scope.train and layers.adapter_dropout.value and "lora_a" in params):
             # A generated kernel would copy the whole matrix for each slice.
             plainly: Any = kernels.implementation("xla")  # It is also a decorator.
             note_head(Head(logits, plainly(lambda x: head(params, x)), x))
         return logits
-
-
-def step_at(x: jax.Array, places: jax.Array) -> jax.Array:
-    """One step of each sequence: (batch, steps, width) -> (batch, width)."""
-    return jnp.take_along_axis(x, places[:, None, None], 1)[:, 0]
 
 
 class GPT2(LanguageModel):
@@ -232,17 +191,17 @@ class GPT2(LanguageModel):
     tie_word_embeddings: bool = True
 
     model_type = "gpt2"
-    STEMS: ClassVar = {"gpt2": "GPT2"}
+    VARIANTS: ClassVar = {"gpt2": Variant("GPT2", "transformer.")}
     ENDINGS = ("LMHeadModel", "Model", CLASSIFIER)
     FIXED: ClassVar = {**LanguageModel.FIXED, "n_special": (0,)}
-    CHOICES: ClassVar = {"activation_function": tuple(ACTIVATIONS)}
     # Our logits of attention are float32 in any case, which is what the last one asks for.
     INERT = (*Family.INERT, "summary_*", "n_ctx", "predict_special_*", "reorder_and_upcast_attn")
+    CHOICES: ClassVar = {"activation_function": tuple(family.ACTIVATIONS)}
     DEPTH = "n_layer"
     NAMES: ClassVar = {
-        "tokens": "transformer.wte",
-        "positions": "transformer.wpe",
-        "block_*": "transformer.h.* (in, out)",
+        "tokens": "~wte",
+        "positions": "~wpe",
+        "block_*": "~h.* (in, out)",
         "*/attention_norm": "*.ln_1",
         "*/attention": "*.attn",
         ("*/query", "*/key", "*/value"): "*.c_attn",
@@ -250,7 +209,7 @@ class GPT2(LanguageModel):
         "*/mlp_norm": "*.ln_2",
         "*/up": "*.mlp.c_fc",
         "*/down": "*.mlp.c_proj",
-        "norm": "transformer.ln_f",
+        "norm": "~ln_f",
     }
     UNUSED = ("*.attn.bias", "*.attn.masked_bias")
 
@@ -264,22 +223,24 @@ class GPT2(LanguageModel):
         if text.types is not None:
             x += scope.run("tokens", embed, text.types)
         x = scope.run("dropout", Dropout(self.embd_pdrop), x)
+        root = math.sqrt(self.n_embd / self.n_head) if self.scale_attn_weights else 1
         for number in range(self.n_layer):
-            attention = self._attention(number)
-            block = Block(norm, attention, up, self.activation_function, Dropout(self.resid_pdrop))
+            scale = 1 / (root * (number + 1) if self.scale_attn_by_inverse_layer_idx else root)
+            attend = Attention(self.n_head, causal=True, scale=scale, dropout_rate=self.attn_pdrop)
+            block = Block(norm, attend, up, self.activation_function, Dropout(self.resid_pdrop))
             x = scope.run(f"block_{number}", block, text.attended(x))
         return self._output(scope, embed, text, scope.run("norm", norm, x))
 
-    def _attention(self, number: int) -> MultiHeadAttention:
-        divisor = math.sqrt(self.n_embd / self.n_head) if self.scale_attn_weights else 1
-        divisor *= number + 1 if self.scale_attn_by_inverse_layer_idx else 1
-        return MultiHeadAttention(
-            self.n_head,
-            causal=True,
-            scale=1 / divisor,
-            dropout_rate=self.attn_pdrop,
-            broadcast_dropout=False,
-        )
+
+_ORIGINAL = "original_max_position_embeddings"
+_SCALINGS = {  # The settings of each `rope_type`.
+    "linear": {"factor"},
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor", _ORIGINAL},
+}
+_MISTRAL = {"max_position_embeddings": 2**17, "num_key_value_heads": 8, "sliding_window": 4096}
+_QWEN = {"max_position_embeddings": 2**15, "sliding_window": 4096}
+_QWEN_NORMS = {"*/query_norm": "*.q_norm", "*/key_norm": "*.k_norm"}
+_NO_BIAS = {"mlp_bias": False}
 
 
 class Llama(LanguageModel):
@@ -314,7 +275,12 @@ class Llama(LanguageModel):
     sliding_window: int | None = dataclasses.field(default=None, kw_only=True, repr=False)
     model_type: str = dataclasses.field(default="llama", kw_only=True)
 
-    STEMS: ClassVar = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+    VARIANTS: ClassVar = {
+        "llama": Variant("Llama", "model."),
+        "mistral": Variant("Mistral", "model.", _MISTRAL, _NO_BIAS | {"attention_bias": False}),
+        "qwen2": Variant("Qwen2", "model.", _QWEN, _NO_BIAS),
+        "qwen3": Variant("Qwen3", "model.", _QWEN | {"head_dim": 128}, _NO_BIAS, names=_QWEN_NORMS),
+    }
     ENDINGS = ("ForCausalLM", "Model", CLASSIFIER)
     FIXED: ClassVar = {
         **LanguageModel.FIXED,
@@ -322,13 +288,11 @@ class Llama(LanguageModel):
         "rope_interleaved": (False,),
         "use_mrope": (False,),
     }
-    CHOICES: ClassVar = {"hidden_act": tuple(ACTIVATIONS)}
-    LIMITS: ClassVar = {"head_dim": MOST_SIDE, "max_position_embeddings": 2**31 - 1}
     INERT = (*Family.INERT, "is_llama_config", "max_sequence_length", "pretraining_tp")
-    DEPTH = "num_hidden_layers"
+    LIMITS: ClassVar = {"head_dim": family.MOST_SIDE, "max_position_embeddings": 2**31 - 1}
     NAMES: ClassVar = {
-        "tokens": "model.embed_tokens",
-        "block_*": "model.layers.*",
+        "tokens": "~embed_tokens",
+        "block_*": "~layers.*",
         "*/attention_norm": "*.input_layernorm",
         "*/attention": "*.self_attn",
         "*/query": "*.q_proj",
@@ -339,13 +303,13 @@ class Llama(LanguageModel):
         "*/gate": "*.mlp.gate_proj",
         "*/up": "*.mlp.up_proj",
         "*/down": "*.mlp.down_proj",
-        "norm": "model.norm",
+        "norm": "~norm",
     }
     UNUSED = ("*rotary_emb.inv_freq",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_count("hidden_size // num_attention_heads", self._head_size, most=MOST_SIDE)
+        check_count("hidden_size // num_attention_heads", self._head_size, most=family.MOST_SIDE)
         if self.sliding_window and self.model_type == "llama":
             raise ValueError("sliding_window is not implemented for the model_type 'llama'")
         scaling = dict(self.rope_scaling or ())
@@ -364,14 +328,13 @@ class Llama(LanguageModel):
     def forward(self, scope: Scope, x: Any) -> jax.Array:
         text, embed = self._text(x), self._embed(self.vocab_size, self.hidden_size)
         scaling, norm = dict(self.rope_scaling or ()), RMSNorm(epsilon=self.rms_norm_eps)
-        attention = MultiHeadAttention(
+        attention = Attention(
             self.num_attention_heads,
             num_kv_heads=self.num_key_value_heads,
             qkv_features=self.num_attention_heads * self._head_size,
             causal=True,
-            rotary=_scaled(frequencies(self.rope_theta, self._head_size), **scaling),
+            rotary=_scaled(layers.frequencies(self.rope_theta, self._head_size), **scaling),
             dropout_rate=self.attention_dropout or 0.0,
-            broadcast_dropout=False,
             use_bias=self.attention_bias or self.model_type == "qwen2",
             use_out_bias=False if self.model_type == "qwen2" else None,
             qk_norm=norm if self.model_type == "qwen3" else None,
@@ -393,31 +356,20 @@ class Llama(LanguageModel):
         return self._output(scope, embed, text, scope.run("norm", norm, x))
 
     @property
-    def names(self) -> Mapping[Any, str]:
-        norms = {"*/query_norm": "*.q_norm", "*/key_norm": "*.k_norm"}
-        return {**super().names, **(norms if self.model_type == "qwen3" else {})}
-
-    @property
     def _head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @classmethod
     def settings(cls, config: Config) -> Config:
-        """transformers 5 joins `rope_theta` and `rope_scaling` in `rope_parameters`."""
-        config = super().settings(_USUAL.get(config.get("model_type", ""), {}) | config)
+        config = super().settings(config)
         if config.get("model_type") in ("qwen2", "qwen3"):
-            depth = config["num_hidden_layers"]
-            first, kinds = config.pop("max_window_layers", 28), config.pop("layer_types", None)
-            has_window = set(kinds or ()) != {"full_attention"} and (kinds or first < depth)
-            if not (config.pop("use_sliding_window", False) and has_window):
-                config["sliding_window"] = None
-        joined = config.pop("rope_parameters", None)
+            config |= {} if _qwen_slides(config) else {"sliding_window": None}
+            config |= dict.fromkeys(["use_sliding_window", "max_window_layers", "layer_types"])
+        joined = config.pop("rope_parameters", None)  # transformers 5 has all of RoPE in there.
         rope = dict(config.get("rope_scaling") or joined or {})
-        config |= {
-            key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") & rope.keys()
-        }
-        kind = rope.setdefault("rope_type", rope.pop("type", "default"))
-        if kind == "llama3":
+        for key in rope.keys() & {"rope_theta", "partial_rotary_factor"}:
+            config[key] = rope.pop(key)
+        if rope.setdefault("rope_type", rope.pop("type", "default")) == "llama3":
             rope.setdefault(_ORIGINAL, config.get("max_position_embeddings", 2048))
         return config | {"rope_scaling": None if rope == {"rope_type": "default"} else rope}
 
@@ -428,14 +380,24 @@ class Llama(LanguageModel):
         if self.model_type == "llama":
             del config["sliding_window"]
             return config
-        self._check_stored(mlp_bias=False)
-        if self.head_dim is None:  # Their configs take no null for it.
+        if self.head_dim is None:  # The configs of the others take no null for it.
             del config["head_dim"]
             config |= {"head_dim": self._head_size} if self.model_type == "qwen3" else {}
+        slides = self.sliding_window is not None
         if self.model_type == "mistral":
-            self._check_stored(attention_bias=False)
             config["num_key_value_heads"] = self.num_key_value_heads or self.num_attention_heads
+        elif _qwen_slides(config) != slides:
+            config |= {"use_sliding_window": slides, "max_window_layers": 0, "layer_types": None}
         return config
+
+
+def _qwen_slides(config: Config) -> bool:
+    """Whether any layer of a Qwen uses the config's `sliding_window`."""
+    if not config.get("use_sliding_window"):
+        return False
+    if kinds := config.get("layer_types"):
+        return set(kinds) != {"full_attention"}
+    return config.get("max_window_layers", 28) < config.get("num_hidden_layers", 32)
 
 
 def _scaled(rates: np.ndarray, factor: float = 1, **scaling: Any) -> tuple[float, ...]:

@@ -6,38 +6,24 @@ import hashlib
 import math
 import re
 import zlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.core import (
-    Variables,
-    as_paths,
-    check_count,
-    is_split,
-    key_from_seed,
-    leaves_by_path,
-    raw_bytes,
-    written,
-)
+from purenet import core
+from purenet.core import Variables, check_count, leaves_by_path
 from purenet.interop import Tensors
 from purenet.layers import Layer, LoRA, as_layer
-from purenet.models._family import Config, Family
+from purenet.models._family import CLASSIFIER, TAGGER, Config, Family
 from purenet.models._language import LanguageModel, TextModel
 
 BASE_SETTING = "base_model_name_or_path"
+TASKS = {"SEQ_CLS": CLASSIFIER, "TOKEN_CLS": TAGGER, "FEATURE_EXTRACTION": "Model"}
 _PEFT_PREFIX = "base_model.model."
 _HEAD = ("head", "pooler")  # A classifier trains these whole, so they travel with its adapters.
-_TASKS = {
-    "ForCausalLM": "CAUSAL_LM",
-    "LMHeadModel": "CAUSAL_LM",
-    "ForSequenceClassification": "SEQ_CLS",
-    "ForTokenClassification": "TOKEN_CLS",
-    "Model": "FEATURE_EXTRACTION",
-}
 # The settings that we read, or that change no result. Any other must be unset.
 _KNOWN = """
     alpha_pattern auto_mapping base_model_name_or_path eva_config exclude_modules fan_in_fan_out
@@ -50,14 +36,6 @@ _BUILT = {
     "bias": ("none",),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),  # The others change the base.
 }
-
-
-class Adapter(NamedTuple):
-    """What peft's two files hold. Only `save_adapter` writes the `digests` of the base."""
-
-    config: Config
-    tensors: Mapping[str, np.ndarray]
-    digests: list[str]
 
 
 def lora(
@@ -90,14 +68,17 @@ def lora(
         dropout: the share of an adapter's input that training zeroes. The kernel gets all of it.
         seed: from which `lora_a` is drawn.
     """
-    if not (patterns := as_paths(patterns)):
+    if not (patterns := core.as_paths(patterns)):
         raise ValueError("lora needs a pattern, such as '*/value', or '*' for every matrix")
     alpha = rank if alpha is None else alpha
     model, params = as_layer(model), _checked(params)
     if isinstance(model, TextModel) and not (model.weights_file or model.checksums):
-        model = _with_checksums(model, params)
+        leaves = leaves_by_path(params)
+        if all(map(_is_at_hand, leaves.values())):
+            checksums = tuple((path, _checksum(leaf)) for path, leaf in leaves.items())
+            model = dataclasses.replace(model, checksums=checksums)
     adapted = LoRA(model, patterns, rank=rank, alpha=alpha, dropout=dropout)
-    return adapted, adapted.added(params, key_from_seed(seed))
+    return adapted, adapted.added(params, core.key_from_seed(seed))
 
 
 def merge_lora(model: Layer, params: Variables) -> tuple[Layer, Variables]:
@@ -106,9 +87,8 @@ def merge_lora(model: Layer, params: Variables) -> tuple[Layer, Variables]:
     A kernel that gains an adapter becomes float32 if it was narrower.
     """
     if not isinstance(model, LoRA):
-        raise TypeError(
-            f"merge_lora takes the model that pn.lora returned, got a {type(model).__name__}"
-        )
+        given = type(model).__name__
+        raise TypeError(f"merge_lora takes the model that pn.lora returned, got a {given}")
     return model.model, model.merged(_checked(params))
 
 
@@ -118,53 +98,46 @@ def _checked(params: Any) -> Variables:
     return dict(params)
 
 
-def _base_leaves(params: Variables) -> dict[str, Any]:
-    return {path: leaf for path, leaf in leaves_by_path(params).items() if "/lora_" not in path}
-
-
-def _with_checksums(model: TextModel, params: Variables) -> TextModel:
-    """The model with a record of these weights, from which `save_adapter` tells the trained."""
-    leaves = _base_leaves(params)
-    for leaf in leaves.values():
-        if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) or is_split(leaf):
-            return model
-    checksums = tuple((path, _checksum(leaf)) for path, leaf in leaves.items())
-    return dataclasses.replace(model, checksums=checksums)
+def _is_at_hand(leaf: Any) -> bool:
+    return not (isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) or core.is_split(leaf))
 
 
 def _checksum(leaf: Any) -> int:
-    return zlib.crc32(raw_bytes(np.ascontiguousarray(leaf, np.float32)))
+    return zlib.crc32(np.ascontiguousarray(leaf, np.float32).data)
+
+
+class Adapter(NamedTuple):
+    """What peft's two files hold. Only `save_adapter` writes the `digests` of the base."""
+
+    config: Config
+    tensors: Mapping[str, np.ndarray]
+    digests: list[str]
+
+    @property
+    def classes(self) -> int | None:
+        """The outputs of the head that it brings, or 0 if it is for a model without one."""
+        if self.config.get("task_type") == "FEATURE_EXTRACTION":
+            return 0
+        modules = ("classifier", "classifier.out_proj", "score")
+        heads = (f"{_PEFT_PREFIX}{module}.weight" for module in modules)
+        return next((len(self.tensors[head]) for head in heads if head in self.tensors), None)
 
 
 class _Tensor(NamedTuple):
-    """One of PyTorch's tensors. `parts` has the leaves that lie side by side on its last axis.
+    """One of PyTorch's tensors: leaves of one shape, side by side on the last axis."""
 
-    The shapes of the parts have attention's heads joined, so a kernel's is (inputs, outputs).
-    """
-
-    parts: dict[str, tuple[int, ...]]
+    paths: list[str]
+    shape: tuple[int, ...]  # Of one leaf with its heads joined, so a kernel's is (inputs, outputs).
     is_transposed: bool
 
     @property
     def layers(self) -> list[str]:
-        return [path.rpartition("/")[0] for path in self.parts]
-
-    @property
-    def widths(self) -> list[int]:
-        return [shape[-1] for shape in self.parts.values()]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """Before any transpose."""
-        return (*next(iter(self.parts.values()))[:-1], sum(self.widths))
+        return [path.rpartition("/")[0] for path in self.paths]
 
     def joined(self, leaves: Mapping[str, Any]) -> np.ndarray:
-        arrays = [np.asarray(leaves[path]).reshape(shape) for path, shape in self.parts.items()]
+        arrays = [np.asarray(leaves[path]).reshape(self.shape) for path in self.paths]
         tensor = np.concatenate(arrays, -1) if len(arrays) > 1 else arrays[0]
         return tensor.T if self.is_transposed else tensor
-
-    def split(self, array: np.ndarray) -> list[np.ndarray]:
-        return np.split(array, np.cumsum(self.widths)[:-1], -1)
 
 
 def _tensors(model: Family, leaves: Mapping[str, Any]) -> dict[str, _Tensor]:
@@ -193,32 +166,38 @@ def _tensors(model: Family, leaves: Mapping[str, Any]) -> dict[str, _Tensor]:
         elif leaf == "bias":
             shape = (math.prod(shape),)
         name = names.get(path, f"{module(layer)}.{'bias' if leaf == 'bias' else 'weight'}")
-        name = name.removeprefix(model.prefix) if model.classes == 0 else name
+        name = name.removeprefix(model.variant.prefix) if model.classes == 0 else name
         is_transposed = leaf == "kernel" and (model.model_type != "gpt2" or layer == "head")
-        tensors.setdefault(name, _Tensor({}, is_transposed)).parts[path] = shape
+        tensors.setdefault(name, _Tensor([], shape, is_transposed)).paths.append(path)
     return tensors
+
+
+def _bare(model: Family, name: str) -> str:
+    """A name without what peft and the head's class add to it, and with a norm's usual leaves."""
+    name = name.removeprefix(_PEFT_PREFIX).removeprefix(model.variant.prefix)
+    name = name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+    return name.replace(".base_layer", "")
 
 
 def _changed(base: Family, tensors: Mapping[str, _Tensor], leaves: Mapping[str, Any]) -> set[str]:
     """The names of the tensors that are not the base's, or of which that cannot be shown."""
     stored: Mapping[str, np.ndarray] = {}
-    if base.weights_file:
-        with contextlib.suppress(OSError, ValueError):  # The files may be gone by now.
-            stored = Tensors(base.weights_file)
+    with contextlib.suppress(OSError, ValueError):  # The files may be gone by now.
+        stored = Tensors(base.weights_file or {})
     spelling, checksums = {_bare(base, name): name for name in stored}, dict(base.checksums)
 
     def is_kept(name: str, tensor: _Tensor) -> bool:
         if base.classes == 0 and tensor.layers == ["pooler"]:  # No output reads it.
             return True
         if (own := spelling.get(_bare(base, name))) is None:
-            return all(checksums.get(path) == _checksum(leaves[path]) for path in tensor.parts)
+            return all(checksums.get(path) == _checksum(leaves[path]) for path in tensor.paths)
         ours = tensor.joined(leaves)
         return np.array_equal(stored[own].astype(ours.dtype, copy=False), ours)
 
     return {name for name, tensor in tensors.items() if not is_kept(name, tensor)}
 
 
-def _digests(model: Family, leaves: Mapping[str, Any], brought: Collection[str]) -> list[str]:
+def _digests(model: Family, leaves: Mapping[str, Any], brought: Iterable[str]) -> list[str]:
     """Tell bases of one shape apart, by the first values of the leaves that no adapter brings.
 
     bfloat16 rounds them. The second digest is for a base that was loaded in float16.
@@ -239,22 +218,22 @@ def to_peft(model: LoRA, base: Family, params: Variables) -> Adapter:
     an adapter, nor a tied one, which it would untie. Their weights, and biases alone, are stored
     under the base's names, and peft loads them into the base.
     """
-    factors = {"/".join(path): (a, b) for path, a, b in model.factors(params)}
-    leaves = _base_leaves(params)
+    factors = {"/".join(path): (first, second) for path, first, second in model.factors(params)}
+    leaves = {path: leaf for path, leaf in leaves_by_path(params).items() if "/lora_" not in path}
     tensors = _tensors(base, leaves)
-    stored: dict[str, np.ndarray] = {}
-    changed, counts, whole = _changed(base, tensors, leaves), {}, []
+    changed, stored, counts, whole = _changed(base, tensors, leaves), {}, {}, []
     for name in (name for name in tensors if name.endswith(".weight")):
         module, layers = name.removesuffix(".weight"), tensors[name].layers
-        adapted = [layer for layer in layers if layer in factors]
+        adapted = {place: factors[layer] for place, layer in enumerate(layers) if layer in factors}
         if layers[0] in _HEAD and (base.classes or name in changed):
-            for layer in adapted:
-                kernel = np.asarray(leaves[f"{layer}/kernel"])
-                leaves[f"{layer}/kernel"] = kernel + np.matmul(*factors[layer])
+            [kernel] = tensors[name].paths
+            if adapted:
+                leaves[kernel] = np.asarray(leaves[kernel]) + np.matmul(*adapted[0])
             whole.append(module)
         elif adapted:
-            first, second = _fused(model, tensors[name], [(p, *factors[p]) for p in adapted])
-            stored |= {f"{module}.lora_A.weight": first.T, f"{module}.lora_B.weight": second.T}
+            first, second = _fused(adapted, len(layers))
+            stored[f"{module}.lora_A.weight"] = first.T
+            stored[f"{module}.lora_B.weight"] = second.T / np.float32(model.alpha / model.rank)
             counts[module] = len(adapted)
         elif name in changed and name not in base.tied.values():
             whole.append(module)
@@ -266,13 +245,13 @@ def to_peft(model: LoRA, base: Family, params: Variables) -> Adapter:
         if name in changed or module in whole:
             spelled = f"{module}.base_layer.{leaf}" if module in counts else name
             stored[spelled] = tensor.joined(leaves)
-            brought += tensor.parts
+            brought += tensor.paths
     # peft wraps RoBERTa's head as one module, and then finds none inside it.
     wrapped = {"classifier" if module.startswith("classifier.") else module for module in whole}
-    task = next((_TASKS[end] for end in _TASKS if base.architecture.endswith(end)), None)
+    causal = "CAUSAL_LM" if isinstance(base, LanguageModel) else None
     config = {
         "peft_type": "LORA",
-        "task_type": task,
+        "task_type": next((task for task in TASKS if TASKS[task] == base.ending), causal),
         BASE_SETTING: base.source or None,
         "r": model.rank,
         "lora_alpha": float(model.alpha),
@@ -287,13 +266,13 @@ def to_peft(model: LoRA, base: Family, params: Variables) -> Adapter:
     return Adapter(config, stored, _digests(base, leaves, brought))
 
 
-def _fused(model: LoRA, tensor: _Tensor, adapters: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+def _fused(adapters: Mapping[int, Any], parts: int) -> tuple[np.ndarray, np.ndarray]:
     """One wider adapter for those on a module's parts. Each reaches only its own part's outputs."""
-    widths = zip(tensor.layers, tensor.widths, strict=True)
-    blanks = {layer: np.zeros((model.rank, width)) for layer, width in widths}
-    rows = [list((blanks | {layer: second}).values()) for layer, _, second in adapters]
-    second = np.block(rows).astype(np.float32) / np.float32(model.alpha / model.rank)
-    return np.hstack([first for _, first, _ in adapters]), second
+    rows = [
+        [second if part == place else np.zeros(second.shape) for part in range(parts)]
+        for place, (_, second) in adapters.items()
+    ]
+    return np.hstack([first for first, _ in adapters.values()]), np.block(rows).astype(np.float32)
 
 
 def check_peft(config: Config, ignore: Iterable[str]) -> None:
@@ -305,14 +284,6 @@ def check_peft(config: Config, ignore: Iterable[str]) -> None:
         raise ValueError(f"purenet's LoRA does not implement {', '.join(refused)}")
 
 
-def peft_classes(config: Config, tensors: Mapping[str, np.ndarray]) -> int | None:
-    """The outputs of the head that an adapter brings, or 0 if it is for a model without one."""
-    if config.get("task_type") == _TASKS["Model"]:
-        return 0
-    heads = (f"{_PEFT_PREFIX}{h}.weight" for h in ("classifier", "classifier.out_proj", "score"))
-    return next((len(tensors[head]) for head in heads if head in tensors), None)
-
-
 def from_peft(model: Family, params: Variables, adapter: Adapter) -> tuple[LoRA, Variables]:
     """All adapters get the largest rank, with zeros. Each part of a fused module has a `lora_a`."""
     config, stored, digests = adapter
@@ -321,41 +292,35 @@ def from_peft(model: Family, params: Variables, adapter: Adapter) -> tuple[LoRA,
     model, params = _untied(model, params, config.get("modules_to_save") or [])
     left, leaves = {_bare(model, name): name for name in stored}, leaves_by_path(params)
 
-    def take(name: str, shape: tuple[int, ...], is_transposed: bool = True) -> np.ndarray:
+    def take(name: str, shape: tuple[int, ...], parts: int, is_transposed: bool = True) -> Any:
+        """The parts of a tensor, each of this shape."""
         if name not in left:
             raise ValueError(f"it lacks {name}; it may belong to another base")
-        tensor, shape = stored[left.pop(name)], shape[::-1] if is_transposed else shape
-        if tensor.shape != shape:
+        tensor, shape = stored[left.pop(name)], (*shape[:-1], parts * shape[-1])
+        if tensor.shape != (needed := shape[::-1] if is_transposed else shape):
             raise ValueError(
-                f"{name} has shape {tensor.shape}, but this model needs {shape}; it may belong "
+                f"{name} has shape {tensor.shape}, but this model needs {needed}; it may belong "
                 "to another base"
             )
-        return (tensor.T if is_transposed else tensor).astype(np.float32)
+        return np.split((tensor.T if is_transposed else tensor).astype(np.float32), parts, -1)
 
     brought, layers = {}, []
     for full, tensor in _tensors(model, leaves).items():
-        name, layer = _bare(model, full), tensor.layers[0]
+        name, (paths, shape, is_transposed) = _bare(model, full), tensor
         if name in left:
-            parts = tensor.split(take(name, tensor.shape, tensor.is_transposed))
-            for path, part in zip(tensor.parts, parts, strict=True):
+            for path, part in zip(paths, take(name, shape, len(paths), is_transposed), strict=True):
                 brought[path] = part.reshape(leaves[path].shape)
-        if f"{layer}/kernel" not in tensor.parts:
-            continue
-        module = name.removesuffix(".weight")
-        # The config's patterns spell a module as the adapter's own tensors do.
-        spelled = left.get(first_name := f"{module}.lora_A.weight", "").removeprefix(_PEFT_PREFIX)
-        if spelled or ("/" in layer and _is_target(config, full.removesuffix(".weight"))):
-            spelled = spelled.removesuffix(".lora_A.weight")
-            own = check_count("r", _setting(config, "rank_pattern", spelled, config.get("r", 8)))
-            alpha = _setting(config, "alpha_pattern", spelled, config.get("lora_alpha", 8))
-            alpha = float(alpha) * (own**0.5 if config.get("use_rslora") else 1)
-            first = take(first_name, (tensor.shape[0], own))
-            second = take(f"{module}.lora_B.weight", (own, tensor.shape[1]))
-            for layer, part in zip(tensor.layers, tensor.split(second), strict=True):
+        first_name, second_name = (name.replace(".weight", f".lora_{x}.weight") for x in "AB")
+        is_wanted = "/" in tensor.layers[0] and _is_target(config, full.removesuffix(".weight"))
+        if paths[0].endswith("/kernel") and (first_name in left or is_wanted):
+            own, alpha = _rank_and_alpha(config, left.get(first_name, ""))
+            [first] = take(first_name, (shape[0], own), 1)
+            seconds = take(second_name, (own, shape[1]), len(paths))
+            for layer, second in zip(tensor.layers, seconds, strict=True):
                 brought[f"{layer}/lora_a"] = np.pad(first, [(0, 0), (0, rank - own)])
-                brought[f"{layer}/lora_b"] = np.pad(part, [(0, rank - own), (0, 0)])
+                brought[f"{layer}/lora_b"] = np.pad(second, [(0, rank - own), (0, 0)])
                 brought[f"{layer}/lora_scale"] = np.array([alpha, own, 2 * own], np.float32)
-                layers.append(layer)
+            layers += tensor.layers
     if left:
         raise ValueError(
             f"{min(left)} fits no weight of this model; it may belong to another base or head, or "
@@ -367,7 +332,7 @@ def from_peft(model: Family, params: Variables, adapter: Adapter) -> tuple[LoRA,
             f"pass ignore_settings={BASE_SETTING!r} to apply it all the same"
         )
     for path, leaf in brought.items():
-        params = written(params, tuple(path.split("/")), jax.device_put(leaf))
+        params = core.written(params, tuple(path.split("/")), jax.device_put(leaf))
     alpha, dropout = config.get("lora_alpha", 8), config.get("lora_dropout") or 0.0
     return LoRA(model, tuple(layers), rank=rank, alpha=alpha, dropout=dropout), params
 
@@ -383,29 +348,29 @@ def _untied(model: Family, params: Variables, copied: list[str]) -> tuple[Family
     return dataclasses.replace(model, tie_word_embeddings=False), params | {"head": head}
 
 
-def _bare(model: Family, name: str) -> str:
-    """A name without what peft and the head's class add to it, and with a norm's usual leaves."""
-    name = name.removeprefix(_PEFT_PREFIX).removeprefix(model.prefix).replace(".base_layer", "")
-    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+def _rank_and_alpha(config: Config, name: str) -> tuple[int, float]:
+    """Those of one `lora_A`. The config's patterns spell its module as the adapter's file does."""
+    module = name.removeprefix(_PEFT_PREFIX).removesuffix(".lora_A.weight")
 
+    def setting(usual: str, patterns: str) -> Any:
+        given = (config.get(patterns) or {}).items()
+        own = (value for key, value in given if re.fullmatch(rf"(.*\.)?({key})", module))
+        return next(own, config.get(usual, 8))
 
-def _setting(config: Config, patterns: str, module: str, default: Any) -> Any:
-    given = (config.get(patterns) or {}).items()
-    return next((v for key, v in given if re.fullmatch(rf"(.*\.)?({key})", module)), default)
+    rank = check_count("r", setting("r", "rank_pattern"))
+    alpha = float(setting("lora_alpha", "alpha_pattern"))
+    return rank, alpha * rank**0.5 if config.get("use_rslora") else alpha
 
 
 def _is_target(config: Config, module: str) -> bool:
     """Whether the config plainly says that this module has an adapter."""
     targets = config.get("target_modules") or []
-    if config.get("exclude_modules") or config.get("layers_to_transform") is not None:
+    has_exceptions = config.get("exclude_modules") or config.get("layers_to_transform") is not None
+    if has_exceptions or _is_among(module, config.get("modules_to_save") or []):
         return False
-    if _is_among(module, config.get("modules_to_save") or []):
-        return False
-    return (
-        bool(re.fullmatch(targets, module))
-        if isinstance(targets, str)
-        else _is_among(module, targets)
-    )
+    if isinstance(targets, str):
+        return bool(re.fullmatch(targets, module))
+    return _is_among(module, targets)
 
 
 def _is_among(module: str, endings: Iterable[str]) -> bool:

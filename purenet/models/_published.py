@@ -15,43 +15,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from purenet import interop
-from purenet.core import (
-    NotSafetensorsError,
-    Variables,
-    as_paths,
-    check_count,
-    encode_tensors,
-    flush_folder,
-    is_whole,
-    leaves_by_path,
-    make_folder,
-    open_tensors,
-    staged,
-)
+from purenet import core, interop
+from purenet.core import Variables
 from purenet.layers import Layer, LoRA
 from purenet.models._bert import Bert
-from purenet.models._family import (
-    CONFIG,
-    GENERATION,
-    MOST_SIZE,
-    PREPROCESSOR,
-    Config,
-    Family,
-    unnamed_classes,
-)
+from purenet.models._family import CONFIG, MOST_SIZE, Config, Family, unnamed_classes
 from purenet.models._files import INDEX, UNFINISHED, WEIGHTS, Folder, open_source
-from purenet.models._language import CLASSIFIER, GPT2, TAGGER, Llama, TextModel
-from purenet.models._lora import BASE_SETTING, Adapter, check_peft, from_peft, peft_classes, to_peft
+from purenet.models._language import GPT2, Llama, TextModel
+from purenet.models._lora import BASE_SETTING, TASKS, Adapter, check_peft, from_peft, to_peft
 from purenet.models._resnet import ResNet
 from purenet.models._vit import ViT
 
-FAMILIES: tuple[type[Family], ...] = (ResNet, ViT, GPT2, Llama, Bert)
+_CLASSES: tuple[type[Family], ...] = (ResNet, ViT, GPT2, Llama, Bert)
+_FAMILIES = {kind: family for family in _CLASSES for kind in family.VARIANTS}
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
-_BASE_KEY = "purenet_base_sha256"
-_BESIDE = (GENERATION, PREPROCESSOR)
-_SETTINGS_KEY = "purenet_settings_sha256"
-"""In the weights' metadata: the digest of the config and the other settings that the model had."""
+_BASE_KEY = "purenet_base_sha256"  # In an adapter's metadata.
+_SETTINGS_KEY = "purenet_settings_sha256"  # In a model's metadata. It covers all files of settings.
 
 
 @interop.printable_errors()
@@ -99,38 +78,39 @@ def load(
         ignore_settings: keys of the config, or patterns, that you know to change no result.
     """
     labels, files = _labels(classes), open_source(source, revision)
-    config, ignored = files.config(), as_paths(ignore_settings)
+    config, ignored = files.config(), core.as_paths(ignore_settings)
     peft = Adapter({}, {}, []) if adapter is None else _adapter(adapter, ignored)
-    if labels is None and (count := peft_classes(peft.config, peft.tensors)) is not None:
-        labels = unnamed_classes(count)
-    task = peft.config.get("task_type")
-    per_token = per_token or task == "TOKEN_CLS"
+    if labels is None and peft.classes is not None:
+        labels = unnamed_classes(peft.classes)
+    task = "TOKEN_CLS" if per_token else peft.config.get("task_type")
     try:
-        family = _family(config)
-        if per_token and (family is not Bert or not labels):
-            raise ValueError("per_token is implemented only for a Bert with classes=")
-        if labels is not None:
-            if per_token or task == "SEQ_CLS":
-                config["architectures"] = [TAGGER if per_token else CLASSIFIER]
-            config = family.with_classes(config, labels)
-        model = family.from_config(config, ignored)
-        _ = model.example  # It reads the sizes.
+        model = _described(config, labels, task, ignored)
     except (ValueError, TypeError, AttributeError, LookupError, ArithmeticError) as error:
         raise ValueError(f"{CONFIG} of {files.source}: {error}") from error
     if adapter is None and files.find(interop.ADAPTER):
         raise interop.adapter_error(files.source)
-    beside = {name: files.settings(name) for name in family.BESIDE}
-    published = {CONFIG: config} | {name: own for name, own in beside.items() if own is not None}
-    model = dataclasses.replace(model, compute=compute, published=json.dumps(published))
-    weights_file = str(files.weights().absolute())
-    model = dataclasses.replace(model, source=files.source, weights_file=weights_file)
-    params, state = _weights(model, labels is not None, peft.tensors, seed=seed, dtype=dtype)
+    beside = {name: own for name in model.BESIDE if (own := files.settings(name)) is not None}
+    published = json.dumps(json.loads(model.published) | beside)
+    model = dataclasses.replace(model, compute=compute, source=files.source, published=published)
+    model = dataclasses.replace(model, weights_file=str(files.weights().absolute()))
+    params, state = _weights(model, labels is not None, peft, seed=seed, dtype=dtype)
     if adapter is None:
         return model, params, state
     try:
         return *from_peft(model, params, peft), state
     except (ValueError, TypeError, AttributeError, re.error) as error:
         raise ValueError(f"the adapter {adapter} does not fit {files.source}: {error}") from error
+
+
+def _labels(classes: Any) -> list[str] | None:
+    if classes is None:
+        return None
+    if core.is_whole(classes) and classes >= 0:
+        return unnamed_classes(core.check_count("classes", classes, 0, MOST_SIZE))
+    is_list = isinstance(classes, Sequence | np.ndarray) and not isinstance(classes, str)
+    if is_list and 0 < len(labels := list(map(str, classes))) == len(set(labels)):
+        return labels
+    raise ValueError(f"classes must be a count, or a list of different names, got {classes!r}")
 
 
 def _adapter(source: str | os.PathLike[str], ignored: tuple[str, ...]) -> Adapter:
@@ -140,12 +120,36 @@ def _adapter(source: str | os.PathLike[str], ignored: tuple[str, ...]) -> Adapte
     check_peft(config, ignored)
     if (path := files.find(_ADAPTER_WEIGHTS)) is None:
         raise files.lacks(_ADAPTER_WEIGHTS, interop.NO_PICKLES)
-    digests = "" if BASE_SETTING in ignored else open_tensors(path)[1].get(_BASE_KEY, "")
+    digests = "" if BASE_SETTING in ignored else core.open_tensors(path)[1].get(_BASE_KEY, "")
     return Adapter(config, interop.Tensors(path), digests.split())
 
 
+def _described(config: Config, labels: list[str] | None, task: Any, ignored: Any) -> Family:
+    """The model of a config. With `labels` it has a new head, for peft's `task` if that is one."""
+    kind: Any = config.get("model_type", "timm" if "architecture" in config else None)
+    if (family := _FAMILIES.get(kind)) is None:
+        known = ", ".join(repr(kind) for kind in _FAMILIES if kind != "timm")
+        raise ValueError(
+            f"model_type={kind!r}, with the architectures {config.get('architectures')}, is not "
+            f"implemented. purenet builds timm's ResNets and transformers' {known}; for another, "
+            "write the model and use pn.load_torch"
+        )
+    built = [family.VARIANTS[kind].stem + ending for ending in family.ENDINGS]
+    for name in config.get("architectures") or ():
+        if name not in built:
+            raise ValueError(f"the architecture {name!r} is not implemented, only {built}")
+    if task == "TOKEN_CLS" and (family is not Bert or not labels):
+        raise ValueError("per_token is implemented only for a Bert with classes=")
+    if labels is not None:
+        head = {"architectures": [TASKS[task]]} if task in ("SEQ_CLS", "TOKEN_CLS") else {}
+        config = family.with_classes(config | head, labels)
+    model = family.from_config(config, ignored)
+    _ = model.example  # It reads the sizes.
+    return dataclasses.replace(model, published=json.dumps({CONFIG: config}))
+
+
 def _weights(
-    model: Family, has_new_head: bool, adapter: Mapping[str, np.ndarray], **options: Any
+    model: Family, has_new_head: bool, adapter: Adapter, **options: Any
 ) -> tuple[Variables, Variables]:
     tensors = interop.Tensors(model.weights_file)
     if model.depth > len(tensors):  # The trace of so many blocks would take long.
@@ -153,72 +157,47 @@ def _weights(
             f"{CONFIG} of {model.source} describes {model.depth} blocks, but the weights have only "
             f"{len(tensors)} tensors; they belong to another model"
         )
-    names, tied, ignore = model.names, model.tied, [*model.UNUSED, *model.tied]
-    if not any(name.startswith(model.prefix) for name in tensors):
-        names = {path: name.removeprefix(model.prefix) for path, name in names.items()}
-        tied = {copy: name.removeprefix(model.prefix) for copy, name in tied.items()}
+    names = _names_in(tensors, model)
+    lacking = {path for path in names if f"{names[path]}.weight" not in tensors}
+    if model.classes and not has_new_head and "head" in lacking:
+        raise ValueError(
+            f"{model.source} has no head, {names['head']}.weight; pass classes= for a new one, "
+            "or classes=0 for the features"
+        )
+    fresh = ["head"] if has_new_head and model.classes else []
+    if "pooler" in lacking and (has_new_head or not model.classes):
+        pooler = names["pooler"].removeprefix(model.variant.prefix) + ".weight"
+        if adapter.classes and not any(name.endswith(pooler) for name in adapter.tensors):
+            raise ValueError(
+                f"the adapter's head was trained on a {pooler} that neither it nor {model.source} "
+                "holds; name that module in peft's modules_to_save, or pass the adapter's own base"
+            )
+        fresh.append("pooler")
+    ignore = [*model.UNUSED, *model.tied, *(model.HEADS if has_new_head else ())]
+    options |= {"ignore": ignore, "fresh": fresh, "tanh_gelu": True}
+    return interop.load_torch(tensors, model, model.example, names, **options)
+
+
+def _names_in(tensors: Mapping[str, np.ndarray], model: Family) -> dict[Any, str]:
+    """The model's map of names, as these tensors spell them."""
+    prefix = model.variant.prefix
+    absent = "" if any(name.startswith(prefix) for name in tensors) else prefix
+    names = {path: name.removeprefix(absent) for path, name in model.names.items()}
     if any(name.endswith("LayerNorm.gamma") for name in tensors):  # As BERT's first files have it.
-        norms = {path: name for path, name in names.items() if path.endswith("norm")}
-        for leaf, old in (("scale", "gamma"), ("bias", "beta")):
-            names = {**names, **{f"{path}/{leaf}": f"{norms[path]}.{old}" for path in norms}}
-    for copy, name in tied.items():
+        for path in [path for path in names if path.endswith("norm")]:
+            names[f"{path}/scale"] = f"{names[path]}.gamma"
+            names[f"{path}/bias"] = f"{names[path]}.beta"
+    for copy, name in model.tied.items():
+        name = name.removeprefix(absent)
         if copy in tensors and name not in tensors:  # A file may keep either of the two.
-            old, new = (each.removesuffix(".weight") for each in (name, copy))
+            old, new = name.removesuffix(".weight"), copy.removesuffix(".weight")
             names = {path: new if module == old else module for path, module in names.items()}
         elif copy in tensors and not np.array_equal(tensors[copy], tensors[name]):
             raise ValueError(
                 f"{CONFIG} of {model.source} ties {copy} to {name}, but they differ; "
                 "set tie_word_embeddings to false there"
             )
-    fresh = ["head"] if has_new_head and model.classes else []
-    if has_new_head:
-        ignore += model.HEADS
-    elif model.classes and f"{names['head']}.weight" not in tensors:
-        raise ValueError(
-            f"{model.source} has no head, {names['head']}.weight; pass classes= for a new one, "
-            "or classes=0 for the features"
-        )
-    may_draw = has_new_head or not model.classes
-    if "pooler" in names and may_draw and f"{names['pooler']}.weight" not in tensors:
-        pooler = names["pooler"].removeprefix(model.prefix) + ".weight"
-        if peft_classes({}, adapter) and not any(name.endswith(pooler) for name in adapter):
-            raise ValueError(
-                f"the adapter's head was trained on a {pooler} that neither it nor {model.source} "
-                "holds; name that module in peft's modules_to_save, or pass the adapter's own base"
-            )
-        fresh.append("pooler")
-    options |= {"ignore": ignore, "fresh": fresh, "tanh_gelu": True}
-    return interop.load_torch(tensors, model, model.example, names, **options)
-
-
-def _family(config: Config) -> type[Family]:
-    kind: Any = config.get("model_type", "timm" if "architecture" in config else None)
-    for family in FAMILIES:
-        if kind in family.STEMS:
-            built = [family.STEMS[kind] + ending for ending in family.ENDINGS]
-            for name in config.get("architectures") or ():
-                if name not in built:
-                    raise ValueError(
-                        f"the architecture {name!r} is not implemented, only {', '.join(built)}"
-                    )
-            return family
-    known = ", ".join(repr(kind) for family in FAMILIES[1:] for kind in family.STEMS)
-    raise ValueError(
-        f"model_type={kind!r}, with the architectures {config.get('architectures')}, is not "
-        f"implemented. purenet builds timm's ResNets and transformers' {known}; for another, "
-        "write the model and use pn.load_torch"
-    )
-
-
-def _labels(classes: Any) -> list[str] | None:
-    if classes is None:
-        return None
-    if is_whole(classes) and classes >= 0:
-        return unnamed_classes(check_count("classes", classes, 0, MOST_SIZE))
-    is_list = isinstance(classes, Sequence | np.ndarray) and not isinstance(classes, str)
-    if is_list and 0 < len(labels := list(map(str, classes))) == len(set(labels)):
-        return labels
-    raise ValueError(f"classes must be a count, or a list of different names, got {classes!r}")
+    return names
 
 
 @interop.printable_errors()
@@ -239,8 +218,8 @@ def save(
         model: as `load` gives it. Fold adapters in first, with `pn.merge_lora`, or use
             `save_adapter`.
     """
-    folder = _folder(folder)
-    if isinstance(params, Mapping) and any("lora_" in path for path in leaves_by_path(params)):
+    folder = Path(folder).expanduser()
+    if isinstance(params, Mapping) and any("lora_" in path for path in core.leaves_by_path(params)):
         raise ValueError(
             "these params hold adapters, which transformers and timm would not read; "
             "write save(folder, *pn.merge_lora(model, params), state), or use save_adapter"
@@ -250,11 +229,15 @@ def save(
             f"expected a model as pn.models.load gives it, got {type(model).__name__}; "
             "for another, use pn.save_torch or pn.save"
         )
-    tensors = interop.save_torch(
-        None, model, params, state, model.example, model.names, tanh_gelu=True
-    )
-    settings = json.loads(model.published) | {CONFIG: _with_type(model.to_config(), tensors)}
-    weights = encode_tensors(tensors, interop.METADATA | {_SETTINGS_KEY: _digest(settings)})
+    x, names = model.example, model.names
+    tensors = interop.save_torch(None, model, params, state, x, names, tanh_gelu=True)
+    config = model.to_config()
+    if "model_type" in config:  # transformers rounds the weights to this, so it must hold them all.
+        types = {tensor.dtype for tensor in tensors.values()}
+        widest = types.pop() if len(types) == 1 else jnp.result_type(*types)
+        config["dtype"] = config["torch_dtype"] = widest.name  # Before 4.56 it read the second.
+    settings = json.loads(model.published) | {CONFIG: config}
+    weights = core.encode_tensors(tensors, interop.METADATA | {_SETTINGS_KEY: _digest(settings)})
     with _alone_in(folder):
         _replace(folder, _changes(Folder(folder), settings, weights))
 
@@ -273,35 +256,25 @@ def save_adapter(folder: str | os.PathLike[str], model: Layer, params: Variables
     Args:
         model: a published text model with adapters, as `pn.lora` or `load(adapter=)` gives it.
     """
-    folder = _folder(folder)
+    folder = Path(folder).expanduser()
     if not isinstance(model, LoRA) or not isinstance(model.model, TextModel):
         raise TypeError(
             "save_adapter takes what pn.lora made of a published text model; for another model, "
             "save its adapters' leaves with pn.save, or fold them in with pn.merge_lora"
         )
     config, tensors, digests = to_peft(model, model.model, params)
-    metadata = interop.METADATA | {_BASE_KEY: " ".join(digests)}
+    weights = core.encode_tensors(tensors, interop.METADATA | {_BASE_KEY: " ".join(digests)})
     with _alone_in(folder):
         if Folder(folder).find(CONFIG):
             raise FileExistsError(
                 f"{folder} holds a model, to which transformers would always apply this adapter; "
                 "save to another folder"
             )
-        weights = encode_tensors(tensors, metadata)
-        _replace(folder, {_ADAPTER_WEIGHTS: weights, interop.ADAPTER: [_text(config)]})
+        _replace(folder, {_ADAPTER_WEIGHTS: weights, interop.ADAPTER: _text(config)})
 
 
-def _folder(folder: Any) -> Path:
-    if not isinstance(folder, str | os.PathLike):
-        raise TypeError(
-            f"the folder comes first, as in save(folder, model, params, state); "
-            f"got {type(folder).__name__}"
-        )
-    return Path(folder).expanduser()
-
-
-def _changes(folder: Folder, settings: Config, weights: list[Any]) -> dict[str, list[Any] | None]:
-    """The parts of each file to write, or None for one to delete. The config, if any, is last."""
+def _changes(folder: Folder, settings: Config, weights: Any) -> dict[str, Any]:
+    """The content of each file to write, or None for one to delete. The config is last."""
     try:
         config = folder.settings(CONFIG)
     except ValueError:
@@ -315,20 +288,18 @@ def _changes(folder: Folder, settings: Config, weights: list[Any]) -> dict[str, 
             f"{folder.source} holds an adapter of peft's, {interop.ADAPTER}, which transformers "
             "would apply to this model; move the adapter's files away, or save to another folder"
         )
-    changes: dict[str, list[Any] | None] = {WEIGHTS: weights}
+    changes = {WEIGHTS: weights}
     if index := folder.find(INDEX):
         shards = [name for name in interop.shard_names(index) if name.endswith(".safetensors")]
         changes = dict.fromkeys([*shards, INDEX]) | changes
     # Settings that no other model brought are the user's own, such as a processor's, and stay.
     is_another = _earlier_digest(folder, config) not in (None, _digest(settings))
-    for name in _BESIDE:
-        if name in settings and (is_another or not folder.find(name)):
-            changes[name] = [_text(settings[name])]
-        elif is_another:
-            changes[name] = None
+    for name in (*Llama.BESIDE, *ViT.BESIDE):
+        if is_another or (name in settings and not folder.find(name)):
+            changes[name] = _text(settings[name]) if name in settings else None
     # New weights alone, as after each epoch, take one rename.
     if len(changes) > 1 or config != json.loads(_text(settings[CONFIG])):
-        changes[CONFIG] = [_text(settings[CONFIG])]
+        changes[CONFIG] = _text(settings[CONFIG])
     return changes
 
 
@@ -339,8 +310,8 @@ def _text(settings: Config) -> bytes:
 def _earlier_digest(folder: Folder, config: Config | None) -> str | None:
     """That of the settings of the model in the folder, if there is one."""
     if weights := folder.find(WEIGHTS):
-        with contextlib.suppress(NotSafetensorsError, KeyError):
-            return open_tensors(weights)[1][_SETTINGS_KEY]
+        with contextlib.suppress(core.NotSafetensorsError, KeyError):
+            return core.open_tensors(weights)[1][_SETTINGS_KEY]
     return _digest({CONFIG: config}) if config or weights or folder.find(INDEX) else None
 
 
@@ -348,19 +319,10 @@ def _digest(settings: Config) -> str:
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
 
 
-def _with_type(config: Config, tensors: Mapping[str, np.ndarray]) -> Config:
-    """transformers rounds the weights to the config's type, so that must hold them all."""
-    if "model_type" not in config:
-        return config
-    types = {tensor.dtype for tensor in tensors.values()}
-    name = types.pop().name if len(types) == 1 else jnp.result_type(*types).name
-    return config | {"dtype": name, "torch_dtype": name}  # Before version 4.56 it read the second.
-
-
 @contextlib.contextmanager
 def _alone_in(folder: Path) -> Iterator[None]:
     """Makes the folder, and waits for other saves to it, where the system has such a lock."""
-    make_folder(folder)
+    core.make_folder(folder)
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(ImportError, OSError):
             import fcntl
@@ -371,22 +333,20 @@ def _alone_in(folder: Path) -> Iterator[None]:
         yield
 
 
-def _replace(folder: Path, changes: Mapping[str, list[Any] | None]) -> None:
-    """Writes all files aside, and only then renames them.
+def _replace(folder: Path, changes: Mapping[str, Any]) -> None:
+    """Writes all files aside, and only then renames them. An error undoes the renames.
 
-    The earlier config goes first and the new one comes last, so at no moment does the folder open
-    as a mixture of two models. An error undoes the renames.
+    The earlier config goes first and the new one comes last, so the folder never opens as a mix.
     """
-    earlier = [folder / name for name in reversed(list(changes)) if (folder / name).is_file()]
-    renames = []
-    if len(changes) > 1:
-        renames = [(path, folder / UNFINISHED.replace("*", uuid.uuid4().hex)) for path in earlier]
+    paths = {folder / name: content for name, content in changes.items()}
+    earlier = [path for path in reversed(paths) if path.is_file() and len(paths) > 1]
+    renames = [(path, folder / UNFINISHED.replace("*", uuid.uuid4().hex)) for path in earlier]
     try:
         with contextlib.ExitStack() as staging, contextlib.ExitStack() as undo:
-            for name, parts in changes.items():
-                if parts is not None:
-                    partial = staging.enter_context(staged(folder / name, parts, UNFINISHED))
-                    renames.append((partial, folder / name))
+            for path, content in paths.items():
+                if content is not None:
+                    partial = staging.enter_context(core.staged(path, content, UNFINISHED))
+                    renames.append((partial, path))
             for source, target in renames:
                 source.replace(target)
                 if (source, target) != renames[-1]:  # That one completes the new model.
@@ -396,7 +356,7 @@ def _replace(folder: Path, changes: Mapping[str, list[Any] | None]) -> None:
         failure = OSError(f"{folder} was not saved, and an earlier model is whole: {error}")
         failure.errno = error.errno
         raise failure from error
-    flush_folder(folder)  # The new names must be on the disk before the earlier model leaves it.
+    core.flush_folder(folder)  # The new names must be on the disk before the old model leaves it.
     for path in folder.glob(UNFINISHED):  # The earlier model, and what killed saves have left.
         with contextlib.suppress(OSError):
             path.unlink()

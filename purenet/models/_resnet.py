@@ -7,35 +7,15 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
+from purenet import layers as nn
 from purenet.data import Normalization
-from purenet.layers import (
-    AvgPool,
-    BatchNorm,
-    Cast,
-    Conv,
-    Dense,
-    Dropout,
-    GlobalAvgPool,
-    Layer,
-    MaxPool,
-    Scope,
-    Sequential,
-)
-from purenet.models._family import MOST_SIDE, Config, Family
+from purenet.models._family import MOST_SIDE, Config, Family, Variant
 
-_DEPTHS = {  # Whether the blocks are bottlenecks, and how many each stage has.
-    "10": (False, (1, 1, 1, 1)),
-    "18": (False, (2, 2, 2, 2)),
-    "34": (False, (3, 4, 6, 3)),
-    "14": (True, (1, 1, 1, 1)),
-    "26": (True, (2, 2, 2, 2)),
-    "50": (True, (3, 4, 6, 3)),
-    "101": (True, (3, 4, 23, 3)),
-    "152": (True, (3, 8, 36, 3)),
-    "200": (True, (3, 24, 36, 3)),
-}
-_VARIANTS: dict[str, Config] = {
-    "": {},
+# The blocks of each stage, by the depth in a name. All but the basic ones have bottlenecks.
+_BASIC = {10: (1, 1, 1, 1), 18: (2, 2, 2, 2), 34: (3, 4, 6, 3)}
+_STAGES = _BASIC | {14: _BASIC[10], 26: _BASIC[18], 50: _BASIC[34]}
+_STAGES |= {101: (3, 4, 23, 3), 152: (3, 8, 36, 3), 200: (3, 24, 36, 3)}
+_STEMS: dict[str, Config] = {
     "c": {"stem_type": "deep", "stem_width": 32},
     "d": {"stem_type": "deep", "stem_width": 32, "avg_down": True},
     "s": {"stem_type": "deep"},
@@ -63,7 +43,7 @@ class ResNet(Family):
     drop_rate: float = 0.0
 
     model_type = "timm"
-    STEMS: ClassVar = {"timm": ""}
+    VARIANTS: ClassVar = {"timm": Variant("", "")}
     FIXED: ClassVar = {
         "act_layer": ("relu",),
         "block_reduce_first": (1,),
@@ -76,37 +56,37 @@ class ResNet(Family):
         "output_stride": (32,),
         "replace_stem_pool": (False,),
     }
+    INERT = ("label_descriptions", "label_names", "num_features", "zero_init_last")
     CHOICES: ClassVar = {"stem_type": ("", "deep", "deep_tiered")}
     LIMITS: ClassVar = {"cardinality": MOST_SIDE, "base_width": MOST_SIDE}
-    INERT = ("label_descriptions", "label_names", "num_features", "zero_init_last")
     DEPTH = "layers"
     HEADS = ("fc",)
 
-    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
-        x = Cast(self.compute).forward(scope, x) if self.compute else x
+    def forward(self, scope: nn.Scope, x: jax.Array) -> jax.Array:
+        x = nn.Cast(self.compute).forward(scope, x) if self.compute else x
         x = scope.run("conv1", self._stem(), x)
-        x = jax.nn.relu(scope.run("bn1", BatchNorm(), x))
-        x = scope.run("maxpool", MaxPool((3, 3), strides=2, padding=1), x)
+        x = jax.nn.relu(scope.run("bn1", nn.BatchNorm(), x))
+        x = scope.run("maxpool", nn.MaxPool((3, 3), strides=2, padding=1), x)
         for stage, (count, planes) in enumerate(zip(self.layers, self.channels, strict=True)):
             blocks = [self._block(planes, 2 if stage and not n else 1, n) for n in range(count)]
-            x = scope.run(f"layer{stage + 1}", Sequential(blocks), x)
-        x = scope.run("global_pool", GlobalAvgPool(), x)
-        x = scope.run("dropout", Dropout(self.drop_rate), x)
-        return scope.run("head", Dense(self.classes), x) if self.classes else x
+            x = scope.run(f"layer{stage + 1}", nn.Sequential(blocks), x)
+        x = scope.run("global_pool", nn.GlobalAvgPool(), x)
+        x = scope.run("dropout", nn.Dropout(self.drop_rate), x)
+        return scope.run("head", nn.Dense(self.classes), x) if self.classes else x
 
-    def _stem(self) -> Layer:
+    def _stem(self) -> nn.Layer:
         if not self.stem_type:
             return _conv(64, 7, 2)
         width = self.stem_width
         first = 3 * (width // 4) if self.stem_type == "deep_tiered" else width
-        return Sequential([
-            _conv(first, 3, 2, name="0"), BatchNorm(name="1"), jax.nn.relu,
-            _conv(width, 3, name="3"), BatchNorm(name="4"), jax.nn.relu,
+        return nn.Sequential([
+            _conv(first, 3, 2, name="0"), nn.BatchNorm(name="1"), jax.nn.relu,
+            _conv(width, 3, name="3"), nn.BatchNorm(name="4"), jax.nn.relu,
             _conv(2 * width, 3, name="6"),
         ])  # fmt: skip
 
-    def _block(self, planes: int, stride: int, number: int) -> Layer:
-        convs: tuple[Conv, ...] = (_conv(planes, 3, stride), _conv(planes, 3))
+    def _block(self, planes: int, stride: int, number: int) -> nn.Layer:
+        convs: tuple[nn.Conv, ...] = (_conv(planes, 3, stride), _conv(planes, 3))
         if self.bottleneck:
             width = planes * self.base_width // 64 * self.cardinality
             middle = _conv(width, 3, stride, groups=self.cardinality)
@@ -123,13 +103,9 @@ class ResNet(Family):
         given = self._published_config().get("pretrained_cfg", {})
         _, height, width = given.get("input_size", (3, 224, 224))
         if (mode := given.get("crop_mode", "center")) != "center":
-            raise ValueError(
-                f"crop_mode={mode!r} is not implemented; prepare the pictures yourself"
-            )
-        mean, std = (
-            _for_channels(given.get("mean", (0.485, 0.456, 0.406)), self.in_chans),
-            _for_channels(given.get("std", (0.229, 0.224, 0.225)), self.in_chans),
-        )
+            raise ValueError(f"crop_mode={mode!r} is not implemented; prepare the images yourself")
+        mean = _for_channels(given.get("mean", (0.485, 0.456, 0.406)), self.in_chans)
+        std = _for_channels(given.get("std", (0.229, 0.224, 0.225)), self.in_chans)
         return {
             "size": height if height == width else (height, width),
             "crop": given.get("crop_pct", 0.875),
@@ -146,9 +122,8 @@ class ResNet(Family):
         settings["in_chans"] = described.get("input_size", [3])[0]
         given = (config.pop("model_args", None) or {}).items()
         settings |= config | {key: value for key, value in given if value is not None}
-        return {
-            "classes": settings.pop("num_classes", described.get("num_classes", 1000))
-        } | settings
+        settings["classes"] = settings.pop("num_classes", described.get("num_classes", 1000))
+        return settings
 
     @classmethod
     def with_classes(cls, config: Config, classes: Sequence[str]) -> Config:
@@ -172,27 +147,27 @@ class ResNet(Family):
         return config | {"architecture": name, "model_args": arguments}
 
 
-class Block(Layer):
+class Block(nn.Layer):
     """Convolutions with a batch norm each, around which the input is added."""
 
-    convs: tuple[Conv, ...]
+    convs: tuple[nn.Conv, ...]
     stride: int
     avg_down: bool
 
-    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
+    def forward(self, scope: nn.Scope, x: jax.Array) -> jax.Array:
         y = x
         for number, conv in enumerate(self.convs, 1):
             y = scope.run(f"conv{number}", conv, y if number == 1 else jax.nn.relu(y))
-            y = scope.run(f"bn{number}", BatchNorm(), y)
+            y = scope.run(f"bn{number}", nn.BatchNorm(), y)
         if self.stride > 1 or x.shape != y.shape:
-            x = scope.run("downsample", self._shortcut(y.shape[-1]), x)
+            x = scope.run("downsample", nn.Sequential(self._shortcut(y.shape[-1])), x)
         return jax.nn.relu(x + y)
 
-    def _shortcut(self, features: int) -> Layer:
+    def _shortcut(self, features: int) -> list[nn.Layer]:
         if not self.avg_down:
-            return Sequential([_conv(features, 1, self.stride, name="0"), BatchNorm(name="1")])
-        pool = [AvgPool((2, 2), ceil_mode=True, count_padding=False)] if self.stride > 1 else []
-        return Sequential([*pool, _conv(features, 1, name="1"), BatchNorm(name="2")])
+            return [_conv(features, 1, self.stride, name="0"), nn.BatchNorm(name="1")]
+        pool = [nn.AvgPool((2, 2), ceil_mode=True, count_padding=False)] if self.stride > 1 else []
+        return [*pool, _conv(features, 1, name="1"), nn.BatchNorm(name="2")]
 
 
 def _for_channels(values: Any, count: int) -> tuple[float, ...]:
@@ -201,19 +176,17 @@ def _for_channels(values: Any, count: int) -> tuple[float, ...]:
     return tuple(values.tolist()) if len(values) == count else (float(values.mean()),) * count
 
 
-def _conv(features: int, size: int, stride: int = 1, **options: Any) -> Conv:
-    return Conv(
-        features, (size, size), strides=stride, padding=size // 2, use_bias=False, **options
-    )
+def _conv(width: int, size: int, stride: int = 1, **more: Any) -> nn.Conv:
+    return nn.Conv(width, (size, size), strides=stride, padding=size // 2, use_bias=False, **more)
 
 
 def _architecture(name: str) -> Config:
     """The fields that one of timm's names stands for."""
-    stem = f"(?P<depth>{'|'.join(_DEPTHS)})(?P<variant>[cdst]?)"
-    for form in (f"resnet{stem}", f"wide_resnet{stem}_2", rf"resnext{stem}_(\d+)x(\d+)d"):
+    size = f"({'|'.join(map(str, _STAGES))})([cdst]?)"
+    for form in (f"resnet{size}", f"wide_resnet{size}_2", rf"resnext{size}_(\d+)x(\d+)d"):
         if found := re.fullmatch(form, str(name)):
-            bottleneck, layers = _DEPTHS[found["depth"]]
-            fields = {"bottleneck": bottleneck, "layers": layers, **_VARIANTS[found["variant"]]}
+            depth, stem = int(found[1]), _STEMS.get(found[2], {})
+            fields = {"bottleneck": depth not in _BASIC, "layers": _STAGES[depth], **stem}
             if name.startswith("resnext"):
                 return fields | {"cardinality": int(found[3]), "base_width": int(found[4])}
             return fields | ({"base_width": 128} if name.startswith("wide") else {})

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from purenet.data import Normalization
-from purenet.layers import Cast, Conv, Dense, Dropout, LayerNorm, MultiHeadAttention, Scope
-from purenet.models._family import ACTIVATIONS, MOST_SIDE, PREPROCESSOR, Block, Config, Family
+from purenet.layers import Cast, Conv, Dense, Dropout, LayerNorm, Scope
+from purenet.models import _family as family
+from purenet.models._family import PREPROCESSOR, Attention, Block, Config, Family, Variant
 
 _FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
 _DINOV2_NAMES = {
-    "mask_token": "vit.embeddings.mask_token",
+    "mask_token": "~embeddings.mask_token",
     "*/attention_norm": "*.norm1",
     "*/attention_scale": "*.layer_scale1.lambda1",
     "*/mlp_norm": "*.norm2",
@@ -23,6 +24,9 @@ _DINOV2_NAMES = {
     "*/down": "*.mlp.fc2",
     "*/mlp_scale": "*.layer_scale2.lambda1",
 }
+_DINOV2 = Variant(
+    "Dinov2", "dinov2.", {"patch_size": 14, "layer_norm_eps": 1e-6}, names=_DINOV2_NAMES
+)
 
 
 class ViT(Family):
@@ -50,7 +54,7 @@ class ViT(Family):
     qkv_bias: bool = True
     model_type: str = dataclasses.field(default="vit", kw_only=True)
 
-    STEMS: ClassVar = {"vit": "ViT", "dinov2": "Dinov2"}
+    VARIANTS: ClassVar = {"vit": Variant("ViT", "vit."), "dinov2": _DINOV2}
     ENDINGS = ("ForImageClassification", "Model")
     FIXED: ClassVar = {
         **Family.FIXED,
@@ -58,17 +62,15 @@ class ViT(Family):
         "use_mask_token": (True,),
         "use_swiglu_ffn": (False,),
     }
-    CHOICES: ClassVar = {"hidden_act": tuple(ACTIVATIONS)}
-    LIMITS: ClassVar = {"image_size": MOST_SIDE, "patch_size": MOST_SIDE}
     INERT = (*Family.INERT, "encoder_stride", "pooler_act", "pooler_output_size")
     INERT += ("layerscale_value", "out_features", "out_indices", "stage_names")  # DINOv2's.
     INERT += ("apply_layernorm", "reshape_hidden_states")  # Only its backbone reads these.
-    DEPTH = "num_hidden_layers"
+    LIMITS: ClassVar = {"image_size": family.MOST_SIDE, "patch_size": family.MOST_SIDE}
     NAMES: ClassVar = {
-        "patches": "vit.embeddings.patch_embeddings.projection",
-        "class_token": "vit.embeddings.cls_token",
-        "positions": "vit.embeddings.position_embeddings",
-        "block_*": "vit.encoder.layer.*",
+        "patches": "~embeddings.patch_embeddings.projection",
+        "class_token": "~embeddings.cls_token",
+        "positions": "~embeddings.position_embeddings",
+        "block_*": "~encoder.layer.*",
         "*/attention_norm": "*.layernorm_before",
         "*/query": "*.attention.query",
         "*/key": "*.attention.key",
@@ -77,23 +79,43 @@ class ViT(Family):
         "*/mlp_norm": "*.layernorm_after",
         "*/up": "*.intermediate.dense",
         "*/down": "*.output.dense",
-        "norm": "vit.layernorm",
+        "norm": "~layernorm",
     }
     HEADS = ("classifier",)
     UNUSED = ("pooler", "vit.pooler")  # ViTModel's, which no classifier reads.
     BESIDE = (PREPROCESSOR,)
 
     def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
-        shape, is_dinov2 = self.example.shape[1:], self.model_type == "dinov2"
-        if jnp.shape(x)[3 if is_dinov2 else 1 :] != shape[2 if is_dinov2 else 0 :]:
+        x = scope.run("dropout", Dropout(self.hidden_dropout_prob), self._embedded(scope, x))
+        heads, rate = self.num_attention_heads, self.attention_probs_dropout_prob
+        attention = Attention(heads, dropout_rate=rate, use_bias=self.qkv_bias)
+        norm, dropout = LayerNorm(epsilon=self.layer_norm_eps), Dropout(self.hidden_dropout_prob)
+        up = Dense(self.intermediate_size)
+        block = Block(norm, attention, up, self.hidden_act, dropout, out_bias=not self.qkv_bias)
+        if self.model_type == "dinov2":
+            block = dataclasses.replace(block, dropout=None, layer_scale=True)
+        for number in range(self.num_hidden_layers):
+            x = scope.run(f"block_{number}", block, x)
+        if self.model_type == "dinov2" and self.classes:
+            x = scope.run("norm", norm, x)
+            x = jnp.concatenate([x[:, 0], x[:, 1:].mean(1)], -1)
+        else:
+            x = scope.run("norm", norm, x[:, 0])
+        return scope.run("head", Dense(self.classes), x) if self.classes else x
+
+    def _embedded(self, scope: Scope, x: jax.Array) -> jax.Array:
+        """The class token and then the patches, with their positions added."""
+        shape, is_dinov2 = self.example.shape, self.model_type == "dinov2"
+        first_fixed = 3 if is_dinov2 else 1
+        if jnp.shape(x)[first_fixed:] != shape[first_fixed:]:
             raise ValueError(
-                f"expected a batch of {shape} pictures, channels last, got {jnp.shape(x)}; "
+                f"expected a batch of {shape[1:]} pictures, channels last, got {jnp.shape(x)}; "
                 "pn.data.load(folder, **model.preprocessing) prepares them"
             )
         width, patch = self.hidden_size, _pair(self.patch_size)
         x = Cast(self.compute).forward(scope, x) if self.compute else x
         x = scope.run("patches", Conv(width, patch, strides=patch, padding="VALID"), x)
-        grid, trained = x.shape[1:3], (shape[0] // patch[0], shape[1] // patch[1])
+        grid, trained = x.shape[1:3], (shape[1] // patch[0], shape[2] // patch[1])
         x = x.reshape(len(x), grid[0] * grid[1], width)
         init = jax.nn.initializers.truncated_normal(0.02)
         token = scope.param("class_token", (1, 1, width), init).astype(x.dtype)
@@ -102,45 +124,15 @@ class ViT(Family):
         x += (positions if grid == trained else _resized(positions, trained, grid)).astype(x.dtype)
         if is_dinov2:  # Only its pretraining reads this. It is kept for `save`.
             scope.param("mask_token", (1, width), jax.nn.initializers.zeros)
-        attention = MultiHeadAttention(
-            self.num_attention_heads,
-            dropout_rate=self.attention_probs_dropout_prob,
-            broadcast_dropout=False,
-            use_bias=self.qkv_bias,
-        )
-        norm, dropout = LayerNorm(epsilon=self.layer_norm_eps), Dropout(self.hidden_dropout_prob)
-        up = Dense(self.intermediate_size)
-        block = Block(norm, attention, up, self.hidden_act, dropout, out_bias=not self.qkv_bias)
-        x = scope.run("dropout", dropout, x)
-        if is_dinov2:
-            block = dataclasses.replace(block, dropout=None, layer_scale=True)
-        for number in range(self.num_hidden_layers):
-            x = scope.run(f"block_{number}", block, x)
-        if is_dinov2 and self.classes:
-            x = scope.run("norm", norm, x)
-            x = jnp.concatenate([x[:, 0], x[:, 1:].mean(1)], -1)
-        else:
-            x = scope.run("norm", norm, x[:, 0])
-        return scope.run("head", Dense(self.classes), x) if self.classes else x
+        return x
 
     @property
     def example(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((1, *_pair(self.image_size), self.num_channels), "float32")
 
     @property
-    def names(self) -> Mapping[Any, str]:
-        bias = {} if self.qkv_bias else {"*/out_bias": "*.attention.output.dense"}
-        names = {**super().names, **bias, **(_DINOV2_NAMES if self.model_type == "dinov2" else {})}
-        return {path: name.replace("vit.", self.prefix) for path, name in names.items()}
-
-    @property
-    def prefix(self) -> str:
-        return f"{self.model_type}."
-
-    @property
-    def architecture(self) -> str:
-        is_bare = self.model_type == "dinov2" and not self.classes
-        return "Dinov2Model" if is_bare else super().architecture
+    def ending(self) -> str:
+        return "Model" if self.model_type == "dinov2" and not self.classes else self.ENDINGS[0]
 
     @property
     def preprocessing(self) -> dict[str, Any]:
@@ -174,7 +166,7 @@ class ViT(Family):
                 )
         moments = given.get("image_mean", 0.5), given.get("image_std", 0.5)
         mean, std = (
-            value if isinstance(value, list) else [value] * self.num_channels
+            tuple(value) if isinstance(value, list) else (value,) * self.num_channels
             for value in (moments if given.get("do_normalize", True) else (0, 1))
         )
         return {
@@ -182,21 +174,16 @@ class ViT(Family):
             "crop": crop,
             "interpolation": _FILTERS[given.get("resample", 2)],
             "channels": self.num_channels,
-            "normalization": Normalization(tuple(mean), tuple(std)),
+            "normalization": Normalization(mean, std),
         }
 
     @classmethod
     def settings(cls, config: Config) -> Config:
         if config.get("model_type") != "dinov2":
-            return config | {"classes": cls.count_labels(config)}
+            return config | {"classes": family.count_labels(config)}
         width = int(config.get("hidden_size", 768) * config.pop("mlp_ratio", 4))
-        classes = 0 if cls.ending(config) == "Model" else cls.count_labels(config)
-        usual = {"patch_size": 14, "layer_norm_eps": 1e-6}
-        return usual | config | {"intermediate_size": width, "classes": classes}
-
-    @classmethod
-    def with_classes(cls, config: Config, classes: Sequence[str]) -> Config:
-        return super().with_classes(config, classes) | {"architectures": None}
+        classes = 0 if family.has_ending(config, "Model") else family.count_labels(config)
+        return config | {"intermediate_size": width, "classes": classes}
 
     def to_config(self) -> Config:
         config = super().to_config()
@@ -204,6 +191,10 @@ class ViT(Family):
             ratio = config.pop("intermediate_size") / self.hidden_size
             config["mlp_ratio"] = int(ratio) if ratio.is_integer() else ratio
         return config
+
+    def _optional_names(self) -> Mapping[str, str]:
+        bias = {} if self.qkv_bias else {"*/out_bias": "*.attention.output.dense"}
+        return {**super()._optional_names(), **bias}
 
 
 def _resized(positions: jax.Array, old: tuple[int, int], new: tuple[int, ...]) -> jax.Array:

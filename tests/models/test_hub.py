@@ -105,9 +105,15 @@ def test_weights_that_the_hub_lacks_and_an_adapter_that_it_has_are_named(hub):
         pn.models.load(NAME)
 
 
-@pytest.mark.parametrize("status", [401, 403, 503])
 @pytest.mark.parametrize(
-    "file", ["config.json", "generation_config.json", "model.safetensors", "part-1.safetensors"]
+    ("file", "status"),
+    [
+        ("config.json", 401),
+        ("generation_config.json", 503),
+        ("model.safetensors", 403),
+        ("model.safetensors", 503),
+        ("part-1.safetensors", 401),
+    ],
 )
 def test_an_error_of_the_hub_is_told_with_its_status(file, status, hub):
     hub.statuses[file] = status

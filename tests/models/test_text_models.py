@@ -456,3 +456,14 @@ def test_a_loss_in_slices_has_the_value_and_gradient_of_the_whole(model):
     assert "while" in sliced.lower(params, batch).as_text()
     found, expected = sliced(params, batch), whole(params, batch)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), found, expected)
+
+
+@slow
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
+def test_a_qwen_keeps_its_sliding_window_or_its_lack_of_one_when_saved(kind, tmp_path):
+    model = pn.models.Llama(7, 4, 4, 1, 2, head_dim=2, model_type=kind)
+    params = params_for(model, MASK)
+    for window in (8, None):
+        pn.models.save(tmp_path, dataclasses.replace(model, sliding_window=window), params)
+        model = pn.models.load(tmp_path)[0]
+        assert model.sliding_window == window
