@@ -22,8 +22,7 @@ from purenet.kernels._settings import (
 )
 
 if TYPE_CHECKING:  # Those that `__all__` lacks are for the other parts of purenet.
-    from purenet.kernels._explain import checks_kernels, explain, trace_for_both, tune
-    from purenet.kernels._op import Op
+    from purenet.kernels._explain import checks_kernels, explain, tune
     from purenet.kernels._primitive import primitive
     from purenet.kernels._sharding import vary_alike
     from purenet.kernels._window import (
@@ -61,8 +60,7 @@ __all__ = [
 ]
 
 _IMPORTED_ON_FIRST_USE = {
-    "_explain": ("checks_kernels", "explain", "trace_for_both", "tune"),
-    "_op": ("Op",),
+    "_explain": ("checks_kernels", "explain", "tune"),
     "_primitive": ("primitive",),
     "_sharding": ("vary_alike",),
     "_window": ("Padding", "Sizes", "per_axis", "reach", "transposed_padding", "window_over"),

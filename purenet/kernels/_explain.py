@@ -8,29 +8,31 @@ import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import partial_eval
 
-from purenet.core.jaxprs import Equation, equations, jaxpr_of, own_equations
+from purenet.core import jaxprs
 from purenet.kernels import _primitive, _settings, _sharding
 from purenet.kernels._check import Trial
 from purenet.kernels._op import HAS_KERNELS, Arrays, Form, Function, Op, Shaped, Target
-from purenet.kernels._primitive import primitive
-from purenet.kernels._settings import Choice, Choices, Settings, card_named, default_device
+from purenet.kernels._settings import Choice, Choices, NoKernelError, Settings, card_named
 
 ROUNDS = 5
 LAUNCHES = 50  # In one dispatch, which alone takes longer than a small kernel.
 
+_Call = tuple[Op, _sharding.Placement, Settings]
 
-class Call(NamedTuple):
-    op: Op
-    arrays: tuple[Shaped, ...]
-    settings: Settings
-    partitioned: bool
+
+@dataclasses.dataclass(frozen=True)
+class PlainCall(jaxprs.Note):
+    """Marks a call that is computed as plain JAX, and so leaves no op for `explain` to find."""
+
+    op: str
+    path: str
+    reason: str
 
 
 def explain(function: Callable[..., Any], /, *args: Any, card: str | None = None) -> Choices:
@@ -48,120 +50,58 @@ def explain(function: Callable[..., Any], /, *args: Any, card: str | None = None
             answer then lacks what only that card can tell: its checks and its tuned table.
     """
     with contextlib.nullcontext() if card is None else _settings.emulate(card):
-        found, program = _trace(function, args)
+        found = _traced_calls(function, args)
 
-    def choice(equation: Equation, wait: bool) -> Choice:
-        settings = equation.params["settings"]
-        if card is None:
-            target = Target.of(default_device().platform, settings)
-        else:
+    def choice(call: _Call | PlainCall, wait: bool) -> Choice:
+        target = Target.of(_settings.current() if isinstance(call, PlainCall) else call[2])
+        if card is not None:
             target = Target(card_named(card).architecture, card_named(card))
-        if equation.primitive is _mark:
-            return dataclasses.replace(equation.params["choice"], target=target.name)
-        op, arrays, _, partitioned = _call(equation, program)
-        form = _primitive.choose(op, arrays, target, settings, partitioned=partitioned, wait=wait)
-        name = _primitive.describe(op, arrays)
+        if isinstance(call, PlainCall):
+            return Choice(call.op, target.name, call.path, call.reason)
+        op, placed, settings = call
+        form = _primitive.choose(op, placed, target, settings, wait=wait)
+        name = _primitive.describe(op, placed.arrays)
         return Choice(name, target.name, form.path, form.reason, form.tile)
 
-    for equation in found:  # So that the kernels are checked side by side.
-        choice(equation, wait=False)
-    return Choices(tuple(choice(equation, wait=True) for equation in found))
+    for call in found:  # So that the kernels are checked side by side.
+        choice(call, wait=False)
+    return Choices(tuple(choice(call, wait=True) for call in found))
 
 
 def checks_kernels() -> bool:
     """Whether an op that is compiled now may have to wait for its kernel's check."""
     settings = _settings.current()
-    target = Target.of(default_device().platform, settings)
-    return settings.implementation == "auto" and target.card is not None
+    return settings.implementation == "auto" and Target.of(settings).card is not None
 
 
-def calls(function: Callable[..., Any], *args: Any) -> Iterator[Call]:
-    """The ops whose results `function(*args)` needs, in order."""
-    found, program = _trace(function, args)
-    return (_call(equation, program) for equation in found if equation.primitive is primitive)
+def calls(function: Callable[..., Any], *args: Any) -> Iterator[tuple[Op, Sequence[Shaped]]]:
+    """The ops whose results `function(*args)` needs, in order, each with its operands."""
+    found = _traced_calls(function, args)
+    return ((call[0], call[1].arrays) for call in found if not isinstance(call, PlainCall))
 
 
-def trace_for_both(function: Any, *args: Any) -> Any:
-    """`function.trace(*args)`, traced as `explain` traces it, so that JAX's cache serves both.
-
-    It traces again if that program holds a mark, or an op whose refusal it would not raise.
-    """
-    if _settings.current().implementation != "pallas":
+def _traced_calls(function: Callable[..., Any], args: Sequence[Any]) -> list[_Call | PlainCall]:
+    trace = jax.make_jaxpr(lambda *args: function(*args))
+    try:  # Under the caller's own settings, JAX's cache serves a `jit` of the function too.
+        jaxpr = jaxprs.jaxpr_of(trace(*args))
+    except NoKernelError:
         with _settings.changed(explaining=True):
-            traced = function.trace(*args)
-        if all(
-            equation.primitive is primitive
-            and equation.params["settings"].implementation != "pallas"
-            for equation in _ours(traced)
-        ):
-            return traced
-    return function.trace(*args)
-
-
-def _call(equation: Equation, program: _sharding.Program) -> Call:
-    op, settings = equation.params["op"], equation.params["settings"]
-    types = [variable.aval for variable in equation.invars]
-    if not (mesh := _sharding.mesh_of(types)).empty:  # In `shard_map`, or under `jax.set_mesh`.
-        program = program._replace(partitioned=_sharding.is_left_to_xla(mesh, mesh.manual_axes))
-    arrays, shares = _sharding.place(op, types, settings, program)
-    return Call(op, arrays, settings, program.partitioned and not shares)
-
-
-def _trace(
-    function: Callable[..., Any], args: Sequence[Any]
-) -> tuple[list[Equation], _sharding.Program]:
-    """The equations of the ops and marks that the results need, and the program around them."""
-    with _settings.changed(explaining=True):
-        jaxpr = jaxpr_of(jax.make_jaxpr(lambda *args: function(*args))(*args))
+            jaxpr = jaxprs.jaxpr_of(trace(*args))
     needed, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    shardings: dict[object, object] = {
-        variable: getattr(leaf, "sharding", None)
-        for variable, leaf in zip(jaxpr.invars, jax.tree.leaves(args), strict=True)
-    }
-    if isinstance(function, jax.stages.Wrapped):  # Its `in_shardings` place the arguments.
-        for equation in own_equations(jaxpr):
-            given = zip(equation.invars, equation.params.get("in_shardings", ()), strict=False)
-            for variable, sharding in given:
-                if isinstance(sharding, jax.NamedSharding) and variable in jaxpr.invars:
-                    shardings[variable] = sharding
-    return _ours(needed), _sharding.traced(jaxpr, list(shardings.values()), used)
-
-
-def _ours(program: Any) -> list[Equation]:
-    return [equation for equation in equations(program) if equation.primitive in (primitive, _mark)]
-
-
-# A call that is computed as plain JAX leaves no op in the program. So in `explain`'s own trace its
-# result passes through a mark: an identity that holds the `Choice`, and that derivatives inherit.
-_mark = Primitive("purenet_plain")
-
-
-def marked(result: Any, name: str, arrays: Sequence[Shaped], path: str, reason: str) -> Any:
-    """The `result` of a call in plain JAX, which `explain` will list with this path and reason."""
-    settings = _settings.current()
-    if not settings.explaining:
-        return result
-    choice = Choice(_primitive.describe(name, arrays), "", path, reason)
-    return jax.tree.map(lambda leaf: _mark.bind(leaf, choice=choice, settings=settings), result)
-
-
-def _mark_derivative(kind: str, x: jax.Array, choice: Choice, settings: Settings) -> jax.Array:
-    op, details = choice.op.split(" (", 1)
-    choice = dataclasses.replace(choice, op=f"{op.split()[0]} {kind} ({details}")
-    return _mark.bind(x, choice=choice, settings=settings)
-
-
-_mark.def_impl(lambda x, **_: x)
-_mark.def_abstract_eval(lambda x, **_: x)
-mlir.register_lowering(_mark, lambda context, x, **_: [x])
-batching.defvectorized(_mark)
-ad.primitive_jvps[_mark] = lambda primals, tangents, **params: (
-    _mark.bind(*primals, **params),
-    _mark_derivative("tangent", tangents[0], **params),
-)
-ad.primitive_transposes[_mark] = lambda cotangent, x, **params: [
-    _mark_derivative("gradient", ad.instantiate_zeros(cotangent), **params)
-]
+    program = _sharding.traced(jaxpr, args, used, isinstance(function, jax.stages.Wrapped))
+    found: list[_Call | PlainCall] = []
+    for equation, scope, *_ in jaxprs.walk(needed):
+        for note in jaxprs.notes_on(equation):
+            if isinstance(note, PlainCall):
+                name = note.op.replace(" (", " gradient (", 1) if "transpose(" in scope else note.op
+                if (call := dataclasses.replace(note, op=name)) not in found[-1:]:
+                    found.append(call)
+        if equation.primitive is _primitive.primitive:
+            op = equation.params["op"]
+            settings = dataclasses.replace(equation.params["settings"], explaining=True)
+            types = [variable.aval for variable in equation.invars]
+            found.append((op, _sharding.place(op, types, settings, program), settings))
+    return found
 
 
 def tune(function: Callable[..., Any], /, *args: Any) -> Choices:
@@ -177,15 +117,19 @@ def tune(function: Callable[..., Any], /, *args: Any) -> Choices:
             tile size. An entry serves that op at exactly those shapes.
         args: its arguments, as arrays or `jax.ShapeDtypeStruct`s.
     """
+    import filelock  # Late: importing purenet loads only jax, numpy and optax.
+
     target = tuning_target()
     winners: dict[str, Choice] = {}
-    for op, arrays, *_ in calls(function, *args):
+    for op, arrays in calls(function, *args):
         name = _primitive.describe(op, arrays)
         kernels = [f for f in op.forms(target, *arrays) if f.path == "pallas" and not f.refusal]
         if kernels and name not in winners:
-            winners[name] = _fastest(op, arrays, kernels, target)
-
-    import filelock  # Late: importing purenet loads only jax, numpy and optax.
+            times = _times(op, arrays, kernels, target)
+            best = min(times, key=times.__getitem__)
+            each = (f"{f'tile {t}' if t else 'XLA'} {s * 1e6:.1f} us" for t, s in times.items())
+            reason = f"measured {', '.join(each)}"
+            winners[name] = Choice(name, target.name, "pallas" if best else "xla", reason, best)
 
     table = _primitive.table_of(target)
     table.parent.mkdir(parents=True, exist_ok=True)
@@ -197,7 +141,7 @@ def tune(function: Callable[..., Any], /, *args: Any) -> Choices:
 
 
 def tuning_target() -> Target:
-    target = Target.of(default_device().platform, _settings.current())
+    target = Target.of(_settings.current())
     if not HAS_KERNELS or target.card is None or target.device is None:
         raise RuntimeError(
             "Tuning needs jax 0.11.2 or newer and an NVIDIA card from sm_80 to sm_121, but this is "
@@ -207,22 +151,17 @@ def tuning_target() -> Target:
 
 
 @_settings.for_kernels()
-def _fastest(op: Op, arrays: Sequence[Shaped], kernels: Sequence[Form], target: Target) -> Choice:
-    """The winner among XLA (under the tile None) and each tile size that passes its check."""
-    name = _primitive.describe(op, arrays)
+def _times(
+    op: Op, arrays: Sequence[Shaped], kernels: Sequence[Form], target: Target
+) -> dict[int | None, float]:
+    """The seconds of XLA, under the tile None, and of each tile size that passes its check."""
     functions: dict[int | None, Function] = {None: op.reference}
     for form in kernels:
         if not _primitive.failure(op, arrays, form, target):
             functions[form.tile] = _primitive.runnable(op, form, target)
     operands = jax.device_put(Trial(op).examples(*arrays), target.device)
     launches = 1 if target.device.platform == "cpu" else LAUNCHES  # The interpreter is slow enough.
-    seconds = _seconds(list(functions.values()), operands, launches)
-    times = dict(zip(functions, seconds, strict=True))
-    best = min(times, key=times.__getitem__)
-    measured = ", ".join(
-        f"{f'tile {t}' if t else 'XLA'} {s * 1e6:.1f} us" for t, s in times.items()
-    )
-    return Choice(name, target.name, "pallas" if best else "xla", f"measured {measured}", best)
+    return dict(zip(functions, _seconds(list(functions.values()), operands, launches), strict=True))
 
 
 def _seconds(functions: Sequence[Function], operands: Arrays, launches: int) -> list[float]:
@@ -235,11 +174,10 @@ def _seconds(functions: Sequence[Function], operands: Arrays, launches: int) -> 
 
         return jax.jit(lambda *a: lax.fori_loop(1, launches, once, (a, function(*a)))[1])
 
-    programs = [repeated(function) for function in functions]
-    samples: list[list[float]] = [[] for _ in programs]
-    for _ in range(1 + ROUNDS):
-        for program, seconds in zip(programs, samples, strict=True):
+    samples: dict[Any, list[float]] = {repeated(function): [] for function in functions}
+    for _ in range(1 + ROUNDS):  # The first round compiles.
+        for program, seconds in samples.items():
             started = time.perf_counter()
             jax.block_until_ready(program(*operands))
             seconds.append((time.perf_counter() - started) / launches)
-    return [statistics.median(seconds[1:]) for seconds in samples]  # The first call compiles.
+    return [statistics.median(seconds[1:]) for seconds in samples.values()]

@@ -14,7 +14,6 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 
 from purenet.kernels import native
 from purenet.kernels._settings import HOPPER, Card, Settings, card_of, default_device
@@ -29,26 +28,20 @@ HAS_KERNELS = jax.__version_info__ >= (0, 11, 2)  # Whether this JAX can compile
 MOST_ELEMENTS = 2**31  # The GPU kernels index with 32-bit integers.
 
 
-@dataclasses.dataclass(frozen=True)
-class Target:
-    """Where an op will run.
+class Target(NamedTuple):
+    """Where an op will run."""
 
-    Attributes:
-        name: the card's architecture, or else the platform. A CPU that plays a card has the card's.
-        card: the card whose kernels apply, if any.
-        device: the device that runs or interprets them; None if that is not at hand.
-        exported: the program is for `jax.export`, which refuses generated code and cuDNN's calls.
-    """
-
-    name: str
-    card: Card | None = None
-    device: Any = None
-    exported: bool = False
+    name: str  # The architecture of the card, even an emulated one, or else the platform.
+    card: Card | None = None  # The card whose kernels apply.
+    device: Any = None  # The device that runs or interprets them, if it is at hand.
+    exported: bool = False  # `jax.export` refuses generated code and cuDNN's calls.
 
     @classmethod
-    def of(cls, platform: str, settings: Settings) -> "Target":
+    def of(cls, settings: Settings, platform: str | None = None) -> "Target":
+        """The target on `platform`, which is by default that of the default device."""
         forced = HOPPER if settings.implementation == "pallas" else None
         device = default_device()
+        platform = platform or device.platform
         if platform == "cpu":
             card = settings.emulated or forced
             return cls(card.architecture, card, jax.devices("cpu")[0]) if card else cls("cpu")
@@ -63,27 +56,16 @@ class Target:
 
 
 class Form(NamedTuple):
-    """One way to compute an op on a target.
+    """One way to compute an op on a target. Path and tile tell an op's GPU forms apart."""
 
-    Attributes:
-        path: its name in `explain`, one of `PATHS`.
-        function: takes the operands, and returns what the reference returns.
-        reason: why it is taken, in words.
-        tile: how much of the work it takes at a time. Path and tile tell an op's GPU forms apart.
-        refusal: why it cannot compute these operands, if it cannot.
-        objection: why "auto" passes it over although it fits. A pin or a table overrides that.
-        rival: only a pin or a tuned table takes this form.
-        trial: what its check on a card runs, if that is not the op with this function.
-    """
-
-    path: str
-    function: Function
-    reason: str = ""
-    tile: int | None = None
-    refusal: str | None = None
-    objection: str | None = None
-    rival: bool = False
-    trial: Checked | None = None
+    path: str  # Its name in `explain`, one of `PATHS`.
+    function: Function  # It takes the operands, and returns what the reference returns.
+    reason: str = ""  # Why it is taken.
+    tile: int | None = None  # How much of the work it takes at a time.
+    refusal: str | None = None  # Why it cannot compute these operands.
+    objection: str | None = None  # Why "auto" passes it over, unless a pin or a table lists it.
+    rival: bool = False  # Only a pin or a tuned table takes it.
+    trial: Checked | None = None  # What its check on a card runs, if not the op and `function`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +79,8 @@ class Op:
 
     elementwise: ClassVar[bool] = False  # The operands have one rank, and they broadcast.
     sums_batch: ClassVar[bool] = False  # Else each result has the batch as its first axis.
+    # Which operand, and which of its axes (from the end), gives the results' channels.
+    channel_source: ClassVar[tuple[int, int] | None] = None
 
     def reference(self, *arrays: jax.Array) -> Arrays:
         """The plain XLA form, which defines the result."""
@@ -108,8 +92,7 @@ class Op:
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
         """The results and their tangents. By default they are JAX's own, of the reference."""
-        function, live = of_some(self.reference, primals, tangents)
-        return jax.jvp(function, live, [tangent for tangent in tangents if tangent is not None])
+        return plain_jvp(self.reference, primals, tangents)
 
     def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
         """The cotangents of the operands that are None, in which the op is linear."""
@@ -118,11 +101,6 @@ class Op:
     def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
         """Which operands have the batch as their first axis."""
         return (True,) * len(arrays)
-
-    @property
-    def channel_source(self) -> tuple[int, int] | None:
-        """Which operand, and which of its axes (from the end), gives the results' channels."""
-        return None
 
     @property
     def named_by(self) -> slice:
@@ -137,7 +115,7 @@ class Op:
     @property
     def unmapped(self) -> "Op":
         """The op inside all `vmap`s."""
-        return self
+        return self.op.unmapped if isinstance(self, Mapped) else self
 
 
 def result_types(op: Op, arrays: Sequence[Shaped]) -> tuple[Shaped, ...]:
@@ -154,17 +132,15 @@ def generated(
     target: Target,
     arrays: Sequence[Shaped],
     kernel: Function | None,
-    *,
-    refusal: str | None = None,
     otherwise: Function | None = None,
 ) -> list[Form]:
     """The form of a generated CPU kernel, or no form on another target.
 
-    The kernel gets no float64 and no empty operand, and `refusal` adds the op's own limits. Where
-    it is refused, `otherwise` is a form in XLA's ops that suits a CPU.
+    Where the kernel is refused, `otherwise` is a form in XLA's ops that suits a CPU.
     """
     if target.name != "cpu":
         return []
+    refusal: str | None
     if kernel is None:
         refusal = "no generated kernel is faster"
     elif target.exported:
@@ -173,7 +149,8 @@ def generated(
         refusal = "the generated kernels take no float64"
     elif not all(math.prod(array.shape) for array in arrays):
         refusal = "an operand is empty"
-    refusal = refusal or native.refusal()
+    else:
+        refusal = native.refusal()
     if refusal and otherwise:
         return [Form("cpu", otherwise, f"XLA's ops, since {refusal}")]
     assert kernel is not None
@@ -198,14 +175,10 @@ def pallas_refusal(op: Op, target: Target, arrays: Sequence[Shaped]) -> str | No
     sizes = [math.prod(a.shape) for a in (*arrays, *result_types(op, arrays))]
     if not all(isinstance(size, int) and 0 < size < MOST_ELEMENTS for size in sizes):
         return "the kernels take arrays of a known size, from 1 to 2**31 elements"
+    for dtype in (array.dtype for array in arrays):
+        if jnp.issubdtype(dtype, jnp.floating) and dtype not in (jnp.float32, jnp.bfloat16):
+            return f"the kernels take float32 and bfloat16, not {dtype}"
     return None
-
-
-def dtype_refusal(dtype: DTypeLike) -> str | None:
-    """Why the GPU kernels cannot take this dtype, if they cannot."""
-    if dtype in (jnp.float32, jnp.bfloat16):
-        return None
-    return f"the kernels take float32 and bfloat16, not {jnp.dtype(dtype).name}"
 
 
 def of_some(function: Function, arrays: Arrays, marks: Sequence[object]) -> tuple[Any, list[Any]]:
@@ -217,6 +190,12 @@ def of_some(function: Function, arrays: Arrays, marks: Sequence[object]) -> tupl
         return function(*(new.get(n, array) for n, array in enumerate(arrays)))
 
     return partly, [arrays[n] for n in places]
+
+
+def plain_jvp(function: Function, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+    """`jax.jvp`, for tangents of which some are None."""
+    given = [tangent for tangent in tangents if tangent is not None]
+    return jax.jvp(*of_some(function, primals, tangents), given)
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -234,16 +213,14 @@ class Mapped(Op):
         flags = "".join(str(int(flag)) for flag in self.mapped[self.unmapped.named_by])
         return f"vmap[{flags}] {self.op}"
 
-    @property
-    def unmapped(self) -> Op:
-        return self.op.unmapped
-
     def reference(self, *arrays: jax.Array) -> Arrays:
         return jax.vmap(self.op.reference, self._axes)(*arrays)
 
     def forms(self, target: Target, *arrays: Shaped) -> list[Form]:
-        is_one_batch = self._extends_batch(arrays)
-        seen = jax.eval_shape(self._joined, *arrays) if is_one_batch else self.members(arrays)
+        """If the new axis only brings more examples, and no other weights, it joins the batch."""
+        members = self.members(arrays)
+        is_one_batch = not self.op.sums_batch and self.op.split_operands(*members) == self.mapped
+        seen = jax.eval_shape(self._joined, *arrays) if is_one_batch else members
 
         def mapped(form: Form) -> Form:
             if form.path == "pallas":
@@ -267,22 +244,16 @@ class Mapped(Op):
         each = jax.vmap(self.op.transpose, (0, list(self._axes)))(cotangents, list(operands))
         return [c if c is None or mapped else c.sum(0) for c, mapped in self._flagged(each)]
 
+    def members(self, arrays: Sequence[Shaped]) -> list[Shaped]:
+        """The operands of one member of the map."""
+        return [jax.ShapeDtypeStruct(a.shape[m:], a.dtype) for a, m in self._flagged(arrays)]
+
     @property
     def _axes(self) -> tuple[int | None, ...]:
         return tuple(0 if flag else None for flag in self.mapped)
 
     def _flagged(self, arrays: Sequence[Shaped]) -> list[tuple[Shaped, bool]]:
         return list(zip(arrays, self.mapped, strict=True))
-
-    def members(self, arrays: Sequence[Shaped]) -> list[Shaped]:
-        """The operands of one member of the map."""
-        return [jax.ShapeDtypeStruct(a.shape[m:], a.dtype) for a, m in self._flagged(arrays)]
-
-    def _extends_batch(self, arrays: Sequence[Shaped]) -> bool:
-        """Whether the new axis only brings more examples, and no other weights."""
-        return (
-            not self.op.sums_batch and self.op.split_operands(*self.members(arrays)) == self.mapped
-        )
 
     def _joined(self, *arrays: jax.Array) -> list[jax.Array]:
         return [lax.collapse(a, 0, 2) if mapped else a for a, mapped in self._flagged(arrays)]

@@ -23,7 +23,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from purenet.core import cache_folder, unsharded
 from purenet.kernels import _op, _settings, _sharding, _verdicts
 from purenet.kernels._op import Arrays, Form, Function, Mapped, Op, Shaped, Tangents, Target
-from purenet.kernels._settings import Choice, Choices, NoKernelError, Settings, default_device
+from purenet.kernels._settings import Choice, Choices, NoKernelError, Settings
 
 SPLITTABLE = ("xla", "blocks")  # The paths that XLA can split between devices.
 _SPLIT_BY_XLA = (
@@ -41,10 +41,8 @@ def run(op: Op, *arrays: jax.Array) -> Arrays:
 
     def bind(*local: jax.Array, left_to_xla: bool = current.left_to_xla) -> Arrays:
         settings = dataclasses.replace(current, left_to_xla=left_to_xla)
-        # Refuse now, while the caller is on the stack.
-        if settings.implementation == "pallas" and not settings.explaining:
-            target = Target.of(default_device().platform, settings)
-            candidates(op, unsharded(local), target, settings)
+        if settings.implementation == "pallas":  # It refuses while the caller is on the stack.
+            _candidates(op, unsharded(local), Target.of(settings), settings)
         return tuple(primitive.bind(*_sharding.vary_alike(local), op=op, settings=settings))
 
     return _sharding.prepared(op, bind, arrays)
@@ -58,7 +56,7 @@ class Linear(Op):
 
     @property
     def linear(self) -> slice:
-        raise NotImplementedError
+        return slice(1)
 
     @property
     def transposed(self) -> Op:
@@ -73,82 +71,71 @@ class Linear(Op):
 
 
 def choose(
-    op: Op,
-    arrays: Sequence[Shaped],
-    target: Target,
-    settings: Settings,
-    *,
-    partitioned: bool,
-    wait: bool = True,
+    op: Op, placed: _sharding.Placement, target: Target, settings: Settings, *, wait: bool = True
 ) -> Form:
     """The first form that fits, or else the reference, with the reason for it.
 
-    `partitioned` says that XLA is to split the op between devices. Without `wait`, a kernel's
-    check is only started, and is taken to pass.
+    Without `wait`, a kernel's check is only started, and is taken to pass.
     """
     why_not = None
-    for form in candidates(op, arrays, target, settings):
-        if form.path == "refused":
-            return form
+    for form in _candidates(op, placed.arrays, target, settings):
         reason = "; ".join(filter(None, [form.reason, why_not]))
-        if partitioned and form.path not in SPLITTABLE:
+        why_not = form.refusal or form.objection
+        if placed.partitioned and form.path not in (*SPLITTABLE, "refused"):
             why_not = _SPLIT_BY_XLA
-        else:
-            why_not = form.refusal or form.objection
         if not why_not and (form.path, settings.implementation) != ("pallas", "pallas"):
-            why_not = failure(op, arrays, form, target, wait=wait)
+            why_not = failure(op, placed.arrays, form, target, wait=wait)
         if not why_not:
             return form._replace(reason=reason)
     return Form("xla", op.reference, why_not or "it has no other form here")
 
 
-def candidates(op: Op, arrays: Sequence[Shaped], target: Target, settings: Settings) -> list[Form]:
+def _candidates(op: Op, arrays: Sequence[Shaped], target: Target, settings: Settings) -> list[Form]:
     """The forms that the implementation, a pin or the tuned table leaves to choose from."""
     if settings.implementation == "xla":
         return [Form("xla", op.reference, 'the implementation is "xla"')]
     forms, name = op.forms(target, *arrays), describe(op, arrays)
-    kernels = [form for form in forms if form.path == "pallas"]
-    if kernels and settings.implementation == "pallas":
-        if not (refusal := kernels[0].refusal):
-            return [kernels[0]._replace(reason='the implementation is "pallas"', objection=None)]
-        if settings.explaining:
-            return [Form("refused", op.reference, refusal)]
-        raise NoKernelError(
-            f"No Pallas kernel fits {name} on {target.name}: {refusal}. "
-            'The implementation "auto" leaves such ops to XLA.'
-        )
-    if kernels and kernels[0].refusal:
-        return kernels[:1]
+    kernel = next((form for form in forms if form.path == "pallas"), None)
+    if kernel and settings.implementation == "pallas":
+        if not kernel.refusal:
+            return [kernel._replace(reason='the implementation is "pallas"', objection=None)]
+        refuse(f"{name} on {target.name}", kernel.refusal, settings)
+        return [Form("refused", op.reference, kernel.refusal)]
+    if kernel and kernel.refusal:
+        return [kernel]
 
-    if settings.pinned is not None:
-        entry, source = settings.pinned.find(name, target.name), "pinned"
-    elif kernels and target.device is not None and (table := table_of(target)).exists():
-        entry, source = Choices.load(table).find(name, target.name), f"listed in {table.name}"
-    else:
-        entry, source = None, ""
-    if entry and (entry.path == "xla" or (kernels and entry.path != "pallas")):
+    listed, source = settings.pinned, "pinned"
+    if listed is None and kernel and target.device and (table := table_of(target)).exists():
+        listed, source = Choices.load(table), f"listed in {table.name}"
+    entry = next((c for c in listed or () if (c.op, c.target) == (name, target.name)), None)
+    if entry and (entry.path == "xla" or (kernel and entry.path != "pallas")):
         return [Form("xla", op.reference, source)]
     if entry and (tiled := [form for form in forms if form.path == entry.path and form.tile]):
-        return [_listed(tiled, entry, source)._replace(reason=source, objection=None)]
+        return [_with_tile(tiled, entry, source)._replace(reason=source, objection=None)]
     return [form for form in forms if not form.rival]
 
 
-def _listed(forms: Sequence[Form], entry: Choice, source: str) -> Form:
+def refuse(call: str, reason: str, settings: Settings) -> None:
+    """Raises for a call that no GPU kernel fits, unless `explain` is only listing it."""
+    if not settings.explaining:
+        raise NoKernelError(
+            f"No Pallas kernel fits {call}: {reason}. "
+            'The implementation "auto" leaves such ops to XLA.'
+        )
+
+
+def _with_tile(forms: Sequence[Form], entry: Choice, source: str) -> Form:
     """The form with the tile that a pin or a table lists. Attention's blocks take any size."""
-    if entry.path == "blocks":
-        if not isinstance(entry.tile, int) or entry.tile < 1:
-            raise ValueError(
-                f"Blocks of {entry.tile!r} are pinned for {entry.op}, but a tile must be a "
-                "positive integer; correct the entry, or remove it"
-            )
+    tiles = tuple(form.tile for form in forms)
+    if entry.tile in tiles:
+        return forms[tiles.index(entry.tile)]
+    if entry.path == "blocks" and isinstance(entry.tile, int) and entry.tile > 0:
         resized = functools.partial(forms[0].function, size=entry.tile)
         return forms[0]._replace(function=resized, tile=entry.tile)
-    if entry.tile not in (tiles := tuple(form.tile for form in forms)):
-        raise ValueError(
-            f"Tile {entry.tile!r} is {source} for {entry.op}, but its kernel takes "
-            f"{tiles}; correct the entry, or remove it"
-        )
-    return forms[tiles.index(entry.tile)]
+    raise ValueError(
+        f"Tile {entry.tile!r} is {source} for {entry.op}, but its kernel takes {tiles}; correct "
+        "the entry, or remove it"
+    )
 
 
 def failure(
@@ -172,8 +159,6 @@ def runnable(op: Op, form: Form, target: Target) -> Function:
         return form.function
     from purenet.kernels.mosaic.interpreter import interpreted
 
-    assert target.card is not None
-    assert form.tile is not None
     return functools.partial(interpreted, op, target.card, form.tile)
 
 
@@ -195,8 +180,7 @@ def table_of(target: Target) -> Path:
 
 @primitive.def_abstract_eval
 def _result_types(*operands: Any, op: Op, settings: Settings) -> list[Any]:
-    results = _op.result_types(op, unsharded(operands))
-    return [_sharding.placed(op, operands, result) for result in results]
+    return _sharding.on_mesh(op, operands, _op.result_types(op, unsharded(operands)))
 
 
 def _jvp(primals: Arrays, tangents: Sequence[Any], *, op: Op, settings: Settings) -> Any:
@@ -225,17 +209,12 @@ def _summed_to(operand: Any, cotangent: jax.Array) -> jax.Array:
     return (cotangent.sum(axes, keepdims=True) if axes else cotangent).astype(operand.dtype)
 
 
-def _batch(
-    _: object, operands: Arrays, axes: Sequence[int | None], *, op: Op, settings: Settings
-) -> tuple[Arrays, Sequence[int | None]]:
+def _batch(_: object, operands: Arrays, axes: Sequence[Any], *, op: Op, settings: Settings) -> Any:
     mapped = tuple(axis is not None for axis in axes)
     if not any(mapped):
         results = primitive.bind(*operands, op=op, settings=settings)
         return results, [None] * len(results)
-    moved = [
-        operand if axis is None else jnp.moveaxis(operand, axis, 0)
-        for operand, axis in zip(operands, axes, strict=True)
-    ]
+    moved = [a if n is None else jnp.moveaxis(a, n, 0) for a, n in zip(operands, axes, strict=True)]
     with _settings.restored(settings):
         if op.elementwise:
             results = run(op, *(a if m else a[None] for a, m in zip(moved, mapped, strict=True)))
@@ -246,16 +225,14 @@ def _batch(
 
 def _lower(platform: str, context: Any, *operands: Any, op: Op, settings: Settings) -> Any:
     types, exported = context.avals_in, context.module_context.lowering_parameters.for_export
-    target = dataclasses.replace(Target.of(platform, settings), exported=exported)
-    program = _sharding.being_lowered(context.module_context)
-    arrays, shares = _sharding.place(op, types, settings, program)
-    partitioned = program.partitioned and not shares
-    form = choose(op, arrays, target, settings, partitioned=partitioned)
+    target = Target.of(settings, platform)._replace(exported=exported)
+    placed = _sharding.place(op, types, settings, _sharding.being_lowered(context.module_context))
+    form = choose(op, placed, target, settings)
     function = runnable(op, form, target)
     # On automatic axes XLA itself splits these, however they turn out to be sharded.
     splittable = form.path in SPLITTABLE or (form.path == "cpu" and op.elementwise)
-    if shares and not (splittable and shares.mesh.are_all_axes_auto):
-        function = _sharding.on_each_device(function, shares)
+    if placed.shares and not (splittable and placed.shares.mesh.are_all_axes_auto):
+        function = functools.partial(placed.shares.on_each_device, function)
     else:  # A path knows nothing of the axes that its arrays vary over.
         plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in types]
         context = context.replace(avals_in=plain)

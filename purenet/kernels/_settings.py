@@ -1,19 +1,13 @@
 """What a user asks of the kernels: the implementation, a card, and choices of paths to repeat.
 
 The settings are part of the key of every JAX cache, so a jitted function follows a change in them.
-
-The kernels' files are JSON with `format` and `version`. Tables and verdicts are kept under
-`kernels/` in the cache folder, and can be deleted at any time.
-
-    choices and tables, version 1   `choices`, each with the fields of `Choice`
-    verdicts, version 2             `op`, `failure`, and `unfinished` for a check that has not ended
 """
 
 import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +17,7 @@ from purenet.core import is_analysed, write_atomically
 
 IMPLEMENTATIONS = ("auto", "pallas", "xla")
 PATHS = ("pallas", "xla", "cpu", "blocks", "cudnn", "refused")
-VERSIONS = {"choices": 1, "verdict": 2}  # What is written. Every earlier version is read too.
+FORMAT, VERSION = "purenet kernel choices", 1  # Of the files of `Choices`.
 
 
 class NoKernelError(ValueError):
@@ -52,35 +46,40 @@ class Choice:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Choices:
+class Choices(Sequence[Choice]):
     """A sequence of `Choice`. Print it, `save` it, or hand it to `pin`."""
 
     entries: tuple[Choice, ...] = ()
 
-    def __iter__(self) -> Iterator[Choice]:
-        return iter(self.entries)
-
     def __len__(self) -> int:
         return len(self.entries)
 
-    def __getitem__(self, index: int) -> Choice:
+    def __getitem__(self, index: Any) -> Any:
         return self.entries[index]
 
     def __repr__(self) -> str:
         lines = [f"{c.path:7} {c.op}\n        on {c.target}: {c.reason}" for c in self]
         return "\n".join(lines) or "no ops of purenet.kernels"
 
-    def find(self, op: str, target: str) -> Choice | None:
-        return next((c for c in self if (c.op, c.target) == (op, target)), None)
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the choices as JSON, all or nothing."""
-        write_json(path, "choices", {"choices": [dataclasses.asdict(c) for c in self]})
+        content = {"format": FORMAT, "version": VERSION, "choices": list(map(vars, self))}
+        write_atomically(path, f"{json.dumps(content, indent=1)}\n".encode())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Choices":
         """Reads what `save` or `python -m purenet.kernels tune` wrote."""
-        content = read_json(path, "choices")
+        try:
+            content = json.loads(Path(path).read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path} is not valid JSON ({error}); write it again") from None
+        if not isinstance(content, dict) or content.get("format") != FORMAT:
+            raise ValueError(f"{path} does not hold purenet's kernel choices; check the path")
+        if content.get("version") != VERSION:
+            raise ValueError(
+                f"{path} has format version {content.get('version')!r}, and this purenet reads "
+                f"up to version {VERSION}; upgrade purenet"
+            )
         try:
             entries = tuple(Choice(**entry) for entry in content["choices"])
             hash(entries)
@@ -90,27 +89,6 @@ class Choices:
             if choice.path not in PATHS:
                 raise ValueError(f"{path}: {choice.path!r} is no path; use one of {PATHS}")
         return cls(entries)
-
-
-def write_json(path: str | os.PathLike[str], kind: str, content: dict[str, Any]) -> None:
-    header = {"format": f"purenet kernel {kind}", "version": VERSIONS[kind]}
-    text = json.dumps(header | content, indent=1)
-    write_atomically(path, f"{text}\n".encode())
-
-
-def read_json(path: str | os.PathLike[str], kind: str) -> dict[str, Any]:
-    try:
-        content = json.loads(Path(path).read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON ({error}); write it again") from None
-    if not isinstance(content, dict) or content.get("format") != f"purenet kernel {kind}":
-        raise ValueError(f"{path} does not hold purenet's kernel {kind}; check the path")
-    if content.get("version") not in range(1, VERSIONS[kind] + 1):
-        raise ValueError(
-            f"{path} has format version {content.get('version')!r}, and this purenet reads "
-            f"up to version {VERSIONS[kind]}; upgrade purenet"
-        )
-    return content
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,10 +157,10 @@ context: Any = jax.make_user_context(Settings(os.environ.get("PURENET_KERNELS") 
 
 
 def current() -> Settings:
-    _check(context.value.implementation, "PURENET_KERNELS")
+    name = _checked(context.value.implementation, "PURENET_KERNELS")
     return dataclasses.replace(
         context.value,
-        implementation="xla" if is_analysed() else context.value.implementation,
+        implementation="xla" if is_analysed() else name,
         precision=jax.config.jax_default_matmul_precision,
         x64=jax.config.jax_enable_x64,
     )
@@ -218,8 +196,7 @@ def implementation(name: str) -> contextlib.AbstractContextManager[None]:
             raises for an op that no kernel fits. Attention has no such kernel, and follows "auto".
             The variable `PURENET_KERNELS` sets the default.
     """
-    _check(name, "The implementation")
-    return changed(implementation=name)
+    return changed(implementation=_checked(name, "The implementation"))
 
 
 def emulate(card: str) -> contextlib.AbstractContextManager[None]:
@@ -322,6 +299,7 @@ def changed(**changes: Any) -> Iterator[None]:
         yield
 
 
-def _check(name: str, source: str) -> None:
+def _checked(name: str, source: str) -> str:
     if name not in IMPLEMENTATIONS:
         raise ValueError(f'{source} must be "auto", "pallas" or "xla", but it is {name!r}')
+    return name

@@ -18,11 +18,9 @@ import jax
 from jax.extend.mlir.dialects import sdy
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from purenet.core import equations, unsharded
-from purenet.kernels._op import Arrays, Function, Mapped, Op, Shaped
+from purenet.core import jaxprs, unsharded
+from purenet.kernels._op import Arrays, Function, Mapped, Op, Shaped, result_types
 from purenet.kernels._settings import Settings
-
-Entries = Sequence[Any]  # The mesh axes that split each leading axis; empty if that is unknown.
 
 
 class Shares(NamedTuple):
@@ -33,50 +31,31 @@ class Shares(NamedTuple):
     result: PartitionSpec
     summed: str | tuple[str, ...] | None
 
+    def on_each_device(self, function: Function, *arrays: jax.Array) -> Arrays:
+        def on_one(*arrays: jax.Array) -> Arrays:
+            results = function(*arrays)
+            return jax.lax.psum(results, self.summed) if self.summed else results
+
+        specs: Any = {"in_specs": self.operands, "out_specs": self.result}
+        with jax.sharding.use_abstract_mesh(self.mesh):
+            return jax.shard_map(on_one, mesh=self.mesh, check_vma=False, **specs)(*arrays)
+
+
+class Placement(NamedTuple):
+    arrays: Sequence[Shaped]  # The operands as a form sees them.
+    shares: Shares | None  # If each device computes its own.
+    partitioned: bool  # XLA is to split the op between devices.
+
 
 class Argument(NamedTuple):
-    """`spec` has the mesh axes that split each axis, and `mesh` the size of every mesh axis."""
-
     shape: tuple[int, ...]
-    spec: tuple[tuple[str, ...], ...]
-    mesh: dict[str, int]
+    spec: tuple[tuple[str, ...], ...]  # The mesh axes that split each axis.
+    mesh: dict[str, int]  # The size of every mesh axis.
 
 
 class Program(NamedTuple):
-    """`partitioned` says that XLA, and not a `shard_map`, splits it between devices."""
-
-    partitioned: bool
+    partitioned: bool  # XLA, and not a `shard_map`, splits it between devices.
     arguments: Sequence[Argument] = ()
-
-    @property
-    def mesh(self) -> AbstractMesh:
-        """The arguments' mesh. Operands' types lack it where only `in_shardings` names it."""
-        sizes = next((argument.mesh for argument in self.arguments if argument.mesh), {})
-        automatic = (jax.sharding.AxisType.Auto,) * len(sizes)
-        return AbstractMesh(tuple(sizes.values()), tuple(sizes), automatic)
-
-
-# Explicit axes, and `shard_map`
-
-
-def prepared(op: Op, bind: Function, arrays: Arrays) -> Arrays:
-    """Calls `bind` with the batch sharded alike in all operands, or else on automatic mesh axes."""
-    types = [jax.typeof(array) for array in arrays]
-    mesh = next((t.sharding.mesh for t in types if any(t.sharding.spec)), None)
-    if mesh is None:
-        return bind(*arrays)
-    with jax.sharding.use_abstract_mesh(mesh):
-        if found := _explicit(op, types):
-            return bind(*jax.sharding.reshard(arrays, found.operands))
-        results = jax.eval_shape(op.reference, *unsharded(arrays))
-        placed = tuple(_result_spec(op, types, mesh, result.shape) for result in results)
-        by_xla = functools.partial(bind, left_to_xla=True)
-        return jax.sharding.auto_axes(by_xla, axes=mesh.explicit_axes, out_sharding=placed)(*arrays)
-
-
-def mesh_of(types: Sequence[Any]) -> AbstractMesh:
-    meshes = [t.sharding.mesh for t in types]
-    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
 class _LeadingAxes:
@@ -98,7 +77,7 @@ class _LeadingAxes:
                 break
             shapes, op = op.members(shapes), op.op
 
-    def split(self, mesh: AbstractMesh, entries: Entries) -> Shares:
+    def split(self, mesh: AbstractMesh, entries: Sequence[Any]) -> Shares:
         """The shares when each axis is split by its entry's mesh axes."""
         axes = list(zip(self.places, entries, strict=True))
         operands = tuple(
@@ -110,9 +89,71 @@ class _LeadingAxes:
         return Shares(mesh, operands, PartitionSpec(*entries), None)
 
 
+def place(op: Op, types: Sequence[Any], settings: Settings, program: Program) -> Placement:
+    """Explicit axes decide first, then `batch_axis`, then what the program's arguments show."""
+    mesh, arrays, partitioned = _mesh_of(types), unsharded(types), program.partitioned
+    if mesh.empty:  # The operands' types lack it where only `in_shardings` names it.
+        sizes = next((argument.mesh for argument in program.arguments if argument.mesh), {})
+        automatic = (jax.sharding.AxisType.Auto,) * len(sizes)
+        mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes), automatic)
+    else:  # In `shard_map`, or under `jax.set_mesh`.
+        partitioned = _is_left_to_xla(mesh, mesh.manual_axes)
+    shares = _explicit(op, types)
+    if not shares and mesh.size > 1 and mesh.are_all_axes_auto and not settings.left_to_xla:
+        axes = _LeadingAxes(op, arrays)
+        if settings.batch_axes is None:
+            shares = _inferred(axes, arrays, mesh, program)
+        else:
+            shares = _stated(axes, mesh, settings.batch_axes)
+    if not shares:
+        return Placement(arrays, None, partitioned)
+    local = tuple(
+        jax.ShapeDtypeStruct(jax.NamedSharding(mesh, spec).shard_shape(a.shape), a.dtype)
+        for a, spec in zip(arrays, shares.operands, strict=True)
+    )
+    return Placement(local, shares, partitioned=False)
+
+
+# Explicit axes, and `shard_map`
+
+
+def prepared(op: Op, bind: Function, arrays: Arrays) -> Arrays:
+    """Calls `bind` with the batch sharded alike in all operands, or else on automatic mesh axes."""
+    types = [jax.typeof(array) for array in arrays]
+    mesh = next((t.sharding.mesh for t in types if any(t.sharding.spec)), None)
+    if mesh is None:
+        return bind(*arrays)
+    with jax.sharding.use_abstract_mesh(mesh):
+        if found := _explicit(op, types):
+            return bind(*jax.sharding.reshard(arrays, found.operands))
+        results = result_types(op, unsharded(arrays))
+        specs = tuple(_result_spec(op, types, mesh, result.shape) for result in results)
+        by_xla = functools.partial(bind, left_to_xla=True)
+        return jax.sharding.auto_axes(by_xla, axes=mesh.explicit_axes, out_sharding=specs)(*arrays)
+
+
+def on_mesh(op: Op, operands: Sequence[Any], results: Sequence[Shaped]) -> list[Any]:
+    """The types of the results on the operands' mesh, varying over the same axes."""
+    found = _explicit(op, operands)
+    sharding = jax.NamedSharding(_mesh_of(operands), found.result if found else PartitionSpec())
+    like = functools.partial(operands[0].update, weak_type=False, sharding=sharding)
+    return [like(shape=result.shape, dtype=result.dtype) for result in results]
+
+
+def vary_alike(arrays: Arrays) -> Arrays:
+    """Under `shard_map`, marks all operands as varying if one is.
+
+    The transpose of that cast is the sum of a weight's gradient over the devices.
+    """
+    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    missing = [tuple(sorted(frozenset().union(*varying) - own)) for own in varying]
+    pairs = zip(arrays, missing, strict=True)
+    return tuple(jax.lax.pcast(x, axes, to="varying") if axes else x for x, axes in pairs)
+
+
 def _explicit(op: Op, types: Sequence[Any]) -> Shares | None:
     """The shares on a mesh of explicit axes, if it splits only the batch and `vmap`'s axes."""
-    mesh = mesh_of(types)
+    mesh = _mesh_of(types)
     if mesh.empty or not mesh.are_all_axes_explicit:
         return None
     specs, axes = [tuple(t.sharding.spec) for t in types], _LeadingAxes(op, types)
@@ -123,33 +164,16 @@ def _explicit(op: Op, types: Sequence[Any]) -> Shares | None:
     return axes.split(mesh, entries) if is_shared else None
 
 
-def on_each_device(function: Function, how: Shares) -> Function:
-    """`function` in a `shard_map`, with its results added up where the op sums over the batch."""
-
-    def on_one(*arrays: jax.Array) -> Arrays:
-        results = function(*arrays)
-        return jax.lax.psum(results, how.summed) if how.summed else results
-
-    def on_all(*arrays: jax.Array) -> Arrays:
-        with jax.sharding.use_abstract_mesh(how.mesh):
-            return jax.shard_map(
-                on_one, mesh=how.mesh, in_specs=how.operands, out_specs=how.result, check_vma=False
-            )(*arrays)
-
-    return on_all
-
-
 def _result_spec(
     op: Op, types: Sequence[Any], mesh: AbstractMesh, shape: tuple[int, ...]
 ) -> PartitionSpec:
     """Splits each axis of the result as the operands split it, where its size allows that."""
-    specs = [t.sharding.spec for t in types]
-    sources = list(specs) if op.elementwise else [specs[op.split_operands(*types).index(True)]]
-    if op.sums_batch:
-        sources = []
+    specs, sources = [t.sharding.spec for t in types], []
     if op.unmapped.channel_source:
         operand, axis = op.unmapped.channel_source
-        sources.insert(0, (*[None] * (len(shape) - 1), specs[operand][axis]))
+        sources.append((*[None] * (len(shape) - 1), specs[operand][axis]))
+    if not op.sums_batch:
+        sources += specs if op.elementwise else [specs[op.split_operands(*types).index(True)]]
     entries: list[Any] = [None] * len(shape)
     used: set[str] = set()
     for spec in sources:
@@ -161,76 +185,26 @@ def _result_spec(
     return PartitionSpec(*entries)
 
 
-def vary_alike(arrays: Arrays) -> Arrays:
-    """Under `shard_map`, marks all operands as varying if one is.
-
-    The transpose of that cast is the sum of a weight's gradient over the devices.
-    """
-    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
-    everywhere = frozenset().union(*varying)
-    return tuple(
-        jax.lax.pcast(array, tuple(sorted(everywhere - own)), to="varying")
-        if everywhere - own
-        else array
-        for array, own in zip(arrays, varying, strict=True)
-    )
-
-
-def placed(op: Op, operands: Sequence[Any], result: Any) -> Any:
-    """The type of `result` on the operands' mesh, varying over the same axes."""
-    found = _explicit(op, operands)
-    sharding = jax.NamedSharding(mesh_of(operands), found.result if found else PartitionSpec())
-    return operands[0].update(
-        shape=result.shape, dtype=result.dtype, weak_type=False, sharding=sharding
-    )
-
-
 # Automatic axes
 
 
-def place(
-    op: Op, types: Sequence[Any], settings: Settings, program: Program
-) -> tuple[tuple[Shaped, ...], Shares | None]:
-    """The operands as a form sees them, and the shares if each device computes its own.
-
-    Explicit axes decide first, then `batch_axis`, then what the program's arguments show.
-    """
-    mesh, arrays = mesh_of(types), unsharded(types)
-    mesh = program.mesh if mesh.empty else mesh
-    shares = _explicit(op, types)
-    if not shares and mesh.size > 1 and mesh.are_all_axes_auto and not settings.left_to_xla:
-        axes = _LeadingAxes(op, arrays)
-        if settings.batch_axes is None:
-            entries = _inferred(axes, arrays, mesh, program)
-        else:
-            entries = _stated(axes.sizes, mesh, settings.batch_axes)
-        shares = axes.split(mesh, entries) if entries else None
-    if not shares:
-        return arrays, None
-    local = (
-        jax.ShapeDtypeStruct(jax.NamedSharding(mesh, spec).shard_shape(a.shape), a.dtype)
-        for a, spec in zip(arrays, shares.operands, strict=True)
-    )
-    return tuple(local), shares
-
-
-def _stated(sizes: Sequence[int], mesh: AbstractMesh, names: tuple[str, ...]) -> Entries:
+def _stated(axes: _LeadingAxes, mesh: AbstractMesh, names: tuple[str, ...]) -> Shares | None:
     """Splits the batch, or else the innermost axis of a `vmap` that divides, or else nothing."""
     if not set(names) <= set(mesh.axis_names):
         raise ValueError(
             f"kernels.batch_axis names {', '.join(map(repr, names))}, but the axes of the mesh are "
             f"{', '.join(map(repr, mesh.axis_names))}; name the ones that split the batch"
         )
-    if not all(isinstance(size, int) for size in sizes):  # An export with a symbolic batch.
-        return []
+    if not all(isinstance(size, int) for size in axes.sizes):  # An export with a symbolic batch.
+        return None
     devices = math.prod(mesh.shape[name] for name in names)
-    dividing = [n for n, size in enumerate(sizes) if names and size % devices == 0]
-    return [names if n in dividing[-1:] else None for n in range(len(sizes))]
+    dividing = [n for n, size in enumerate(axes.sizes) if names and size % devices == 0]
+    return axes.split(mesh, [names if n in dividing[-1:] else None for n in range(len(axes.sizes))])
 
 
 def _inferred(
     axes: _LeadingAxes, arrays: Sequence[Shaped], mesh: AbstractMesh, program: Program
-) -> Entries:
+) -> Shares | None:
     """Splits the batch, if the program's arguments leave no doubt that nothing else is split.
 
     A wrong guess would still give right values, but XLA would move arrays between devices.
@@ -239,42 +213,61 @@ def _inferred(
     for shape, spec, sizes in program.arguments:
         if split := [n for n, names in enumerate(spec) if any(sizes[m] > 1 for m in names)]:
             if split != [0] and (split != [1] or shape[0] == shape[1]):
-                return []  # It is neither a batch nor a stack of them.
+                return None  # It is neither a batch nor a stack of them.
             batches.add((shape[split[0]], spec[split[0]]))
             shapes.add(_squeezed(shape))
     if len(batches) != 1:
-        return []
+        return None
     [(size, names)] = batches
     # Constraints inside the program may split anything along mesh axes that the batch leaves free.
     if axes.sizes.count(size) != 1 or math.prod(mesh.shape.get(m, 0) for m in names) != mesh.size:
-        return []
+        return None
     batched = axes.places[axes.sizes.index(size)]
     if any(_squeezed(a.shape) in shapes for n, a in enumerate(arrays) if n not in batched):
-        return []  # The weights may be split.
-    return [names if each == size else None for each in axes.sizes]
-
-
-def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(size for size in shape if size != 1)
+        return None  # The weights may be split.
+    return axes.split(mesh, [names if each == size else None for each in axes.sizes])
 
 
 # The program around an op
 
 
 def being_lowered(module_context: Any) -> Program:
-    """The program around the op that JAX is lowering in this context."""
     axes = module_context.axis_context
     if hasattr(axes, "manual_axes"):
-        return Program(is_left_to_xla(axes.mesh, axes.manual_axes))
+        return Program(_is_left_to_xla(axes.mesh, axes.manual_axes))
     if getattr(axes, "num_devices", 1) == 1:
         return Program(partitioned=False)
     return Program(True, list(_arguments_of_main(module_context.module)))
 
 
-def traced(jaxpr: Any, shardings: Sequence[Any], used: Sequence[bool]) -> Program:
-    """What `being_lowered` will find, given each argument's sharding and whether it is used."""
-    found = list(shardings)  # One of a constraint, an inner `jit` or a `shard_map` spreads it too.
-    for equation in equations(jaxpr):
+def _arguments_of_main(module: Any) -> Iterator[Argument]:
+    """JAX's lowering context lacks the arguments' shardings, but its module already has them."""
+    for function in module.body.operations:
+        attributes = function.attributes
+        if "arg_attrs" not in attributes or attributes["sym_name"].value != "main":
+            continue
+        for array, notes in zip(function.type.inputs, function.arg_attrs, strict=True):
+            if "sdy.sharding" in notes:
+                sharding = sdy.TensorShardingAttr(notes["sdy.sharding"])
+                axes = map(sdy.DimensionShardingAttr, sharding.dimension_shardings)
+                spec = tuple(tuple(sdy.AxisRefAttr(m).name for m in axis.axes) for axis in axes)
+                mesh = map(sdy.MeshAxisAttr, sdy.MeshAttr(sharding.mesh_or_ref).axes)
+                sizes = {axis.name: axis.size for axis in mesh}
+                yield Argument(tuple(array.shape) if spec else (), spec, sizes)
+
+
+def traced(jaxpr: Any, args: Sequence[Any], used: Sequence[bool], is_jitted: bool) -> Program:
+    """What `being_lowered` will find in a function's trace, given which of its `args` are used."""
+    leaves = zip(jaxpr.invars, jax.tree.leaves(args), strict=True)
+    shardings: dict[Any, Any] = {v: getattr(leaf, "sharding", None) for v, leaf in leaves}
+    if is_jitted:  # Its `in_shardings` place the arguments.
+        for equation in jaxprs.own_equations(jaxpr):
+            given = zip(equation.invars, equation.params.get("in_shardings", ()), strict=False)
+            for variable, sharding in given:
+                if isinstance(sharding, jax.NamedSharding) and variable in jaxpr.invars:
+                    shardings[variable] = sharding
+    found = list(shardings.values())  # A constraint, an inner `jit` or `shard_map` spreads it too.
+    for equation in jaxprs.equations(jaxpr):
         params = equation.params
         found.append(params.get("sharding"))
         if equation.primitive.name == "jit":
@@ -285,13 +278,18 @@ def traced(jaxpr: Any, shardings: Sequence[Any], used: Sequence[bool]) -> Progra
         return Program(partitioned=False)
     arguments = [
         Argument(variable.aval.shape, tuple(map(_axis_names, s.spec)), dict(s.mesh.shape))
-        for variable, s, is_used in zip(jaxpr.invars, shardings, used, strict=True)
+        for variable, s, is_used in zip(jaxpr.invars, shardings.values(), used, strict=True)
         if is_used and isinstance(s, jax.NamedSharding)
     ]
     return Program(True, arguments)
 
 
-def is_left_to_xla(mesh: AbstractMesh, manual_axes: Collection[str]) -> bool:
+def _mesh_of(types: Sequence[Any]) -> AbstractMesh:
+    meshes = [t.sharding.mesh for t in types]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def _is_left_to_xla(mesh: AbstractMesh, manual_axes: Collection[str]) -> bool:
     """Whether the mesh has an axis of several devices that no `shard_map` has taken over."""
     return any(mesh.shape[name] > 1 for name in mesh.shape if name not in manual_axes)
 
@@ -301,18 +299,5 @@ def _axis_names(entry: str | Sequence[str] | None) -> tuple[str, ...]:
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
 
-def _arguments_of_main(module: Any) -> Iterator[Argument]:
-    """JAX's lowering context lacks the arguments' shardings, but its module already has them."""
-    for function in module.body.operations:
-        attributes = function.attributes
-        if "arg_attrs" in attributes and attributes["sym_name"].value == "main":
-            for array, notes in zip(function.type.inputs, function.arg_attrs, strict=True):
-                if "sdy.sharding" in notes:
-                    yield _argument(array, sdy.TensorShardingAttr(notes["sdy.sharding"]))
-
-
-def _argument(array: Any, sharding: Any) -> Argument:
-    axes = map(sdy.DimensionShardingAttr, sharding.dimension_shardings)
-    spec = tuple(tuple(sdy.AxisRefAttr(name).name for name in axis.axes) for axis in axes)
-    mesh = map(sdy.MeshAxisAttr, sdy.MeshAttr(sharding.mesh_or_ref).axes)
-    return Argument(tuple(array.shape) if spec else (), spec, {a.name: a.size for a in mesh})
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)

@@ -108,7 +108,7 @@ sliding = functools.partial(window_over, must_fit=True)
 def per_axis(op: str, name: str, value: Sizes, rank: int) -> tuple[int, ...]:
     """One positive integer for each of `rank` axes, from one or from `rank` of them."""
     values: Any = value if isinstance(value, Sequence) else (value,) * rank
-    if len(values) != rank or not all(is_count(v) and v > 0 for v in values):
+    if len(values) != rank or not all(is_whole(v) and v > 0 for v in values):
         raise ValueError(
             f"{op}: {name} must be a positive integer, or {rank} of them "
             f"(one for each spatial axis), but got {value!r}"
@@ -122,7 +122,8 @@ def padding_pairs(op: str, padding: Padding, rank: int) -> str | Pairs:
         return padding.upper()
     axes = padding if isinstance(padding, Sequence) else (padding,) * rank
     pairs: list[Any] = [axis if isinstance(axis, Sequence) else (axis, axis) for axis in axes]
-    if len(pairs) != rank or not all(len(p) == 2 and all(map(is_count, p)) for p in pairs):
+    are_counts = all(is_whole(width) and width >= 0 for pair in pairs for width in pair)
+    if [len(pair) for pair in pairs] != [2] * rank or not are_counts:
         raise ValueError(
             f'{op}: padding must be "SAME", "VALID", an integer, or {rank} (low, high) pairs, '
             f"none of them negative, but got {padding!r}"
@@ -137,10 +138,6 @@ def transposed_padding(padding: str, extent: int, stride: int) -> tuple[int, int
     both = extent + stride - 2
     low = extent - 1 if stride >= extent else (both + 1) // 2
     return low, both - low
-
-
-def is_count(value: Any) -> bool:
-    return is_whole(value) and int(value) >= 0
 
 
 def floats(op: str, name: str, value: ArrayLike) -> jax.Array:

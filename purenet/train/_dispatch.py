@@ -20,7 +20,7 @@ import numpy as np
 
 from purenet import kernels
 from purenet.core import Arrays, Examples, Program, example_bytes, up_to_date
-from purenet.kernels import checks_kernels, trace_for_both
+from purenet.kernels import checks_kernels
 from purenet.train._device_loop import Constants, Rows, State, Step, compiler_options, run_steps
 from purenet.train._devices import Devices
 from purenet.train._plan import Plan, Span
@@ -189,13 +189,11 @@ class Dispatcher:
 
         if checks_kernels():  # All at once, where the compiler would come upon one after another.
             choices()
-        explained = checks_kernels() or options.run_dir is not None
-        trace = functools.partial(trace_for_both, jitted) if explained else jitted.trace
 
         def compiled(arguments: tuple[Any, ...]) -> Callable[..., Any]:
             if not is_compiled:  # A debugger can then follow each op.
                 return steps
-            traced = up_to_date(trace, *arguments)
+            traced = up_to_date(jitted.trace, *arguments)
 
             def build(cuda_graph: bool) -> Callable[..., Any]:
                 flags = compiler_options(

@@ -232,7 +232,7 @@ def test_a_cudnn_that_fails_is_passed_over_with_a_warning(monkeypatch, fault):
 
     if fault == "wrong":  # Else the CPU's compiler refuses the call.
         monkeypatch.setattr(jax.ffi, "ffi_call", misscaled)
-    monkeypatch.setattr(_verdicts, "_warned", set())
+    monkeypatch.setattr(_verdicts, "_known", {})
     with pytest.warns(RuntimeWarning, match="failed its check"):
         assert [choice.path for choice in paths()] == ["xla"] * 2
     assert_matches_oracle(PADDED, "auto")

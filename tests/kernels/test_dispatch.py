@@ -41,7 +41,6 @@ def paths(function, *args, **options):
 
 def as_in_a_new_process():
     _verdicts._known.clear()
-    _verdicts._warned.clear()
     jax.clear_caches()
     if _op.HAS_KERNELS:
         from purenet.kernels.mosaic import interpreter

@@ -24,7 +24,6 @@ def product(x):
         (lambda x: combine(lambda a, b: a + b @ A[0], x, x), "not elementwise", "refused"),
         (lambda x: combine(lambda a, b: a + x.sum() * b, x, x), "closes over an array", "refused"),
         (lambda x: combine("add", x.astype("int32"), 1), "floats, not int32", "refused"),
-        (lambda x: combine("add", x), "one input", "xla"),
         (lambda x: combine("add", 1.0, 2.0), "Python numbers", "xla"),
     ],
 )

@@ -41,7 +41,6 @@ def checked(on_the_cpu, tmp_path, monkeypatch):
 def next_run(count=1):
     """The paths that a new process would take, and all that it warns of."""
     _verdicts._known.clear()
-    _verdicts._warned.clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         paths = [choice.path for choice in pools(count)]
@@ -176,24 +175,22 @@ def test_a_kernel_is_checked_once_for_each_version_of_cudnn(monkeypatch, checked
 
 
 @pytest.mark.parametrize(
-    ("stored", "path", "checks"),
+    ("stored", "checks"),
     [
-        ((HERE / "verdict-v1.json").read_text(), "xla", 0),
-        ((HERE / "verdict-v1-passed.json").read_text(), "pallas", 1),
-        ((HERE / "verdict-v2.json").read_text(), "pallas", 0),
-        ("{", "pallas", 1),
+        ((HERE / "verdict-v1.json").read_text(), 1),
+        ((HERE / "verdict-v1-passed.json").read_text(), 1),
+        ((HERE / "verdict-v2.json").read_text(), 0),
+        ("{", 1),
     ],
     ids=["a failure of version 1", "a pass of version 1", "a pass of version 2", "damaged"],
 )
-def test_a_stored_verdict_counts_unless_the_weak_check_passed_it(
-    tmp_path, checked, stored, path, checks
-):
+def test_a_stored_verdict_counts_unless_it_is_old_or_damaged(tmp_path, checked, stored, checks):
     next_run()
     [verdict] = tmp_path.glob("kernels/verdicts/*.json")
     verdict.write_text(stored)
     checked.clear()
     for _ in range(2):
-        assert next_run()[0] == [path]
+        assert next_run()[0] == ["pallas"]
         assert len(checked) == checks
 
 

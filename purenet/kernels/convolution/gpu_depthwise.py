@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.typing import DTypeLike
 
 from purenet.kernels import mosaic
 from purenet.kernels._op import Arrays, round_up
@@ -135,10 +134,8 @@ def _walk(
     return lax.fori_loop(0, steps, advance, (state, [wait() for wait in first]))[0]
 
 
-def convolve(
-    plan: Plan, source: Arrays, kernel: jax.Array, dtypes: Sequence[DTypeLike], *fused: jax.Array
-) -> Arrays:
-    walk, result = Walk(plan), Result(plan, dtypes, fused)
+def convolve(plan: Plan, source: Arrays, kernel: jax.Array, *fused: jax.Array) -> Arrays:
+    walk, result = Walk(plan), Result(plan, fused)
     runs = Runs(plan.batch, sorted({max(1, walk.images >> n) for n in (0, 2, 4, 6)})[::-1])
     down, across = walk.down, walk.across
 
@@ -173,7 +170,7 @@ def convolve(
 
     grid = (runs.count, *walk.grid, plan.ins // walk.channels)
     name = "depthwise_conv_input_gradient" if plan.makes_x else "depthwise_conv"
-    outputs = [jax.ShapeDtypeStruct(result.shape, dtype) for dtype in dtypes]
+    outputs = [jax.ShapeDtypeStruct(result.shape, dtype) for dtype in result.dtypes]
     return mosaic.launch(name, body, grid, [kernel, *source, *fused], outputs)
 
 

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
 
 from purenet.kernels import mosaic
 from purenet.kernels._op import Arrays
@@ -30,11 +29,9 @@ REGISTERS = 100  # Of a lane's 255: the most for a gradient's sums, and again fo
 BLOCKS = 400  # What a gradient aims at. They are light, so three fit a multiprocessor.
 
 
-def convolve(
-    plan: Plan, source: Arrays, kernel: jax.Array, dtypes: Sequence[DTypeLike], *fused: jax.Array
-) -> Arrays:
+def convolve(plan: Plan, source: Arrays, kernel: jax.Array, *fused: jax.Array) -> Arrays:
     [x], window, images = source, plan.geometry.window, plan.tile
-    result = Result(plan, dtypes, fused)
+    result = Result(plan, fused)
     (height, width), ins = window.size, x.shape[-1]
     batch, patches = Batch(len(x), images), Patches(window.output, result.pool)
     outs = channel_tile(kernel.shape[-1], 8, CHANNELS)
@@ -67,7 +64,7 @@ def convolve(
     grid = (batch.tiles, patches.count, kernel.shape[-1] // outs)
     # Only through shared memory can a tile be cut down to its own images.
     scratch = [plgpu.SMEM((images, outs), jnp.float32) for _ in patches.offsets if batch.rest]
-    return result.launch("direct_conv", body, grid, [batch.padded(x), kernel], batch, outs, scratch)
+    return result.launch("direct_conv", body, grid, [batch.padded(x), kernel], outs, scratch)
 
 
 def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) -> Arrays:

@@ -18,12 +18,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.typing import DTypeLike
 
 from purenet.kernels import mosaic
 from purenet.kernels._op import Arrays, round_up
 from purenet.kernels._window import Window
-from purenet.kernels.convolution.plan import Plan
+from purenet.kernels.convolution.plan import GROUPS, Plan
 from purenet.kernels.mosaic import NO_CELL, At, Body, Index, Position, Refs, Tile
 
 CHANNELS = 64  # The most channels of the result a block computes.
@@ -91,16 +90,15 @@ class Batch:
 
 
 class Result:
-    """The last stage of a kernel that makes images, with a result of each of `dtypes`.
+    """The last stage of a kernel that makes images.
 
     With `operands`, the bias and perhaps dropout's draws, it pools, rectifies and drops before it
-    writes to memory, and a second of `dtypes` takes the winners. Of dropout, x's gradient gets only
-    the scale.
+    writes to memory, and may write the winners too. Of dropout, x's gradient gets only the scale.
     """
 
-    def __init__(self, plan: Plan, dtypes: Sequence[DTypeLike], operands: Arrays) -> None:
-        geometry = plan.geometry
-        self.dtypes, self.operands = dtypes, operands
+    def __init__(self, plan: Plan, operands: Arrays) -> None:
+        self._plan, self.operands, geometry = plan, operands, plan.geometry
+        self.dtypes = [plan.dtype, jnp.int8] if plan.with_winners else [plan.dtype]
         self.pool = geometry.pool if operands else None
         self.drop = geometry.drop if operands or plan.makes_x else None
         self.unpooled = geometry.window.input if plan.makes_x else geometry.window.output
@@ -108,17 +106,12 @@ class Result:
         self.shape = plan.batch, *sizes, plan.ins if plan.makes_x else plan.outs
 
     def launch(
-        self,
-        name: str,
-        body: Body,
-        grid: Sequence[int],
-        inputs: Sequence[jax.Array],
-        batch: Batch,
-        multiple: int,
-        scratch: Refs,
-        groups: int = 1,
+        self, name: str, body: Body, grid: Position, inputs: Refs, multiple: int, scratch: Refs
     ) -> Arrays:
         """Runs a kernel whose channels are padded to `multiple`. `operands` follow its inputs."""
+        batch = Batch(self._plan.batch, self._plan.tile)
+        name = f"{name}_input_gradient" if self._plan.makes_x else name
+        groups = GROUPS if self._plan.family == "gpu_resident" else 1
         bias = [mosaic.pad_to(array, {0: multiple}) for array in self.operands[:1]]
         inputs = [*inputs, *bias, *map(batch.padded, self.operands[1:])]
         shape = (batch.length, *self.shape[1:-1], round_up(self.shape[-1], multiple))

@@ -20,7 +20,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
 
 from purenet.kernels import mosaic
 from purenet.kernels._op import Arrays
@@ -40,16 +39,14 @@ SPARE_REGISTERS = 44  # What a lane needs for addresses and masks.
 Load = tuple[int, Callable[[], None]]
 
 
-def convolve(
-    plan: Plan, source: Arrays, kernel: jax.Array, dtypes: Sequence[DTypeLike], *fused: jax.Array
-) -> Arrays:
+def convolve(plan: Plan, source: Arrays, kernel: jax.Array, *fused: jax.Array) -> Arrays:
     """Slides the kernel over `source`, from `before` its corner. For a gradient it is turned.
 
     The band is [row][parity of the column][pair][image][channel]. So each warpgroup's product has
     one cell of 8 neighbouring 2x2 windows, and a pool is the maximum of the four products.
     """
     card, window, turned = plan.card, plan.geometry.window, plan.makes_x
-    (height, width), result = window.size, Result(plan, dtypes, fused)
+    (height, width), result = window.size, Result(plan, fused)
     before = [low for low, _ in window.padding]
     if turned:
         before = [size - 1 - low for size, low in zip(window.size, before, strict=True)]
@@ -134,8 +131,7 @@ def convolve(
     *operands, sums = band.shapes
     scratch = [mosaic.swizzled(shape, band.dtype) for shape in operands]
     scratch.append(plgpu.SMEM(sums, jnp.float32))
-    name = "resident_conv_input_gradient" if turned else "resident_conv"
-    return result.launch(name, body, grid, inputs, batch, 8, scratch, GROUPS)
+    return result.launch("resident_conv", body, grid, inputs, 8, scratch)
 
 
 def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) -> Arrays:
@@ -185,10 +181,8 @@ def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) ->
                 for start, size in pieces:
                     rows = [cell(2 * r + c + k, pair) + start for k in range(side * side)]
                     places = [(k, routed.at[pl.ds(at, size)]) for k, at in enumerate(rows)]
-                    where, count = (
-                        (these, position, pl.ds(start, size)),
-                        functools.partial(counted, start),
-                    )
+                    where = these, position, pl.ds(start, size)
+                    count = functools.partial(counted, start)
                     yield _load(card, tile_at[start], inputs[1:], where, places, count)
 
         def add_band(total: Ref, step: Index, bias: dict[int, jax.Array]) -> Any:

@@ -39,13 +39,11 @@ BLOCKS = 256  # What a kernel's gradient aims at.
 Fetch = Callable[[Index], Sequence[tuple[Ref, jax.Array]]]
 
 
-def convolve(
-    plan: Plan, source: Arrays, kernel: jax.Array, dtypes: Sequence[DTypeLike], *fused: jax.Array
-) -> Arrays:
+def convolve(plan: Plan, source: Arrays, kernel: jax.Array, *fused: jax.Array) -> Arrays:
     """Sums `source[position, tap] @ kernel[tap]` over taps; the kernel's `kept_axis` remains."""
     card, images, geometry = plan.card, plan.tile, plan.geometry
     kept_axis, summed_axis = (-2, -1) if plan.makes_x else (-1, -2)
-    result = Result(plan, dtypes, fused)
+    result = Result(plan, fused)
     batch, patches = Batch(plan.batch, images), Patches(result.unpooled, result.pool)
     least_depth = 32 // kernel.dtype.itemsize
     depth = math.gcd(round_up(kernel.shape[summed_axis], least_depth), DEPTH)
@@ -91,8 +89,7 @@ def convolve(
             put(position, cells)
 
     grid = (batch.tiles, patches.count, channels // columns)
-    name = "conv_input_gradient" if plan.makes_x else "conv"
-    return result.launch(name, body, grid, [kernel, *sources], batch, columns, scratch)
+    return result.launch("conv", body, grid, [kernel, *sources], columns, scratch)
 
 
 def weight_gradients(plan: Plan, x: jax.Array, gradient: Sequence[jax.Array]) -> Arrays:

@@ -8,47 +8,25 @@ they need only the scale. `Affine` and `WeightGradients` are the same pair with 
 """
 
 import dataclasses
-import functools
 import importlib
-from collections.abc import Callable, Sequence
-from types import ModuleType
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from purenet.core import wide
+from purenet.core import widened
 from purenet.kernels import _op, pooling
-from purenet.kernels._op import Arrays, Form, Op, Shaped, Tangents, Target
+from purenet.kernels._op import Arrays, Form, Function, Op, Shaped, Tangents, Target
 from purenet.kernels._primitive import run
 from purenet.kernels._window import times
 from purenet.kernels.convolution import reference
 from purenet.kernels.convolution.plan import Plan
 from purenet.kernels.convolution.reference import Geometry
-from purenet.kernels.pooling.reference import select, winner_dtype
+from purenet.kernels.pooling.reference import select
 
 X, KERNEL, Y = range(3)
-
-
-def _gpu(plan: Plan) -> ModuleType:
-    return importlib.import_module(f"purenet.kernels.convolution.gpu_{plan.family}")
-
-
-def _native() -> ModuleType:
-    from purenet.kernels.convolution import native
-
-    return native
-
-
-def _widened(arrays: Arrays) -> Arrays:
-    """The operands, with the two that are multiplied in float32 or wider."""
-    return *(array.astype(wide(array.dtype)) for array in arrays[:2]), *arrays[2:]
-
-
-def _total(*tangents: jax.Array | None) -> jax.Array | None:
-    """Their sum, or None if all are None."""
-    present = [tangent for tangent in tangents if tangent is not None]
-    return sum(present[1:], present[0]) if present else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,10 +35,7 @@ class Convolution(Op):
 
     geometry: Geometry
     given: ClassVar[tuple[int, int]] = (X, KERNEL)
-
-    @property
-    def channel_source(self) -> tuple[int, int] | None:
-        return (0, -2) if self.given == (KERNEL, Y) else (1, -1)
+    channel_source = (1, -1)
 
     @property
     def named_by(self) -> slice:
@@ -71,7 +46,7 @@ class Convolution(Op):
         return self.geometry.pool.cells if self.geometry.pool else 1
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
-        """The form in XLA's ops that is fastest on a CPU."""
+        """The form in XLA's ops for a CPU. Like `native`, it may return a wider dtype."""
         return self.reference(*arrays)
 
     def native(self, *arrays: jax.Array) -> Arrays:
@@ -82,13 +57,13 @@ class Convolution(Op):
 
     def forms(self, target: Target, *arrays: Shaped) -> list[Form]:
         if target.name == "cpu":
-            return _op.generated(target, arrays, self.native, otherwise=self.cpu)
+            native, cpu = partial(_narrowed, self.native), partial(_narrowed, self.cpu)
+            return _op.generated(target, arrays, native, otherwise=cpu)
         refusal = _op.pallas_refusal(self, target, arrays)
         if refusal := refusal or self._plan(target, arrays).refusal():
             return [Form("pallas", self.reference, refusal=refusal)]
         plan = self._plan(target, arrays)
-        kernels = {each.tile: functools.partial(self.gpu, each) for each in plan.kernels()}
-        return _op.pallas(kernels, plan.objection())
+        return _op.pallas({p.tile: partial(self.gpu, p) for p in plan.kernels()}, plan.objection())
 
     def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
         return *(role != KERNEL for role in self.given), *(True for _ in arrays[2:])
@@ -108,6 +83,7 @@ class Convolution(Op):
             outs=shapes[Y if Y in shapes else KERNEL][-1],
             makes_x=X not in shapes,
             makes_kernel=KERNEL not in shapes,
+            with_winners=isinstance(self, ConvReluPool) and self.with_winners,
         )
 
 
@@ -121,19 +97,13 @@ class Bilinear(Convolution):
         by_second = None if tangents[1] is None else run(self, first, tangents[1], *winners)[0]
         return _total(by_first, by_second)
 
-    def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
+    def transpose(self, cotangents: Arrays, operands: Sequence[Any]) -> Tangents:
         linear = 0 if operands[0] is None else 1
         [result_role] = {X, KERNEL, Y} - set(self.given)
-        known: Any = {self.given[1 - linear]: operands[1 - linear], result_role: cotangents[0]}
-        winners: Any = operands[2:]
+        known = {self.given[1 - linear]: operands[1 - linear], result_role: cotangents[0]}
         other = (InputGradient, KernelGradient, Conv)[self.given[linear]](self.geometry)
-        [cotangent] = run(other, *(known[role] for role in other.given), *winners)
+        [cotangent] = run(other, *(known[role] for role in other.given), *operands[2:])
         return [cotangent if n == linear else None for n in range(len(operands))]
-
-    def _gradient_on_cpu(self, form: Callable[..., jax.Array], arrays: Arrays) -> Arrays:
-        """Scales first, and so has the bits of a Dropout that is not fused."""
-        operands = arrays[0], self._scaled(arrays[1]), *arrays[2:]
-        return (form(self.geometry, *operands).astype(arrays[0].dtype),)
 
 
 class Conv(Bilinear):
@@ -143,28 +113,24 @@ class Conv(Bilinear):
         return f"{'conv_relu_pool tangent' if self.geometry.pool else 'conv'} ({self.geometry})"
 
     def reference(self, *arrays: jax.Array) -> Arrays:
-        return self._computed(reference.forward, arrays)
+        return self._finished(reference.forward(self.geometry, *arrays[:2]), arrays)
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
-        return (self._computed(reference.forward, _widened(arrays))[0].astype(arrays[0].dtype),)
+        return self.reference(*map(widened, arrays))
 
     def native(self, *arrays: jax.Array) -> Arrays:
-        return (self._computed(_native().forward, arrays)[0].astype(arrays[0].dtype),)
+        return self._finished(_module("native").forward(self.geometry, *arrays[:2]), arrays)
 
     def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
-        [y] = _gpu(plan).convolve(plan, arrays[:1], arrays[1], [plan.dtype])
-        if pool := self.geometry.pool:
-            selection = pooling.Select(pool)
-            [y] = selection.gpu(selection.tiles[0], y, arrays[2])
-        return self._finished(y, arrays)
+        [y] = _module(plan.family).convolve(plan, arrays[:1], arrays[1])
+        return self._finished(y, arrays, on_gpu=True)
 
-    def _computed(self, forward: Callable[..., jax.Array], arrays: Arrays) -> Arrays:
-        y = forward(self.geometry, *arrays[:2])
+    def _finished(self, y: jax.Array, arrays: Arrays, on_gpu: bool = False) -> Arrays:
         if pool := self.geometry.pool:
-            y = select(pool, y, arrays[2])
-        return self._finished(y, arrays)
-
-    def _finished(self, y: jax.Array, arrays: Arrays) -> Arrays:
+            op, winners = pooling.Select(pool), arrays[2]
+            y = op.gpu(op.tiles[0], y, winners)[0] if on_gpu else select(pool, y, winners)
+        if isinstance(self, Affine):
+            y += _where_won(*arrays[2:]).astype(y.dtype)
         return (self._scaled(y),)
 
 
@@ -183,78 +149,69 @@ class Affine(Conv):
             by_bias = self._scaled(_where_won(winners, by_bias).astype(x.dtype))
         return _total(Conv(self.geometry).tangent((x, kernel, winners), tangents), by_bias)
 
-    def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
-        given: Any = operands
-        x, kernel, winners, bias = given
+    def transpose(self, cotangents: Arrays, operands: Sequence[Any]) -> Tangents:
+        x, kernel, winners, bias = operands
         to_kernel, to_bias = run(WeightGradients(self.geometry), x, cotangents[0], winners)
         return None, to_kernel if kernel is None else None, None, to_bias if bias is None else None
 
-    def _finished(self, y: jax.Array, arrays: Arrays) -> Arrays:
-        return (self._scaled(y + _where_won(*arrays[2:]).astype(y.dtype)),)
+
+class Gradient(Bilinear):
+    function: ClassVar[str]  # Its name in `reference.py` and in `native/`.
+
+    def reference(self, *arrays: jax.Array, forward: Any = reference.forward) -> Arrays:
+        """It scales last, so that a check's sums stay exact."""
+        return (self._scaled(getattr(reference, self.function)(forward, self.geometry, *arrays)),)
+
+    def cpu(self, *arrays: jax.Array) -> Arrays:
+        return self.reference(*map(widened, arrays), forward=reference.forward_by_taps)
+
+    def native(self, *arrays: jax.Array) -> Arrays:
+        """It scales first, and so has the bits of a Dropout that is not fused."""
+        kernel = getattr(_module("native"), self.function)
+        return (kernel(self.geometry, arrays[0], self._scaled(arrays[1]), *arrays[2:]),)
 
 
-def _where_won(winners: jax.Array, values: jax.Array) -> jax.Array:
-    return jnp.where(winners >= 0, jax.lax.broadcast_to_rank(values, winners.ndim), 0)
-
-
-class InputGradient(Bilinear):
+class InputGradient(Gradient):
     """kernel, y's gradient[, winners] -> x's gradient. It is also the transposed convolution."""
 
     given = (KERNEL, Y)
+    channel_source = (0, -2)
+    function = "input_gradient"
 
     def __str__(self) -> str:
         fused = "_relu_pool" if self.geometry.pool else ""
         sizes = times(self.geometry.window.input)
         return f"conv{fused} input gradient ({self.geometry}; to {sizes})"
 
-    def reference(self, *arrays: jax.Array) -> Arrays:
-        return (self._scaled(reference.input_gradient(self.geometry, *arrays)),)
-
-    def cpu(self, *arrays: jax.Array) -> Arrays:
-        return self._gradient_on_cpu(reference.input_gradient_on_cpu, arrays)
-
-    def native(self, *arrays: jax.Array) -> Arrays:
-        return self._gradient_on_cpu(_native().input_gradient, arrays)
-
     def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
-        return _gpu(plan).convolve(plan, arrays[1:], arrays[0], [plan.dtype])
+        return _module(plan.family).convolve(plan, arrays[1:], arrays[0])
 
 
-class KernelGradient(Bilinear):
+class KernelGradient(Gradient):
     """x, y's gradient[, winners] -> the kernel's gradient."""
 
     given = (X, Y)
     sums_batch = True
+    function = "kernel_gradient"
 
     def __str__(self) -> str:
         return f"conv{'_relu_pool' if self.geometry.pool else ''} kernel gradient ({self.geometry})"
 
-    def reference(self, *arrays: jax.Array) -> Arrays:
-        # It is scaled last, so that a check's sums stay exact.
-        return (self._scaled(reference.kernel_gradient(self.geometry, *arrays)),)
-
-    def cpu(self, *arrays: jax.Array) -> Arrays:
-        return self._gradient_on_cpu(reference.kernel_gradient_on_cpu, arrays)
-
-    def native(self, *arrays: jax.Array) -> Arrays:
-        return self._gradient_on_cpu(_native().kernel_gradient, arrays)
-
     def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
-        kernel, *bias = map(self._scaled, _gpu(plan).weight_gradients(plan, arrays[0], arrays[1:]))
+        sums = _module(plan.family).weight_gradients(plan, arrays[0], arrays[1:])
+        kernel, *bias = map(self._scaled, sums)
         return kernel.astype(plan.dtype), *(bias if isinstance(self, WeightGradients) else ())
 
 
 class WeightGradients(KernelGradient):
     """x, y's gradient, winners -> the kernel's gradient, and the bias's in float32 or wider."""
 
-    def reference(self, *arrays: jax.Array) -> Arrays:
-        return *super().reference(*arrays), self._scaled(reference.bias_gradient(*arrays[1:]))
-
-    def cpu(self, *arrays: jax.Array) -> Arrays:
-        return *super().cpu(*arrays), reference.bias_gradient(self._scaled(arrays[1]), arrays[2])
+    def reference(self, *arrays: jax.Array, forward: Any = reference.forward) -> Arrays:
+        [of_kernel] = super().reference(*arrays, forward=forward)
+        return of_kernel, self._scaled(reference.bias_gradient(*arrays[1:]))
 
     def native(self, *arrays: jax.Array) -> Arrays:
-        of_bias = _native().bias_gradient(self._scaled(arrays[1]), arrays[2])
+        of_bias = _module("native").bias_gradient(self._scaled(arrays[1]), arrays[2])
         return *super().native(*arrays), of_bias
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
@@ -264,9 +221,8 @@ class WeightGradients(KernelGradient):
         of_kernel, of_bias = run(self, primals[0], tangents[1], primals[2])
         return run(self, *primals), (_total(by_x, of_kernel), of_bias)
 
-    def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
-        given: Any = operands
-        x, _, winners = given
+    def transpose(self, cotangents: Arrays, operands: Sequence[Any]) -> Tangents:
+        x, _, winners = operands
         return None, *run(Affine(self.geometry), x, cotangents[0], winners, cotangents[1]), None
 
 
@@ -280,29 +236,29 @@ class ConvReluPool(Convolution):
         return f"conv_relu_pool{' with winners' if self.with_winners else ''} ({self.geometry})"
 
     def reference(self, *arrays: jax.Array) -> Arrays:
+        assert self.geometry.pool is not None
         # Rounding before a pool would make ties, and send gradients to the wrong cells.
-        operands = _widened(arrays) if self._max_pool.pool.cells > 1 else arrays
-        y = reference.forward(self.geometry, *operands[:2])
-        return self._rectified(arrays, *self._max_pool.reference(y))
+        factors = map(widened, arrays[:2]) if self.pool_cells > 1 else arrays[:2]
+        y = reference.forward(self.geometry, *factors)
+        pool = pooling.MaxPool(self.geometry.pool, self.with_winners)
+        return self._rectified(arrays, *pool.reference(y))
 
     def native(self, *arrays: jax.Array) -> Arrays:
         x, kernel, bias, *draws = arrays
-        native, dtype = _native(), arrays[0].dtype
+        native = _module("native")
         if not native.fuses(self.geometry, x, kernel):
             y = native.forward(self.geometry, x, kernel)
             cells = [jnp.zeros(y.shape, jnp.int8)] if self.with_winners else []
             return self._rectified(arrays, y, *cells)
         operands = self.geometry, x, kernel, bias.astype(jnp.float32)
-        if dtype == jnp.float32:
+        if x.dtype == jnp.float32:
             return native.rectified_pool(*operands, *draws, with_winners=self.with_winners)
         # Dropout scales a value that has been rounded, as it does where it is not fused.
         y, *winners = native.rectified_pool(*operands, with_winners=self.with_winners)
-        return self._dropped(y.astype(dtype), winners, draws)
+        return self._dropped(arrays, y.astype(x.dtype), *winners)
 
     def gpu(self, plan: Plan, *arrays: jax.Array) -> Arrays:
-        pool = self._max_pool.pool
-        dtypes = [plan.dtype, winner_dtype(pool)] if self.with_winners else [plan.dtype]
-        return _gpu(plan).convolve(plan, arrays[:1], arrays[1], dtypes, *arrays[2:])
+        return _module(plan.family).convolve(plan, arrays[:1], *arrays[1:])
 
     def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
         return (True, False, False, True)[: len(arrays)]
@@ -320,18 +276,33 @@ class ConvReluPool(Convolution):
         """
         y = best + jnp.broadcast_to(arrays[2], best.shape)
         rectified = jnp.maximum(y, 0).astype(arrays[0].dtype)
-        return self._dropped(rectified, [jnp.where(y > 0, c, -1) for c in cells], arrays[3:])
+        return self._dropped(arrays, rectified, *(jnp.where(y > 0, c, -1) for c in cells))
 
-    def _dropped(
-        self, y: jax.Array, winners: Sequence[jax.Array], draws: Sequence[jax.Array]
-    ) -> Arrays:
+    def _dropped(self, arrays: Arrays, y: jax.Array, *winners: jax.Array) -> Arrays:
         if not (drop := self.geometry.drop):
             return y, *winners
+        dropped = jnp.where(drop.mask(arrays[3], y.shape), drop.scaled(y), 0)
         # Behind the barrier, the winners follow from y, and the mask is computed only once.
-        y = jax.lax.optimization_barrier(jnp.where(drop.mask(draws[0], y.shape), drop.scaled(y), 0))
+        y = jax.lax.optimization_barrier(dropped)
         return y, *(jnp.where(y > 0, winner, -1) for winner in winners)
 
-    @property
-    def _max_pool(self) -> pooling.MaxPool:
-        assert self.geometry.pool is not None
-        return pooling.MaxPool(self.geometry.pool, self.with_winners)
+
+def _module(name: str) -> Any:
+    """The kernels' files load llvmlite or Pallas, so they are imported on first use."""
+    return importlib.import_module(f"purenet.kernels.convolution.{name}")
+
+
+def _narrowed(function: Function, *arrays: jax.Array) -> Arrays:
+    result, *rest = function(*arrays)
+    return result.astype(arrays[0].dtype), *rest
+
+
+def _total(first: jax.Array | None, second: jax.Array | None) -> jax.Array | None:
+    """The sum of two tangents, where None stands for zeros."""
+    if first is None:
+        return second
+    return first if second is None else first + second
+
+
+def _where_won(winners: jax.Array, values: jax.Array) -> jax.Array:
+    return jnp.where(winners >= 0, jax.lax.broadcast_to_rank(values, winners.ndim), 0)

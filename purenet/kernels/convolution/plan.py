@@ -20,7 +20,7 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from purenet.kernels._op import dtype_refusal, round_up
+from purenet.kernels._op import round_up
 from purenet.kernels._settings import Card
 from purenet.kernels.convolution.reference import Geometry
 
@@ -34,7 +34,7 @@ _SLACK = 1024  # Bytes for a barrier and for alignment.
 DIRECT_CHANNELS = 4  # Up to here, input channels take multiply-adds and not the tensor cores.
 RESIDENT_CHANNELS, RESIDENT_TAPS = 64, {3, 5}
 DEPTHWISE_REACH, DEPTHWISE_STRIDE = 7, 2  # Registers hold the rows under a window.
-DEPTHWISE_ROWS = (16, 32)  # The most that a block walks down.
+DEPTHWISE_ROWS = [16, 32]  # The most that a block walks down.
 MOST_WIDTH = 11  # A weight gradient holds one row of the kernel.
 MOST_POOL_CELLS = 9  # A block holds the convolution's result for a whole pool window.
 FEW_WEIGHTS = 3 * 3 * 32 * 64  # Up to here, memory and launches decide, and not arithmetic.
@@ -45,23 +45,14 @@ LEAST_BATCH = 8  # A smaller batch would leave most of a tile's images as paddin
 
 @dataclasses.dataclass(frozen=True)
 class Band:
-    """What a resident block of the forward pass or the input gradient holds in shared memory.
+    """What a resident block of the forward pass or the input gradient holds in shared memory."""
 
-    Attributes:
-        dtype: the dtype in which it multiplies.
-        size: the taps along each axis.
-        pairs: the pairs of columns in a strip.
-        depth: the channels that it sums over.
-        outs: the channels that it makes.
-        run: as many of those as pass through shared memory at a time.
-    """
-
-    dtype: DTypeLike
-    size: tuple[int, ...]
-    pairs: int
-    depth: int
-    outs: int
-    run: int
+    dtype: DTypeLike  # In which it multiplies.
+    size: tuple[int, ...]  # The taps along each axis.
+    pairs: int  # The pairs of columns in a strip.
+    depth: int  # The channels that it sums over.
+    outs: int  # The channels that it makes.
+    run: int  # As many of those as pass through shared memory at a time.
 
     @property
     def pitch(self) -> int:
@@ -113,23 +104,19 @@ def _divisors(channels: int) -> Iterator[int]:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The sizes of one op, which `makes_x` or `makes_kernel` if it is a gradient.
-
-    `ins` and `outs` count the input and the output channels. `kernels` fills in `family` and
-    `tile`, which is the images that a block takes at one position, or the rows that a depthwise
-    block walks down.
-    """
+    """The sizes of one op, which `makes_x` or `makes_kernel` if it is a gradient."""
 
     card: Card
     geometry: Geometry
     dtype: DTypeLike
     batch: int
-    ins: int
+    ins: int  # The input channels.
     outs: int
     makes_x: bool
     makes_kernel: bool
-    family: str = ""
-    tile: int = 0
+    with_winners: bool
+    family: str = ""  # The file of its kernel. `kernels` fills in this and the tile.
+    tile: int = 0  # A block's images at one position, or the rows that a depthwise one walks down.
 
     @property
     def depthwise(self) -> bool:
@@ -151,26 +138,25 @@ class Plan:
 
     def refusal(self) -> str | None:
         """Why no kernel can compute it, if none can."""
-        geometry = self.geometry
-        if geometry.window.rank != 2 or not (geometry.groups == 1 or self.depthwise):
+        window, pool = self.geometry.window, self.geometry.pool
+        if window.rank != 2 or not (self.geometry.groups == 1 or self.depthwise):
             return (
                 "the kernels take two spatial axes, "
                 "and one group or one for each channel in and out"
             )
         if self.depthwise:
-            return self._depthwise_refusal() or dtype_refusal(self.dtype)
-        if max(geometry.window.size) > MOST_WIDTH:
+            return self._depthwise_refusal()
+        if max(window.size) > MOST_WIDTH:
             return f"the kernels take up to {MOST_WIDTH}x{MOST_WIDTH} taps"
-        if geometry.pool and geometry.pool.cells > MOST_POOL_CELLS:
+        if pool and pool.cells > MOST_POOL_CELLS:
             return f"the fused kernels take pools of up to {MOST_POOL_CELLS} cells"
-        if self.dtype == jnp.float32 and not self.direct:
-            if geometry.exact:
-                return (
-                    "the tensor cores would round float32 to tf32, and the precision forbids that"
-                )
-            if not self.card.has_wgmma:
-                return "float32 runs on the tensor cores only on Hopper; bfloat16 does on any card"
-        return dtype_refusal(self.dtype)
+        if self.dtype != jnp.float32 or self.direct:
+            return None
+        if self.geometry.exact:
+            return "the tensor cores would round float32 to tf32, and the precision forbids that"
+        if not self.card.has_wgmma:
+            return "float32 runs on the tensor cores only on Hopper; bfloat16 does on any card"
+        return None
 
     def _depthwise_refusal(self) -> str | None:
         window, pool = self.geometry.window, self.geometry.pool
@@ -207,14 +193,15 @@ class Plan:
     def kernels(self) -> list["Plan"]:
         """The plan of each kernel that can compute it, with the default first."""
         window, pool = self.geometry.window, self.geometry.pool
+        family, tiles = "gpu_direct" if self.direct else "gpu_stepping", [32, 16]
         if self.depthwise:
-            rows = DEPTHWISE_ROWS if window.input[0] > DEPTHWISE_ROWS[0] else DEPTHWISE_ROWS[:1]
-            return [dataclasses.replace(self, family="depthwise", tile=tile) for tile in rows]
-        tiles = [16, 32] if self.direct and self.makes_kernel else [32, 16]
-        if self.batch % 32 or (pool and pool.cells > 4) or max(window.size) > 5:
+            is_tall = window.input[0] > DEPTHWISE_ROWS[0]
+            family, tiles = "gpu_depthwise", DEPTHWISE_ROWS if is_tall else DEPTHWISE_ROWS[:1]
+        elif self.batch % 32 or (pool and pool.cells > 4) or max(window.size) > 5:
             tiles = [16]
-        family = "direct" if self.direct else "stepping"
+        elif self.direct and self.makes_kernel:
+            tiles = [16, 32]
         plans = [dataclasses.replace(self, family=family, tile=tile) for tile in tiles]
-        if self.resident:
-            plans.insert(0, dataclasses.replace(self, family="resident", tile=IMAGES))
+        if self.resident and not self.depthwise:
+            plans.insert(0, dataclasses.replace(self, family="gpu_resident", tile=IMAGES))
         return plans

@@ -2,7 +2,7 @@
 
 A tile pairs a block of queries with a block of keys, for all examples and heads. One loop visits
 the tiles, and under `causal` leaves out those above the diagonal. The forward pass keeps a running
-softmax, and the derivatives compute each tile's weights again from its statistics.
+softmax, and the gradient computes each tile's weights again from its statistics.
 
 Every product has the form (..., m, k) @ (..., k, n), for XLA copies a batched operand that is in
 any other order. So no tile is transposed: only queries, keys and values are, once, before the loop.
@@ -33,7 +33,7 @@ def attend(inputs: Inputs, block: int | None) -> Attended:
     def step(i: Any, j: Any, state: Arrays) -> Arrays:
         scores = tiles.logits(i, j)
         sums, top, total = (_at(x, i) for x in state)
-        higher = jnp.maximum(top, scores.max(-1, keepdims=True))
+        higher = lax.stop_gradient(jnp.maximum(top, scores.max(-1, keepdims=True)))
         weights = jnp.exp(scores - higher)
         new_sums = _product(tiles.dropped(weights, i, j), _at(values, j))
         new_total = weights.sum(-1, keepdims=True)
@@ -49,32 +49,6 @@ def attend(inputs: Inputs, block: int | None) -> Attended:
     total = reference.nonzero(total)
     result = (sums / total).astype(inputs.query.dtype)
     return Attended(*map(tiles.queries.join, (result, top, total)))
-
-
-def tangent(inputs: Inputs, block: int | None, attended: Attended, *tangents: jax.Array) -> Arrays:
-    """The tangents of query, key, value and perhaps bias -> that of the result."""
-    tiles = _Tiles(inputs, block)
-    queries, keys = tiles.queries, tiles.keys
-    top, values = queries.split(attended.top), keys.split(inputs.value)
-    query, own_query = queries.split(tangents[0]), queries.split(inputs.query)
-    key, value = keys.columns(tangents[1]), keys.split(tangents[2])
-    bias = tiles.padded(tangents[3]) if tangents[3:] else None
-
-    def step(i: Any, j: Any, state: Arrays) -> Arrays:
-        weights = jnp.exp(tiles.logits(i, j) - _at(top, i))
-        change = _product(_at(query, i), _at(tiles.key_columns, j))
-        change = (change + _product(_at(own_query, i), _at(key, j))) * inputs.scale
-        if bias is not None:
-            change = (tiles.by_head(change) + tiles.part(bias, i, j)).reshape(change.shape)
-        change = _weighted(weights, change)
-        sums = _product(tiles.dropped(change, i, j), _at(values, j))
-        sums += _product(tiles.dropped(weights, i, j), _at(value, j))
-        return _added(state[0], i, sums), _added(state[1], i, change.sum(-1, keepdims=True))
-
-    zeros = jnp.zeros(tiles.query.shape, tiles.wide)
-    sums, mean = map(queries.join, tiles.visit(step, (zeros, zeros[..., :1])))
-    result = (sums - mean * attended.result.astype(tiles.wide)) / attended.total
-    return (result.astype(inputs.query.dtype),)
 
 
 def gradient(
@@ -99,7 +73,8 @@ def gradient(
     def step(i: Any, j: Any, state: Arrays) -> Arrays:
         weights = jnp.where(_at(counts, i), jnp.exp(tiles.logits(i, j) - _at(top, i)), 0)
         of_weights = tiles.dropped(_product(_at(cotangent, i), _at(value_columns, j)), i, j)
-        of_logits = _weighted(weights, of_weights - _at(mean, i))
+        change = of_weights - _at(mean, i)
+        of_logits = jnp.where(weights == 0, 0, weights * change)  # A weight of 0 cancels a NaN.
         narrow, kept = of_logits.astype(factor), tiles.dropped(weights, i, j).astype(factor)
         return (
             _added(state[0], i, _product(narrow, _at(key, j))),
@@ -188,7 +163,7 @@ class _Tiles:
         if inputs.lengths is None and (self.queries.padding or self.keys.padding):
             lengths, key_lengths = (jnp.full(batch, n, "int32") for n in (queries, keys))
             inputs = inputs._replace(lengths=lengths, key_lengths=key_lengths)
-        mask, bias, dropout = map(self.padded, (inputs.mask, inputs.bias, inputs.dropout))
+        mask, bias, dropout = map(self._padded, (inputs.mask, inputs.bias, inputs.dropout))
         self.inputs = inputs._replace(mask=mask, bias=bias, dropout=dropout)
 
     def visit(self, step: Callable[[Any, Any, Arrays], Arrays], state: Arrays) -> Arrays:
@@ -215,11 +190,10 @@ class _Tiles:
 
     def by_head(self, tile: jax.Array) -> jax.Array:
         """(batch, heads, queries, keys)."""
-        return tile.reshape(
-            tile.shape[0], self.inputs.query.shape[2], self.queries.size, self.keys.size
-        )
+        heads = self.inputs.query.shape[2]
+        return tile.reshape(tile.shape[0], heads, self.queries.size, self.keys.size)
 
-    def padded(self, matrix: Any) -> Any:
+    def _padded(self, matrix: Any) -> Any:
         """A matrix of the inputs, with whole blocks along the axes that it does not broadcast."""
         if matrix is None:
             return None
@@ -227,7 +201,7 @@ class _Tiles:
         return jnp.pad(matrix, [(0, 0), (0, 0), *((0, b.padding * (n != 1)) for n, b in axes)])
 
     def part(self, matrix: Any, i: Any, j: Any) -> Any:
-        """What a `padded` matrix holds for one tile."""
+        """What a padded matrix holds for one tile."""
         return None if matrix is None else lax.dynamic_slice(matrix, *self._window(matrix, i, j))
 
     def with_part_added(self, matrix: jax.Array, i: Any, j: Any, tile: jax.Array) -> jax.Array:
@@ -240,11 +214,6 @@ class _Tiles:
         rows, columns = map(min, matrix.shape[2:], (self.queries.size, self.keys.size))
         starts = 0, 0, i * rows, j * columns  # On an axis that broadcasts, XLA clamps them to 0.
         return [jnp.asarray(start, "int32") for start in starts], [*matrix.shape[:2], rows, columns]
-
-
-def _weighted(weights: jax.Array, tile: jax.Array) -> jax.Array:
-    """Their product, in which a weight of 0 also cancels an infinity or a NaN."""
-    return jnp.where(weights == 0, 0, weights * tile)
 
 
 def _product(left: jax.Array, right: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from purenet.kernels._op import Arrays, Form, Op, Shaped, Tangents, Target, generated, of_some
+from purenet.kernels._op import Arrays, Form, Op, Shaped, Tangents, Target, generated, plain_jvp
 from purenet.kernels._primitive import Linear, run
 from purenet.kernels.dot_attention import blocks, cudnn, reference
 from purenet.kernels.dot_attention.reference import Attended, Inputs
@@ -139,24 +139,20 @@ class Tangent(Derivative):
 
     name = "attention tangent"
 
-    def parts(self, arrays: Arrays) -> tuple[Any, ...]:
-        """A finite value may have a tangent that is not, as the square root of 0 has."""
-        inputs, attended, query, key, value, *bias = super().parts(arrays)
-        return inputs, attended, query, *reference.quarantined(key, value), *bias
-
-    def reference(self, *arrays: jax.Array) -> Arrays:
-        inputs, (result, top, total), *tangents = self.parts(arrays)
+    def reference(self, *arrays: jax.Array, attend: Any = reference.attend) -> Arrays:
+        inputs, (result, top, total), query, key, value, *bias = self.parts(arrays)
+        # A finite value may have a tangent that is not, as the square root of 0 has.
+        tangents = [query, *reference.quarantined(key, value), *bias]
         spoiled = ~jnp.isfinite(top + total)
         _, tangent = jax.jvp(
-            lambda *arrays: reference.attend(_cleared(_with(inputs, *arrays), spoiled)).result,
+            lambda *arrays: attend(_cleared(_with(inputs, *arrays), spoiled)).result,
             self._differentiated(inputs),
             tangents,
         )
         return (jnp.where(spoiled, result, tangent),)  # There the result and its tangent are NaN.
 
     def blocks(self, *arrays: jax.Array, size: int | None) -> Arrays:
-        inputs, *rest = self.parts(arrays)
-        return blocks.tangent(inputs, size, *rest)
+        return self.reference(*arrays, attend=partial(blocks.attend, block=size))
 
 
 class Gradient(Derivative):
@@ -182,8 +178,7 @@ class Gradient(Derivative):
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
         """A cotangent of zero may have a tangent, as it does at a minimum of the loss."""
-        function, live = of_some(partial(self.reference, skips_idle=False), primals, tangents)
-        return jax.jvp(function, live, [tangent for tangent in tangents if tangent is not None])
+        return plain_jvp(partial(self.reference, skips_idle=False), primals, tangents)
 
 
 def _with(inputs: Inputs, query: Any, key: Any, value: Any, bias: Any = None) -> Inputs:

@@ -19,12 +19,12 @@ from jax import lax
 from jax.extend import core
 from jax.typing import ArrayLike, DTypeLike
 
-from purenet.core import equations, wide
+from purenet.core import wide
+from purenet.core.jaxprs import equations, noted
 from purenet.kernels import _op, _settings
-from purenet.kernels._explain import marked
+from purenet.kernels._explain import PlainCall
 from purenet.kernels._op import Arrays, Form, Op, Shaped, Tangents, Target
-from purenet.kernels._primitive import Linear, run
-from purenet.kernels._settings import NoKernelError
+from purenet.kernels._primitive import Linear, describe, refuse, run
 
 Binary = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -66,16 +66,20 @@ def combine(op: str | Binary, *xs: ArrayLike) -> jax.Array:
         raise ValueError(f"combine: op must be one of {names} or a binary function, but got {op!r}")
     arrays = _checked(xs)
     shape, dtype = jnp.broadcast_shapes(*(x.shape for x in arrays)), jnp.result_type(*arrays)
+    if len(arrays) == 1:
+        return arrays[0]
     # Python's numbers give a number, which will not widen the arrays that it meets.
-    if len(arrays) == 1 or (not shape and all(jax.typeof(x).weak_type for x in arrays)):
-        reason = "it has one input" if len(arrays) == 1 else "its inputs are Python numbers"
-        return _in_turn(op, arrays, reason, refused=False)
+    if not shape and all(jax.typeof(x).weak_type for x in arrays):
+        return _in_turn(op, arrays, "xla", "its inputs are Python numbers")
 
     step: Step | str = f"the kernels take floats, not {dtype}"
     if jnp.issubdtype(dtype, jnp.floating):
         step = _from_function(op, dtype, shape) if callable(op) else NAMED[op]
     if isinstance(step, str):
-        return _in_turn(op, arrays, step, refused=_settings.current_implementation() == "pallas")
+        if _settings.current_implementation() == "pallas":
+            refuse("this combine", step, _settings.current())
+            return _in_turn(op, arrays, "refused", step)
+        return _in_turn(op, arrays, "xla", step)
 
     result, *rest = (x.astype(dtype)[(None,) * (len(shape) - x.ndim)] for x in arrays)
     for start in range(0, len(rest), PIECE - 1):
@@ -85,15 +89,11 @@ def combine(op: str | Binary, *xs: ArrayLike) -> jax.Array:
     return result
 
 
-def _in_turn(op: str | Binary, arrays: list[jax.Array], reason: str, *, refused: bool) -> jax.Array:
-    """The fold as plain JAX, for the `reason` that no op computes it."""
-    if refused and not _settings.current().explaining:
-        raise NoKernelError(
-            f'No Pallas kernel fits this combine: {reason}. The implementation "auto" takes any.'
-        )
-    result = functools.reduce(op if callable(op) else NAMED[op].function, arrays)
-    name = f"combine ({getattr(op, '__name__', 'function') if callable(op) else op}; as plain JAX)"
-    return marked(result, name, arrays, "refused" if refused else "xla", reason)
+def _in_turn(op: str | Binary, arrays: list[jax.Array], path: str, reason: str) -> jax.Array:
+    """The fold as plain JAX, which `explain` lists with this path and reason."""
+    name = getattr(op, "__name__", "function") if callable(op) else op
+    with noted(PlainCall(describe(f"combine ({name}; as plain JAX)", arrays), path, reason)):
+        return functools.reduce(op if callable(op) else NAMED[op].function, arrays)
 
 
 def _checked(xs: tuple[Any, ...]) -> list[jax.Array]:
@@ -152,17 +152,9 @@ def _first_winner(extreme: Binary) -> Binary:
     return step
 
 
-NAMED = {
-    step.name: step
-    for step in (
-        Step("add", jnp.add),
-        Step("sub", jnp.subtract),
-        Step("mul", jnp.multiply),
-        Step("div", _divide),
-        Step("max", _first_winner(jnp.maximum)),
-        Step("min", _first_winner(jnp.minimum)),
-    )
-}
+_FUNCTIONS: dict[str, Binary] = {"add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply}
+_FUNCTIONS |= {"div": _divide, "max": _first_winner(jnp.maximum), "min": _first_winner(jnp.minimum)}
+NAMED = {name: Step(name, function) for name, function in _FUNCTIONS.items()}
 
 
 def _from_function(function: Binary, dtype: DTypeLike, shape: tuple[int, ...]) -> Step | str:
@@ -196,7 +188,7 @@ def _from_function(function: Binary, dtype: DTypeLike, shape: tuple[int, ...]) -
         return "the function closes over an array"
     if (
         [(aval.shape, aval.dtype) for aval in whole.out_avals] != [(shape, number.dtype)]
-        or not set(_primitives(whole)) <= ELEMENTWISE
+        or not {name for name, _ in _operations(whole)} <= ELEMENTWISE
         or _operations(scalar) != _operations(whole)
         or _constants(scalar, np.float64) != _constants(whole, np.float64)
     ):
@@ -204,7 +196,7 @@ def _from_function(function: Binary, dtype: DTypeLike, shape: tuple[int, ...]) -
     if reads_dtype:
         return "the function depends on its inputs' dtype, as through jnp.finfo"
 
-    unfit = sorted(set(_primitives(first)) - IN_KERNELS)
+    unfit = sorted({name for name, _ in _operations(first)} - IN_KERNELS)
     digest = hashlib.sha256(f"{scalar}{first}{second}".encode()).hexdigest()[:12]
     return Step(
         f"{getattr(function, '__name__', 'function')} {digest}",
@@ -216,10 +208,6 @@ def _from_function(function: Binary, dtype: DTypeLike, shape: tuple[int, ...]) -
 def _tangent(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """A function of the arguments and then their tangents."""
     return lambda *both: jax.jvp(function, both[: len(both) // 2], both[len(both) // 2 :])[1]
-
-
-def _primitives(jaxpr: Any) -> list[str]:
-    return [equation.primitive.name for equation in equations(jaxpr)]
 
 
 def _operations(jaxpr: Any) -> list[tuple[str, int | None]]:
@@ -264,8 +252,7 @@ class Elementwise(Op):
     def forms(self, target: Target, *arrays: Shaped) -> list[Form]:
         if target.name == "cpu":
             return _op.generated(target, arrays, None, otherwise=self.cpu)
-        refusal = _op.pallas_refusal(self, target, arrays) or self.step.refusal
-        if refusal := refusal or _op.dtype_refusal(arrays[-1].dtype):
+        if refusal := _op.pallas_refusal(self, target, arrays) or self.step.refusal:
             return [Form("pallas", self.reference, refusal=refusal)]
         tiles = next(tiles for most, tiles in TILES.items() if len(arrays) <= most)
         objection = "XLA fuses a fold into the ops around it, and is faster even without them"

@@ -5,9 +5,9 @@ window, or -1 for none. Given them the pool is the linear `Select`, whose transp
 """
 
 import dataclasses
-import functools
 from collections.abc import Sequence
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -106,9 +106,7 @@ def pool_window(
     return pool
 
 
-def _padding_to_round_up(
-    length: int, extent: int, stride: int, padding: tuple[int, int]
-) -> tuple[int, int]:
+def _padding_to_round_up(length: int, extent: int, stride: int, padding: Any) -> tuple[int, int]:
     low, high = padding
     missing = (extent - low - length - high) % stride
     last_start = length + high + missing - extent
@@ -165,27 +163,22 @@ class Pool(Op):
         from purenet.kernels.pooling import gpu
 
         results = jax.eval_shape(self.reference, *arrays)
-        return gpu.launch(self.kernel, tile, self.pool, arrays, results)
+        return gpu.launch(getattr(gpu, self.kernel), tile, self.pool, arrays, results)
 
     def forms(self, target: Target, *arrays: Shaped) -> list[Form]:
         if target.name == "cpu":
             kernel = None if isinstance(self, Select) else self.native
             return _op.generated(target, arrays, kernel, otherwise=self.reference)
-        if refusal := _op.pallas_refusal(self, target, arrays) or self._refusal(arrays[0]):
+        refusal = _op.pallas_refusal(self, target, arrays)
+        if self.pool.cells > MOST_CELLS or self.pool.reach != self.pool.size:
+            refusal = refusal or f"the kernels take up to {MOST_CELLS} cells, and no dilation"
+        if refusal:
             return [Form("pallas", self.reference, refusal=refusal)]
         batch, *_, channels = arrays[0].shape
         objection = None
         if channels % 8 or batch * channels < LEAST_TILE:
             objection = "so few images or such a number of channels would leave most lanes idle"
-        kernels = {tile: functools.partial(self.gpu, tile) for tile in self.tiles}
-        return _op.pallas(kernels, objection)
-
-    def _refusal(self, x: Shaped) -> str | None:
-        if self.pool.cells > MOST_CELLS:
-            return f"the kernels take windows of up to {MOST_CELLS} cells"
-        if self.pool.reach != self.pool.size:
-            return "the kernels take no dilation"
-        return _op.dtype_refusal(x.dtype)
+        return _op.pallas({tile: partial(self.gpu, tile) for tile in self.tiles}, objection)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -204,8 +197,7 @@ class MaxPool(Pool):
             return reference.maximum_and_winners(self.pool, *arrays)
         return super().reference(*arrays)
 
-    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
-        assert tangents[0] is not None
+    def jvp(self, primals: Arrays, tangents: Sequence[Any]) -> tuple[Arrays, Tangents]:
         y, winners = run(MaxPool(self.pool, with_winners=True), *primals)
         [tangent] = run(Select(self.pool), tangents[0], winners)
         return ((y, winners), (tangent, None)) if self.with_winners else ((y,), (tangent,))
@@ -213,15 +205,10 @@ class MaxPool(Pool):
 
 class LinearPool(Pool, Linear):
     @property
-    def linear(self) -> slice:
-        return slice(1)
-
-    @property
     def transposed(self) -> Op:
         return _TRANSPOSES[type(self)](self.pool)
 
-    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
-        assert tangents[0] is not None
+    def jvp(self, primals: Arrays, tangents: Sequence[Any]) -> tuple[Arrays, Tangents]:
         return run(self, *primals), run(self, tangents[0], *primals[1:])
 
 

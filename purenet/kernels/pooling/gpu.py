@@ -6,7 +6,8 @@ no atomics. Everything stays in registers, and nothing is padded. The window is 
 must be small.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +18,8 @@ from purenet.kernels._window import Window
 from purenet.kernels.mosaic import NO_CELL, At, Index, Position, Ref, Refs, Runs, Tile
 
 
-def launch(name: str, elements: int, pool: Window, operands: Arrays, results: Refs) -> Arrays:
-    """Runs the kernel of this name, in tiles of about `elements`."""
+def launch(kernel: Any, elements: int, pool: Window, operands: Arrays, results: Refs) -> Arrays:
+    """Runs one of the kernels below, in tiles of about `elements`."""
     batch, *positions, channels = results[0].shape
     width = mosaic.width_for(channels)
     runs = Runs(batch, mosaic.rows_for(width, elements))
@@ -26,20 +27,25 @@ def launch(name: str, elements: int, pool: Window, operands: Arrays, results: Re
     def body(block: Position, inputs: Refs, outputs: Refs, _: Refs) -> None:
         def visit(images: Index, count: int) -> None:
             at = images, block[1:-1], mosaic.span(block[-1], width)
-            values = _KERNELS[name](pool, Tile(count, width), inputs, at)
+            values = kernel(pool, Tile(count, width), inputs, at)
             for output, value in zip(outputs, values, strict=False):
                 mosaic.store(output.at[(at[0], *at[1], at[2])], value)
 
         runs.visit(block[0], visit)
 
-    return mosaic.launch(name, body, (runs.count, *positions, channels // width), operands, results)
+    grid = runs.count, *positions, channels // width
+    return mosaic.launch(kernel.__name__, body, grid, operands, results)
 
 
-def _maximum(pool: Window, tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
+def max_pool(pool: Window, tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
     return mosaic.first_maximum(tile, _cells(pool, tile, refs[0], at))
 
 
-def _select(pool: Window, tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
+def max_pool_gradient(pool: Window, tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
+    return [mosaic.routed(pool, tile, refs, at)]
+
+
+def pool_select(pool: Window, tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
     winner = tile.load(refs[1].at[(at[0], *at[1], at[2])]).astype(jnp.int32)
     chosen = tile.full(0)
     for cell, (value, inside) in enumerate(_cells(pool, tile, refs[0], at)):
@@ -47,28 +53,19 @@ def _select(pool: Window, tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]
     return [chosen]
 
 
-def _average(pool: Window, tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
+def avg_pool(pool: Window, tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
     total = tile.full(0)
     for value, inside in _cells(pool, tile, refs[0], at):
         total += tile.keep(inside, value)
     return [total * tile.full(_share(pool, at[1]))]
 
 
-def _average_gradient(pool: Window, tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
+def avg_pool_gradient(pool: Window, tile: Tile, refs: Refs, at: At) -> Sequence[jax.Array]:
     total = tile.full(0)
     for output, cell in mosaic.windows_over(pool, at[1]):
         value = tile.load(refs[0].at[(at[0], *output, at[2])]).astype(jnp.float32)
         total += tile.keep(cell != NO_CELL, value * tile.full(_share(pool, output)))
     return [total]
-
-
-_KERNELS: dict[str, Callable[[Window, Tile, Refs, At], Sequence[jax.Array]]] = {
-    "max_pool": _maximum,
-    "max_pool_gradient": lambda pool, tile, refs, at: [mosaic.routed(pool, tile, refs, at)],
-    "pool_select": _select,
-    "avg_pool": _average,
-    "avg_pool_gradient": _average_gradient,
-}
 
 
 def _cells(pool: Window, tile: Tile, x: Ref, at: At) -> Iterator[tuple[jax.Array, Index]]:

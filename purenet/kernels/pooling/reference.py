@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -66,22 +66,15 @@ def scatter(pool: Window, values: jax.Array, winners: jax.Array) -> jax.Array:
         wanted = jnp.expand_dims(winners[part], places) == cells
         terms.append(jnp.where(wanted, jnp.expand_dims(values[part], places), 0))
     total = functools.reduce(operator.add, (term.astype(wide(values.dtype)) for term in terms))
-    return _join_strides(pool, total.astype(values.dtype))
+    covered = [math.prod(total.shape[n - 1 : n + 1]) for n in places]
+    x = total.astype(values.dtype).reshape(total.shape[0], *covered, total.shape[-1])
+    sizes = zip(pool.input, covered, pool.padding, strict=True)
+    return padded(x, [(-low, length + low - have) for length, have, (low, _) in sizes])
 
 
 def select(pool: Window, x: jax.Array, winners: jax.Array) -> jax.Array:
     """The cell of each window that `winners` names; 0 where it names none."""
-    pooled = jax.ShapeDtypeStruct(winners.shape, x.dtype)
-    return jax.linear_transpose(lambda values: scatter(pool, values, winners), pooled)(x)[0]
-
-
-def _join_strides(window: Window, x: jax.Array) -> jax.Array:
-    """(batch, strides, places, strides, places, ..., channels) -> the input, with no padding."""
-    covered = [count * size for count, size in zip(x.shape[1:-1:2], x.shape[2:-1:2], strict=True)]
-    axes = zip(window.input, covered, window.padding, strict=True)
-    trim = [(-low, length + low - have, 0) for length, have, (low, _) in axes]
-    x = x.reshape(x.shape[0], *covered, x.shape[-1])
-    return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *trim, (0, 0, 0)])
+    return transposed(lambda values: scatter(pool, values, winners), winners.shape, x)
 
 
 def average(pool: Window, x: jax.Array) -> jax.Array:
@@ -90,8 +83,19 @@ def average(pool: Window, x: jax.Array) -> jax.Array:
 
 
 def average_gradient(pool: Window, gradient: jax.Array) -> jax.Array:
-    x = jax.ShapeDtypeStruct((gradient.shape[0], *pool.input, gradient.shape[-1]), gradient.dtype)
-    return jax.linear_transpose(functools.partial(average, pool), x)(gradient)[0]
+    shape = gradient.shape[0], *pool.input, gradient.shape[-1]
+    return transposed(functools.partial(average, pool), shape, gradient)
+
+
+def transposed(linear: Callable[..., jax.Array], shape: Sequence[int], y: jax.Array) -> jax.Array:
+    """Applies to y the transpose of a linear function of one array of `shape`."""
+    return jax.linear_transpose(linear, jax.ShapeDtypeStruct(shape, y.dtype))(y)[0]
+
+
+def padded(x: jax.Array, pairs: Iterable[Sequence[int]]) -> jax.Array:
+    """Pads each spatial axis with (low, high) zeros. A negative number crops."""
+    widths = [(low, high, 0) for low, high in [(0, 0), *pairs, (0, 0)]]
+    return lax.pad(x, np.zeros((), x.dtype), widths)
 
 
 def counts(pool: Window) -> np.ndarray:

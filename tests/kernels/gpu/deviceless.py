@@ -162,16 +162,16 @@ def every_kernel(device, architecture, case):
         tangent = jax.jvp(lambda *some: function(*some, *arrays[len(some) :]), moving, moving)
         return y, function(*arrays), pull_back(y), tangent
 
-    calls = {(c.op, str(c.arrays)): c for c in _explain.calls(uses, *arrays)}.values()
+    calls = dict.fromkeys(_explain.calls(uses, *arrays))
 
     def launches(operands):
         return [
             form.function(*these)
-            for call, these in zip(calls, operands, strict=True)
-            for form in call.op.forms(Target(architecture, card), *call.arrays)[:tiles]
+            for (op, shapes), these in zip(calls, operands, strict=True)
+            for form in op.forms(Target(architecture, card), *shapes)[:tiles]
         ]
 
-    return report(device, launches, [call.arrays for call in calls])
+    return report(device, launches, [shapes for _, shapes in calls])
 
 
 class LaxConv(pn.Layer):

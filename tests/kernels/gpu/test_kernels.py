@@ -74,7 +74,7 @@ def interpreted_gradients(call):
 
     arrays = [jax.ShapeDtypeStruct(shape, call.dtype) for shape in call.shapes]
     gradient = jax.grad(lambda *a: call.function()(*a).sum(), range(1, len(arrays)))
-    *_, (op, shapes, _, _) = _explain.calls(gradient, *arrays)
+    *_, (op, shapes) = _explain.calls(gradient, *arrays)
     card, operands = dataclasses.replace(HOPPER, interpreted=True), Trial(op).examples(*shapes)
     kernel = jax.jit(op.forms(Target("sm_90", card), *shapes)[0].function)
     return zip(interpret(kernel, *operands), jax.jit(op.reference)(*operands), strict=True)
