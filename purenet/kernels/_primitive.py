@@ -13,7 +13,7 @@ import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +52,14 @@ class Linear(Op):
     """An op that is linear in a run of its operands, as tangents and gradients are.
 
     The `transposed` op takes the same operands, with the results' cotangents in place of that run.
+    A subclass that `transposes` another class makes each the transposed op of the other.
     """
+
+    _other: ClassVar[Any]
+
+    def __init_subclass__(cls, transposes: Any = None) -> None:
+        if transposes:
+            cls._other, transposes._other = transposes, cls
 
     @property
     def linear(self) -> slice:
@@ -60,7 +67,7 @@ class Linear(Op):
 
     @property
     def transposed(self) -> Op:
-        raise NotImplementedError
+        return self._other(**vars(self))
 
     def transpose(self, cotangents: Arrays, operands: Tangents) -> Tangents:
         arrays: list[Any] = list(operands)

@@ -168,7 +168,8 @@ def _result_spec(
     op: Op, types: Sequence[Any], mesh: AbstractMesh, shape: tuple[int, ...]
 ) -> PartitionSpec:
     """Splits each axis of the result as the operands split it, where its size allows that."""
-    specs, sources = [t.sharding.spec for t in types], []
+    specs = [t.sharding.spec for t in types]
+    sources: list[Any] = []
     if op.unmapped.channel_source:
         operand, axis = op.unmapped.channel_source
         sources.append((*[None] * (len(shape) - 1), specs[operand][axis]))

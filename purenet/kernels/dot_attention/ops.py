@@ -121,10 +121,6 @@ class Derivative(Attention, Linear):
     def linear(self) -> slice:
         return slice(self.named_by.stop + 3, None)
 
-    @property
-    def transposed(self) -> Op:
-        return (Gradient if isinstance(self, Tangent) else Tangent)(**vars(self))
-
     def parts(self, arrays: Arrays) -> tuple[Any, ...]:
         attended = Attended(*arrays[self.named_by.stop : self.linear.start])
         return self.inputs(arrays), attended, *arrays[self.linear]
@@ -155,7 +151,7 @@ class Tangent(Derivative):
         return self.reference(*arrays, attend=partial(blocks.attend, block=size))
 
 
-class Gradient(Derivative):
+class Gradient(Derivative, transposes=Tangent):
     """The result's cotangent -> those of query, key, value and perhaps each example's bias."""
 
     name = "attention gradient"

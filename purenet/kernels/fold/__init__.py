@@ -237,8 +237,10 @@ class Elementwise(Op):
 
     def reference(self, *arrays: jax.Array) -> Arrays:
         values = jnp.broadcast_arrays(*(array.astype(wide(self.dtype)) for array in arrays))
-        results = zip(self.compute(*values), self._result_dtypes(arrays), strict=True)
-        return tuple(result.astype(dtype) for result, dtype in results)
+        results = self.compute(*values)
+        if isinstance(self, Gradient):
+            return tuple(y.astype(arrays[n].dtype) for y, n in zip(results, self.live, strict=True))
+        return (results[0].astype(self.dtype),)
 
     def gpu(self, tile: int, *arrays: jax.Array) -> Arrays:
         from purenet.kernels.fold import gpu
@@ -260,9 +262,6 @@ class Elementwise(Op):
 
     def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
         return tuple(array.shape[:1] not in ((), (1,)) for array in arrays)
-
-    def _result_dtypes(self, arrays: Arrays) -> list[Any]:
-        return [self.dtype]
 
 
 class Fold(Elementwise):
@@ -306,10 +305,6 @@ class Derivative(Elementwise, Linear):
     def linear(self) -> slice:
         return slice(-len(self.live) if isinstance(self, Tangent) else -1, None)
 
-    @property
-    def transposed(self) -> Op:
-        return (Gradient if isinstance(self, Tangent) else Tangent)(**vars(self))
-
     def _by_live(self, values: Arrays) -> tuple[Any, list[jax.Array]]:
         inputs = values[: self.linear.start]
         return _op.of_some(super().compute, inputs, [n in self.live for n in range(len(inputs))])
@@ -322,7 +317,7 @@ class Tangent(Derivative):
         return jax.jvp(*self._by_live(values), list(values[self.linear]))[1]
 
 
-class Gradient(Derivative):
+class Gradient(Derivative, transposes=Tangent):
     """The inputs, the result's gradient -> the live inputs' gradients."""
 
     def compute(self, *values: jax.Array) -> Arrays:
@@ -344,6 +339,3 @@ class Gradient(Derivative):
 
         step = dataclasses.replace(self.step, function=stored_now_and_then)
         return dataclasses.replace(self, step=step).reference(*arrays)
-
-    def _result_dtypes(self, arrays: Arrays) -> list[Any]:
-        return [arrays[n].dtype for n in self.live]

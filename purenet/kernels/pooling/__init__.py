@@ -48,8 +48,7 @@ def max_pool(
         ceil_mode: keeps a last window that reaches past the padding, if it starts before the
             input's end, as PyTorch does.
     """
-    x = _checked("max_pool", x, window)
-    pool = pool_window("max_pool", x.shape[1:-1], window, strides, padding, dilation, ceil_mode)
+    x, pool = _checked("max_pool", x, window, strides, padding, dilation, ceil_mode)
     return run(MaxPool(pool), x)[0]
 
 
@@ -71,8 +70,7 @@ def avg_pool(
         x, window, strides, padding, dilation, ceil_mode: as in `max_pool`.
         count_padding: counts the padding as zeros, but never what `ceil_mode` adds.
     """
-    x = _checked("avg_pool", x, window)
-    pool = pool_window("avg_pool", x.shape[1:-1], window, strides, padding, dilation, ceil_mode)
+    x, pool = _checked("avg_pool", x, window, strides, padding, dilation, ceil_mode)
     if count_padding:
         zeros = window_over("avg_pool", pool.input, pool.size, pool.strides, padding, dilation)
         x = jnp.pad(x, ((0, 0), *zeros.padding, (0, 0)))
@@ -113,9 +111,9 @@ def _padding_to_round_up(length: int, extent: int, stride: int, padding: Any) ->
     return low, high + missing * (last_start < length)
 
 
-def _checked(op: str, x: ArrayLike, window: Sequence[int]) -> jax.Array:
-    window = _as_tuple(op, window)
-    return _window.channels_last(op, x, len(window), f"the window {window}")
+def _checked(op: str, x: ArrayLike, window: Sequence[int], *more: Any) -> tuple[jax.Array, Window]:
+    x = _window.channels_last(op, x, len(_as_tuple(op, window)), f"the window {tuple(window)}")
+    return x, pool_window(op, x.shape[1:-1], window, *more)
 
 
 def _as_tuple(op: str, window: Sequence[int]) -> tuple[int, ...]:
@@ -204,10 +202,6 @@ class MaxPool(Pool):
 
 
 class LinearPool(Pool, Linear):
-    @property
-    def transposed(self) -> Op:
-        return _TRANSPOSES[type(self)](self.pool)
-
     def jvp(self, primals: Arrays, tangents: Sequence[Any]) -> tuple[Arrays, Tangents]:
         return run(self, *primals), run(self, tangents[0], *primals[1:])
 
@@ -218,7 +212,7 @@ class Select(LinearPool):
     name, function, kernel = "max_pool tangent", "select", "pool_select"
 
 
-class Scatter(LinearPool):
+class Scatter(LinearPool, transposes=Select):
     """The pooled gradient, winners -> the input's gradient."""
 
     name, function, kernel = "max_pool gradient", "scatter", "max_pool_gradient"
@@ -228,9 +222,5 @@ class Average(LinearPool):
     name, function, kernel = "avg_pool", "average", "avg_pool"
 
 
-class AverageGradient(LinearPool):
+class AverageGradient(LinearPool, transposes=Average):
     name, function, kernel = "avg_pool gradient", "average_gradient", "avg_pool_gradient"
-
-
-_TRANSPOSES: dict[type[Pool], type[Pool]] = {Select: Scatter, Average: AverageGradient}
-_TRANSPOSES |= {transposed: kind for kind, transposed in _TRANSPOSES.items()}
