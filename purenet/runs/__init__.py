@@ -17,8 +17,7 @@ from purenet.runs._folder import (
     Checkpoint,
     Entry,
     Folder,
-    Journal,
-    MetricsLog,
+    History,
     RunError,
     joined_losses,
     json_text,
@@ -27,7 +26,6 @@ from purenet.runs._identity import (
     another_run,
     as_json,
     changes_of_bits,
-    check_same_run,
     compare_programs,
     data_digest,
     differences,
@@ -37,13 +35,5 @@ from purenet.runs._identity import (
     unportable_processor,
 )
 from purenet.runs._released import holds_frozen_weights, lacks_adapter_scales, widen_to_float32
-from purenet.runs._run import Comparison, Run, compare_runs, read_frozen, read_run
-from purenet.runs._shards import (
-    SplitTree,
-    files_sha256,
-    new_shards_folder,
-    orbax,
-    with_shards,
-    write_shards,
-    write_tree,
-)
+from purenet.runs._run import Comparison, Run, compare_runs, read_run
+from purenet.runs._shards import SplitTree, files_sha256, orbax, with_shards, write_shards

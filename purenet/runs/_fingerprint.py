@@ -22,6 +22,7 @@ _IGNORED = re.compile(r"name|settings|debug\w*|\w*(sharding|layout|mesh)s?")
 _FLOAT, _OPTAX = "float ", os.path.join(optax.__path__[0], "")
 _EVERYDAY_FLOATS = (0, 0.5, 1, 2)
 _NEUTRAL = (0, 1, 2**31 - 1)  # The last is where optax's counters stop.
+_dtype_name = functools.cache(str)  # NumPy's slow `str` would be much of the cost of a digest.
 
 
 def trace(function: Callable[..., Any], *shapes: Any) -> tuple[Any, Any]:
@@ -214,10 +215,4 @@ def _constant(value: Any) -> str:
 
 
 def _type(aval: Any) -> str:
-    return f"{_name(getattr(aval, 'dtype', ''))}{getattr(aval, 'shape', '')}"
-
-
-@functools.cache
-def _name(dtype: Any) -> str:
-    """NumPy works it out anew each time, which would be much of the cost of a digest."""
-    return str(dtype)
+    return f"{_dtype_name(getattr(aval, 'dtype', ''))}{getattr(aval, 'shape', '')}"

@@ -6,18 +6,16 @@ names the start of the journal that is its own. So a record costs the same howev
 
 import codecs
 import contextlib
-import dataclasses
 import hashlib
 import json
-import math
 import os
 import re
 import shutil
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -29,12 +27,11 @@ from purenet.core import (
     make_folder,
     write_atomically,
 )
-from purenet.runs import _released
-from purenet.runs._shards import SplitTree, has_its_shards, remove_shards, write_tree
+from purenet.runs._released import fill_in_defaults, split_off_history
+from purenet.runs._shards import SplitTree, read_whole, remove_shards
 from purenet.text import printable
 
-FORMAT_VERSION = 4
-_METRICS_VERSION = 1
+FORMAT_VERSION, _METRICS_VERSION = 4, 1
 _KEPT_CHECKPOINTS = 2
 
 
@@ -45,26 +42,18 @@ class RunError(ValueError):
         return printable(super().__str__())  # It names the user's folder.
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Entry:
+class Entry(NamedTuple):
     """A line of the journal: a record of the history, and what is kept with it."""
 
     record: dict[str, Any]
     seconds: float
     losses: dict[str, Any]
     """For each name, its value at each step since the last record."""
-    weights_sha256: str | None = None
-    """With frozen weights, it is the trained ones' digest, a hyphen, and the frozen ones'."""
+    weights_sha256: str | None
 
     def line(self) -> bytes:
         losses = {name: np.asarray(values).tolist() for name, values in self.losses.items()}
-        return _line({**vars(self), "losses": losses}, FORMAT_VERSION)
-
-    @classmethod
-    def of(cls, line: bytes) -> Self:
-        fields = json.loads(line)
-        del fields["format_version"]
-        return cls(**fields | {"record": _as_record(fields["record"])})
+        return _line(self._asdict() | {"losses": losses}, FORMAT_VERSION)
 
 
 def joined_losses(entries: list[Entry]) -> dict[str, np.ndarray]:
@@ -72,26 +61,26 @@ def joined_losses(entries: list[Entry]) -> dict[str, np.ndarray]:
     return {name: np.concatenate([entry.losses[name] for entry in entries]) for name in names}
 
 
-@dataclasses.dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(NamedTuple):
     file: TreeFile
     """Its notes have the manifest, without the epochs and the result, and the loop's counters."""
     journal: bytes
 
-    @property
-    def entries(self) -> list[Entry]:
-        return [Entry.of(line) for line in self.journal.splitlines()]
-
     @classmethod
     def of(cls, file: TreeFile, journal: bytes) -> Self | None:
         """None if `journal` does not begin with the file's lines."""
-        notes = _checked_manifest(file.source, file.notes)
-        if notes["format_version"] == 1:
-            file, entries = _released.split_off_history(file)
-            return cls(file, b"".join(Entry(**fields).line() for fields in entries))
-        own = journal[: notes["journal"]["bytes"]]
-        is_whole = hashlib.sha256(own).hexdigest() == notes["journal"]["sha256"]
+        if _checked_manifest(file.source, file.notes)["format_version"] == 1:
+            file, entries = split_off_history(file)
+            return cls(file, b"".join(Entry(*fields).line() for fields in entries))
+        own = journal[: file.notes["journal"]["bytes"]]
+        is_whole = hashlib.sha256(own).hexdigest() == file.notes["journal"]["sha256"]
         return cls(file, own) if is_whole else None
+
+    def entries(self) -> list[Entry]:
+        return [
+            Entry(_record(line["record"]), line["seconds"], line["losses"], line["weights_sha256"])
+            for line in map(json.loads, self.journal.splitlines())
+        ]
 
 
 class Folder:
@@ -111,10 +100,9 @@ class Folder:
         """The system releases the lock when its process ends, however that happens."""
         import filelock  # Late: importing purenet loads only jax, numpy and optax.
 
-        lock = filelock.FileLock(self.path / name, timeout=0)
         try:
             make_folder(self.path)
-            lock.acquire()
+            lock = filelock.FileLock(self.path / name, timeout=0).acquire()
         except filelock.Timeout:
             raise RunError(
                 f"another run is writing to {self.path}; wait for its end, or use another folder"
@@ -122,10 +110,8 @@ class Folder:
         except OSError as error:
             cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             raise RunError(f"cannot write to {self.path}: {cause}; use another folder") from None
-        try:
+        with lock:
             yield
-        finally:
-            lock.release()
 
     def holds_work(self) -> bool:
         """A run that ended before its first record or checkpoint has nothing to lose."""
@@ -148,66 +134,7 @@ class Folder:
 
     def records(self) -> list[dict[str, Any]]:
         """The history, as metrics.jsonl has it."""
-        return [_as_record(line) for line in whole_lines(self.metrics)]
-
-    def checkpoints(self) -> dict[int, Path]:
-        """By their serial numbers, the newest first. Users' own files do not count."""
-        files = (self.path / "checkpoints").glob("*.safetensors")
-        found = ((re.fullmatch(r"purenet-(\d+)", file.stem), file) for file in files)
-        return dict(sorted(((int(name[1]), file) for name, file in found if name), reverse=True))
-
-    def newest_checkpoint(self, *, with_history: bool = True) -> Checkpoint | None:
-        """The newest one that is whole and, `with_history`, whose lines the journal has."""
-        passed_over, lacks_lines, found = [], False, None
-        for path in self.checkpoints().values():
-            try:
-                file = TreeFile.decode(path.read_bytes(), str(path))
-            except DamagedFileError:
-                file = None
-            except ValueError as error:
-                raise RunError(str(error)) from None
-            if file is None or file.notes is None or not has_its_shards(file):
-                passed_over.append(f"the checkpoint {path} is damaged, and is passed over")
-                continue
-            _checked_manifest(path, file.notes)
-            found = Checkpoint.of(file, self._journal()) if with_history else Checkpoint(file, b"")
-            if found:
-                break
-            lacks_lines = True
-        if lacks_lines and not found:
-            raise RunError(
-                f"{self.journal} is missing or damaged, and the run needs its history; copy it "
-                "again, or take the weights out with pn.read_run"
-            )
-        if lacks_lines:
-            passed_over.append(f"{self.journal} has lost its end, so the run goes back a record")
-        for message in passed_over:
-            warnings.warn(printable(message), stacklevel=2)
-        return found
-
-    def next_checkpoint(self) -> Path:
-        number = max(self.checkpoints(), default=0) + 1
-        return self.path / "checkpoints" / f"purenet-{number:06}.safetensors"
-
-    def add_checkpoint(self, tree: SplitTree, notes: Mapping[str, Any]) -> None:
-        """Older ones are deleted only once the new one is on the disk."""
-        write_tree(self.next_checkpoint(), tree, notes)
-        for old in list(self.checkpoints().values())[_KEPT_CHECKPOINTS:]:
-            remove_shards(old)
-            old.unlink()
-
-    def tidy(self, whole: str | None) -> None:
-        """Deletes partial files, and renames the damaged checkpoints after the `whole` one."""
-        for path in self.checkpoints().values():
-            if str(path) == whole:
-                break
-            path.replace(path.with_suffix(".damaged"))  # So that it never counts as kept.
-        for folder in (self.path, self.path / "checkpoints"):
-            for partial in folder.glob(PARTIAL_PATTERN):
-                if partial.is_dir():  # A killed `models.save` of purenet 0.2 left a folder.
-                    shutil.rmtree(partial)
-                else:
-                    partial.unlink()
+        return [_record(line) for line in whole_lines(self.metrics)]
 
     def read_manifest(self, if_damaged: str = "resuming the run writes it again") -> dict[str, Any]:
         try:
@@ -220,95 +147,139 @@ class Folder:
             raise RunError(f"{self.manifest} is damaged ({error}); {if_damaged}") from None
         return _checked_manifest(self.manifest, manifest)
 
-    def write_manifest(self, manifest: Mapping[str, Any]) -> None:
-        """Each top-level list has an entry a line, so that thousands of epochs stay readable."""
+    def read_frozen(self, manifest: Mapping[str, Any]) -> TreeFile:
+        """The frozen weights that a manifest or a checkpoint goes with."""
+        with contextlib.suppress(FileNotFoundError, DamagedFileError):
+            file = read_whole(self.frozen)
+            digest = (file.notes or {}).get("weights_sha256")
+            # A manifest that was written just before that file does not know it yet.
+            if digest and digest == (manifest.get("frozen") or file.notes)["weights_sha256"]:
+                return file
+        raise RunError(
+            f"{self.frozen}, which holds the run's frozen weights, is missing, damaged or another "
+            "run's; copy it again, or resume the run with the weights that it began with"
+        )
 
-        def text(value: Any) -> str:
-            if isinstance(value, list) and value:
-                return "[\n  " + ",\n  ".join(json_text(entry, None) for entry in value) + "\n]"
-            return json_text(value)
+    def checkpoints(self) -> list[Path]:
+        """The newest comes first. Users' own files do not count."""
+        files = (self.path / "checkpoints").glob("*.safetensors")
+        own = (file for file in files if re.fullmatch(r"purenet-\d+", file.stem))
+        return sorted(own, key=_serial_number, reverse=True)
 
-        parts = (f"{json.dumps(name)}: {text(value)}" for name, value in manifest.items())
-        body = ",\n".join(parts).replace("\n", "\n  ")
-        write_atomically(self.manifest, f"{{\n  {body}\n}}\n".encode())
+    def whole_checkpoints(self) -> Iterator[TreeFile]:
+        """Reads them from the newest on, and warns of each that is damaged."""
+        for path in self.checkpoints():
+            try:
+                file = read_whole(path)
+            except DamagedFileError:
+                file = None
+            except ValueError as error:
+                raise RunError(str(error)) from None
+            if file is None or file.notes is None:
+                _warn(f"the checkpoint {path} is damaged, and is passed over")
+            else:
+                _checked_manifest(path, file.notes)
+                yield file
 
-    def _journal(self) -> bytes:
-        """Undoes what Git or an editor does to a text file: other line ends, and a BOM."""
-        content = self.journal.read_bytes() if self.journal.exists() else b""
-        return b"".join(line + b"\n" for line in content.removeprefix(codecs.BOM_UTF8).splitlines())
+    def newest_checkpoint(self) -> Checkpoint | None:
+        """The newest one that is whole, and whose lines the journal has."""
+        lacks_lines = False
+        for file in self.whole_checkpoints():
+            # Git or an editor may have given the journal other line ends, and a BOM.
+            text = self.journal.read_bytes() if self.journal.exists() else b""
+            lines = text.removeprefix(codecs.BOM_UTF8).splitlines()
+            if found := Checkpoint.of(file, b"".join(line + b"\n" for line in lines)):
+                if lacks_lines:
+                    _warn(f"{self.journal} has lost its end, so the run goes back a record")
+                return found
+            lacks_lines = True
+        if lacks_lines:
+            raise RunError(
+                f"{self.journal} is missing or damaged, and the run needs its history; copy it "
+                "again, or take the weights out with pn.read_run"
+            )
+        return None
+
+    def next_checkpoint(self) -> Path:
+        number = max(map(_serial_number, self.checkpoints()), default=0) + 1
+        return self.path / "checkpoints" / f"purenet-{number:06}.safetensors"
+
+    def add_checkpoint(self, tree: SplitTree, notes: Mapping[str, Any]) -> None:
+        """Older ones are deleted only once the new one is on the disk."""
+        tree.write(self.next_checkpoint(), notes)
+        for old in self.checkpoints()[_KEPT_CHECKPOINTS:]:
+            remove_shards(old)
+            old.unlink()
+
+    def tidy(self, resumed: Checkpoint | None) -> None:
+        """Deletes partial files, and renames the damaged checkpoints after the `resumed` one."""
+        for path in self.checkpoints():
+            if resumed and str(path) == resumed.file.source:
+                break
+            path.replace(path.with_suffix(".damaged"))  # So that it never counts as kept.
+        for folder in (self.path, self.path / "checkpoints"):
+            for partial in folder.glob(PARTIAL_PATTERN):
+                if partial.is_dir():  # A killed `models.save` of purenet 0.2 left a folder.
+                    shutil.rmtree(partial)
+                else:
+                    partial.unlink()
 
 
-class Journal:
-    """Writes the journal anew with `content`, and then appends to it."""
+class History:
+    """Writes the journal, and for those who watch a run, metrics.jsonl and TensorBoard's events."""
 
-    def __init__(self, path: Path, content: bytes) -> None:
-        write_atomically(path, content)
-        self._path, self._size, self._digest = path, len(content), hashlib.sha256(content)
+    def __init__(self, folder: Folder, journal: bytes, *, tensorboard: bool) -> None:
+        write_atomically(folder.journal, journal)
+        self._folder, self._size, self._digest = folder, len(journal), hashlib.sha256(journal)
+        self._events = _new_events_file(folder.path / "tensorboard") if tensorboard else None
 
-    def add(self, entry: Entry) -> None:
-        _append(self._path, line := entry.line())
+    def add_to_journal(self, entry: Entry) -> None:
+        _append(self._folder.journal, line := entry.line())
         self._size += len(line)
         self._digest.update(line)
 
     def position(self) -> dict[str, Any]:
-        """What a checkpoint stores to find and check its lines."""
+        """What a checkpoint stores to find and check its lines of the journal."""
         return {"bytes": self._size, "sha256": self._digest.hexdigest()}
 
-
-class MetricsLog:
-    """The records for those who watch a run: metrics.jsonl, and TensorBoard's events."""
-
-    def __init__(self, folder: Folder, *, tensorboard: bool) -> None:
-        self._path = folder.metrics
-        self._events = _open_events(folder.path / "tensorboard") if tensorboard else None
-
-    def start(self, records: Sequence[Mapping[str, Any]]) -> None:
-        """Writes the history anew, so that a resumed run shows no record twice."""
-        write_atomically(self._path, b"".join(_line(r, _METRICS_VERSION) for r in records))
-        self._add_events(records)
-
-    def add(self, record: Mapping[str, Any]) -> None:
-        _append(self._path, _line(record, _METRICS_VERSION))
-        self._add_events([record])
-
-    def close(self) -> None:
-        if self._events is not None:
-            self._events.close()
-
-    def _add_events(self, records: Sequence[Mapping[str, Any]]) -> None:
-        if self._events is None:
-            return
-        from tensorboard.compat.proto import event_pb2
-
-        for record in records:
-            event = event_pb2.Event(wall_time=time.time(), step=record["step"])
-            for name, value in record.items():
-                if name != "step" and not isinstance(value, list):
-                    event.summary.value.add(tag=name, simple_value=value)
-            self._events.write(event.SerializeToString())
-        self._events.flush()
+    def publish(self, entries: list[Entry], *, anew: bool = False) -> None:
+        """A resume publishes the history `anew`, so that no record shows twice."""
+        write = write_atomically if anew else _append
+        write(self._folder.metrics, b"".join(_line(e.record, _METRICS_VERSION) for e in entries))
+        if self._events:
+            _add_events(self._events, (_scalar_event(entry.record) for entry in entries))
 
 
-def _open_events(folder: Path) -> Any:
-    """A new file of events, which takes the place of the earlier ones in an open reader too."""
-    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-    from tensorboard.summary.writer.record_writer import RecordWriter
-
+def _new_events_file(folder: Path) -> Path:
+    """It takes the place of the earlier ones, also in a reader that is open."""
     folder.mkdir(exist_ok=True)
     for earlier in folder.glob("events.out.tfevents.*.purenet"):
         earlier.write_bytes(b"")  # A reader whose file has gone never moves on to the next.
     # Readers go by the order of names, which whole seconds would not settle.
     path = folder / f"events.out.tfevents.{time.time_ns()}.purenet"
-    events = RecordWriter(path.open("wb"))
     # A start makes a reader forget what it has read. The server's passes over the first it meets.
-    start = Event(wall_time=time.time(), session_log=SessionLog(status=SessionLog.START))
-    for event in (Event(wall_time=time.time(), file_version="brain.Event:2"), start, start):
-        events.write(event.SerializeToString())
-    return events
+    start = {"session_log": {"status": "START"}}
+    _add_events(path, [{"file_version": "brain.Event:2"}, start, start])
+    return path
+
+
+def _scalar_event(record: Mapping[str, Any]) -> dict[str, Any]:
+    names = [name for name in record if name != "step" and not isinstance(record[name], list)]
+    values = [{"tag": name, "simple_value": record[name]} for name in names]
+    return {"step": record["step"], "summary": {"value": values}}
+
+
+def _add_events(path: Path, events: Iterable[Mapping[str, Any]]) -> None:
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    with path.open("ab") as file:
+        for fields in events:
+            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
 
 
 def _checked_manifest(path: Path | str, manifest: Any) -> dict[str, Any]:
-    """A manifest, or a checkpoint's copy of one, with what its version lacks."""
+    """Checks a manifest, or a checkpoint's copy of one, and adds what its version lacks."""
     if not isinstance(manifest, dict) or manifest.get("format") != "purenet run":
         raise RunError(f"{path} does not belong to a purenet run; use another folder")
     if manifest.get("format_version") not in range(1, FORMAT_VERSION + 1):
@@ -316,15 +287,23 @@ def _checked_manifest(path: Path | str, manifest: Any) -> dict[str, Any]:
             f"{path} has format version {manifest.get('format_version')}, and this purenet reads "
             f"up to version {FORMAT_VERSION}; upgrade purenet"
         )
-    _released.fill_in_defaults(manifest)
+    fill_in_defaults(manifest)
     return manifest
 
 
-def _append(path: Path, line: bytes) -> None:
-    """Returns once the disk has the line."""
+def _serial_number(checkpoint: Path) -> int:
+    return int(checkpoint.stem.removeprefix("purenet-"))
+
+
+def _warn(message: str) -> None:
+    warnings.warn(printable(message), stacklevel=3)
+
+
+def _append(path: Path, lines: bytes) -> None:
+    """Returns once the disk has the lines."""
     try:
         with path.open("ab") as file:
-            file.write(line)
+            file.write(lines)
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
@@ -340,12 +319,9 @@ def whole_lines(path: Path) -> list[dict[str, Any]]:
     return lines
 
 
-def _as_record(line: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: float(value) if isinstance(value, str) else value
-        for name, value in line.items()
-        if name != "format_version"
-    }
+def _record(line: dict[str, Any]) -> dict[str, Any]:
+    line.pop("format_version", None)
+    return {name: float(value) if isinstance(value, str) else value for name, value in line.items()}
 
 
 def _line(fields: Mapping[str, Any], version: int) -> bytes:
@@ -353,13 +329,5 @@ def _line(fields: Mapping[str, Any], version: int) -> bytes:
 
 
 def json_text(value: Any, indent: int | None = 2) -> str:
-    return json.dumps(_strict(value), indent=indent)
-
-
-def _strict(value: Any) -> Any:
     """Strict JSON has no NaN or infinity, so they become the text that `float` reads."""
-    if isinstance(value, dict):  # `jax.tree.map` would sort the keys.
-        return {name: _strict(inner) for name, inner in value.items()}
-    if isinstance(value, list):
-        return [_strict(inner) for inner in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+    return json.dumps(json.loads(json.dumps(value), parse_constant=str), indent=indent)

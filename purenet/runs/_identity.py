@@ -15,7 +15,6 @@ import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +41,6 @@ from purenet.text import printable
 _PIECE_BYTES, _WHOLE_BYTES = 2**23, 2**29
 _DIGEST = re.compile(r"[0-9a-f-]{64,}")
 _IDLE_FLAGS = re.compile(r"--xla_(dump_|force_host_platform_device_count)\S*")  # No bit changes.
-_ANY_LENGTH = {"epochs": None, "steps": None}
 
 
 def environment(mesh: jax.sharding.Mesh | None, *, splits: bool = False) -> dict[str, Any]:
@@ -82,7 +80,7 @@ def tracers() -> dict[str, Any]:
 @functools.cache
 def _source_digest() -> str:
     """Tells apart two commits of one version."""
-    files = sorted(Path(str(resources.files("purenet"))).rglob("*.py"))
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
@@ -139,21 +137,10 @@ def _git() -> dict[str, Any]:
     return {"git_commit": None, "git_has_changes": None}
 
 
-def check_same_run(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
-    """Refuses a resume whose manifest shows another run. Only its length is free."""
-    clauses = [
-        *differences(old["settings"] | _ANY_LENGTH, new["settings"] | _ANY_LENGTH),
-        *differences(old["data"], new["data"]),
-    ]
-    # Other shapes give other programs, which would only hide the cause.
-    if clauses := clauses or compare_programs(old, new)[0]:
-        raise another_run(folder, "; ".join(clauses))
-
-
 def another_run(folder: Path, cause: str, evidence: str = "") -> RunError:
     advice = "Go back to what it had, or start a new run in another folder"
-    ending = f"{advice}. {evidence}" if evidence else advice
-    return RunError(f"cannot resume the run in {folder}, as {cause}. {ending}")
+    sentences = f"cannot resume the run in {folder}, as {cause}", advice, evidence
+    return RunError(". ".join(filter(None, sentences)))
 
 
 def compare_programs(old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[list[str], list[str]]:
@@ -220,27 +207,23 @@ def as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=plain))
 
 
-def data_digest(examples: Examples, named: Mapping[str, Any]) -> Future[dict[str, Any]]:
-    """Describes and hashes the values that the device gets. `named` is a batch's shapes, by name.
+def data_digest(examples: Examples, *, pairs: bool) -> Future[dict[str, Any]]:
+    """Describes and hashes the values that the device gets, in a thread if they lie in memory."""
+    shapes = examples.shapes(examples.count)
+    named = {"inputs": shapes[0], "targets": shapes[1]} if pairs else {"batch": shapes}
+    leaves, named_leaves = jax.tree.leaves_with_path(shapes), jax.tree.leaves_with_path(named)
+    types = {leaf_name(path): f"{leaf.dtype}{list(leaf.shape[1:])}" for path, leaf in named_leaves}
+    digests = [hashlib.sha256(f"{leaf_name(p)} {s.dtype} {s.shape}".encode()) for p, s in leaves]
 
-    Data that lies in memory is hashed while the caller goes on.
-    """
-    shapes = jax.tree.leaves_with_path(examples.shapes(examples.count))
-    digests = [hashlib.sha256(f"{leaf_name(p)} {s.dtype} {s.shape}".encode()) for p, s in shapes]
-
-    def digest(pieces: Iterable[Any]) -> dict[str, Any]:
+    def describe(pieces: Iterable[Any]) -> dict[str, Any]:
         for piece in pieces:
-            for own, leaf in zip(digests, jax.tree.leaves(piece), strict=True):
-                own.update(raw_bytes(on_host(leaf)))
-        leaves = jax.tree.leaves_with_path(named)
-        return {
-            "examples": examples.count,
-            **{leaf_name(path): f"{leaf.dtype}{list(leaf.shape[1:])}" for path, leaf in leaves},
-            "sha256": hashlib.sha256(b"".join(own.digest() for own in digests)).hexdigest(),
-        }
+            for digest, leaf in zip(digests, jax.tree.leaves(piece), strict=True):
+                digest.update(raw_bytes(on_host(leaf)))
+        whole = hashlib.sha256(b"".join(digest.digest() for digest in digests))
+        return {"examples": examples.count, **types, "sha256": whole.hexdigest()}
 
     size = max(1, example_bytes(examples))
     if examples.in_memory and size * examples.count <= _WHOLE_BYTES:
-        return in_background(functools.partial(digest, [examples.read(slice(None))]))
+        return in_background(functools.partial(describe, [examples.read(slice(None))]))
     pieces = map(examples.read, slices(examples.count, max(1, _PIECE_BYTES // size)))
-    return in_background(functools.partial(digest, pieces), now=True)
+    return in_background(functools.partial(describe, pieces), now=True)

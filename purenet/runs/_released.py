@@ -1,9 +1,5 @@
-"""The migrations that let the files of purenet 0.1 and 0.2 be read as today's.
+"""The migrations that let the files of purenet 0.1 and 0.2 be read as today's."""
 
-docs/formats.md lists the versions of the format.
-"""
-
-import itertools
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,17 +14,13 @@ def fill_in_defaults(manifest: dict[str, Any]) -> None:
     manifest["settings"].setdefault("records", "by epoch")
 
 
-def split_off_history(checkpoint: TreeFile) -> tuple[TreeFile, list[dict[str, Any]]]:
+def split_off_history(checkpoint: TreeFile) -> tuple[TreeFile, list[tuple[Any, ...]]]:
     """A checkpoint of version 1 holds the history. Returns the rest, and each entry's fields."""
     leaves, counters = dict(checkpoint.leaves), dict(checkpoint.notes["ledger"])
     history, seconds, digests = (counters.pop(n) for n in ("history", "epoch_seconds", "digests"))
-    losses, ends = leaves.pop("step_losses"), [0, *(record["step"] for record in history)]
-    entries = [
-        {"record": record, "seconds": time, "losses": {"loss": losses[a:b]}, "weights_sha256": sha}
-        for record, time, sha, (a, b) in zip(
-            history, seconds, digests, itertools.pairwise(ends), strict=True
-        )
-    ]
+    ends = [record["step"] for record in history]
+    losses = [{"loss": own} for own in np.split(np.asarray(leaves.pop("step_losses")), ends)[:-1]]
+    entries = list(zip(history, seconds, losses, digests, strict=True))
     structure = {"dict": [p for p in checkpoint.structure["dict"] if p[0] != "step_losses"]}
     notes = checkpoint.notes | {"ledger": counters}
     return TreeFile(checkpoint.source, leaves, structure, notes), entries

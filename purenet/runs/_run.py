@@ -1,11 +1,10 @@
 """Reading a run's folder, and comparing two runs. Nothing here writes or takes a lock."""
 
-import contextlib
 import dataclasses
 import itertools
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,18 +12,10 @@ import jax
 import numpy as np
 
 from purenet import kernels
-from purenet.core import (
-    DamagedFileError,
-    TreeFile,
-    Variables,
-    check_count,
-    joined,
-    load,
-    weights_to_keep,
-)
+from purenet.core import TreeFile, Variables, check_count, joined, load, weights_to_keep
 from purenet.runs._folder import Folder, RunError, joined_losses, whole_lines
 from purenet.runs._identity import changes_of_bits, compare_programs, differences
-from purenet.runs._shards import has_its_shards, with_shards
+from purenet.runs._shards import read_whole, with_shards
 from purenet.text import printable
 
 
@@ -80,7 +71,7 @@ class Run:
         """
         if not self.finished:
             found = Folder(self.folder).newest_checkpoint()
-            return joined_losses(found.entries if found else [])
+            return joined_losses(found.entries() if found else [])
         stored = load(Folder(self.folder).step_losses)
         return stored["step_values"] if "step_values" in stored else {"loss": stored["step_losses"]}
 
@@ -100,7 +91,7 @@ class Run:
         averaged = average and (average["params"], average["state"])
         weights = weights_to_keep(tree["params"], tree["state"], tree.get("opt_state"), averaged)
         if any(leaf is None for leaf in jax.tree.leaves(weights, lambda node: node is None)):
-            frozen = with_shards(read_frozen(Folder(self.folder), self.manifest)).tree()
+            frozen = with_shards(Folder(self.folder).read_frozen(self.manifest)).tree()
             return joined(weights, (frozen["params"], frozen["state"]))
         return weights
 
@@ -112,38 +103,15 @@ class Run:
     def _result_file(self, part: str, advice: str) -> TreeFile:
         folder = Folder(self.folder)
         if self.finished_steps:
-            file = with_shards(_read_whole(folder.weights))
-        elif found := folder.newest_checkpoint(with_history=False):
-            file = with_shards(found.file)
+            file = with_shards(read_whole(folder.weights))
+        elif found := next(folder.whole_checkpoints(), None):
+            file = with_shards(found)
             file = file.under("best" if file.notes["ledger"]["best_epoch"] else "train_state")
         else:
             raise RunError(f"the run in {self.folder} has no checkpoint yet; resume it first")
         if part not in dict(file.structure["dict"]):
             raise RunError(f"the run in {self.folder} has no {part}; {advice}")
         return file
-
-
-def read_frozen(folder: Folder, manifest: Mapping[str, Any]) -> TreeFile:
-    """The frozen weights that a manifest or a checkpoint goes with."""
-    with contextlib.suppress(FileNotFoundError, DamagedFileError):
-        file = _read_whole(folder.frozen)
-        digest = (file.notes or {}).get("weights_sha256")
-        # A manifest that was written just before that file does not know it yet.
-        if digest and digest == (manifest.get("frozen") or file.notes)["weights_sha256"]:
-            return file
-    raise RunError(
-        f"{folder.frozen}, which holds the run's frozen weights, is missing, damaged or another "
-        "run's; copy it again, or resume the run with the weights that it began with"
-    )
-
-
-def _read_whole(path: Path) -> TreeFile:
-    if not has_its_shards(file := TreeFile.decode(path.read_bytes(), str(path))):
-        raise DamagedFileError(
-            f"the folder of shards beside {path} is missing or damaged; copy it again, or resume "
-            "the run, which writes it anew"
-        )
-    return file
 
 
 def read_run(run_dir: str | os.PathLike[str]) -> Run:
@@ -209,46 +177,36 @@ def compare_runs(
     if epochs is not None:
         check_count("epochs", epochs)
     first, second = read_run(run_dir), read_run(other)
-    if epochs is not None:
-        first, second = _cut(first, second, epochs), _cut(second, first, epochs)
-    causes = itertools.starmap(_cause, itertools.zip_longest(_epochs(first), _epochs(second)))
-    agreeing = next(((n, cause) for n, cause in enumerate(causes) if cause), None)
-    count, cause = agreeing or (len(first.history), None)
-    if cause is None and not first.history:
-        cause = "neither run has finished it"
-    found, unit = list(_differences(first, second)), "record" if first.counts_steps else "epoch"
-    return Comparison(epochs=count, cause=cause, differences=found, unit=unit)
-
-
-def _cut(run: Run, other: Run, epochs: int) -> Run:
-    """The first epochs of `run`."""
-    history = run.history[:epochs]
-    if len(run.history) == epochs <= len(other.history):
-        # A run validates its last epoch even where a longer one, between two checks, does not.
-        theirs = other.history[epochs - 1]
-        history[-1] = {
-            name: value
-            for name, value in history[-1].items()
-            if name in theirs or not name.startswith("validation_")
-        }
-    return dataclasses.replace(run, history=history)
+    pairs = itertools.zip_longest(_epochs(first, second, epochs), _epochs(second, first, epochs))
+    causes = list(itertools.starmap(_cause, pairs)) or ["neither run has finished it"]
+    cause = next(filter(None, causes), None)
+    return Comparison(
+        epochs=causes.index(cause) if cause else len(causes),
+        cause=cause,
+        differences=list(_differences(first, second)),
+        unit="record" if first.counts_steps else "epoch",
+    )
 
 
 class _Epoch(NamedTuple):
     digests: dict[str, str | None]
+    """By kind. Frozen and trained weights are apart, except in the result and before version 3."""
     record: dict[str, Any]
 
 
-def _epochs(run: Run) -> list[_Epoch]:
-    """Each record with the digests of its weights, by their kind.
-
-    A digest takes frozen and trained weights apart, except in the result and before version 3.
-    """
+def _epochs(run: Run, other: Run, count: int | None) -> list[_Epoch]:
+    """The first `count` epochs of `run`, as they can be held against those of `other`."""
     digests = [entry["weights_sha256"] for entry in run.manifest["epochs"]]
     kinds = [{"apart" if "-" in (digest or "") else "whole": digest} for digest in digests]
     if result := run.manifest["result"]:
         kinds[(result["best_epoch"] or 0) - 1].setdefault("whole", result["weights_sha256"])
-    return list(map(_Epoch, kinds, run.history))
+    records = run.history[:count]
+    if count and len(run.history) == count <= len(other.history):
+        # A run validates its last epoch even where a longer one, between two checks, does not.
+        own = records[-1].keys() - other.history[count - 1].keys()
+        extra = {name for name in own if name.startswith("validation_")}
+        records[-1] = {name: value for name, value in records[-1].items() if name not in extra}
+    return list(map(_Epoch, kinds, records))
 
 
 def _cause(first: _Epoch | None, second: _Epoch | None) -> str | None:
@@ -261,32 +219,26 @@ def _cause(first: _Epoch | None, second: _Epoch | None) -> str | None:
     return "; ".join(["the weights differ", *clauses[:1]] if differ else clauses[:1]) or None
 
 
-def _begin_alike(first: Run, second: Run) -> bool:
-    was, now = first.step_values, second.step_values
-    pairs = (zip(was[name][:3], now[name], strict=False) for name in was if name in now)
-    return all(np.isclose(*pair, rtol=1e-3) for pair in itertools.chain(*pairs))
-
-
 def _differences(first: Run, second: Run) -> Iterator[str]:
     old, new = first.manifest, second.manifest
-    for part in ("settings", "data"):
-        yield from differences(old[part], new[part])
+    yield from differences(old["settings"] | old["data"], new["settings"] | new["data"])
     changed, doubtful = compare_programs(old, new)
     yield from changed
     # Another version traces the same code otherwise, so only the losses can tell of a change.
-    if doubtful and not changed and not _begin_alike(first, second):
-        yield f"the {' or the '.join(doubtful)} may have changed, or be traced otherwise"
+    if doubtful and not changed:
+        was, now = first.step_values, second.step_values
+        pairs = (zip(was[name][:3], now[name], strict=False) for name in was if name in now)
+        if not all(np.isclose(*pair, rtol=1e-3) for pair in itertools.chain(*pairs)):
+            yield f"the {' or the '.join(doubtful)} may have changed, or be traced otherwise"
     yield from changes_of_bits(old["environment"], new["environment"], [old, new])
-    was, now = (
+    ours, theirs = (
         {c.op: c.path + (f" at tile {c.tile}" if c.tile else "") for c in run.choices}
         for run in (first, second)
     )
-    yield from differences(
-        {op: was[op] for op in was if op in now}, {o: now[o] for o in now if o in was}
-    )
-    for which, run in (("first", first), ("second", second)):
-        start = run.manifest["environment"]
-        for resume in run.manifest["resumes"]:
-            changed = resume["environment"]
-            if changes_of_bits(start, start | changed, [run.manifest]):
-                yield f"the {which} run resumed at step {resume['step']} with {changed}"
+    yield from differences(theirs | ours, ours | theirs)  # Only ops that both have can differ.
+    for which, manifest in (("first", old), ("second", new)):
+        start = manifest["environment"]
+        for resume in manifest["resumes"]:
+            changes = resume["environment"]
+            if changes_of_bits(start, start | changes, [manifest]):
+                yield f"the {which} run resumed at step {resume['step']} with {changes}"

@@ -6,22 +6,27 @@ whole. In the place of a split array it holds an empty one of shape (0, *shape).
 """
 
 import concurrent.futures
-import contextlib
 import dataclasses
 import hashlib
 import logging
 import os
 import re
 import shutil
-import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from purenet.core import TreeFile, encode, is_split, leaf_name, write_atomically
+from purenet.core import (
+    DamagedFileError,
+    TreeFile,
+    encode,
+    is_split,
+    leaves_by_name,
+    write_atomically,
+)
 
 _OS_ERROR = re.compile(r"(?:os_error_code='|\[Errno )(\d+)")  # TensorStore's, and Python's.
 
@@ -32,6 +37,13 @@ class SplitTree(NamedTuple):
     tree: Any
     folder: Path | None = None
     names: tuple[str, ...] = ()
+
+    def write(self, path: Path, notes: Mapping[str, Any] | None = None) -> None:
+        if self.folder is not None:
+            shards = {"folder": self.folder.name, "leaves": self.names}
+            notes = {**(notes or {}), "shards": shards | {"sha256": files_sha256([self.folder])}}
+        write_atomically(path, encode(self.tree, notes))
+        remove_shards(path, keep=self.folder)
 
 
 def orbax() -> Any:
@@ -45,14 +57,9 @@ def orbax() -> Any:
     return orbax.checkpoint
 
 
-def new_shards_folder(path: Path) -> Path:
-    """A new name for the shards of the file at `path`."""
-    return path.with_suffix(f".{uuid.uuid4().hex[:8]}.orbax")
-
-
 def write_shards(folder: Path, tree: Any) -> SplitTree:
     """Writes the split leaves, and returns the rest. All processes must call it together."""
-    split = {leaf_name(path): a for path, a in jax.tree.leaves_with_path(tree) if is_split(a)}
+    split = {name: leaf for name, leaf in leaves_by_name(tree).items() if is_split(leaf)}
     if not split:
         return SplitTree(tree)
     ocp = orbax()
@@ -61,20 +68,13 @@ def write_shards(folder: Path, tree: Any) -> SplitTree:
     use_ocdbt = not any(character in str(folder) for character in "[*?")
     # Weights hardly compress, and Orbax would read a dot or a slash in a key as a path.
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=use_ocdbt, use_compression=False)
-    with _plain_os_errors(folder), ocp.Checkpointer(handler) as checkpointer:
-        checkpointer.save(folder, args=ocp.args.PyTreeSave(_numbered(split.values())))
-    rest = jax.tree.map(lambda a: np.empty((0, *a.shape), a.dtype) if is_split(a) else a, tree)
-    return SplitTree(rest, folder, tuple(split))
-
-
-@contextlib.contextmanager
-def _plain_os_errors(folder: Path) -> Iterator[None]:
-    """On a full disk, each of Orbax's threads logs a traceback, and it raises a `ValueError`."""
-    for name in ("absl", "asyncio"):  # It stays, since asyncio logs when it frees a task.
+    numbered = {str(number): leaf for number, leaf in enumerate(split.values())}
+    for name in ("absl", "asyncio"):  # The filter stays, since asyncio logs when it frees a task.
         logging.getLogger(name).addFilter(_is_no_failed_write)
     try:
-        yield
-    except Exception as error:
+        with ocp.Checkpointer(handler) as checkpointer:
+            checkpointer.save(folder, args=ocp.args.PyTreeSave(numbered))
+    except Exception as error:  # On a full disk, Orbax raises a `ValueError`.
         if not (found := _OS_ERROR.search(f"{error} {error.__cause__}")):
             raise
         for partial in folder.parent.glob(f"{folder.name}*"):
@@ -82,19 +82,14 @@ def _plain_os_errors(folder: Path) -> Iterator[None]:
         number = int(found[1])
         reason = f"{os.strerror(number)}, so this was not written and no earlier file changed"
         raise OSError(number, reason, str(folder)) from None
+    rest = jax.tree.map(lambda a: np.empty((0, *a.shape), a.dtype) if is_split(a) else a, tree)
+    return SplitTree(rest, folder, tuple(split))
 
 
 def _is_no_failed_write(record: logging.LogRecord) -> bool:
+    """On a full disk, each of Orbax's threads would log a traceback."""
     text = f"{record.getMessage()} {record.exc_info and record.exc_info[1]}"
     return not (".orbax.orbax-checkpoint-tmp" in text and _OS_ERROR.search(text))
-
-
-def write_tree(path: Path, split_tree: SplitTree, notes: Mapping[str, Any] | None = None) -> None:
-    if split_tree.folder is not None:
-        shards = {"folder": split_tree.folder.name, "leaves": split_tree.names}
-        notes = {**(notes or {}), "shards": shards | {"sha256": files_sha256([split_tree.folder])}}
-    write_atomically(path, encode(split_tree.tree, notes))
-    remove_shards(path, keep=split_tree.folder)
 
 
 def remove_shards(path: Path, keep: Path | None = None) -> None:
@@ -103,18 +98,24 @@ def remove_shards(path: Path, keep: Path | None = None) -> None:
             shutil.rmtree(folder)
 
 
-def has_its_shards(file: TreeFile) -> bool:
-    """Whether the shards that `file` names are as written. Orbax would not notice a changed bit."""
+def read_whole(path: Path) -> TreeFile:
+    """Reads the file, and checks the shards that it names. Orbax would not notice a changed bit."""
+    file = TreeFile.decode(path.read_bytes(), str(path))
     shards = (file.notes or {}).get("shards")
-    return not shards or files_sha256([_folder(file)]) == shards["sha256"]
+    if shards and files_sha256([path.with_name(shards["folder"])]) != shards["sha256"]:
+        raise DamagedFileError(
+            f"the folder of shards beside {path} is missing or damaged; copy it again, or resume "
+            "the run, which writes it anew"
+        )
+    return file
 
 
 def with_shards(file: TreeFile, sharding_of: Callable[[Any], Any] | None = None) -> TreeFile:
     """Reads the file's split arrays: to this host, or each to `sharding_of(its shape)`."""
     if not (shards := (file.notes or {}).get("shards")):
         return file
-    ocp, blanks = orbax(), [file.leaves[name] for name in shards["leaves"]]
-    shapes = _numbered(jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for a in blanks)
+    ocp, blanks = orbax(), (file.leaves[name] for name in shards["leaves"])
+    shapes = {str(n): jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for n, a in enumerate(blanks)}
     restore_args = {
         number: ocp.ArrayRestoreArgs(sharding=sharding_of(shape), global_shape=shape.shape)
         if sharding_of
@@ -124,9 +125,10 @@ def with_shards(file: TreeFile, sharding_of: Callable[[Any], Any] | None = None)
     own = jax.process_index()  # The other processes need not be reading.
     alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(), multiprocessing_options=alone) as reader:
+        folder = Path(file.source).with_name(shards["folder"]).absolute()
         wanted = ocp.args.PyTreeRestore(shapes, restore_args=restore_args)
-        arrays = reader.restore(_folder(file).absolute(), args=wanted)
-    found = {name: arrays[number] for name, number in zip(shards["leaves"], shapes, strict=True)}
+        arrays = reader.restore(folder, args=wanted)
+    found = {name: arrays[str(number)] for number, name in enumerate(shards["leaves"])}
     return dataclasses.replace(file, leaves=file.leaves | found)
 
 
@@ -140,11 +142,3 @@ def files_sha256(paths: Iterable[Path]) -> str:
     files = (file for path in paths for file in [path, *path.rglob("*")] if file.is_file())
     with concurrent.futures.ThreadPoolExecutor() as threads:
         return hashlib.sha256(b"".join(sorted(threads.map(digest, files)))).hexdigest()
-
-
-def _folder(file: TreeFile) -> Path:
-    return Path(file.source).with_name(file.notes["shards"]["folder"])
-
-
-def _numbered(values: Iterable[Any]) -> dict[str, Any]:
-    return {str(number): value for number, value in enumerate(values)}

@@ -7,9 +7,10 @@ With `replicas`, XLA splits nothing: each device runs the program that a single 
 import contextlib
 import dataclasses
 import functools
+import json
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,8 @@ from purenet import kernels
 from purenet.core import Arrays, Examples, Variables, is_key, is_split, leaves_by_name, on_host
 
 _AXIS = "batch"
+_T = TypeVar("_T")
+_EXAMPLE = "jax.make_mesh((jax.device_count(),), ('batch',))"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,38 +36,33 @@ class Devices:
     replicas: int | None = None
     """The number of parts of a batch, if that is fixed whatever the devices are."""
 
-    def __post_init__(self) -> None:
-        if self.replicas and self.replicas % self.count:
-            raise ValueError(
-                f"replicas {self.replicas} does not divide among the mesh's {self.count} devices; "
-                f"use a mesh whose size divides {self.replicas}, or other replicas"
-            )
-        if self.replicas and self.splits:
-            raise ValueError(
-                "replicas cannot go with shard_params, under which the optimizer's sums depend on "
-                "the number of devices; leave one of them out"
-            )
-
     @classmethod
-    def of(cls, mesh: Mesh | None, *, splits: bool = False) -> Self:
-        if mesh is None:
-            if splits:
-                raise ValueError(
-                    "shard_params needs the devices to split the weights over; pass "
-                    "mesh=jax.make_mesh((jax.device_count(),), ('batch',))"
-                )
-            return cls()
-        if not isinstance(mesh, Mesh):
-            raise TypeError(
-                "mesh must be a mesh of devices, such as "
-                f"jax.make_mesh((jax.device_count(),), ('batch',)), got {type(mesh).__name__}"
+    def of(cls, mesh: Mesh | None, *, splits: bool = False, replicas: int | None = None) -> Self:
+        if mesh is None and splits:
+            raise ValueError(
+                f"shard_params needs the devices to split the weights over; pass mesh={_EXAMPLE}"
             )
+        if mesh is None:
+            return cls(replicas=replicas)
+        if not isinstance(mesh, Mesh):
+            kind = type(mesh).__name__
+            raise TypeError(f"mesh must be a mesh of devices, such as {_EXAMPLE}, got {kind}")
         devices = sorted(mesh.devices.flat, key=lambda device: (device.process_index, device.id))
         processes = {device.process_index for device in devices}
         if processes not in ({jax.process_index()}, set(range(jax.process_count()))):
             raise ValueError("mesh must hold devices of every process, or of this one alone")
+        if replicas and replicas % mesh.size:
+            raise ValueError(
+                f"replicas {replicas} does not divide among the mesh's {mesh.size} devices; use a "
+                f"mesh whose size divides {replicas}, or other replicas"
+            )
+        if replicas and splits:
+            raise ValueError(
+                "replicas cannot go with shard_params, under which the optimizer's sums depend on "
+                "the number of devices; leave one of them out"
+            )
         automatic = (jax.sharding.AxisType.Auto,)
-        return cls(Mesh(np.array(devices), (_AXIS,), axis_types=automatic), bool(splits))
+        return cls(Mesh(np.array(devices), (_AXIS,), axis_types=automatic), bool(splits), replicas)
 
     @classmethod
     def holding(cls, tree: Any) -> Self:
@@ -88,10 +86,12 @@ class Devices:
         return self.processes == 1 or jax.process_index() == 0
 
     def check_divides(self, what: str, size: int) -> None:
-        if size % (count := self.count):
+        if size % (count := self.replicas or self.count):
+            among = f"{count} replicas" if self.replicas else f"the mesh's {count} devices"
+            other = "other replicas" if self.replicas else "another mesh"
             raise ValueError(
-                f"{what} {size} does not divide among the mesh's {count} devices; use a multiple, "
-                f"such as {-(-size // count) * count}, or another mesh"
+                f"{what} {size} does not divide among {among}; use a multiple, such as "
+                f"{-(-size // count) * count}, or {other}"
             )
 
     def sharding(self, leaf: Any) -> NamedSharding:
@@ -126,10 +126,6 @@ class Devices:
         with jax.threefry_partitionable(True):
             return jax.jit(lambda key: self.constrain(function(key)))(self.device_put(key))
 
-    def replicate(self, tree: Any) -> Any:
-        """Puts a copy on each device."""
-        return dataclasses.replace(self, splits=False).device_put(tree)
-
     def to_default_device(self, tree: Any) -> Any:
         """The arrays then need no mesh and no other process. With `splits`, they stay split."""
         return tree if self.mesh is None or self.splits else off_mesh(tree, any_mesh=True)
@@ -142,9 +138,7 @@ class Devices:
 
     def constrain_replicated(self, tree: Any) -> Any:
         """Under `jit`: keeps all of `tree` on each device."""
-        if self.mesh is None:
-            return tree
-        return jax.lax.with_sharding_constraint(tree, NamedSharding(self.mesh, PartitionSpec()))
+        return Devices(self.mesh).constrain(tree)
 
     def batch_axis(self, batch: Any) -> contextlib.AbstractContextManager[None]:
         """Under `jit`: tells the kernels how `shard_batch` has placed this batch."""
@@ -257,6 +251,10 @@ class Devices:
         if failed:
             raise failure or RuntimeError(f"process 0 failed: {content.decode()}")
         return content
+
+    def ask_leader(self, question: Callable[[], _T]) -> _T:
+        """Runs `question` in one process. All get its answer, as JSON holds it."""
+        return json.loads(self.from_leader(lambda: json.dumps(question()).encode()))
 
 
 @contextlib.contextmanager

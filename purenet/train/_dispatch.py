@@ -13,7 +13,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -38,14 +38,8 @@ _CPU_CHUNK_BYTES, _ACCELERATOR_CHUNK_BYTES = 2**23, 2**26
 _MOST_CHUNK_STEPS, _MOST_RESIDENT_STEPS = 256, 2**13
 
 
-class Chunk(NamedTuple):
-    """The batches `data[rows[n]]`, for each n from `start` to `stop`. All have `size` examples."""
-
-    data: Rows
-    rows: Any
-    start: int
-    stop: int
-    size: int
+Chunk = tuple[Rows, Any, int, int, int]
+"""`(data, rows, start, stop, size)`: the batches `data[rows[start:stop]]`, of `size` examples."""
 
 
 class Resident:
@@ -64,7 +58,7 @@ class Resident:
             for begin in range(start, stop, length):
                 first = min(begin, len(block) - length)  # Every chunk has the same shape.
                 rows, end = jax.device_put(block[first : first + length]), min(begin + length, stop)
-                yield Chunk(self._data, rows, begin - first, end - first, block.shape[-1])
+                yield self._data, rows, begin - first, end - first, block.shape[-1]
 
 
 class Streamed:
@@ -77,10 +71,8 @@ class Streamed:
             )
             examples = dataclasses.replace(examples, tree=tree)
         self._examples, self._devices = examples, devices
-        self._one, self._example_bytes = examples.shapes(1), example_bytes(examples)
-        self._room = (
-            _CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK_BYTES
-        )
+        room = _CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK_BYTES
+        self._one, self._most_examples = examples.shapes(1), room // max(1, example_bytes(examples))
 
     def blank(self, block: np.ndarray) -> tuple[Any, Any]:
         return self._placed(self._read(block, block[:0], threading.Event()), block, 0)[:2]
@@ -105,8 +97,7 @@ class Streamed:
 
     def _capacity(self, block: np.ndarray) -> int:
         """The steps that a chunk has room for."""
-        step_bytes = max(1, self._example_bytes * block.shape[1])
-        return max(1, min(self._room // step_bytes, len(block), _MOST_CHUNK_STEPS))
+        return max(1, min(self._most_examples // block.shape[1], len(block), _MOST_CHUNK_STEPS))
 
     def _read(self, block: np.ndarray, batches: np.ndarray, dropped: threading.Event) -> Any:
         """Leaves of shape (capacity, this process's share, ...). Steps past the last never run."""
@@ -125,11 +116,11 @@ class Streamed:
     def _placed(self, data: Any, block: np.ndarray, steps: int) -> Chunk:
         capacity, size = self._capacity(block), block.shape[1]
         if self._devices.mesh is not None:  # Whole batches are picked, so no row changes device.
-            rows = self._devices.replicate(np.arange(capacity, dtype=np.int32))
-            return Chunk(self._devices.shard_batch(data, size, axis=1), rows, 0, steps, size)
+            rows = Devices(self._devices.mesh).device_put(np.arange(capacity, dtype=np.int32))
+            return self._devices.shard_batch(data, size, axis=1), rows, 0, steps, size
         flat = jax.tree.map(lambda a: a.reshape(capacity * size, *a.shape[2:]), data)
         rows = np.arange(capacity * size, dtype=np.int32).reshape(capacity, size)
-        return Chunk(jax.device_put(flat), jax.device_put(rows), 0, steps, size)
+        return jax.device_put(flat), jax.device_put(rows), 0, steps, size
 
 
 Feed = Resident | Streamed
@@ -160,7 +151,7 @@ class Dispatcher:
         constants: Constants,
         feed: Feed,
         loop: Callable[..., Any] = run_steps,
-        note_kernels: Callable[..., None] = lambda choices, programs: None,
+        note_kernels: Callable[..., None] | None = None,
     ) -> None:
         """Compiles. `note_kernels` gets a function that lists each op's path, and the programs."""
         options, started = plan.options, time.perf_counter()
@@ -190,26 +181,25 @@ class Dispatcher:
         if checks_kernels():  # All at once, where the compiler would come upon one after another.
             choices()
 
-        def compiled(arguments: tuple[Any, ...]) -> Callable[..., Any]:
-            if not is_compiled:  # A debugger can then follow each op.
-                return steps
-            traced = up_to_date(jitted.trace, *arguments)
+        def build(traced: Any, arguments: tuple[Any, ...], cuda_graph: bool) -> Callable[..., Any]:
+            flags = compiler_options(
+                jax.default_backend(),
+                deterministic=options.deterministic,
+                cuda_graph=cuda_graph,
+                jaxpr=traced.jaxpr,
+            )
+            program = Program(run_loop, flags, has_whole_sums=bool(plan.devices.replicas))
+            return program.compile(traced, *arguments, donated=self._donated)
 
-            def build(cuda_graph: bool) -> Callable[..., Any]:
-                flags = compiler_options(
-                    jax.default_backend(),
-                    deterministic=options.deterministic,
-                    cuda_graph=cuda_graph,
-                    jaxpr=traced.jaxpr,
-                )
-                program = Program(run_loop, flags, has_whole_sums=bool(plan.devices.replicas))
-                return program.compile(traced, *arguments, donated=self._donated)
-
-            return _graph_or_plain(build) if as_graph else build(False)
-
-        self._programs = {size: compiled(arguments) for size, arguments in by_size.items()}
+        # Under `jax.disable_jit`, a debugger can follow each op.
+        self._programs: dict[int, Callable[..., Any]] = dict.fromkeys(by_size, steps)
+        if is_compiled:
+            for size, arguments in by_size.items():
+                own = functools.partial(build, up_to_date(jitted.trace, *arguments), arguments)
+                self._programs[size] = _graph_or_plain(own) if as_graph else own(False)
         self.compile_seconds = time.perf_counter() - started
-        note_kernels(choices, list(self._programs.values()))
+        if note_kernels:
+            note_kernels(choices, list(self._programs.values()))
 
     def dispatches(
         self, state: State, first: int, last: int, *, is_shared: bool = True

@@ -119,7 +119,7 @@ def fit_job(model: Layer, loss: Measure, optimizer: Any, data: Data, options: Fi
     if micro_batch_size and not replicas:
         devices.check_divides("micro_batch_size", micro_batch_size)
 
-    start, given, given_opt_state = _start(model, optimizers, options, plan)
+    start, given, opt_state = _start(model, optimizers, options, plan)
     augment = for_loss(options.augment, dict(with_stand_ins(measures, start.params))["loss"])
     trainer = Trainer(
         model=model,
@@ -158,20 +158,7 @@ def fit_job(model: Layer, loss: Measure, optimizer: Any, data: Data, options: Fi
         check_watched(options.stop, scores)
         return scores
 
-    identity = fit_identity(
-        plan,
-        trainer,
-        optimizers,
-        is_ladder=is_ladder,
-        validation=validation,
-        measured=trained,
-        weights=given,
-        is_given=options.params is not None or options.state is not None,
-        opt_state=given_opt_state,
-        frozen=options.frozen,
-        trainable=options.trainable,
-        average=options.average,
-    )
+    identity = fit_identity(plan, trainer, optimizer, validation, trained, (*given, opt_state))
     start, constants = _partition(start)
     return Job(
         plan=plan,

@@ -3,24 +3,22 @@
 Closures cannot be compared, but their traces can. Nothing here is compiled.
 """
 
-import contextlib
 import dataclasses
 import enum
 import functools
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from purenet import kernels, losses
+from purenet import kernels
 from purenet.core import (
     Examples,
     Variables,
@@ -55,47 +53,79 @@ from purenet.train._measures import Measured, made_up_score, with_stand_ins
 from purenet.train._plan import Plan
 from purenet.train._released import differs_from_released_model, model_as_released
 from purenet.train._step import LoggedStep, Trainer
-from purenet.train._update import without
+from purenet.train._update import stages, without
 
 _FOLDERS = jax.__path__[0], optax.__path__[0], Path(__file__).parents[1]
 _LIBRARIES = tuple(os.path.join(folder, "") for folder in _FOLDERS)
 
 
-class _Traced(NamedTuple):
-    digest: str
-    has_narrow_floats: bool = False
-    """Whether the program computes with floats of 16 bits or fewer."""
-    as_released: Callable[[], Any] | None = None
-    """Traces the program in the form of which purenet 0.1 and 0.2 stored a digest."""
+class Identity:
+    """Its `manifest` has the fields that a resume compares. docs/formats.md describes them."""
+
+    def __init__(self, plan: Plan) -> None:
+        options = plan.options
+        settings = {
+            "seed": options.seed,
+            "batch_size": plan.order.batch_size,
+            "epochs": options.epochs,
+            "steps": options.steps,
+            "records": "by step" if plan.counts_steps else "by epoch",
+            "validate_every": plan.every if plan.counts_steps else None,
+            "shuffle": bool(plan.order.shuffle),
+            "drop_remainder": bool(plan.order.drop_remainder),
+            "stop": options.stop and dataclasses.asdict(options.stop),
+            "kernels": kernels.current_implementation(),
+            "deterministic": bool(options.deterministic),
+        }
+        self.manifest: dict[str, Any] = {
+            "settings": as_json(settings),
+            "data": {},
+            "programs": {},
+            "inference": None,
+            "environment": environment(plan.devices.mesh, splits=plan.devices.splits),
+        }
+        self.has_narrow_floats = False
+        """Whether a program computes with floats of 16 bits or fewer."""
+        self.as_released: dict[str, Callable[[], Any]] = {}
+        """By name, what traces a program in the form of which purenet 0.1 and 0.2 had a digest."""
+
+    def add(self, name: str, *programs: Any, **options: Any) -> None:
+        """Notes the `fingerprint` of these programs, with its options."""
+        self.manifest["programs"][name] = fingerprint(*programs, **options)
+        variables = (v for equation in jaxprs.equations(programs[0]) for v in equation.outvars)
+        for dtype in {getattr(variable.aval, "dtype", bool) for variable in variables}:
+            if jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 32:
+                self.has_narrow_floats = True
 
 
-class Identity(NamedTuple):
-    manifest: dict[str, Any]
-    """The fields of the manifest that a resume compares. docs/formats.md describes them."""
-    programs: dict[str, _Traced]
+def step_identity(plan: Plan, step: Any, carry: Any, names: Sequence[str]) -> Identity:
+    """That of `train_loop`. `names` are those of the step's values."""
+    data, identity = data_digest(plan.examples, pairs=False), Identity(plan)
+    program = trace(step, carry, plan.examples.shapes(plan.batch_rows), key_from_seed(0))[0]
+    identity.add("step", program, constants=schedule_constants(program) + optax_constants(program))
+    identity.as_released["step"] = lambda: program
+    identity.manifest["settings"] |= {"starting_carry": tree_sha256(carry), "values": sorted(names)}
+    identity.manifest["data"] = {"data": data.result()}
+    return identity
 
 
 def fit_identity(
     plan: Plan,
     trainer: Trainer,
-    optimizers: Sequence[optax.GradientTransformation],
-    *,
-    is_ladder: bool,
+    optimizer: Any,
     validation: Examples | None,
     measured: Measured,
-    weights: tuple[Variables, Variables],
-    is_given: bool,
-    opt_state: optax.OptState | None,
-    frozen: str | Sequence[str],
-    trainable: str | Sequence[str] | None,
-    average: float | None,
+    start: tuple[Variables, Variables, optax.OptState | None],
 ) -> Callable[[], Identity] | None:
     """All processes call this, and the leader calls what it returns. None without a folder.
 
-    `weights` are the first params and state. Unless `is_given`, the initializers made them.
+    `start` has the first params and state, and the `opt_state` if one was given.
     """
-    if plan.options.run_dir is None:
+    options: Any = plan.options  # A `FitOptions`.
+    if options.run_dir is None:
         return None
+    weights, opt_state = start[:2], start[2]
+    is_given = options.params is not None or options.state is not None
 
     def digests() -> dict[str, str | None]:
         return {
@@ -106,103 +136,40 @@ def fit_identity(
     # The digest of a split array takes all processes, which must ask in one order.
     given = in_background(digests, now=plan.devices.splits)
 
-    def identity() -> Identity:
-        settings: dict[str, Any] = {"frozen": sorted(as_paths(frozen))}
-        if trainable is not None:
-            settings["trainable"] = sorted(as_paths(trainable))
-        settings["average"] = None if average is None else float(average)
-        if trainer.micro_batch_size:
-            settings["micro_batch_size"] = trainer.micro_batch_size
-        if plan.devices.replicas:
-            settings["replicas"] = plan.devices.replicas
-        if parts := sorted(measured.parts.keys() - dict(trainer.measures).keys()):
-            settings["parts"] = parts
-        data = {"data": _pairs_digest(plan.examples), "validation": _pairs_digest(validation)}
-        programs, inference = _model_programs(plan, trainer, _shapes(weights), is_given=is_given)
-        for name, tally in measured.tallies.items():
-            programs[f"score of {name}"] = _score_program(tally)
-        for stage, optimizer in enumerate(optimizers, 1):
-            name = f"optimizer {stage}" if is_ladder else "optimizer"
-            programs[name] = _optimizer_program(optimizer, weights[0], trainer.frozen)
-        return _identity(plan, settings | given.result(), data, programs, inference)
+    def describe() -> Identity:
+        sets = {"data": plan.examples, "validation": validation}
+        data = {name: each and data_digest(each, pairs=True) for name, each in sets.items()}
+        identity, shapes = Identity(plan), _shapes(weights)
+        _add_model(identity, plan, trainer, shapes, with_init=not is_given)
+        for name, tally in measured.tallies.items():  # No trace shows Python for the host.
+            score = made_up_score(tally)
+            text = "" if score is None else " ".join(f"{value:.6g}" for value in np.ravel(score))
+            identity.manifest["programs"][f"score of {name}"] = _sha256(text)
+        for number, stage in enumerate(ladder := stages(optimizer), 1):
+            name = f"optimizer {number}" if ladder is optimizer else "optimizer"
+            _add_optimizer(identity, name, stage, weights[0], trainer.frozen)
+        settings: dict[str, Any] = {"frozen": sorted(as_paths(options.frozen))}
+        if options.trainable is not None:
+            settings["trainable"] = sorted(as_paths(options.trainable))
+        settings["average"] = None if options.average is None else float(options.average)
+        optional = {
+            "micro_batch_size": trainer.micro_batch_size,
+            "replicas": plan.devices.replicas,
+            "parts": sorted(measured.parts.keys() - dict(trainer.measures).keys()),
+        }
+        settings |= {name: value for name, value in optional.items() if value}
+        identity.manifest["settings"] |= settings | given.result()
+        identity.manifest["data"] = {name: each and each.result() for name, each in data.items()}
+        return identity
 
-    return identity
-
-
-def step_identity(
-    plan: Plan, step: Callable[..., Any], carry: Any, names: Sequence[str]
-) -> Callable[[], Identity]:
-    """That of `train_loop`. `names` are those of the step's values."""
-
-    def identity() -> Identity:
-        data = {"data": data_digest(plan.examples, {"batch": plan.examples.shapes(1)})}
-        program = trace(step, carry, plan.examples.shapes(plan.batch_rows), key_from_seed(0))[0]
-        constants = schedule_constants(program) + optax_constants(program)
-        programs = {"step": _traced(program, constants=constants, as_released=lambda: program)}
-        settings = {"starting_carry": tree_sha256(carry), "values": sorted(names)}
-        return _identity(plan, settings, data, programs)
-
-    return identity
+    return describe
 
 
-def _identity(
-    plan: Plan,
-    own_settings: Mapping[str, Any],
-    data: Mapping[str, Future[dict[str, Any]] | None],
-    programs: dict[str, _Traced],
-    inference: dict[str, Any] | None = None,
-) -> Identity:
-    options = plan.options
-    settings = {
-        "seed": options.seed,
-        "batch_size": plan.order.batch_size,
-        "epochs": options.epochs,
-        "steps": options.steps,
-        "records": "by step" if plan.counts_steps else "by epoch",
-        "validate_every": plan.every if plan.counts_steps else None,
-        "shuffle": bool(plan.order.shuffle),
-        "drop_remainder": bool(plan.order.drop_remainder),
-        "stop": options.stop and dataclasses.asdict(options.stop),
-        "kernels": kernels.current_implementation(),
-        "deterministic": bool(options.deterministic),
-        **own_settings,
-    }
-    manifest = {
-        "settings": as_json(settings),
-        "data": {name: digest and digest.result() for name, digest in data.items()},
-        "programs": {name: program.digest for name, program in programs.items()},
-        "inference": inference,
-        "environment": environment(plan.devices.mesh, splits=plan.devices.splits),
-    }
-    return Identity(manifest, programs)
-
-
-def _pairs_digest(examples: Examples | None) -> Future[dict[str, Any]] | None:
-    if examples is None:
-        return None
-    inputs, targets = examples.shapes(1)
-    return data_digest(examples, {"inputs": inputs, "targets": targets})
-
-
-def _traced(
-    *programs: Any,
-    operands: Any = None,
-    constants: Iterable[str] = (),
-    as_released: Callable[[], Any] | None = None,
-) -> _Traced:
-    variables = (v for equation in jaxprs.equations(programs[0]) for v in equation.outvars)
-    dtypes = {getattr(variable.aval, "dtype", bool) for variable in variables}
-    is_narrow = any(jnp.issubdtype(t, jnp.floating) and jnp.finfo(t).bits < 32 for t in dtypes)
-    digest = fingerprint(*programs, operands=operands, constants=constants)
-    return _Traced(digest, is_narrow, as_released)
-
-
-def _model_programs(
-    plan: Plan, trainer: Trainer, weights: tuple[Variables, Variables], *, is_given: bool
-) -> tuple[dict[str, _Traced], dict[str, Any]]:
-    """Those of the augmentation, model, loss and metrics, and what `is_another_model` reads."""
+def _add_model(
+    identity: Identity, plan: Plan, trainer: Trainer, weights: Any, *, with_init: bool
+) -> None:
+    """Adds the augmentation, model, loss, metrics and logs, and what `is_another_model` reads."""
     model, augment = trainer.model, trainer.augment
-    found: dict[str, _Traced] = {}
     key, (inputs, targets) = key_from_seed(0), plan.examples.shapes(plan.batch_rows)
     trained = tuple(without(trainer.frozen, tree) for tree in weights)
     params, state = joined(jax.eval_shape(lambda t: jax.tree.map(widened, t), trained), weights)
@@ -211,73 +178,53 @@ def _model_programs(
         return model.apply(params, state, inputs, train=True, key=key)
 
     def outputs_of(inputs: Any) -> Any:  # Only their shapes are read.
-        shapes = jax.eval_shape(training, params, state, key, inputs)[0]
-        return jax.tree.map(jnp.zeros_like, shapes)
-
-    def with_targets(key: jax.Array, pair: Any) -> Any:
-        return augmented(augment, key, pair, outputs_of)
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(training, params, state, key, inputs)[0])
 
     if changes_targets(augment):
-        program, (inputs, targets) = trace(with_targets, key, (inputs, targets))
-        found["augment"] = _traced(program)
+        program, (inputs, targets) = trace(
+            lambda key, pair: augmented(augment, key, pair, outputs_of), key, (inputs, targets)
+        )
+        identity.add("augment", program)
     elif augment is not None:
         program, inputs = trace(augment, key, inputs)
-        found["augment"] = _traced(program)
+        identity.add("augment", program)
 
     forward, (outputs, _) = trace(training, params, state, key, inputs)
     programs = [forward, inference := _inference_digest(model, (params, state), inputs)]
     if _has_own_derivatives(forward):
         programs.append(trace(with_gradient(training), params, state, key, inputs)[0])
-    if not is_given:
+    if with_init:
         programs.append(trace(model.init, key, inputs)[0])
     # No loss shows a change in some settings, such as BatchNorm's momentum.
-    floats = [
-        f"{item:.6g}" for item in _description(model) if isinstance(item, float | np.floating)
-    ]
-    found["model"] = _traced(
-        *programs,
-        operands=inputs,
-        constants=schedule_constants(forward) + floats,
-        as_released=functools.partial(model_as_released, model, inputs),
-    )
+    floats = [f"{x:.6g}" for x in _description(model) if isinstance(x, float | np.floating)]
+    constants = schedule_constants(forward) + floats
+    identity.add("model", *programs, operands=inputs, constants=constants)
+    identity.as_released["model"] = functools.partial(model_as_released, model, inputs)
     for name, measure in with_stand_ins(trainer.measures, params):
         if name == "loss":
-            found[name] = _traced(trace(with_gradient(measure), outputs, targets)[0])
+            identity.add(name, trace(with_gradient(measure), outputs, targets)[0])
         else:
-            found[f"metric {name}"] = _traced(trace(measure, outputs, targets)[0])
+            identity.add(f"metric {name}", trace(measure, outputs, targets)[0])
     moving, number = without(trainer.frozen, params), jax.ShapeDtypeStruct((), jnp.int32)
     for name, function in trainer.log:
-        found[f"log {name}"] = _traced(
-            trace(function, LoggedStep(number, params, moving, moving))[0]
-        )
+        identity.add(f"log {name}", trace(function, LoggedStep(number, params, moving, moving))[0])
     leaves = leaves_by_name({"inputs": inputs})
     types = {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items()}
-    return found, {"inputs": types, "program": inference, "layers": _layers_digest(model)}
+    layers = _layers_digest(model)
+    identity.manifest["inference"] = {"inputs": types, "program": inference, "layers": layers}
 
 
-def _score_program(tally: losses.Tally) -> _Traced:
-    """A tally's score is Python for the host, which no trace shows. So this hashes one result."""
-    score = made_up_score(tally)
-    text = "" if score is None else " ".join(f"{value:.6g}" for value in np.ravel(score))
-    return _Traced(hashlib.sha256(text.encode()).hexdigest())
-
-
-def _optimizer_program(
-    optimizer: optax.GradientTransformation, params: Variables, frozen: tuple[str, ...]
-) -> _Traced:
+def _add_optimizer(
+    identity: Identity, name: str, optimizer: Any, params: Variables, frozen: tuple[str, ...]
+) -> None:
     params = jax.eval_shape(lambda tree: tree, params)  # The run must not keep the values.
     update, trained = functools.partial(_first_update, optimizer), without(frozen, params)
-
-    def of_all_weights() -> Any:
-        return trace(update, params, params)[0]
-
-    program = None
-    if frozen:
-        with contextlib.suppress(Exception):  # It may have a label or a mask for every weight.
-            program = trace(update, trained, trained)[0]
-    program = program or of_all_weights()
-    constants = all_constants(program)
-    return _traced(program, operands=trained, constants=constants, as_released=of_all_weights)
+    identity.as_released[name] = lambda: trace(update, params, params)[0]
+    try:
+        program = trace(update, trained, trained)[0]
+    except Exception:  # It may have a label or a mask for each frozen weight too.
+        program = identity.as_released[name]()
+    identity.add(name, program, operands=trained, constants=all_constants(program))
 
 
 def is_another_model(manifest: Mapping[str, Any], model: Layer, weights: Any, inputs: Any) -> bool:
@@ -315,7 +262,11 @@ def _inference_digest(model: Layer, weights: Any, inputs: Any) -> str:
 
 
 def _layers_digest(model: Layer) -> str:
-    return hashlib.sha256("\n".join(map(str, _description(model))).encode()).hexdigest()
+    return _sha256("\n".join(map(str, _description(model))))
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _description(value: Any) -> Iterator[Any]:
@@ -372,9 +323,8 @@ def _first_update(optimizer: Any, params: Variables, gradients: Variables) -> An
     opt_state, value = optimizer.init(params), total(params)  # The loss would bring the model in.
     gradients = jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, gradients)
     extras = {"value": value, "grad": gradients, "value_fn": total}
-    extras["grad_fn"] = lambda params, _: jax.grad(total)(params)
-    if not any(map(_is_sam, jax.tree.leaves(opt_state, _is_sam))):
-        del extras["grad_fn"]
+    if any(map(_is_sam, jax.tree.leaves(opt_state, _is_sam))):
+        extras["grad_fn"] = lambda params, _: jax.grad(total)(params)
     while True:
         try:
             updates, opt_state = optimizer.update(gradients, opt_state, params, **extras)

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purenet.core import Keyring, is_split, leaf_name
+from purenet.core import Keyring, is_split, leaf_name, tree_sha256
 from purenet.runs import Entry
 from purenet.train._device_loop import Constants, Rows, State, Step
 from purenet.train._identity import Identity
@@ -31,7 +31,7 @@ class Stage(NamedTuple):
     """`f(state, weights, constants, steps)` is the state with which this stage begins."""
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(kw_only=True)
 class Job:
     """`fit_job` makes one of a model and its optimizers, and `train_loop` of the user's step."""
 
@@ -40,7 +40,6 @@ class Job:
     forward: Callable[[State, Constants, Rows, Keyring], object]
     """The part of the step that reads the batch. The loop runs it only to explain a NaN."""
     start: State
-    """The state before the first step."""
     constants: Constants
     validate: Callable[[Weights, Constants, Callable[[], None]], Mapping[str, Any]]
     """`f(weights, constants, between)` gives the scores. It calls `between` where it can stop."""
@@ -60,27 +59,30 @@ class Job:
     def step_at(self, stage: int) -> Step:
         return self.ladder[stage].step if self.ladder else self.step
 
+    def scores(self, weights: Weights, between: Callable[[], None] = lambda: None) -> Any:
+        return self.validate(weights, self.device_constants, between)
+
     @functools.cached_property
     def device_constants(self) -> Constants:
         return self.plan.devices.device_put(self.constants)
 
+    @functools.cached_property
+    def constants_sha256(self) -> str:
+        return tree_sha256(self.constants) if self.constants else ""
+
 
 class LoopEnd(NamedTuple):
-    """How a job has ended."""
-
     weights: Weights
     constants: Constants
     opt_state: Any
-    """The optimizer's state that goes with the weights."""
     result: BaseResult
 
 
-@dataclasses.dataclass(kw_only=True)
+@dataclasses.dataclass
 class Counters:
     """The part of a `RunState` that JSON holds. Its epochs are the numbers of records."""
 
     open_seconds: float = 0.0
-    """The time spent on the open steps, which are those since the last record."""
     compile_seconds: float = 0.0
     stage: int = 0
     turns: list[dict[str, Any]] = dataclasses.field(default_factory=list)
@@ -91,53 +93,38 @@ class Counters:
     patience_from: int = 0
     reason: str | None = None
     """Why the stop rule has ended the run, if it has."""
-    early_record: dict[str, Any] | None = None
-    """The last record of a run that ended between two regular ones. Its steps stay open, so a run
-    that is extended drops this record, and goes on as if it had always been longer."""
     first_values: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     """By name, the values of the `FIRST_STEPS`, once the first record has closed those steps."""
 
 
-@dataclasses.dataclass(kw_only=True)
-class RunState:
-    """All that a checkpoint holds. While the loop runs, nothing else holds the train state."""
+class RunState(Counters):
+    """All that a checkpoint holds. While the loop runs, nothing else holds the train state.
 
-    train_state: State
-    best: Weights | None
-    """With a stop rule: the best record's weights, and the starting ones until there is one."""
-    open_pieces: list[np.ndarray]
-    """The `open_values` as they came. To join them at each dispatch would take quadratic time."""
-    open_steps: int = 0
-    best_opt_state: Any = None
-    """The optimizer's state that goes with those weights."""
-    entries: list[Entry] = dataclasses.field(default_factory=list)
-    counters: Counters = dataclasses.field(default_factory=Counters)
-    non_finite_at_start: Mapping[Any, jax.Array]
-    """By path, the first weights that hold NaN or infinity, as a mask of -inf does."""
+    Steps are open until a regular record closes them. A run that ends between two such records has
+    an early one, which leaves them open. If it is extended, it drops that record, and goes on as if
+    it had always been longer.
+    """
 
-    @classmethod
-    def starting(cls, job: Job) -> Self:
-        weights = job.weights(job.start)
-        return cls(
-            train_state=job.start,
-            best=weights if job.plan.options.stop else None,
-            open_pieces=[np.zeros((0, len(job.step.names)))],
-            non_finite_at_start=_non_finite(weights),
-        )
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self.job, self.train_state = job, job.start
+        self.steps = 0
+        self.entries: list[Entry] = []
+        # To join the open steps' values at each dispatch would take quadratic time.
+        self.open_pieces: list[np.ndarray] = []
+        # The best record's weights, which are the starting ones until there is such a record.
+        self.best: Any = self.weights if job.plan.options.stop else None
+        self.best_opt_state: Any = None
+        self._non_finite_at_start = _non_finite(self.weights)  # As a mask of -inf is.
+
+    @property
+    def weights(self) -> Weights:
+        return self.job.weights(self.train_state)
 
     @property
     def open_values(self) -> np.ndarray:
-        """(steps, names) since the last record."""
-        if len(self.open_pieces) > 1:
-            self.open_pieces = [np.concatenate(self.open_pieces)]
-        return self.open_pieces[0]
-
-    def add(self, values: np.ndarray) -> None:
-        self.open_pieces.append(values)
-        self.open_steps += len(values)
-
-    def clear(self) -> None:
-        self.open_pieces, self.open_steps = [self.open_pieces[0][:0]], 0
+        """(steps, names)"""
+        return np.concatenate([np.zeros((0, len(self.job.step.names))), *self.open_pieces])
 
     @property
     def steps_before(self) -> int:
@@ -145,41 +132,54 @@ class RunState:
         return self.entries[-1].record["step"] if self.entries else 0
 
     @property
-    def steps(self) -> int:
-        return self.steps_before + self.open_steps
+    def ended_early(self) -> bool:
+        return self.steps == self.steps_before and bool(self.open_pieces)
 
     def goes_on(self, steps: int | None) -> bool:
-        has_ended = self.counters.reason or self.counters.early_record
-        return not has_ended and (steps is None or self.steps_before < steps)
+        return not self.reason and (steps is None or self.steps_before < steps)
 
-    def judge(self, stop: Stop, score: float, weights: Weights) -> str | None:
+    def add_record(self, record: dict[str, Any]) -> None:
+        """Adds a record of the open steps to the history."""
+        job, digest = self.job, None
+        if job.plan.options.run_dir is not None:
+            digest = f"{tree_sha256(self.weights)}-{job.constants_sha256}".removesuffix("-")
+        losses = dict(zip(job.step.losses, self.open_values.T, strict=False))
+        self.entries.append(Entry(record, self.open_seconds, losses, digest))
+
+    def close_steps(self) -> None:
+        if len(self.entries) == 1:
+            first = self.open_values[:FIRST_STEPS].T.tolist()
+            self.first_values = dict(zip(self.job.step.names, first, strict=True))
+        self.open_pieces, self.open_seconds = [], 0.0
+
+    def judge(self, stop: Stop) -> str | None:
         """Keeps the best weights, and says whether the last record is a "target" or a "plateau"."""
-        counters, number = self.counters, len(self.entries)
-        if stop.beats(score, counters.best_score):
-            self.best, self.best_opt_state = weights, self.train_state.opt_state
-            counters.best_epoch, counters.best_score = number, score
-        if stop.beats(score, counters.mark, stop.min_improvement):
-            counters.mark, counters.patience_from = score, number
+        number, score = len(self.entries), self.entries[-1].record[f"validation_{stop.metric}"]
+        if stop.beats(score, self.best_score):
+            self.best, self.best_opt_state = self.weights, self.train_state.opt_state
+            self.best_epoch, self.best_score = number, score
+        if stop.beats(score, self.mark, stop.min_improvement):
+            self.mark, self.patience_from = score, number
         if number < stop.min_epochs:
             return None
-        if stop.is_reached(counters.best_score):
+        if stop.target is not None and not stop.beats(stop.target, self.best_score):
             return "target"
-        waited = stop.patience is not None and number - counters.patience_from >= stop.patience
-        return "plateau" if waited else None
+        return "plateau" if stop.patience and number - self.patience_from >= stop.patience else None
 
-    def turn(self, train_state: State, reason: str) -> None:
-        """Goes back to the last record, and on with the next stage."""
-        counters, number = self.counters, len(self.entries)
-        self.train_state = train_state
-        self.clear()
-        counters.stage, counters.patience_from = counters.stage + 1, number
-        counters.turns.append({"stage": counters.stage, "epoch": number + 1, "reason": reason})
+    def turn(self, reason: str) -> None:
+        """Goes back to the last record and the best weights, and on with the next stage."""
+        job, number = self.job, len(self.entries)
+        self.stage, self.patience_from = self.stage + 1, number
+        self.steps, self.open_pieces = self.steps_before, []
+        last, stage = job.plan.devices.to_default_device(self.train_state), job.ladder[self.stage]
+        self.train_state = stage.restart(last, self.best, job.constants, self.steps)
+        self.turns.append({"stage": self.stage, "epoch": number + 1, "reason": reason})
 
     def blown_up(self, weights: Weights) -> str | None:
         """A clause on the first weight that has become NaN or infinite, if one has."""
         for path, leaf in _non_finite(weights).items():
             xp = jnp if is_split(leaf) else np  # NumPy would gather a split array.
-            now, first = xp.asarray(leaf), xp.asarray(self.non_finite_at_start.get(path, 0))
+            now, first = xp.asarray(leaf), xp.asarray(self._non_finite_at_start.get(path, 0))
             kept = (now == first) | (xp.isnan(now) & xp.isnan(first))
             if (~xp.isfinite(now) & ~kept).any():
                 return f"{leaf_name(path[1:] or path)!r} holds infinity or NaN"
@@ -188,8 +188,8 @@ class RunState:
 
 def _non_finite(weights: Weights) -> dict[Any, jax.Array]:
     """By path, the leaves that hold NaN or infinity. No weight leaves its device for this."""
-    leaves = dict(jax.tree.leaves_with_path(weights))
-    floats = {path: a for path, a in leaves.items() if jnp.issubdtype(a.dtype, jnp.inexact)}
+    leaves = jax.tree.leaves_with_path(weights)
+    floats = {path: a for path, a in leaves if jnp.issubdtype(a.dtype, jnp.inexact)}
     if jax.default_backend() == "cpu" and not any(map(is_split, floats.values())):
         # NumPy reads these arrays where they lie, and needs no compiling.
         finite = [np.isfinite(leaf).all() for leaf in floats.values()]
@@ -198,6 +198,4 @@ def _non_finite(weights: Weights) -> dict[Any, jax.Array]:
     return {path: floats[path] for path, ok in zip(floats, finite, strict=True) if not ok}
 
 
-@jax.jit
-def _are_finite(leaves: list[jax.Array]) -> list[jax.Array]:
-    return [jnp.isfinite(leaf).all() for leaf in leaves]
+_are_finite = jax.jit(lambda leaves: [jnp.isfinite(leaf).all() for leaf in leaves])

@@ -5,11 +5,13 @@ pin it.
 """
 
 import dataclasses
+import functools
 import importlib.util
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol, Self
+from pathlib import Path
+from typing import Any, Protocol, Self
 
 import jax
 import numpy as np
@@ -24,7 +26,7 @@ from purenet.core import (
     is_real,
     permutation,
 )
-from purenet.runs import as_json
+from purenet.runs import Folder, as_json
 from purenet.train._devices import Devices, examples_off_mesh
 from purenet.train._result import EpochEnd, Stop
 
@@ -74,11 +76,6 @@ class Options:
     replicas: int | None = None
     validate: Callable[..., Mapping[str, Any]] | None = None
 
-    @property
-    def lends_state(self) -> bool:
-        """Whether the user's code or the stop rule may keep the state that a record ends with."""
-        return any(keeper is not None for keeper in (self.on_epoch, self.validate, self.stop))
-
     def __post_init__(self) -> None:
         check_seed(self.seed)
         counts = "batch_size", "epochs", "steps", "validate_every", "steps_per_dispatch", "replicas"
@@ -88,29 +85,20 @@ class Options:
         for name in ("validate", "on_epoch", "on_steps"):
             if (given := getattr(self, name)) is not None and not callable(given):
                 raise TypeError(f"{name} must be a function, got {given!r:.80}")
-        self._check_end()
-        self._check_folder()
-
-    def _check_end(self) -> None:
-        stop = self.stop
-        if stop is not None and not isinstance(stop, Stop):
+        if not isinstance(stop := self.stop, Stop | None):
             raise TypeError(f"stop must be a rule such as pn.Stop(patience=3), got {stop!r}")
         if self.epochs and self.steps:
             raise TypeError("epochs and steps both say how long to train; give only one")
-        ends = stop is not None and (stop.patience is not None or stop.target is not None)
+        ends = stop and (stop.patience or stop.target is not None)
         if not (self.epochs or self.steps or ends):
             raise TypeError(
                 "epochs must be a whole number, unless stop has a patience or a target to end the "
                 "run; or give steps"
             )
-
-    def _check_folder(self) -> None:
         for name in ("resume", "notes", "tensorboard"):
             if getattr(self, name) and self.run_dir is None:
                 raise ValueError(f"{name} needs run_dir, the folder that holds the run")
-        if self.run_dir is not None and not (
-            isinstance(self.run_dir, str | os.PathLike) and os.fspath(self.run_dir)
-        ):
+        if not isinstance(self.run_dir, str | os.PathLike | None) or self.run_dir == "":
             raise TypeError(f"run_dir must be the path of a folder, got {self.run_dir!r}")
         if not (is_real(seconds := self.checkpoint_seconds) and seconds >= 0):
             raise ValueError(f"checkpoint_seconds must be 0 or more, got {seconds!r}")
@@ -119,26 +107,22 @@ class Options:
         as_json(self.notes)
 
 
-class Span(NamedTuple):
-    """The batches `block[start:stop]`. A block is row numbers, as (steps, batch)."""
-
-    block: np.ndarray
-    start: int
-    stop: int
+Span = tuple[np.ndarray, int, int]
+"""A block, which is row numbers as (steps, batch), and the start and stop of some of its steps."""
 
 
-@dataclasses.dataclass(kw_only=True)
+@dataclasses.dataclass
 class Order:
     """Epoch after epoch. A step's batch follows from its number alone, which counts from 0."""
 
     count: int
     batch_size: int
-    seed: int
-    shuffle: bool
-    drop_remainder: bool
+    seed: int = 0
+    shuffle: bool = False
+    drop_remainder: bool = False
 
     def __post_init__(self) -> None:
-        self._newest: tuple[int, list[np.ndarray]] = 0, []
+        self._cached_blocks = functools.lru_cache(1)(self.blocks)  # An epoch may have many records.
 
     @property
     def steps_an_epoch(self) -> int:
@@ -160,12 +144,10 @@ class Order:
     def spans(self, start: int, stop: int) -> Iterator[Span]:
         while start < stop:
             before, place = divmod(start, self.steps_an_epoch)
-            if self._newest[0] != before + 1:  # Many records may fall into one epoch.
-                self._newest = before + 1, self.blocks(before + 1)
-            full, *short = self._newest[1]
+            full, *short = self._cached_blocks(before + 1)
             block, first = (full, place) if place < len(full) else (short[0], 0)
             steps = min(len(block) - first, stop - start)
-            yield Span(block, first, first + steps)
+            yield block, first, first + steps
             start += steps
 
     def sizes(self, start: int, stop: int) -> np.ndarray:
@@ -187,7 +169,7 @@ class Endless(Order):
         return np.arange((epoch - 1) * self.count, epoch * self.count)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True)
 class Plan:
     """Which batch each step gets, on which devices, and after which steps there is a record."""
 
@@ -203,21 +185,25 @@ class Plan:
     @classmethod
     def of(cls, options: Options, examples: Examples) -> Self:
         examples = examples_off_mesh(examples)
-        devices = Devices.of(options.mesh, splits=options.shard_params)
-        devices = dataclasses.replace(devices, replicas=options.replicas and int(options.replicas))
+        replicas = options.replicas and int(options.replicas)
+        devices = Devices.of(options.mesh, splits=options.shard_params, replicas=replicas)
         order = _order(options, examples)
         steps = _steps(options, order)
-        _check_shared(devices, order, steps)
+        devices.check_divides("batch_size", order.batch_size)
+        told = devices.all_gather(order.count, order.batch_size, steps or 0, order.seed)
+        if (told != told[0]).any():
+            raise ValueError(
+                "every process must pass the same data, batch_size, epochs and seed, and each gets "
+                "its share; they passed these examples, batch sizes, steps and seeds: "
+                f"{told.tolist()}"
+            )
         check_repeats(examples, options)
         epoch = None if isinstance(examples, Batches) else order.steps_an_epoch
-        return cls(
-            options=options,
-            examples=examples,
-            order=order,
-            devices=devices,
-            steps=steps,
-            every=options.validate_every or epoch,
-        )
+        return cls(options, examples, order, devices, steps, options.validate_every or epoch)
+
+    @functools.cached_property
+    def folder(self) -> Folder:
+        return Folder(Path(self.options.run_dir or "").expanduser().absolute())
 
     @property
     def counts_steps(self) -> bool:
@@ -262,22 +248,14 @@ def _order(options: Options, examples: Examples) -> Order:
                 f"batch_size is {size}, but data(0) has {count} examples; leave it out"
             )
         ahead = min(options.validate_every or options.steps or 1, _MOST_BATCHES_AHEAD)
-        return Endless(
-            count=ahead * count, batch_size=count, seed=0, shuffle=False, drop_remainder=False
-        )
+        return Endless(ahead * count, batch_size=count)
     if size is None:
         raise TypeError("batch_size must be a whole number, unless data is a function of the step")
     if options.drop_remainder and count < size:
         raise ValueError(
             f"drop_remainder would drop all {count} examples at batch_size {size}; lower batch_size"
         )
-    return Order(
-        count=count,
-        batch_size=size,
-        seed=options.seed,
-        shuffle=options.shuffle,
-        drop_remainder=options.drop_remainder,
-    )
+    return Order(count, size, options.seed, options.shuffle, options.drop_remainder)
 
 
 def _steps(options: Options, order: Order) -> int | None:
@@ -290,21 +268,6 @@ def _steps(options: Options, order: Order) -> int | None:
             f"most {unit}={_MOST_STEPS // each}, or leave {unit} out and let stop end the run"
         )
     return int(length) * each
-
-
-def _check_shared(devices: Devices, order: Order, steps: int | None) -> None:
-    if (replicas := devices.replicas) and order.batch_size % replicas:
-        raise ValueError(
-            f"batch_size {order.batch_size} does not divide among {replicas} replicas; use a "
-            f"multiple, such as {-(-order.batch_size // replicas) * replicas}, or other replicas"
-        )
-    devices.check_divides("batch_size", order.batch_size)
-    told = devices.all_gather(order.count, order.batch_size, steps or 0, order.seed)
-    if (told != told[0]).any():
-        raise ValueError(
-            "every process must pass the same data, batch_size, epochs and seed, and each gets "
-            f"its share; they passed these examples, batch sizes, steps and seeds: {told.tolist()}"
-        )
 
 
 def check_not_batches(plan: Plan) -> None:

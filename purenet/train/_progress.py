@@ -22,12 +22,12 @@ HEADING = contextvars.ContextVar[str | None]("heading", default=None)
 class Progress:
     """Follows a run on standard output. Each record leaves its scores behind."""
 
-    def __init__(self, show: bool | None, plan: Plan | None = None, members: int = 1) -> None:
-        """Without a plan it can only `say`. `members` is the number of runs that train at once."""
+    def __init__(self, show: bool | None, plan: Plan, members: int = 1) -> None:
+        """`members` is the number of runs that train at once."""
         self._bar = None if show is False else _bar()
         self._show, self._plan, self._members = bool(show or self._bar), plan, members
         self._title = ""
-        self._run_from: tuple[float, int] | None = None  # The time and the step.
+        self._run_from: tuple[Any, ...] = ()  # The time and the step of the first `start`.
 
     def __enter__(self) -> Self:
         if heading := HEADING.get():
@@ -50,8 +50,9 @@ class Progress:
 
     def start(self, before: int, step: int, last: int) -> None:
         """The next record is of the steps from `before` to `last`, and the run is at `step`."""
-        if not self._show or (plan := self._plan) is None:
+        if not self._show:
             return
+        plan = self._plan
         if plan.counts_steps:
             self._title, whole = f"steps {before + 1}-{last}", plan.steps
         else:
@@ -104,15 +105,15 @@ class Progress:
 
     def _pace(self, first: int, step: int, seconds: float) -> str:
         """The speed of these steps, and the time left in the whole run."""
-        assert self._plan is not None
-        assert self._run_from is not None
         order, (started, start), steps = self._plan.order, self._run_from, self._plan.steps
         speed = self._members * (order.seen(step) - order.seen(first)) / max(seconds, 1e-9)
         rate = f"{speed:,.0f} examples/s" if speed >= 10 else f"{speed:.2g} examples/s"
         if steps is None or step <= start:
             return rate
         left = (time.perf_counter() - started) / (step - start) * (steps - step)
-        return f"{rate}  {_duration(left)} left"
+        hours, rest = divmod(round(left), 3600)
+        clock = f"{hours}:{rest // 60:02}" if hours else rest // 60
+        return f"{rate}  {clock}:{rest % 60:02} left"
 
 
 class _TerminalBar:
@@ -164,9 +165,8 @@ class _NotebookBar:
             "text/plain": f"{title} {share:.0%} {text}",
         }
         if self._handle is None:
-            self._handle = importlib.import_module("IPython.display").display(
-                self._content, raw=True, display_id=True
-            )
+            display = importlib.import_module("IPython.display").display
+            self._handle = display(self._content, raw=True, display_id=True)
         elif time.perf_counter() - self._drawn_at >= _SECONDS_BETWEEN_DRAWINGS:
             self._drawn_at = time.perf_counter()
             self.close()
@@ -189,9 +189,3 @@ def _bar() -> _TerminalBar | _NotebookBar | None:
 def _score(name: str, value: float) -> str:
     is_plain = value == 0 or 1e-3 <= abs(value) < 1e5
     return f"{name} {value:.4f}" if is_plain else f"{name} {value:.2e}"
-
-
-def _duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"

@@ -130,27 +130,27 @@ def _answers(
     if classes is not None and len(classes) != count:
         raise ValueError(f"classes has {len(classes)} names, but the model has {count} outputs")
 
-    labels, predictions, odds_if_logits, odds_if_probabilities = [], [], [], []
+    labels, ranked_as_logits, ranked_as_shares = [], [], []
     forward, weights = program(classifier, deterministic=True), jax.device_put(weights)
     for inputs, targets in map(examples_off_mesh(examples).read, slices(examples.count, 256)):
         labels.append(_labels(np.asarray(targets, np.float64), count))
         scores = np.asarray(forward(*weights, inputs), np.float64)
-        logits = np.hstack([np.zeros_like(scores), scores]) if binary else scores
+        ranked_as_logits.append(_ranked(np.pad(scores, [(0, 0), (int(binary), 0)])))
         shares = np.hstack([1 - scores, scores]) if binary else scores
-        predictions.append(np.stack([_argmax(logits), _argmax(shares)]))
-        odds_if_logits.append(_log_odds(logits))
         if _are_probabilities(shares[~np.isnan(shares).any(1)]):
             with np.errstate(divide="ignore"):
-                odds_if_probabilities.append(_log_odds(np.log(shares)))
-    probabilities = len(odds_if_probabilities) == len(odds_if_logits)
-    if probabilities and binary:  # Small logits lie in [0, 1] too, and their threshold is 0.
-        probabilities = _is_bounded(forward, *weights, inputs)
+                ranked_as_shares.append(_ranked(np.log(shares)))
+    are_shares = len(ranked_as_shares) == len(labels)
+    if are_shares and binary:  # Small logits lie in [0, 1] too, and their threshold is 0.
+        are_shares = _is_bounded(forward, *weights, inputs)
+    ranked = ranked_as_shares if are_shares else ranked_as_logits
+    predictions, log_odds = map(np.concatenate, zip(*ranked, strict=True))
     return Answers(
         examples=examples,
         classes=tuple(map(str, range(count)) if classes is None else classes),
         labels=np.concatenate(labels),
-        predictions=np.hstack(predictions)[int(probabilities)],
-        log_odds=np.concatenate(odds_if_probabilities if probabilities else odds_if_logits),
+        predictions=predictions,
+        log_odds=log_odds,
     )
 
 
@@ -180,10 +180,8 @@ def _is_bounded(classifier: Classifier, params: Variables, state: Variables, inp
     return not any((np.abs(outputs(shift) - 0.5) > 0.5).any() for shift in (-3, 3))
 
 
-def _argmax(scores: np.ndarray) -> np.ndarray:
-    return np.where(np.isnan(scores).any(1), NO_ANSWER, scores.argmax(1))
-
-
-def _log_odds(logits: np.ndarray) -> np.ndarray:
+def _ranked(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's most likely class, and its log odds."""
     ordered = np.sort(np.nan_to_num(logits, posinf=1e300, neginf=-1e300), axis=1)
-    return ordered[:, -1] - np.logaddexp.reduce(ordered[:, :-1], axis=1)
+    predictions = np.where(np.isnan(logits).any(1), NO_ANSWER, logits.argmax(1))
+    return predictions, ordered[:, -1] - np.logaddexp.reduce(ordered[:, :-1], axis=1)

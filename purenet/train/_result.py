@@ -145,11 +145,6 @@ class Stop:
             return not math.isnan(score)
         return (score - other if self.mode == "max" else other - score) > margin
 
-    def is_reached(self, score: float | None) -> bool:
-        if self.target is None or score is None:
-            return False
-        return not self.beats(self.target, score)
-
 
 def _is_finite(value: Any) -> bool:
     return is_real(value) and math.isfinite(value)

@@ -2,24 +2,21 @@
 
 1. It finds the newest whole checkpoint, and compares the run's settings, data and digests of
    programs with this call's (`_identity.py`). Any difference is refused, but for the run's length.
-2. It reads the checkpoint into a `RunState`. A step's batch and keys follow from the seed and the
+2. It reads the checkpoint into the `RunState`. A step's batch and keys follow from the seed and the
    step's number, so nothing more is needed to go on to the bits of an unbroken run.
 3. An upgrade of purenet, jax or optax can give the same code another digest. Such a program is in
    doubt. The run's first steps and one validation are then run again, and must give the values
    that the run has stored. A change that moves none of these values is not seen.
-
-The files of earlier releases pass through `runs/_released.py`, their digests through
-`_released.py`.
 """
 
 import dataclasses
 import functools
-import json
+import math
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,91 +26,80 @@ from purenet.core import Batches, TreeFile, is_float, leaves_by_name, tree_sha25
 from purenet.layers import without_adapter_scales
 from purenet.runs import (
     Checkpoint,
-    Folder,
     RunError,
     another_run,
-    check_same_run,
     compare_programs,
+    differences,
     holds_frozen_weights,
     lacks_adapter_scales,
-    read_frozen,
     widen_to_float32,
     with_shards,
 )
 from purenet.text import printable
 from purenet.train._device_loop import State
-from purenet.train._devices import Devices
 from purenet.train._dispatch import Dispatcher, Feed
 from purenet.train._identity import Identity
 from purenet.train._job import FIRST_STEPS, Counters, Job, RunState, Weights
 from purenet.train._plan import Plan
 from purenet.train._released import compare_with_release
 
-_T = TypeVar("_T")
 _WEIGHT = re.compile("(train_state/)?(params|state)/")
+_ANY_LENGTH = {"epochs": None, "steps": None}
 
 
 def resume(
-    job: Job,
-    start: RunState,
-    identity: Callable[[], Identity],
-    frozen_sha256: str,
-    feed: Callable[[], Feed],
-    say: Callable[[str], None],
-) -> tuple[Job, RunState, Checkpoint] | None:
-    """The job with the run's own frozen weights, and the state to go on from. None for a new run.
+    state: RunState, identity: Identity, get_feed: Callable[[], Feed], say: Callable[[str], None]
+) -> Checkpoint | None:
+    """Brings a new `state` to the run's checkpoint, if it has one, and returns that.
 
-    All processes call this, but only the leader reads the folder and calls `identity`.
+    All processes call this, but only the leader reads the folder and needs `identity`.
     """
-    plan, devices = job.plan, job.plan.devices
-    checkpoint = _shared_checkpoint(devices, lambda: _checkpoint_of_this_run(plan, identity()))
-    if checkpoint is None:
+    job, plan, devices = state.job, state.job.plan, state.job.plan.devices
+    found: Any = functools.cache(lambda: _find_checkpoint(plan, identity.manifest))
+    if not (source := devices.ask_leader(lambda: found() and found().file.source)):
         return None
+    if devices.processes == 1:
+        checkpoint = found()
+    else:
+        journal = devices.from_leader(lambda: found().journal)
+        checkpoint = Checkpoint.of(_leaders_file(plan, source), journal)
     stored = checkpoint.file.notes
     _check_newest_batch(plan, stored["ledger"].get("batch"))
     if job.constants:
-        job = _with_stored_frozen_weights(job, checkpoint, frozen_sha256)
-    state = _read_state(job, start, checkpoint)
-    _fit_to_new_length(plan, state)
-    say(f"resuming {folder_of(plan).path} after step {state.steps}")
-    doubt = _Doubt(*ask_leader(devices, lambda: _doubt(plan, stored, identity())))
+        _restore_frozen_weights(job, checkpoint.file)
+    _restore(state, checkpoint)
+    say(f"resuming {plan.folder.path} after step {state.steps}")
+    doubt = _Doubt(job, *devices.ask_leader(lambda: _in_doubt(plan, stored, identity)))
     if doubt.programs:
         say("after an upgrade: running its first steps again")
-        _rerun_first_steps(job, state, doubt, feed())
-        _rerun_validation(job, state, doubt)
-    return job, state, checkpoint
-
-
-def folder_of(plan: Plan) -> Folder:
-    return Folder(Path(plan.options.run_dir or "").expanduser().absolute())
+        _rerun_first_steps(state, doubt, get_feed())
+        _rerun_validation(state, doubt)
+    _check_validate(state)
+    if state.steps == plan.steps and (early := stored["ledger"].get("early_record")):
+        state.add_record(early)
+    return checkpoint
 
 
 def has_checkpoint(plan: Plan) -> bool:
     """Whether the call resumes a run from one."""
-    if not plan.options.resume:
-        return False
-    return ask_leader(plan.devices, lambda: bool(folder_of(plan).checkpoints()))
+    return plan.options.resume and plan.devices.ask_leader(lambda: any(plan.folder.checkpoints()))
 
 
 def params_as_stored(plan: Plan, params: Any) -> Any:
     """Leaves out the adapters' scales to resume a run of purenet 0.2.0, which had none."""
     if plan.options.resume and isinstance(params, Mapping):
-        find = folder_of(plan).checkpoints
-        if ask_leader(plan.devices, lambda: lacks_adapter_scales(find().values())):
+        find = plan.folder.checkpoints
+        if plan.devices.ask_leader(lambda: lacks_adapter_scales(find())):
             return without_adapter_scales(params)
     return params
-
-
-def ask_leader(devices: Devices, question: Callable[[], _T]) -> _T:
-    """Calls `question` in the first process, and gives all of them its answer as JSON holds it."""
-    return json.loads(devices.from_leader(lambda: json.dumps(question()).encode()))
 
 
 # 1. Finding the checkpoint
 
 
-def _checkpoint_of_this_run(plan: Plan, identity: Identity) -> Checkpoint | None:
-    folder = folder_of(plan)
+def _find_checkpoint(plan: Plan, new: Mapping[str, Any]) -> Checkpoint | None:
+    """Refuses a folder that holds another run than that of the manifest `new`."""
+    folder = plan.folder
     if not folder.holds_work():
         return None
     if not plan.options.resume:
@@ -122,8 +108,11 @@ def _checkpoint_of_this_run(plan: Plan, identity: Identity) -> Checkpoint | None
             "resume it, or use another folder"
         )
     checkpoint = folder.newest_checkpoint()
-    stored = checkpoint.file.notes if checkpoint else folder.read_manifest()
-    check_same_run(folder.path, stored, identity.manifest)
+    old = checkpoint.file.notes if checkpoint else folder.read_manifest()
+    was, now = (each["settings"] | _ANY_LENGTH | each["data"] for each in (old, new))
+    # Other shapes give other programs, which would only hide the cause.
+    if clauses := list(differences(was, now)) or compare_programs(old, new)[0]:
+        raise another_run(folder.path, "; ".join(clauses))
     if checkpoint is None:  # The run may start over only if that gives back all that it had.
         records = folder.records()
         if folder.weights.exists() or (records and plan.steps and plan.steps < records[-1]["step"]):
@@ -136,28 +125,16 @@ def _checkpoint_of_this_run(plan: Plan, identity: Identity) -> Checkpoint | None
     return checkpoint
 
 
-def _shared_checkpoint(
-    devices: Devices, find: Callable[[], Checkpoint | None]
-) -> Checkpoint | None:
-    if devices.processes == 1:
-        return find()
-    find_once = functools.cache(find)
-    journal = devices.from_leader(lambda: found.journal if (found := find_once()) else None)
-    source = ask_leader(devices, lambda: found.file.source if (found := find_once()) else None)
-    return Checkpoint.of(_shared_file(devices, source), journal) if source else None
-
-
-def _shared_file(devices: Devices, source: str) -> TreeFile:
-    """The leader's file. The other processes need not see the folder."""
-    return TreeFile.decode(devices.from_leader(Path(source).read_bytes), source)
+def _leaders_file(plan: Plan, source: str) -> TreeFile:
+    """The other processes need not see the folder."""
+    return TreeFile.decode(plan.devices.from_leader(Path(source).read_bytes), source)
 
 
 def _check_newest_batch(plan: Plan, stored: Mapping[str, Any] | None) -> None:
     """The manifest knows a function of the step by its first batch, a checkpoint by its newest."""
     if stored and (plan.steps is None or stored["step"] < plan.steps):
-        step, count = stored["step"], plan.examples.count
+        step, count, path = stored["step"], plan.examples.count, plan.folder.path
         if tree_sha256(plan.examples.values(np.arange(count) + step * count)) != stored["sha256"]:
-            path = folder_of(plan).path
             raise RunError(f"cannot resume the run in {path}, as data({step}) changed")
 
 
@@ -171,6 +148,18 @@ def check_length(plan: Plan, steps: int) -> None:
         )
 
 
+def _check_validate(state: RunState) -> None:
+    """The user's `validate` has no digest, so it must repeat the best score."""
+    options, was = state.job.plan.options, state.best_score
+    if options.validate is not None and options.stop and was is not None:
+        now = state.job.scores(state.best)[options.stop.metric]
+        if not math.isclose(now, was, rel_tol=1e-3):
+            raise RunError(
+                f"cannot resume, as validate changed: the {options.stop.metric} of the best "
+                f"record was {was:g} and is {now:g}. Go back to what it was, or use another folder"
+            )
+
+
 # 2. A `RunState` to and from a checkpoint
 
 
@@ -180,81 +169,68 @@ def stored_arrays(state: RunState) -> dict[str, Any]:
     return tree if state.best_opt_state is None else tree | {"beside_best": state.best_opt_state}
 
 
-def stored_counters(plan: Plan, state: RunState, names: Sequence[str]) -> dict[str, Any]:
-    """What a checkpoint's notes hold under "ledger". `names` are the columns of the open values."""
-    counters = {**vars(state.counters), "names": names}
-    if isinstance(plan.examples, Batches) and plan.examples.newest:
-        step, batch = plan.examples.newest[0]
+def stored_counters(state: RunState) -> dict[str, Any]:
+    """What a checkpoint's notes hold under "ledger"."""
+    counters = {name: getattr(state, name) for name in vars(Counters())}
+    counters["early_record"] = state.entries[-1].record if state.ended_early else None
+    counters["names"] = state.job.step.names  # The columns of the open values.
+    if isinstance(examples := state.job.plan.examples, Batches) and examples.newest:
+        step, batch = examples.newest[0]
         counters["batch"] = {"step": step, "sha256": tree_sha256(batch)}
     return counters
 
 
-def _read_state(job: Job, start: RunState, checkpoint: Checkpoint) -> RunState:
-    file, entries, names = checkpoint.file, checkpoint.entries, job.step.names
-    fields = dict(file.notes["ledger"])
-    fields.pop("batch", None)
-    stored_names = fields.pop("names", names)
+def _restore(state: RunState, checkpoint: Checkpoint) -> None:
+    job, plan, file = state.job, state.job.plan, checkpoint.file
+    counters, names = file.notes["ledger"], job.step.names
+    vars(state).update({name: counters[name] for name in vars(Counters()) if name in counters})
+    state.entries = checkpoint.entries()
 
     def shapes_at(stage: int) -> State:
         """Each optimizer of a ladder has a state of its own."""
         if not stage:
             return job.start
-        return jax.eval_shape(job.ladder[stage].restart, job.start, start.best, job.constants, 0)
+        return jax.eval_shape(job.ladder[stage].restart, job.start, state.best, job.constants, 0)
 
-    like = dataclasses.replace(
-        start, train_state=shapes_at(fields["stage"]), open_pieces=[file.leaves["open_values"]]
-    )
+    like = {"train_state": shapes_at(state.stage), "best": state.best}
+    like["open_values"] = file.leaves["open_values"]
     if "beside_best" in dict(file.structure["dict"]):
-        best = entries[fields["best_epoch"] - 1].record
-        like.best_opt_state = shapes_at(best.get("stage", 0) if job.ladder else 0).opt_state
-    tree = _read_like(job.plan, file, stored_arrays(like), has_more=holds_frozen_weights(file))
-    if set(stored_names) != set(names):
-        raise another_run(folder_of(job.plan).path, "the loss or a metric changed")
-    values = tree["open_values"][:, [stored_names.index(name) for name in names]]
-    return dataclasses.replace(
-        start,
-        train_state=tree["train_state"],
-        best=tree["best"],
-        best_opt_state=tree.get("beside_best"),
-        open_pieces=[values],
-        open_steps=len(values),
-        entries=entries,
-        counters=Counters(**fields),
-    )
-
-
-def _fit_to_new_length(plan: Plan, state: RunState) -> None:
-    """If a run is extended, it loses what it had only because it ended where it did."""
+        best = state.entries[counters["best_epoch"] - 1].record
+        like["beside_best"] = shapes_at(best.get("stage", 0) if job.ladder else 0).opt_state
+    tree = _read_like(plan, file, like, has_more=holds_frozen_weights(file))
+    if set(columns := counters.get("names", names)) != set(names):
+        raise another_run(plan.folder.path, "the loss or a metric changed")
+    values = tree["open_values"][:, [columns.index(name) for name in names]]
+    state.train_state, state.best = tree["train_state"], tree["best"]
+    state.best_opt_state = tree.get("beside_best")
+    state.open_pieces = [values] if len(values) else []
+    state.steps = state.steps_before + len(values)
     check_length(plan, state.steps)
-    if state.steps != plan.steps:
-        state.counters.early_record = None
     for number, entry in enumerate(state.entries, 1):
-        if not plan.is_due(number):  # A run's last record is validated even if that is not due.
+        if not plan.is_due(number):  # It was validated only because the run ended there.
             for name in [name for name in entry.record if name.startswith("validation_")]:
                 del entry.record[name]
 
 
-def _with_stored_frozen_weights(job: Job, checkpoint: Checkpoint, frozen_sha256: str) -> Job:
+def _restore_frozen_weights(job: Job, checkpoint: TreeFile) -> None:
     """A run keeps those that it began with. A seed may draw other last bits on another machine."""
-    plan, stored = job.plan, checkpoint.file.notes
-    if holds_frozen_weights(checkpoint.file):
-        file = checkpoint.file.under("train_state")
-    elif stored["frozen"]["weights_sha256"] == frozen_sha256:
-        return job
-    elif plan.devices.processes == 1:
-        file = read_frozen(folder_of(plan), stored)
+    plan, stored = job.plan, checkpoint.notes
+    if holds_frozen_weights(checkpoint):
+        file = checkpoint.under("train_state")
+    elif stored["frozen"]["weights_sha256"] == job.constants_sha256:
+        return
     else:
-        source = ask_leader(plan.devices, lambda: read_frozen(folder_of(plan), stored).source)
-        file = _shared_file(plan.devices, source)
-    return dataclasses.replace(job, constants=_read_like(plan, file, job.constants, has_more=True))
+        source = plan.devices.ask_leader(lambda: plan.folder.read_frozen(stored).source)
+        file = _leaders_file(plan, source)
+    job.constants = _read_like(plan, file, job.constants, has_more=True)
+    job.constants_sha256 = tree_sha256(job.constants)
 
 
 def _read_like(plan: Plan, file: TreeFile, like: Any, *, has_more: bool) -> Any:
     """The file's leaves in the structure of `like`. Unless it `has_more`, they must be just its."""
     devices, wanted = plan.devices, leaves_by_name(like)
     leaves = with_shards(file, devices.sharding if devices.splits else None).leaves
-    if has_more:
-        leaves = {name: leaf for name, leaf in leaves.items() if name in wanted}
+    leaves = {name: leaf for name, leaf in leaves.items() if name in wanted or not has_more}
     file = dataclasses.replace(file, leaves=widen_to_float32(leaves, wanted))
 
     def if_split(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -270,7 +246,7 @@ def _read_like(plan: Plan, file: TreeFile, like: Any, *, has_more: bool) -> Any:
             for each in (leaves, wanted)
         )
         part = "optimizer" if was == now else "model"
-        raise another_run(folder_of(plan).path, f"the {part} changed", str(error)) from None
+        raise another_run(plan.folder.path, f"the {part} changed", str(error)) from None
     return if_split(devices.device_put, tree)
 
 
@@ -289,6 +265,7 @@ _Values = Mapping[str, np.ndarray]
 
 
 class _Doubt(NamedTuple):
+    job: Job
     programs: list[str]
     """The names of those that have another digest, which the upgrade may explain."""
     rounding: float
@@ -296,27 +273,63 @@ class _Doubt(NamedTuple):
     updates_repeat: bool
     """If not, only the first step can give its stored values."""
 
-    def shown_by(self, value: str, job: Job) -> list[str]:
+    def shown_by(self, value: str) -> list[str]:
         """The programs in doubt whose change a value of this name would show."""
-        if value in (*job.step.losses, _DISTANCE):
+        if value in (*self.job.step.losses, _DISTANCE):
             return [name for name in self.programs if not name.startswith(("metric ", "score of "))]
         return [name for name in self.programs if name in (f"metric {value}", f"score of {value}")]
 
+    def check(
+        self, compute: Callable[[Weights], _Values], weights: Weights, stored: _Values, where: str
+    ) -> None:
+        """Refuses the resume unless `compute(weights)` gives the stored values, up to rounding.
 
-def _doubt(plan: Plan, stored: Mapping[str, Any], identity: Identity) -> _Doubt:
-    """What the digests cannot settle. It needs a checkpoint whose shapes fit the model."""
-    in_doubt = []
+        Training can amplify rounding without bound. So a value that is off is computed up to six
+        more times from noisy weights, and may then be off by twice as much as those results are.
+        """
+        found, spread = compute(weights), dict.fromkeys(stored, np.zeros(1))
+
+        def mismatch() -> tuple[str, float, float] | None:
+            for name in sorted(stored, key=lambda name: name not in self.job.step.losses):
+                was, now = stored[name], found[name]
+                if now.shape != was.shape:
+                    return name, was.flat[0], now.flat[0]
+                # A small cross-entropy is the logarithm of a number near 1, and as coarse as that.
+                room = 2 * self.rounding * abs(was) + 2e-7 + 2 * spread[name]
+                if (is_off := ~(abs(now - was) <= room) & np.isfinite(was)).any():
+                    return name, was[is_off][0], now[is_off][0]
+            return None
+
+        for phase, sign in _NOISES:
+            if not mismatch():
+                return
+            moved = _with_noise(weights, phase, sign, 4 * self.rounding)
+            for name, noisy in compute(moved).items():
+                gaps = np.nan_to_num(abs(noisy - found[name]), posinf=0).max(1, keepdims=True)
+                spread[name] = np.maximum(spread[name], np.maximum.accumulate(gaps))
+        if left := mismatch():
+            name, was, now = left
+            cause = f"the {' or the '.join(self.shown_by(name))} changed"
+            evidence = f"After the upgrade, {name} {where} is {now:.7g}, not {was:.7g}"
+            raise another_run(self.job.plan.folder.path, cause, evidence)
+
+
+def _in_doubt(
+    plan: Plan, stored: Mapping[str, Any], identity: Identity
+) -> tuple[list[str], float, bool]:
+    """The last fields of a `_Doubt`. It needs a checkpoint whose shapes fit the model."""
+    names = []
     for name in compare_programs(stored, identity.manifest)[1]:
-        verdict = compare_with_release(stored, name, identity.programs[name].as_released)
+        verdict = compare_with_release(stored, name, identity.as_released.get(name))
         if verdict == "changed":  # The first steps might hide it.
-            raise another_run(folder_of(plan).path, f"the {name} changed")
+            raise another_run(plan.folder.path, f"the {name} changed")
         if verdict == "unknown":
-            in_doubt.append(name)
+            names.append(name)
     resumes = [each["environment"] for each in stored["resumes"]]
     environments = [stored["environment"], *resumes, identity.manifest["environment"]]
     devices = {environment.get("device", "cpu") for environment in environments}
     precisions = {environment.get("matmul_precision") for environment in environments}
-    is_narrow = any(program.has_narrow_floats for program in identity.programs.values())
+    is_narrow = identity.has_narrow_floats
     if devices == {"cpu"} and not is_narrow:
         rounding = _FLOAT32
     elif is_narrow or "bfloat16" in precisions or any("TPU" in device for device in devices):
@@ -324,18 +337,18 @@ def _doubt(plan: Plan, stored: Mapping[str, Any], identity: Identity) -> _Doubt:
     else:
         rounding = _TENSOR_FLOAT32
     # Purenet 0.1, whose manifests lack its version, rounded the updates of narrow weights.
-    return _Doubt(in_doubt, rounding, "purenet" in stored["environment"] or not is_narrow)
+    return names, rounding, "purenet" in stored["environment"] or not is_narrow
 
 
-def _rerun_first_steps(job: Job, state: RunState, doubt: _Doubt, feed: Feed) -> None:
-    plan, count = job.plan, FIRST_STEPS if doubt.updates_repeat else 1
-    stage, first_values = _first_values(job, state)
-    by_step = {n: values[:count] for n, values in first_values.items() if doubt.shown_by(n, job)}
-    stored: dict[str, Any] = dict(by_step)
+def _rerun_first_steps(state: RunState, doubt: _Doubt, feed: Feed) -> None:
+    job, plan, count = state.job, state.job.plan, FIRST_STEPS if doubt.updates_repeat else 1
+    stage, first_values = _first_values(state)
+    by_step = {name: own[:count] for name, own in first_values.items() if doubt.shown_by(name)}
     steps = max(map(len, by_step.values()), default=0)
     # Purenet 0.1 and 0.2 kept only the mean of a metric.
     record = state.entries[0].record if state.entries and doubt.updates_repeat else {}
-    means = [n for n in job.step.names if n in record.keys() - stored and doubt.shown_by(n, job)]
+    means = [n for n in job.step.names if n in record.keys() - by_step and doubt.shown_by(n)]
+    stored: dict[str, Any] = dict(by_step)
     if has_means := bool(means) and record["step"] <= _SHORT_RECORD:
         stored |= {name: record[name] for name in means}
         steps = max(steps, record["step"])
@@ -346,9 +359,9 @@ def _rerun_first_steps(job: Job, state: RunState, doubt: _Doubt, feed: Feed) -> 
         start = job.ladder[stage].restart(start, job.weights(start), job.constants, 0)
     first = job.weights(start)
     # No loss shows the last update, which in so short a run may be the only one.
-    is_whole_run = steps == state.steps and stage == state.counters.stage
-    if is_whole_run and doubt.updates_repeat and doubt.shown_by(_DISTANCE, job):
-        stored[_DISTANCE] = _distance(first, job.weights(state.train_state))
+    is_whole_run = steps == state.steps and stage == state.stage
+    if is_whole_run and doubt.updates_repeat and doubt.shown_by(_DISTANCE):
+        stored[_DISTANCE] = float(_distance(first, state.weights))
     dispatcher = Dispatcher(plan, job.step_at(stage), start, job.device_constants, feed)
 
     def train(weights: Weights) -> _Values:
@@ -357,113 +370,59 @@ def _rerun_first_steps(job: Job, state: RunState, doubt: _Doubt, feed: Feed) -> 
             last = newest
             pieces.append(piece)
         values, found = np.concatenate(pieces), dict[str, Any]()
-        if has_means:
+        if has_means:  # Where no label counted, those releases stored 0 in place of NaN.
             scores = job.summarize(values[: record["step"]], plan.order.sizes(0, record["step"]))
-            # Where no label counted, those releases stored 0 in place of NaN.
             found |= {name: np.nan_to_num(score) for name, score in scores.items()}
         if _DISTANCE in stored:
-            found[_DISTANCE] = _distance(first, job.weights(plan.devices.to_default_device(last)))
-        columns = dict(zip(job.step.names, values.T, strict=True))
-        found |= {name: columns[name][: len(own)] for name, own in by_step.items()}
+            moved = job.weights(plan.devices.to_default_device(last))
+            found[_DISTANCE] = float(_distance(first, moved))
+        found |= {n: values[: len(own), job.step.names.index(n)] for n, own in by_step.items()}
         return {name: np.reshape(found[name], (-1, 1)) for name in stored}
 
     wanted = {name: np.reshape(values, (-1, 1)) for name, values in stored.items()}
     trained = {name: getattr(start, name) for name in first}  # And not their EMA.
-    _check_repeats(job, doubt, train, trained, wanted, "in the run's first steps")
+    doubt.check(train, trained, wanted, "in the run's first steps")
 
 
-def _first_values(job: Job, state: RunState) -> tuple[int, dict[str, Any]]:
+def _first_values(state: RunState) -> tuple[int, dict[str, Any]]:
     """The stage of the run's first steps, and by name their values as far as that stage lasted."""
-    open_values = dict(zip(job.step.names, state.open_values.T, strict=True))
-    if not state.entries:
-        return state.counters.stage, open_values
-    entries = state.entries[:FIRST_STEPS]
+    job, entries = state.job, state.entries[:FIRST_STEPS]
     parts = [(entry.record["stage"] if job.ladder else 0, entry.losses) for entry in entries]
-    parts.append((state.counters.stage, open_values))
+    parts.append((state.stage, dict(zip(job.step.names, state.open_values.T, strict=True))))
     stage, names = parts[0]
     losses = {n: np.concatenate([own[n] for at, own in parts if at == stage]) for n in names}
-    return stage, state.counters.first_values | losses
+    return stage, state.first_values | losses
 
 
-def _rerun_validation(job: Job, state: RunState, doubt: _Doubt) -> None:
+def _rerun_validation(state: RunState, doubt: _Doubt) -> None:
     """It shows what training does not: the model at inference, and scores of the whole set."""
-    if state.best is not None and (best := state.counters.best_epoch):
-        weights, record = state.best, state.entries[best - 1].record
-    elif state.entries and not state.open_steps:
-        weights, record = job.weights(state.train_state), state.entries[-1].record
+    if state.best_epoch:
+        weights, record = state.best, state.entries[state.best_epoch - 1].record
+    elif state.entries and not state.open_pieces:
+        weights, record = state.weights, state.entries[-1].record
     else:
         return
-    stored = {}
+    job, stored = state.job, {}
     for key, score in record.items():
-        name = key.removeprefix("validation_")
-        programs = set(doubt.shown_by(name, job))
+        programs = set(doubt.shown_by(name := key.removeprefix("validation_")))
         if name in job.step.losses:  # No optimizer or augmentation takes part in a validation.
             programs &= {"model", "loss"}
         if name != key and programs:
             stored[name] = np.reshape(score, (1, -1))
 
     def validate(weights: Weights) -> _Values:
-        scores = job.validate(
-            job.plan.devices.to_default_device(weights), job.device_constants, lambda: None
-        )
+        scores = job.scores(job.plan.devices.to_default_device(weights))
         return {name: np.reshape(scores[name], (1, -1)).astype(float) for name in stored}
 
     if stored:
-        where = f"in the validation at step {record['step']}"
-        _check_repeats(job, doubt, validate, weights, stored, where)
-
-
-def _check_repeats(
-    job: Job,
-    doubt: _Doubt,
-    compute: Callable[[Weights], _Values],
-    weights: Weights,
-    stored: _Values,
-    where: str,
-) -> None:
-    """Refuses the resume unless `compute(weights)` gives the stored values, up to rounding.
-
-    A value may differ by 1.5e-5 of its size in float32 on a CPU, 2e-3 if a GPU took part, and 8e-3
-    with 16-bit floats. Training can amplify that without bound. So a value that differs by more is
-    computed up to six more times, from weights with noise of twice that share, and may then differ
-    by twice as much as those results do.
-    """
-    found = compute(weights)
-    spread = {name: np.zeros((len(values), 1)) for name, values in found.items()}
-
-    def mismatches() -> list[tuple[str, float, float]]:
-        pairs = []
-        for name, was in stored.items():
-            if (now := found[name]).shape != was.shape:
-                return [(name, was.flat[0], now.flat[0])]
-            # A small cross-entropy is the logarithm of a number near 1, and as coarse as that.
-            room = 2 * doubt.rounding * abs(was) + 2e-7 + 2 * np.maximum.accumulate(spread[name])
-            is_off = ~(abs(now - was) <= room) & np.isfinite(was)
-            pairs += [(name, *pair) for pair in zip(was[is_off], now[is_off], strict=True)]
-        return pairs
-
-    for phase, sign in _NOISES:
-        if not mismatches():
-            return
-        for name, values in compute(_with_noise(weights, phase, sign, 4 * doubt.rounding)).items():
-            gaps = np.nan_to_num(abs(values - found[name]), posinf=0).max(1, keepdims=True)
-            spread[name] = np.maximum(spread[name], gaps)
-    if left := mismatches():
-        name, was, now = min(left, key=lambda each: each[0] not in job.step.losses)  # A loss first.
-        cause = f"the {' or the '.join(doubt.shown_by(name, job))} changed"
-        evidence = f"After the upgrade, {name} {where} is {now:.7g}, not {was:.7g}"
-        raise another_run(folder_of(job.plan).path, cause, evidence)
-
-
-def _distance(first: Weights, second: Weights) -> float:
-    return float(_squared_distance(first, second)) ** 0.5
+        doubt.check(validate, weights, stored, f"in the validation at step {record['step']}")
 
 
 @jax.jit
-def _squared_distance(first: Weights, second: Weights) -> jax.Array:
+def _distance(first: Weights, second: Weights) -> jax.Array:
     pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
     moves = (b.astype(wide(b.dtype)) - a for a, b in pairs if is_float(a))
-    return sum((jnp.nansum(move**2) for move in moves), jnp.zeros(()))
+    return jnp.sqrt(sum(jnp.nansum(move**2) for move in moves))
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -471,11 +430,9 @@ def _with_noise(weights: Weights, phase: float, sign: int, share: float) -> Weig
     """A zero becomes a tiny number, since rounding can turn it into one that a ReLU lets pass."""
 
     def noisy(leaf: jax.Array) -> jax.Array:
-        if not is_float(leaf):
-            return leaf
         places = jnp.arange(1, leaf.size + 1, dtype=jnp.float32).reshape(leaf.shape)
         noise = jnp.sin(1e3 * jnp.sin(phase * places + leaf.size))
         moved = leaf.astype(wide(leaf.dtype)) * (1 + sign * share * noise)
         return jnp.where(leaf == 0, 1e-20 * (sign * noise > 0), moved).astype(leaf.dtype)
 
-    return jax.tree.map(noisy, weights)
+    return jax.tree.map(lambda leaf: noisy(leaf) if is_float(leaf) else leaf, weights)

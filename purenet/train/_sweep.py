@@ -333,8 +333,8 @@ def _fit_together(
                 display.advance(step, {"loss": piece[..., 0].mean()})
             seconds, values, losses = time.perf_counter() - started, np.concatenate(pieces), []
             for number, loop in list(going.items()):
-                loop.state.counters.open_seconds = seconds / len(members)
-                loop.state.counters.compile_seconds = dispatcher.compile_seconds / len(members)
+                loop.state.open_seconds = seconds / len(members)
+                loop.state.compile_seconds = dispatcher.compile_seconds / len(members)
                 try:
                     loop.advance(jax.tree.map(lambda a, n=number: a[n], states), values[:, number])
                     losses.append(loop.record().record["loss"])

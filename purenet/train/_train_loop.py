@@ -119,10 +119,7 @@ class _State:
     carry: Any
     step: jax.Array
     key: jax.Array
-
-    @property
-    def opt_state(self) -> None:
-        """The carry holds the user's optimizers."""
+    opt_state = None  # This is no field: the carry holds the user's optimizers.
 
 
 def _job(step: UserStep, carry: Any, data: Any, options: Options) -> Job:
@@ -131,7 +128,8 @@ def _job(step: UserStep, carry: Any, data: Any, options: Options) -> Job:
         raise TypeError(f"step must be a function f(carry, batch, key), got {step!r:.80}")
     if options.stop and options.validate is None:
         raise ValueError("stop watches the validation scores; pass validate=")
-    carry = off_mesh(_as_arrays(carry), any_mesh=options.mesh is not None)
+    carry = jax.tree.map_with_path(_as_array, for_device("carry", carry))
+    carry = off_mesh(carry, any_mesh=options.mesh is not None)
     key, batch = key_from_seed(options.seed), plan.examples.shapes(plan.batch_rows)
     keys, names = Keyring(key), list[str]()
 
@@ -167,7 +165,7 @@ def _job(step: UserStep, carry: Any, data: Any, options: Options) -> Job:
         start=_State(carry, jnp.zeros((), jnp.int32), key),
         constants={},
         validate=lambda weights, constants, between: _scores(options, weights["carry"]),
-        identity=step_identity(plan, step, carry, names),
+        identity=functools.partial(step_identity, plan, step, carry, names),
         weights=lambda state: {"carry": state.carry},
         summarize=functools.partial(example_means, names),
         show=lambda state, constants: {"carry": state.carry},
@@ -212,10 +210,9 @@ def _same_type(path: Any, leaf: jax.Array, new: Any) -> Any:
     if before.shape == after.shape:
         if before.dtype == after.dtype:
             return new
-        if (before.weak_type or after.weak_type) and (common := jnp.result_type(leaf, new)) == (
-            after if before.weak_type else before
-        ).dtype:
-            return jnp.asarray(new, common)
+        other = after if before.weak_type else before
+        if (before.weak_type or after.weak_type) and jnp.result_type(leaf, new) == other.dtype:
+            return jnp.asarray(new, other.dtype)
     raise TypeError(
         f"step changes carry{printable(jax.tree_util.keystr(path))} from {before.dtype}"
         f"{list(before.shape)} to {after.dtype}{list(after.shape)}; each leaf must keep its shape "
@@ -223,14 +220,11 @@ def _same_type(path: Any, leaf: jax.Array, new: Any) -> Any:
     )
 
 
-def _as_arrays(carry: Any) -> Any:
-    def checked(path: Any, leaf: Any) -> jax.Array:
-        if not (is_array(leaf) or isinstance(leaf, numbers.Number)):
-            raise TypeError(
-                f"carry{printable(jax.tree_util.keystr(path))} is a {type(leaf).__name__}, but the "
-                "carry holds only arrays and numbers; let step find models and optimizers in its "
-                "closure"
-            )
-        return leaf if isinstance(leaf, jax.Array) else jnp.array(leaf)
-
-    return jax.tree.map_with_path(checked, for_device("carry", carry))
+def _as_array(path: Any, leaf: Any) -> jax.Array:
+    if not (is_array(leaf) or isinstance(leaf, numbers.Number)):
+        raise TypeError(
+            f"carry{printable(jax.tree_util.keystr(path))} is a {type(leaf).__name__}, but the "
+            "carry holds only arrays and numbers; let step find models and optimizers in its "
+            "closure"
+        )
+    return leaf if isinstance(leaf, jax.Array) else jnp.array(leaf)

@@ -107,6 +107,20 @@ def test_a_failed_tracker_loses_no_step_and_gets_each_once(tmp_path):
     np.testing.assert_equal(pn.read_run(tmp_path).step_values, whole.step_values)
 
 
+@pytest.mark.parametrize("steps_per_dispatch", [1, 3, 100])
+def test_a_tracker_gets_the_steps_that_led_up_to_a_nan(steps_per_dispatch):
+    def step(count, batch, key):
+        return count + 1, {"root": jnp.sqrt(2.5 - count)}
+
+    def track(first, values):
+        seen.extend(enumerate(values["root"] ** 2, first))
+
+    seen, options = [], {"batch_size": 2, "steps": 9, "steps_per_dispatch": steps_per_dispatch}
+    with pytest.raises(pn.NonFiniteLossError, match="at step 4"):
+        pn.train_loop(step, 0, X, on_steps=track, **options)
+    assert seen == [(n, pytest.approx(2.5 - n)) for n in range(3)]
+
+
 def test_train_loop_gives_its_steps_to_a_tracker():
     seen = []
     pn.train_loop(
