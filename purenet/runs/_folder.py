@@ -13,7 +13,7 @@ import re
 import shutil
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -244,7 +244,7 @@ class History:
 
     def publish(self, entries: list[Entry], *, anew: bool = False) -> None:
         """A resume publishes the history `anew`, so that no record shows twice."""
-        write = write_atomically if anew else _append
+        write: Callable[[Path, bytes], None] = write_atomically if anew else _append
         write(self._folder.metrics, b"".join(_line(e.record, _METRICS_VERSION) for e in entries))
         if self._events:
             _add_events(self._events, (_scalar_event(entry.record) for entry in entries))

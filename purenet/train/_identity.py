@@ -138,7 +138,7 @@ def fit_identity(
 
     def describe() -> Identity:
         sets = {"data": plan.examples, "validation": validation}
-        data = {name: each and data_digest(each, pairs=True) for name, each in sets.items()}
+        data = {name: data_digest(each, pairs=True) for name, each in sets.items() if each}
         identity, shapes = Identity(plan), _shapes(weights)
         _add_model(identity, plan, trainer, shapes, with_init=not is_given)
         for name, tally in measured.tallies.items():  # No trace shows Python for the host.
@@ -159,7 +159,7 @@ def fit_identity(
         }
         settings |= {name: value for name, value in optional.items() if value}
         identity.manifest["settings"] |= settings | given.result()
-        identity.manifest["data"] = {name: each and each.result() for name, each in data.items()}
+        identity.manifest["data"] = {n: data[n].result() if n in data else None for n in sets}
         return identity
 
     return describe

@@ -140,7 +140,8 @@ class RunState(Counters):
 
     def add_record(self, record: dict[str, Any]) -> None:
         """Adds a record of the open steps to the history."""
-        job, digest = self.job, None
+        job = self.job
+        digest = None
         if job.plan.options.run_dir is not None:
             digest = f"{tree_sha256(self.weights)}-{job.constants_sha256}".removesuffix("-")
         losses = dict(zip(job.step.losses, self.open_values.T, strict=False))

@@ -71,6 +71,12 @@ def test_a_run_that_has_never_finished_gives_its_best_weights_so_far(tmp_path):
     assert kept(tmp_path) == (3, None, 4, False)
 
 
+def test_a_run_that_is_cut_to_end_between_two_checks_is_validated_there(tmp_path):
+    with pytest.raises(Interruption):
+        fit(tmp_path, 4, on_epoch=interrupt_after(2))
+    assert fit(tmp_path, 2, checkpoint_seconds=0).history[-1]["validation_loss"] == SCORES[1]
+
+
 def test_a_lost_checkpoint_does_not_let_fewer_epochs_replace_the_weights(run):
     max((run / "checkpoints").iterdir()).unlink()
     with pytest.raises(pn.RunError, match="with 1 epochs, as the run has reached epoch 2; ask for"):
