@@ -131,9 +131,10 @@ class _Product(Routine):
         return (biased(y, bias).astype(x.dtype),)
 
     def is_large(self, x: jax.Array, kernel: jax.Array) -> bool:
-        """With few rows, copying the kernel would take as long as the product."""
+        """Under 192 rows XLA is as fast, unless its time goes into reading a large kernel."""
         rows = x.size // len(kernel)
-        return rows >= 192 and min(kernel.shape) >= 32 and rows * kernel.size >= 2**24
+        is_faster = rows >= 192 or (8 <= rows <= 64 and kernel.size >= 2**20)
+        return is_faster and min(kernel.shape) >= 32 and rows * kernel.size >= 2**24
 
     def kernels(self) -> Kernels:
         from purenet.kernels.native.dense import Dense

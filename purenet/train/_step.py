@@ -164,6 +164,8 @@ class Trainer:
         return after, values
 
     def _logged(self, seen: LoggedStep) -> Values:
+        # Without the barrier, XLA would store the squares that a norm shares with the optimizer.
+        seen = seen._replace(gradients=jax.tree.map(jax.lax.optimization_barrier, seen.gradients))
         values = {}
         for name, function in self.log:
             try:

@@ -3,10 +3,14 @@
 A task does some rows of one panel of columns. It goes through the depth in chunks, and first copies
 both operands' chunks to where the product reads them fastest. A small result has too few rows and
 panels for all threads, so its depth is shared among parts, which are added up in order.
+
+With a small batch, reading the weights takes as long as multiplying, so the two must overlap. As
+the right operand, their next chunk is prefetched. As the left one, they are read where they lie.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +18,25 @@ import numpy as np
 
 from purenet.kernels._op import Arrays, Tangents, round_up
 from purenet.kernels.native import bridge, matrices, processor
-from purenet.kernels.native.loops import Array, Kernel
+from purenet.kernels.native.loops import Array, Kernel, Variable
 from purenet.kernels.native.matrices import Matrix, Tile
 from purenet.kernels.native.sums import sum_of_rows
 from purenet.kernels.native.walk import evened
 
-CHUNK = 256  # A block of the right operand's chunk stays in a core's first cache.
-SLAB = 96  # So many rows of the left one's stay in the second.
-PANEL = 512
+
+class _Blocking(NamedTuple):
+    """The most steps in a chunk, columns in a panel, and rows that are multiplied together."""
+
+    chunk: int
+    panel: int
+    slab: int
+
+
+FEW = 192  # With fewer rows or columns, copying the other operand takes much of the time.
+LARGE = _Blocking(256, 512, 96)  # A block of the right chunk stays in a core's first cache.
+FEW_ROWS = _Blocking(128, 256, 96)  # This chunk and the next stay in the second.
+FEW_COLUMNS = _Blocking(1024, 512, 24)  # The processor itself prefetches such long rows.
+LINE = 16  # The floats in a line of the cache.
 COPY_COST = 32  # Copying a value from memory takes as long as so many products.
 KEPT_VALUES = 2**19  # Up to this size, a thread keeps its panel's copy for its next task.
 MOST_PARTS, PART_VALUES = 8, 2**18
@@ -50,10 +65,14 @@ def product(
     if left.dtype == jnp.bfloat16 and processor.host().has_matrix_unit:
         y = jnp.tensordot(left, right, (axes[:1], axes[1:]), preferred_element_type=np.float32)
         return y if bias is None else y + bias[None].astype(y.dtype)
+    rows, depth, columns = left.shape[1 - axes[0]], left.shape[axes[0]], right.shape[1 - axes[1]]
+    if axes == (1, 1) and bias is None and rows < FEW <= min(depth, columns):
+        return product(right, left, axes).T
     if of_pairs := matrices.uses_pairs(left):
         left, right = map(matrices.pairs, (left, right), axes)
-    rows, depth, columns = left.shape[1 - axes[0]], left.shape[axes[0]], right.shape[1 - axes[1]]
-    plan = _Plan.of(rows, depth, columns)
+        depth = left.shape[axes[0]]
+    blocking = FEW_ROWS if rows < FEW else FEW_COLUMNS if columns < FEW and axes[0] else LARGE
+    plan = _Plan.of(rows, depth, columns, blocking)
     tile = plan.tile
 
     def matrix_product(k: Kernel, lefts: Array, rights: Array, *rest: Array) -> None:
@@ -70,21 +89,24 @@ def product(
             first_addend = first_addend.unless(part.equals(0), biases)
         room = (plan.chunk + 1) * plan.panel
         copies = k.scratch(room * (plan.part // plan.chunk if plan.keeps else 1))
-        slab = Matrix.scratch(k, SLAB, plan.chunk)
-        for step in k.range(start, k.minimum(start + plan.part, depth), plan.chunk):
+        end = k.minimum(start + plan.part, depth)
+        for step in map(k.fixed, k.range(start, end, plan.chunk)):
             steps = k.minimum(depth - step, plan.chunk)
             own = copies.at((step - start) // plan.chunk * room if plan.keeps else 0)
             chunk = Matrix.packed(own, plan.chunk, plan.panel, tile)
             for _ in k.when(k.starts_run(plan.bands if plan.keeps else 1)):
                 matrices.copy(chunk, b.at(step), steps, width)
-            for row in k.range(first_row, end_row, SLAB):
-                count = k.minimum(end_row - row, SLAB)
-                matrices.copy(slab, a.at(row, step), count, steps)
+            is_last = step + plan.chunk >= end  # The thread's next task is mostly the next panel.
+            ahead = k.where(is_last, start, step + plan.chunk), k.where(is_last, plan.panel, 0)
+            prefetch = plan.prefetcher(b.at(*ahead)) if blocking is FEW_ROWS else None
+            for row in k.range(first_row, end_row, blocking.slab):
+                count, slab = k.minimum(end_row - row, blocking.slab), a.at(row, step)
+                if blocking is not FEW_COLUMNS:
+                    slab = Matrix.scratch(k, blocking.slab, plan.chunk)
+                    matrices.copy(slab, a.at(row, step), count, steps)
                 addend = y.at(row).unless(start.equals(step), first_addend)
-                shape = count, steps, width
-                matrices.multiply(
-                    y.at(row), slab, chunk, shape, tile, addend=addend, of_pairs=of_pairs
-                )
+                operands = y.at(row), slab, chunk, (count, steps, width), tile
+                matrices.multiply(*operands, addend=addend, of_pairs=of_pairs, before_tile=prefetch)
 
     operands = bridge.widened(left, right, *([] if bias is None else [bias]))
     tasks = plan.parts * plan.panels * plan.bands
@@ -109,8 +131,8 @@ class _Plan:
     keeps: bool
 
     @classmethod
-    def of(cls, rows: int, depth: int, columns: int) -> "_Plan":
-        tile, chunk = Tile.of(columns), round_up(evened(depth, CHUNK), 16)
+    def of(cls, rows: int, depth: int, columns: int, blocking: _Blocking) -> "_Plan":
+        tile, chunk = Tile.of(columns), round_up(evened(depth, blocking.chunk), 16)
         chunks = -(-depth // chunk)
         most_parts = max(min(chunks // 2, MOST_PARTS, PART_VALUES // (rows * columns)), 1)
         part = -(-chunks // most_parts) * chunk
@@ -120,7 +142,8 @@ class _Plan:
             panel = round_up(-(-columns // panels), tile.size)
             band = round_up(-(-rows // bands), tile.rows)
             counts = -(-columns // panel), panel, -(-rows // band), band
-            return cls(tile, chunk, parts, part, *counts, keeps=part * panel <= KEPT_VALUES)
+            keeps = band < rows and part * panel <= KEPT_VALUES
+            return cls(tile, chunk, parts, part, *counts, keeps)
 
         def cost(plan: "_Plan") -> float:
             """Of the slowest thread, which may start half a task late."""
@@ -128,11 +151,26 @@ class _Plan:
             task = plan.band * plan.panel + COPY_COST * (plan.band + plan.panel * repeats)
             return (-(-parts * plan.panels * plan.bands // threads) + 0.5) * task
 
-        least = -(-columns // PANEL)
-        bands = {max(rows // SLAB // n, 1) for n in range(1, 9)} | {
-            *range(1, min(rows // SLAB, 8) + 1)
-        }
+        least, slabs = -(-columns // blocking.panel), max(rows // LARGE.slab, 1)
+        bands = {count for n in range(1, 9) for count in (max(slabs // n, 1), min(slabs, n))}
         return min((plan(least + n, each) for n in range(8) for each in sorted(bands)), key=cost)
+
+    def prefetcher(self, chunk: Matrix) -> Callable[[], None]:
+        """Gives the code that each tile runs to prefetch its share of this chunk's lines."""
+        k = chunk.array.k
+        rows, length, step = self.chunk, self.panel, chunk.row_step
+        if not chunk.columns:  # It is a transposed view.
+            rows, length, step = self.panel, self.chunk, chunk.column_step
+        lines = -(-length // LINE)
+        tiles = self.panel // self.tile.size * (self.band // self.tile.rows)
+        share, done = -(-rows * lines // tiles), Variable(k, 0)
+
+        def prefetch() -> None:
+            for n in k.range(done, k.minimum(done + share, rows * lines)):
+                chunk.array.at(n // lines * step + n % lines * LINE).prefetch(to_write=False)
+            done.set(done + share)
+
+        return prefetch
 
 
 def _viewed(array: Array, shape: tuple[int, ...], *, is_transposed: bool) -> Matrix:

@@ -153,9 +153,10 @@ class Array:
             name = f"masked.store.{self._suffix(vector)}"
             k.intrinsic(name, ir.VoidType(), *operands, INT32(1), mask)
 
-    def prefetch(self) -> None:
+    def prefetch(self, *, to_write: bool = True) -> None:
         """Starts to bring the first element's line into the cache. It may lie anywhere."""
-        self.k.intrinsic("prefetch.p0", ir.VoidType(), self.pointer, INT32(1), INT32(3), INT32(1))
+        how = (1, 3, 1) if to_write else (0, 2, 1)  # Whether to write, how near, and as data.
+        self.k.intrinsic("prefetch.p0", ir.VoidType(), self.pointer, *map(INT32, how))
 
     def unless(self, condition: Value, other: "Array") -> "Array":
         """This array, or the other where the condition holds."""

@@ -126,6 +126,7 @@ def multiply(
     *,
     addend: Matrix | None = None,
     of_pairs: bool = False,
+    before_tile: Callable[[], None] | None = None,
 ) -> None:
     """`result = addend + left @ right`, for (rows, depth, columns). `right` has whole blocks."""
     k, (rows, depth, columns) = result.array.k, shape
@@ -136,6 +137,8 @@ def multiply(
             # The last tile repeats the last row.
             numbers = [k.minimum(k.fixed(first) + n, rows - 1) for n in range(tile.rows)]
             lines, sums = [left.at(n) for n in numbers], [k.zeros(tile.width) for _ in numbers]
+            if before_tile:
+                before_tile()
             for n in numbers:
                 result.place(n, column).prefetch()
             for step in k.range(depth):
