@@ -55,6 +55,7 @@ from purenet.core._portable import accepted, portable_jit, unportable_ops
 from purenet.core._programs import (
     Compiled,
     Program,
+    before_compiling,
     check_no_draws,
     check_untraced,
     is_transformed,

@@ -5,16 +5,21 @@ and misses a change to a global or an attribute that the function reads. A `Prog
 which takes a small part of the time of compiling, and looks the trace up.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
+import gc
 import hashlib
 import itertools
+import operator
 import os
 import pickle
 import random
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -23,6 +28,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from purenet.core._arrays import on_host, raw_bytes
+from purenet.core._files import core_count
 from purenet.core._portable import portable_jit
 from purenet.core.jaxprs import Equation, bodies, equations, jaxpr_of, own_equations
 
@@ -36,6 +42,8 @@ _HOW_TO_DRAW = (
 )
 _shared: dict[Hashable, Any] = {}  # The program that was used longest ago is first.
 _lock = threading.Lock()
+_lowering = threading.RLock()  # Else a thread could take another's lowering before it is ready.
+_defer = contextvars.ContextVar[Callable[..., None]]("defer", default=operator.call)
 _numbers = itertools.count()
 _cache_key: Any = jax.make_user_context(None)  # It is part of the key of every JAX cache.
 
@@ -80,6 +88,31 @@ def is_transformed() -> bool:
         return bool(state != core.get_opaque_trace_state())
 
 
+def before_compiling(task: Callable[[], None]) -> None:
+    """Runs a lowering rule's task: in a thread if `Program.compile` will wait for it, else now."""
+    _defer.get()(task)
+
+
+@contextlib.contextmanager
+def _deferring() -> Iterator[None]:
+    """Gives the tasks of `before_compiling` to a thread, and waits for them at the end.
+
+    Meanwhile the interpreter switches threads sooner, since a task needs it back after each of its
+    many calls to LLVM. It also collects no garbage, which would take a third of the lowering.
+    """
+    tasks: list[Future[None]] = []
+    with _lowering, contextlib.ExitStack() as stack:
+        stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+        stack.callback(gc.enable if gc.isenabled() else gc.disable)
+        sys.setswitchinterval(2e-4)
+        gc.disable()
+        thread = stack.enter_context(ThreadPoolExecutor(1, "purenet-compile"))
+        stack.callback(_defer.reset, _defer.set(lambda task: tasks.append(thread.submit(task))))
+        yield
+    for task in tasks:
+        task.result()
+
+
 @dataclasses.dataclass(frozen=True)
 class Compiled:
     """A function of leaves, which is called with pytrees and gives the pytree `results`."""
@@ -115,7 +148,8 @@ class Program:
 
     def compile(self, traced: Any, *arguments: Any, donated: int = 0) -> Compiled:
         """Compiles a trace of `self.jitted`, which may overwrite its first `donated` leaves."""
-        lowered = self._find(traced, donated).lower(*jax.tree.leaves(arguments))
+        with _deferring():
+            lowered = self._find(traced, donated).lower(*jax.tree.leaves(arguments))
         return Compiled(lowered.compile(), traced.out_tree)
 
     def _find(self, traced: Any, donated: int = 0) -> Any:
@@ -205,7 +239,7 @@ def run_in_pieces(function: Callable[[jax.Array], Any], key: jax.Array) -> Any:
     """
     program = Program(function)
     traced = up_to_date(program.jitted.trace, key)
-    if is_transformed():
+    if is_transformed() or jax.config.values["jax_disable_jit"]:
         return program.jitted(key)  # It is part of the caller's own transform.
     whole = jaxpr_of(traced)
     jaxpr, _ = partial_eval.dce_jaxpr(whole, [True] * len(whole.outvars), instantiate=True)
@@ -215,12 +249,21 @@ def run_in_pieces(function: Callable[[jax.Array], Any], key: jax.Array) -> Any:
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.jaxpr.consts, key], strict=True))
     needed = {v for v in jaxpr.outvars if isinstance(v, core.Var)}.union(*map(_inputs, pieces))
     origin = jaxpr.debug_info.with_unknown_names()
-    for piece in pieces:
-        inputs, outputs = _inputs(piece), [v for e in piece for v in e.outvars if v in needed]
-        effects = set().union(*(equation.effects for equation in piece))
-        part = core.Jaxpr([], inputs, outputs, piece, effects, origin)
-        run: Any = functools.partial(jax.core.eval_jaxpr, part, [])
-        run = run if _folds(piece[0]) else Program(run)
+    parts, compiled = [], set()
+    with ThreadPoolExecutor(core_count(), "purenet-compile") as threads:
+        for piece in pieces:
+            inputs, outputs = _inputs(piece), [v for e in piece for v in e.outvars if v in needed]
+            effects = set().union(*(equation.effects for equation in piece))
+            part = core.Jaxpr([], inputs, outputs, piece, effects, origin)
+            run: Any = functools.partial(jax.core.eval_jaxpr, part, [])
+            if not _folds(piece[0]):
+                shapes, program = [v.aval for v in inputs], Program(run)
+                run = program._find(program.jitted.trace(*shapes))
+                if run not in compiled:  # JAX keeps what is compiled here for the call below.
+                    threads.submit(run.lower(*shapes).compile)
+                    compiled.add(run)
+            parts.append((run, inputs, outputs))
+    for run, inputs, outputs in parts:
         values.update(zip(outputs, run(*(values[v] for v in inputs)), strict=True))
     leaves = (v.val if isinstance(v, core.Literal) else values[v] for v in jaxpr.outvars)
     return traced.out_tree.unflatten(map(jax.numpy.asarray, leaves))

@@ -133,7 +133,7 @@ class _Product(Routine):
     def is_large(self, x: jax.Array, kernel: jax.Array) -> bool:
         """Under 192 rows XLA is as fast, unless its time goes into reading a large kernel."""
         rows = x.size // len(kernel)
-        is_faster = rows >= 192 or (8 <= rows <= 64 and kernel.size >= 2**20)
+        is_faster = rows >= 192 or (8 <= rows < 64 and kernel.size >= 2**20)
         return is_faster and min(kernel.shape) >= 32 and rows * kernel.size >= 2**24
 
     def kernels(self) -> Kernels:

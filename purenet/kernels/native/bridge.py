@@ -12,7 +12,7 @@ import jax
 import llvmlite.binding as llvm
 import numpy as np
 
-from purenet.core import core_count
+from purenet.core import before_compiling, core_count
 from purenet.kernels._op import Arrays, Shaped
 from purenet.kernels.native import processor, runtime
 from purenet.kernels.native.loops import Kernel
@@ -36,9 +36,7 @@ def launch(
     text += runtime.handler(tasks, threads, k.scratch_bytes, len(operands), sizes)
     # The name is all that JAX's cache of compiled programs knows of the kernel.
     name = f"purenet_{body.__name__}_{hashlib.sha256(text.encode()).hexdigest()[:20]}"
-    with _lock:
-        if name not in _engines:
-            _engines[name] = _register(name, text, k.processor)
+    before_compiling(functools.partial(_register, name, text, k.processor))
     scratch = jax.ShapeDtypeStruct((threads, k.scratch_bytes), np.int8)
     return tuple(jax.ffi.ffi_call(name, [*results, scratch])(*operands)[:-1])
 
@@ -74,13 +72,15 @@ def optimized(text: str, target: Processor) -> tuple[llvm.ModuleRef, llvm.Target
     return module, machine
 
 
-def _register(name: str, text: str, target: Processor) -> llvm.ExecutionEngine:
-    _runtime()
-    engine = llvm.create_mcjit_compiler(*optimized(text, target))
-    handler: Any = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
-    address = engine.get_function_address("handler")
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler(address)), platform="cpu")
-    return engine
+def _register(name: str, text: str, target: Processor) -> None:
+    with _lock:
+        if name not in _engines:
+            _runtime()
+            engine = llvm.create_mcjit_compiler(*optimized(text, target))
+            handler: Any = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+            address = engine.get_function_address("handler")
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler(address)), platform="cpu")
+            _engines[name] = engine
 
 
 @functools.cache
