@@ -163,11 +163,6 @@ class _Derivative(_RoutineOp, Linear):
     def linear(self) -> slice:
         return slice(self.known, None)
 
-    @property
-    def transposed(self) -> Op:
-        other = _Gradient if isinstance(self, _Tangent) else _Tangent
-        return other(self.routine, self.wanted, self.known)
-
 
 class _Tangent(_Derivative):
     def __str__(self) -> str:
@@ -181,7 +176,7 @@ class _Tangent(_Derivative):
         return jax.jvp(function, primals, list(arrays[self.linear]))[1]
 
 
-class _Gradient(_Derivative):
+class _Gradient(_Derivative, transposes=_Tangent):
     def __str__(self) -> str:
         return f"{self.routine.name} gradient"
 

@@ -261,7 +261,8 @@ def _write(folder: Path, record: dict[str, Any], classes: Iterable[str] = ()) ->
 def summary(member: Member, folder: Path) -> str:
     """Returns the text that ends a single run's output."""
     record, result = _stored(folder) | member.test_scores, member.result
-    unit, lines = "epoch" if record["epochs"] else "record", {}
+    unit = "epoch" if record["epochs"] else "record"
+    lines: dict[str, object] = {}
     for turn in result.turns:
         lines[f"stage {turn['stage']}"] = f"from {unit} {turn['epoch']}: {turn['reason']}"
     if result.best_epoch is not None:

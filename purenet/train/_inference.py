@@ -1,6 +1,5 @@
 """`evaluate` and `predict`. Both send one batch at a time to the device, so memory stays flat."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +11,6 @@ import numpy as np
 from purenet.core import (
     Examples,
     Program,
-    Source,
     Variables,
     as_examples,
     as_inputs,
@@ -23,12 +21,10 @@ from purenet.core import (
     count_examples,
     fold_names,
     for_device,
-    is_float,
     key_from_seed,
     slices,
     traced_anew,
 )
-from purenet.core.jaxprs import analysed, depends, flow
 from purenet.layers import Layer, as_layer, infer
 from purenet.losses import slicing
 from purenet.train._checks import Forward, checked_targets
@@ -94,7 +90,7 @@ def predict(
     Args:
         params: the weights. A leaf that the model lacks is refused.
         inputs: a pytree of arrays, or a source as in `fit`, whose items may lack their targets.
-            Items `(x, whole number)` are refused if the model would read that number as a length.
+            A pair is an input and its target, so an input of two arrays is `((x, length), None)`.
         state: the model's state, such as BatchNorm's statistics, if it has any.
         batch_size: how many examples go to the device at once.
         seed: for a model that draws at inference. Each batch has a key of its own, so the draws
@@ -112,13 +108,7 @@ def predict(
     forward, key = program(function, deterministic=deterministic), _key(seed)
     with away_from_other_meshes(weights):
         use = functools.partial(_inferred, model, key, weights)
-        size = min(batch_size, examples.count)
-        check_precision(examples, use, size)
-        if isinstance(examples, Source) and _may_be_lengths(use, inputs, size):
-            raise ValueError(
-                "the items of inputs are pairs, whose second half may be a target or the length "
-                "that the model takes; give items ((x, length), None), or x alone with no label"
-            )
+        check_precision(examples, use, min(batch_size, examples.count))
         for rows in slices(examples.count, batch_size):
             batch = examples.read(rows)
             found = jax.device_get(forward(key, np.uint32(rows.start), weights, batch))
@@ -242,17 +232,6 @@ def _measured(
         outputs = _inferred(model, key, weights, batch[0])
     found = measured(bound(measures, weights[0], key), outputs, batch[1], count)
     return devices.constrain_replicated(found)
-
-
-def _may_be_lengths(model: Callable[[Any], Any], source: Any, rows: int) -> bool:
-    """Whether the items are `(x, whole number)`, and the model's floats would depend on both."""
-    with contextlib.suppress(Exception):  # The items are no pairs, or the model takes none.
-        batch = as_examples("inputs", source).shapes(rows)
-        if batch[1].shape == (rows,) and batch[1].dtype.kind in "iu":
-            traced, outputs = analysed(model, batch)
-            marks = zip(jax.tree.leaves(outputs), flow(traced, [True], depends), strict=True)
-            return any(mark and is_float(leaf) for leaf, mark in marks)
-    return False
 
 
 def _first_nan(outputs: Any) -> int | None:

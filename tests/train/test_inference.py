@@ -107,13 +107,9 @@ def test_predict_goes_through_a_models_own_apply():
     assert pn.predict(Doubled(), {}, np.ones((1, 1), np.float32)).item() == 2
 
 
-def test_a_sources_lengths_are_never_taken_for_targets():
-    x, lengths = np.arange(6, dtype=np.float32).reshape(2, 3, 1), np.int32([1, 2])
-    model, items = pn.GlobalAvgPool(), list(zip(x, lengths, strict=True)) * 2
-    with pytest.raises(ValueError, match=r"may be a target or the length.*\(\(x, length\), None\)"):
-        pn.predict(model, {}, items)
-    found = pn.predict(model, {}, [(item, None) for item in items])
-    assert found.ravel().tolist() == [0, 3.5] * 2
-    labelled = [(row[0], length) for row, length in items]  # Rows of features have no length.
-    dense = {"kernel": ROWS[:1], "bias": ROWS[0]}
-    assert pn.predict(pn.Dense(1), dense, labelled).ravel().tolist() == [1, 4] * 2
+def test_a_sources_pair_is_an_input_and_its_target_also_for_sequences():
+    x, numbers = np.arange(6, dtype=np.float32).reshape(2, 3, 1), np.int32([1, 2])
+    model, items = pn.GlobalAvgPool(), list(zip(x, numbers, strict=True)) * 2
+    assert pn.predict(model, {}, items).ravel().tolist() == [1, 4] * 2
+    with_lengths = [(item, None) for item in items]
+    assert pn.predict(model, {}, with_lengths).ravel().tolist() == [0, 3.5] * 2

@@ -91,7 +91,7 @@ def forward_by_taps(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> jax.
         return total + jnp.einsum("pgi,igo->pgo", under.reshape(rows, groups, ins), weights), None
 
     taps = np.indices(window.size).reshape(window.rank, -1).T * window.dilation
-    each = taps.astype(np.int32), kernel.reshape(window.cells, ins, groups, outs)
+    each = jnp.asarray(taps, np.int32), kernel.reshape(window.cells, ins, groups, outs)
     total, _ = lax.scan(add_tap, jnp.zeros((rows, groups, outs), x.dtype), each)
     return total.reshape(x.shape[0], *window.output, groups * outs)
 
