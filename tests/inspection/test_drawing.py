@@ -1,3 +1,4 @@
+import itertools
 from xml.etree import ElementTree
 
 import hypothesis
@@ -60,15 +61,12 @@ def test_the_wiring_of_a_users_layer_is_read_from_what_it_computes():
 
 
 @hypothesis.settings(max_examples=40)
-@hypothesis.given(st.lists(st.sets(st.integers(0, 9)), min_size=1))
+@hypothesis.given(st.lists(st.tuples(st.integers(20, 300), st.sets(st.integers(0, 9))), min_size=1))
 def test_no_box_overlaps_another_box_or_an_edge(graph):
-    sources = [[s for s in feeding if s < place] for place, feeding in enumerate(graph)]
-    cells = layout(sources)
-    assert len(set(cells)) == len(cells)
-    for (row, _), feeding in zip(cells, sources, strict=True):
-        for top, column in (cells[source] for source in feeding):
-            assert top < row
-            assert not {(passed, column) for passed in range(top + 1, row)} & set(cells)
+    sources = [[s for s in feeding if s < place] for place, (_, feeding) in enumerate(graph)]
+    slots, edges = layout([width for width, _ in graph], sources, gap=10)
+    for a, b in itertools.combinations({*slots, *itertools.chain(*edges)}, 2):
+        assert a.row != b.row or abs(a.x - b.x) > (a.width + b.width) / 2
 
 
 def test_pictures_are_written_by_suffix_and_names_stay_text(tmp_path):
