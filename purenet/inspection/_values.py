@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,8 @@ class Listener(Watcher):
 
     def __init__(self, listen: Callable[[str, Any], object], *, fuses: bool = False) -> None:
         super().__init__()
-        self._listen, self.fuses = listen, fuses
+        self._listen = listen
+        self.fuses = fuses
 
     def around(self, path: str, layer: Layer, forward: Callable[[Any], Any], x: Any) -> Any:
         y = forward(x)
@@ -46,10 +47,14 @@ def activations(
     """`{path: output}` for the given layers, or for all, in the order in which they finish.
 
     A layer that runs more than once, being shared or under `scan`, gives the list of its outputs.
-    Layers run unfused, so a convolution's output is that before its ReLU. The function works under
-    `jit`, `grad` and `vmap`, unless a wanted layer itself runs under a transform.
+    Layers run unfused, so a convolution's output is that before its ReLU.
 
         features = pn.activations(model, params, images, "block/conv_0")["block/conv_0"]
+
+    The function works under `jit`, `grad` and `vmap`. But the outputs of a layer that runs under a
+    transform inside the model, such as `scan`, pass through the host. So `jit` refuses them, and
+    `grad` refuses to differentiate them. A `vmap` over the arguments refuses them if `paths` names
+    them, and else leaves them out.
 
     Args:
         paths: one layer's path or several, as `pn.summary` lists them.
@@ -60,39 +65,74 @@ def activations(
     # No value can be returned from inside a scan, so a callback sends it here, with its path and
     # its place among the outputs that are returned.
     sent: list[tuple[str, int, Any]] = []
+    sent_paths: dict[str, None] = {}
 
     def collect(params: Variables, state: Variables | None, x: Any, key: jax.Array | None) -> Any:
         outputs = collections.OrderedDict[str, list[Any]]()  # jit would sort a plain dict.
-        seen, outermost = set[str](), get_opaque_trace_state()
+        seen: set[str] = set()
+        outermost = get_opaque_trace_state()
 
         def listen(path: str, y: Any) -> None:
             seen.add(path)
-            if not (path if wanted is None else path in wanted):
+            is_wanted = path != "" if wanted is None else path in wanted
+            if not is_wanted:
                 return
             place = len(outputs.setdefault(path, []))
             if get_opaque_trace_state() == outermost:
                 outputs[path].append(y)
-            elif is_transformed:
-                raise ValueError(
-                    f"{path!r} runs under a JAX transform inside the model, so its outputs can "
-                    "only be read outside jit, grad and vmap; ask for a layer around it"
-                )
             else:
+                sent_paths[path] = None
                 jax.debug.callback(lambda y: sent.append((path, place, y)), y, ordered=True)
 
         with watched_by(Listener(listen)):
-            as_layer(model).apply(params, state, x, train=bool(train), key=key)
+            y, _ = as_layer(model).apply(params, state, x, train=bool(train), key=key)
         for path in wanted or ():
             if path not in seen:
                 hint = core.near_paths(path, seen) or "; pn.summary lists the paths"
                 raise ValueError(f"no layer runs at the path {path!r}{hint}")
-        return outputs
+        # The model's output shows a transform over a value that a layer itself holds.
+        return outputs, y if is_transformed and sent_paths else None
 
-    found = core.Program(collect)(params, state, core.for_device("x", x), key)
+    arguments = params, state, core.for_device("x", x), key
+    found, output = core.Program(collect)(*arguments)
     jax.effects_barrier()
+    traced = [leaf for leaf in jax.tree.leaves((arguments, output)) if _is_traced(leaf)]
+    if sent_paths and is_transformed:
+        is_under_jit = _is_traced(jax.device_put(0))  # Only there is a constant traced.
+        is_under_vmap = any(map(_is_traced, jax.lax.stop_gradient(traced)))
+        if is_under_jit or (is_under_vmap and wanted is not None):
+            raise _unreadable(next(iter(sent_paths)))
+        if is_under_vmap:
+            found = {path: runs for path, runs in found.items() if path not in sent_paths}
     for path, place, y in reversed(sent):
-        found[path].insert(place, y)
+        if path in found:
+            found[path].insert(place, _refusing_gradients(path, y, traced) if traced else y)
     return {path: runs[0] if len(runs) == 1 else runs for path, runs in found.items()}
+
+
+def _is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def _unreadable(path: str) -> ValueError:
+    return ValueError(
+        f"{path!r} runs under a JAX transform inside the model, so its outputs can only be read "
+        "outside jit and vmap, and have no gradient; ask for a layer around it"
+    )
+
+
+def _refusing_gradients(path: str, y: Any, traced: list[Any]) -> Any:
+    """Returns y, which came through the host and so would pass for a constant under `grad`."""
+
+    def backward(*_: Any) -> NoReturn:
+        raise _unreadable(path)
+
+    tied = jax.custom_vjp(lambda y, _: y)
+    tied.defvjp(lambda y, _: (y, None), backward)
+    try:
+        return tied(y, traced)
+    except TypeError:  # In forward mode, JAX raises at once.
+        raise _unreadable(path) from None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -151,7 +191,8 @@ def first_nan(
     """
     if loss is None and targets is not None:
         raise ValueError("targets need a loss; pass loss=, such as pn.losses.cross_entropy")
-    apply, watcher = functools.partial(as_layer(model).apply, train=train, key=key), _NanWatcher()
+    apply = functools.partial(as_layer(model).apply, train=train, key=key)
+    watcher = _NanWatcher()
 
     def objective(params: Variables, state: Variables | None, x: Any, targets: Any) -> jax.Array:
         y, _ = apply(params, state, x)
@@ -174,7 +215,7 @@ def first_nan(
         jax.effects_barrier()
     seen = watcher.found
     for path, leaf in _not_finite(gradient).items():
-        owners = (layer for layer in watcher.takes_integers if core.is_under(path, [layer]))
+        owners = (layer for layer in watcher.paths if core.is_under(path, [layer]))
         owner = max(owners, key=len, default="")
         seen.append(_NonFinite("gradient", owner, bool(np.isnan(leaf).any())))
     nans = [each for each in seen if each.is_nan]
@@ -185,17 +226,18 @@ def first_nan(
     message = f"{'NaN' if first.is_nan else 'An infinity'} first appears in {first}"
     runs = watcher.runs[first.path]
     message += f", in its run {first.run} of {runs}." if first.run and runs > 1 else "."
-    if first.stage == "forward" and watcher.takes_integers[first.path or ""]:
+    if first.stage == "forward" and first.path in watcher.given_integers:
         try:  # Under jit, an index or a length out of range gives NaN. Outside, the layer names it.
             apply(params, state, x)
         except ValueError as error:
             message += f" Outside jit it raises: {error}."
     if first != seen[0]:
         message += f" An infinity comes before it, in {seen[0]}."
-    for part, tree in (("params", params), ("state", state or {})):
-        own = [p for p in _not_finite(tree) if not first.path or core.is_under(p, [first.path])]
-        if own and first.path is not None:
-            message += f" Already not finite in {part}: {', '.join(own)}."
+    if first.path is not None:
+        for part, tree in (("params", params), ("state", state or {})):
+            own = [p for p in _not_finite(tree) if not first.path or core.is_under(p, [first.path])]
+            if own:
+                message += f" Already not finite in {part}: {', '.join(own)}."
     return NanOrigin(stage=first.stage, path=first.path, message=printable(message))
 
 
@@ -206,13 +248,16 @@ class _NanWatcher(Watcher):
         super().__init__()
         self.found: list[_NonFinite] = []
         self.runs = collections.Counter[str | None]()
-        self.takes_integers = collections.defaultdict[str, bool](bool)  # It has every path.
+        self.paths: set[str] = set()
+        self.given_integers: set[str] = set()
         self._parent: str | None = None
 
     def around(self, path: str, layer: Layer, forward: Callable[[Any], Any], x: Any) -> Any:
         # Whatever goes wrong between two layers is the doing of the layer around them.
         parent, self._parent = self._parent, path
-        self.takes_integers[path] |= len(_floats(x)) < len(jax.tree.leaves(x))
+        self.paths.add(path)
+        if len(_floats(x)) < len(jax.tree.leaves(x)):
+            self.given_integers.add(path)
         self.check("input" if parent is None else "forward", parent, x)
         y = forward(self._checking_gradient(path, x))
         self.check("forward", path, y)

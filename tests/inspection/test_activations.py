@@ -68,11 +68,44 @@ def test_runs_outside_and_inside_a_scan_keep_their_order():
     assert np.ravel(pn.activations(Around(), params, x)["cell"]).tolist() == [1, 2, 3, 4]
 
 
-@pytest.mark.parametrize("transform", [jax.jit, jax.grad])
-def test_a_layer_under_scan_is_refused_inside_a_transform(transform):
-    params, _, x = drawn(model := Scanned(pn.Dense(4), 2), VECTORS)
-    with pytest.raises(ValueError, match="'cell' runs under a JAX transform"):
-        transform(lambda x: pn.activations(model, params, x, "cell")["cell"][0].sum())(x)
+LOOPED = pn.Sequential([Scanned(pn.Bias(), 2, name="loop"), pn.Bias(name="head")])
+BIASES = {"loop": {"cell": {"bias": np.float32([1])}}, "head": {"bias": np.float32([10])}}
+THREE = np.float32([[3]])
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.grad, jax.jacfwd, jax.vmap])
+def test_a_layer_under_scan_is_refused_where_its_value_or_gradient_would_be_wrong(transform):
+    def inner(x):
+        return pn.activations(LOOPED, BIASES, x.reshape(1, 1), "loop/cell")["loop/cell"][0].sum()
+
+    with pytest.raises(ValueError, match="'loop/cell' runs under a JAX transform"):
+        transform(inner)(THREE)
+
+
+def test_under_grad_a_layer_under_scan_can_be_read_as_long_as_no_gradient_reaches_it():
+    def loss(x):
+        found = pn.activations(LOOPED, BIASES, x)
+        return (found["head"] * jax.lax.stop_gradient(found["loop/cell"][1])).sum(), found
+
+    gradient, found = jax.grad(loss, has_aux=True)(THREE)
+    assert gradient.item() == 5
+    assert np.ravel(found["loop/cell"]).tolist() == [4, 5]
+
+
+def test_under_vmap_the_layers_around_a_scan_can_be_read():
+    found = jax.vmap(lambda x: pn.activations(LOOPED, BIASES, x))(np.stack([THREE, -THREE]))
+    assert {path: y.ravel().tolist() for path, y in found.items()} == {
+        "loop": [5, -1],
+        "head": [15, 9],
+    }
+
+
+@pytest.mark.parametrize("transform", [jax.jacrev, jax.vmap])
+def test_a_transform_that_does_not_reach_the_model_leaves_its_activations_alone(transform):
+    def scaled(scale):
+        return scale * pn.activations(LOOPED, BIASES, THREE, "loop/cell")["loop/cell"][1].sum()
+
+    assert transform(scaled)(np.float32([1])).item() == 5
 
 
 def test_a_path_that_matches_nothing_lists_the_near_ones():
