@@ -56,6 +56,15 @@ def test_a_form_matches_the_oracle_in_another_type(name, dtype):
     assert_matches_oracle(FORMS[name].to(dtype), "auto")
 
 
+@pytest.mark.parametrize("op", [kernels.conv, kernels.conv_transpose])
+def test_the_memory_of_float64_gradients_does_not_grow_with_the_taps(op):
+    x, kernel = np.zeros((8, 32, 32, 8)), np.zeros((9, 9, 8, 8))
+    gradients = jax.jit(jax.grad(lambda x, kernel: (op(x, kernel) * x).sum(), (0, 1)))
+    with jax.enable_x64(True), jax.default_device("cpu"):
+        memory = gradients.lower(x, kernel).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 8 * x.nbytes  # A copy of x for each tap would be 81.
+
+
 @pytest.mark.parametrize(
     ("ins", "outs"), [(1, 17), *(pytest.param(*both, marks=SLOW) for both in [(1, 8), (4, 32)])]
 )

@@ -13,7 +13,7 @@ from purenet.core import Drop, draws_for, is_whole, wide
 from purenet.kernels import _window
 from purenet.kernels._primitive import run
 from purenet.kernels._window import Padding, Sizes, Window, floats, per_axis, sliding, times
-from purenet.kernels.convolution import ops
+from purenet.kernels.convolution import ops, reference
 from purenet.kernels.convolution.reference import Geometry
 from purenet.kernels.pooling import pool_window
 
@@ -150,10 +150,7 @@ def conv_transpose(
         )
     shrinking = tuple((extent - 1 - low, extent - 1 - high) for _, _, extent, (low, high) in axes)
     window = Window(result, size, steps, shrinking, gaps)
-    ins, outs = kernel.shape[-2], kernel.shape[-1] // groups
-    flipped = jnp.flip(kernel, range(len(size))).reshape(*size, ins, groups, outs)
-    turned = jnp.swapaxes(flipped, -1, -3).reshape(*size, outs, groups * ins)
-    return run(ops.InputGradient(_geometry(window, groups)), turned, x)[0]
+    return run(ops.InputGradient(_geometry(window, groups)), reference.turned(kernel, groups), x)[0]
 
 
 def _geometry(window: Window, groups: int) -> Geometry:

@@ -9,7 +9,7 @@ they need only the scale. `Affine` and `WeightGradients` are the same pair with 
 
 import dataclasses
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -59,11 +59,13 @@ class Convolution(Op):
         if target.name == "cpu":
             native, cpu = partial(_narrowed, self.native), partial(_narrowed, self.cpu)
             return _op.generated(target, arrays, native, otherwise=cpu)
-        refusal = _op.pallas_refusal(self, target, arrays)
-        if refusal := refusal or self._plan(target, arrays).refusal():
+        if refusal := _op.pallas_refusal(self, target, arrays):
             return [Form("pallas", self.reference, refusal=refusal)]
         plan = self._plan(target, arrays)
-        return _op.pallas({p.tile: partial(self.gpu, p) for p in plan.kernels()}, plan.objection())
+        if refusal := plan.refusal():
+            return [Form("pallas", self.reference, refusal=refusal)]
+        kernels = {each.tile: partial(self.gpu, each) for each in plan.kernels()}
+        return _op.pallas(kernels, plan.objection())
 
     def split_operands(self, *arrays: Shaped) -> tuple[bool, ...]:
         return *(role != KERNEL for role in self.given), *(True for _ in arrays[2:])
@@ -126,6 +128,7 @@ class Conv(Bilinear):
         return self._finished(y, arrays, on_gpu=True)
 
     def _finished(self, y: jax.Array, arrays: Arrays, on_gpu: bool = False) -> Arrays:
+        """Takes the winners' cells of the plain convolution y, and applies any bias and scale."""
         if pool := self.geometry.pool:
             op, winners = pooling.Select(pool), arrays[2]
             y = op.gpu(op.tiles[0], y, winners)[0] if on_gpu else select(pool, y, winners)
@@ -156,19 +159,21 @@ class Affine(Conv):
 
 
 class Gradient(Bilinear):
-    function: ClassVar[str]  # Its name in `reference.py` and in `native/`.
+    function: ClassVar[str]  # Its name in `native/`, and the stem of its two in `reference.py`.
 
-    def reference(self, *arrays: jax.Array, forward: Any = reference.forward) -> Arrays:
+    def reference(self, *arrays: jax.Array) -> Arrays:
         """It scales last, so that a check's sums stay exact."""
-        return (self._scaled(getattr(reference, self.function)(forward, self.geometry, *arrays)),)
+        return (self._scaled(getattr(reference, self.function)(self.geometry, *arrays)),)
 
     def cpu(self, *arrays: jax.Array) -> Arrays:
-        return self.reference(*map(widened, arrays), forward=reference.forward_by_taps)
+        return self._scaled_first(getattr(reference, f"{self.function}_on_cpu"), arrays)
 
     def native(self, *arrays: jax.Array) -> Arrays:
-        """It scales first, and so has the bits of a Dropout that is not fused."""
-        kernel = getattr(_module("native"), self.function)
-        return (kernel(self.geometry, arrays[0], self._scaled(arrays[1]), *arrays[2:]),)
+        return self._scaled_first(getattr(_module("native"), self.function), arrays)
+
+    def _scaled_first(self, form: Callable[..., jax.Array], arrays: Arrays) -> Arrays:
+        """In this order, the gradient has the bits of a Dropout that is not fused."""
+        return (form(self.geometry, arrays[0], self._scaled(arrays[1]), *arrays[2:]),)
 
 
 class InputGradient(Gradient):
@@ -206,9 +211,11 @@ class KernelGradient(Gradient):
 class WeightGradients(KernelGradient):
     """x, y's gradient, winners -> the kernel's gradient, and the bias's in float32 or wider."""
 
-    def reference(self, *arrays: jax.Array, forward: Any = reference.forward) -> Arrays:
-        [of_kernel] = super().reference(*arrays, forward=forward)
-        return of_kernel, self._scaled(reference.bias_gradient(*arrays[1:]))
+    def reference(self, *arrays: jax.Array) -> Arrays:
+        return *super().reference(*arrays), self._scaled(reference.bias_gradient(*arrays[1:]))
+
+    def cpu(self, *arrays: jax.Array) -> Arrays:
+        return *super().cpu(*arrays), reference.bias_gradient(self._scaled(arrays[1]), arrays[2])
 
     def native(self, *arrays: jax.Array) -> Arrays:
         of_bias = _module("native").bias_gradient(self._scaled(arrays[1]), arrays[2])
@@ -293,6 +300,7 @@ def _module(name: str) -> Any:
 
 
 def _narrowed(function: Function, *arrays: jax.Array) -> Arrays:
+    """Rounds the first result to the operands' dtype. A bias's gradient stays wide."""
     result, *rest = function(*arrays)
     return result.astype(arrays[0].dtype), *rest
 

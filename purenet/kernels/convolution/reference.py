@@ -1,15 +1,14 @@
 """What defines a convolution, and its forms in plain XLA. Its gradients are JAX's transposes."""
 
 import dataclasses
-import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.lax import optimization_barrier as barrier
 
-from purenet.core import Drop, wide
+from purenet.core import Drop, wide, widened
 from purenet.kernels._window import Window
 from purenet.kernels.pooling.reference import padded, scatter, transposed
 
@@ -44,9 +43,6 @@ class Geometry:
         return "; ".join(parts)
 
 
-Forward = Callable[[Geometry, jax.Array, jax.Array], jax.Array]
-
-
 def forward(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> jax.Array:
     window = geometry.window
     if x.dtype == jnp.float64 and geometry.groups > 1 and kernel.shape[-2] == 1:
@@ -72,44 +68,16 @@ def forward(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> jax.Array:
     )
 
 
-def forward_by_taps(geometry: Geometry, x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """`forward` as a loop with a matrix product for each tap.
-
-    Its transposes are the gradients on a CPU that cannot have generated kernels. Those of `forward`
-    have layouts for which XLA, inside a loop, has only an extremely slow convolution.
-    """
-    window, groups = geometry.window, geometry.groups
-    ins, outs = kernel.shape[-2], kernel.shape[-1] // groups
-    x, rows = padded(x, window.padding), x.shape[0] * math.prod(window.output)
-
-    def add_tap(total: jax.Array, tap: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        (offsets, weights), under = tap, x
-        for axis, (count, stride) in enumerate(zip(window.output, window.strides, strict=True)):
-            extent = (count - 1) * stride + 1
-            under = lax.dynamic_slice_in_dim(under, offsets[axis], extent, axis + 1)
-            under = lax.slice_in_dim(under, 0, extent, stride, axis + 1)
-        return total + jnp.einsum("pgi,igo->pgo", under.reshape(rows, groups, ins), weights), None
-
-    taps = np.indices(window.size).reshape(window.rank, -1).T * window.dilation
-    each = jnp.asarray(taps, np.int32), kernel.reshape(window.cells, ins, groups, outs)
-    total, _ = lax.scan(add_tap, jnp.zeros((rows, groups, outs), x.dtype), each)
-    return total.reshape(x.shape[0], *window.output, groups * outs)
-
-
-def input_gradient(
-    convolve: Forward, geometry: Geometry, kernel: jax.Array, *pooled: jax.Array
-) -> jax.Array:
+def input_gradient(geometry: Geometry, kernel: jax.Array, *pooled: jax.Array) -> jax.Array:
     gradient = _unpooled(geometry, *pooled)
     shape = (gradient.shape[0], *geometry.window.input, kernel.shape[-2] * geometry.groups)
-    return transposed(lambda x: convolve(geometry, x, kernel), shape, gradient)
+    return transposed(lambda x: forward(geometry, x, kernel), shape, gradient)
 
 
-def kernel_gradient(
-    convolve: Forward, geometry: Geometry, x: jax.Array, *pooled: jax.Array
-) -> jax.Array:
+def kernel_gradient(geometry: Geometry, x: jax.Array, *pooled: jax.Array) -> jax.Array:
     gradient = _unpooled(geometry, *pooled)
     shape = (*geometry.window.size, x.shape[-1] // geometry.groups, gradient.shape[-1])
-    return transposed(lambda kernel: convolve(geometry, x, kernel), shape, gradient)
+    return transposed(lambda kernel: forward(geometry, x, kernel), shape, gradient)
 
 
 def _unpooled(geometry: Geometry, gradient: jax.Array, *winners: jax.Array) -> jax.Array:
@@ -120,3 +88,60 @@ def _unpooled(geometry: Geometry, gradient: jax.Array, *winners: jax.Array) -> j
 def bias_gradient(gradient: jax.Array, winners: jax.Array) -> jax.Array:
     passed = jnp.where(winners >= 0, gradient.astype(wide(gradient.dtype)), 0)
     return passed.sum(range(gradient.ndim - 1))
+
+
+def turned(kernel: jax.Array, groups: int) -> jax.Array:
+    """The kernel of the transposed convolution: flipped, with input and output channels swapped."""
+    *size, ins, outs = kernel.shape
+    grouped = jnp.flip(kernel, range(len(size))).reshape(*size, ins, groups, outs // groups)
+    return jnp.swapaxes(grouped, -1, -3).reshape(*size, outs // groups, groups * ins)
+
+
+# A CPU program that cannot have generated kernels takes the two gradients below. Inside a loop XLA
+# has a fast convolution for one layout only, channels-last with an HWIO kernel, and autodiff's
+# gradients have others. Both compute in float32 or wider, and their barriers stop XLA from folding
+# the transposes back in.
+
+
+def input_gradient_on_cpu(geometry: Geometry, kernel: jax.Array, *pooled: jax.Array) -> jax.Array:
+    """The turned kernel's convolution with the gradient, spread by the strides."""
+    kernel, gradient = widened(kernel), _unpooled(geometry, widened(pooled[0]), *pooled[1:])
+    window, rank = geometry.window, geometry.window.rank
+    axes = zip(
+        window.input, window.output, window.reach, window.strides, window.padding, strict=True
+    )
+    widths = [
+        (reach - 1 - low, length + low - 1 - (count - 1) * stride, stride - 1)
+        for length, count, reach, stride, (low, _) in axes
+    ]
+    spread = lax.pad(gradient, np.zeros((), gradient.dtype), [(0, 0, 0), *widths, (0, 0, 0)])
+    back = Window(spread.shape[1:-1], window.size, (1,) * rank, ((0, 0),) * rank, window.dilation)
+    operands = barrier((spread, turned(kernel, geometry.groups)))
+    return forward(Geometry(back, geometry.groups), *operands)
+
+
+def kernel_gradient_on_cpu(geometry: Geometry, x: jax.Array, *pooled: jax.Array) -> jax.Array:
+    """A loop with a matrix product for each tap, which holds one shifted copy of x.
+
+    JAX's transpose of a forward loop over the taps would hold a copy for every tap.
+    """
+    x, gradient = widened(x), _unpooled(geometry, widened(pooled[0]), *pooled[1:])
+    window, groups = geometry.window, geometry.groups
+    ins, outs = x.shape[-1] // groups, gradient.shape[-1]
+    x = barrier(padded(x, window.padding))
+    extent = [size - reach + 1 for size, reach in zip(window.padded, window.reach, strict=True)]
+
+    def by_groups(array: jax.Array) -> jax.Array:
+        rows = lax.collapse(array, 0, -1)
+        return rows.reshape(rows.shape[0], groups, rows.shape[1] // groups)
+
+    def product(offsets: jax.Array) -> jax.Array:
+        tap = x
+        for axis, (size, stride) in enumerate(zip(extent, window.strides, strict=True)):
+            tap = lax.dynamic_slice_in_dim(tap, offsets[axis], size, axis + 1)
+            tap = lax.slice_in_dim(tap, 0, size, stride, axis + 1)
+        return jnp.einsum("pgi,pgo->igo", by_groups(barrier(tap)), by_groups(gradient))
+
+    taps = np.indices(window.size, np.int32).reshape(window.rank, -1).T
+    sums = lax.map(product, taps * np.array(window.dilation, np.int32))
+    return sums.reshape(*window.size, ins, outs)
