@@ -5,10 +5,12 @@ Only `tune` lets timings decide a path, and it runs only when a user calls it.
 
 import contextlib
 import dataclasses
+import itertools
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -23,16 +25,27 @@ from purenet.kernels._settings import Choice, Choices, NoKernelError, Settings, 
 ROUNDS = 5
 LAUNCHES = 50  # In one dispatch, which alone takes longer than a small kernel.
 
-_Call = tuple[Op, _sharding.Placement, Settings]
+_plain_calls = itertools.count()
+
+
+class _OpCall(NamedTuple):
+    op: Op
+    placed: _sharding.Placement
+    settings: Settings
 
 
 @dataclasses.dataclass(frozen=True)
-class PlainCall(jaxprs.Note):
-    """Marks a call that is computed as plain JAX, and so leaves no op for `explain` to find."""
+class _PlainCall(jaxprs.Note):
+    choice: Choice
 
-    op: str
-    path: str
-    reason: str
+
+@contextlib.contextmanager
+def listed_as(name: str, path: str, reason: str) -> Iterator[None]:
+    """Has `explain` list the block: a call in plain JAX, which leaves no op in the program."""
+    choice = Choice(name, Target.of(_settings.current()).name, path, reason)
+    # The number tells equal calls apart. It stays out of the note, since notes are kept for good.
+    with jaxprs.noted(_PlainCall(choice)), jax.named_scope(f"plain_call_{next(_plain_calls)}"):
+        yield
 
 
 def explain(function: Callable[..., Any], /, *args: Any, card: str | None = None) -> Choices:
@@ -52,15 +65,14 @@ def explain(function: Callable[..., Any], /, *args: Any, card: str | None = None
     with contextlib.nullcontext() if card is None else _settings.emulate(card):
         found = _traced_calls(function, args)
 
-    def choice(call: _Call | PlainCall, wait: bool) -> Choice:
-        target = Target.of(_settings.current() if isinstance(call, PlainCall) else call[2])
-        if card is not None:
-            target = Target(card_named(card).architecture, card_named(card))
-        if isinstance(call, PlainCall):
-            return Choice(call.op, target.name, call.path, call.reason)
-        op, placed, settings = call
-        form = _primitive.choose(op, placed, target, settings, wait=wait)
-        name = _primitive.describe(op, placed.arrays)
+    named = None if card is None else Target(card_named(card).architecture, card_named(card))
+
+    def choice(call: _OpCall | Choice, wait: bool) -> Choice:
+        if isinstance(call, Choice):
+            return dataclasses.replace(call, target=named.name) if named else call
+        target = named or Target.of(call.settings)
+        form = _primitive.choose(call.op, call.placed, target, call.settings, wait=wait)
+        name = _primitive.describe(call.op, call.placed.arrays)
         return Choice(name, target.name, form.path, form.reason, form.tile)
 
     for call in found:  # So that the kernels are checked side by side.
@@ -77,10 +89,11 @@ def checks_kernels() -> bool:
 def calls(function: Callable[..., Any], *args: Any) -> Iterator[tuple[Op, Sequence[Shaped]]]:
     """The ops whose results `function(*args)` needs, in order, each with its operands."""
     found = _traced_calls(function, args)
-    return ((call[0], call[1].arrays) for call in found if not isinstance(call, PlainCall))
+    return ((call.op, call.placed.arrays) for call in found if isinstance(call, _OpCall))
 
 
-def _traced_calls(function: Callable[..., Any], args: Sequence[Any]) -> list[_Call | PlainCall]:
+def _traced_calls(function: Callable[..., Any], args: Sequence[Any]) -> list[_OpCall | Choice]:
+    """The calls that the results need, in order. One in plain JAX comes as its choice."""
     trace = jax.make_jaxpr(lambda *args: function(*args))
     try:  # Under the caller's own settings, JAX's cache serves a `jit` of the function too.
         jaxpr = jaxprs.jaxpr_of(trace(*args))
@@ -89,19 +102,31 @@ def _traced_calls(function: Callable[..., Any], args: Sequence[Any]) -> list[_Ca
             jaxpr = jaxprs.jaxpr_of(trace(*args))
     needed, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     program = _sharding.traced(jaxpr, args, used, isinstance(function, jax.stages.Wrapped))
-    found: list[_Call | PlainCall] = []
-    for equation, scope, *_ in jaxprs.walk(needed):
+    return list(_calls_in(needed, program, scope="", listed=set()))
+
+
+def _calls_in(
+    jaxpr: Any, program: _sharding.Program, scope: str, listed: set[tuple[str, str]]
+) -> Iterator[_OpCall | Choice]:
+    """A plain call spans many equations, so `listed` holds the numbers and names of those met."""
+    for equation in jaxprs.own_equations(jaxpr):
+        own_scope = f"{scope}/{equation.source_info.name_stack}"
         for note in jaxprs.notes_on(equation):
-            if isinstance(note, PlainCall):
-                name = note.op.replace(" (", " gradient (", 1) if "transpose(" in scope else note.op
-                if (call := dataclasses.replace(note, op=name)) not in found[-1:]:
-                    found.append(call)
+            if isinstance(note, _PlainCall):
+                number = re.findall(r"plain_call_(\d+)", own_scope.partition(repr(note))[2])[0]
+                name = note.choice.op
+                if "transpose(" in own_scope:
+                    name = name.replace(" (", " gradient (", 1)
+                if (number, name) not in listed:
+                    listed.add((number, name))
+                    yield dataclasses.replace(note.choice, op=name)
         if equation.primitive is _primitive.primitive:
             op = equation.params["op"]
             settings = dataclasses.replace(equation.params["settings"], explaining=True)
             types = [variable.aval for variable in equation.invars]
-            found.append((op, _sharding.place(op, types, settings, program), settings))
-    return found
+            yield _OpCall(op, _sharding.place(op, types, settings, program), settings)
+        for body in jaxprs.bodies(equation):  # Calls of one `jit` share a body, with its numbers.
+            yield from _calls_in(body, program, own_scope, set(listed))
 
 
 def tune(function: Callable[..., Any], /, *args: Any) -> Choices:
@@ -125,11 +150,7 @@ def tune(function: Callable[..., Any], /, *args: Any) -> Choices:
         name = _primitive.describe(op, arrays)
         kernels = [f for f in op.forms(target, *arrays) if f.path == "pallas" and not f.refusal]
         if kernels and name not in winners:
-            times = _times(op, arrays, kernels, target)
-            best = min(times, key=times.__getitem__)
-            each = (f"{f'tile {t}' if t else 'XLA'} {s * 1e6:.1f} us" for t, s in times.items())
-            reason = f"measured {', '.join(each)}"
-            winners[name] = Choice(name, target.name, "pallas" if best else "xla", reason, best)
+            winners[name] = _fastest(name, target, _times(op, arrays, kernels, target))
 
     table = _primitive.table_of(target)
     table.parent.mkdir(parents=True, exist_ok=True)
@@ -148,6 +169,13 @@ def tuning_target() -> Target:
             f"jax {jax.__version__} on {target.name}. If there is a card, install purenet[cuda]."
         )
     return target
+
+
+def _fastest(name: str, target: Target, times: dict[int | None, float]) -> Choice:
+    best = min(times, key=times.__getitem__)
+    labels = {tile: f"tile {tile}" if tile else "XLA" for tile in times}
+    measured = ", ".join(f"{labels[tile]} {times[tile] * 1e6:.1f} us" for tile in times)
+    return Choice(name, target.name, "pallas" if best else "xla", f"measured {measured}", best)
 
 
 @_settings.for_kernels()

@@ -49,6 +49,22 @@ def test_it_is_listed_under_transforms_and_in_a_jit_that_has_already_run():
     assert "purenet" not in str(jax.make_jaxpr(jitted)(x))
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jitted"])
+def test_equal_calls_in_a_row_are_each_listed_once(wrap):
+    once = wrap(lambda x: combine(lambda a, b: kernels.max_pool(a, (1,)) @ b + 1, x, x))
+    choices = kernels.explain(lambda x: once(once(x)), A[None])
+    assert [choice.op.split()[0] for choice in choices] == ["combine", "max_pool"] * 2
+
+
+def test_a_plain_call_is_listed_under_the_settings_of_its_own_block():
+    def emulated(x):
+        with kernels.emulate("sm_80"):
+            return product(x)
+
+    assert [choice.target for choice in kernels.explain(emulated, A)] == ["sm_80"]
+    assert [choice.target for choice in kernels.explain(emulated, A, card="sm_90")] == ["sm_90"]
+
+
 def test_listing_a_sum_of_python_numbers_does_not_widen_what_it_meets():
     def scaled(x):
         return combine("mul", x, combine("add", 1.0, 2.0))

@@ -20,9 +20,9 @@ from jax.extend import core
 from jax.typing import ArrayLike, DTypeLike
 
 from purenet.core import wide
-from purenet.core.jaxprs import equations, noted
+from purenet.core.jaxprs import equations
 from purenet.kernels import _op, _settings
-from purenet.kernels._explain import PlainCall
+from purenet.kernels._explain import listed_as
 from purenet.kernels._op import Arrays, Form, Op, Shaped, Tangents, Target
 from purenet.kernels._primitive import Linear, describe, refuse, run
 
@@ -92,7 +92,7 @@ def combine(op: str | Binary, *xs: ArrayLike) -> jax.Array:
 def _in_turn(op: str | Binary, arrays: list[jax.Array], path: str, reason: str) -> jax.Array:
     """The fold as plain JAX, which `explain` lists with this path and reason."""
     name = getattr(op, "__name__", "function") if callable(op) else op
-    with noted(PlainCall(describe(f"combine ({name}; as plain JAX)", arrays), path, reason)):
+    with listed_as(describe(f"combine ({name}; as plain JAX)", arrays), path, reason):
         return functools.reduce(op if callable(op) else NAMED[op].function, arrays)
 
 
@@ -152,9 +152,17 @@ def _first_winner(extreme: Binary) -> Binary:
     return step
 
 
-_FUNCTIONS: dict[str, Binary] = {"add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply}
-_FUNCTIONS |= {"div": _divide, "max": _first_winner(jnp.maximum), "min": _first_winner(jnp.minimum)}
-NAMED = {name: Step(name, function) for name, function in _FUNCTIONS.items()}
+NAMED = {
+    step.name: step
+    for step in (
+        Step("add", jnp.add),
+        Step("sub", jnp.subtract),
+        Step("mul", jnp.multiply),
+        Step("div", _divide),
+        Step("max", _first_winner(jnp.maximum)),
+        Step("min", _first_winner(jnp.minimum)),
+    )
+}
 
 
 def _from_function(function: Binary, dtype: DTypeLike, shape: tuple[int, ...]) -> Step | str:
