@@ -139,8 +139,9 @@ def _with_tile(forms: Sequence[Form], entry: Choice, source: str) -> Form:
     if entry.path == "blocks" and isinstance(entry.tile, int) and entry.tile > 0:
         resized = functools.partial(forms[0].function, size=entry.tile)
         return forms[0]._replace(function=resized, tile=entry.tile)
+    allowed = "any positive integer" if entry.path == "blocks" else tiles
     raise ValueError(
-        f"Tile {entry.tile!r} is {source} for {entry.op}, but its kernel takes {tiles}; correct "
+        f"Tile {entry.tile!r} is {source} for {entry.op}, but its kernel takes {allowed}; correct "
         "the entry, or remove it"
     )
 
@@ -166,6 +167,8 @@ def runnable(op: Op, form: Form, target: Target) -> Function:
         return form.function
     from purenet.kernels.mosaic.interpreter import interpreted
 
+    assert target.card is not None
+    assert form.tile is not None
     return functools.partial(interpreted, op, target.card, form.tile)
 
 
@@ -216,12 +219,17 @@ def _summed_to(operand: Any, cotangent: jax.Array) -> jax.Array:
     return (cotangent.sum(axes, keepdims=True) if axes else cotangent).astype(operand.dtype)
 
 
-def _batch(_: object, operands: Arrays, axes: Sequence[Any], *, op: Op, settings: Settings) -> Any:
+def _batch(
+    _: object, operands: Arrays, axes: Sequence[int | None], *, op: Op, settings: Settings
+) -> tuple[Arrays, Sequence[int | None]]:
     mapped = tuple(axis is not None for axis in axes)
     if not any(mapped):
         results = primitive.bind(*operands, op=op, settings=settings)
         return results, [None] * len(results)
-    moved = [a if n is None else jnp.moveaxis(a, n, 0) for a, n in zip(operands, axes, strict=True)]
+    moved = [
+        operand if axis is None else jnp.moveaxis(operand, axis, 0)
+        for operand, axis in zip(operands, axes, strict=True)
+    ]
     with _settings.restored(settings):
         if op.elementwise:
             results = run(op, *(a if m else a[None] for a, m in zip(moved, mapped, strict=True)))

@@ -36,24 +36,35 @@ class Shares(NamedTuple):
             results = function(*arrays)
             return jax.lax.psum(results, self.summed) if self.summed else results
 
-        specs: Any = {"in_specs": self.operands, "out_specs": self.result}
         with jax.sharding.use_abstract_mesh(self.mesh):
-            return jax.shard_map(on_one, mesh=self.mesh, check_vma=False, **specs)(*arrays)
+            return jax.shard_map(
+                on_one,
+                mesh=self.mesh,
+                in_specs=self.operands,
+                out_specs=self.result,
+                check_vma=False,
+            )(*arrays)
 
 
 class Placement(NamedTuple):
+    """Where one call of an op is computed."""
+
     arrays: Sequence[Shaped]  # The operands as a form sees them.
     shares: Shares | None  # If each device computes its own.
     partitioned: bool  # XLA is to split the op between devices.
 
 
 class Argument(NamedTuple):
+    """An argument of a program, and how it is sharded."""
+
     shape: tuple[int, ...]
     spec: tuple[tuple[str, ...], ...]  # The mesh axes that split each axis.
     mesh: dict[str, int]  # The size of every mesh axis.
 
 
 class Program(NamedTuple):
+    """What is known of the program around an op."""
+
     partitioned: bool  # XLA, and not a `shard_map`, splits it between devices.
     arguments: Sequence[Argument] = ()
 
@@ -91,11 +102,12 @@ class _LeadingAxes:
 
 def place(op: Op, types: Sequence[Any], settings: Settings, program: Program) -> Placement:
     """Explicit axes decide first, then `batch_axis`, then what the program's arguments show."""
-    mesh, arrays, partitioned = _mesh_of(types), unsharded(types), program.partitioned
+    mesh, arrays = _mesh_of(types), unsharded(types)
     if mesh.empty:  # The operands' types lack it where only `in_shardings` names it.
         sizes = next((argument.mesh for argument in program.arguments if argument.mesh), {})
         automatic = (jax.sharding.AxisType.Auto,) * len(sizes)
         mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes), automatic)
+        partitioned = program.partitioned
     else:  # In `shard_map`, or under `jax.set_mesh`.
         partitioned = _is_left_to_xla(mesh, mesh.manual_axes)
     shares = _explicit(op, types)
@@ -233,6 +245,7 @@ def _inferred(
 
 
 def being_lowered(module_context: Any) -> Program:
+    """The program around the op that JAX is lowering in this context."""
     axes = module_context.axis_context
     if hasattr(axes, "manual_axes"):
         return Program(_is_left_to_xla(axes.mesh, axes.manual_axes))

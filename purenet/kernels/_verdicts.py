@@ -95,11 +95,15 @@ class _Verdict(concurrent.futures.Future[str | None]):
 
     def __init__(self, path: Path, name: str, trial: Checked, target: Target) -> None:
         super().__init__()
-        self.path, self._name, self._trial, self._device = path, name, trial, target.device
+        self.path = path
+        self._name = name
+        self._trial = trial
+        self._device = target.device
         self.has_warned = False
         self.is_unfinished = False  # This process has stored it so.
 
     def settle(self) -> None:
+        """Reads the stored verdict, or else checks the kernel. It runs in a thread of its own."""
         try:
             with contextlib.ExitStack() as stack:
                 found = self._find(stack)

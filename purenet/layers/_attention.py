@@ -19,6 +19,11 @@ from purenet.layers._simple import Dropout
 
 _INPUTS = ("context", "context_lengths", "mask", "bias", "positions", "context_positions")
 
+_Real = jax.Array | None
+"""Which steps are no padding: (batch, steps), or None for all."""
+Rotary = float | tuple[float, ...]
+"""A base, or the frequencies."""
+
 ROOM_AXIS = {"cache_keys": -1, "cache_values": -2}
 """The cache in the state: keys are (batch, heads, size, room), values (batch, heads, room, size).
 
@@ -70,7 +75,7 @@ class MultiHeadAttention(Layer):
     qkv_features: int | None = None
     out_features: int | None = None
     causal: bool = False
-    rotary: float | tuple[float, ...] | None = None
+    rotary: Rotary | None = None
     rotary_pairing: str = "halves"
     scale: float | None = None
     dropout_rate: float = 0.0
@@ -119,15 +124,8 @@ class MultiHeadAttention(Layer):
             attended = self._attend(scope, query, key, value, causal=self.causal, **limits)
         elif given := [name for name in ("lengths", "mask", "bias") if inputs[name] is not None]:
             raise ValueError(f"attention with a cache takes no {given[0]!r}")
-        elif dry_run.value is not None and not scope._call.creating:
-            attended = query
         else:
-            key = _cached(scope, "cache_keys", key, slots)
-            value = _cached(scope, "cache_values", value, slots)
-            room, slots = key.shape[1], slots[:, None, :, None]
-            mask = jnp.arange(room).reshape(1, 1, 1, room) <= slots
-            attended = self._attend(scope, query, key, value, mask=mask)
-            attended = jnp.where(slots.swapaxes(1, 2) < room, attended, jnp.nan)
+            attended = self._attend_to_cache(scope, slots, query, key, value)
         # A step whose logits overflow is NaN. That goes around the projection, where it would spoil
         # the kernel's gradient even for a loss that leaves the step out.
         is_nan = jnp.isnan(attended)
@@ -136,7 +134,9 @@ class MultiHeadAttention(Layer):
         y += jnp.where(is_nan.any((2, 3))[..., None], jnp.nan, 0).astype(y.dtype)
         return y if real is None else jnp.where(real[..., None], y, 0)
 
-    def _projections(self, scope: Scope, x: jax.Array, context: jax.Array) -> tuple[Any, Any, Any]:
+    def _projections(
+        self, scope: Scope, x: jax.Array, context: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Query, key and value, each (batch, steps, heads, size)."""
         width = self.qkv_features or x.shape[-1]
         if width % self.num_heads:
@@ -158,7 +158,9 @@ class MultiHeadAttention(Layer):
         use_bias = bool(self.use_out_bias if is_stated else self.use_bias)
         return scope.run(name, Projection(features, use_bias, self.kernel_init, self.bias_init), x)
 
-    def _rotated(self, inputs: dict[str, Any], slots: Any, query: Any, key: Any) -> tuple[Any, Any]:
+    def _rotated(
+        self, inputs: dict[str, Any], slots: jax.Array | None, query: jax.Array, key: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         own, others = inputs["positions"], inputs["context_positions"]
         if self.rotary is None:
             if own is not None or others is not None:
@@ -169,7 +171,23 @@ class MultiHeadAttention(Layer):
         settings = self.rotary, self.rotary_pairing
         return _turned(query, own, *settings), _turned(key, others, *settings)
 
-    def _attend(self, scope: Scope, query: Any, key: Any, value: Any, **limits: Any) -> jax.Array:
+    def _attend_to_cache(
+        self, scope: Scope, slots: jax.Array, query: jax.Array, key: jax.Array, value: jax.Array
+    ) -> jax.Array:
+        """Stores the new steps at their `slots`, (batch, steps). One past the room becomes NaN."""
+        if dry_run.value is not None and not scope._call.creating:
+            return query
+        key = _cached(scope, "cache_keys", key, slots)
+        value = _cached(scope, "cache_values", value, slots)
+        room, slots = key.shape[1], slots[:, None, :, None]
+        mask = jnp.arange(room).reshape(1, 1, 1, room) <= slots
+        attended = self._attend(scope, query, key, value, mask=mask)
+        return jnp.where(slots.swapaxes(1, 2) < room, attended, jnp.nan)
+
+    def _attend(
+        self, scope: Scope, query: jax.Array, key: jax.Array, value: jax.Array, **limits: Any
+    ) -> jax.Array:
+        """`attend` refuses a mask that is not boolean, and `causal` between unequal lengths."""
         if scope.train and self.dropout_rate > 0:
             shared = (1, 1) if self.broadcast_dropout else (query.shape[0], self.num_heads)
             ones = jnp.ones((*shared, query.shape[1], key.shape[1]), wide_type(query))
@@ -216,7 +234,7 @@ def _cached(scope: Scope, name: str, new: jax.Array, positions: jax.Array) -> ja
     return jnp.moveaxis(cache, axis, 1)
 
 
-def _context(inputs: dict[str, Any], x: jax.Array, real: Any) -> tuple[jax.Array, Any]:
+def _context(inputs: dict[str, Any], x: jax.Array, real: _Real) -> tuple[jax.Array, _Real]:
     """What the keys and values are made of, and which of its steps are real."""
     if inputs["context"] is None:
         for name in ("lengths", "positions"):
@@ -243,7 +261,9 @@ def _positions(name: str, given: Any, x: jax.Array) -> jax.Array:
     return jnp.atleast_2d(positions)
 
 
-def _limits(inputs: Any, real: Any, real_keys: Any, query: jax.Array, key: jax.Array) -> Any:
+def _limits(
+    inputs: dict[str, Any], real: _Real, real_keys: _Real, query: jax.Array, key: jax.Array
+) -> dict[str, Any]:
     """Which query sees which key, and how well, as arguments of `kernels.attention`."""
     batch, queries, heads, _ = query.shape
     shape = (batch, heads, queries, key.shape[1])
@@ -274,9 +294,10 @@ def _for_each_pair(name: str, given: Any, shape: tuple[int, ...]) -> jax.Array:
     return full
 
 
-def _checked_rotary(rotary: Any) -> float | tuple[float, ...]:
+def _checked_rotary(rotary: Any) -> Rotary:
     """Returns the setting in a hashable form."""
-    what, values = "MultiHeadAttention's rotary", np.asarray(rotary)
+    what = "MultiHeadAttention's rotary"
+    values = np.asarray(rotary)
     if values.dtype.kind not in "iuf" or values.ndim > 1 or not values.size:
         raise TypeError(
             f"{what} must be a base, such as 10_000, or a list of frequencies, got {rotary!r}"
@@ -296,7 +317,7 @@ def frequencies(base: float, size: int) -> np.ndarray:
     return np.exp(-math.log(base) * np.arange(0, size, 2) / size)
 
 
-def _turned(x: jax.Array, positions: jax.Array, rotary: Any, pairing: str) -> jax.Array:
+def _turned(x: jax.Array, positions: jax.Array, rotary: Rotary, pairing: str) -> jax.Array:
     """x: (batch, steps, heads, size). positions: (batch or 1, steps)."""
     size, wide = x.shape[-1], wide_type(x)
     rates = np.array(rotary) if isinstance(rotary, tuple) else frequencies(rotary, size)

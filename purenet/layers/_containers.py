@@ -200,7 +200,8 @@ class Remat(Layer):
     def forward(self, scope: Scope, x: Any) -> Any:
         if not scope._may_fuse:  # At init, and for those who read each layer's values.
             return self._shown.forward(scope, x)
-        call, path, may_change = scope._call, scope._path, scope._call.may_change()
+        call, path = scope._call, scope._path
+        may_change = call.may_change()
 
         @jax.checkpoint
         def run() -> Any:  # As a closure, so that what is known in x stays known.
@@ -229,6 +230,11 @@ class Repeat(Layer):
     count: int
 
     def __post_init__(self) -> None:
+        if is_whole(self.layer):
+            raise TypeError(
+                f"Repeat takes a layer as its first argument, got {self.layer}; write "
+                f"Repeat(layer, {self.layer})"
+            )
         as_layer(self.layer)  # A bad child is refused on the line that adds it.
         check_count("Repeat's count", self.count)
 
@@ -239,7 +245,8 @@ class Repeat(Layer):
 
     def forward(self, scope: Scope, x: Any) -> Any:
         [(name, layer)] = self.children.items()
-        call, path, may_change = scope._call, (*scope._path, name), scope._call.may_change()
+        call, path = scope._call, (*scope._path, name)
+        may_change = call.may_change()
         stacks = call.under(path)
         for label, leaf in leaves_by_path(stacks).items():
             if jnp.shape(leaf)[:1] != (self.count,):

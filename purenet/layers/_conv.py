@@ -1,7 +1,7 @@
 """Layers that slide a window over their input: convolutions and pools."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -27,17 +27,19 @@ def check_sizes(what: str, sizes: Any, otherwise: str = "") -> None:
 
 
 def _spatial_input(x: Any, window: tuple[int, ...]) -> jax.Array:
-    x, rank = float_input(x), len(window)
+    """x: (batch, one axis for each size in the window, channels)."""
+    array, rank = float_input(x), len(window)
+    if array.ndim == rank + 2:
+        return array
     axes = {1: "length", 2: "height, width"}.get(rank, f"{rank} spatial axes")
-    fix = "add the missing axis: x[..., None] for one channel, x[None] for one example"
-    if x.ndim > rank + 2:
+    if array.ndim > rank + 2:
         fix = "give the window a size for each spatial axis"
-    if x.ndim != rank + 2:
-        raise ValueError(
-            f"a window of {window} expects input of shape (batch, {axes}, channels), "
-            f"got {x.shape}; {fix}"
-        )
-    return x
+    else:
+        fix = "add the missing axis: x[..., None] for one channel, x[None] for one example"
+    raise ValueError(
+        f"a window of {window} expects input of shape (batch, {axes}, channels), "
+        f"got {array.shape}; {fix}"
+    )
 
 
 class _Convolution(Layer):
@@ -127,7 +129,7 @@ class _Pool(Layer):
     def __post_init__(self) -> None:
         check_sizes(f"{type(self).__name__}'s window", self.window)
 
-    def _pooled(self, pool: Any, x: Any, **options: Any) -> jax.Array:
+    def _pooled(self, pool: Callable[..., jax.Array], x: Any, **options: Any) -> jax.Array:
         options |= {n: getattr(self, n) for n in ("strides", "padding", "dilation", "ceil_mode")}
         return pool(_spatial_input(x, self.window), self.window, **options)
 

@@ -6,7 +6,7 @@ An adapted kernel acts as `kernel + alpha / rank * lora_a @ lora_b`.
 import dataclasses
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -77,14 +77,20 @@ def decay_mask(params: Any) -> Any:
 
 
 def affine(
-    scope: Scope, x: jax.Array, axes: int, outputs: Any, init: Initializer, bias_init: Any
+    scope: Scope,
+    x: jax.Array,
+    axes: int,
+    outputs: tuple[int, ...],
+    init: Initializer,
+    bias_init: Initializer | None,
 ) -> jax.Array:
     """The last `axes` axes of x times the layer's kernel and any adapter, plus any bias."""
 
     def bias() -> jax.Array | None:  # It is read last, as the digests of stored runs have it.
         return scope.param("bias", outputs, bias_init) if bias_init else None
 
-    inputs, first = x.shape[-axes:], scope._stored("params", "lora_a")
+    inputs = x.shape[-axes:]
+    first = scope._stored("params", "lora_a")
     if first is None:
         return _times(x, scope.param("kernel", inputs + outputs, init), axes, bias).astype(x.dtype)
     if scope._stored("params", _ADAPTED) is None:
@@ -92,7 +98,8 @@ def affine(
             "the params have an adapter here, which this model does not; use the model that "
             "pn.lora returned with them, or fold them in with pn.merge_lora"
         )
-    kernel, rank = scope.param(_ADAPTED, inputs + outputs, init), first.shape[-1]
+    rank = first.shape[-1]
+    kernel = scope.param(_ADAPTED, inputs + outputs, init)
     first = scope.param("lora_a", (math.prod(inputs), rank), init).reshape(*inputs, rank)
     second = scope.param("lora_b", (rank, math.prod(outputs)), init).reshape(rank, *outputs)
     y = _times(x, kernel, axes)
@@ -102,7 +109,9 @@ def affine(
     return biased(y + _times(low, second, 1), bias()).astype(x.dtype)
 
 
-def _times(x: jax.Array, kernel: jax.Array, axes: int, bias: Any = lambda: None) -> jax.Array:
+def _times(
+    x: jax.Array, kernel: jax.Array, axes: int, bias: Callable[[], jax.Array | None] = lambda: None
+) -> jax.Array:
     kernel, wide = kernel.astype(x.dtype), wide_type(x)
     # `load_torch` and the cache follow the axes through a trace under "xla". A reshape hides them.
     if kernels.current_implementation() == "xla":
@@ -126,7 +135,9 @@ class _Product(Routine):
 
     name = "dense"
 
-    def plain(self, x: jax.Array, kernel: jax.Array, bias: Any = None) -> tuple[jax.Array]:
+    def plain(
+        self, x: jax.Array, kernel: jax.Array, bias: jax.Array | None = None
+    ) -> tuple[jax.Array]:
         y = jnp.dot(x, kernel, preferred_element_type=wide_type(x))
         return (biased(y, bias).astype(x.dtype),)
 
@@ -167,7 +178,8 @@ class LoRA(Layer):
 
     def forward(self, scope: Scope, x: Any) -> Any:
         call, root = scope._call, ("params", *scope._path)
-        outer, params = call.variables["params"], read(call.variables, root) or {}
+        outer = call.variables["params"]
+        params = read(call.variables, root) or {}
         if call.creating and not params:
             y = self.model.forward(scope, x)
             assert call.key is not None
@@ -289,7 +301,8 @@ def _matrices(tree: Mapping[str, Any], path: Path = ()) -> Iterator[tuple[Path, 
     has_heads = len(query) == len(out) > 2 and query[-2:] == out[-3:-1]
     if len(shape) > 1:
         # A convolution has axes in its kernel that its bias lacks. Without one, it has two or more.
-        if len(shape) < 4 if bias is None else jnp.shape(bias) == shape[:-2] + shape[-1:]:
+        is_dense = len(shape) < 4 if bias is None else jnp.shape(bias) == shape[:-2] + shape[-1:]
+        if is_dense:
             yield path, shape
     elif has_heads and tree.keys() - {"query_norm", "key_norm"} == _PROJECTIONS:
         for name in filter(_PROJECTIONS.__contains__, tree):

@@ -22,28 +22,36 @@ _ROLES = {Conv: "conv", MaxPool: "pool", BatchNorm: "batch norm", GroupNorm: "gr
 
 def fused(children: dict[str, Layer], scope: Scope) -> Iterator[tuple[str, Layer]]:
     """The children in order. A run that can be fused is one layer, under its first name."""
-    names: tuple[str, ...] = tuple(children)
-    drops = scope.train and scope._call.key is not None
+    names = tuple(children)
     while names:
-        layers: Any = [children[name] for name in names[:4]]
-        roles, layer, length = list(map(_role, layers)), layers[0], 1
-        match roles:
-            # ReLU never changes which value is largest, so it commutes with the pool.
-            case ["conv", "relu", *_] | ["conv", "pool", "relu", *_]:
-                length = 3 if "pool" in roles[1:3] else 2
-                if drops and roles[length : length + 1] == ["dropout"]:
-                    length += 1
-                named = dict(zip(roles, names[:length], strict=False))
-                parts: Any = {role: children[named[role]] for role in named if role != "relu"}
-                layer = ConvReluPool(names[:length], named.get("pool"), **parts)
-            case ["conv", "batch norm", "relu", *_] if is_on_a_cpu() and not scope.train:
-                layer, length = ConvNormRelu(layer, layers[1], names[1]), 3
-            case ["batch norm" | "group norm", "relu", *_] if is_on_a_cpu():
-                layer, length = NormRelu(layer), 2
-            case ["activation", *_] if is_on_a_cpu():
-                layer = Function(_Activation(layer.function).of)
+        length, layer = _first_run({name: children[name] for name in names[:4]}, scope)
         yield names[0], layer
         names = names[length:]
+
+
+def _first_run(children: dict[str, Any], scope: Scope) -> tuple[int, Layer]:
+    """How many of the first children one layer stands for, and that layer."""
+    names, layers = tuple(children), tuple(children.values())
+    roles = list(map(_role, layers))
+    match roles:
+        # ReLU never changes which value is largest, so it commutes with the pool.
+        case ["conv", "relu", "pool", *_] | ["conv", "pool", "relu", *_]:
+            length = 3
+        case ["conv", "relu", *_]:
+            length = 2
+        case ["conv", "batch norm", "relu", *_] if is_on_a_cpu() and not scope.train:
+            return 3, ConvNormRelu(layers[0], layers[1], names[1])
+        case ["batch norm" | "group norm", "relu", *_] if is_on_a_cpu():
+            return 2, NormRelu(layers[0])
+        case ["activation", *_] if is_on_a_cpu():
+            return 1, Function(_Activation(layers[0].function).of)
+        case _:
+            return 1, layers[0]
+    if scope.train and scope._call.key is not None and roles[length : length + 1] == ["dropout"]:
+        length += 1
+    named = dict(zip(roles, names[:length], strict=False))
+    parts: Any = {role: children[named[role]] for role in named if role != "relu"}
+    return length, ConvReluPool(names[:length], named.get("pool"), **parts)
 
 
 def _role(layer: Layer) -> str | None:
@@ -84,6 +92,8 @@ class ConvReluPool(Layer):
 
 
 class NormRelu(Layer):
+    """A norm over channels and a ReLU."""
+
     norm: BatchNorm | GroupNorm
 
     def forward(self, scope: Scope, x: Any) -> jax.Array:

@@ -199,7 +199,13 @@ def as_layer(layer: LayerLike) -> Layer:
 
 
 def apply_and_track(
-    model: Layer, params: Variables, state: Any, x: Any, train: bool, key: Any, frozen: Any = ()
+    model: Layer,
+    params: Variables,
+    state: Variables | None,
+    x: Any,
+    train: bool,
+    key: jax.Array | None,
+    frozen: str | Iterable[str] = (),
 ) -> tuple[Any, Variables, set[Path]]:
     """Returns what `Layer.apply` does, and the variables that the pass is known to have read."""
     if isinstance(train, jax.core.Tracer):
@@ -345,7 +351,9 @@ class Scope:
         """A variable of whatever shape, or None."""
         return core.read(self._call.variables, (part, *self._path, name))
 
-    def _variable(self, part: str, name: str, shape: Any, init: Initializer, dtype: Any) -> Any:
+    def _variable(
+        self, part: str, name: str, shape: tuple[int, ...], init: Initializer, dtype: Any
+    ) -> jax.Array:
         """Reads a variable, or during `init` creates it."""
         _check_name(name)
         call, path = self._call, (*self._path, name)
@@ -393,6 +401,7 @@ class Scope:
             if re.match(r"\S+\.forward\(\) missing", str(error)):
                 advice = "a layer takes one input: write forward(self, scope, x), and pass a tuple"
                 error.args = (f"{error}; {advice}, which forward unpacks",)
+            # The error itself goes on, so its type and traceback stay as they were.
             if error.args == (str(error),):
                 error.args = (f"{where}: {error}",)
             else:

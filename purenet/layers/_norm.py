@@ -29,13 +29,17 @@ Average = Callable[[jax.Array], jax.Array]
 
 
 class _Norm(Layer):
+    """Takes x or `(x, lengths)`, and returns the same form."""
+
     def forward(self, scope: Scope, x: Any, *, rectifies: bool = False) -> Any:
         if not _inputs.is_padded(x):
             return self._normalized(scope, _inputs.float_input(x), None, rectifies)
         sequences, real = _inputs.padded_sequences(*x)
         return _inputs.Padded(self._normalized(scope, sequences, real, rectifies), x[1])
 
-    def _normalized(self, scope: Scope, x: jax.Array, real: Any, rectifies: bool) -> jax.Array:
+    def _normalized(
+        self, scope: Scope, x: jax.Array, real: jax.Array | None, rectifies: bool
+    ) -> jax.Array:
         """`real` marks the steps that are no padding, and `rectifies` adds a ReLU."""
         raise NotImplementedError
 
@@ -65,7 +69,9 @@ class BatchNorm(_Norm):
         check_share("BatchNorm's momentum", self.momentum)
         check_number("BatchNorm's epsilon", self.epsilon, least=0)
 
-    def _normalized(self, scope: Scope, x: jax.Array, real: Any, rectifies: bool) -> jax.Array:
+    def _normalized(
+        self, scope: Scope, x: jax.Array, real: jax.Array | None, rectifies: bool
+    ) -> jax.Array:
         fix = "use x[:, None] for one channel"
         _inputs.check_shape(x, x.ndim > 1, "(batch, ..., channels)", fix)
         wide = x.astype(wide_type(x))
@@ -122,7 +128,9 @@ class _Scaled(_Norm):
     def __post_init__(self) -> None:
         check_number(f"{type(self).__name__}'s epsilon", self.epsilon, least=0)
 
-    def _normalized(self, scope: Scope, x: jax.Array, real: Any, rectifies: bool) -> jax.Array:
+    def _normalized(
+        self, scope: Scope, x: jax.Array, real: jax.Array | None, rectifies: bool
+    ) -> jax.Array:
         _inputs.check_shape(x, x.ndim > 0, "(..., features)", "use x[None]")
         routine, shape = self._routine(x, rectifies)
         wide = x.astype(wide_type(x))
@@ -143,7 +151,9 @@ class _Scaled(_Norm):
             return routine(x, scale, jnp.zeros_like(scale) if bias is None else bias)[0]
         return _finished(routine.normalized(wide, scale, bias)[0], x, rectifies)
 
-    def _routine(self, x: jax.Array, rectifies: bool) -> tuple["ChannelNorm | RowNorm", Any]:
+    def _routine(
+        self, x: jax.Array, rectifies: bool
+    ) -> tuple["ChannelNorm | RowNorm", tuple[int, ...]]:
         """What computes the norm, and the shape of its params."""
         raise NotImplementedError
 
@@ -165,7 +175,7 @@ class _OverLastAxes(_Scaled):
         kind = type(self).__name__
         check_count(f"{kind}'s axes, the number of last axes that it spans,", self.axes)
 
-    def _routine(self, x: jax.Array, rectifies: bool) -> tuple["RowNorm", Any]:
+    def _routine(self, x: jax.Array, rectifies: bool) -> tuple["RowNorm", tuple[int, ...]]:
         shape = _inputs.spanned_shape("a norm", x, self.axes) if self.axes > 1 else x.shape[-1:]
         return RowNorm(self.axes, isinstance(self, _Centered), float(self.epsilon)), shape
 
@@ -218,7 +228,7 @@ class GroupNorm(_Centered):
         else:
             raise ValueError("GroupNorm takes num_groups or group_size, not both")
 
-    def _routine(self, x: jax.Array, rectifies: bool) -> tuple["ChannelNorm", Any]:
+    def _routine(self, x: jax.Array, rectifies: bool) -> tuple["ChannelNorm", tuple[int, ...]]:
         setting = "num_groups" if self.num_groups else "group_size"
         channels, divisor = x.shape[-1], getattr(self, setting)
         expected = f"(batch, ..., channels) with a multiple of {setting} ({divisor}) as channels"
@@ -251,8 +261,10 @@ class ChannelNorm(Routine):
         sums = sums.reshape(*sums.shape[:-1], self.groups, size).sum(-1)
         return optimization_barrier(jnp.repeat(sums / (math.prod(x.shape[1:-1]) * size), size, -1))
 
-    def normalized(self, x: jax.Array, scale: Any, bias: Any) -> tuple[jax.Array, "_Statistics"]:
-        """`scale` has the rank of x. It and `bias` may be None."""
+    def normalized(
+        self, x: jax.Array, scale: jax.Array | None, bias: jax.Array | None
+    ) -> tuple[jax.Array, "_Statistics"]:
+        """`scale` has the rank of x."""
         own = _statistics(x, self.means)
         gain = rsqrt(own.var + self.epsilon)
         gain = gain if scale is None else gain * scale
@@ -290,8 +302,10 @@ class RowNorm(Routine):
 
     name = "row norm"
 
-    def normalized(self, x: jax.Array, scale: Any, bias: Any) -> tuple[jax.Array]:
-        """`scale` has the rank of x. It and `bias` may be None."""
+    def normalized(
+        self, x: jax.Array, scale: jax.Array | None, bias: jax.Array | None
+    ) -> tuple[jax.Array]:
+        """`scale` has the rank of x."""
         means = functools.partial(jnp.mean, axis=tuple(range(-self.axes, 0)), keepdims=True)
         if self.centers:
             own = _statistics(x, means)
@@ -323,7 +337,9 @@ def _finished(y: jax.Array, x: jax.Array, rectifies: bool) -> jax.Array:
     return jax.nn.relu(y.astype(x.dtype)) if rectifies else y.astype(x.dtype)
 
 
-def _real_moments(x: jax.Array, real: jax.Array, axes: Any) -> tuple[jax.Array, jax.Array]:
+def _real_moments(
+    x: jax.Array, real: jax.Array, axes: tuple[int, ...]
+) -> tuple[jax.Array, jax.Array]:
     """The mean and the variance of the real values. With none, both are 0."""
     count = jnp.maximum(jnp.broadcast_to(real, x.shape).sum(axes, keepdims=True), 1).astype(x.dtype)
     mean = x.sum(axes, where=real, keepdims=True) / count

@@ -34,7 +34,7 @@ class _Operands(NamedTuple):
     carry: Carry
     x: jax.Array  # (time, batch, inputs), in the kernels' type.
     extras: Gates  # Further inputs of the cell, time first.
-    real: Any  # None, or (time, batch, 1) and false at the steps that leave the carry alone.
+    real: jax.Array | None  # (time, batch, 1), and false at the steps that leave the carry alone.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -217,7 +217,9 @@ class _Recurrent(Layer):
     takes_lengths = True
     _gates: ClassVar[int]
     _carried: ClassVar[tuple[str, ...]]
-    _cell: ClassVar[tuple[Any, Any]]  # The `step` and the `tangent` of `_Loop`.
+    _cell: ClassVar[
+        tuple[Callable[..., Any], Callable[..., Any]]
+    ]  # `_Loop`'s `step` and `tangent`.
 
     def __post_init__(self) -> None:
         kind = type(self).__name__
@@ -247,7 +249,8 @@ class _Recurrent(Layer):
         bias = self._fused(scope, "bias", self.bias_init)
         weights = kernel.astype(x.dtype), square.astype(x.dtype), bias.astype(wide_type(x))
         carry = self._first_carry(inputs["carry"], x)
-        x, real = x.swapaxes(0, 1), None if real is None else real.T[..., None]  # Time first.
+        x = x.swapaxes(0, 1)  # Time first.
+        real = None if real is None else real.T[..., None]
         given = self._arranged(scope, _Operands(*weights, carry, x, [], real))
         loop = _Loop(*self._cell, len(carry), self.reverse)
         if loop.applies(x, *given[:3]):

@@ -109,7 +109,9 @@ def trace(model: LayerLike, x: Any, *, fused: bool = False, every_path: bool = F
         raise TypeError(
             f"x must be an input, not its shape; write jax.ShapeDtypeStruct({tuple(x)}, 'float32')"
         )
-    layer, x, recorder = as_layer(model), core.shapes_of("x", x), _Recorder(fused, every_path)
+    layer = as_layer(model)
+    x = core.shapes_of("x", x)
+    recorder = _Recorder(fused, every_path)
     params, state = jax.eval_shape(lambda x: layer.init(jax.random.key(0), x), x)
 
     def infer(x: Any, params: Variables, state: Variables) -> Any:
@@ -142,10 +144,13 @@ class _Recorder(Watcher):
         self.runs.append(run)
         with jax.named_scope(f"purenet#{number}"):
             y = _marked("out", forward(_marked("in", x)))
-        run.outputs, run.has_children = jax.tree.map(_shape, y), self.runs[-1] is not run
+        run.outputs = jax.tree.map(_shape, y)
+        run.has_children = self.runs[-1] is not run
         return y
 
-    def read(self, jaxpr: Jaxpr, given: list[int], outer: Run, times: int, uncertain: bool) -> Any:
+    def read(
+        self, jaxpr: Jaxpr, given: list[int], outer: Run, times: int, uncertain: bool
+    ) -> list[int]:
         """Lists the operations of a jaxpr, and returns the numbers of its results."""
         known = dict(zip(jaxpr.invars, given, strict=True))
 

@@ -277,7 +277,10 @@ def test_stored_choices_pin_the_size_of_a_block(tmp_path):
         assert [choice.tile for choice in choices(None, steps=1024)] == [None, 64]
     stored["choices"][1]["tile"] = 0
     path.write_text(json.dumps(stored))
-    with kernels.pin(path), pytest.raises(ValueError, match="Tile 0 is pinned"):
+    with (
+        kernels.pin(path),
+        pytest.raises(ValueError, match=r"Tile 0 is pinned .* positive integer"),
+    ):
         choices(None, steps=1024)
 
 

@@ -170,7 +170,7 @@ def in_software(total, a, b):
     [
         fused((3, 9, 7, 12), (3, 3, 12, 20), (2, 2)),
         fused((3, 9, 7, 12), (3, 3, 6, 20), None, groups=2),
-        *(MORE[name] for name in ("panels", "groups", "two channels")),
+        *(MORE[name] for name in ("panels", "groups", "two channels", "dense of few rows")),
         CASES["dense"],
     ],
     ids=str,

@@ -151,7 +151,7 @@ def test_under_a_transform_of_the_users_they_may_read_but_not_draw(wrap):
     ("mistake", "message"),
     [
         (lambda: pn.Repeat(BLOCK, 0), "Repeat's count must be at least 1"),
-        (lambda: pn.Repeat(2, BLOCK), "expected a layer or a function, got 2"),
+        (lambda: pn.Repeat(2, BLOCK), r"first argument, got 2; write Repeat\(layer, 2\)"),
         (lambda: pn.Repeat([BLOCK], 2), "one layer; wrap a list in Sequential"),
         (lambda: pn.Remat(pn.Dense), r"got the class; write Dense\(...\)"),
         (

@@ -97,7 +97,9 @@ class Result:
     """
 
     def __init__(self, plan: Plan, operands: Arrays) -> None:
-        self._plan, self.operands, geometry = plan, operands, plan.geometry
+        geometry = plan.geometry
+        self._plan = plan
+        self.operands = operands
         self.dtypes = [plan.dtype, jnp.int8] if plan.with_winners else [plan.dtype]
         self.pool = geometry.pool if operands else None
         self.drop = geometry.drop if operands or plan.makes_x else None

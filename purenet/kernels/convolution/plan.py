@@ -34,7 +34,7 @@ _SLACK = 1024  # Bytes for a barrier and for alignment.
 DIRECT_CHANNELS = 4  # Up to here, input channels take multiply-adds and not the tensor cores.
 RESIDENT_CHANNELS, RESIDENT_TAPS = 64, {3, 5}
 DEPTHWISE_REACH, DEPTHWISE_STRIDE = 7, 2  # Registers hold the rows under a window.
-DEPTHWISE_ROWS = [16, 32]  # The most that a block walks down.
+DEPTHWISE_ROWS = (16, 32)  # The most that a block walks down.
 MOST_WIDTH = 11  # A weight gradient holds one row of the kernel.
 MOST_POOL_CELLS = 9  # A block holds the convolution's result for a whole pool window.
 FEW_WEIGHTS = 3 * 3 * 32 * 64  # Up to here, memory and launches decide, and not arithmetic.
@@ -193,15 +193,14 @@ class Plan:
     def kernels(self) -> list["Plan"]:
         """The plan of each kernel that can compute it, with the default first."""
         window, pool = self.geometry.window, self.geometry.pool
-        family, tiles = "gpu_direct" if self.direct else "gpu_stepping", [32, 16]
         if self.depthwise:
-            is_tall = window.input[0] > DEPTHWISE_ROWS[0]
-            family, tiles = "gpu_depthwise", DEPTHWISE_ROWS if is_tall else DEPTHWISE_ROWS[:1]
-        elif self.batch % 32 or (pool and pool.cells > 4) or max(window.size) > 5:
+            rows = DEPTHWISE_ROWS if window.input[0] > DEPTHWISE_ROWS[0] else DEPTHWISE_ROWS[:1]
+            return [dataclasses.replace(self, family="gpu_depthwise", tile=tile) for tile in rows]
+        tiles = [16, 32] if self.direct and self.makes_kernel else [32, 16]
+        if self.batch % 32 or (pool and pool.cells > 4) or max(window.size) > 5:
             tiles = [16]
-        elif self.direct and self.makes_kernel:
-            tiles = [16, 32]
+        family = "gpu_direct" if self.direct else "gpu_stepping"
         plans = [dataclasses.replace(self, family=family, tile=tile) for tile in tiles]
-        if self.resident and not self.depthwise:
+        if self.resident:
             plans.insert(0, dataclasses.replace(self, family="gpu_resident", tile=IMAGES))
         return plans

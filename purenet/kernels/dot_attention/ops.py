@@ -6,7 +6,7 @@ results, which only save them work, and last the arrays in which they are linear
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -135,7 +135,9 @@ class Tangent(Derivative):
 
     name = "attention tangent"
 
-    def reference(self, *arrays: jax.Array, attend: Any = reference.attend) -> Arrays:
+    def reference(
+        self, *arrays: jax.Array, attend: Callable[[Inputs], Attended] = reference.attend
+    ) -> Arrays:
         inputs, (result, top, total), query, key, value, *bias = self.parts(arrays)
         # A finite value may have a tangent that is not, as the square root of 0 has.
         tangents = [query, *reference.quarantined(key, value), *bias]

@@ -33,7 +33,7 @@ _UNOPTIMISED = {"xla_backend_optimization_level": 0}
 _group = jax.jit(jax.core.eval_jaxpr, static_argnums=0, compiler_options=_UNOPTIMISED)
 
 
-def interpreted(op: Op, card: Any, tile: int | None, *arrays: jax.Array) -> Arrays:
+def interpreted(op: Op, card: Card, tile: int, *arrays: jax.Array) -> Arrays:
     """The op's kernel with this tile, as a function that a CPU program can call."""
     results = jax.eval_shape(op.reference, *arrays)
     kernel = _jitted(op, dataclasses.replace(card, interpreted=True), tile)
@@ -64,7 +64,7 @@ def interpret(kernel: Callable[..., Any], *arrays: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _jitted(op: Op, card: Card, tile: int | None) -> Callable[..., Arrays]:
+def _jitted(op: Op, card: Card, tile: int) -> Callable[..., Arrays]:
     def kernel(*arrays: jax.Array) -> Arrays:
         forms = op.forms(Target(card.architecture, card), *arrays)
         return next(form for form in forms if form.tile == tile).function(*arrays)

@@ -67,11 +67,15 @@ def product(
         return y if bias is None else y + bias[None].astype(y.dtype)
     rows, depth, columns = left.shape[1 - axes[0]], left.shape[axes[0]], right.shape[1 - axes[1]]
     if axes == (1, 1) and bias is None and rows < FEW <= min(depth, columns):
-        return product(right, left, axes).T
+        return product(right, left, axes).T  # So that the weights need no transposed copy.
     if of_pairs := matrices.uses_pairs(left):
         left, right = map(matrices.pairs, (left, right), axes)
         depth = left.shape[axes[0]]
-    blocking = FEW_ROWS if rows < FEW else FEW_COLUMNS if columns < FEW and axes[0] else LARGE
+    blocking = LARGE
+    if rows < FEW:
+        blocking = FEW_ROWS
+    elif columns < FEW and axes[0] == 1:  # The left operand can be read in place only along rows.
+        blocking = FEW_COLUMNS
     plan = _Plan.of(rows, depth, columns, blocking)
     tile = plan.tile
 
@@ -100,8 +104,10 @@ def product(
             ahead = k.where(is_last, start, step + plan.chunk), k.where(is_last, plan.panel, 0)
             prefetch = plan.prefetcher(b.at(*ahead)) if blocking is FEW_ROWS else None
             for row in k.range(first_row, end_row, blocking.slab):
-                count, slab = k.minimum(end_row - row, blocking.slab), a.at(row, step)
-                if blocking is not FEW_COLUMNS:
+                count = k.minimum(end_row - row, blocking.slab)
+                if blocking is FEW_COLUMNS:
+                    slab = a.at(row, step)
+                else:
                     slab = Matrix.scratch(k, blocking.slab, plan.chunk)
                     matrices.copy(slab, a.at(row, step), count, steps)
                 addend = y.at(row).unless(start.equals(step), first_addend)
@@ -151,7 +157,8 @@ class _Plan:
             task = plan.band * plan.panel + COPY_COST * (plan.band + plan.panel * repeats)
             return (-(-parts * plan.panels * plan.bands // threads) + 0.5) * task
 
-        least, slabs = -(-columns // blocking.panel), max(rows // LARGE.slab, 1)
+        least = -(-columns // blocking.panel)
+        slabs = max(rows // LARGE.slab, 1)
         bands = {count for n in range(1, 9) for count in (max(slabs // n, 1), min(slabs, n))}
         return min((plan(least + n, each) for n in range(8) for each in sorted(bands)), key=cost)
 
@@ -163,7 +170,8 @@ class _Plan:
             rows, length, step = self.panel, self.chunk, chunk.column_step
         lines = -(-length // LINE)
         tiles = self.panel // self.tile.size * (self.band // self.tile.rows)
-        share, done = -(-rows * lines // tiles), Variable(k, 0)
+        share = -(-rows * lines // tiles)
+        done = Variable(k, 0)
 
         def prefetch() -> None:
             for n in k.range(done, k.minimum(done + share, rows * lines)):

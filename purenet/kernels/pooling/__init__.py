@@ -104,16 +104,21 @@ def pool_window(
     return pool
 
 
-def _padding_to_round_up(length: int, extent: int, stride: int, padding: Any) -> tuple[int, int]:
+def _padding_to_round_up(
+    length: int, extent: int, stride: int, padding: tuple[int, int]
+) -> tuple[int, int]:
     low, high = padding
     missing = (extent - low - length - high) % stride
     last_start = length + high + missing - extent
     return low, high + missing * (last_start < length)
 
 
-def _checked(op: str, x: ArrayLike, window: Sequence[int], *more: Any) -> tuple[jax.Array, Window]:
+def _checked(
+    op: str, x: ArrayLike, window: Sequence[int], *options: Any
+) -> tuple[jax.Array, Window]:
+    """x and its pool. The `options` are those of `pool_window`."""
     x = _window.channels_last(op, x, len(_as_tuple(op, window)), f"the window {tuple(window)}")
-    return x, pool_window(op, x.shape[1:-1], window, *more)
+    return x, pool_window(op, x.shape[1:-1], window, *options)
 
 
 def _as_tuple(op: str, window: Sequence[int]) -> tuple[int, ...]:

@@ -6,8 +6,7 @@ no atomics. Everything stays in registers, and nothing is padded. The window is 
 must be small.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +16,10 @@ from purenet.kernels._op import Arrays
 from purenet.kernels._window import Window
 from purenet.kernels.mosaic import NO_CELL, At, Index, Position, Ref, Refs, Runs, Tile
 
+Kernel = Callable[[Window, Tile, Refs, At], Sequence[jax.Array]]
 
-def launch(kernel: Any, elements: int, pool: Window, operands: Arrays, results: Refs) -> Arrays:
+
+def launch(kernel: Kernel, elements: int, pool: Window, operands: Arrays, results: Refs) -> Arrays:
     """Runs one of the kernels below, in tiles of about `elements`."""
     batch, *positions, channels = results[0].shape
     width = mosaic.width_for(channels)
