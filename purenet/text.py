@@ -95,7 +95,7 @@ def outline(value: Any, indent: str = "", name: str = "") -> str:
     if type(value) is tuple:
         opening, closing, parts = "[", "]", [outline(inner, deeper) for inner in value]
         if not any(map(callable, value)):
-            return printable(repr(without_secrets(value)))
+            return printable(repr(without_secrets(value, name)))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         opening, closing = f"{type(value).__name__}(", ")"
         parts = [

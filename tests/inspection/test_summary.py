@@ -158,3 +158,5 @@ def test_in_a_notebook_a_model_shows_no_secret():
 
     shown = Remote("hush", ("s3://ada:hush@bucket",))._repr_mimebundle_()["text/plain"]
     assert shown == "Remote(api_key='***', sources=('s3://***@bucket',))"
+    shown = Remote(("hush",), ())._repr_mimebundle_()["text/plain"]
+    assert shown == "Remote(api_key=('***',), sources=())"
