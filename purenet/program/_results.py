@@ -84,8 +84,9 @@ def test_scores_of(outcome: Outcome) -> dict[str, Any]:
 
 def write_results(outcome: Outcome, run: Run) -> None:
     """Writes result.json, the curves and the report of one run."""
-    folder, result, settings = run.folder, outcome.result, settings_in(run.notes)
-    digest, earlier = run.manifest["result"]["weights_sha256"], _stored(folder)
+    folder, result = run.folder, outcome.result
+    settings = settings_in(run.notes)
+    digest = run.manifest["result"]["weights_sha256"]
     record = {
         "format_version": FORMAT_VERSION,
         "experiment": run.notes["experiment"],
@@ -103,6 +104,7 @@ def write_results(outcome: Outcome, run: Run) -> None:
         "steps": result.history[-1]["step"],
         **{name: getattr(result, name) for name in (*_END, "history")},
     }
+    earlier = _stored(folder)
     if earlier.get("weights_sha256") == digest:  # Nothing was trained here.
         record |= {key: earlier[key] for key in ("device", "jax_version") if key in earlier}
     _write(folder, record, () if outcome.classes is None else map(str, outcome.classes))
@@ -110,7 +112,9 @@ def write_results(outcome: Outcome, run: Run) -> None:
     title = f"{name}, seed {result.seed}"
     if count := record.get("train_examples"):
         title += f", trained on {count:,} examples"
-    title = next((f"{title}: {n} {text}" for n, text in _test_scores(record).items()), title)
+    if scores := _test_scores(record):
+        first = next(iter(scores))
+        title += f": {first} {scores[first]}"
     source = f"\n{record['data']}" if isinstance(record.get("data"), str) else ""
     curves = report.panels(run.history, run.step_values, title + source)
     write_atomically(folder / CURVES_FILE, curves)
@@ -218,7 +222,8 @@ def _read_member(folder: Path, entry: Mapping[str, Any]) -> Member:
     )
     if not entry or not Folder(folder).manifest.exists():
         raise unfinished
-    notes, is_of_sweep = Folder(folder).read_manifest()["notes"], "place" in entry
+    notes = Folder(folder).read_manifest()["notes"]
+    is_of_sweep = "place" in entry
     settings = entry["settings"] if is_of_sweep else settings_in(notes)
     member = Member(
         seed=entry["seed"],
@@ -230,16 +235,23 @@ def _read_member(folder: Path, entry: Mapping[str, Any]) -> Member:
     )
     if member.error:
         return member
-    run, times = read_run(folder), entry if is_of_sweep else _stored(folder)
+    run = read_run(folder)
     end = run.manifest["result"]
-    is_whole = end and len(times.get("epoch_seconds", ())) == len(run.history)
-    if not is_whole or entry.get("weights_sha256") not in (None, end["weights_sha256"]):
-        raise unfinished  # Or it has trained on since.
-    fields = {name: times[name] for name in _TIMES} | {name: end[name] for name in _END}
-    fields |= {"seed": member.seed, "history": run.history, "step_values": run.step_values}
-    # JSON has a score that is not finite as text.
-    scores = {name: float(value) for name, value in entry.items() if name.startswith("test_")}
-    return dataclasses.replace(member, result=BaseResult(**fields), test_scores=scores)
+    times = entry if is_of_sweep else _stored(folder)
+    if not end or len(times.get("epoch_seconds", ())) != len(run.history):
+        raise unfinished
+    if entry.get("weights_sha256") not in (None, end["weights_sha256"]):  # It has trained on.
+        raise unfinished
+    result = BaseResult(
+        seed=member.seed,
+        history=run.history,
+        step_values=run.step_values,
+        **{name: times[name] for name in _TIMES},
+        **{name: end[name] for name in _END},
+    )
+    tested = (name for name in entry if name.startswith("test_") and name not in result.scores)
+    scores = {name: float(entry[name]) for name in tested}  # JSON has NaN and infinity as text.
+    return dataclasses.replace(member, result=result, test_scores=scores)
 
 
 def _bounds(interval: report.Interval) -> list[float] | None:
@@ -260,7 +272,8 @@ def _write(folder: Path, record: dict[str, Any], classes: Iterable[str] = ()) ->
 
 def summary(member: Member, folder: Path) -> str:
     """Returns the text that ends a single run's output."""
-    record, result = _stored(folder) | member.test_scores, member.result
+    record = _stored(folder) | member.test_scores  # The file has NaN as text.
+    result = member.result
     unit = "epoch" if record["epochs"] else "record"
     lines: dict[str, object] = {}
     for turn in result.turns:
@@ -278,7 +291,8 @@ def summary(member: Member, folder: Path) -> str:
 
 def grid_summary(sweep: Sweep, folder: Path) -> str:
     """Returns the text that ends a grid's output: each run's main score, and the means."""
-    record, lines = _stored(folder), {}
+    record = _stored(folder)
+    lines: dict[str, object] = {}
     first = next((member for member in sweep.members if member.result), sweep.members[0])
     held_out = [name for name in first.scores if name.startswith("validation_")]
     name = next(iter([*first.test_scores, *held_out, *first.scores]), "loss")

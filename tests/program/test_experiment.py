@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import optax
 import pytest
 
 import purenet as pn
@@ -263,6 +264,18 @@ def test_a_study_with_a_failed_run_reads_back_the_same_and_its_text_stays_text()
     assert frame["scales"][0] == "{'<i>': 1}"
     page = study._repr_html_()
     assert ("&lt;i&gt;" in page, "<i>" in page, "seed 0 failed" in page) == (True, False, True)
+
+
+def test_a_score_of_the_history_reads_back_as_no_test_score_whatever_its_name():
+    def train(settings, **run):
+        data = np.ones((2, 1), "float32"), np.ones((2, 1), "float32")
+        options = {"batch_size": 2, "epochs": 1, "log": {"test_rate": lambda _: 0.5}}
+        result = pn.fit(pn.Bias(), pn.losses.squared_error, optax.sgd(0.1), data, **options, **run)
+        return pn.Outcome(result, test_scores={"accuracy": 0.25})
+
+    pn.study(train, [script.Settings()], seeds=[0], run_dir="study")
+    [member] = pn.read_study("study").members
+    assert (member.test_scores, member.scores["test_rate"]) == ({"test_accuracy": 0.25}, 0.5)
 
 
 def test_the_seeds_of_the_first_release_read_back():
