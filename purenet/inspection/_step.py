@@ -181,13 +181,15 @@ def compile_step(
             model, optimizer, batch[0], seed=0, params=params, state=state, **paths
         )
     step = jax.jit(functools.partial(train_step, model, loss, optimizer, **options))
-    start, layers = time.perf_counter(), set[str]()
+    layers: set[str] = set()  # Their paths, for `profile`.
     listener = Listener(lambda path, _: layers.add(path), fuses=True)
+    start = time.perf_counter()
     with watched_by(listener), kernels.determinism(deterministic):
         traced = step.trace(train_state, batch)
         lowered = traced.lower()
     flags = compiler_options(jax.default_backend(), deterministic=deterministic, jaxpr=traced.jaxpr)
-    compiled, seconds = lowered.compile(flags or None), time.perf_counter() - start
+    compiled = lowered.compile(flags or None)
+    seconds = time.perf_counter() - start
     return CompiledStep(lowered, compiled, seconds, (train_state, batch), layers)
 
 
@@ -225,7 +227,8 @@ def _origin(instruction: str, paths: Set[str]) -> tuple[str, str]:
         return "(XLA's own)", "forward"
     # The program escapes its strings as C does. Merged instructions list several names.
     name = codecs.decode(found[1], "unicode_escape").encode("latin-1").decode()
-    name, path, in_model = re.split(r";(?=jit\()", name)[0], "", False
+    name = re.split(r";(?=jit\()", name)[0]
+    path, in_model = "", False
     for part in name.split("/")[1:-1]:
         while wrapped := re.fullmatch(r"(?:jvp|transpose|vmap)\((.*)\)", part):
             part = wrapped[1]
@@ -233,6 +236,7 @@ def _origin(instruction: str, paths: Set[str]) -> tuple[str, str]:
             in_model = part == "model"
         elif (inner := f"{path}/{part}".removeprefix("/")) in paths:
             path = inner
-    outside = "(loss)" if "jvp(" in name else "(optimizer)"
     direction = "backward" if "transpose(jvp(" in name else "forward"
-    return path or ("(model)" if in_model else outside), direction
+    if in_model:
+        return path or "(model)", direction
+    return "(loss)" if "jvp(" in name else "(optimizer)", direction

@@ -6,7 +6,7 @@ import html
 import io
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -45,19 +45,21 @@ class Table:
     def _repr_html_(self) -> str:
         columns, rows, notes = self._table()
 
-        def line(tag: str, cells: Any) -> str:
+        def line(tag: str, cells: Iterable[str]) -> str:
             codes = (f"<code>{html.escape(printable(cell))}</code>" for cell in cells)
             pairs = zip(columns.values(), codes, strict=True)
             return "".join(f'<{tag} style="text-align: {s}">{code}</{tag}>' for s, code in pairs)
 
         head = f"<thead><tr>{line('th', columns)}</tr></thead>"
         body = "".join(f"<tr>{line('td', row)}</tr>" for row in rows)
-        remarks = "<br>".join(map(html.escape, notes))
+        remarks = "<br>".join(html.escape(printable(note)) for note in notes)
         return f"<table>{head}<tbody>{body}</tbody></table><p>{remarks}</p>"
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
+    """One path of a `Summary`, which documents the fields."""
+
     layer: str
     output: Any
     parameters: int
@@ -117,13 +119,15 @@ def summary(model: LayerLike, x: Any) -> Summary:
         x: a batch of inputs, as arrays or `ShapeDtypeStruct`s.
     """
     traced = trace(model, x)
-    costs, runs, exact = collections.Counter[str](), collections.Counter[str](), True
+    costs, runs = collections.Counter[str](), collections.Counter[str]()
+    exact = True
     for operation in traced.operations:
         cost = _flops(operation.equation)
         costs[operation.run.path] += operation.times * cost
         runs[operation.run.path] += operation.times * (operation.mark == ("out", 0))
         exact &= not (cost and operation.uncertain)
-    owned, rows = traced.variables_by_layer(traced.params), dict[str, Row]()
+    owned = traced.variables_by_layer(traced.params)
+    rows: dict[str, Row] = {}
     for run in traced.runs:
         path, layer = run.path, layer_type(run.layer)
         if path not in rows:

@@ -46,8 +46,9 @@ def program_name() -> str:
 def command_of(name: str) -> str:
     """Returns the command that starts this program, or another of its package or folder."""
     spec = getattr(sys.modules["__main__"], "__spec__", None)
-    *options, path = ["-m", spec.name.removesuffix(".__main__")] if spec else [sys.argv[0]]
-    return shlex.join(["python", *options, name.join(path.rsplit(program_name(), 1))])
+    own = spec.name.removesuffix(".__main__") if spec else sys.argv[0]
+    other = name.join(own.rsplit(program_name(), 1))  # It replaces the last occurrence.
+    return shlex.join(["python", "-m", other] if spec else ["python", other])
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import traceback
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
@@ -26,6 +26,9 @@ from purenet.report import Member, Sweep
 from purenet.runs import Folder, RunError, compare_runs, read_run
 from purenet.text import as_text, notebook_shell, printable, without_secrets
 from purenet.train import listed, members_of, points_of, run_grid
+
+if TYPE_CHECKING:
+    from purenet.program.flags import RunFlags
 
 Train = Callable[..., Any]
 
@@ -59,20 +62,10 @@ def experiment(train: Train, *, seed: int = 0) -> None:
             "pn.experiment reads a command line, and a notebook has none; call "
             "pn.study(train, [Settings()], seeds=[0], run_dir=...) here, or run this as a script"
         )
-    parameters = list(inspect.signature(train).parameters.values())
-    takes_run = parameters and parameters[-1].kind is inspect.Parameter.VAR_KEYWORD
-    hints = typing.get_type_hints(getattr(train, "func", train))
-    kind = hints.get(parameters[0].name) if takes_run else None
-    if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
-        raise TypeError("write train(settings: Settings, **run), where Settings is a dataclass")
+    kind = _settings_type(train)
     with _command.as_command():
         settings, run, given = parse(kind, seed)
-        if place := run.earlier_folder:
-            earlier = _folders.find_run(place) if run.resume else _folders.find_finished(place)
-            if earlier:
-                earlier.check(given, settings, run.resume)
-        else:
-            earlier = _folders.find_newest(given, settings) if run.resume else None
+        earlier = _find_earlier(run, given, settings)
         notes = _merged_notes(stored(settings) | {"seed": seed}, earlier, given, run.resume)
         with _kernels(notes, earlier), _claim(run.out, notes, earlier, run.resume) as folder:
             members = _members_of_flags(settings, notes, folder)
@@ -109,7 +102,8 @@ def study(
             there already go on, or are taken as they are if they have finished.
     """
     if dataclasses.is_dataclass(settings) or not isinstance(settings, Iterable):
-        raise TypeError("settings must be a list, such as [Settings(width=32)]")
+        got = type(settings).__name__
+        raise TypeError(f"settings must be a list, such as [Settings(width=32)], got one {got}")
     settings = list(settings)
     if len(kinds := set(map(type, settings))) > 1 or not all(map(dataclasses.is_dataclass, kinds)):
         raise TypeError("settings must all be instances of one dataclass")
@@ -131,6 +125,26 @@ def study(
         sweep = run_grid(_folders.in_their_folders(members, folder), train_one)
         _results.write_grid_results(sweep, folder)
     return sweep
+
+
+def _settings_type(train: Train) -> type:
+    parameters = list(inspect.signature(train).parameters.values())
+    if parameters and parameters[-1].kind is inspect.Parameter.VAR_KEYWORD:
+        kind = typing.get_type_hints(getattr(train, "func", train)).get(parameters[0].name)
+        if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            return kind
+    raise TypeError("write train(settings: Settings, **run), where Settings is a dataclass")
+
+
+def _find_earlier(run: "RunFlags", given: Grid, settings: Any) -> StoredRun | None:
+    """Returns the run to resume or replay, if there is one, and refuses flags against it."""
+    folder = run.earlier_folder
+    if folder is None:
+        return _folders.find_newest(given, settings) if run.resume else None
+    earlier = _folders.find_run(folder) if run.resume else _folders.find_finished(folder)
+    if earlier:
+        earlier.check(given, settings, run.resume)
+    return earlier
 
 
 def _notes(flags: dict[str, Any], grid: Grid) -> dict[str, Any]:
@@ -175,10 +189,17 @@ def _kernels(notes: Mapping[str, Any], earlier: StoredRun | None) -> Iterator[No
 def _claim(
     out: Path | None, notes: Mapping[str, Any], earlier: StoredRun | None, resume: bool
 ) -> contextlib.AbstractContextManager[Path]:
+    """Claims the resumed run's folder, or `out`, or a new one that is named after the flags."""
     flags, grid = notes["flags"], notes.get("grid", {})
-    recipe = None if "recipe" in grid else without_secrets(flags.get("recipe"))
-    extent = "seeds" if flags["seeds"] else f"seed{flags['seed']}"
-    parts = program_name(), recipe, "grid" if grid else extent, earlier and not resume and "replay"
+    parts = [program_name()]
+    if "recipe" not in grid:
+        parts.append(without_secrets(flags.get("recipe")))
+    if grid:
+        parts.append("grid")
+    else:
+        parts.append("seeds" if flags["seeds"] else f"seed{flags['seed']}")
+    if earlier and not resume:
+        parts.append("replay")
     stem = _folders.RUNS / re.sub(r"[^\w.+-]+", "-", "-".join(str(part) for part in parts if part))
     if earlier and resume:
         out = earlier.folder
@@ -225,7 +246,8 @@ def _train_and_print(
 ) -> None:
     try:
         if members[0].folder == folder:
-            return say("\n" + _results.summary(train_one(members[0]), folder))
+            say("\n" + _results.summary(train_one(members[0]), folder))
+            return
         sweep = run_grid(members, train_one, say)
         _results.write_grid_results(sweep, folder)
         say("\n" + _results.grid_summary(sweep, folder))
@@ -240,9 +262,12 @@ def _train_and_print(
         _command.leave(f"error: {len(failed)} of {len(members)} runs failed; {first}", 1)
 
 
-def _train(train: Train, notes: Any, options: Mapping[str, Any], member: Member) -> Member:
+def _train(
+    train: Train, notes: dict[str, Any] | None, options: Mapping[str, Any], member: Member
+) -> Member:
     """Returns the member with its result, and writes its results if it has a folder."""
-    folder, settings, before = member.folder, member.stored_settings, _finished_at(member.folder)
+    folder, settings = member.folder, member.stored_settings
+    before = _finished_at(folder)
     if notes := copy.deepcopy(notes):
         if _folders.RUN_FLAGS & set(settings):
             notes["study_settings"] = settings
@@ -285,7 +310,8 @@ def _compare(earlier: StoredRun, members: list[Member], folder: Path) -> None:
         run = read_run(path)
         return tree_sha256(run.weights() if "model" in run.manifest["programs"] else run.carry())
 
-    is_identical, originals = True, {point(path): path for path in earlier.run_folders}
+    originals = {point(path): path for path in earlier.run_folders}
+    is_identical = True
     say("")
     for member in members:
         replayed = Path(str(member.folder))

@@ -42,7 +42,11 @@ def run_folders(folder: Path) -> list[Path]:
 
 
 def settings_in(notes: Mapping[str, Any]) -> dict[str, Any]:
-    """A study whose settings have a name of `RUN_FLAGS` keeps them apart; purenet 0.2 did not."""
+    """Returns the settings that a run's notes hold.
+
+    If one of a study's settings has a name of `RUN_FLAGS`, all are under "study_settings".
+    purenet 0.2 had only the flags, where such a name is a setting if the grid varies it.
+    """
     others = RUN_FLAGS - set(notes.get("grid", ()))
     own = {name: value for name, value in notes["flags"].items() if name not in others}
     return dict(notes.get("study_settings", own))
@@ -105,7 +109,8 @@ def in_their_folders(members: list[Member], folder: Path) -> list[Member]:
     notes = {path: Folder(path).read_manifest()["notes"] for path in run_folders(folder)}
     found: dict[Member, Path] = {}
     for member in members:
-        usual, settings = Path(str(member.folder)), flattened(member.settings)
+        usual = Path(str(member.folder))
+        settings = flattened(member.settings)
         loose = {name for name, s in settings.items() if s.on_resume or name in _LENGTHS}
         candidates = itertools.chain([usual] if usual in notes else [], notes)
         if path := next((p for p in candidates if _is_its_run(member, loose, notes[p])), None):
@@ -115,6 +120,7 @@ def in_their_folders(members: list[Member], folder: Path) -> list[Member]:
             is_renamed = any(secret in path.name for secret in spelled) and not usual.exists()
             found[member] = path.rename(usual) if is_renamed else path
     for member in (member for member in members if member not in found):
+        # A new run keeps out of the folder of one with other secrets, whose name may be its own.
         secrets = _secrets(member).items()
         taken = {*found.values(), *(p for p in notes if not secrets <= notes[p]["flags"].items())}
         names = (Path(f"{member.folder}{'+' * count}") for count in itertools.count())
@@ -130,6 +136,7 @@ def _is_its_run(member: Member, loose: set[str], notes: Mapping[str, Any]) -> bo
 
 
 def _secrets(member: Member) -> dict[str, Any]:
+    """Returns its values on the grid's axes that hold a secret."""
     varying = {name: member.stored_settings.get(name) for name in member.labels}
     return {name: v for name, v in varying.items() if without_secrets(v, name) != v}
 
@@ -146,7 +153,8 @@ class StoredRun:
         # A grid that was made larger or longer may have stopped before all of its runs knew.
         self.notes: dict[str, Any] = max((each["notes"] for each in manifests), key=_extent)
         self.experiment: str = self.notes["experiment"]
-        self.flags, self.grid = dict[str, Any](self.notes["flags"]), _grid(self.notes)
+        self.flags: dict[str, Any] = dict(self.notes["flags"])
+        self.grid = _grid(self.notes)
         if self.run_folders == [folder] and self.grid:  # One run of a grid stands for itself.
             self.flags |= {"seeds": None, "seed": manifests[0]["settings"]["seed"]}
             self.grid = {}

@@ -23,6 +23,8 @@ change it as long as the data's digest stays the same."""
 
 
 class Setting:
+    """One field's value, with the form in which a manifest stores it."""
+
     def __init__(self, value: Any, field: dataclasses.Field[Any], hint: Any) -> None:
         self.value, self.field, self.hint = value, field, hint
         self.stored = field.metadata.get("stored", _to_stored)(value)

@@ -124,7 +124,8 @@ def parse_argv(kind: Any, remark: str = "", registry: "_Registry | None" = None)
     tyro's errors quote the arguments. So it parses in silence, and reports on a censored copy.
     """
     about = "\n\n".join(filter(None, [sys.modules["__main__"].__doc__, remark]))
-    command, censored = command_of(program_name()), without_secrets(sys.argv[1:])
+    command = command_of(program_name())
+    censored = without_secrets(sys.argv[1:])
     cli = functools.partial(tyro.cli, kind, prog=command, description=about, registry=registry)
     try:
         if (parsed := _quietly(cli)) is not None:
@@ -176,7 +177,9 @@ class _Registry(constructors.ConstructorRegistry):
 
     def __init__(self, kind: type) -> None:
         super().__init__()
-        self._kind, self._defaults, self._is_asking_tyro = kind, _stored_defaults(kind), False
+        self._kind = kind
+        self._defaults = _stored_defaults(kind)
+        self._is_asking_tyro = False
         self._flags: list[StructFieldSpec] = []
         self._built: list[tuple[Any, dict[str, list[Any]]]] = []
         self.struct_rule(self._rule)
@@ -218,13 +221,18 @@ class _Registry(constructors.ConstructorRegistry):
         finally:
             self._is_asking_tyro = False
 
-    def _flags_of(self, field: StructFieldSpec, inherited: Any) -> list[StructFieldSpec]:
+    def _flags_of(
+        self, field: StructFieldSpec, inherited: tuple[Any, ...]
+    ) -> list[StructFieldSpec]:
         """Returns the field with a parser that gives `_Values`, and a boolean's `--no-` flag."""
         declared, default = field.type, field.default
         if isinstance(default, int | float):  # tyro would narrow 1, 1.0 and True to one type.
-            declared, default = type(default) if declared is Any else declared, tyro.MISSING
+            if declared is Any:
+                declared = type(default)
+            default = tyro.MISSING
         info = StructTypeInfo.make(declared, default, in_union_context=False)
-        markers, notes = {*inherited, *info.markers}, getattr(field.type, "__metadata__", ())
+        markers = {*inherited, *info.markers}
+        notes = getattr(field.type, "__metadata__", ())
         is_group = self._plain_spec(info) or any(map(dataclasses.is_dataclass, types_in(info.type)))
         has_parser = any(
             isinstance(note, PrimitiveConstructorSpec) or getattr(note, "constructor_factory", None)
@@ -260,7 +268,9 @@ class _Registry(constructors.ConstructorRegistry):
         off = StructFieldSpec(f"no_{field.name}", negation, False, f"Sets {field.name} to False.")
         return [several_values, off] if is_switch else [several_values]
 
-    def _instantiate(self, make: Any, fields: list[StructFieldSpec], /, **parsed: Any) -> Any:
+    def _instantiate(
+        self, make: Callable[..., Any], fields: list[StructFieldSpec], /, **parsed: Any
+    ) -> Any:
         arguments, given = {}, dict[str, list[Any]]()
         for field in fields:
             name, value = field.name, parsed[field.name]

@@ -112,7 +112,8 @@ class Sweep:
             import pandas as pd
         except ImportError as error:
             raise ImportError("to_frame needs a package: pip install pandas") from error
-        members, settings = self.members, list(map(plain_settings, self.members))
+        members = self.members
+        settings = [plain_settings(member) for member in members]
         for name in {name for member in members for name in member.labels}:
             # Different values can be stored alike, as two lambdas are. Their labels differ.
             labels = [member.labels.get(name) for member in members]

@@ -64,12 +64,13 @@ def image(content: bytes, alt: str, **attributes: str) -> Element:
 def table(header: Iterable[Content], rows: Iterable[Iterable[Content]], style: str = "") -> Element:
     """A cell may be a finished `td` or `th`. The table scrolls by itself, for a phone's sake."""
 
-    def line(cells: Iterable[Content], name: str, **scope: str) -> Element:
-        ready = ("td", "th")
-        cells = (c if getattr(c, "tag", "") in ready else tag(name, c, **scope) for c in cells)
-        return tag("tr", *cells)
+    def cell(content: Content, name: str, **attributes: str) -> Element:
+        if isinstance(content, Element) and content.tag in ("td", "th"):
+            return content
+        return tag(name, content, **attributes)
 
-    head, body = line(header, "th", scope="col"), (line(row, "td") for row in rows)
+    head = tag("tr", *(cell(content, "th", scope="col") for content in header))
+    body = (tag("tr", *(cell(content, "td") for content in row)) for row in rows)
     whole = tag("table", tag("thead", head), tag("tbody", *body), class_=style)
     return tag("div", whole, class_="scroll", tabindex="0")
 

@@ -9,17 +9,23 @@ import itertools
 import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from purenet.text import printable, sharing
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 History = list[dict[str, Any]]
 StepValues = Mapping[str, np.ndarray]
 # Okabe and Ito's, which are told apart with any color vision.
 _COLORS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
-_MOST_BATCHES, _STRETCHES, _MOST_MARKERS, _PANELS_ACROSS = 2000, 400, 40, 3
+_MOST_BATCHES, _STRETCHES = 2000, 400  # More batches are drawn as so many stretches.
+_MOST_MARKERS = 40
+_PANELS_ACROSS = 3
 _THUMBNAIL_SIDE, _TILE_SIDE, _TILES_ACROSS = 160, 84, 10
 
 
@@ -42,14 +48,17 @@ def curve(history: History, step_values: StepValues, name: str) -> bytes:
     """Returns an SVG of one score of one run."""
     with _figure(4.6, 3.3) as figure:
         _draw(figure.subplots(), history, step_values, name)
-        above = "outside upper center"
-        figure.legend(loc=above, ncols=4, frameon=False, fontsize=9, columnspacing=1)
+        figure.legend(
+            loc="outside upper center", ncols=4, frameon=False, fontsize=9, columnspacing=1
+        )
         return _svg(figure)
 
 
 def panels(history: History, step_values: StepValues, title: str) -> bytes:
     """Returns a PNG of all the scores of one run."""
-    names, shared, file, entries = curve_names(history), sharing(), io.BytesIO(), dict[str, Any]()
+    names = curve_names(history)
+    shared = sharing()
+    entries: dict[str, Any] = {}  # Of the legend, which all panels share.
     across = min(max(len(names), 1), _PANELS_ACROSS)
     down = max(-(-len(names) // across), 1)
     with _figure(max(10, 4.5 * across), 0.7 + 3.5 * down) as figure, warnings.catch_warnings():
@@ -62,6 +71,7 @@ def panels(history: History, step_values: StepValues, title: str) -> bytes:
             handles, labels = axes.get_legend_handles_labels()
             entries.update(zip(labels, handles, strict=True))
         figure.legend(entries.values(), entries, loc="outside lower center", ncols=4, frameon=False)
+        file = io.BytesIO()
         figure.savefig(file, format="png", dpi=130)
     return file.getvalue()
 
@@ -101,9 +111,11 @@ def heat_map(shares: np.ndarray) -> bytes:
         return _svg(figure)
 
 
-def _draw(axes: Any, history: History, step_values: StepValues, name: str) -> None:
-    unit, (blue, red, *_) = unit_of(history), _COLORS
-    ends, places = ([0, *(record[key] for record in history)] for key in ("step", unit))
+def _draw(axes: "Axes", history: History, step_values: StepValues, name: str) -> None:
+    blue, red, *_ = _COLORS
+    unit = unit_of(history)
+    ends = [0, *(record["step"] for record in history)]
+    places = [0, *(record[unit] for record in history)]
     values = np.asarray(step_values.get(name, ()), np.float64)[: ends[-1]]
     steps = np.interp(np.arange(1, len(values) + 1), ends, places)
     if len(values) > _MOST_BATCHES:
@@ -131,14 +143,14 @@ def _points(history: History, key: str, unit: str) -> list[tuple[float, float]]:
     return [(place, value if np.isfinite(value) else np.nan) for place, value in points]
 
 
-def _plot(axes: Any, places: np.ndarray, values: np.ndarray, **style: Any) -> None:
+def _plot(axes: "Axes", places: np.ndarray, values: np.ndarray, **style: Any) -> None:
     """Marks all of a few points, and of many only those that no line reaches."""
     finite = np.pad(np.isfinite(values), 1)
     marked = (len(values) <= _MOST_MARKERS) | ~(finite[:-2] | finite[2:])
     axes.plot(places, values, markevery=marked, **style)
 
 
-def _frame(axes: Any, unit: str, end: float, *, may_be_log: bool) -> None:
+def _frame(axes: "Axes", unit: str, end: float, *, may_be_log: bool) -> None:
     from matplotlib import ticker
 
     low, high = axes.dataLim.intervaly
@@ -146,7 +158,7 @@ def _frame(axes: Any, unit: str, end: float, *, may_be_log: bool) -> None:
         axes.set_yticks([])
     elif may_be_log and 0 < 30 * low < high:
         axes.set(yscale="log", ylabel="logarithmic scale")
-        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
     else:
         axes.ticklabel_format(axis="y", useOffset=False)
     axes.set(xlabel=unit, xlim=(0, end * 1.04))
@@ -156,7 +168,7 @@ def _frame(axes: Any, unit: str, end: float, *, may_be_log: bool) -> None:
 
 
 @contextlib.contextmanager
-def _figure(width: float, height: float) -> Iterator[Any]:
+def _figure(width: float, height: float) -> Iterator["Figure"]:
     """Makes a figure that needs no display, and that neither a user's style nor chance changes."""
     from matplotlib import figure, style
 
@@ -164,15 +176,15 @@ def _figure(width: float, height: float) -> Iterator[Any]:
         yield figure.Figure(figsize=(width, height), layout="constrained")
 
 
-def _svg(figure: Any) -> bytes:
+def _svg(figure: "Figure") -> bytes:
     file = io.BytesIO()
     figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
     return file.getvalue()
 
 
-def thumbnails(images: Any) -> list[bytes]:
+def thumbnails(images: np.ndarray) -> list[bytes]:
     """Returns a small PNG of each. images: (count, height, width, 1, 3 or 4)."""
-    return [_png(pixels, _THUMBNAIL_SIDE) for pixels in _as_bytes(np.asarray(images))]
+    return [_png(pixels, _THUMBNAIL_SIDE) for pixels in _as_bytes(images)]
 
 
 def contact_sheet(images: Any) -> bytes:
@@ -195,8 +207,9 @@ def _as_bytes(images: np.ndarray) -> np.ndarray:
 def _png(pixels: np.ndarray, side: int | None = None) -> bytes:
     from PIL import Image
 
-    image, file = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), io.BytesIO()
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
     if side is not None:
         image.thumbnail((side, side))
+    file = io.BytesIO()
     image.save(file, "png")
     return file.getvalue()

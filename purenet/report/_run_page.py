@@ -16,9 +16,12 @@ from purenet.runs import Run
 from purenet.text import classes_in, without_secrets
 
 NO_ANSWER = -1
-_MOST_TILES, _MOST_CELLS, _MOST_OPEN_ROWS = 4, 2500, 8
-_MOST_IN_A_TABLE, _MOST_IN_A_MAP, _MOST_PAIRS, _MOST_MISTAKES = 26, 1000, 10, 24
-_LONGEST_LEVEL_NAME = 4
+_MOST_TILES = 4  # Of scores in the headline.
+_MOST_CELLS = 2500  # Of a score that is an array.
+_MOST_OPEN_ROWS = 8  # A longer table of the manifest is folded.
+_MOST_IN_A_TABLE, _MOST_IN_A_MAP = 26, 1000  # Classes of a confusion matrix.
+_MOST_PAIRS, _MOST_MISTAKES = 10, 24
+_LONGEST_LEVEL_NAME = 4  # Longer names of classes are turned upright.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,7 +68,8 @@ def _noun(history: History) -> str:
 
 
 def _headline(run: Run, answers: Answers | str | None) -> Iterator[Content]:
-    history, noun, figures = run.history, _noun(run.history), {}
+    history, noun = run.history, _noun(run.history)
+    figures: dict[str, str] = {}
     if isinstance(answers, Answers):
         accuracy = np.mean(answers.labels == answers.predictions)
         figures[f"accuracy on {counted(len(answers.labels), 'example')}"] = f"{accuracy:.2%}"
@@ -138,21 +142,27 @@ def _confusion(answers: Answers) -> Iterator[Content]:
         rows = ((names[label], names[guess], f"{size:,}") for label, guess, size in pairs)
         yield tag("h3", "Most often confused")
         yield table(("label", "predicted", "examples"), rows)
-    found = answers.labels, predictions, labels[labels == predictions]
-    present, predicted, right = (np.bincount(values, minlength=count) for values in found)
-    scores = []
+    yield folded("The scores of each class", _class_scores(answers))
+
+
+def _class_scores(answers: Answers) -> Content:
+    labels, predictions, count = answers.labels, answers.predictions, len(answers.classes)
+    present = np.bincount(labels, minlength=count)
+    predicted = np.bincount(predictions[predictions != NO_ANSWER], minlength=count)
+    right = np.bincount(labels[labels == predictions], minlength=count)
+    rows = []
     for index in np.flatnonzero(present + predicted):
         rates = (f"{right[index] / n:.2%}" if n else "" for n in (present[index], predicted[index]))
-        scores.append((str(index), names[index], f"{present[index]:,}", *rates))
-    header = "number", "class", "examples", "recall", "precision"
-    yield folded("The scores of each class", table(header, scores))
+        rows.append((str(index), answers.classes[index], f"{present[index]:,}", *rates))
+    return table(("number", "class", "examples", "recall", "precision"), rows)
 
 
 def _matrix(names: tuple[str, ...], matrix: np.ndarray, shares: np.ndarray) -> Content:
     def cell(row: int, column: int) -> Content:
         if not matrix[row, column]:
             return tag("td", "0", class_="none")
-        color, share = "0 114 178" if row == column else "213 94 0", shares[row, column]
+        color = "0 114 178" if row == column else "213 94 0"
+        share = shares[row, column]
         style = f"background: rgb({color} / {0.6 * share**0.4:.2f})"
         title = f"{names[row]} → {names[column]}: {share:.2%}"
         return tag("td", f"{matrix[row, column]:,}", style=style, title=title)
@@ -170,18 +180,23 @@ def _mistakes(answers: Answers) -> Iterator[Content]:
     is_wrong = answers.predictions != answers.labels
     mistakes = np.flatnonzero(is_wrong & (answers.predictions != NO_ANSWER))
     if not mistakes.size:
-        yield note("No mistakes but the outputs that are NaN." if any(is_wrong) else "No mistakes.")
+        yield note(
+            "No mistakes but the outputs that are NaN." if is_wrong.any() else "No mistakes."
+        )
         return
     rows = mistakes[np.argsort(-answers.log_odds[mistakes], kind="stable")[:_MOST_MISTAKES]]
     yield note(f"{len(rows)} of {counted(len(mistakes), 'mistake')}. Examples are counted from 0.")
     facts = []
     for row in rows:
-        label, guess = (answers.classes[n[row]] for n in (answers.labels, answers.predictions))
+        label = answers.classes[answers.labels[row]]
+        guess = answers.classes[answers.predictions[row]]
         confidence = np.exp(-np.logaddexp(0, -answers.log_odds[row]))
         facts.append((str(row), label, guess, f"{confidence:.2%}"))
     leaves = jax.tree.leaves(answers.examples.read(rows)[0])
     if images := [leaf for leaf in leaves if leaf.ndim == 4 and leaf.shape[3] in (1, 3, 4)]:
-        yield tag("div", *map(_card, _plots.thumbnails(images[0]), facts), class_="cards")
+        yield tag(
+            "div", *map(_card, _plots.thumbnails(np.asarray(images[0])), facts), class_="cards"
+        )
     else:
         yield table(("example", "label", "predicted", "confidence"), facts)
 

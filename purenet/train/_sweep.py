@@ -9,6 +9,7 @@ import functools
 import hashlib
 import inspect
 import itertools
+import os
 import re
 import time
 import warnings
@@ -137,11 +138,16 @@ def listed(what: str, values: Iterable[Any]) -> list[Any]:
 
 
 def members_of(
-    points: list[dict[str, Any]], seeds: Iterable[int], run_dir: Any, **fields: list[Any]
+    points: list[dict[str, Any]],
+    seeds: Iterable[int],
+    run_dir: str | os.PathLike[str] | None,
+    **fields: list[Any],
 ) -> list[Member]:
     """Makes a member for each point with each seed. `fields` have a value for each point."""
     seeds = [check_seed(seed) for seed in listed("seeds", seeds)]
-    labels, members, former = labels_of(points), [], {}
+    members: list[Member] = []
+    former: dict[str, str] = {}  # For each folder's name, the one that earlier releases gave it.
+    labels = labels_of(points)
     spelled = labels_of(points, lambda value, _: str(value))
     for (index, point), seed in itertools.product(enumerate(points), seeds):
         # A folder is named by value and not by place, so that a grid can resume with more values.
@@ -318,20 +324,26 @@ def _fit_together(
     plan = dataclasses.replace(plan, order=_StackedOrder([job.plan.order for job in jobs]))
     states = _stacked([job.start for job in jobs])
     frozen = jobs[0].constants if is_shared else _stacked([job.constants for job in jobs])
-    going, step, members = dict(enumerate(loops)), 0, list(members)
+    going = dict(enumerate(loops))
+    members = list(members)
+    step = 0
     with Progress(options.progress, plan, len(members)) as display:
         display.compiling()
         feed = feed_for(plan.examples, plan.devices, stream=False)
         run_all = functools.partial(_run_all, None if is_shared else 0)
         dispatcher = Dispatcher(plan, jobs[0].step, states, frozen, feed, run_all)
         while going:
-            before, last, started, pieces = step, plan.next_record(step), time.perf_counter(), []
+            before, last = step, plan.next_record(step)
+            started = time.perf_counter()
+            pieces = []
             display.start(before, before, last)
             for newest, piece in dispatcher.dispatches(states, before, last):
                 states, step = newest, step + len(piece)
                 pieces.append(piece)
                 display.advance(step, {"loss": piece[..., 0].mean()})
-            seconds, values, losses = time.perf_counter() - started, np.concatenate(pieces), []
+            seconds = time.perf_counter() - started
+            values = np.concatenate(pieces)  # (steps, members, values of a step)
+            losses = []
             for number, loop in list(going.items()):
                 loop.state.open_seconds = seconds / len(members)
                 loop.state.compile_seconds = dispatcher.compile_seconds / len(members)
