@@ -31,7 +31,8 @@ from purenet.runs._released import fill_in_defaults, split_off_history
 from purenet.runs._shards import SplitTree, read_whole, remove_shards
 from purenet.text import printable
 
-FORMAT_VERSION, _METRICS_VERSION = 4, 1
+FORMAT_VERSION = 4
+_METRICS_VERSION = 1
 _KEPT_CHECKPOINTS = 2
 
 
@@ -50,6 +51,7 @@ class Entry(NamedTuple):
     losses: dict[str, Any]
     """For each name, its value at each step since the last record."""
     weights_sha256: str | None
+    """With frozen weights, it is the trained ones' digest, a hyphen, and the frozen ones'."""
 
     def line(self) -> bytes:
         losses = {name: np.asarray(values).tolist() for name, values in self.losses.items()}
@@ -229,8 +231,10 @@ class History:
     """Writes the journal, and for those who watch a run, metrics.jsonl and TensorBoard's events."""
 
     def __init__(self, folder: Folder, journal: bytes, *, tensorboard: bool) -> None:
+        """Writes the journal anew, with the lines that a resumed checkpoint has."""
         write_atomically(folder.journal, journal)
-        self._folder, self._size, self._digest = folder, len(journal), hashlib.sha256(journal)
+        self._folder = folder
+        self._size, self._digest = len(journal), hashlib.sha256(journal)
         self._events = _new_events_file(folder.path / "tensorboard") if tensorboard else None
 
     def add_to_journal(self, entry: Entry) -> None:
@@ -252,7 +256,6 @@ class History:
 
 def _new_events_file(folder: Path) -> Path:
     """It takes the place of the earlier ones, also in a reader that is open."""
-    folder.mkdir(exist_ok=True)
     for earlier in folder.glob("events.out.tfevents.*.purenet"):
         earlier.write_bytes(b"")  # A reader whose file has gone never moves on to the next.
     # Readers go by the order of names, which whole seconds would not settle.
@@ -273,6 +276,7 @@ def _add_events(path: Path, events: Iterable[Mapping[str, Any]]) -> None:
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
 
+    path.parent.mkdir(exist_ok=True)  # People clear TensorBoard's folders while a run trains.
     with path.open("ab") as file:
         for fields in events:
             RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
@@ -320,12 +324,13 @@ def whole_lines(path: Path) -> list[dict[str, Any]]:
 
 
 def _record(line: dict[str, Any]) -> dict[str, Any]:
+    """Undoes `_line`: text in a record stands for NaN or infinity."""
     line.pop("format_version", None)
     return {name: float(value) if isinstance(value, str) else value for name, value in line.items()}
 
 
 def _line(fields: Mapping[str, Any], version: int) -> bytes:
-    return (json_text({**fields, "format_version": version}, None) + "\n").encode()
+    return (json_text({**fields, "format_version": version}, indent=None) + "\n").encode()
 
 
 def json_text(value: Any, indent: int | None = 2) -> str:

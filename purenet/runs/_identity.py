@@ -211,8 +211,11 @@ def data_digest(examples: Examples, *, pairs: bool) -> Future[dict[str, Any]]:
     """Describes and hashes the values that the device gets, in a thread if they lie in memory."""
     shapes = examples.shapes(examples.count)
     named = {"inputs": shapes[0], "targets": shapes[1]} if pairs else {"batch": shapes}
-    leaves, named_leaves = jax.tree.leaves_with_path(shapes), jax.tree.leaves_with_path(named)
-    types = {leaf_name(path): f"{leaf.dtype}{list(leaf.shape[1:])}" for path, leaf in named_leaves}
+    types = {
+        leaf_name(path): f"{leaf.dtype}{list(leaf.shape[1:])}"
+        for path, leaf in jax.tree.leaves_with_path(named)
+    }
+    leaves = jax.tree.leaves_with_path(shapes)
     digests = [hashlib.sha256(f"{leaf_name(p)} {s.dtype} {s.shape}".encode()) for p, s in leaves]
 
     def describe(pieces: Iterable[Any]) -> dict[str, Any]:

@@ -219,17 +219,21 @@ def _cause(first: _Epoch | None, second: _Epoch | None) -> str | None:
     return "; ".join(["the weights differ", *clauses[:1]] if differ else clauses[:1]) or None
 
 
+def _begin_alike(first: Run, second: Run) -> bool:
+    """Whether the values of the first three steps agree."""
+    was, now = first.step_values, second.step_values
+    pairs = (zip(was[name][:3], now[name], strict=False) for name in was if name in now)
+    return all(np.isclose(*pair, rtol=1e-3) for pair in itertools.chain(*pairs))
+
+
 def _differences(first: Run, second: Run) -> Iterator[str]:
     old, new = first.manifest, second.manifest
     yield from differences(old["settings"] | old["data"], new["settings"] | new["data"])
     changed, doubtful = compare_programs(old, new)
     yield from changed
     # Another version traces the same code otherwise, so only the losses can tell of a change.
-    if doubtful and not changed:
-        was, now = first.step_values, second.step_values
-        pairs = (zip(was[name][:3], now[name], strict=False) for name in was if name in now)
-        if not all(np.isclose(*pair, rtol=1e-3) for pair in itertools.chain(*pairs)):
-            yield f"the {' or the '.join(doubtful)} may have changed, or be traced otherwise"
+    if doubtful and not changed and not _begin_alike(first, second):
+        yield f"the {' or the '.join(doubtful)} may have changed, or be traced otherwise"
     yield from changes_of_bits(old["environment"], new["environment"], [old, new])
     ours, theirs = (
         {c.op: c.path + (f" at tile {c.tile}" if c.tile else "") for c in run.choices}

@@ -114,7 +114,8 @@ def with_shards(file: TreeFile, sharding_of: Callable[[Any], Any] | None = None)
     """Reads the file's split arrays: to this host, or each to `sharding_of(its shape)`."""
     if not (shards := (file.notes or {}).get("shards")):
         return file
-    ocp, blanks = orbax(), (file.leaves[name] for name in shards["leaves"])
+    ocp = orbax()
+    blanks = [file.leaves[name] for name in shards["leaves"]]
     shapes = {str(n): jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for n, a in enumerate(blanks)}
     restore_args = {
         number: ocp.ArrayRestoreArgs(sharding=sharding_of(shape), global_shape=shape.shape)

@@ -13,7 +13,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -38,8 +38,14 @@ _CPU_CHUNK_BYTES, _ACCELERATOR_CHUNK_BYTES = 2**23, 2**26
 _MOST_CHUNK_STEPS, _MOST_RESIDENT_STEPS = 256, 2**13
 
 
-Chunk = tuple[Rows, Any, int, int, int]
-"""`(data, rows, start, stop, size)`: the batches `data[rows[start:stop]]`, of `size` examples."""
+class Chunk(NamedTuple):
+    """The batches `data[rows[n]]`, for each n from `start` to `stop`. All have `size` examples."""
+
+    data: Rows
+    rows: Any
+    start: int
+    stop: int
+    size: int
 
 
 class Resident:
@@ -58,7 +64,7 @@ class Resident:
             for begin in range(start, stop, length):
                 first = min(begin, len(block) - length)  # Every chunk has the same shape.
                 rows, end = jax.device_put(block[first : first + length]), min(begin + length, stop)
-                yield self._data, rows, begin - first, end - first, block.shape[-1]
+                yield Chunk(self._data, rows, begin - first, end - first, block.shape[-1])
 
 
 class Streamed:
@@ -72,7 +78,8 @@ class Streamed:
             examples = dataclasses.replace(examples, tree=tree)
         self._examples, self._devices = examples, devices
         room = _CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK_BYTES
-        self._one, self._most_examples = examples.shapes(1), room // max(1, example_bytes(examples))
+        self._most_examples = room // max(1, example_bytes(examples))
+        self._one = examples.shapes(1)
 
     def blank(self, block: np.ndarray) -> tuple[Any, Any]:
         return self._placed(self._read(block, block[:0], threading.Event()), block, 0)[:2]
@@ -117,10 +124,10 @@ class Streamed:
         capacity, size = self._capacity(block), block.shape[1]
         if self._devices.mesh is not None:  # Whole batches are picked, so no row changes device.
             rows = Devices(self._devices.mesh).device_put(np.arange(capacity, dtype=np.int32))
-            return self._devices.shard_batch(data, size, axis=1), rows, 0, steps, size
+            return Chunk(self._devices.shard_batch(data, size, axis=1), rows, 0, steps, size)
         flat = jax.tree.map(lambda a: a.reshape(capacity * size, *a.shape[2:]), data)
         rows = np.arange(capacity * size, dtype=np.int32).reshape(capacity, size)
-        return jax.device_put(flat), jax.device_put(rows), 0, steps, size
+        return Chunk(jax.device_put(flat), jax.device_put(rows), 0, steps, size)
 
 
 Feed = Resident | Streamed
@@ -158,17 +165,21 @@ class Dispatcher:
         self._plan, self._feed, self._constants = plan, feed, constants
         self._inner_steps = step.inner_steps
         self._stride = options.steps_per_dispatch or step.inner_steps
-        steps, as_graph = functools.partial(loop, step), options.cuda_graph and step.inner_steps > 1
+        steps = functools.partial(loop, step)
+        as_graph = options.cuda_graph and step.inner_steps > 1
 
         def run_loop(*arguments: Any) -> Any:
             with kernels.determinism(options.deterministic):
                 return steps(*arguments)
 
-        jitted, state, zero = Program(run_loop).jitted, plan.devices.device_put(state), np.int32(0)
-        leaves, is_compiled = jax.tree.leaves(state), not jax.config.values["jax_disable_jit"]
+        jitted = Program(run_loop).jitted
+        state = plan.devices.device_put(state)
+        leaves = jax.tree.leaves(state)
+        is_compiled = not jax.config.values["jax_disable_jit"]
         is_large = sum(leaf.nbytes for leaf in leaves) > _MOST_KEPT_BYTES
         # A call that fails as a graph is made again, so it needs its arguments.
         self._donated = len(leaves) if is_large and is_compiled and not as_graph else 0
+        zero = np.int32(0)
         by_size = {
             block.shape[-1]: (state, *feed.blank(block), zero, zero, constants)
             for block in plan.order.blocks(1)
@@ -212,7 +223,8 @@ class Dispatcher:
         state, structure = jax.tree.flatten(self._plan.devices.device_put(state))
         for n in range(self._donated if is_shared else 0):
             state[n] = jax.block_until_ready(jax.device_put(state[n], may_alias=False))
-        state, spans = jax.tree.unflatten(structure, state), self._plan.order.spans(first, last)
+        state = jax.tree.unflatten(structure, state)
+        spans = self._plan.order.spans(first, last)
         with contextlib.closing(self._feed.chunks(spans)) as chunks:
             for data, rows, start, end, size in chunks:
                 while start < end:

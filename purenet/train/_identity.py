@@ -9,7 +9,7 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +53,7 @@ from purenet.train._measures import Measured, made_up_score, with_stand_ins
 from purenet.train._plan import Plan
 from purenet.train._released import differs_from_released_model, model_as_released
 from purenet.train._step import LoggedStep, Trainer
-from purenet.train._update import stages, without
+from purenet.train._update import Optimizer, stages, without
 
 _FOLDERS = jax.__path__[0], optax.__path__[0], Path(__file__).parents[1]
 _LIBRARIES = tuple(os.path.join(folder, "") for folder in _FOLDERS)
@@ -89,18 +89,24 @@ class Identity:
         self.as_released: dict[str, Callable[[], Any]] = {}
         """By name, what traces a program in the form of which purenet 0.1 and 0.2 had a digest."""
 
-    def add(self, name: str, *programs: Any, **options: Any) -> None:
-        """Notes the `fingerprint` of these programs, with its options."""
-        self.manifest["programs"][name] = fingerprint(*programs, **options)
+    def add(
+        self, name: str, *programs: Any, operands: Any = None, constants: Iterable[str] = ()
+    ) -> None:
+        """Notes the `fingerprint` of these programs."""
+        digest = fingerprint(*programs, operands=operands, constants=constants)
+        self.manifest["programs"][name] = digest
         variables = (v for equation in jaxprs.equations(programs[0]) for v in equation.outvars)
         for dtype in {getattr(variable.aval, "dtype", bool) for variable in variables}:
             if jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 32:
                 self.has_narrow_floats = True
 
 
-def step_identity(plan: Plan, step: Any, carry: Any, names: Sequence[str]) -> Identity:
+def step_identity(
+    plan: Plan, step: Callable[..., Any], carry: Any, names: Sequence[str]
+) -> Identity:
     """That of `train_loop`. `names` are those of the step's values."""
-    data, identity = data_digest(plan.examples, pairs=False), Identity(plan)
+    data = data_digest(plan.examples, pairs=False)
+    identity = Identity(plan)
     program = trace(step, carry, plan.examples.shapes(plan.batch_rows), key_from_seed(0))[0]
     identity.add("step", program, constants=schedule_constants(program) + optax_constants(program))
     identity.as_released["step"] = lambda: program
@@ -112,7 +118,7 @@ def step_identity(plan: Plan, step: Any, carry: Any, names: Sequence[str]) -> Id
 def fit_identity(
     plan: Plan,
     trainer: Trainer,
-    optimizer: Any,
+    optimizer: Optimizer | Sequence[Optimizer],
     validation: Examples | None,
     measured: Measured,
     start: tuple[Variables, Variables, optax.OptState | None],
@@ -124,7 +130,8 @@ def fit_identity(
     options: Any = plan.options  # A `FitOptions`.
     if options.run_dir is None:
         return None
-    weights, opt_state = start[:2], start[2]
+    params, state, opt_state = start
+    weights = params, state
     is_given = options.params is not None or options.state is not None
 
     def digests() -> dict[str, str | None]:
@@ -139,20 +146,23 @@ def fit_identity(
     def describe() -> Identity:
         sets = {"data": plan.examples, "validation": validation}
         data = {name: data_digest(each, pairs=True) for name, each in sets.items() if each}
-        identity, shapes = Identity(plan), _shapes(weights)
-        _add_model(identity, plan, trainer, shapes, with_init=not is_given)
-        for name, tally in measured.tallies.items():  # No trace shows Python for the host.
+        identity = Identity(plan)
+        _add_model(identity, plan, trainer, _shapes(weights), with_init=not is_given)
+        # A tally's score is Python for the host, which no trace shows. So one result is hashed.
+        for name, tally in measured.tallies.items():
             score = made_up_score(tally)
             text = "" if score is None else " ".join(f"{value:.6g}" for value in np.ravel(score))
             identity.manifest["programs"][f"score of {name}"] = _sha256(text)
-        for number, stage in enumerate(ladder := stages(optimizer), 1):
-            name = f"optimizer {number}" if ladder is optimizer else "optimizer"
-            _add_optimizer(identity, name, stage, weights[0], trainer.frozen)
+        optimizers = stages(optimizer)
+        is_ladder = optimizers is optimizer
+        for number, stage in enumerate(optimizers, 1):
+            name = f"optimizer {number}" if is_ladder else "optimizer"
+            _add_optimizer(identity, name, stage, params, trainer.frozen)
         settings: dict[str, Any] = {"frozen": sorted(as_paths(options.frozen))}
         if options.trainable is not None:
             settings["trainable"] = sorted(as_paths(options.trainable))
         settings["average"] = None if options.average is None else float(options.average)
-        optional = {
+        optional = {  # Only those that are set are stored, as earlier runs have none of them.
             "micro_batch_size": trainer.micro_batch_size,
             "replicas": plan.devices.replicas,
             "parts": sorted(measured.parts.keys() - dict(trainer.measures).keys()),
@@ -166,11 +176,17 @@ def fit_identity(
 
 
 def _add_model(
-    identity: Identity, plan: Plan, trainer: Trainer, weights: Any, *, with_init: bool
+    identity: Identity,
+    plan: Plan,
+    trainer: Trainer,
+    weights: tuple[Variables, Variables],
+    *,
+    with_init: bool,
 ) -> None:
     """Adds the augmentation, model, loss, metrics and logs, and what `is_another_model` reads."""
     model, augment = trainer.model, trainer.augment
-    key, (inputs, targets) = key_from_seed(0), plan.examples.shapes(plan.batch_rows)
+    key = key_from_seed(0)
+    inputs, targets = plan.examples.shapes(plan.batch_rows)
     trained = tuple(without(trainer.frozen, tree) for tree in weights)
     params, state = joined(jax.eval_shape(lambda t: jax.tree.map(widened, t), trained), weights)
 
@@ -205,9 +221,11 @@ def _add_model(
             identity.add(name, trace(with_gradient(measure), outputs, targets)[0])
         else:
             identity.add(f"metric {name}", trace(measure, outputs, targets)[0])
-    moving, number = without(trainer.frozen, params), jax.ShapeDtypeStruct((), jnp.int32)
+    number: Any = jax.ShapeDtypeStruct((), jnp.int32)
+    moving = without(trainer.frozen, params)
+    logged = LoggedStep(number, params, moving, moving)
     for name, function in trainer.log:
-        identity.add(f"log {name}", trace(function, LoggedStep(number, params, moving, moving))[0])
+        identity.add(f"log {name}", trace(function, logged)[0])
     leaves = leaves_by_name({"inputs": inputs})
     types = {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items()}
     layers = _layers_digest(model)
@@ -215,10 +233,11 @@ def _add_model(
 
 
 def _add_optimizer(
-    identity: Identity, name: str, optimizer: Any, params: Variables, frozen: tuple[str, ...]
+    identity: Identity, name: str, optimizer: Optimizer, params: Variables, frozen: tuple[str, ...]
 ) -> None:
     params = jax.eval_shape(lambda tree: tree, params)  # The run must not keep the values.
-    update, trained = functools.partial(_first_update, optimizer), without(frozen, params)
+    update = functools.partial(_first_update, optimizer)
+    trained = without(frozen, params)
     identity.as_released[name] = lambda: trace(update, params, params)[0]
     try:
         program = trace(update, trained, trained)[0]

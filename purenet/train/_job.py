@@ -40,6 +40,7 @@ class Job:
     forward: Callable[[State, Constants, Rows, Keyring], object]
     """The part of the step that reads the batch. The loop runs it only to explain a NaN."""
     start: State
+    """The state before the first step."""
     constants: Constants
     validate: Callable[[Weights, Constants, Callable[[], None]], Mapping[str, Any]]
     """`f(weights, constants, between)` gives the scores. It calls `between` where it can stop."""
@@ -59,7 +60,9 @@ class Job:
     def step_at(self, stage: int) -> Step:
         return self.ladder[stage].step if self.ladder else self.step
 
-    def scores(self, weights: Weights, between: Callable[[], None] = lambda: None) -> Any:
+    def scores(
+        self, weights: Weights, between: Callable[[], None] = lambda: None
+    ) -> Mapping[str, Any]:
         return self.validate(weights, self.device_constants, between)
 
     @functools.cached_property
@@ -72,9 +75,12 @@ class Job:
 
 
 class LoopEnd(NamedTuple):
+    """How a job has ended."""
+
     weights: Weights
     constants: Constants
     opt_state: Any
+    """The optimizer's state that goes with the weights."""
     result: BaseResult
 
 
@@ -83,6 +89,7 @@ class Counters:
     """The part of a `RunState` that JSON holds. Its epochs are the numbers of records."""
 
     open_seconds: float = 0.0
+    """The time spent on the open steps."""
     compile_seconds: float = 0.0
     stage: int = 0
     turns: list[dict[str, Any]] = dataclasses.field(default_factory=list)
@@ -107,7 +114,8 @@ class RunState(Counters):
 
     def __init__(self, job: Job) -> None:
         super().__init__()
-        self.job, self.train_state = job, job.start
+        self.job = job
+        self.train_state = job.start
         self.steps = 0
         self.entries: list[Entry] = []
         # To join the open steps' values at each dispatch would take quadratic time.
@@ -115,7 +123,8 @@ class RunState(Counters):
         # The best record's weights, which are the starting ones until there is such a record.
         self.best: Any = self.weights if job.plan.options.stop else None
         self.best_opt_state: Any = None
-        self._non_finite_at_start = _non_finite(self.weights)  # As a mask of -inf is.
+        # A weight may hold NaN or infinity on purpose, as a mask of -inf does.
+        self._non_finite_at_start = _non_finite(self.weights)
 
     @property
     def weights(self) -> Weights:
@@ -123,7 +132,7 @@ class RunState(Counters):
 
     @property
     def open_values(self) -> np.ndarray:
-        """(steps, names)"""
+        """The values of the open steps, as (steps, names)."""
         return np.concatenate([np.zeros((0, len(self.job.step.names))), *self.open_pieces])
 
     @property
@@ -133,6 +142,7 @@ class RunState(Counters):
 
     @property
     def ended_early(self) -> bool:
+        """Whether the last record is an early one."""
         return self.steps == self.steps_before and bool(self.open_pieces)
 
     def goes_on(self, steps: int | None) -> bool:
@@ -143,11 +153,14 @@ class RunState(Counters):
         job = self.job
         digest = None
         if job.plan.options.run_dir is not None:
-            digest = f"{tree_sha256(self.weights)}-{job.constants_sha256}".removesuffix("-")
+            digest = tree_sha256(self.weights)
+            if job.constants:
+                digest += f"-{job.constants_sha256}"
         losses = dict(zip(job.step.losses, self.open_values.T, strict=False))
         self.entries.append(Entry(record, self.open_seconds, losses, digest))
 
     def close_steps(self) -> None:
+        """Follows a regular record."""
         if len(self.entries) == 1:
             first = self.open_values[:FIRST_STEPS].T.tolist()
             self.first_values = dict(zip(self.job.step.names, first, strict=True))
@@ -155,7 +168,8 @@ class RunState(Counters):
 
     def judge(self, stop: Stop) -> str | None:
         """Keeps the best weights, and says whether the last record is a "target" or a "plateau"."""
-        number, score = len(self.entries), self.entries[-1].record[f"validation_{stop.metric}"]
+        number = len(self.entries)
+        score = self.entries[-1].record[f"validation_{stop.metric}"]
         if stop.beats(score, self.best_score):
             self.best, self.best_opt_state = self.weights, self.train_state.opt_state
             self.best_epoch, self.best_score = number, score
@@ -165,15 +179,19 @@ class RunState(Counters):
             return None
         if stop.target is not None and not stop.beats(stop.target, self.best_score):
             return "target"
-        return "plateau" if stop.patience and number - self.patience_from >= stop.patience else None
+        if stop.patience and number - self.patience_from >= stop.patience:
+            return "plateau"
+        return None
 
     def turn(self, reason: str) -> None:
         """Goes back to the last record and the best weights, and on with the next stage."""
         job, number = self.job, len(self.entries)
-        self.stage, self.patience_from = self.stage + 1, number
+        self.stage += 1
+        self.patience_from = number
         self.steps, self.open_pieces = self.steps_before, []
-        last, stage = job.plan.devices.to_default_device(self.train_state), job.ladder[self.stage]
-        self.train_state = stage.restart(last, self.best, job.constants, self.steps)
+        restart = job.ladder[self.stage].restart
+        last = job.plan.devices.to_default_device(self.train_state)
+        self.train_state = restart(last, self.best, job.constants, self.steps)
         self.turns.append({"stage": self.stage, "epoch": number + 1, "reason": reason})
 
     def blown_up(self, weights: Weights) -> str | None:
@@ -199,4 +217,6 @@ def _non_finite(weights: Weights) -> dict[Any, jax.Array]:
     return {path: floats[path] for path, ok in zip(floats, finite, strict=True) if not ok}
 
 
-_are_finite = jax.jit(lambda leaves: [jnp.isfinite(leaf).all() for leaf in leaves])
+@jax.jit
+def _are_finite(leaves: list[jax.Array]) -> list[jax.Array]:
+    return [jnp.isfinite(leaf).all() for leaf in leaves]

@@ -34,8 +34,10 @@ class Loop:
     """
 
     def __init__(self, job: Job) -> None:
-        self._job, self._plan, self.state = job, job.plan, RunState(job)
-        self._signals, self._display = HeldSignals(), Progress(False, job.plan)
+        self._job, self._plan = job, job.plan
+        self.state = RunState(job)
+        self._signals = HeldSignals()
+        self._display = Progress(False, job.plan)
         self._writer: Writer | None = None
 
     def run(self) -> LoopEnd:
@@ -48,7 +50,7 @@ class Loop:
             if options.run_dir is not None:
                 self._open_folder(files, get_feed)
             feed = get_feed()
-            self._job.start = self._job.identity = None
+            self._job.start = self._job.identity = None  # Both hold the starting state.
             if self._writer or jax.distributed.is_initialized():
                 self._signals.hold()
             try:
@@ -67,7 +69,8 @@ class Loop:
         state, first = self.state, self.state.steps
         bad = np.flatnonzero(~np.isfinite(values[:, : len(self._job.step.losses)]).all(1))
         values = values[: bad[0] + 1] if bad.size else values
-        state.train_state, state.steps = train_state, first + len(values)
+        state.train_state = train_state  # The one before may have been donated.
+        state.steps = first + len(values)
         state.open_pieces.append(values)
         if bad.size:
             if not self._has_next_stage():  # A tracker must show what led up to the error.
@@ -104,7 +107,8 @@ class Loop:
     def outcome(self) -> LoopEnd:
         state, options, stop = self.state, self._plan.options, self._plan.options.stop
         history = [entry.record for entry in state.entries]
-        weights, opt_state, best = state.weights, state.train_state.opt_state, state.best_epoch
+        weights, opt_state = state.weights, state.train_state.opt_state
+        best = state.best_epoch
         # A last record between two checks competes here and not in `judge`, so that a run which is
         # later made longer goes on as if it had always been.
         if stop and stop.beats(history[-1][f"validation_{stop.metric}"], state.best_score):
@@ -164,15 +168,20 @@ class Loop:
         stage, first = state.stage, state.steps
         self._display.compiling()
         with self._signals.released():
-            step, note = job.step_at(stage), self._writer.note_kernels if self._writer else None
             dispatcher = Dispatcher(
-                plan, step, state.train_state, job.device_constants, feed, note_kernels=note
+                plan,
+                job.step_at(stage),
+                state.train_state,
+                job.device_constants,
+                feed,
+                note_kernels=self._writer.note_kernels if self._writer else None,
             )
         state.compile_seconds += dispatcher.compile_seconds
-        # These may keep a record's state. So may the caller that with which a stage begins.
+        # The user's code or the stop rule may keep the state that a record ends with.
         is_lent = any(each is not None for each in (options.on_epoch, options.validate, state.best))
         while state.goes_on(plan.steps) and state.stage == stage:
             try:
+                # A stage begins with arrays that the caller or the best record may hold too.
                 self._train(dispatcher, is_shared=is_lent or state.steps == first)
                 end = self.record()
             except NonFiniteLossError as error:
@@ -187,7 +196,8 @@ class Loop:
 
     def _train(self, dispatcher: Dispatcher, *, is_shared: bool) -> None:
         """Takes the steps up to the next record."""
-        state, last = self.state, self._plan.next_record(self.state.steps_before)
+        state = self.state
+        last = self._plan.next_record(state.steps_before)
         self._display.start(state.steps_before, state.steps, last)
         if state.steps == last:  # The run was stopped as it validated.
             return
@@ -249,6 +259,7 @@ class Loop:
         return self.state.stage + 1 < len(self._job.ladder)
 
     def _turn(self, reason: str) -> None:
+        """Moves down the ladder, and says so."""
         state, stages = self.state, len(self._job.ladder)
         state.turn(reason)
         unit = "record" if self._plan.counts_steps else "epoch"
@@ -259,7 +270,8 @@ class Loop:
 
     def _non_finite_step(self, values: np.ndarray) -> NonFiniteLossError:
         """The error for the newest step. values: (names,)."""
-        state, named = self.state, zip(self._job.step.names, values, strict=True)
+        state = self.state
+        named = zip(self._job.step.names, values, strict=True)
         (name, value), *others = [pair for pair in named if not np.isfinite(pair[1])]
         epoch = "" if self._plan.counts_steps else f", in epoch {len(state.entries) + 1}"
         too = f"also not finite: {', '.join(map(repr, dict(others)))}; " if others else ""

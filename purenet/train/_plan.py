@@ -11,7 +11,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import numpy as np
@@ -85,7 +85,12 @@ class Options:
         for name in ("validate", "on_epoch", "on_steps"):
             if (given := getattr(self, name)) is not None and not callable(given):
                 raise TypeError(f"{name} must be a function, got {given!r:.80}")
-        if not isinstance(stop := self.stop, Stop | None):
+        self._check_end()
+        self._check_folder()
+
+    def _check_end(self) -> None:
+        stop = self.stop
+        if not isinstance(stop, Stop | None):
             raise TypeError(f"stop must be a rule such as pn.Stop(patience=3), got {stop!r}")
         if self.epochs and self.steps:
             raise TypeError("epochs and steps both say how long to train; give only one")
@@ -95,6 +100,8 @@ class Options:
                 "epochs must be a whole number, unless stop has a patience or a target to end the "
                 "run; or give steps"
             )
+
+    def _check_folder(self) -> None:
         for name in ("resume", "notes", "tensorboard"):
             if getattr(self, name) and self.run_dir is None:
                 raise ValueError(f"{name} needs run_dir, the folder that holds the run")
@@ -107,8 +114,12 @@ class Options:
         as_json(self.notes)
 
 
-Span = tuple[np.ndarray, int, int]
-"""A block, which is row numbers as (steps, batch), and the start and stop of some of its steps."""
+class Span(NamedTuple):
+    """The batches `block[start:stop]`. A block is row numbers, as (steps, batch)."""
+
+    block: np.ndarray
+    start: int
+    stop: int
 
 
 @dataclasses.dataclass
@@ -122,7 +133,7 @@ class Order:
     drop_remainder: bool = False
 
     def __post_init__(self) -> None:
-        self._cached_blocks = functools.lru_cache(1)(self.blocks)  # An epoch may have many records.
+        self._newest: tuple[int, list[np.ndarray]] = 0, []  # An epoch, and its blocks.
 
     @property
     def steps_an_epoch(self) -> int:
@@ -144,10 +155,12 @@ class Order:
     def spans(self, start: int, stop: int) -> Iterator[Span]:
         while start < stop:
             before, place = divmod(start, self.steps_an_epoch)
-            full, *short = self._cached_blocks(before + 1)
+            if self._newest[0] != before + 1:  # Many records may fall into one epoch.
+                self._newest = before + 1, self.blocks(before + 1)
+            full, *short = self._newest[1]
             block, first = (full, place) if place < len(full) else (short[0], 0)
             steps = min(len(block) - first, stop - start)
-            yield block, first, first + steps
+            yield Span(block, first, first + steps)
             start += steps
 
     def sizes(self, start: int, stop: int) -> np.ndarray:
@@ -190,13 +203,7 @@ class Plan:
         order = _order(options, examples)
         steps = _steps(options, order)
         devices.check_divides("batch_size", order.batch_size)
-        told = devices.all_gather(order.count, order.batch_size, steps or 0, order.seed)
-        if (told != told[0]).any():
-            raise ValueError(
-                "every process must pass the same data, batch_size, epochs and seed, and each gets "
-                "its share; they passed these examples, batch sizes, steps and seeds: "
-                f"{told.tolist()}"
-            )
+        _check_processes_agree(devices, order, steps)
         check_repeats(examples, options)
         epoch = None if isinstance(examples, Batches) else order.steps_an_epoch
         return cls(options, examples, order, devices, steps, options.validate_every or epoch)
@@ -268,6 +275,15 @@ def _steps(options: Options, order: Order) -> int | None:
             f"most {unit}={_MOST_STEPS // each}, or leave {unit} out and let stop end the run"
         )
     return int(length) * each
+
+
+def _check_processes_agree(devices: Devices, order: Order, steps: int | None) -> None:
+    told = devices.all_gather(order.count, order.batch_size, steps or 0, order.seed)
+    if (told != told[0]).any():
+        raise ValueError(
+            "every process must pass the same data, batch_size, epochs and seed, and each gets "
+            f"its share; they passed these examples, batch sizes, steps and seeds: {told.tolist()}"
+        )
 
 
 def check_not_batches(plan: Plan) -> None:

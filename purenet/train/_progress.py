@@ -27,7 +27,7 @@ class Progress:
         self._bar = None if show is False else _bar()
         self._show, self._plan, self._members = bool(show or self._bar), plan, members
         self._title = ""
-        self._run_from: tuple[Any, ...] = ()  # The time and the step of the first `start`.
+        self._run_from: tuple[float, int] | None = None  # The time and step of the first `start`.
 
     def __enter__(self) -> Self:
         if heading := HEADING.get():
@@ -105,15 +105,15 @@ class Progress:
 
     def _pace(self, first: int, step: int, seconds: float) -> str:
         """The speed of these steps, and the time left in the whole run."""
-        order, (started, start), steps = self._plan.order, self._run_from, self._plan.steps
+        assert self._run_from is not None
+        started, start = self._run_from
+        order, steps = self._plan.order, self._plan.steps
         speed = self._members * (order.seen(step) - order.seen(first)) / max(seconds, 1e-9)
         rate = f"{speed:,.0f} examples/s" if speed >= 10 else f"{speed:.2g} examples/s"
         if steps is None or step <= start:
             return rate
         left = (time.perf_counter() - started) / (step - start) * (steps - step)
-        hours, rest = divmod(round(left), 3600)
-        clock = f"{hours}:{rest // 60:02}" if hours else rest // 60
-        return f"{rate}  {clock}:{rest % 60:02} left"
+        return f"{rate}  {_duration(left)} left"
 
 
 class _TerminalBar:
@@ -189,3 +189,9 @@ def _bar() -> _TerminalBar | _NotebookBar | None:
 def _score(name: str, value: float) -> str:
     is_plain = value == 0 or 1e-3 <= abs(value) < 1e5
     return f"{name} {value:.4f}" if is_plain else f"{name} {value:.2e}"
+
+
+def _duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"

@@ -82,7 +82,7 @@ def _uses_retraced_code(program: Any) -> bool:
     return False
 
 
-def _is_augmenting(equation: Any) -> bool:
+def _is_augmenting(equation: jaxprs.Equation) -> bool:
     return any(code.co_filename.startswith(_AUGMENTATIONS) for code in callers(equation))
 
 

@@ -135,7 +135,8 @@ def _answers(
     for inputs, targets in map(examples_off_mesh(examples).read, slices(examples.count, 256)):
         labels.append(_labels(np.asarray(targets, np.float64), count))
         scores = np.asarray(forward(*weights, inputs), np.float64)
-        ranked_as_logits.append(_ranked(np.pad(scores, [(0, 0), (int(binary), 0)])))
+        logits = np.hstack([np.zeros_like(scores), scores]) if binary else scores
+        ranked_as_logits.append(_ranked(logits))
         shares = np.hstack([1 - scores, scores]) if binary else scores
         if _are_probabilities(shares[~np.isnan(shares).any(1)]):
             with np.errstate(divide="ignore"):

@@ -40,27 +40,26 @@ from purenet.runs import (
     unportable_processor,
     write_shards,
 )
+from purenet.train._identity import Identity
 from purenet.train._job import LoopEnd, RunState
 from purenet.train._resume import check_length, stored_arrays, stored_counters
 
 
 class Writer:
+    """Keeps a run's folder in step with a `RunState`."""
+
     def __init__(self, state: RunState, files: contextlib.ExitStack) -> None:
         """Locks the folder until `files` is closed. No file changes before `begin`."""
         job, plan = state.job, state.job.plan
-        self._state, self._plan, self._folder, self._files = state, plan, plan.folder, files
+        self._state, self._files = state, files
+        self._plan, self._folder = plan, plan.folder
         self._devices, self._on_leader = plan.devices, plan.devices.from_leader
         self._saved_at = self._seen_at = time.monotonic()
         self._skipped_step = 0
         self._wait_for_frozen: Callable[[], None] = lambda: None
-        self.identity: Any = None  # Only the leader has it, and only up to `begin`.
+        self.identity: Identity | None = None  # Only the leader has it, and only up to `begin`.
         if self._devices.splits:
-            orbax()
-            if self._devices.processes != jax.process_count():
-                raise ValueError(
-                    "with shard_params and run_dir, mesh must hold devices of every process, since "
-                    "they all take part in each save"
-                )
+            self._check_can_write_shards()
 
         def lock() -> None:
             assert job.identity is not None
@@ -72,12 +71,7 @@ class Writer:
         self._on_leader(lock)
         hashing.result()
         if self._devices.splits:
-            path = Path(self._devices.ask_leader(lambda: str(self._folder.path)))
-            if not (sees := self._devices.all_gather((path / ".lock").exists())).all():
-                raise RunError(
-                    f"process {sees.argmin()} does not see {path}; with shard_params each process "
-                    "writes its own shards, so run_dir must be on a file system that they share"
-                )
+            self._check_all_see_the_folder()
 
     def begin(self, resumed: Checkpoint | None) -> None:
         """Brings the other files in line with the state. Final weights stay as they are."""
@@ -92,7 +86,8 @@ class Writer:
                 tree.write(self._folder.frozen, notes)
                 self._manifest["frozen"] = notes | {"files_sha256": self._frozen_files_sha256()}
 
-            if self._devices.leads:  # While the step compiles. Manifests and checkpoints wait.
+            # They are written while the step compiles. Each manifest and checkpoint waits for them.
+            if self._devices.leads:
                 self._wait_for_frozen = in_background(write).result
 
     def note_kernels(self, choices: Callable[[], list[kernels.Choice]], steps: list[Any]) -> None:
@@ -122,8 +117,10 @@ class Writer:
 
     def is_due(self) -> bool:
         """Whether the next dispatch, taking as long as this one, would end too late to save."""
-        before, self._seen_at = self._seen_at, time.monotonic()
-        return 2 * self._seen_at - before - self._saved_at >= self._plan.options.checkpoint_seconds
+        now = time.monotonic()
+        next_end = now + (now - self._seen_at)
+        self._seen_at = now
+        return next_end - self._saved_at >= self._plan.options.checkpoint_seconds
 
     def save(self) -> None:
         """Writes a checkpoint. Weights that have just blown up must not push out a good one."""
@@ -153,9 +150,10 @@ class Writer:
 
     def finish(self, outcome: LoopEnd) -> None:
         """Writes the final weights and the result."""
-        weights, frozen, _, result = outcome
+        weights, frozen, result = outcome.weights, outcome.constants, outcome.result
         digest = tree_sha256(joined(weights, frozen) if frozen else weights)
-        tree, values = self._write_shards(weights, lambda: self._folder.weights), result.step_values
+        tree = self._write_shards(weights, lambda: self._folder.weights)
+        values = result.step_values
         has_only_loss = "params" in weights and len(values) == 1
         losses = {"step_losses": values["loss"]} if has_only_loss else {"step_values": values}
         end = {"reason": result.reason, "best_epoch": result.best_epoch, "turns": result.turns}
@@ -168,6 +166,24 @@ class Writer:
 
         self._on_leader(write)
 
+    # What all processes do for split weights
+
+    def _check_can_write_shards(self) -> None:
+        orbax()
+        if self._devices.processes != jax.process_count():
+            raise ValueError(
+                "with shard_params and run_dir, mesh must hold devices of every process, since "
+                "they all take part in each save"
+            )
+
+    def _check_all_see_the_folder(self) -> None:
+        path = Path(self._devices.ask_leader(lambda: str(self._folder.path)))
+        if not (sees := self._devices.all_gather((path / ".lock").exists())).all():
+            raise RunError(
+                f"process {sees.argmin()} does not see {path}; with shard_params each process "
+                "writes its own shards, so run_dir must be on a file system that they share"
+            )
+
     def _write_shards(self, tree: Any, file: Callable[[], Path]) -> SplitTree:
         """Writes the split leaves to a new folder by the leader's `file()`. Returns the rest."""
         if not self._devices.splits:
@@ -179,6 +195,7 @@ class Writer:
     # What the leader does alone
 
     def _begin_history(self, resumed: Checkpoint | None) -> None:
+        assert self.identity is not None
         folder, state, options = self._folder, self._state, self._plan.options
         # With its newest checkpoint gone, a run could otherwise end before its final weights.
         check_length(self._plan, folder.finished_steps() or 0)
@@ -214,7 +231,8 @@ class Writer:
 
     def _take_over_manifest(self, stored: dict[str, Any], *, trains: bool) -> None:
         """Keeps what the stored run says of its past, and adds this resume."""
-        manifest, was, now = self._manifest, last_environment(stored), self._manifest["environment"]
+        manifest = self._manifest
+        was, now = last_environment(stored), manifest["environment"]
         kept = ["environment", "kernels", "resumes", "frozen"]
         if not trains:  # The programs stay those that were the last to train.
             kept += ["programs", "inference", "unportable"]

@@ -128,3 +128,15 @@ def test_tensorboard_reads_each_epoch_once_after_a_resume(tmp_path):
     assert [(event.step, event.value) for event in scalars.Scalars("validation_loss")] == [
         (record["step"], np.float32(record["validation_loss"])) for record in history
     ]
+
+
+def test_a_run_outlasts_the_removal_of_its_tensorboard_folder(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+
+    def clear(end):
+        if end.record["epoch"] == 1:
+            shutil.rmtree(tmp_path / "tensorboard")
+
+    fit_line(epochs=3, run_dir=tmp_path, tensorboard=True, on_epoch=clear)
+    scalars = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [event.step for event in scalars.Scalars("loss")] == [2, 3]
