@@ -6,6 +6,7 @@ from purenet.interop._torch import METADATA, load_torch, save_torch
 from purenet.interop._torch_files import (
     ADAPTER,
     NO_PICKLES,
+    ProblemsError,
     Tensors,
     adapter_error,
     printable_errors,

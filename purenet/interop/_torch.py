@@ -41,7 +41,6 @@ from purenet.text import printable
 
 METADATA = {"format": "pt"}  # transformers asks for it.
 _MOST_PROBLEMS = 20
-_POOLS = (layers.MaxPool, layers.AvgPool)
 _GELU_CUBIC = 0.044715  # The factor of x ** 3 in gelu's tanh form.
 
 
@@ -86,7 +85,8 @@ def load_torch(
         tanh_gelu: whether PyTorch's model has gelu's tanh form wherever this one has it.
     """
     dtype = None if dtype is None else layers.float_type("dtype", dtype)
-    seed, fresh = check_seed(seed), as_paths(fresh)
+    seed = check_seed(seed)
+    fresh = as_paths(fresh)
     traced, tensors = layers.trace(model, x, every_path=True), Tensors(path)
     leaves = leaves_by_path(traced.params) | leaves_by_path(traced.state)
     check_patterns("fresh", fresh, leaves)
@@ -119,7 +119,9 @@ def load_torch(
 
     values = _drawn(model, x, seed, drawn) if drawn else {}
 
-    def loaded(keys: Any, leaf: Any, stated: DTypeLike | None = None) -> jax.Array:
+    def loaded(
+        keys: tuple[Any, ...], leaf: jax.ShapeDtypeStruct, stated: DTypeLike | None = None
+    ) -> jax.Array:
         if (label := leaf_name(keys)) in drawn:
             return values[label]
         value = np.empty(leaf.shape, leaf.dtype if stated is None else stated)
@@ -306,17 +308,23 @@ def _setting_problems(run: Run) -> Iterator[str]:
             f"{where} leaves epsilon at 1e-6, where PyTorch's default is {theirs}; "
             f"write epsilon={theirs}, or the value that the network was trained with"
         )
-    if isinstance(layer, (layers.Conv, layers.ConvTranspose, *_POOLS)):
+    if isinstance(layer, layers.Conv | layers.ConvTranspose | layers.MaxPool | layers.AvgPool):
         yield from _padding_problems(layer, where, run.inputs.shape[1:-1])
 
 
-def _padding_problems(layer: Any, where: str, spatial: tuple[int, ...]) -> Iterator[str]:
+def _padding_problems(
+    layer: layers.Conv | layers.ConvTranspose | layers.MaxPool | layers.AvgPool,
+    where: str,
+    spatial: tuple[int, ...],
+) -> Iterator[str]:
+    """Where PyTorch's layer would pad otherwise, or count its padding otherwise."""
     is_same = str(layer.padding).upper() == "SAME"
     if not (is_same or isinstance(layer, layers.AvgPool)):
         return
-    size = layer.window if isinstance(layer, _POOLS) else layer.kernel_size
+    size = layer.window if isinstance(layer, layers.MaxPool | layers.AvgPool) else layer.kernel_size
     window = window_over(where, spatial, size, layer.strides or size, layer.padding, layer.dilation)
-    ours, axes = window.padding, list(zip(window.reach, window.strides, strict=True))
+    ours = window.padding
+    axes = list(zip(window.reach, window.strides, strict=True))
     if isinstance(layer, layers.ConvTranspose):
         # PyTorch pads both ends alike, and its output_padding adds to the end only.
         ours = tuple(transposed_padding("SAME", *axis) for axis in axes)

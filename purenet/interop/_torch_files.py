@@ -94,7 +94,8 @@ def shard_names(index: Path) -> list[str]:
 
 
 def _in_dict(source: Mapping[str, Any]) -> dict[str, Tensor]:
-    tensors, by_storage = {}, dict[Hashable, Tensor]()
+    tensors: dict[str, Tensor] = {}
+    by_storage: dict[Hashable, Tensor] = {}  # Tied tensors share one.
     for name, value in source.items():
         if not isinstance(name, str) or not hasattr(value, "shape"):
             raise TypeError(
@@ -117,7 +118,9 @@ def _as_numpy(value: Any) -> np.ndarray:
 
 
 def _in_files(path: Path) -> dict[str, Tensor]:
-    stored, files, ties = dict[str, Tensor](), dict[str, Path](), dict[str, str]()
+    stored: dict[str, Tensor] = {}
+    files: dict[str, Path] = {}
+    ties: dict[str, str] = {}
     for file in _files(path):
         try:
             tensors, metadata = open_tensors(file)

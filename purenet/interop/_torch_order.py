@@ -183,7 +183,8 @@ def _beyond(step: _Step, source: _Axis, target: _Axis, layout: _Layout) -> _Layo
 
 def _layouts(steps: list[_Step], ends: list[int], after: _Layouts | None = None) -> _Layouts:
     """What the layers after each value state; or, given that, what those before it state."""
-    layouts, entered = _Layouts(lambda: _Layout.UNSTATED), dict[Run, _Layout]()
+    layouts = _Layouts(lambda: _Layout.UNSTATED)
+    entered: dict[Run, _Layout] = {}
     for step in reversed(steps) if after is None else steps:
         sources, targets = (step.outs, step.ins) if after is None else (step.ins, step.outs)
         for end in (source for source in sources if source.value in ends):
@@ -228,7 +229,8 @@ def _crossings(
     reshapes: list[_Step], before: _Layouts, after: _Layouts, channels: Channels
 ) -> Iterator[_Crossing]:
     """Those among one layer's reshapes."""
-    run, heads = reshapes[0].run, set[int]()  # The latter are the sizes that it has split off.
+    run = reshapes[0].run
+    heads: set[int] = set()  # The sizes that the layer has split off.
     # These layers hold one reshape, so the user cannot mean another.
     is_stated = run.path in channels and isinstance(run.layer, layers.Flatten | layers.Reshape)
     for step in reshapes:
@@ -261,7 +263,14 @@ class FeatureOrders:
     """The order of each variable's axes, and the `problems` for which there is none.
 
     An order is kept as shifts: our feature i is PyTorch's feature `i + shifts[i]`. Slices and
-    concatenations leave shifts as they are. The leaves in `any_order` are not read from the file.
+    concatenations leave shifts as they are.
+
+    Args:
+        any_order: the paths of the leaves that are fresh, or that the user's functions give.
+
+    Attributes:
+        on_maps: the paths of the leaves that act on maps, whose channels PyTorch has first.
+        maybe_on_maps: those of the norms and biases whose maps may have the channels last too.
     """
 
     def __init__(self, traced: Trace, channels: Channels, any_order: Collection[str]) -> None:
@@ -296,8 +305,9 @@ class FeatureOrders:
         return leaf
 
     def _find_leaves_on_maps(self, steps: list[_Step], before: _Layouts) -> None:
-        """`on_maps` gets their paths, and `maybe_on_maps` those whose channels may be last too."""
-        self.on_maps, self.maybe_on_maps, origins = set[str](), set[str](), dict(self._leaves)
+        self.on_maps: set[str] = set()
+        self.maybe_on_maps: set[str] = set()
+        origins = dict(self._leaves)
         for step in steps:
             paths = [origins[axis.value] for axis in step.ins if axis.value in origins]
             if not paths or not (step.is_elementwise or step.name == "broadcast_in_dim"):
@@ -315,7 +325,8 @@ class FeatureOrders:
         self, steps: list[_Step], before: _Layouts, after: _Layouts
     ) -> Iterator[_Crossing]:
         """The crossings that the user does not state as "last". It notes unclear statements."""
-        reshapes, found = collections.defaultdict[Run, list[_Step]](list), set[str]()
+        reshapes = collections.defaultdict[Run, list[_Step]](list)
+        found: set[str] = set()
         for step in (step for step in steps if step.name == "reshape" and not _links(step)):
             if not _stated_by(step.run.layer, _Layout.UNSTATED):  # Those regroup as PyTorch's do.
                 reshapes[step.run].append(step)
@@ -343,7 +354,8 @@ class FeatureOrders:
         ]
 
     def _problem(self, crossing: _Crossing) -> str | None:
-        run, reached = crossing.step.run, dict[tuple[int, int], _Step]()
+        run = crossing.step.run
+        reached: dict[tuple[int, int], _Step] = {}
         where, last = run.path or run.layer.kind, f'channels={{{run.path!r}: "last"}}'
         if crossing.joins:
             does = "joins channels with positions"

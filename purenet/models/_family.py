@@ -63,6 +63,9 @@ class Family(Layer):
     """A network whose fields are settings of its `config.json`, under the same names.
 
     Every other key of that file must be in `FIXED` or `INERT`, or it is refused.
+
+    Attributes:
+        compute: the dtype in which it computes. By default float32, or that of its images.
     """
 
     if TYPE_CHECKING:  # Each family has these, as fields or as constants.
@@ -92,9 +95,13 @@ class Family(Layer):
     source: str = dataclasses.field(default="", kw_only=True, repr=False, compare=False)
     # The files of settings that it came with, as JSON, which `save` hands on.
     published: str = dataclasses.field(default="{}", kw_only=True, repr=False, compare=False)
-    # `save_adapter` reads the base's weights from this file. A model without one has checksums.
+    # `save_adapter` compares with the weights in this file, while that has the version it had.
     weights_file: str = dataclasses.field(default="", kw_only=True, repr=False, compare=False)
-    checksums: Any = dataclasses.field(default=(), kw_only=True, repr=False, compare=False)
+    weights_version: str = dataclasses.field(default="", kw_only=True, repr=False, compare=False)
+    # A model without such a file gets a checksum for each leaf's path from `lora`.
+    checksums: tuple[tuple[str, int], ...] = dataclasses.field(
+        default=(), kw_only=True, repr=False, compare=False
+    )
 
     def __post_init__(self) -> None:
         if self.compute is not None:
@@ -102,6 +109,8 @@ class Family(Layer):
         for name, choices in {"model_type": tuple(self.VARIANTS), **self.CHOICES}.items():
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"{name}={value!r} is not implemented; it may be one of {choices}")
+        if self.classes is None and type(None) not in self._fields()["classes"]:
+            object.__setattr__(self, "classes", 0)  # For an image model, both mean no head.
         limits = {self.DEPTH: _MOST_BLOCKS, **self.LIMITS}
         for name, kinds in self._fields().items():
             _check_setting(name, getattr(self, name), kinds, limits.get(name, MOST_SIZE))
@@ -118,6 +127,7 @@ class Family(Layer):
 
     @property
     def depth(self) -> int:
+        """The number of its blocks."""
         counts = getattr(self, self.DEPTH)
         return sum(counts) if isinstance(counts, tuple) else counts
 
@@ -163,10 +173,12 @@ class Family(Layer):
     @classmethod
     def from_config(cls, config: Config, ignore: tuple[str, ...] = ()) -> Self:
         """The network that the config describes. `ignore` has keys to treat as inert."""
-        variant, fields = cls.VARIANTS[config.get("model_type", cls.model_type)], cls._fields()
+        variant = cls.VARIANTS[config.get("model_type", cls.model_type)]
         renamed = {key: field for field, key in variant.keys.items()}
         config = {renamed.get(key, key): value for key, value in config.items()}
+        # transformers does not read a key that names one of the constants, so neither do we.
         settings = cls.settings({**variant.defaults, **config, **variant.constants})
+        fields = cls._fields()
         refused = [
             f"{key}={json.dumps(value)[:80]}"
             for key, value in settings.items()
@@ -182,7 +194,8 @@ class Family(Layer):
 
     def to_config(self) -> Config:
         """The config that it came with, brought up to date with the fields."""
-        variant, stated = self.variant, {name: getattr(self, name) for name in self._fields()}
+        variant = self.variant
+        stated = {name: getattr(self, name) for name in self._fields()}
         for name, value in variant.constants.items():
             if stated.pop(name) != value:
                 raise ValueError(
@@ -213,8 +226,11 @@ class Family(Layer):
 
 
 def _check_setting(name: str, value: Any, kinds: tuple[Any, ...], most: int) -> None:
+    """Refuses a value that suits none of the `kinds` in its field's annotation."""
     if value is None and type(None) in kinds:
         return
+    if tuple[int, ...] in kinds and not isinstance(value, tuple):
+        raise TypeError(f"{name} must be a tuple of whole numbers, got {value!r}")
     if int in kinds:
         takes_tuple = tuple[int, ...] in kinds or tuple[int, int] in kinds
         for size in value if takes_tuple and isinstance(value, tuple) else [value]:
@@ -240,15 +256,24 @@ def unnamed_classes(count: int) -> list[str]:
 
 
 class Block(Layer):
-    """Attention, then an MLP, each with a norm and a residual. It takes what attention takes."""
+    """Attention, then an MLP, each with a norm and a residual. It takes what attention takes.
+
+    Attributes:
+        activation: its name in `ACTIVATIONS`.
+        dropout: follows each of the parts in `dropped`.
+        gated: whether the activation acts on a second `up`, named "gate", and multiplies the first.
+        out_bias: whether a bias follows an attention that has none.
+        post_norm: whether the norm follows each sum, as in BERT. Otherwise it precedes each part.
+        layer_scale: whether each part's output has a learned factor for each feature.
+    """
 
     norm: Layer
     attention: MultiHeadAttention
     up: Dense
     activation: str
-    dropout: Dropout | None = None  # It follows each of the parts in `dropped`.
-    gated: bool = False  # The activation acts on a second `up`, which multiplies the first.
-    out_bias: bool = False  # A bias follows an attention that has none.
+    dropout: Dropout | None = None
+    gated: bool = False
+    out_bias: bool = False
     dropped: tuple[str, ...] = dataclasses.field(default=("attention", "mlp"), repr=False)
     post_norm: bool = dataclasses.field(default=False, repr=False)
     layer_scale: bool = dataclasses.field(default=False, repr=False)
@@ -274,7 +299,8 @@ class Block(Layer):
         activation = ACTIVATIONS[self.activation]
         if self.post_norm or self.layer_scale:  # In a `Sequential` it gets a CPU kernel.
             activation = functools.partial(Sequential([activation]).forward, scope)
-        y = activation(scope.run("gate" if self.gated else "up", self.up, x))
         if self.gated:
-            y *= scope.run("up", self.up, x)
+            y = activation(scope.run("gate", self.up, x)) * scope.run("up", self.up, x)
+        else:
+            y = activation(scope.run("up", self.up, x))
         return scope.run("down", Dense(x.shape[-1], use_bias=self.up.use_bias), y)

@@ -77,7 +77,9 @@ class Repository(Folder):
                 f"{name!r} is no folder, and loading by name needs huggingface_hub; "
                 "install it, or purenet[hub]"
             ) from None
-        self.source, self._revision, self._hub = name, revision, huggingface_hub
+        super().__init__(name)
+        self._hub = huggingface_hub
+        self._revision = revision
         self._commit = revision if re.fullmatch("[0-9a-f]{40}", revision or "") else None
         self._offline = os.getenv("PURENET_OFFLINE", "").lower() not in ("", "0", "false", "no")
 
@@ -114,12 +116,14 @@ class Repository(Folder):
             cached.weights()
         except FileNotFoundError:
             return None
-        if not self._offline:
-            with contextlib.suppress(Exception):  # Its versions use different HTTP libraries.
-                url = self._hub.hf_hub_url(self.source, CONFIG, revision=self._revision)
-                self._hub.get_hf_file_metadata(url, timeout=_PATIENCE)
-                return None
-        return cached
+        if self._offline:
+            return cached
+        try:
+            url = self._hub.hf_hub_url(self.source, CONFIG, revision=self._revision)
+            self._hub.get_hf_file_metadata(url, timeout=_PATIENCE)
+        except Exception:  # Its versions raise the errors of different HTTP libraries.
+            return cached
+        return None
 
     def _downloaded(self, name: str) -> Path | None:
         download = functools.partial(self._hub.hf_hub_download, local_files_only=self._offline)
@@ -155,8 +159,16 @@ def _status(error: BaseException) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
+def version_of(path: str | os.PathLike[str]) -> str:
+    """A text that changes whenever the file is written again."""
+    status = Path(path).stat()
+    return f"{status.st_size} bytes at {status.st_mtime_ns}"
+
+
 def open_source(source: str | os.PathLike[str], revision: str | None) -> Folder:
     """The Hub is asked only for what looks like a name and unlike a path."""
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"expected a model's name or folder, got {type(source).__name__}")
     path = Path(source).expanduser()
     if os.fspath(source) and path.is_dir():
         if revision is not None:
@@ -170,7 +182,7 @@ def open_source(source: str | os.PathLike[str], revision: str | None) -> Folder:
         )
     if revision is not None or not os.path.lexists(path.parts[0]):
         return Repository(source, revision)
-    with contextlib.suppress(ImportError, ValueError):  # The Hub may allow it as no name.
+    with contextlib.suppress(ImportError, ValueError):  # The latter is for an invalid name.
         if (repository := Repository(source, None)).cached():
             return repository
     raise FileNotFoundError(

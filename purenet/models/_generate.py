@@ -38,6 +38,14 @@ class _Progress(NamedTuple):
     vocabulary: Any = np.int32(0)
 
 
+class _Sampling(NamedTuple):
+    """How tokens are drawn. These are arguments of the program, so other values reuse it."""
+
+    temperature: np.float32
+    top_p: np.float32 | None
+    key: jax.Array
+
+
 def generate(
     model: Layer,
     params: Variables,
@@ -86,13 +94,15 @@ def generate(
     core.check_untraced("generate", (params, state, prompt, lengths))
     if on_token is not None and not callable(on_token):
         raise TypeError(f"on_token must be a function of the new tokens, got {on_token!r:.80}")
-    model, steps = as_layer(model), check_count("steps", steps)
+    model = as_layer(model)
+    steps = check_count("steps", steps)
     sampling = _sampling(temperature, top_k, top_p, core.check_seed(seed))
     prompt, lengths = _prompts(prompt, lengths)
     ends = _end_tokens(model, stop)
     params, state = core.for_device("params", params), core.for_device("state", state or {})
     shapes, structure = jax.tree.flatten(jax.tree.map(_shape, (params, state)))
-    (batch, width), needed = prompt.shape, int(lengths.max()) + steps
+    batch, width = prompt.shape
+    needed = int(lengths.max()) + steps
     is_fixed = _reads_no_globals(model)
     plan = (_layout if is_fixed else _layout.__wrapped__)(model, structure, tuple(shapes), batch)
     cache = plan if isinstance(plan, Layout) else None
@@ -106,8 +116,9 @@ def generate(
             f"steps={steps} would make rows of {needed} tokens, but generate makes at most "
             f"{_MOST_TOKENS}; take fewer steps"
         )
-    size, first_state = needed, jax.device_get(state)
+    first_state = jax.device_get(state)
     if cache is None:
+        size = needed
         warnings.warn(f"generate runs over all tokens for each new one, as {plan}", stacklevel=2)
     else:  # The zeros are NumPy's, since JAX would compile a program for each shape of them.
         size = int(min(_rounded_up(needed, batch), cache.limit))
@@ -128,8 +139,10 @@ def generate(
     return _to_width(found.tokens, width + steps)
 
 
-def _sampling(temperature: Any, top_k: Any, top_p: Any, seed: int) -> Any:
-    """The temperature, `top_p` and a key, or None for the likeliest token."""
+def _sampling(
+    temperature: float | None, top_k: int | None, top_p: float | None, seed: int
+) -> _Sampling | None:
+    """Checks the options. None stands for the likeliest token."""
     if top_k is not None:
         check_count("top_k", top_k)
     if top_p is not None and not (is_real(top_p) and 0 < top_p <= 1):
@@ -137,8 +150,10 @@ def _sampling(temperature: Any, top_k: Any, top_p: Any, seed: int) -> Any:
     temperature = float(bool(top_k or top_p)) if temperature is None else temperature
     if not is_real(temperature) or not 0 <= float(temperature) < math.inf:
         raise ValueError(f"temperature must be a number from 0, got {temperature!r}")
+    if not temperature:
+        return None
     share = None if top_p is None else np.float32(top_p)
-    return (np.float32(temperature), share, core.key_from_seed(seed)) if temperature else None
+    return _Sampling(np.float32(temperature), share, core.key_from_seed(seed))
 
 
 def _end_tokens(model: Layer, stop: Any) -> np.ndarray:
@@ -263,7 +278,7 @@ def _generate(
     lengths: jax.Array,
     until: jax.Array,
     ends: jax.Array,
-    sampling: Any,
+    sampling: _Sampling | None,
     *,
     top_k: int | None,
     cache: Layout | None,
@@ -311,10 +326,13 @@ def _generate_fixed() -> Callable[..., _Progress]:
     return core.portable_jit(_generate, static_argnames=("top_k", "cache"), donate_argnames="now")
 
 
-def _chosen(logits: jax.Array, number: jax.Array, sampling: Any, top_k: int | None) -> jax.Array:
+def _chosen(
+    logits: jax.Array, number: jax.Array, sampling: _Sampling | None, top_k: int | None
+) -> jax.Array:
     if sampling is None:
         return logits.argmax(-1).astype(jnp.int32)
-    (temperature, top_p, key), tokens = sampling, None
+    temperature, top_p, key = sampling
+    tokens = None
     if top_k is not None and top_k < logits.shape[-1]:
         logits, tokens = jax.lax.top_k(logits, top_k)
     # The largest is 0 even where it is infinite, or where the temperature rounds to 0.
@@ -327,7 +345,7 @@ def _chosen(logits: jax.Array, number: jax.Array, sampling: Any, top_k: int | No
     return (drawn if tokens is None else _at(tokens, drawn)).astype(jnp.int32)
 
 
-def _nucleus(shares: jax.Array, top_p: jax.Array) -> jax.Array:
+def _nucleus(shares: jax.Array, top_p: np.float32) -> jax.Array:
     """Which tokens `top_p` keeps. It finds the least share bit by bit, since a sort is slower."""
     bits = jax.lax.bitcast_convert_type(shares.astype(jnp.float32), jnp.int32)
 
@@ -379,8 +397,13 @@ def _by_full_passes(
     # A model with a weight for each position takes only sequences of that length.
     sizes = {size for leaf in jax.tree.leaves(params) for size in leaf.shape if size > width}
     traces = (_trace(model, batch, size) for size in (width, *sorted(sizes)))
-    # If it takes none of them, the last trace raises its error.
-    traced = next(filter(None, traces), None) or jax.make_jaxpr(model)(np.zeros(shape, "int32"))
+    traced = next(filter(None, traces), None)
+    if traced is None:  # It takes none of them, so this raises its own error.
+        try:
+            traced = jax.make_jaxpr(model)(np.zeros(shape, "int32"))
+        except Exception as error:
+            error.add_note(f"generate ran the model on {width} tokens: the prompt and the steps.")
+            raise
     width = traced.in_avals[0].shape[1]
     results: list[Any] = [v.aval for e in core.equations(traced) for v in e.outvars]
     types = [result.dtype for result in results if is_float(result)]

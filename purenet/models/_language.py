@@ -363,7 +363,8 @@ class Llama(LanguageModel):
     def settings(cls, config: Config) -> Config:
         config = super().settings(config)
         if config.get("model_type") in ("qwen2", "qwen3"):
-            config |= {} if _qwen_slides(config) else {"sliding_window": None}
+            if not _qwen_slides(config):
+                config["sliding_window"] = None
             config |= dict.fromkeys(["use_sliding_window", "max_window_layers", "layer_types"])
         joined = config.pop("rope_parameters", None)  # transformers 5 has all of RoPE in there.
         rope = dict(config.get("rope_scaling") or joined or {})
@@ -380,9 +381,10 @@ class Llama(LanguageModel):
         if self.model_type == "llama":
             del config["sliding_window"]
             return config
-        if self.head_dim is None:  # The configs of the others take no null for it.
+        if self.head_dim is None and self.model_type == "qwen3":  # Its default would be 128.
+            config["head_dim"] = self._head_size
+        elif self.head_dim is None:  # Only Llama's config takes null for it.
             del config["head_dim"]
-            config |= {"head_dim": self._head_size} if self.model_type == "qwen3" else {}
         slides = self.sliding_window is not None
         if self.model_type == "mistral":
             config["num_key_value_heads"] = self.num_key_value_heads or self.num_attention_heads

@@ -18,6 +18,7 @@ from purenet.core import Variables, check_count, leaves_by_path
 from purenet.interop import Tensors
 from purenet.layers import Layer, LoRA, as_layer
 from purenet.models._family import CLASSIFIER, TAGGER, Config, Family
+from purenet.models._files import version_of
 from purenet.models._language import LanguageModel, TextModel
 
 BASE_SETTING = "base_model_name_or_path"
@@ -71,7 +72,8 @@ def lora(
     if not (patterns := core.as_paths(patterns)):
         raise ValueError("lora needs a pattern, such as '*/value', or '*' for every matrix")
     alpha = rank if alpha is None else alpha
-    model, params = as_layer(model), _checked(params)
+    model = as_layer(model)
+    params = _checked(params)
     if isinstance(model, TextModel) and not (model.weights_file or model.checksums):
         leaves = leaves_by_path(params)
         if all(map(_is_at_hand, leaves.values())):
@@ -159,7 +161,8 @@ def _tensors(model: Family, leaves: Mapping[str, Any]) -> dict[str, _Tensor]:
     tensors: dict[str, _Tensor] = {}
     # A fused module has the query first, then the key and the value.
     for path in sorted(leaves, key=lambda path: ("/query/" not in path, path)):
-        (layer, _, leaf), shape = path.rpartition("/"), np.shape(leaves[path])
+        layer, _, leaf = path.rpartition("/")
+        shape = np.shape(leaves[path])
         if leaf == "kernel":
             cut = -1 if layer.endswith("/out") else 1
             shape = math.prod(shape[:cut]), math.prod(shape[cut:])
@@ -182,9 +185,14 @@ def _bare(model: Family, name: str) -> str:
 def _changed(base: Family, tensors: Mapping[str, _Tensor], leaves: Mapping[str, Any]) -> set[str]:
     """The names of the tensors that are not the base's, or of which that cannot be shown."""
     stored: Mapping[str, np.ndarray] = {}
-    with contextlib.suppress(OSError, ValueError):  # The files may be gone by now.
-        stored = Tensors(base.weights_file or {})
-    spelling, checksums = {_bare(base, name): name for name in stored}, dict(base.checksums)
+    with contextlib.suppress(OSError, ValueError):  # The files may be gone.
+        # Files that were written again may hold the trained weights, which would look unchanged.
+        if base.weights_file and version_of(base.weights_file) == base.weights_version:
+            stored = Tensors(base.weights_file)
+    # A file may keep a tied tensor under the name of its copy alone.
+    spelling = {_bare(base, name): copy for copy, name in base.tied.items() if copy in stored}
+    spelling |= {_bare(base, name): name for name in stored}
+    checksums = dict(base.checksums)
 
     def is_kept(name: str, tensor: _Tensor) -> bool:
         if base.classes == 0 and tensor.layers == ["pooler"]:  # No output reads it.
@@ -221,9 +229,13 @@ def to_peft(model: LoRA, base: Family, params: Variables) -> Adapter:
     factors = {"/".join(path): (first, second) for path, first, second in model.factors(params)}
     leaves = {path: leaf for path, leaf in leaves_by_path(params).items() if "/lora_" not in path}
     tensors = _tensors(base, leaves)
-    changed, stored, counts, whole = _changed(base, tensors, leaves), {}, {}, []
+    changed = _changed(base, tensors, leaves)
+    stored: dict[str, np.ndarray] = {}
+    counts: dict[str, int] = {}  # How many parts of each module have an adapter.
+    whole: list[str] = []  # The modules to save.
     for name in (name for name in tensors if name.endswith(".weight")):
-        module, layers = name.removesuffix(".weight"), tensors[name].layers
+        module = name.removesuffix(".weight")
+        layers = tensors[name].layers
         adapted = {place: factors[layer] for place, layer in enumerate(layers) if layer in factors}
         if layers[0] in _HEAD and (base.classes or name in changed):
             [kernel] = tensors[name].paths
@@ -290,23 +302,30 @@ def from_peft(model: Family, params: Variables, adapter: Adapter) -> tuple[LoRA,
     rank = max((len(stored[name]) for name in stored if ".lora_A." in name), default=0)
     check_count("the rank of its tensors", rank)
     model, params = _untied(model, params, config.get("modules_to_save") or [])
-    left, leaves = {_bare(model, name): name for name in stored}, leaves_by_path(params)
+    leaves = leaves_by_path(params)
+    left = {_bare(model, name): name for name in stored}  # Those that `take` has not taken yet.
 
-    def take(name: str, shape: tuple[int, ...], parts: int, is_transposed: bool = True) -> Any:
+    def take(
+        name: str, shape: tuple[int, ...], parts: int, is_transposed: bool = True
+    ) -> list[np.ndarray]:
         """The parts of a tensor, each of this shape."""
         if name not in left:
             raise ValueError(f"it lacks {name}; it may belong to another base")
-        tensor, shape = stored[left.pop(name)], (*shape[:-1], parts * shape[-1])
-        if tensor.shape != (needed := shape[::-1] if is_transposed else shape):
+        tensor = stored[left.pop(name)]
+        joined = (*shape[:-1], parts * shape[-1])
+        needed = joined[::-1] if is_transposed else joined
+        if tensor.shape != needed:
             raise ValueError(
                 f"{name} has shape {tensor.shape}, but this model needs {needed}; it may belong "
                 "to another base"
             )
         return np.split((tensor.T if is_transposed else tensor).astype(np.float32), parts, -1)
 
-    brought, layers = {}, []
+    brought: dict[str, np.ndarray] = {}
+    layers: list[str] = []
     for full, tensor in _tensors(model, leaves).items():
-        name, (paths, shape, is_transposed) = _bare(model, full), tensor
+        name = _bare(model, full)
+        paths, shape, is_transposed = tensor
         if name in left:
             for path, part in zip(paths, take(name, shape, len(paths), is_transposed), strict=True):
                 brought[path] = part.reshape(leaves[path].shape)

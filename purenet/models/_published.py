@@ -20,7 +20,7 @@ from purenet.core import Variables
 from purenet.layers import Layer, LoRA
 from purenet.models._bert import Bert
 from purenet.models._family import CONFIG, MOST_SIZE, Config, Family, unnamed_classes
-from purenet.models._files import INDEX, UNFINISHED, WEIGHTS, Folder, open_source
+from purenet.models._files import INDEX, UNFINISHED, WEIGHTS, Folder, open_source, version_of
 from purenet.models._language import GPT2, Llama, TextModel
 from purenet.models._lora import BASE_SETTING, TASKS, Adapter, check_peft, from_peft, to_peft
 from purenet.models._resnet import ResNet
@@ -31,6 +31,7 @@ _FAMILIES = {kind: family for family in _CLASSES for kind in family.VARIANTS}
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _BASE_KEY = "purenet_base_sha256"  # In an adapter's metadata.
 _SETTINGS_KEY = "purenet_settings_sha256"  # In a model's metadata. It covers all files of settings.
+_Content = bytes | list[Any]  # Of a file: whole, or in parts.
 
 
 @interop.printable_errors()
@@ -77,8 +78,10 @@ def load(
         revision: a branch, a tag or a commit of the name. A commit always gives the same weights.
         ignore_settings: keys of the config, or patterns, that you know to change no result.
     """
-    labels, files = _labels(classes), open_source(source, revision)
-    config, ignored = files.config(), core.as_paths(ignore_settings)
+    labels = _labels(classes)
+    ignored = core.as_paths(ignore_settings)
+    files = open_source(source, revision)
+    config = files.config()
     peft = Adapter({}, {}, []) if adapter is None else _adapter(adapter, ignored)
     if labels is None and peft.classes is not None:
         labels = unnamed_classes(peft.classes)
@@ -92,7 +95,10 @@ def load(
     beside = {name: own for name in model.BESIDE if (own := files.settings(name)) is not None}
     published = json.dumps(json.loads(model.published) | beside)
     model = dataclasses.replace(model, compute=compute, source=files.source, published=published)
-    model = dataclasses.replace(model, weights_file=str(files.weights().absolute()))
+    weights = files.weights().absolute()  # A name's weights are fetched here, after all checks.
+    model = dataclasses.replace(
+        model, weights_file=str(weights), weights_version=version_of(weights)
+    )
     params, state = _weights(model, labels is not None, peft, seed=seed, dtype=dtype)
     if adapter is None:
         return model, params, state
@@ -124,7 +130,9 @@ def _adapter(source: str | os.PathLike[str], ignored: tuple[str, ...]) -> Adapte
     return Adapter(config, interop.Tensors(path), digests.split())
 
 
-def _described(config: Config, labels: list[str] | None, task: Any, ignored: Any) -> Family:
+def _described(
+    config: Config, labels: list[str] | None, task: str | None, ignored: tuple[str, ...]
+) -> Family:
     """The model of a config. With `labels` it has a new head, for peft's `task` if that is one."""
     kind: Any = config.get("model_type", "timm" if "architecture" in config else None)
     if (family := _FAMILIES.get(kind)) is None:
@@ -141,8 +149,9 @@ def _described(config: Config, labels: list[str] | None, task: Any, ignored: Any
     if task == "TOKEN_CLS" and (family is not Bert or not labels):
         raise ValueError("per_token is implemented only for a Bert with classes=")
     if labels is not None:
-        head = {"architectures": [TASKS[task]]} if task in ("SEQ_CLS", "TOKEN_CLS") else {}
-        config = family.with_classes(config | head, labels)
+        if task is not None and task in ("SEQ_CLS", "TOKEN_CLS"):
+            config = config | {"architectures": [TASKS[task]]}
+        config = family.with_classes(config, labels)
     model = family.from_config(config, ignored)
     _ = model.example  # It reads the sizes.
     return dataclasses.replace(model, published=json.dumps({CONFIG: config}))
@@ -175,7 +184,14 @@ def _weights(
         fresh.append("pooler")
     ignore = [*model.UNUSED, *model.tied, *(model.HEADS if has_new_head else ())]
     options |= {"ignore": ignore, "fresh": fresh, "tanh_gelu": True}
-    return interop.load_torch(tensors, model, model.example, names, **options)
+    try:
+        return interop.load_torch(tensors, model, model.example, names, **options)
+    except interop.ProblemsError as error:
+        raise interop.ProblemsError(
+            f"{error}\nThe weights are not those that {CONFIG} describes as a {model.model_type} "
+            "model. Correct that file, or build the model and use pn.load_torch, which has the "
+            "arguments names and ignore."
+        ) from None
 
 
 def _names_in(tensors: Mapping[str, np.ndarray], model: Family) -> dict[Any, str]:
@@ -218,7 +234,7 @@ def save(
         model: as `load` gives it. Fold adapters in first, with `pn.merge_lora`, or use
             `save_adapter`.
     """
-    folder = Path(folder).expanduser()
+    folder = _folder(folder, "save(folder, model, params, state)")
     if isinstance(params, Mapping) and any("lora_" in path for path in core.leaves_by_path(params)):
         raise ValueError(
             "these params hold adapters, which transformers and timm would not read; "
@@ -229,8 +245,9 @@ def save(
             f"expected a model as pn.models.load gives it, got {type(model).__name__}; "
             "for another, use pn.save_torch or pn.save"
         )
-    x, names = model.example, model.names
-    tensors = interop.save_torch(None, model, params, state, x, names, tanh_gelu=True)
+    tensors = interop.save_torch(
+        None, model, params, state, model.example, model.names, tanh_gelu=True
+    )
     config = model.to_config()
     if "model_type" in config:  # transformers rounds the weights to this, so it must hold them all.
         types = {tensor.dtype for tensor in tensors.values()}
@@ -248,15 +265,16 @@ def save_adapter(folder: str | os.PathLike[str], model: Layer, params: Variables
 
     They hold the adapters, a classifier's `head` and `pooler`, and every other weight that is not
     the base's, such as a bias or an embedding that you trained. To find those, it reads the files
-    that the model was loaded from; if these are gone, it saves all weights. For a model that you
-    built, the base is what `pn.lora` was given. `load(adapter=)` and peft open the folder.
+    that the model was loaded from; if these are gone or were written again, it saves all weights.
+    For a model that you built, the base is what `pn.lora` was given. `load(adapter=)` and peft
+    open the folder.
 
         pn.models.save_adapter("adapter", model, result.params)
 
     Args:
         model: a published text model with adapters, as `pn.lora` or `load(adapter=)` gives it.
     """
-    folder = Path(folder).expanduser()
+    folder = _folder(folder, "save_adapter(folder, model, params)")
     if not isinstance(model, LoRA) or not isinstance(model.model, TextModel):
         raise TypeError(
             "save_adapter takes what pn.lora made of a published text model; for another model, "
@@ -273,7 +291,13 @@ def save_adapter(folder: str | os.PathLike[str], model: Layer, params: Variables
         _replace(folder, {_ADAPTER_WEIGHTS: weights, interop.ADAPTER: _text(config)})
 
 
-def _changes(folder: Folder, settings: Config, weights: Any) -> dict[str, Any]:
+def _folder(folder: object, call: str) -> Path:
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"the folder comes first, as in {call}; got {type(folder).__name__}")
+    return Path(folder).expanduser()
+
+
+def _changes(folder: Folder, settings: Config, weights: list[Any]) -> dict[str, _Content | None]:
     """The content of each file to write, or None for one to delete. The config is last."""
     try:
         config = folder.settings(CONFIG)
@@ -288,7 +312,7 @@ def _changes(folder: Folder, settings: Config, weights: Any) -> dict[str, Any]:
             f"{folder.source} holds an adapter of peft's, {interop.ADAPTER}, which transformers "
             "would apply to this model; move the adapter's files away, or save to another folder"
         )
-    changes = {WEIGHTS: weights}
+    changes: dict[str, _Content | None] = {WEIGHTS: weights}
     if index := folder.find(INDEX):
         shards = [name for name in interop.shard_names(index) if name.endswith(".safetensors")]
         changes = dict.fromkeys([*shards, INDEX]) | changes
@@ -333,13 +357,14 @@ def _alone_in(folder: Path) -> Iterator[None]:
         yield
 
 
-def _replace(folder: Path, changes: Mapping[str, Any]) -> None:
+def _replace(folder: Path, changes: Mapping[str, _Content | None]) -> None:
     """Writes all files aside, and only then renames them. An error undoes the renames.
 
     The earlier config goes first and the new one comes last, so the folder never opens as a mix.
     """
     paths = {folder / name: content for name, content in changes.items()}
-    earlier = [path for path in reversed(paths) if path.is_file() and len(paths) > 1]
+    # One file alone is replaced by one rename, so nothing has to be moved out of its way.
+    earlier = [path for path in reversed(paths) if path.is_file()] if len(paths) > 1 else []
     renames = [(path, folder / UNFINISHED.replace("*", uuid.uuid4().hex)) for path in earlier]
     try:
         with contextlib.ExitStack() as staging, contextlib.ExitStack() as undo:

@@ -11,10 +11,17 @@ from purenet import layers as nn
 from purenet.data import Normalization
 from purenet.models._family import MOST_SIDE, Config, Family, Variant
 
-# The blocks of each stage, by the depth in a name. All but the basic ones have bottlenecks.
+# The blocks of each stage, by the depth in a name.
 _BASIC = {10: (1, 1, 1, 1), 18: (2, 2, 2, 2), 34: (3, 4, 6, 3)}
-_STAGES = _BASIC | {14: _BASIC[10], 26: _BASIC[18], 50: _BASIC[34]}
-_STAGES |= {101: (3, 4, 23, 3), 152: (3, 8, 36, 3), 200: (3, 24, 36, 3)}
+_BOTTLENECKS = {
+    14: (1, 1, 1, 1),
+    26: (2, 2, 2, 2),
+    50: (3, 4, 6, 3),
+    101: (3, 4, 23, 3),
+    152: (3, 8, 36, 3),
+    200: (3, 24, 36, 3),
+}
+_STAGES = _BASIC | _BOTTLENECKS
 _STEMS: dict[str, Config] = {
     "c": {"stem_type": "deep", "stem_width": 32},
     "d": {"stem_type": "deep", "stem_width": 32, "avg_down": True},
@@ -186,7 +193,7 @@ def _architecture(name: str) -> Config:
     for form in (f"resnet{size}", f"wide_resnet{size}_2", rf"resnext{size}_(\d+)x(\d+)d"):
         if found := re.fullmatch(form, str(name)):
             depth, stem = int(found[1]), _STEMS.get(found[2], {})
-            fields = {"bottleneck": depth not in _BASIC, "layers": _STAGES[depth], **stem}
+            fields = {"bottleneck": depth in _BOTTLENECKS, "layers": _STAGES[depth], **stem}
             if name.startswith("resnext"):
                 return fields | {"cardinality": int(found[3]), "base_width": int(found[4])}
             return fields | ({"base_width": 128} if name.startswith("wide") else {})

@@ -105,8 +105,9 @@ class ViT(Family):
 
     def _embedded(self, scope: Scope, x: jax.Array) -> jax.Array:
         """The class token and then the patches, with their positions added."""
-        shape, is_dinov2 = self.example.shape, self.model_type == "dinov2"
-        first_fixed = 3 if is_dinov2 else 1
+        shape = self.example.shape
+        is_dinov2 = self.model_type == "dinov2"
+        first_fixed = 3 if is_dinov2 else 1  # DINOv2 takes any height and width.
         if jnp.shape(x)[first_fixed:] != shape[first_fixed:]:
             raise ValueError(
                 f"expected a batch of {shape[1:]} pictures, channels last, got {jnp.shape(x)}; "

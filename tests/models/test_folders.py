@@ -106,6 +106,7 @@ def test_a_model_without_a_head_asks_for_classes(vit):
         ("vit", {"num_hidden_layers": "1"}, "num_hidden_layers"),
         ("resnet", {"architecture": "seresnet50"}, "'seresnet50'"),
         ("resnet", {"architecture": "resnet50_gn"}, "'resnet50_gn'"),
+        ("resnet", {"model_args": {"layers": 2}}, "layers must be a tuple"),
         ("resnet", {"global_pool": "max"}, "global_pool"),
         ("resnet", {"model_args": {"output_stride": 8}}, "output_stride=8"),
         ("resnet", {"pretrained_cfg": {"label_offset": 1}}, "label_offset=1"),
@@ -351,3 +352,22 @@ def test_what_would_not_open_or_would_be_lost_is_not_saved(tmp_path):
     with pytest.raises(FileExistsError, match="describes no model"):
         pn.models.save(tmp_path, RESNET, params, state)
     assert contents(tmp_path) == {"config.json": b'{"learning_rate": 0.1}'}
+
+
+@pytest.mark.parametrize("model", [VIT, RESNET], ids=["vit", "resnet"])
+def test_an_image_model_with_classes_none_has_no_head(model):
+    assert dataclasses.replace(model, classes=None) == dataclasses.replace(model, classes=0)
+
+
+def test_a_model_in_the_place_of_the_folder_is_answered_with_the_order():
+    for save in (pn.models.save, pn.models.save_adapter):
+        with pytest.raises(TypeError, match=rf"folder comes first, as in {save.__name__}\(folder"):
+            save(VIT, {}, "folder")
+    with pytest.raises(TypeError, match="a model's name or folder, got ViT"):
+        pn.models.load(VIT)
+
+
+def test_weights_that_the_config_does_not_describe_are_answered_with_a_way_on(vit):
+    save_file(load_file(vit / "model.safetensors") | {"a": np.ones(1)}, vit / "model.safetensors")
+    with pytest.raises(ValueError, match=r"'a' is unused.*\n.*config\.json.*use pn\.load_torch"):
+        pn.models.load(vit)

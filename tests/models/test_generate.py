@@ -259,6 +259,13 @@ def test_unknown_tokens_nan_and_outputs_that_are_no_logits_are_refused():
         pn.generate(SMALL, params, [[1, 2]], steps=2)
 
 
+def test_a_model_that_takes_fewer_tokens_is_told_how_many_it_got():
+    model = language_model(lambda x: x + np.ones((1, 2, 8), "f"))
+    params = params_for(model, TOKENS[:1, :2])
+    with pytest.raises(TypeError, match="ran the model on 7 tokens: the prompt and the steps"):
+        pn.generate(model, params, TOKENS[:1, :2], 5)
+
+
 def test_a_language_model_without_its_head_is_refused():
     model = pn.models.Llama(VOCABULARY, 8, 8, 1, 2, classes=0)  # Its features look like logits.
     with pytest.raises(TypeError, match="with classes=0 the model has no head"):

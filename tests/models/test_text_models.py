@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import purenet as pn
 from purenet.core import is_under, leaf_name, leaves_by_path
@@ -292,6 +292,32 @@ def test_an_adapter_holds_just_the_weights_that_are_not_the_bases(tmp_path):
     shutil.rmtree(base)
     pn.models.save_adapter(adapter, model, adapted)
     assert len(tensors_in(adapter)) == len(leaves_by_path(params))
+
+
+@slow
+def test_an_adapter_keeps_what_was_trained_after_its_base_was_overwritten(tmp_path):
+    model, base, copy = pn.models.GPT2(600, 4, 2, 1, 1), tmp_path / "base", tmp_path / "copy"
+    pn.models.save(base, model, params_for(model, MASK[:, :1]))
+    shutil.copytree(base, copy)
+    model, params = pn.lora(*pn.models.load(base)[:2], "*/value", rank=1)
+    params = moved(params, ["tokens"])
+    pn.models.save(base, *pn.merge_lora(model, params))
+    pn.models.save_adapter(tmp_path / "adapter", model, params)
+    for source in (base, copy):
+        merged = pn.merge_lora(*pn.models.load(source, adapter=tmp_path / "adapter")[:2])[1]
+        jax.tree.map(np.testing.assert_array_equal, merged, pn.merge_lora(model, params)[1])
+
+
+@slow
+def test_an_adapter_leaves_out_a_table_that_its_base_stores_as_the_head(tmp_path):
+    model, file = pn.models.GPT2(600, 4, 2, 1, 1), tmp_path / "model.safetensors"
+    pn.models.save(tmp_path, model, params_for(model, MASK[:, :1]))
+    tensors = load_file(file)
+    tensors["lm_head.weight"] = tensors.pop("transformer.wte.weight")
+    save_file(tensors, file)
+    model, params = pn.lora(*pn.models.load(tmp_path)[:2], "*/value", rank=1)
+    pn.models.save_adapter(tmp_path / "adapter", model, params)
+    assert not tensors_in(tmp_path / "adapter")
 
 
 @slow
