@@ -155,7 +155,10 @@ def split(pair: Any, share: float, *, seed: int = 0, stratify: bool = False) -> 
         raise ValueError(f"share must lie between 0 and 1, such as 0.1 for a tenth, got {share}")
     seed = check_seed(seed)
     if not isinstance(stratify, bool | np.bool_):
-        raise TypeError("stratify must be True or False; the classes are read from the targets")
+        raise TypeError(
+            f"stratify must be True or False, got {type(stratify).__name__}; "
+            "the classes are read from the pair's targets"
+        )
 
     wanted = min(max(math.floor(float(share) * count + 0.5), 1), count - 1)
     is_lazy = isinstance(pair, LazyPictures)
@@ -194,11 +197,17 @@ def _by_class(labels: np.ndarray, wanted: int) -> np.ndarray:
 def _labels(targets: Any) -> np.ndarray:
     """Returns one class an example, from class numbers, names or one-hot rows."""
     if not hasattr(targets, "shape"):
-        raise TypeError(f"stratify=True needs one array of labels, got {targets!r:.40}")
-    labels = np.ravel(targets) if targets.shape[1:] == (1,) else np.asarray(targets)
-    if labels.ndim == 1 and (labels.dtype.kind in "OSU" or (labels % 1 == 0).all()):
+        got = "None" if targets is None else f"a {type(targets).__name__}"
+        raise TypeError(f"stratify=True needs one array of labels as the targets, got {got}")
+    labels = np.asarray(targets)
+    if labels.shape[1:] == (1,):
+        labels = labels[:, 0]
+    if labels.dtype.kind in "OSU":
+        if labels.ndim == 1:
+            return labels
+    elif labels.ndim == 1 and (labels % 1 == 0).all():
         return labels
-    if labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
+    elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
         return labels.argmax(1)
     raise ValueError(
         "stratify=True needs class numbers, names or one-hot rows as the targets, and these "
@@ -222,7 +231,9 @@ def pad(rows: Any, value: float = 0, length: int | None = None) -> tuple[np.ndar
         raise TypeError(f"value must be a number, got {value!r}")
     arrays = [np.asarray(row) for row in rows]
     if not arrays or any(not a.ndim or a.dtype.kind in "OSU" for a in arrays):
-        raise TypeError("rows must be lists of numbers, such as tokenizer(texts)['input_ids']")
+        raise TypeError(
+            "rows must be one or more lists of numbers, such as tokenizer(texts)['input_ids']"
+        )
     lengths = np.array([len(a) for a in arrays], np.int32)
     length = int(lengths.max()) if length is None else check_count("length", length, 0)
     if lengths.max() > length:

@@ -26,6 +26,7 @@ _MARK_IF_RARE = re.compile(r"none|(total|sum|mean|average)\b.*", re.I)
 _MISSING = {"", "nan", "n/a", "null", "inf", "-inf", "#n/a", "#ref!", "#value!", "#div/0!"}
 _SEPARATORS = "|;,+/ "
 _NEVER_IN_A_NAME = "|;"
+_DECIMAL = re.compile(r"[0-9]+,0+")  # A whole number with a decimal comma is no list.
 _MOST_TAGS_SHOWN = 40
 
 
@@ -39,14 +40,16 @@ def to_labels(splits: list[RawSplit], options: Options) -> tuple[Labels, Classes
     names: Names = {}
     for raw, labels in stored.items():
         if labels.ndim == 2:  # One-hot rows.
-            raw.classes, labels = raw.classes or _numerals(labels.shape[1]), labels.argmax(1)
+            raw.classes = raw.classes or _numerals(labels.shape[1])
+            labels = labels.argmax(axis=1)
         values = labels.tolist()
         names[raw] = values if raw.has_folders else list(map(functools.cache(_as_text), values))
     if rows := _lists_of_tags(names, options.classes or ()):
         return rows, options.classes or ()
     names |= _in_one_spelling({raw: names[raw] for raw in names if not raw.has_folders}, options)
 
-    present, classes = _distinct(names), splits[0].classes
+    present = _distinct(names)
+    classes = splits[0].classes
     are_indices = not splits[0].has_folders and all(map(_is_index, present))
     if not options.classes and not (classes and are_indices):
         _check_classes(names, are_indices)
@@ -118,7 +121,9 @@ def _checked(raw: RawSplit) -> np.ndarray:
 
 def _in_one_spelling(names: Names, options: Options) -> Names:
     """7, 7.0 and 07 all become "7". Refuses what is missing, or can be no class's name."""
-    present, numbers, problems = _distinct(names), {}, {}
+    present = _distinct(names)
+    numbers: dict[str, str] = {}
+    problems: dict[str, str] = {}
     for name in set(present).difference(options.classes or ()):
         if name.lower() in _MISSING:
             problems[name] = f"label is missing ({name!r})"
@@ -161,7 +166,8 @@ def _several_an_example(
 
 def _check_classes(names: Names, are_indices: bool) -> None:
     """Refuses a typo, a mark for "missing" or a row of totals: each would become a class."""
-    counts, first = Counter(name for own in names.values() for name in own), next(iter(names))
+    counts = Counter(name for own in names.values() for name in own)
+    first = next(iter(names))
     trained = sorted(set(names[first]))
     untrained = set() if are_indices else set(counts) - set(trained)
     doubts = dict.fromkeys(untrained, f"is none of the training split's ({listed(trained)})")
@@ -204,7 +210,7 @@ def _lists_of_tags(names: Names, classes: Classes) -> Labels | None:
     known = set(classes)
     for separator in (s for s in _SEPARATORS if not any(s in name for name in classes)):
         lists = {name: _tags(name, separator) for name in present}
-        several = [n for n in lists if len(lists[n]) > 1 and not re.fullmatch("[0-9]+,0+", n)]
+        several = [n for n in lists if len(lists[n]) > 1 and not _DECIMAL.fullmatch(n)]
         if any(known.issuperset(lists[name]) for name in several):
             lists = {name: _tags(name, separator) for name in _distinct(names)}
             advice = f"is none of {listed(classes)}. `classes=` lists the tags that may occur"

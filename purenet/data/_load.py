@@ -171,7 +171,10 @@ def _assemble(found: Found, options: Options, closing: ExitStack | None = None) 
         notes.append("its validation split is the test split")
     if "unlabelled" in fields and ordered[0].labels is not None:
         notes.append(f"{len(fields['unlabelled'].images):,} more pictures have no labels")
-    examples = {f: _examples(images[f], labels.get(raw), raw, options) for f, raw in fields.items()}
+    examples = {
+        field: _examples(images[field], labels.get(raw), raw, options)
+        for field, raw in fields.items()
+    }
     unlabelled = examples.get("unlabelled")
     return Dataset(
         train=examples["train"],

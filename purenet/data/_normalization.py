@@ -32,15 +32,17 @@ class Normalization:
     deviation: tuple[float, ...]
 
     def __post_init__(self) -> None:
-        mean, deviation = (np.array(n, np.float64, ndmin=1) for n in (self.mean, self.deviation))
-        are_paired = mean.ndim == 1 and mean.size and mean.shape == deviation.shape
-        if not (are_paired and np.isfinite([mean, deviation]).all() and deviation.min() > 0):
+        for name in ("mean", "deviation"):
+            values = np.atleast_1d(np.asarray(getattr(self, name), np.float64))
+            if values.ndim != 1 or not values.size or not np.isfinite(values).all():
+                raise ValueError(f"{name} must be one finite number a channel, got {values}")
+            object.__setattr__(self, name, tuple(values.tolist()))
+        if len(self.mean) != len(self.deviation):
             raise ValueError(
-                "each channel needs a finite mean and a finite deviation above 0, got the mean "
-                f"{mean} for {len(mean)} channels, and the deviation {deviation}"
+                f"mean has {len(self.mean)} channels, but deviation {len(self.deviation)}"
             )
-        object.__setattr__(self, "mean", tuple(mean.tolist()))
-        object.__setattr__(self, "deviation", tuple(deviation.tolist()))
+        if min(self.deviation) <= 0:
+            raise ValueError(f"deviation must be above 0, got {self.deviation}")
 
     @classmethod
     def fit(cls, inputs: Any) -> "Normalization":

@@ -24,7 +24,7 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,7 @@ UNAVAILABLE_STATUS = 69  # EX_UNAVAILABLE of sysexits.h
 _PRESET_VERSION = "3.0.1"  # tfds's, for both.
 _INFO_FILE = "dataset_info.json"  # tfds writes it last, and takes even an empty folder as prepared.
 _CONFIG_FILE = ".config/metadata.json"
+_SPLITS = ("train", "validation", "test")
 _BUSY = (429, 500, 502, 503, 504)
 _SOURCE = re.compile(r"tfds:(\w+)(?:/(\w[\w.-]*))?(?::([0-9]+\.[0-9*]+\.[0-9*]+))?(?::(.+))?")
 _BOUND = r"(-?[0-9][0-9_]{0,12}(?:(?:\.[0-9]{0,12})?%)?)?"
@@ -103,16 +104,20 @@ def _read_in_order(name: str, folder: Path | None, split: str | None, options: O
 
     if split:
         parts = [splits[term[1]].taken(slice(bound(term, 2), bound(term, 3))) for term in slices]
-        splits = {"train": parts[0]}
-        parts[0].images = np.concatenate([part.images for part in parts])
-        if parts[0].labels is not None:
-            parts[0].labels = np.concatenate([np.asarray(part.labels) for part in parts])
+        splits = {"train": _joined(parts)}
         if not len(splits["train"].images):
             raise DataError(f"{source}: that slice holds no examples.")
     for raw in splits.values():
         raw.name = raw.labels_name = raw.name if folder else source
         raw.labels = None if options.without_labels else raw.labels
     return Found(splits, f"{source}, {origin}")
+
+
+def _joined(parts: list[RawSplit]) -> RawSplit:
+    images = np.concatenate([part.images for part in parts])
+    labels = [part.labels for part in parts if part.labels is not None]
+    joined = np.concatenate(labels) if labels else None
+    return dataclasses.replace(parts[0], images=images, labels=joined)
 
 
 def read_preset(
@@ -154,12 +159,40 @@ def read_preset_folder(folder: Path, preset: Preset) -> Splits:
     held = {(name.split or "train", name.contents or "images") for name in map(name_of, files)}
     if missing := [name for name, part in PRESET_FILES.items() if part not in held]:
         raise DataError(f"{folder} lacks {', '.join(missing)} (packed or unpacked).")
-    pairs = idx_pairs(files)
+    try:
+        pairs = idx_pairs(files)
+    except DataError as error:
+        if error.option != "ignore":
+            raise
+        # Two files for one part differ, and no option leaves one out here.
+        cause = str(error).partition(", nor two splits")[0]
+        raise DataError(f"{cause}. Keep one of them in the folder.") from None
     splits = {split: read_idx_pair(pairs[split]) for split in ("train", "test")}
+    _check_fits_preset(splits, preset)
     for raw in splits.values():
-        raw.images, raw.classes = raw.images[..., None], preset.classes
+        raw.images = raw.images[..., None]
+        raw.classes = preset.classes
         raw.is_transposed = Path(raw.name).name.lower().startswith("emnist-")
     return splits
+
+
+def _check_fits_preset(splits: Splits, preset: Preset) -> None:
+    """`load`'s own checks would advise `classes=` and `size=`, which `mnist` does not take."""
+    count = len(preset.classes)
+    for raw in splits.values():
+        raw.check_label_count()
+        labels = np.asarray(raw.labels)
+        if labels[example := int(np.argmax(labels >= count))] >= count:
+            raise DataError(
+                f"{raw.labels_name}: example {example:,} has label {labels[example]}, "
+                f"but the classes are 0 to {count - 1}."
+            )
+    train_size, test_size = (splits[split].images.shape[1:] for split in ("train", "test"))
+    if train_size != test_size:
+        raise DataError(
+            f"{splits['test'].name}: its pictures have size {test_size}, "
+            f"but the training pictures have size {train_size}."
+        )
 
 
 def _download(preset: Preset, path: Path) -> Splits:
@@ -316,23 +349,26 @@ def read_arrays(path: Path) -> Splits:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
             if (version := int(arrays["format_version"])) != FORMAT_VERSION:
                 raise ValueError(f"it has format {version}; this purenet reads {FORMAT_VERSION}")
-            if "classes" not in arrays:  # A preset's.
-                pairs = {
-                    s: (arrays[f"{s}_images"], arrays[f"{s}_labels"]) for s in ("train", "test")
-                }
-                if any(len(images) != len(labels) for images, labels in pairs.values()):
-                    raise ValueError("its arrays are not pictures with a label each")
-                return {split: RawSplit(*pair, split, scale=255) for split, pair in pairs.items()}
+            if "classes" in arrays:
+                return {s: _cached_split(arrays, s) for s in _SPLITS if f"{s}_images" in arrays}
             splits = {}
-            for split in (s for s in ("train", "validation", "test") if f"{s}_images" in arrays):
-                raw = RawSplit(arrays[f"{split}_images"], arrays.get(f"{split}_labels"), split)
-                if scale := float(arrays[f"{split}_white"]):  # The job has decoded them, to `size`.
-                    raw.scale, raw.is_cropped = scale, True
-                raw.classes = tuple(arrays["classes"].tolist()) or None
-                raw.notes = tuple(arrays["notes"].tolist())
-                splits[split] = raw
+            for split in ("train", "test"):
+                images, labels = arrays[f"{split}_images"], arrays[f"{split}_labels"]
+                are_bytes = images.dtype == labels.dtype == np.uint8
+                if not are_bytes or images.ndim != 4 or labels.shape != images.shape[:1]:
+                    raise ValueError("its arrays are not pictures with a label each")
+                splits[split] = RawSplit(images, labels, split, scale=255)
             return splits
     except MemoryError:
         raise
     except Exception as error:  # On damage, zipfile and NumPy raise a dozen unrelated types.
         raise DataError(f"{path} cannot be used: {error}") from error
+
+
+def _cached_split(arrays: Mapping[str, np.ndarray], split: str) -> RawSplit:
+    raw = RawSplit(arrays[f"{split}_images"], arrays.get(f"{split}_labels"), split)
+    if scale := float(arrays[f"{split}_white"]):  # The job has decoded them, to `size`.
+        raw.scale, raw.is_cropped = scale, True
+    raw.classes = tuple(arrays["classes"].tolist()) or None
+    raw.notes = tuple(arrays["notes"].tolist())
+    return raw

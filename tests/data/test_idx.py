@@ -107,12 +107,17 @@ def test_swapped_images_and_labels_are_refused(folder, arrays):
 
 def test_a_label_that_is_no_digit_is_refused(folder):
     write_folder(folder, {TEST_LABELS: np.uint8([9, 10, 0])})
-    assert f"{TEST_LABELS}, example 1: the label '10' is none" in refusal(folder)
+    assert f"{TEST_LABELS}: example 1 has label 10" in refusal(folder)
 
 
 def test_splits_with_pictures_of_two_sizes_are_refused(folder):
     write_folder(folder, {TEST_IMAGES: IMAGES[:3, :20]})
-    assert f"{TEST_IMAGES}: its pictures have shape (20, 28, 1)" in refusal(folder)
+    assert f"{TEST_IMAGES}: its pictures have size (20, 28)" in refusal(folder)
+
+
+def test_two_files_for_one_part_are_refused_with_no_advice_of_an_option(folder):
+    (folder / "t10k-labels.idx1-ubyte").write_bytes(bytes([0, 0, 8, 1, 0, 0, 0, 1, 7]))
+    assert refusal(folder).endswith("are not the same. Keep one of them in the folder.")
 
 
 @pytest.mark.parametrize("encode", [bytes, gzip.compress])

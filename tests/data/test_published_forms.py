@@ -204,3 +204,39 @@ def test_qmnists_labels_are_the_first_of_eight_columns(root):
     assert "idx2-int.gz: cut short" in refusal(root)
     write(root / "qmnist-train-labels-idx2-int.gz", wide[:12] + b"\1" + wide[13:])
     assert "example 0 has the label 16777221" in refusal(root)
+
+
+def test_one_hot_rows_in_an_idx_file_are_not_taken_for_qmnists_columns(root):
+    write(root / "train-images-idx3-ubyte", struct.pack(">4I", 0x803, 2, 2, 2) + bytes(8))
+    rows = np.eye(10)[[5, 3]].astype(">i4")
+    write(root / "train-labels-idx2-int", struct.pack(">3I", 0xC02, 2, 10) + rows.tobytes())
+    assert "has 10 columns of labels" in refusal(root)
+
+
+def test_arrays_of_fer2013s_training_rows_do_not_displace_its_other_splits(root):
+    pixels = PHOTOS[:3, :8, :8, 0]
+    cells = [" ".join(map(str, image.ravel())) for image in pixels]
+    text = "emotion,pixels,Usage\n3,{},Training\n1,{},Training\n2,{},PrivateTest\n"
+    write(root / "fer2013.csv", text.format(*cells))
+    np.savez(root / "cache.npz", x=pixels[:2], y=[3, 1])
+    assert_examples(load(root).test, pixels[2:], [2])
+    np.savez(root / "cache.npz", x=pixels[:2], y=[0, 1])
+    assert "not the same" in refusal(root, "ignore")
+
+
+def test_a_sample_that_repeats_training_images_is_left_out_unless_one_differs(root):
+    for index, folder in enumerate(["train/cats", "train/dogs", "valid/cats", "valid/dogs"]):
+        write(root / folder / f"{index}.png", picture_bytes(PHOTOS[index]))
+    write(root / "sample/train/cats/0.png", picture_bytes(PHOTOS[0]))
+    with pytest.warns(UserWarning, match="Left out 1 file"):
+        assert_examples(load(root).train, PHOTOS[:2], [0, 1])
+    write(root / "sample/train/dogs/1.png", picture_bytes(PHOTOS[5]))
+    assert '`ignore="sample"`' in refusal(root, "ignore")
+
+
+def test_fer2013s_contest_files_load_beside_the_archive_of_the_whole_set(root):
+    cell = " ".join(map(str, PHOTOS[0, :8, :8, 0].ravel()))
+    write(root / "train.csv", f"emotion,pixels\n1,{cell}\n")
+    whole = f"emotion,pixels,Usage\n1,{cell},Training\n".encode()
+    write(root / "fer2013.tar.gz", gzip.compress(tarred({"fer2013/fer2013.csv": whole})))
+    assert_examples(load(root).train, PHOTOS[:1, :8, :8, 0], [1])

@@ -323,7 +323,9 @@ class Compose:
     def _masks(self, change: Callable[[Any], Any], targets: Any, images: jax.Array) -> Any:
         return each_mask(change, targets, images.shape[:3]) if self.targets else targets
 
-    def _moved(self, moves: Any, images: Any, targets: Any, places: _Places, fill: float) -> Any:
+    def _moved(
+        self, moves: list[Any], images: jax.Array, targets: Any, places: _Places, fill: float
+    ) -> tuple[jax.Array, Any]:
         """Applies neighbouring moves as one resampling."""
         height, width = images.shape[1:3]
 

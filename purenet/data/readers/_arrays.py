@@ -12,7 +12,7 @@ import numpy as np
 
 from purenet.data._dataset import Found, RawSplit, Splits
 from purenet.data._labels import natural_key
-from purenet.data._options import DataError, Options, listed
+from purenet.data._options import DataError, Options, listed, quoted
 from purenet.data._pixels import long_axes
 from purenet.data._published import KMNIST, mark_if_emnist, recognised
 from purenet.data.readers import _files
@@ -23,7 +23,8 @@ from purenet.data.readers._names import choose_set, digest, name_of, pair_up, tw
 _CLASS_NAMES = {"classes", "class_names", "label_names", "target_names"}
 _IDS = re.compile(r"(?i)(id|idx|index|indice|name|file|path)s?$")
 _LONGEST_HEADER = 10_000
-# By the code of the dtype, and the number of axes. QMNIST's labels are the first of eight columns.
+_QMNIST_COLUMNS = 8  # The class, then the writer and more.
+# By the code of the dtype, and the number of axes. The last form is QMNIST's.
 _IDX_FORMS = {
     (0x08, 1): ("labels", "u1"),
     (0x08, 3): ("images", "u1"),
@@ -48,7 +49,7 @@ def read_array_files(files: list[File], options: Options) -> Found:
         if isinstance(names[0], str) and len(set(names)) == len(names):
             classes = tuple(names)
             files.remove(file)
-    read = [file for file in shapes if file not in files]
+    read = [file for file in shapes if file not in files]  # Lone numbers, and the classes' names.
     wanted = options.inputs or (None if options.without_labels else options.label)
     counts = Counter(name_of(file).split for file in files)
     if options.subset or (not wanted and any(counts) and max(counts.values()) > 2):
@@ -98,7 +99,8 @@ def _choose_pair(files: list[File], shapes: dict[File, tuple], options: Options)
 
 
 def _read_pair(classes: tuple[str, ...] | None, file: File, labels: File | None = None) -> RawSplit:
-    raw, options = RawSplit(read_npy(file), None, str(file), classes=classes), file.options
+    options = file.options
+    raw = RawSplit(read_npy(file), None, str(file), classes=classes)
     if len(shape := raw.images.shape) < 2 or raw.images.dtype.kind in "US":
         raise DataError(
             f"{file}: holds {raw.images.dtype} of shape {shape}, not pictures. "
@@ -210,12 +212,16 @@ def _read_idx(file: File, contents: str) -> np.ndarray:
         raise DataError(f"{file}: cut short inside its header. Get it again.")
     if 0 in (shape := struct.unpack_from(f">{rank}I", start, 4)):
         raise DataError(f"{file}: holds no {contents}: its shape is {shape}.")
+    if rank == 2 and shape[1] != _QMNIST_COLUMNS:  # Its first column may be anything.
+        raise DataError(f"{file}: has {shape[1]:,} columns of labels, where QMNIST's files have 8.")
     values = read_array(file, 4 + 4 * rank, shape, np.dtype(dtype)).reshape(shape)
     if rank != 2:
         return values
-    if (is_odd := (values[:, 0] < 0) | (values[:, 0] > 255))[at := int(is_odd.argmax())]:
-        raise DataError(f"{file}: example {at:,} has the label {values[at, 0]}, not 0 to 255.")
-    return values[:, 0].astype(np.uint8)
+    labels = values[:, 0]
+    if (is_odd := (labels < 0) | (labels > 255)).any():
+        at = int(is_odd.argmax())
+        raise DataError(f"{file}: example {at:,} has the label {labels[at]}, not 0 to 255.")
+    return labels.astype(np.uint8)
 
 
 def read_cifar(files: list[File], options: Options) -> Found:
@@ -241,11 +247,12 @@ def read_cifar(files: list[File], options: Options) -> Found:
     if kind not in ("", "none") and (count == 1 or kind not in ("coarse", "fine")):
         advice = 'is "fine" or "coarse"' if count == 2 else "is not needed: a record has one label"
         raise DataError(f"{files[0]}: `label=` {advice}, but it is {options.label!r}.")
-    at, classes = 0 if kind == "coarse" else count - 1, None
+    at = 0 if kind == "coarse" else count - 1
+    classes = None
     if names := lists.get(CLASS_FILES[count, at]):
         classes = tuple(text.strip() for block in blocks_of_lines(names) for _, text in block)
         if twice := [name for name, uses in Counter(classes).items() if uses > 1]:
-            raise DataError(f"{names}: names two classes {twice[0]!r:.40}.")
+            raise DataError(f"{names}: names two classes {quoted(twice[0])}.")
     splits = {}
     for split, held in found.items():
         records, name = np.concatenate(list(held.values())), listed(map(str, held), 1)

@@ -40,7 +40,7 @@ _IMAGE_START = re.compile(
 CIFAR_10, CIFAR_PIXELS = r"data_batch_[0-9]+\.|test_batch\.", 3 * 32 * 32
 _IDX_NAME = re.compile(r"(?i)(ubyte|[-._]idx\d?(-int)?)(\.gz)?$")
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
-_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+_GZIP_MAGIC = b"\x1f\x8b"
 _LARGEST_DEFLATE_RATIO = 1032
 _BYTES_FREE_OF_RATIO = 64 << 20
 _CHUNK_BYTES = 1 << 20
@@ -152,13 +152,17 @@ def members(file: File, closing: contextlib.ExitStack, enough: float = math.inf)
             archive = closing.enter_context(zipfile.ZipFile(packed, metadata_encoding="utf-8"))
         except UnicodeDecodeError:
             archive = closing.enter_context(zipfile.ZipFile(packed))
+    except MemoryError:
+        raise
     except Exception as error:  # On damage, zipfile raises half a dozen unrelated types.
-        raise DataError(f"{file}: the zip is damaged or cut short ({error!r}).") from error
+        raise DataError(f"{file}: the zip is damaged or cut short ({error}).") from error
 
     def open_member(member: zipfile.ZipInfo) -> IO[bytes]:
+        if member.flag_bits & 1:
+            raise ValueError("needs a password. Unpack the zip, and load the folder.")
         # zipfile unpacks a block of the other methods whole, however large it turns out.
-        if member.flag_bits & 1 or member.compress_type not in _ZIP_METHODS:
-            raise ValueError("needs a password, or is not packed with Deflate. Unpack the zip.")
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError("is not packed with Deflate. Unpack the zip, and load the folder.")
         return archive.open(member)
 
     files = []
@@ -178,9 +182,8 @@ def _member_at(archive: File, path: str) -> tuple[str, Parts]:
     parts = tuple(part for part in path.split("/") if part not in ("", "."))
     if ".." in parts or path.startswith("/"):
         raise DataError(f"{archive}: its member {quoted(path)} points outside the archive.")
-    return f"{archive}/{path if path.isprintable() else repr(path)}", () if any(
-        map(_is_hidden, parts)
-    ) else parts
+    name = f"{archive}/{path if path.isprintable() else repr(path)}"
+    return name, () if any(map(_is_hidden, parts)) else parts
 
 
 def _is_hidden(name: str) -> bool:
@@ -217,7 +220,7 @@ class _Unpacked(io.RawIOBase):
 
     def __init__(self, packed: Any, file: File) -> None:
         # The bytes tell whether it is packed, since browsers unpack files without renaming them.
-        self.is_gzip = packed.peek(2)[:2] == b"\x1f\x8b"
+        self.is_gzip = packed.peek(2)[:2] == _GZIP_MAGIC
         self._source = gzip.GzipFile(fileobj=packed) if self.is_gzip else packed
         self._packed, self._file, self._count = packed, file, 0
 

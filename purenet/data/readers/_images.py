@@ -341,9 +341,11 @@ def read_mask(
     present = [_rgb(color) for color in pixels[firsts]]
     for color, first in zip(present, firsts.tolist(), strict=True):
         if color not in classes:
-            place = "row {}, column {}".format(*divmod(first, values.shape[1]))
+            row, column = divmod(first, values.shape[1])
             held = color if len(set(color)) > 1 else color[0]
-            raise DataError(f"{file}: {place} holds {held}, which `colors=` lacks.")
+            raise DataError(
+                f"{file}: row {row}, column {column} holds {held}, which `colors=` lacks."
+            )
     return np.array([classes[c] for c in present], np.int32)[inverse].reshape(values.shape[:2])
 
 

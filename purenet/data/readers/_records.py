@@ -25,6 +25,7 @@ from purenet.data.readers._names import name_of, split_of, two_readings
 
 TEXTS = (".csv", ".tsv", ".txt")
 _MOST_COLUMNS_TRIED = 64
+_FEWEST_PIXELS = 64  # Of a table that counts as data before it is read.
 _NAME_COLUMN = re.compile(r"(.*(id|idx|name|path|file|image|img|picture|photo)s?|id.*|img.*|im)")
 _LABEL_NAMES = {*LABEL_NAMES, "emotion"}
 _SPLIT_COLUMNS_IF_FIT = ("set", "subset", "dataset", "partition", "phase", "")
@@ -94,6 +95,7 @@ class RecordTable(Table):
             for choice in (self.named_labels, free, words):
                 if len(choice) == 1:
                     return choice
+            # A column for each class, if three quarters of each one's cells are 0 or 1.
             faults = (sum(_bit(cell) is None for cell in self.cells(c)) for c in free)
             if 4 * max(faults, default=0) <= len(self.sample):  # `records` tells a fault's line.
                 return free
@@ -205,6 +207,14 @@ def _split_in(cell: str) -> str | None:
     return _KAGGLE_SPLITS.get(bare_name(cell)) or split_of(cell)
 
 
+def has_long_packed_rows(file: File) -> bool:
+    """Whether rows hold equally many numbers in one cell, and too many for a box or a note."""
+    texts = [text for _, text in _csv.first_lines(file)[1:][-3:]]  # The first may be a header.
+    counts = {len(text.split()) for text in texts}
+    are_long_and_equal = len(counts) == 1 and min(counts) >= _FEWEST_PIXELS
+    return are_long_and_equal and all(map(_PACKED_ROW.search, texts))
+
+
 def read_packed(file: File, split: str, may_lack_labels: bool) -> Splits | None:
     """Reads the file if a cell holds all of an image's pixels. A column may overrule `split`."""
     if not any(_PACKED_ROW.search(text) for _, text in _csv.first_lines(file)[-3:]):
@@ -244,6 +254,7 @@ class ImageIndex:
         self.files, self.source = files, source
         self.splits: dict[File, str] = {}  # Where the folders name splits.
         self._top = os.path.basename(os.path.abspath(source))
+        self._deepest = max((len(file.parts) for file in files), default=0) + 1
         self._by_depth: dict[int, dict[str, list[File]]] = {}
 
     def named(self, name: str, folder: Parts) -> list[File]:
@@ -276,7 +287,9 @@ class ImageIndex:
         return files[0]
 
     def _ending(self, parts: Parts) -> list[File]:
-        if (depth := len(parts)) not in self._by_depth:
+        if (depth := len(parts)) > self._deepest:  # Each new depth costs a pass over the files.
+            return []
+        if depth not in self._by_depth:
             index = self._by_depth[depth] = defaultdict(list)
             for file in self.files:
                 if len(whole := (self._top, *file.parts)) >= depth:
@@ -326,7 +339,8 @@ def is_notes(table: RecordTable, images: ImageIndex, classes: dict[File, str]) -
     named = (images.named(name, table.file.folder) for name in table.cells(table.column))
     if not classes or not all(file in classes for files in named for file in files):
         return False
-    pairs, columns = set(), table.named_labels[:1]
+    pairs = set()  # Of an image's folder and its label.
+    columns = table.named_labels[:1]
     with contextlib.suppress(DataError):
         columns = columns or table.label_columns([], may_lack=False)
         for record in table.records(columns[:1]):

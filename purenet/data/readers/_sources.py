@@ -21,9 +21,9 @@ from purenet.data.readers import _arrays, _files
 from purenet.data.readers._csv import find_layout, numbered_series
 from purenet.data.readers._files import ARCHIVES, File, file_at, kind_by_bytes
 from purenet.data.readers._image_sets import read_images
-from purenet.data.readers._names import may_be_class, name_of, split_of, two_readings
+from purenet.data.readers._names import digest, may_be_class, name_of, split_of, two_readings
 from purenet.data.readers._pixel_table import read_pixel_tables
-from purenet.data.readers._records import TEXTS, find_tables
+from purenet.data.readers._records import TEXTS, find_tables, has_long_packed_rows
 
 _READERS: dict[str, Callable[[list[File], Options], Found]] = {
     "IDX": _arrays.read_idx_files,
@@ -42,7 +42,10 @@ _OTHER_ARCHIVES = (".7z", ".rar", ".bz2", ".xz", ".zst")
 _OTHER_DATA = (".parquet", ".h5", ".hdf5", ".mat", ".pkl", ".xls", ".xlsx")
 _OTHER_IMAGES = re.compile(r"\.(arw|cr[23]|dds|dng|exr|fits|hdr|nef|nii|pcx|psd|qoi|sgi|tga)")
 _PEEKED_BYTES = 2**20  # Of a tar that lies beside the data.
-_UNREADABLE = "may hold more examples, but cannot be read with the rest. Unpack or convert it"
+_PREVIEWS_A_FILE = 10  # More images than these beside a table or array are a set of their own.
+_UNREADABLE = (
+    "may hold more examples, but cannot be read with the rest. Unpack or convert such files"
+)
 _PREDICTIONS = (
     "is named like a submission to a contest, so it may hold predictions and no true labels. "
     "If it is data, take that word out of its name"
@@ -116,7 +119,7 @@ def _read_folder(files: list[File], options: Options) -> Found:
     tables = find_tables(images, others, options)
     if data := [file for file in others if file.kind]:
         outweigh = sum(file.size for file in images) > sum(file.size for file in data)
-        if not tables and len(images) <= len(data) * (1 if outweigh else 10):
+        if not tables and len(images) <= len(data) * (1 if outweigh else _PREVIEWS_A_FILE):
             return _read_forms(others, options)
         with contextlib.suppress(DataError):
             found = _read_forms(others, options)
@@ -132,7 +135,7 @@ def _read_forms(files: list[File], options: Options) -> Found:
     """Reads the fullest form of a set, of which Kaggle offers several. One may be stale."""
     forms = {kind: own for kind in _READERS if (own := [f for f in files if f.kind == kind])}
     if len(forms) > 1:
-        forms = {kind: own for kind, own in forms.items() if any(map(_could_be_data, own))} or forms
+        forms = {kind: own for kind, own in forms.items() if any(map(_is_a_form, own))} or forms
     lists = [file for file in files if file.parts[-1] in _arrays.CLASS_FILES.values()]
 
     def read(kind: str) -> Found:
@@ -151,11 +154,22 @@ def _read_forms(files: list[File], options: Options) -> Found:
             continue  # Its files are left over.
         if all(_agree(raw, found.splits.get(split)) for split, raw in again.splits.items()):
             # Arrays know more than a table: the images' shape, and perhaps the classes' names.
-            knows_more = best == "table" and fullness(kind) == fullness(best)
-            found = (again if knows_more else found)._replace(read=(*found.read, *again.read))
-        elif any(np.shape(raw.labels)[:1] == raw.images.shape[:1] for raw in again.splits.values()):
+            is_whole = fullness(kind) == fullness(best) and len(again.splits) == len(found.splits)
+            kept = again if best == "table" and is_whole else found
+            found = kept._replace(read=(*found.read, *again.read))
+        elif any(map(_has_a_label_each, again.splits.values())):
             raise two_readings(found.read[0], again.read[0])
     return found
+
+
+def _is_a_form(file: File) -> bool:
+    """Whether to read a file that lies beside data of another kind, and not take it for notes."""
+    return _could_be_data(file) or (file.kind == "table" and has_long_packed_rows(file))
+
+
+def _has_a_label_each(raw: RawSplit) -> bool:
+    """Tells examples from two arrays of weights, which a reader pairs up too."""
+    return raw.labels is not None and raw.labels.shape[:1] == raw.images.shape[:1]
 
 
 def _agree(one: RawSplit, other: RawSplit | None) -> bool:
@@ -223,13 +237,14 @@ def _refuse(lost: list[File], problem: str, read: Sequence[File] = ()) -> None:
     """Refuses any files that the result would lack, and says what `ignore=` leaves them out."""
     if not lost:
         return
-    file, path = lost[0], lost[0].path_to_ignore
+    file = lost[0]
+    path = file.path_to_ignore
     if file.kind == "images":  # The advice must cover the others too, but nothing that was read.
         folders = ("/".join(file.parts[:depth]) for depth in range(1, len(file.parts)))
         kept = [other for other in read if other.suffix != ".cls"]
         free = (p for p in (*folders, f"*{file.suffix}") if _unmatched(kept, p) == kept)
         path = next(free, path)
-    advice = f'leave it out, as in `ignore="{path}"`'
+    advice = f'leave {"them" if lost[1:] else "it"} out, as in `ignore="{path}"`'
     raise DataError(f"{listed(map(str, lost), 3)}: {problem}, or {advice}.")
 
 
@@ -245,9 +260,21 @@ def _check_beside_images(left: list[File], found: Found, options: Options) -> No
     if any(file.suffix in TEXTS for file in found.read):
         _warn(images, "that no table names")
     else:
-        _refuse(_beside_splits(images, found, options), _IN_NO_SPLIT, found.read)
+        lost = _beside_splits(_without_copies(images, found.read), found, options)
+        _refuse(lost, _IN_NO_SPLIT, found.read)
         _warn(images, "outside the folders of the splits and classes")
     _warn([file for file in left if kinds[file] != "images"], "not named as pictures")
+
+
+def _without_copies(images: list[File], read: Sequence[File]) -> list[File]:
+    """Drops copies of what was read, as `sample/train/cat/` holds some of `train/cat/`."""
+    originals = {file.parts[-3:]: file for file in read} if images else {}
+
+    def is_copy(file: File) -> bool:
+        original = originals.get(file.parts[-3:])
+        return original is not None and digest(original) == digest(file)
+
+    return [file for file in images if not is_copy(file)]
 
 
 def _check_set_aside(files: list[File], wanted: list[File], found: Found) -> None:
@@ -257,13 +284,15 @@ def _check_set_aside(files: list[File], wanted: list[File], found: Found) -> Non
     for file in files:
         if file in kept or (name := file.parts[-1]) in _OF_A_RUN or _DOCUMENTS.fullmatch(name):
             continue
-        is_split = file.kind and name_of(file).split
         if _SUBMISSION.fullmatch(name):
             said = name_of(name)
             is_usual = "submission" in said.set and not said.split and not said.contents
             if not (is_usual and found.has_labels) and not file.options.without_labels:
                 _refuse([file], _PREDICTIONS)
-        elif has_folders if file.kind == "images" else is_split and _could_be_data(file):
+        elif file.kind == "images":
+            if has_folders:  # The run's folder may be a class's too.
+                _refuse([file], _IN_A_RUN, found.read)
+        elif file.kind and name_of(file).split and _could_be_data(file):
             _refuse([file], _IN_A_RUN, found.read)
 
 
@@ -300,16 +329,22 @@ def _check_beside_arrays(left: list[File], found: Found, options: Options) -> No
     """Beside tables or arrays of pixels, a few previews, notes and logs need no word."""
     images = [file for file in left if file.kind == "images"]
     others = [file for file in left if file.kind != "images"]
-    kinds, names = {file.kind for file in found.read} - {None}, set(map(name_of, found.read))
+    lost = [file for file in images if split_of("/".join(file.folder))]
+    most_previews = _PREVIEWS_A_FILE * sum(bool(file.kind) for file in (*found.read, *others))
+    if len({file.folder for file in images} - {()}) > 1 or len(images) > most_previews:
+        lost = lost or images
+
+    kinds = {file.kind for file in found.read} - {None}
+    names = set(map(name_of, found.read))
     stems = {_stem(name) for file in found.read for name in file.parts}
     held = {None, *(name.split or "train" for name in names)}
     lacks_labels = not (found.has_labels or options.without_labels)
-    lost, notable = [file for file in images if split_of("/".join(file.folder))], []
-    most_previews = 10 * sum(bool(file.kind) for file in (*found.read, *others))
-    if len({file.folder for file in images} - {()}) > 1 or len(images) > most_previews:
-        lost = lost or images
-    for file in (file for file in others if not (options.subset and file.kind in kinds)):
-        name, is_other_form = name_of(file), file.kind and file.kind not in kinds
+    notable = []
+    for file in others:
+        if options.subset and file.kind in kinds:
+            continue  # The user has chosen among these.
+        name = name_of(file)
+        is_other_form = file.kind and file.kind not in kinds
         is_loose_array = is_other_form and file.kind == "arrays" and not name.split
         is_twin = file.suffix == ".txt" and name in names  # It may be a table's newer form.
         is_rival = name.split not in held or is_twin or (is_other_form and not is_loose_array)
@@ -346,11 +381,16 @@ def _beside_splits(images: list[File], found: Found, options: Options) -> list[F
     used = {name for folder in firsts for name in folder}
     with_labels = {file.folder for file in found.read if file.suffix == ".cls"}
     lost = [file for file in images if sizes.keys() & file.folder or file.folder in with_labels]
+
     # extra/eel may be a class that the splits lack, but pred/pred and new/images are none.
     extra = {file: [name for name in file.folder if name not in used] for file in images}
     nested = [f for f, own in extra.items() if any(map(may_be_class, set(own) - set(own[:1])))]
     if sizes and len(nested) >= min(sizes.values()):
         lost += nested
+
+    # A loose image lies in a folder above all the splits.
     loose = [file for file in images if all(f[: len(file.folder)] == file.folder for f in firsts)]
     are_many = len(splits) > 1 and len(loose) > min(len(raw.images) for raw in splits)
-    return list(dict.fromkeys(lost + loose if are_many and not options.classes else lost))
+    if are_many and not options.classes:
+        lost += loose
+    return list(dict.fromkeys(lost))
