@@ -149,7 +149,7 @@ def _described(
     if task == "TOKEN_CLS" and (family is not Bert or not labels):
         raise ValueError("per_token is implemented only for a Bert with classes=")
     if labels is not None:
-        if task is not None and task in ("SEQ_CLS", "TOKEN_CLS"):
+        if task in ("SEQ_CLS", "TOKEN_CLS"):
             config = config | {"architectures": [TASKS[task]]}
         config = family.with_classes(config, labels)
     model = family.from_config(config, ignored)
