@@ -14,7 +14,11 @@ from purenet.core.jaxprs import MOVING, Equation, analysed, flow
 
 _MOST_FIELDS = 4
 _LARGE = 2**21  # Julian days are just above. Near smaller values, what float32 loses is noise.
-_SAMPLE_ROWS, _SAMPLE_BYTES, _RUN = (16, 256), 2**20, 4
+_LARGE_FLOAT_PAIR = 2**24  # From here on, float32 lacks whole numbers.
+_LARGE_INTEGER_PAIR = 10**9  # Unix times are above.
+_SAMPLE_ROWS = 16, 256  # The least and the most.
+_SAMPLE_BYTES = 2**20
+_RUN = 4  # So many rows in a row are sampled.
 _KEEP_ALL_VALUES = MOVING - {"slice", "dynamic_slice", "gather"} | {"concatenate", "stack"}
 
 
@@ -362,8 +366,9 @@ def check_precision(
     rows = (starts.astype(int)[:, None] + np.arange(_RUN)).clip(0, examples.count - 1)
     sample = jax.tree.leaves_with_path(examples.values(np.unique(rows)))
     for place, (path, leaf) in enumerate(sample):
-        crowd = next((found for found in map(_crowd, _large_series(leaf)) if found.size), None)
-        if crowd is None:
+        large_pair = _LARGE_FLOAT_PAIR if leaf.dtype == np.float64 else _LARGE_INTEGER_PAIR
+        crowds = (_crowd(series, large_pair) for series in _large_series(leaf))
+        if (crowd := next((found for found in crowds if found.size), None)) is None:
             continue
         if leaf.dtype == np.float64 or (use and _converts(use, examples.shapes(batch_size), place)):
             raise ValueError(
@@ -381,8 +386,10 @@ def _may_round(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, np.float64)
 
 
-def _large_series(array: np.ndarray) -> Iterator[np.ndarray]:
+def _large_series(array: np.ndarray | jax.Array) -> Iterator[np.ndarray]:
     """The large values down each column, and then those along the rows."""
+    if isinstance(array, jax.core.Tracer):
+        return
     if array.dtype in (np.float64, np.int32, np.uint32, np.int64, np.uint64):
         array = np.asarray(array, np.float64)
         is_large = (np.abs(array) >= _LARGE) & (np.abs(array) <= np.finfo(np.float32).max)
@@ -392,10 +399,12 @@ def _large_series(array: np.ndarray) -> Iterator[np.ndarray]:
         yield array[is_large]
 
 
-def _crowd(series: np.ndarray) -> np.ndarray:
+def _crowd(series: np.ndarray, large_pair: int) -> np.ndarray:
     """Of the first 100 different values, those too close to another, if most of them are.
 
     It goes by neighbours and not by the range, which a placeholder or a long series would widen.
+    Below `large_pair` it takes three values in a row, since a price of 2,999,999.99 may well stand
+    beside one of 3,000,000.
     """
     firsts = np.sort(np.unique(series, return_index=True)[1])
     values = np.sort(series[firsts[:100]])
@@ -406,6 +415,8 @@ def _crowd(series: np.ndarray) -> np.ndarray:
     least = np.spacing(sizes.astype(np.float32)) * min(100 / count, count)
     close = np.flatnonzero(is_step & (steps < least))
     if 2 * len(close) < count or (values.astype(np.float32) == values).all():
+        return values[:0]
+    if 1 not in np.diff(close) and sizes[close].max() < large_pair:
         return values[:0]
     return values[np.union1d(close, close + 1)]
 

@@ -243,6 +243,30 @@ def test_a_step_refuses_timestamps_in_its_batch():
         pn.train_step(LINE, pn.losses.squared_error, SGD, start, (TIMES, Y))
 
 
+def test_a_step_takes_float64_inputs_beside_traced_labels():
+    model = pn.Dense(2)
+    start = pn.init_train_state(model, SGD, X, seed=0)
+
+    def loss(labels):
+        batch = np.float64(X), labels
+        return pn.train_step(model, pn.losses.cross_entropy, SGD, start, batch)[1]["loss"]
+
+    assert jax.eval_shape(loss, np.zeros(4, np.int32)).shape == ()
+
+
+def test_two_close_prices_are_no_series_but_two_close_timestamps_are():
+    bids = np.random.default_rng(0).uniform(3e6, 9e6, (50, 1)).round(2)
+    for prices in (
+        np.array([[450_000], [2_999_999.99], [3_000_000]]),
+        np.array([[19_999_999], [20_000_000], [24_999_999], [25_000_000]]),
+        np.hstack([bids, bids + 0.01]),
+    ):
+        assert (pn.predict(lambda x: x.astype("float32"), {}, prices) == np.float32(prices)).all()
+    for times in (TIMES[:2], TIMES[:2].astype(int)):
+        with pytest.raises(ValueError, match="subtract an offset"):
+            pn.predict(lambda x: x.astype("float32"), {}, times)
+
+
 def test_julian_days_are_refused_too():
     with pytest.raises(ValueError, match=r"within .* of 246.*subtract an offset"):
         pn.predict(IDENTITY, {}, 2_460_000.5 + np.arange(500)[:, None] / 24)
