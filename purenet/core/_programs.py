@@ -209,7 +209,8 @@ def _parts(value: Any, seen: dict[int, list[Hashable]]) -> list[Hashable]:
 
 
 def _program_parts(program: Any, seen: dict[int, list[Hashable]]) -> Iterator[Hashable]:
-    jaxpr, numbers = jaxpr_of(program), dict[Any, int]()
+    jaxpr = jaxpr_of(program)
+    numbers: dict[Any, int] = {}  # Variables go by the order in which they first appear.
 
     def named(*variables: Any) -> Iterator[Hashable]:
         yield len(variables)
@@ -240,7 +241,7 @@ def run_in_pieces(function: Callable[[jax.Array], Any], key: jax.Array) -> Any:
     program = Program(function)
     traced = up_to_date(program.jitted.trace, key)
     if is_transformed() or jax.config.values["jax_disable_jit"]:
-        return program.jitted(key)  # It is part of the caller's own transform.
+        return program.jitted(key)  # Part of the caller's own transform, or run op by op.
     whole = jaxpr_of(traced)
     jaxpr, _ = partial_eval.dce_jaxpr(whole, [True] * len(whole.outvars), instantiate=True)
     pieces = [list(piece) for _, piece in itertools.groupby(jaxpr.eqns, _folds)]
@@ -249,8 +250,10 @@ def run_in_pieces(function: Callable[[jax.Array], Any], key: jax.Array) -> Any:
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.jaxpr.consts, key], strict=True))
     needed = {v for v in jaxpr.outvars if isinstance(v, core.Var)}.union(*map(_inputs, pieces))
     origin = jaxpr.debug_info.with_unknown_names()
+    # Shapes alone would stand for other arguments than those on a mesh or on a chosen device.
+    compiles_ahead = jax.sharding.get_abstract_mesh().empty and not getattr(key, "committed", False)
     parts, compiled = [], set()
-    with ThreadPoolExecutor(core_count(), "purenet-compile") as threads:
+    with _compiling_threads() as threads:
         for piece in pieces:
             inputs, outputs = _inputs(piece), [v for e in piece for v in e.outvars if v in needed]
             effects = set().union(*(equation.effects for equation in piece))
@@ -259,7 +262,8 @@ def run_in_pieces(function: Callable[[jax.Array], Any], key: jax.Array) -> Any:
             if not _folds(piece[0]):
                 shapes, program = [v.aval for v in inputs], Program(run)
                 run = program._find(program.jitted.trace(*shapes))
-                if run not in compiled:  # JAX keeps what is compiled here for the call below.
+                if compiles_ahead and run not in compiled:
+                    # JAX keeps the program for the call below, which also raises any error again.
                     threads.submit(run.lower(*shapes).compile)
                     compiled.add(run)
             parts.append((run, inputs, outputs))
@@ -267,6 +271,17 @@ def run_in_pieces(function: Callable[[jax.Array], Any], key: jax.Array) -> Any:
         values.update(zip(outputs, run(*(values[v] for v in inputs)), strict=True))
     leaves = (v.val if isinstance(v, core.Literal) else values[v] for v in jaxpr.outvars)
     return traced.out_tree.unflatten(map(jax.numpy.asarray, leaves))
+
+
+@contextlib.contextmanager
+def _compiling_threads() -> Iterator[ThreadPoolExecutor]:
+    """Waits for all tasks at the end. After Ctrl-C or an error, it drops those not yet begun."""
+    threads = ThreadPoolExecutor(core_count(), "purenet-compile")
+    try:
+        yield threads
+        threads.shutdown()
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 def _folds(equation: Equation) -> bool:
