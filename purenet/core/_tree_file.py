@@ -224,8 +224,10 @@ def _structure(node: Any, path: tuple[Any, ...]) -> Any:
 
 def _built(node: Any, make: Callable[..., Any]) -> Any:
     """The inverse of `_structure`, with `make(leaf=path, kind=kind)` for each leaf."""
-    if node is None or "leaf" in node:
-        return node and make(**node)
+    if node is None:
+        return None
+    if "leaf" in node:
+        return make(**node)
     [(kind, children)] = node.items()
     built = {key: _built(child, make) for key, child in children}
     return built if kind == "dict" else {"list": list, "tuple": tuple}[kind](built.values())
@@ -250,8 +252,10 @@ def _revive(leaves: dict[str, Any], leaf: str, kind: str) -> None:
     array = leaves[leaf]
     if kind.startswith("key "):
         leaves[leaf] = jax.random.wrap_key_data(jnp.asarray(array), impl=kind.removeprefix("key "))
-    elif kind != "numpy":
-        leaves[leaf] = array.item() if kind == "python" else _put_like(array, None)
+    elif kind == "python":
+        leaves[leaf] = array.item()
+    elif kind == "jax":
+        leaves[leaf] = _put_like(array, None)
 
 
 def _put_like(value: Any, like: Any) -> Any:

@@ -176,7 +176,9 @@ class ConfusionMatrix(_OfDecisions):
             raise ValueError(_NO_LABEL)
         return matrix
 
-    def _of_rows(self, classes: int, labels: Any, guesses: Any, counts: Any, invalid: Any) -> Any:
+    def _of_rows(
+        self, classes: int, labels: Any, guesses: Any, counts: Any, invalid: Any
+    ) -> np.ndarray:
         matrix = np.zeros((classes, classes), np.int64)
         np.add.at(matrix, (labels[counts], guesses[counts]), 1)
         return self._score(matrix, invalid)

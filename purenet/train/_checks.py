@@ -31,7 +31,7 @@ from purenet.core.jaxprs import Equation, analysed, depends, flow
 from purenet.data import label_checks
 from purenet.losses import OfBatch, Tally
 from purenet.text import printable
-from purenet.train._measures import Measured, Measures, is_stock, measured, no_label_counts
+from purenet.train._measures import Measure, Measured, Measures, is_stock, measured, no_label_counts
 
 _MOST_BATCHES = 1000
 """How many batches of a function, which has no end, are searched for a label that counts."""
@@ -58,7 +58,9 @@ _STAGES = {
 class Forward:
     """`function(params, inputs) -> outputs`, traced for one batch. `outputs` has their shapes."""
 
-    def __init__(self, function: Any, params: Any, inputs: Any, targets: Any) -> None:
+    def __init__(
+        self, function: Callable[[Any, Any], Any], params: Any, inputs: Any, targets: Any
+    ) -> None:
         self._function, self._params = function, params
         self._inputs, self.targets = inputs, targets
         self.count = count_examples("batch", (inputs, targets))
@@ -115,7 +117,7 @@ def _marks(tree: Any, mark: Any) -> list[Any]:
 
 
 def _check_per_example(
-    name: str, measure: Any, batch_size: int, count: int, outputs: Any, targets: Any
+    name: str, measure: Measure, batch_size: int, count: int, outputs: Any, targets: Any
 ) -> None:
     """Traces the measure at a batch of `count`, where no other axis can pass for the batch."""
 
@@ -246,7 +248,8 @@ def checked_targets(
     A source is checked on its first batch, and comes back set to check whatever is read. Also
     returns the shapes of the measures, and the parts whose weights follow from the labels alone.
     """
-    rows, outputs, given = forward.count, forward.outputs, examples.shapes(forward.count)[1]
+    rows, outputs = forward.count, forward.outputs
+    given = examples.shapes(rows)[1]
     if getattr(augment, "targets", None) == "mask":
         masks, fill = forward.targets, augment.mask_fill
         if fill:
@@ -258,12 +261,13 @@ def checked_targets(
             lambda a: a.update(shape=(rows, *was, *a.shape[3:])) if a.shape[1:3] == now else a,
             outputs,
         )
-    what, of_mixes = examples.what, label_checks(augment, outputs, given)
+    what = examples.what
+    checks_of_mixes = label_checks(augment, outputs, given)
 
     def check(targets: Any, count: int) -> None:
         own = jax.tree.map(lambda a: shapes_at(a, count) if a.shape[:1] == (rows,) else a, outputs)
         _check_suits(what, measures, own, targets)
-        for check_mixable in of_mixes:
+        for check_mixable in checks_of_mixes:
             check_mixable(targets)
 
     if isinstance(examples, Arrays):
@@ -271,7 +275,8 @@ def checked_targets(
     else:
         examples = dataclasses.replace(examples, check=check)
         examples.read(slice(rows))
-    shapes, of_labels = forward.check_measures(measures), set[str]()
+    shapes = forward.check_measures(measures)
+    of_labels: set[str] = set()
     for name, measure in measures:
         if any(p.measure == name and p.weights is not None for p in shapes.parts.values()):
             of_labels |= _check_some_label_counts(examples, name, measure, outputs, rows, steps)
@@ -289,7 +294,7 @@ def _check_suits(what: str, measures: Measures, outputs: Any, targets: Any) -> N
 
 
 def _check_some_label_counts(
-    examples: Examples, name: str, measure: Any, outputs: Any, rows: int, steps: int | None
+    examples: Examples, name: str, measure: Measure, outputs: Any, rows: int, steps: int | None
 ) -> set[str]:
     """Reads on until each part that the labels alone weigh has had a weight, and returns those."""
 
@@ -312,13 +317,15 @@ def _check_some_label_counts(
     # Weights that depend on the outputs or on a key may come later, as a random mask's do.
     varying = flow(program, _marks(outputs, True) + _marks(targets, None), varies)
     of_labels = {part for part, mark in zip(sorted(parts), varying, strict=True) if not mark}
-    count, is_read_whole = examples.count, True
+    count = examples.count
+    is_read_whole = True
     if isinstance(examples, Arrays):
         examples = Arrays(examples.what, (None, examples.tree[1]), count)
     elif isinstance(examples, Batches):
         count *= min(steps or _MOST_BATCHES, _MOST_BATCHES)
         is_read_whole = steps is not None and steps <= _MOST_BATCHES
-    waiting, compiled = sorted(of_labels), Program(at_zeros)
+    waiting = sorted(of_labels)
+    compiled = Program(at_zeros)
     for batch in slices(count, rows):
         if not waiting:
             break

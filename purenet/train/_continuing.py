@@ -26,13 +26,14 @@ def opt_state_for_result(opt_state: Any) -> Any:
 
 
 def continued(
-    optimizer: Optimizer, start: TrainState, given: Any, devices: Devices, *, check: bool
+    optimizer: Optimizer, start: TrainState, given: optax.OptState, devices: Devices, *, check: bool
 ) -> tuple[TrainState, Any]:
     """Gives `start` with that state, and also `given` in the optimizer's own layout and dtypes.
 
     A newly frozen weight loses its part of the state, and an unfrozen one starts it anew.
     """
-    params, scales = start.params, set(filter(is_adapter_scale, holes(start.opt_state)))
+    params = start.params
+    scales = set(filter(is_adapter_scale, holes(start.opt_state)))
     lacking = holes(given) | (scales - leaves_by_name(given).keys())
     expected = jax.tree.map_with_path(
         lambda path, leaf: None if leaf_name(path) in lacking else leaf,
@@ -63,7 +64,9 @@ def continued(
     return dataclasses.replace(start, params=params, opt_state=opt_state), given
 
 
-def _check_continuable(optimizer: Any, start: TrainState, found: Any, lacking: set[str]) -> None:
+def _check_continuable(
+    optimizer: Optimizer, start: TrainState, found: dict[str, Any], lacking: set[str]
+) -> None:
     """Refuses leaves that would overrule the optimizer's settings, or mislead it on a weight."""
     own = leaves_by_name(stripped(("",), start.params, start.opt_state))  # Counts and settings.
     changed = [name for name in own if not _equal(own[name], found[name])]
@@ -105,9 +108,11 @@ def _hyperparameters(optimizer: Optimizer, start: TrainState) -> set[str]:
     names: set[str] = set()
 
     def step(params: Variables, opt_state: Any) -> None:
-        given = params, without(start.frozen, params), jnp.zeros(()), lambda _: jnp.zeros(())
-        before = leaves_by_name(opt_state)
-        after = leaves_by_name(updated(optimizer, opt_state, *given, start.frozen)[1])
+        gradients, zero = without(start.frozen, params), jnp.zeros(())
+        _, next_state, _ = updated(
+            optimizer, opt_state, params, gradients, zero, lambda _: zero, start.frozen
+        )
+        before, after = leaves_by_name(opt_state), leaves_by_name(next_state)
         names.update(name for name, leaf in after.items() if leaf is before.get(name))
 
     jax.eval_shape(step, start.params, start.opt_state)

@@ -98,10 +98,18 @@ class FitOptions(Options):
             )
 
 
-def fit_job(model: Layer, loss: Measure, optimizer: Any, data: Data, options: FitOptions) -> Job:
+def fit_job(
+    model: Layer,
+    loss: Measure,
+    optimizer: Optimizer | Sequence[Optimizer],
+    data: Data,
+    options: FitOptions,
+) -> Job:
     """Checks all that can be checked before the first step, and makes the starting weights."""
-    model, optimizers = as_layer(model), _checked_optimizers(optimizer, options.stop)
-    measures, is_ladder = training_measures(loss, options.metrics), optimizers is optimizer
+    model = as_layer(model)
+    optimizers = _checked_optimizers(optimizer, options.stop)
+    is_ladder = optimizers is optimizer
+    measures = training_measures(loss, options.metrics)
 
     validation = None
     if options.validation is not None:
@@ -134,7 +142,8 @@ def fit_job(model: Layer, loss: Measure, optimizer: Any, data: Data, options: Fi
     )
     plan, step, trained, of_labels = _checked_step(trainer, start, plan)
     # Under replicas, each process scores the whole set alone, so that no score depends on the mesh.
-    scoring, at_once = Devices() if replicas else devices, micro_batch_size or share
+    scoring = Devices() if replicas else devices
+    at_once = micro_batch_size or share
     scorer = Scorer(model, measures, scoring, at_once, options.seed, options.deterministic)
     validated = trained
     if validation is not None:
@@ -142,13 +151,16 @@ def fit_job(model: Layer, loss: Measure, optimizer: Any, data: Data, options: Fi
         validation, validated = scorer.checked(weights, examples_off_mesh(validation))
     _check_scores(trained, validated, is_ladder, options)
 
-    def validate(weights: Weights, frozen: Constants, between: Any) -> dict[str, Any]:
+    def validate(
+        weights: Weights, frozen: Constants, between: Callable[[], None]
+    ) -> dict[str, Any]:
         if validation is None and options.validate is None:
             return {}
         if replicas or options.validate is not None:
             weights, frozen = devices.to_default_device((weights, frozen))
-        weights, scores = _with_frozen(weights, frozen), dict[str, Any]()
+        weights = _with_frozen(weights, frozen)
         pair = weights["params"], weights["state"]
+        scores: dict[str, Any] = {}
         if validation is not None:
             scores = scorer.scores(pair, validation, between)
         if options.validate is not None:
@@ -231,7 +243,7 @@ def _stage(trainer: Trainer, step: Step, optimizer: Optimizer) -> Stage:
 def _start(
     model: Layer, optimizers: Sequence[Optimizer], options: FitOptions, plan: Plan
 ) -> tuple[TrainState, Pair, optax.OptState | None]:
-    """Gives the first state. For the run's identity, also the weights and `opt_state` it is of."""
+    """Gives the first state, and the starting weights and `opt_state` for the run's identity."""
     devices, first = plan.devices, optimizers[0]
     given = params_as_stored(plan, options.params), options.state, options.opt_state
     if not devices.splits:
@@ -264,14 +276,16 @@ def _checked_step(
     Returns a plan whose examples check what is read, the step, the shapes of the measures, and
     the parts that the labels weigh.
     """
-    keys, micro, rows = Keyring(start.key), trainer.micro_batch_size, plan.batch_rows
+    keys = Keyring(start.key)
+    micro, rows = trainer.micro_batch_size, plan.batch_rows
     forward = smallest = trainer.forward(start, plan.examples.shapes(rows), keys)
     stand_ins = with_stand_ins(trainer.measures, start.params)
     examples, shapes, of_labels = checked_targets(
         plan.examples, stand_ins, forward, trainer.augment, plan.steps
     )
-    split_by = "replicas" if trainer.replica_size else None
-    check_trainable(shapes, "micro_batch_size" if micro else split_by)
+    check_trainable(shapes, "micro_batch_size" if micro else None)
+    if trainer.replica_size:
+        check_trainable(shapes, "replicas")
     trainer.check(start, forward, examples)
     share = min(trainer.replica_size or rows, rows)
     if share == 1 < rows or (micro and 1 in (micro, share % micro)):
@@ -296,7 +310,9 @@ def _checked_step(
     return dataclasses.replace(plan, examples=examples), step, shapes, of_labels
 
 
-def _checked_optimizers(given: Any, stop: Stop | None) -> Sequence[Optimizer]:
+def _checked_optimizers(
+    given: Optimizer | Sequence[Optimizer], stop: Stop | None
+) -> Sequence[Optimizer]:
     if not (optimizers := stages(given)):
         raise ValueError("the ladder is empty; list at least one optimizer")
     for optimizer in optimizers:

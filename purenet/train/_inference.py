@@ -42,6 +42,8 @@ from purenet.train._measures import (
 )
 from purenet.train._start import Pair
 
+_Number = int | np.uint32 | jax.Array
+
 
 def evaluate(
     model: Layer,
@@ -68,7 +70,8 @@ def evaluate(
     check_count("batch_size", batch_size)
     if not metrics:
         raise ValueError("metrics is empty; pass one such as {'accuracy': pn.losses.accuracy}")
-    model, measures, weights = as_layer(model), named_measures(metrics), _weights(params, state)
+    model, measures = as_layer(model), named_measures(metrics)
+    weights = _weights(params, state)
     scorer = Scorer(model, measures, Devices.holding(weights), batch_size, seed, deterministic)
     examples = examples_off_mesh(as_examples("data", data))
     with away_from_other_meshes(weights):
@@ -102,10 +105,12 @@ def predict(
     """
     check_untraced("predict", (params, state, inputs))
     check_count("batch_size", batch_size)
-    model, weights, outputs = as_layer(model), _weights(params, state), None
+    model, weights = as_layer(model), _weights(params, state)
     examples = examples_off_mesh(as_inputs("inputs", inputs))
     function = functools.partial(_outputs, model, Devices.holding(weights))
-    forward, key = program(function, deterministic=deterministic), _key(seed)
+    forward = program(function, deterministic=deterministic)
+    key = _key(seed)
+    outputs = None
     with away_from_other_meshes(weights):
         use = functools.partial(_inferred, model, key, weights)
         check_precision(examples, use, min(batch_size, examples.count))
@@ -175,7 +180,8 @@ class Scorer:
                 batch = devices.shard_batch(batch, size, axis=0)
                 found = jax.device_get(self._program(placed_key, first, placed, batch))
                 if not has_nan and (row := _first_nan(found.parts)) is not None:
-                    has_nan, where = True, f"in {examples.what}, example {rows.start + row}"
+                    has_nan = True
+                    where = f"in {examples.what}, example {rows.start + row}"
                     local, inputs = devices.to_default_device(weights), examples.read(rows)[0]
                     _raise_the_cause(self.model, _batch_key(key, first), local, inputs, where)
                 yield found
@@ -193,7 +199,7 @@ def _key(seed: int | None) -> jax.Array | None:
     return None if seed is None else key_from_seed(seed)
 
 
-def _batch_key(key: jax.Array | None, first: Any) -> jax.Array | None:
+def _batch_key(key: jax.Array | None, first: _Number) -> jax.Array | None:
     """The key of the batch that begins with example number `first`."""
     return None if key is None else jax.random.fold_in(fold_names(key, "/inference"), first)
 
@@ -204,16 +210,23 @@ def _inferred(model: Layer, key: jax.Array | None, weights: Pair, inputs: Any) -
     except ValueError as error:
         if key is not None:
             raise
-        try:
+        try:  # If it runs with a key, the key was all that it lacked.
             traced_anew(infer, model, *weights, inputs, key_from_seed(0))
         except ValueError:
             raise error from error.__cause__
         raise ValueError("the model draws at inference; pass seed=, such as seed=0") from error
 
 
-def _outputs(model: Layer, devices: Devices, key: Any, first: Any, weights: Pair, x: Any) -> Any:
-    outputs = _inferred(model, _batch_key(key, first), weights, x)
-    count = count_examples("inputs", x)
+def _outputs(
+    model: Layer,
+    devices: Devices,
+    key: jax.Array | None,
+    first: _Number,
+    weights: Pair,
+    inputs: Any,
+) -> Any:
+    outputs = _inferred(model, _batch_key(key, first), weights, inputs)
+    count = count_examples("inputs", inputs)
     for leaf in jax.tree.leaves(outputs):
         if np.shape(leaf)[:1] != (count,):
             raise ValueError(
@@ -225,7 +238,13 @@ def _outputs(model: Layer, devices: Devices, key: Any, first: Any, weights: Pair
 
 @slicing()
 def _measured(
-    model: Layer, measures: Any, devices: Devices, key: Any, first: Any, weights: Pair, batch: Any
+    model: Layer,
+    measures: Measures,
+    devices: Devices,
+    key: jax.Array | None,
+    first: _Number,
+    weights: Pair,
+    batch: Any,
 ) -> Measured:
     key, count = _batch_key(key, first), count_examples("data", batch)
     with devices.batch_axis(batch):
@@ -240,7 +259,9 @@ def _first_nan(outputs: Any) -> int | None:
     return min((int(found[0]) for found in rows if found.size), default=None)
 
 
-def _raise_the_cause(model: Layer, key: Any, weights: Pair, inputs: Any, where: str) -> None:
+def _raise_the_cause(
+    model: Layer, key: jax.Array | None, weights: Pair, inputs: Any, where: str
+) -> None:
     """Outside `jit`, a layer raises for an index or a length that is out of range."""
     try:
         _inferred(model, key, weights, inputs)

@@ -103,7 +103,9 @@ def is_stock(measure: Measure) -> bool:
     return is_ours and not isinstance(measure, OfBatch)
 
 
-def _bound(name: str, measure: Any, params: Callable[[], Any], key: Callable[[], Any]) -> Measure:
+def _bound(
+    name: str, measure: Measure, params: Callable[[], Any], key: Callable[[], Any]
+) -> Measure:
     if not (wanted := _wanted(measure)) and is_stock(measure):
         return measure
 
@@ -116,7 +118,9 @@ def _bound(name: str, measure: Any, params: Callable[[], Any], key: Callable[[],
                 raise ValueError(f"{printable(name)} takes a key; pass seed=, such as seed=0")
             more["key"] = fold_names(own, "/loss")
         values = measure(outputs, targets, **more)
-        for part, value in values.items() if isinstance(values, Mapping) else ():
+        if not isinstance(values, Mapping):
+            return values
+        for part, value in values.items():
             if isinstance(value, OfBatch) and callable(value.term):
                 values = {**values, part: _bound(name, value, params, key)(outputs, targets)}
         return values
@@ -196,7 +200,9 @@ def _checked_tally(name: str, tally: Tally, count: int) -> Tally:
 def _check_rows(what: str, values: Any, count: int) -> None:
     shape = getattr(values, "shape", None)
     if shape is None or shape[:1] != (count,):
-        got = type(values).__name__ if shape is None else f"shape {shape}" if shape else "a scalar"
+        got = f"shape {shape}" if shape else "a scalar"
+        if shape is None:
+            got = type(values).__name__
         raise ValueError(
             f"{what} must return a value for each example, of shape ({count}, ...), got {got}; "
             "leave the mean over the batch out, or wrap it in pn.losses.OfBatch if it is one "
@@ -272,14 +278,19 @@ def example_means(names: Sequence[str], values: np.ndarray, sizes: np.ndarray) -
 
 
 def record_means(
-    parts: Parts, of_labels: Collection[str], names: Sequence[str], values: Any, sizes: Any
+    parts: Parts,
+    of_labels: Collection[str],
+    names: Sequence[str],
+    values: np.ndarray,
+    sizes: np.ndarray,
 ) -> dict[str, float]:
     """As `example_means`, but a part with weights goes by those.
 
     A measure in which nothing has had a weight is NaN. Beside parts that count, such a part adds 0
     to their sum, and is itself NaN if it is among those whose weights are `of_labels`.
     """
-    means, steps = example_means(names, values, sizes), dict(zip(names, values.T, strict=True))
+    means = example_means(names, values, sizes)
+    steps = dict(zip(names, values.T, strict=True))
     empty = set()
     for name, own in weight_names(parts).items():
         means[name] = float((steps[name] * steps[own]).sum() / (steps[own].sum() or 1))

@@ -29,7 +29,15 @@ from purenet.core import (
 from purenet.layers import Layer, LoRA, Remat, Repeat, Scope, as_layer, is_adapter_scale
 from purenet.train._devices import Devices
 from purenet.train._stacks import treats_copies_apart
-from purenet.train._update import Frozen, check_optimizer, first_opt_state, holes, stripped, without
+from purenet.train._update import (
+    Frozen,
+    Optimizer,
+    check_optimizer,
+    first_opt_state,
+    holes,
+    stripped,
+    without,
+)
 
 Patterns = str | Iterable[str]
 Pair = tuple[Variables, Variables]
@@ -133,10 +141,17 @@ def init_train_state(
 
 
 def starting_weights(
-    model: Layer, x: Any, devices: Devices, seed: int, params: Any, state: Any, is_new: bool = True
+    model: Layer,
+    x: Any,
+    devices: Devices,
+    seed: int,
+    params: Variables | None,
+    state: Variables | None,
+    is_new: bool = True,
 ) -> tuple[Pair, set[Path]]:
     """Gives the seed's weights or checks the given ones. Also finds the paths of the `Repeat`s."""
-    repeats, is_drawn = set[Path](), is_new and params is None
+    repeats: set[Path] = set()
+    is_drawn = is_new and params is None  # Whether training would start from random weights.
 
     def note(path: Path, layer: Any) -> None:
         if isinstance(layer, Repeat):
@@ -157,17 +172,18 @@ def starting_weights(
         note((), model)
     init, key = functools.partial(model.init, x=x), key_from_seed(seed)
     if params is None:
-        params, own_state = devices.init_sharded(init, key)
-        state = own_state if state is None else conformed("state", state, own_state, devices)
-        return (params, state), repeats
+        own_params, own_state = devices.init_sharded(init, key)
+        if state is not None:
+            own_state = conformed("state", state, own_state, devices)
+        return (own_params, own_state), repeats
     own_params, own_state = jax.eval_shape(init, key)
     if state is None and (paths := list(leaves_by_path(own_state))):
         raise ValueError(
             f"params is given but state is not, so {paths[0]!r} would start anew; pass the state "
             "that goes with these params, from the model's init or from fit"
         )
-    params = conformed("params", params, _without_absent_scales(own_params, params), devices)
-    return (params, conformed("state", state or {}, own_state, devices)), repeats
+    checked = conformed("params", params, _without_absent_scales(own_params, params), devices)
+    return (checked, conformed("state", state or {}, own_state, devices)), repeats
 
 
 class _Noting(Layer):
@@ -215,7 +231,7 @@ def conformed(what: str, given: Any, expected: Any, devices: Devices) -> Any:
 
 
 def check_start(
-    optimizers: Sequence[Any], params: Variables, frozen: Frozen, repeats: set[Path]
+    optimizers: Sequence[Optimizer], params: Variables, frozen: Frozen, repeats: set[Path]
 ) -> None:
     """Refuses a start from which training would run, but not as it is meant."""
     _check_something_trains(frozen, params)
@@ -235,7 +251,7 @@ def check_start(
 
 
 def first_state(
-    optimizer: Any, weights: Pair, seed: int, average: float | None, frozen: Frozen
+    optimizer: Optimizer, weights: Pair, seed: int, average: float | None, frozen: Frozen
 ) -> TrainState:
     if average is not None and not is_real(average):
         raise TypeError(f"average must be a decay such as 0.99, or None, got {average!r}")

@@ -11,6 +11,7 @@ import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from purenet.core import (
+    Examples,
     Keyring,
     Variables,
     as_examples,
@@ -94,7 +95,9 @@ def train_step(
     Returns:
         The next state, and the batch's mean "loss", its parts and the metrics before the update.
     """
-    given, batch, measures = batch, for_device("batch", batch), training_measures(loss, metrics)
+    given = batch  # In its own dtypes, in which timestamps still show.
+    batch = for_device("batch", given)
+    measures = training_measures(loss, metrics)
     if micro_batch_size is not None:
         check_count("micro_batch_size", micro_batch_size)
     stand_ins = with_stand_ins(measures, train_state.params)
@@ -153,10 +156,19 @@ class Trainer:
         else:
             found = _BatchLoss(self, before, batch, keys).gradient()
         values, state, gradients, objective = found
-        given = before.opt_state, before.params, gradients, values["loss"], objective
-        params, opt_state, updates = updated(self.optimizer, *given, self.frozen)
-        values |= self._logged(LoggedStep(before.step, before.params, gradients, updates))
-        state, step = joined(without(self.frozen, state), before.state), before.step + 1
+        params, opt_state, updates = updated(
+            self.optimizer,
+            before.opt_state,
+            before.params,
+            gradients,
+            values["loss"],
+            objective,
+            self.frozen,
+        )
+        if self.log:
+            values |= self._logged(LoggedStep(before.step, before.params, gradients, updates))
+        state = joined(without(self.frozen, state), before.state)
+        step = before.step + 1
         average = before.average and before.average.after(to_evaluate(params, opt_state), state)
         after = dataclasses.replace(
             before, params=params, state=state, opt_state=opt_state, step=step, average=average
@@ -164,8 +176,8 @@ class Trainer:
         return after, values
 
     def _logged(self, seen: LoggedStep) -> Values:
-        # Without the barrier, XLA would store the squares that a norm shares with the optimizer.
-        seen = seen._replace(gradients=jax.tree.map(jax.lax.optimization_barrier, seen.gradients))
+        # A barrier on the gradients would spare XLA storing their squares. But it changes what is
+        # fused into the update, and so the bits of a tied or penalized weight.
         values = {}
         for name, function in self.log:
             try:
@@ -233,12 +245,13 @@ class Trainer:
 
     def forward(self, start: TrainState, batch: Batch, keys: Keyring | None = None) -> Forward:
         """Traces the step up to the model's outputs."""
-        outputs, targets = functools.partial(self.outputs, start, keys), batch[1]
+        outputs = functools.partial(self.outputs, start, keys)
+        targets = batch[1]
         if changes_targets(self.augment):
             targets = jax.eval_shape(lambda b: _BatchLoss(self, start, b, keys).batch[1], batch)
         return Forward(outputs, without(self.frozen, start.params), batch, targets)
 
-    def check(self, start: TrainState, forward: Forward, examples: Any) -> None:
+    def check(self, start: TrainState, forward: Forward, examples: Examples) -> None:
         """Refuses a model, a `log` or examples with which the step would go wrong unnoticed."""
         forward.check_training()
         if self.log:
@@ -256,9 +269,11 @@ class _BatchLoss:
     def __init__(
         self, trainer: Trainer, train_state: TrainState, batch: Batch, keys: Keyring | None
     ) -> None:
-        self._trainer, self._params, self._state = trainer, train_state.params, train_state.state
+        self._trainer = trainer
+        self._params, self._state = train_state.params, train_state.state
         self.keys = keys or Keyring(step_key(train_state.key, train_state.step))
-        self.batch, self.count = batch, count_pairs("batch", batch)
+        self.batch = batch
+        self.count = count_pairs("batch", batch)
         self._size = min(trainer.micro_batch_size or self.count, self.count)
         if trainer.augment is not None:
             with self.keys.in_use() as key:
@@ -300,7 +315,9 @@ class _BatchLoss:
         one = jax.checkpoint(self._pass)  # A line search differentiates this.
         return self._over_micro_batches(lambda _, *rest: (None, *one(params, *rest)), None)[2]
 
-    def share(self, params: Variables, divisor: Callable[[str], Any]) -> tuple[Any, Any, Parts]:
+    def share(
+        self, params: Variables, divisor: Callable[[str], Any]
+    ) -> tuple[Variables, Variables, Parts]:
         """Gives the gradient of each part's sum over its `divisor`, the state and the parts."""
 
         def loss(params: Variables, *rest: Any) -> tuple[jax.Array, Any]:
@@ -315,14 +332,18 @@ class _BatchLoss:
         return self._over_micro_batches(added, jax.tree.map(jnp.zeros_like, params))
 
     @slicing()
-    def _pass(self, params: Any, state: Any, batch: Batch, key: jax.Array) -> tuple[Any, Parts]:
+    def _pass(
+        self, params: Variables, state: Variables, batch: Batch, key: jax.Array
+    ) -> tuple[Variables, Parts]:
         outputs, state = self.apply(params, state, batch[0], key)
         measures = bound(self._trainer.measures, joined(params, self._params), key)
         found = measured(measures, outputs, batch[1], count_pairs("batch", batch))
         check_trainable(found)
         return state, found.parts
 
-    def _over_micro_batches(self, function: Any, total: Any) -> tuple[Any, Variables, Parts]:
+    def _over_micro_batches(
+        self, function: Callable[..., Any], total: Any
+    ) -> tuple[Any, Variables, Parts]:
         """`function(total, state, micro-batch, key)` gives the next total and state, and parts."""
         size, mesh, state = self._size, self._trainer.devices.mesh, self._state
         if size == self.count:

@@ -49,6 +49,25 @@ def noisy(outputs, targets, *, key):
     return squared_error(outputs, targets + jax.random.normal(key, targets.shape))
 
 
+@pytest.mark.slow
+def test_a_log_changes_no_bit_of_a_training_that_xla_optimizes():
+    model = pn.Sequential([pn.Dense(64), pn.LayerNorm(), pn.Dense(130), jnp.tanh, pn.Dense(2)])
+
+    def decayed(outputs, targets, *, params):  # Its gradients end in a product and a sum.
+        return squared_error(outputs, targets) + 0.01 * optax.tree.norm(params, squared=True)
+
+    def digest(log):
+        result = pn.fit(model, decayed, optax.adam(0.01), (X, Y), batch_size=10, epochs=9, log=log)
+        return pn.weights_sha256(result.params, result.state)
+
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", False)
+    try:
+        assert digest(LOG) == digest(None)
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
+
+
 def test_parts_of_the_batch_and_logged_values_are_those_of_a_plain_optax_loop():
     def loss(params, x, y):
         out = x @ params["kernel"] + params["bias"]
