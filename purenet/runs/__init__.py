@@ -34,6 +34,11 @@ from purenet.runs._identity import (
     tracers,
     unportable_processor,
 )
-from purenet.runs._released import holds_frozen_weights, lacks_adapter_scales, widen_to_float32
+from purenet.runs._released import (
+    began_in_first_release,
+    holds_frozen_weights,
+    lacks_adapter_scales,
+    widen_to_float32,
+)
 from purenet.runs._run import Comparison, Run, compare_runs, read_run
 from purenet.runs._shards import SplitTree, files_sha256, orbax, with_shards, write_shards

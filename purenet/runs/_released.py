@@ -14,6 +14,11 @@ def fill_in_defaults(manifest: dict[str, Any]) -> None:
     manifest["settings"].setdefault("records", "by epoch")
 
 
+def began_in_first_release(manifest: Mapping[str, Any]) -> bool:
+    """Whether purenet 0.1 began the run. The version that it noted need not be its own."""
+    return "shard_params" not in manifest["environment"]
+
+
 def split_off_history(checkpoint: TreeFile) -> tuple[TreeFile, list[tuple[Any, ...]]]:
     """A checkpoint of version 1 holds the history. Returns the rest, and each entry's fields."""
     leaves, counters = dict(checkpoint.leaves), dict(checkpoint.notes["ledger"])

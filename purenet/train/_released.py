@@ -60,9 +60,11 @@ def compare_with_release(
         return "same"
     then = last_environment(manifest)
     upgraded = {part for part, value in tracers().items() if then.get(part) != value}
+    # Purenet 0.1, whose format is 1, noted whichever version pip had installed.
+    is_of_second_release = then.get("purenet") == "0.2.0" and manifest["format_version"] > 1
     if name.startswith("optimizer"):  # Its trace does not depend on purenet's source.
         is_changed = not upgraded & {"jax", "optax"} or not has_released_floats(was, program)
-    elif then.get("purenet") != "0.2.0" or upgraded - {"purenet_source"}:
+    elif not is_of_second_release or upgraded - {"purenet_source"}:
         is_changed = False
     elif not _uses_retraced_code(program):
         is_changed = True

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from purenet.core import is_float, wide
-from purenet.runs import another_run, compare_programs
+from purenet.runs import another_run, began_in_first_release, compare_programs
 from purenet.train._dispatch import Dispatcher, Feed
 from purenet.train._identity import Identity
 from purenet.train._job import FIRST_STEPS, Job, RunState, Weights
@@ -129,8 +129,8 @@ def _in_doubt(
         rounding = _BFLOAT16
     else:
         rounding = _TENSOR_FLOAT32
-    # Purenet 0.1, whose manifests lack its version, rounded the updates of narrow weights.
-    return names, rounding, "purenet" in stored["environment"] or not is_narrow
+    # Purenet 0.1 rounded the updates of narrow weights.
+    return names, rounding, not (is_narrow and began_in_first_release(stored))
 
 
 def _rerun_first_steps(state: RunState, doubt: _Doubt, feed: Feed) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -292,3 +293,25 @@ def test_after_an_upgrade_a_report_goes_by_the_settings_that_decide_outputs(tmp_
     assert pn.write_report(tmp_path, Clipped(Limits(high=2.0), "moved"), (X, Y)).exists()
     with pytest.raises(pn.RunError, match="computes something else than the one that was"):
         pn.write_report(tmp_path, Clipped(Limits(low=2.0), "first"), (X, Y))
+
+
+def test_a_bfloat16_run_of_the_first_release_resumes_whichever_version_it_noted(tmp_path):
+    """Purenet 0.1.0 stored two epochs of this call, from a checkout, while pip had 0.2.0.
+
+    It had `jax.nn.relu`. The maximum stands for a layer that has been traced otherwise since.
+    """
+    folder = shutil.copytree(Path(__file__).with_name("bfloat16-v1"), tmp_path / "run")
+    result = pn.fit(
+        pn.Sequential([pn.Dense(1, use_bias=False), lambda x: jnp.maximum(x, 0)]),
+        pn.losses.squared_error,
+        optax.sgd(0.2),
+        (np.full((4, 256), 1 / 256, np.float32), Y),
+        params={"dense_0": {"kernel": jnp.ones((256, 1), jnp.bfloat16)}},
+        batch_size=1,
+        epochs=3,
+        run_dir=folder,
+        resume=True,
+    )
+    # That release rounded each update away. In float32, a step scales the output by this factor.
+    factor = 1 - 0.2 * 2 / 256
+    np.testing.assert_allclose(result.step_losses, [1] * 8 + [*factor ** np.arange(0, 8, 2)], 1e-5)
