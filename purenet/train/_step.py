@@ -27,6 +27,7 @@ from purenet.core import (
 )
 from purenet.core.jaxprs import analysed
 from purenet.data import augmented, changes_targets, for_loss
+from purenet.kernels.routine import is_on_a_cpu
 from purenet.layers import Layer, as_layer
 from purenet.losses import slicing
 from purenet.text import printable
@@ -156,6 +157,7 @@ class Trainer:
         else:
             found = _BatchLoss(self, before, batch, keys).gradient()
         values, state, gradients, objective = found
+        gradients = _apart(gradients)
         params, opt_state, updates = updated(
             self.optimizer,
             before.opt_state,
@@ -176,8 +178,7 @@ class Trainer:
         return after, values
 
     def _logged(self, seen: LoggedStep) -> Values:
-        # A barrier on the gradients would spare XLA storing their squares. But it changes what is
-        # fused into the update, and so the bits of a tied or penalized weight.
+        seen = seen._replace(gradients=_apart(seen.gradients))  # Else XLA would store g * g.
         values = {}
         for name, function in self.log:
             try:
@@ -372,6 +373,17 @@ class _BatchLoss:
             (total, state), more = one((total, state), (last, count))
             parts = jax.tree.map(jnp.append, parts, more)
         return total, state, parts
+
+
+def _apart(gradients: Variables) -> Variables:
+    """On a CPU, keeps XLA from fusing what makes a gradient with what reads it.
+
+    A fused product and sum round once, so a second reader, such as `log`, would change the update.
+    On a GPU, fusing saves launches.
+    """
+    if not is_on_a_cpu():
+        return gradients
+    return jax.tree.map(jax.lax.optimization_barrier, gradients)
 
 
 def step_key(seed_key: jax.Array, step: jax.Array) -> jax.Array:

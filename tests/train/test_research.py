@@ -63,7 +63,8 @@ def test_a_log_changes_no_bit_of_a_training_that_xla_optimizes():
     before = jax.config.values["jax_disable_most_optimizations"]
     jax.config.update("jax_disable_most_optimizations", False)
     try:
-        assert digest(LOG) == digest(None)
+        total = {"total": lambda step: optax.tree.sum(step.gradients)}
+        assert digest(LOG) == digest(total) == digest(None)
     finally:
         jax.config.update("jax_disable_most_optimizations", before)
 
