@@ -142,8 +142,10 @@ class _Product(Routine):
         return (biased(y, bias).astype(x.dtype),)
 
     def is_large(self, x: jax.Array, kernel: jax.Array) -> bool:
-        """Under 192 rows XLA is as fast, unless its time goes into reading a large kernel."""
+        """Under 192 rows XLA is as fast, unless its time goes into reading a large operand."""
         rows = x.size // len(kernel)
+        if 8 <= kernel.shape[1] < 32:  # As in a classifier's head.
+            return rows >= 8 and len(kernel) >= 32 and x.size >= 2**18
         is_faster = rows >= 192 or (8 <= rows < 64 and kernel.size >= 2**20)
         return is_faster and min(kernel.shape) >= 32 and rows * kernel.size >= 2**24
 

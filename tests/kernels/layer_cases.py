@@ -98,6 +98,7 @@ MORE_LAYERS = {
     "dense in parts": layer_case(pn.Dense(35), (700, 1300), lambda x, b, w: x @ w + b),
     "dense of few rows": layer_case(pn.Dense(811), (19, 1301), lambda x, b, w: x @ w + b),
     "narrow dense of few rows": layer_case(pn.Dense(101, use_bias=False), (17, 10403), jnp.dot),
+    "dense head": layer_case(pn.Dense(11), (101, 2611), lambda x, b, w: x @ w + b),
     "deep dense": layer_case(pn.Dense(389), (193, 2900), lambda x, b, w: x @ w + b),
     "group norm": layer_case(pn.GroupNorm(3), (5, 21, 19, 39), group_norm),
     "rms norm": layer_case(

@@ -33,6 +33,7 @@ class _Blocking(NamedTuple):
 
 
 FEW = 192  # With fewer rows or columns, copying the other operand takes much of the time.
+NARROW = 32
 LARGE = _Blocking(256, 512, 96)  # A block of the right chunk stays in a core's first cache.
 FEW_ROWS = _Blocking(128, 256, 96)  # This chunk and the next stay in the second.
 FEW_COLUMNS = _Blocking(1024, 512, 24)  # The processor itself prefetches such long rows.
@@ -66,16 +67,19 @@ def product(
         y = jnp.tensordot(left, right, (axes[:1], axes[1:]), preferred_element_type=np.float32)
         return y if bias is None else y + bias[None].astype(y.dtype)
     rows, depth, columns = left.shape[1 - axes[0]], left.shape[axes[0]], right.shape[1 - axes[1]]
-    if axes == (1, 1) and bias is None and rows < FEW <= min(depth, columns):
-        return product(right, left, axes).T  # So that the weights need no transposed copy.
+    # With the operands swapped, the large one needs no transposed copy.
+    has_large_right = axes == (1, 1) and rows < FEW <= min(depth, columns)
+    has_large_left = axes == (0, 0) and columns < NARROW <= rows
+    if bias is None and (has_large_right or has_large_left):
+        return product(right, left, axes).T
     if of_pairs := matrices.uses_pairs(left):
         left, right = map(matrices.pairs, (left, right), axes)
         depth = left.shape[axes[0]]
     blocking = LARGE
-    if rows < FEW:
-        blocking = FEW_ROWS
-    elif columns < FEW and axes[0] == 1:  # The left operand can be read in place only along rows.
+    if columns < min(rows, FEW) and axes[0] == 1:  # A transposed operand cannot be read in place.
         blocking = FEW_COLUMNS
+    elif rows < FEW:
+        blocking = FEW_ROWS
     plan = _Plan.of(rows, depth, columns, blocking)
     tile = plan.tile
 
