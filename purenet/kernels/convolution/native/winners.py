@@ -3,7 +3,7 @@
 Of a pool's window only the winner has a gradient, and none has where the ReLU or the dropout turned
 it off. So these kernels visit the winners alone, for a quarter of the products or less. Each
 channel has its own winner, so vectors run along the input instead: over a line of the window, whose
-taps and channels are neighbours in the padded input.
+taps and channels are neighbours in the padded input. That exists only in scratch memory.
 """
 
 import dataclasses
@@ -82,6 +82,25 @@ class _Layout:
             pixel //= size
         return offset + pixel * self.image
 
+    def padded_rows(self, rows: walk.Index) -> walk.Index:
+        """How many of them so many rows of the pool's outputs read."""
+        outputs = (rows - 1) * self.pool.strides[0] + self.pool.reach[0]
+        return (outputs - 1) * self.window.strides[0] + self.window.reach[0]
+
+    def copy(self, k: Kernel, box: walk.Box, source: Array, target: Array, *, crops: bool) -> None:
+        """Fills a box of the target with the source, which it pads with zeros or crops."""
+        ones = (1,) * self.window.rank
+        padding = Window(self.window.input, ones, ones, tuple(self.padding), ones)
+        for region in walk.regions(k, padding, box, transposed=crops):
+            for read, written in region.pixels():
+                for block in k.blocks(self.ins, k.processor.width(self.ins, 4)):
+                    values = k.zeros(block.width)
+                    for _ in region.taps():
+                        loaded = block.load(source.at(read * self.ins))
+                        for value, own in zip(values, loaded, strict=True):
+                            value.set(own)
+                    block.store(target.at(written * self.ins), values)
+
     def width(self, k: Kernel) -> int:
         return k.processor.width(self.line, k.processor.registers - 4)
 
@@ -101,10 +120,11 @@ def kernel_gradient(
     layout, weights = _Layout(window, pool, ins), window.cells * ins
     pixels = max(BOX_VALUES // (ins * math.prod(pool.strides)), 48)
     parts = Parts.of(walk.Boxes.of(len(x), pool.output, pixels), weights * outs)
+    rows = layout.padded[0] * (parts.boxes.images - 1) + layout.padded_rows(parts.boxes.rows)
     shares = -(-outs // FLAGS) if parts.count < 8 else 1
 
     def pooled_kernel_gradient(
-        k: Kernel, x: Array, gradient: Array, winners: Array, sums: Array
+        k: Kernel, unpadded: Array, gradient: Array, winners: Array, sums: Array
     ) -> None:
         part, share = k.task // shares, k.task % shares
         corners, places = (k.scratch(parts.boxes.most_pixels, np.int64) for _ in range(2))
@@ -112,6 +132,11 @@ def kernel_gradient(
         any_winner = np.pad(layout.cells, (128, 128 - pool.cells))  # For each value of a byte.
         cells, lines = k.table(any_winner).at(128), k.table(layout.lines)
         for box, is_first in parts.each_box(k, part):
+            top = box.rows[0] * (pool.strides[0] * window.strides[0])
+            under = box._replace(rows=(top, top + layout.padded_rows(box.rows[1] - box.rows[0])))
+            x = k.scratch(rows * layout.image // layout.padded[0])
+            x = x.at(under.pixels(layout.padded)[0] * -ins)
+            layout.copy(k, under, unpadded, x, crops=False)
             first, end = box.pixels(pool.output)
             for pixel in k.range(first, end):
                 corners[pixel - first] = layout.corner(pixel)
@@ -132,9 +157,8 @@ def kernel_gradient(
                                 total.add_product(value, factor)
                         block.add_to(row, totals, is_first)
 
-    padded = jnp.pad(x, [(0, 0), *layout.padding, (0, 0)])
     tasks, shape = parts.count * shares, (parts.count, outs, *window.size, ins)
-    sums = bridge.summed(pooled_kernel_gradient, tasks, shape, padded, gradient, winners)
+    sums = bridge.summed(pooled_kernel_gradient, tasks, shape, x, gradient, winners)
     return jnp.moveaxis(sums, 0, -1)
 
 
@@ -146,8 +170,9 @@ def input_gradient(
     layout, pixels = _Layout(window, pool, ins), math.prod(pool.output)
 
     def pooled_input_gradient(
-        k: Kernel, weights: Array, gradient: Array, winners: Array, x: Array
+        k: Kernel, weights: Array, gradient: Array, winners: Array, result: Array
     ) -> None:
+        x = k.scratch(layout.image).at(k.task * -layout.image)
         for block in k.blocks(layout.image, 1):
             block.store(x.at(k.task * layout.image), [k.splat(0.0)])
         cells, lines = k.table(layout.cells), k.table(layout.lines)
@@ -164,12 +189,12 @@ def input_gradient(
                         flags = flags if exist is None else flags & exist
                         for _ in k.when(k.any(flags)):
                             _add_rows(k, layout, flags, values, rows, corner.at(cells[cell]))
+        image = walk.Box((k.task, k.task + 1), (0, window.input[0]))
+        layout.copy(k, image, x, result, crops=True)
 
     by_lines = jnp.swapaxes(kernel.reshape(-1, layout.line, outs), 1, 2)
-    padded = jax.ShapeDtypeStruct((len(gradient), *layout.padded, ins), np.float32)
-    [x] = bridge.launch(pooled_input_gradient, len(gradient), [padded], by_lines, gradient, winners)
-    edges = zip(layout.padding, window.input, strict=True)
-    return x[:, *(slice(low, low + size) for (low, _), size in edges)]
+    x = jax.ShapeDtypeStruct((len(gradient), *window.input, ins), np.float32)
+    return bridge.launch(pooled_input_gradient, len(gradient), [x], by_lines, gradient, winners)[0]
 
 
 def _add_rows(
