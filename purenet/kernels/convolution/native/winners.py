@@ -46,10 +46,10 @@ class _Layout:
     ins: int
 
     @property
-    def padding(self) -> list[tuple[int, ...]]:
+    def padding(self) -> tuple[tuple[int, int], ...]:
         """It has room for the cells in the pool's padding too, so no winner leads out of it."""
         extra = np.multiply(self.pool.padding, np.reshape(self.window.strides, (-1, 1)))
-        return list(map(tuple, (self.window.padding + extra).tolist()))
+        return tuple((low, high) for low, high in (self.window.padding + extra).tolist())
 
     @property
     def padded(self) -> list[int]:
@@ -90,7 +90,7 @@ class _Layout:
     def copy(self, k: Kernel, box: walk.Box, source: Array, target: Array, *, crops: bool) -> None:
         """Fills a box of the target with the source, which it pads with zeros or crops."""
         ones = (1,) * self.window.rank
-        padding = Window(self.window.input, ones, ones, tuple(self.padding), ones)
+        padding = Window(self.window.input, ones, ones, self.padding, ones)
         for region in walk.regions(k, padding, box, transposed=crops):
             for read, written in region.pixels():
                 for block in k.blocks(self.ins, k.processor.width(self.ins, 4)):
@@ -133,10 +133,10 @@ def kernel_gradient(
         cells, lines = k.table(any_winner).at(128), k.table(layout.lines)
         for box, is_first in parts.each_box(k, part):
             top = box.rows[0] * (pool.strides[0] * window.strides[0])
-            under = box._replace(rows=(top, top + layout.padded_rows(box.rows[1] - box.rows[0])))
+            band = box._replace(rows=(top, top + layout.padded_rows(box.rows[1] - box.rows[0])))
             x = k.scratch(rows * layout.image // layout.padded[0])
-            x = x.at(under.pixels(layout.padded)[0] * -ins)
-            layout.copy(k, under, unpadded, x, crops=False)
+            x = x.at(band.pixels(layout.padded)[0] * -ins)
+            layout.copy(k, band, unpadded, x, crops=False)
             first, end = box.pixels(pool.output)
             for pixel in k.range(first, end):
                 corners[pixel - first] = layout.corner(pixel)
