@@ -108,7 +108,8 @@ def fit(
             They see `step.number` (from 0), `step.params` before the update, `step.gradients` and
             the optimizer's `step.updates`. The last two have None for a frozen weight.
             `Result.step_values` has all values, and the history and TensorBoard have their means.
-            On a CPU, logging the gradients changes no bit. A resume with another `log` is refused.
+            With the default kernels on a CPU, logging the gradients changes no bit of the result.
+            A resume with another `log` is refused.
         params, state: weights to start from, in place of the seed's. A model with state, such as
             BatchNorm's statistics, needs both. A model from `models.load` or `lora` needs them.
             Floats that are narrower than float32 become float32, unless they are frozen.

@@ -18,7 +18,7 @@ import numpy as np
 
 from purenet.kernels._op import Arrays, Tangents, round_up
 from purenet.kernels.native import bridge, matrices, processor
-from purenet.kernels.native.loops import Array, Kernel, Variable
+from purenet.kernels.native.loops import CACHE_LINE, Array, Kernel, Variable
 from purenet.kernels.native.matrices import Matrix, Tile
 from purenet.kernels.native.sums import sum_of_rows
 from purenet.kernels.native.walk import evened
@@ -33,11 +33,11 @@ class _Blocking(NamedTuple):
 
 
 FEW = 192  # With fewer rows or columns, copying the other operand takes much of the time.
-NARROW = 32
+NARROW = 32  # With fewer columns, transposing the result costs less than transposing an operand.
 LARGE = _Blocking(256, 512, 96)  # A block of the right chunk stays in a core's first cache.
 FEW_ROWS = _Blocking(128, 256, 96)  # This chunk and the next stay in the second.
 FEW_COLUMNS = _Blocking(1024, 512, 24)  # The processor itself prefetches such long rows.
-LINE = 16  # The floats in a line of the cache.
+LINE = CACHE_LINE // 4  # In floats.
 COPY_COST = 32  # Copying a value from memory takes as long as so many products.
 KEPT_VALUES = 2**19  # Up to this size, a thread keeps its panel's copy for its next task.
 MOST_PARTS, PART_VALUES = 8, 2**18
